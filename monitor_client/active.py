@@ -1,0 +1,148 @@
+"""The runs that are open in this process, and which of them a row goes to."""
+
+import math
+import os
+import secrets
+import threading
+import time
+from collections.abc import Iterable
+
+from monitor_client import exits, notices, provenance, runtime, settings
+from monitor_client.protocol.messages import Hello
+from monitor_client.protocol.records import Array, Ending
+from monitor_client.recording.packed import Source
+from monitor_client.recording.recorder import Recorder
+from monitor_client.settings import Server
+
+# A loop that was dispatched before Ctrl-C runs on behind the traceback. For this long, its rows
+# do not open a run of their own.
+_INTERRUPTED_SECONDS = 2.0
+
+
+class _State:
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.open: tuple[Recorder, ...] = ()
+        self.closing: set[Recorder] = set()
+        self.interrupted_at = -math.inf
+        self.exit: exits.Exit | None = None
+        self.warn = notices.Once()
+
+
+_state = _State()
+
+
+def prepare() -> None:
+    """Called at trace time, the last moment at which an error does not land in a running loop."""
+    if not _state.open:
+        settings.check()
+    exits.watch(_close_all)
+
+
+def open_run(name: str | None, config: object, server: Server, resume: str | None) -> Recorder:
+    hello = Hello(
+        run=resume or f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}",
+        writer=secrets.token_hex(8),
+        name=name or (None if resume else provenance.script_name()),
+        resumed=resume is not None,
+        origin=provenance.origin(config, server.token),
+    )
+    exits.watch(_close_all)
+    notices.say(f"recording to {server.url}/runs/{hello.run}")
+    with _state.lock:
+        recorder = Recorder(hello, server, runtime.devices)
+        _state.open = (*_state.open, recorder)
+    return recorder
+
+
+def close_run(recorder: Recorder, error: BaseException | None) -> None:
+    ending = exits.ending_for(error)
+    try:
+        if ending.status == "stopped":
+            _state.interrupted_at = time.monotonic()
+        elif recorder in _state.open:
+            runtime.wait_for_rows()
+            ending = exits.ending_for(error)
+    except BaseException as interrupt:
+        ending, _state.interrupted_at = exits.ending_for(interrupt), time.monotonic()
+        raise
+    finally:
+        _close([recorder], ending, math.inf)
+
+
+def deliver(source: Source, lines: Array) -> None:
+    """Called from inside the user's loop, so no fault of ours may escape it."""
+    try:
+        while (recorder := _current()) and not recorder.record(source, lines):
+            _forget(recorder)
+    except Exception as error:
+        _state.warn("fault", f"rows of {source.name!r} could not be recorded: {error!r}")
+        return
+    if recorder is None and _state.exit:
+        _state.exit.meet_late_row()
+
+
+def _current() -> Recorder | None:
+    recorders = _state.open
+    if len(recorders) == 1:
+        return recorders[0]
+    if recorders:
+        return _choose(recorders)
+    with _state.lock:
+        if _state.open:
+            return _state.open[-1]
+        if _state.exit or time.monotonic() - _state.interrupted_at < _INTERRUPTED_SECONDS:
+            _state.warn("late", "rows that come after the run has ended are not recorded.")
+            return None
+        recorder = open_run(None, None, settings.server(), None)
+        recorder.thread = None  # it belongs to no thread in particular
+        return recorder
+
+
+def _choose(recorders: tuple[Recorder, ...]) -> Recorder:
+    """The newest run that this thread opened, or else the newest."""
+    thread = threading.current_thread()
+    for recorder in reversed(recorders):
+        if recorder.thread is thread:
+            return recorder
+    if len({recorder.thread for recorder in recorders if recorder.thread}) > 1:
+        _state.warn(
+            "threads",
+            "several threads have a run open, and JAX delivers rows on threads of its own, so "
+            "such rows go to the newest run. Use one process for each run, or one run with "
+            "different names or chains.",
+        )
+    return recorders[-1]
+
+
+def _forget(recorder: Recorder) -> None:
+    with _state.lock:
+        _state.open = tuple(other for other in _state.open if other is not recorder)
+
+
+def _close(recorders: Iterable[Recorder], ending: Ending, deadline: float) -> None:
+    recorders = list(recorders)
+    for recorder in recorders:
+        _state.closing.add(recorder)
+        _forget(recorder)
+        recorder.end(ending)
+    for recorder in recorders:
+        recorder.close(deadline)
+        _state.closing.discard(recorder)
+
+
+def _close_all(exit: exits.Exit) -> None:
+    _state.exit = exit
+    _close([*_state.open, *_state.closing], exit.ending, exit.deadline)
+
+
+def _start_afresh() -> None:
+    """A forked child has none of its parent's threads, so it leaves the parent's runs alone."""
+    global _state
+    _inherited.append(_state)  # collecting it would close the parent's event loops
+    _state = _State()
+
+
+_inherited: list[_State] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start_afresh)

@@ -1,0 +1,173 @@
+"""The ways a process ends, each turned into one call that closes its runs."""
+
+import atexit
+import ctypes
+import math
+import multiprocessing
+import multiprocessing.util
+import os
+import signal
+import socket
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Literal
+
+from monitor_client import provenance, runtime, settings
+from monitor_client.protocol import limits
+from monitor_client.protocol.records import Ending
+
+_ERROR_CHARS = 8_000
+
+
+@dataclass(frozen=True)
+class Exit:
+    ending: Ending
+    cause: Literal["end", "interrupt", "terminate"]
+    deadline: float = math.inf
+
+    def meet_late_row(self) -> None:
+        """Called inside a loop that is still running although the process is ending."""
+        if self.cause == "terminate":
+            time.sleep(2 * limits.STALL_SECONDS)  # without us it would be dead already
+        elif self.cause == "interrupt":
+            # At exit JAX waits for every loop with a callback, however long it has to run.
+            raise KeyboardInterrupt
+
+
+def ending_for(error: BaseException | None) -> Ending:
+    if error is None or (isinstance(error, SystemExit) and not error.code):
+        return Ending(status="finished")
+    # Ctrl-C that lands in a callback comes back wrapped in one of JAX's errors.
+    wrapped = type(error).__name__ == "JaxRuntimeError" and "KeyboardInterrupt" in str(error)
+    if wrapped or isinstance(error, KeyboardInterrupt):
+        return Ending(status="stopped", error="Interrupted by Ctrl-C")
+    story = "".join(traceback.format_exception(error))[-_ERROR_CHARS:]
+    return Ending(status="failed", error=provenance.text(story, settings.variable("TOKEN")))
+
+
+class _Hooks:
+    def __init__(self, close: Callable[[Exit], None]) -> None:
+        self.pid = os.getpid()
+        self.close = close
+        self.tried_sigterm = False
+        self.wakeup: tuple[socket.socket, socket.socket] | None = None
+        self.terminating = threading.Event()
+        atexit.register(self.at_exit)
+        if multiprocessing.parent_process():  # a forked worker skips atexit
+            multiprocessing.util.Finalize(None, self.at_exit, exitpriority=0)
+
+    def at_exit(self) -> None:
+        if self.pid != os.getpid():
+            return
+        if self.terminating.is_set():
+            time.sleep(2 * limits.STALL_SECONDS)
+        # At a prompt, the last error is just the last typing mistake.
+        uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
+        error = uncaught or sys.exception()
+        try:
+            if ending_for(error).status != "stopped":
+                runtime.wait_for_rows()
+        except KeyboardInterrupt as interrupt:
+            error = interrupt
+        ending = ending_for(error)
+        with suppress(KeyboardInterrupt):  # the rows are in the spool by then
+            self.close(Exit(ending, "interrupt" if ending.status == "stopped" else "end"))
+
+    def catch_sigterm(self) -> None:
+        """Unless the program handles SIGTERM itself, saves the runs and then dies of it as usual.
+
+        A Python handler alone would not do: it cannot run while the main thread is inside XLA.
+        The wake-up descriptor is written to at once, and a thread of ours listens on it.
+        """
+        self.tried_sigterm = True
+        if os.name != "posix" or _c_handler(signal.SIGTERM):
+            return
+        listener, bell = socket.socketpair()
+        bell.setblocking(False)
+        if (taken := signal.set_wakeup_fd(bell.fileno(), warn_on_full_buffer=False)) != -1:
+            signal.set_wakeup_fd(taken)
+        self.wakeup = listener, bell
+        signal.signal(signal.SIGTERM, self._on_sigterm)
+        threading.Thread(target=self._listen, name="jax-monitor signals", daemon=True).start()
+
+    def leave_sigterm(self) -> None:
+        if self.wakeup is None:
+            return
+        if (taken := signal.set_wakeup_fd(-1)) != self.wakeup[1].fileno():
+            signal.set_wakeup_fd(taken)
+        if signal.getsignal(signal.SIGTERM) == self._on_sigterm:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
+    def _on_sigterm(self, number: int, frame: object) -> None:
+        # Also reached from a later handler that calls the one it replaced. That handler decides
+        # whether the process ends, as it would have with no handler before it.
+        if self.wakeup and signal.getsignal(signal.SIGTERM) == self._on_sigterm:
+            self.terminating.set()
+            self.wakeup[1].send(bytes([signal.SIGTERM]))
+
+    def _listen(self) -> None:
+        assert self.wakeup
+        while True:
+            numbers = self.wakeup[0].recv(64)
+            if signal.SIGTERM in numbers and signal.getsignal(signal.SIGTERM) == self._on_sigterm:
+                break
+        self.terminating.set()
+        try:
+            ending = Ending(status="stopped", error="Terminated by SIGTERM")
+            self.close(Exit(ending, "terminate", time.monotonic() + limits.STALL_SECONDS))
+        finally:
+            # signal.signal is for the main thread only.
+            ctypes.pythonapi.PyOS_setsig(signal.SIGTERM, ctypes.c_void_p(None))
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(1)
+            os._exit(128 + signal.SIGTERM)  # a container's first process ignores the signal
+
+
+def _c_handler(number: int) -> int | None:
+    """None for the default action. Unlike signal.getsignal, it sees what XLA has installed."""
+    getsig = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
+    handler: int | None = getsig(number)
+    return handler
+
+
+_hooks: _Hooks | None = None
+
+
+def watch(close: Callable[[Exit], None]) -> None:
+    """Has ``close`` called when this process ends. Cheap to repeat."""
+    global _hooks
+    if _hooks is None:
+        _hooks = _Hooks(close)
+    if not _hooks.tried_sigterm and threading.current_thread() is threading.main_thread():
+        _hooks.catch_sigterm()
+
+
+def _block_sigterm() -> None:
+    _masks.before_fork = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+
+
+def _unblock_sigterm() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _masks.before_fork)
+
+
+def _disown_hooks() -> None:
+    """Otherwise a SIGTERM to the child would ring the parent's bell."""
+    global _hooks
+    try:
+        if _hooks:
+            _hooks.leave_sigterm()
+    finally:
+        _hooks = None
+        _unblock_sigterm()
+
+
+_masks = threading.local()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_block_sigterm, after_in_parent=_unblock_sigterm, after_in_child=_disown_hooks
+    )

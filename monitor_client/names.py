@@ -1,0 +1,16 @@
+"""The rule for the names of runs, series and bars: any text, within a length."""
+
+from monitor_client.protocol import limits
+
+
+def check(call: str, name: object) -> str:
+    if not isinstance(name, str):
+        raise TypeError(
+            f"{call}(): name must be a string, not {type(name).__name__}. "
+            f'Write it as {call}(name="...", ...), and check the order of the arguments.'
+        )
+    if not 0 < len(name) <= limits.NAME_CHARS:
+        raise ValueError(
+            f"{call}(): name has {len(name)} characters. Use between 1 and {limits.NAME_CHARS}."
+        )
+    return name.encode(errors="backslashreplace").decode()

@@ -1,0 +1,34 @@
+"""Every limit that a user can meet, on either side. docs/guarantees.md lists them."""
+
+KIB = 1 << 10
+MIB = 1 << 20
+GIB = 1 << 30
+
+# What can be recorded.
+ROW_BYTES = 2 * GIB
+LEAVES = 16_384
+RANK = 30
+CHAINS = 65_536  # lanes in one call
+SERIES = 4_096  # in one process's run
+NAME_CHARS = 256
+PATH_CHARS = 1_024
+CONFIG_BYTES = MIB
+
+# The wire.
+PIECE_BYTES = MIB
+MANIFEST_BYTES = 32 * MIB
+PAYLOAD_BYTES = ROW_BYTES + MIB
+MESSAGE_BYTES = 4 * MIB
+WINDOW_BYTES = 32 * MIB  # sent but not acknowledged, for each writer
+FRAME_MIN_CHARGE = 4 * KIB  # a tiny frame still costs the server this much memory
+
+# The client.
+QUEUE_BYTES = 64 * MIB
+QUEUE_SECONDS = 0.5
+SPOOL_BYTES = 16 * GIB
+SPOOL_MEMORY_BYTES = 64 * MIB  # held instead when the spool's disk refuses a write
+STALL_SECONDS = 6.0  # without any advance, after which flush, close and exit stop waiting
+
+# When a run is lost.
+SILENT_SECONDS = 30.0
+DISCONNECTED_SECONDS = 10.0

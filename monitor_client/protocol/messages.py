@@ -1,0 +1,77 @@
+"""The text messages that surround frames on the ingest websocket."""
+
+import json
+from typing import Annotated, TypeVar
+
+from pydantic import AfterValidator, Field, JsonValue, ValidationError
+
+from monitor_client.protocol.frame import VERSION, VersionError, invalid
+from monitor_client.protocol.records import Count, Name, Record, Seconds
+
+INGEST_PATH = "api/ingest"
+ID_PATTERN = r"[a-z0-9][a-z0-9_-]{0,63}"
+BEAT = "beat"
+"""What a writer sends while it has nothing else to say."""
+BEAT_SECONDS = 1.0
+
+
+def _strict(value: JsonValue) -> JsonValue:
+    json.dumps(value, allow_nan=False)
+    return value
+
+
+Id = Annotated[str, Field(pattern=f"^{ID_PATTERN}$")]
+StrictJson = Annotated[JsonValue, AfterValidator(_strict)]
+
+
+class Origin(Record):
+    """What a process says of itself when it opens or resumes a run."""
+
+    started: Seconds
+    config: StrictJson = None
+    command: tuple[str, ...] = ()
+    versions: dict[str, str] = Field(default_factory=dict)
+    host: str = ""
+
+
+class Hello(Record):
+    """A writer's first message on every connection."""
+
+    version: int = VERSION
+    run: Id
+    writer: Id
+    name: Name | None
+    """None keeps the name of a resumed run."""
+    resumed: bool = False
+    live: bool = True
+    """False when the frames come from a process that has ended."""
+    origin: Origin
+
+
+class Receipt(Record):
+    """The server's only message: the answer to Hello, then on each change and at every beat."""
+
+    acked: Count = 0
+    """This frame and all before it are in Zarr."""
+    work: Count = 0
+    """Changes while the server advances on this run, so that slow is not taken for stalled."""
+    trouble: str | None = None
+    """Why the server cannot write just now."""
+    refusal: str | None = None
+    """Why the server is closing the connection."""
+
+
+class _Versioned(Record):
+    version: int = VERSION
+
+
+_Message = TypeVar("_Message", bound=Record)
+
+
+def parse(kind: type[_Message], text: str | bytes) -> _Message:
+    try:
+        if (version := _Versioned.model_validate_json(text).version) != VERSION:
+            raise VersionError(version)
+        return kind.model_validate_json(text)
+    except ValidationError as error:
+        raise invalid(f"the message {kind.__name__}", error) from None

@@ -1,0 +1,124 @@
+"""The JSON part of a frame, and the rows that it describes."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Annotated, Any, Literal, Self, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from monitor_client.protocol import limits
+
+Array: TypeAlias = NDArray[Any]
+Name = Annotated[str, Field(min_length=1, max_length=limits.NAME_CHARS)]
+Count = Annotated[int, Field(ge=0, le=2**63 - 1)]
+Seconds = Annotated[float, Field(allow_inf_nan=False)]
+StoredDtype = Literal[
+    "bool",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "float16",
+    "float32",
+    "float64",
+    "complex64",
+    "complex128",
+]
+
+
+class Record(BaseModel):
+    """Unknown fields are ignored, so that a later release can add optional ones."""
+
+    model_config = ConfigDict(frozen=True)
+
+
+class Leaf(Record):
+    path: Annotated[str, Field(max_length=limits.PATH_CHARS)]
+    dtype: StoredDtype
+    shape: Annotated[tuple[Count, ...], Field(max_length=limits.RANK)]
+    original: Name | None = None
+    """The dtype in the user's program, where that is not the stored one."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * np.dtype(self.dtype).itemsize
+
+    @model_validator(mode="after")
+    def _fits(self) -> Self:
+        # One empty axis makes the size 0, however absurd the others are.
+        if math.prod(filter(None, self.shape)) > limits.ROW_BYTES:
+            raise ValueError(f"the shape {self.shape} is too large")
+        return self
+
+
+STEP = Leaf(path="step", dtype="int64", shape=())
+CHAIN = Leaf(path="chain", dtype="int32", shape=())
+WALL_TIME = Leaf(path="wall_time", dtype="float64", shape=())
+
+
+class Series(Record):
+    """A name with one tree of shapes and dtypes."""
+
+    name: Name
+    leaves: Annotated[tuple[Leaf, ...], Field(max_length=limits.LEAVES)]
+
+    @property
+    def columns(self) -> tuple[Leaf, ...]:
+        return (STEP, CHAIN, WALL_TIME, *self.leaves)
+
+
+@dataclass(frozen=True)
+class Block:
+    """Rows of one series, as one array for each of ``series.columns``."""
+
+    series: Series
+    columns: tuple[Array, ...]
+
+    def __len__(self) -> int:
+        return len(self.columns[0])
+
+    def __getitem__(self, rows: slice) -> "Block":
+        return Block(self.series, tuple(column[rows] for column in self.columns))
+
+    @cached_property
+    def nbytes(self) -> int:
+        return sum(column.nbytes for column in self.columns)
+
+
+class Bar(Record):
+    """The state of one chain's progress bar."""
+
+    name: Name
+    chain: int
+    done: Count
+    total: Count | None
+    rate: Seconds | None
+    """Iterations a second."""
+
+
+class Ending(Record):
+    status: Literal["finished", "failed", "stopped"]
+    error: str | None = None
+
+
+class News(Record):
+    """All that a frame says besides its rows."""
+
+    time: Seconds = 0.0
+    produced: Count = 0
+    """Rows that the writer has been handed so far. Those that never arrive count as dropped."""
+    bars: tuple[Bar, ...] = ()
+    devices: tuple[str, ...] | None = None
+    flush: bool = False
+    ending: Ending | None = None

@@ -1,0 +1,1 @@
+"""From packed rows to acknowledged frames: queue, writer, spool and sender."""

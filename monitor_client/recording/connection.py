@@ -1,0 +1,62 @@
+"""Reaching a server, and saying in the user's terms why it could not be reached."""
+
+import socket
+from http import HTTPStatus
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
+
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import InvalidStatus
+
+from monitor_client.protocol.messages import INGEST_PATH
+from monitor_client.settings import Server
+
+CONNECT_SECONDS = 3.0
+_CLOSE_SECONDS = 0.5
+_START = "Start it with `jax-monitor serve`, or set JAX_MONITOR_URL"
+
+
+async def open_ingest(server: Server) -> ClientConnection:
+    # Connected here, blocking: asyncio resolves names in a thread pool, and those refuse work
+    # once the interpreter is exiting.
+    raw = socket.create_connection((server.host, server.port), CONNECT_SECONDS)
+    try:
+        return await connect(
+            f"ws{server.url.removeprefix('http')}/{INGEST_PATH}",
+            sock=raw,
+            additional_headers=server.headers,
+            compression=None,  # it saves 5% on floats, at 11 MB/s
+            ping_interval=None,  # a ping would wait behind the frames; receipts do its job
+            open_timeout=CONNECT_SECONDS,
+            close_timeout=_CLOSE_SECONDS,
+        )
+    except BaseException:
+        raw.close()
+        raise
+
+
+def explain(server: Server, error: Exception) -> str:
+    """The cause and its fix, as a sentence without the full stop."""
+    if not isinstance(error, InvalidStatus):
+        cause = getattr(error, "strerror", None) or type(error).__name__
+        return f"no server answers at {server.url} ({cause}). {_START}"
+    status = error.response.status_code
+    if status == HTTPStatus.UNAUTHORIZED:
+        fault = "did not accept the token" if server.token else "needs a token"
+        return f"the server at {server.url} {fault}. Set JAX_MONITOR_TOKEN to the one it printed"
+    if status == HTTPStatus.FORBIDDEN and (body := bytes(error.response.body)):
+        return f"the server at {server.url} refused: {body[:300].decode(errors='replace')}"
+    return f"{server.url} answered HTTP {status}, not as a jax-monitor server would. {_START}"
+
+
+def lacks_run(server: Server, run_id: str) -> bool:
+    """True only if the server answers, and says that it has no such run."""
+    kind = HTTPSConnection if server.secure else HTTPConnection
+    http = kind(server.host, server.port, timeout=CONNECT_SECONDS)
+    try:
+        http.request("GET", f"{server.prefix}/api/runs/{run_id}", headers=server.headers)
+        response = http.getresponse()
+        return response.status == HTTPStatus.NOT_FOUND and run_id.encode() in response.read(1024)
+    except (OSError, HTTPException):
+        return False
+    finally:
+        http.close()

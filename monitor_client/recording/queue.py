@@ -1,0 +1,138 @@
+"""The queue between the loop and the spool, bounded in bytes and in age."""
+
+import threading
+import time
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from monitor_client import notices
+from monitor_client.protocol import limits
+from monitor_client.protocol.records import Array, Ending
+from monitor_client.recording import packed
+from monitor_client.recording.packed import Source
+from monitor_client.recording.patience import POLL_SECONDS, Patience
+
+BATCH_BYTES = 4 * limits.MIB
+_LINGER_SECONDS = 0.04  # how long a row waits for others to share its frame
+_ITEM_OVERHEAD_BYTES = 200
+_NOTICEABLE_SECONDS = 1.0
+
+
+class Item(NamedTuple):
+    source: Source
+    lines: bytes
+    wall_time: float
+
+
+@dataclass
+class Mark:
+    """A request to put all rows before it on disk, from ``flush`` or, with an ending, ``close``."""
+
+    ending: Ending | None = None
+    number: int = 0
+    """The frame that carries it, once it is spooled."""
+    spooled_at: float = 0.0
+    spooled: threading.Event = field(default_factory=threading.Event)
+
+
+class Batch(NamedTuple):
+    items: list[Item]
+    marks: list[Mark]
+    refused: int
+    """Rows that were turned away since the last batch."""
+
+
+class Queue:
+    def __init__(self) -> None:
+        self.advances = 0
+        self._changed = threading.Condition()
+        self._items: list[Item] = []
+        self._marks: list[Mark] = []
+        self._refused = 0
+        self._bytes = 0  # this and the next include the batch that is being written
+        self._oldest: float | None = None
+        self._taken_bytes = 0
+        self._first_untaken: float | None = None
+        self._closed = False
+        self._stalled_at: int | None = None
+        self._waited = 0.0
+        self._warn = notices.Once()
+
+    def put(self, source: Source, lines: Array) -> bool:
+        """Copies ``lines`` in, first waiting for room. False if the queue is closed."""
+        size = lines.nbytes + _ITEM_OVERHEAD_BYTES
+        with self._changed:
+            room = self._has_room(size) or self._wait_for_room(size)
+            if self._closed:
+                return False
+            if not room:
+                self._refused += packed.count_rows(source, lines)
+                return True
+            self._items.append(Item(source, lines.tobytes(), time.time()))
+            self._bytes += size
+            if self._first_untaken is None:
+                self._first_untaken = time.monotonic()
+                self._oldest = self._oldest or self._first_untaken
+                self._changed.notify_all()
+            elif self._bytes >= BATCH_BYTES:
+                self._changed.notify_all()
+        return True
+
+    def mark(self, ending: Ending | None = None) -> Mark:
+        """An ending closes the queue."""
+        mark = Mark(ending)
+        with self._changed:
+            self._marks.append(mark)
+            self._closed = self._closed or ending is not None
+            self._changed.notify_all()
+        return mark
+
+    def take(self) -> Batch:
+        """Waits for a batch. It counts against the bounds until ``done``."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._items or self._marks or self._refused)
+            self._changed.wait_for(
+                lambda: self._marks or self._bytes >= BATCH_BYTES, _LINGER_SECONDS
+            )
+            batch = Batch(self._items, self._marks, self._refused)
+            self._items, self._marks, self._refused = [], [], 0
+            self._taken_bytes, self._first_untaken = self._bytes, None
+            return batch
+
+    def advance(self) -> None:
+        """Says that a long write is getting somewhere."""
+        self.advances += 1
+
+    def done(self) -> None:
+        with self._changed:
+            self._bytes -= self._taken_bytes
+            self._oldest = self._first_untaken
+            self.advance()
+            self._changed.notify_all()
+
+    def _has_room(self, size: int) -> bool:
+        return self._oldest is None or (
+            self._bytes + size <= limits.QUEUE_BYTES
+            and time.monotonic() - self._oldest <= limits.QUEUE_SECONDS
+        )
+
+    def _wait_for_room(self, size: int) -> bool:
+        started, patience = time.monotonic(), Patience(self.advances)
+        while not (self._closed or self._has_room(size)):
+            if self._stalled_at == self.advances or patience.spent(self.advances):
+                self._stalled_at = self.advances
+                self._warn(
+                    "stalled",
+                    "the spool's disk does not answer, so the loop goes on and its rows are "
+                    "dropped and counted. Set JAX_MONITOR_SPOOL to a folder on a local disk.",
+                )
+                return False
+            self._changed.wait(POLL_SECONDS)
+        self._waited += time.monotonic() - started
+        if self._waited > _NOTICEABLE_SECONDS:
+            self._warn(
+                "slowed",
+                "the loop records faster than the spool's disk writes, and is slowed so that no "
+                "row is lost. Raise every=, or set JAX_MONITOR_SPOOL to a faster disk.",
+            )
+        return True

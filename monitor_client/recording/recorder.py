@@ -1,0 +1,138 @@
+"""One process's part in one run: its queue, writer, spool and sender, from open to close."""
+
+import math
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+
+from monitor_client import notices, settings
+from monitor_client.protocol.messages import Hello
+from monitor_client.protocol.records import Array, Ending
+from monitor_client.recording import packed
+from monitor_client.recording.packed import Source
+from monitor_client.recording.patience import POLL_SECONDS, Patience
+from monitor_client.recording.queue import Mark, Queue
+from monitor_client.recording.sender import Sender
+from monitor_client.recording.spool import Label, Spool
+from monitor_client.recording.upload import Upload
+from monitor_client.recording.writer import Writer
+from monitor_client.settings import Server
+
+
+class Recorder:
+    def __init__(
+        self, hello: Hello, server: Server, devices: Callable[[], tuple[str, ...]]
+    ) -> None:
+        self.id = hello.run
+        self.url = f"{server.url}/runs/{hello.run}"
+        self.thread: threading.Thread | None = threading.current_thread()
+        self._pid = os.getpid()
+        self._devices = devices
+        self._calls: Counter[tuple[str, int]] = Counter()
+        self._counting = threading.Lock()
+        self._closing = threading.RLock()
+        self._last_mark: Mark | None = None
+        self._closed = False
+        self._warned = False
+
+        folder = settings.spool_root() / f"{hello.run}.{hello.writer}"
+        self._queue = Queue()
+        self._spool = Spool(folder, Label(server=server.url, hello=hello), settings.spool_limit())
+        self._sender = Sender(self._spool, hello, server, self._on_problem)
+        self._writer = Writer(self._queue, self._spool, self._sender.wake)
+        threading.Thread(target=self._writer.run, name="jax-monitor writer", daemon=True).start()
+        self._sender.start()
+
+    def record(self, source: Source, lines: Array) -> bool:
+        """Takes a copy of ``lines``. False if the run has ended."""
+        if self._writer.devices is None:
+            self._writer.devices = self._devices()
+        if source.kind == "counted":
+            lines = self._count(source.name, lines)
+        return not len(lines) or self._queue.put(source, lines)
+
+    def flush(self) -> None:
+        if self._last_mark is None and self._pid == os.getpid():
+            self._deliver(self._queue.mark(), math.inf)
+
+    def end(self, ending: Ending) -> None:
+        """Takes no more rows, and returns at once. The first ending counts."""
+        if self._last_mark is None and self._pid == os.getpid():
+            self._last_mark = self._queue.mark(ending)
+
+    def close(self, deadline: float = math.inf) -> None:
+        """After ``end``, waits for the upload and lets go of the spool."""
+        if self._last_mark is None or self._pid != os.getpid():
+            return
+        patience = -1 if deadline == math.inf else max(0.0, deadline - time.monotonic())
+        if not self._closing.acquire(timeout=patience):
+            return
+        try:
+            if not self._closed:
+                self._closed = True
+                self._finish(self._last_mark, deadline)
+        finally:
+            self._closing.release()
+
+    def _finish(self, mark: Mark, deadline: float) -> None:
+        try:
+            self._deliver(mark, deadline)
+        finally:
+            self._sender.stop()
+            if mark.spooled.is_set():
+                self._spool.close()
+        if dropped := self._writer.dropped:
+            notices.warn(f"{dropped:,} rows of run {self.id} were dropped for lack of room.")
+
+    def _count(self, name: str, lines: Array) -> Array:
+        """The lines whose turn it is, with the number of their call as their step."""
+        turns, numbers = [], []
+        lanes = zip(lines[:, packed.KEEP], packed.chains(lines), packed.steps(lines), strict=True)
+        with self._counting:
+            for lane, (keep, chain, every) in enumerate(lanes):
+                if keep:
+                    number = self._calls[name, int(chain)]
+                    self._calls[name, int(chain)] += 1
+                    if number % max(int(every), 1) == 0:
+                        turns.append(lane)
+                        numbers.append(number)
+        lines = lines[turns]
+        packed.steps(lines)[:] = numbers
+        return lines
+
+    def _deliver(self, mark: Mark, deadline: float) -> None:
+        patience = Patience(self._queue.advances)
+        while not mark.spooled.wait(POLL_SECONDS):
+            if patience.spent(self._queue.advances) or time.monotonic() > deadline:
+                notices.warn(
+                    f"the disk of {self._spool.folder} does not answer, so the latest rows are "
+                    "not saved yet. Set JAX_MONITOR_SPOOL to a folder on a local disk."
+                )
+                return
+        upload = Upload(self._sender, self._spool, mark.number, mark.spooled_at)
+        upload.wait(deadline)
+        if upload.delivered:
+            return
+        if mark.ending and self._spool.volatile:
+            notices.warn(
+                f"{upload.problem}. And {self._spool.trouble}, so the rows of run {self.id} that "
+                "waited in memory are dropped."
+            )
+        elif not self._warned:
+            self._on_problem(upload.problem if time.monotonic() < deadline else "time is up")
+        elif mark.ending:
+            notices.say(f"run {self.id} is saved. To send it to a server: jax-monitor sync")
+
+    def _on_problem(self, problem: str | None) -> None:
+        if problem is None:
+            if self._warned and self._sender.acked:
+                self._warned = False
+                notices.say("the server is back, and the rows that waited are on their way.")
+        elif not self._warned:
+            self._warned = True
+            notices.warn(
+                f"{problem}. Rows wait in the spool, {self._spool.folder}, and flow when the "
+                "server takes them. If this process ends first, run `jax-monitor sync`."
+            )

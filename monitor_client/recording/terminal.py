@@ -1,0 +1,56 @@
+"""Bars on stderr, in a terminal, a notebook or a log file."""
+
+import sys
+import threading
+from contextlib import suppress
+from typing import Any
+
+from tqdm import tqdm
+
+from monitor_client.protocol.records import Bar
+
+_SCREEN_SECONDS = 0.1
+_LOG_SECONDS = 10.0
+
+
+class Meter(tqdm):  # type: ignore[type-arg]
+    """A tqdm without its helper thread and its semaphore, neither of which is safe at exit."""
+
+    monitor_interval = 0
+
+    def __init__(self, **options: Any) -> None:
+        watched = "ipykernel" in sys.modules or (sys.stderr and sys.stderr.isatty())
+        interval = _SCREEN_SECONDS if watched else _LOG_SECONDS
+        super().__init__(**{"mininterval": interval, "miniters": 1, **options})
+
+
+Meter.set_lock(threading.RLock())
+
+
+class Terminal:
+    """One line for each bar. A broken stderr costs the picture and nothing else."""
+
+    def __init__(self) -> None:
+        self._meters: dict[str, Meter] = {}
+
+    def draw(self, bar: Bar, chains: int) -> None:
+        with suppress(Exception):
+            meter = self._meters.get(bar.name)
+            if meter is not None and (meter.total != bar.total or bar.done < meter.n):
+                self._meters.pop(bar.name).close()
+                meter = None
+            if meter is None:
+                label = "".join(c if c.isprintable() else " " for c in bar.name)
+                meter = self._meters[bar.name] = Meter(
+                    desc=label, total=bar.total, initial=bar.done
+                )
+            if chains > 1:
+                meter.set_postfix_str(f"slowest of {chains} chains", refresh=False)
+            meter.update(bar.done - meter.n)
+            if bar.done == bar.total:
+                self._meters.pop(bar.name).close()
+
+    def close(self) -> None:
+        with suppress(Exception):
+            for meter in self._meters.values():
+                meter.close()

@@ -1,0 +1,65 @@
+"""Waiting for the server to acknowledge a frame, with a meter if that takes a while."""
+
+import math
+import time
+from contextlib import suppress
+
+from monitor_client.recording.patience import POLL_SECONDS, Patience
+from monitor_client.recording.sender import Sender
+from monitor_client.recording.spool import Spool
+from monitor_client.recording.terminal import Meter
+
+_QUIET_SECONDS = 2.0
+
+
+class Upload:
+    """Ends when frame ``number`` is in Zarr, or when the server is absent or has stalled."""
+
+    def __init__(self, sender: Sender, spool: Spool, number: int, since: float = math.inf) -> None:
+        self._sender = sender
+        self._spool = spool
+        self._number = number
+        self._failures = sender.failures
+        # Runs that close together are awaited in turn, but a stall is sat out only once.
+        idle = max(0.0, time.monotonic() - max(since, sender.advanced_at))
+        self._patience = Patience(sender.advanced_at, idle)
+        self._started = time.monotonic()
+        self._bytes = spool.nbytes
+        self._meter: Meter | None = None
+        sender.hurry()
+
+    @property
+    def delivered(self) -> bool:
+        return self._sender.acked >= self._number
+
+    @property
+    def problem(self) -> str:
+        return self._sender.problem or "the server has stalled. Check its log and its disk"
+
+    def wait(self, deadline: float = math.inf) -> None:
+        sender = self._sender
+        try:
+            while not self.delivered and time.monotonic() < deadline:
+                # A server that was here may be restarting; one that never was is not awaited.
+                absent = not sender.reached and sender.failures > self._failures
+                if absent or self._patience.spent(sender.advanced_at):
+                    return
+                self._draw()
+                sender.changed.wait(POLL_SECONDS)
+                sender.changed.clear()
+        finally:
+            if self._meter is not None:
+                self._draw()
+                with suppress(Exception):
+                    self._meter.close()
+
+    def _draw(self) -> None:
+        if time.monotonic() - self._started < _QUIET_SECONDS:
+            return
+        with suppress(Exception):  # a broken stderr costs only the picture
+            if self._meter is None:
+                self._meter = Meter(
+                    desc="jax-monitor: uploading", total=self._bytes, unit="B", unit_scale=True
+                )
+            left = 0 if self.delivered else min(self._spool.nbytes, self._bytes)
+            self._meter.update(max(0, self._bytes - left - self._meter.n))

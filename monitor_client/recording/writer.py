@@ -1,0 +1,179 @@
+"""The thread that turns the queue's packed rows into frames in the spool."""
+
+import time
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from monitor_client import notices
+from monitor_client.protocol import frame, limits
+from monitor_client.protocol.frame import Frame
+from monitor_client.protocol.records import Block, Ending, News, Series
+from monitor_client.recording import packed
+from monitor_client.recording.bars import Bars
+from monitor_client.recording.packed import Source
+from monitor_client.recording.queue import BATCH_BYTES, Batch, Item, Queue
+from monitor_client.recording.spool import Spool
+from monitor_client.recording.terminal import Terminal
+
+_LEAF_MANIFEST_BYTES = 100  # roughly, besides its path
+
+
+class Writer:
+    def __init__(self, queue: Queue, spool: Spool, on_frame: Callable[[], None]) -> None:
+        self.devices: tuple[str, ...] | None = None
+        self.dropped = 0
+        self._queue = queue
+        self._spool = spool
+        self._on_frame = on_frame
+        self._number = 0
+        self._produced = 0
+        self._devices_spooled = False
+        self._bars = Bars()
+        self._terminal = Terminal()
+        self._series: dict[str, set[Series]] = {}
+        self._series_count = 0
+        self._warn = notices.Once()
+
+    def run(self) -> None:
+        self._emit([])  # so that a run without rows is in the spool too
+        ending = None
+        while ending is None:
+            batch = self._queue.take()
+            ending = next((mark.ending for mark in batch.marks if mark.ending), None)
+            self._write(batch, ending)
+            del batch  # its rows would stay in memory while the queue is empty
+            self._queue.done()
+
+    def _write(self, batch: Batch, ending: Ending | None) -> None:
+        self._drop(batch.refused)
+        frames = list(_split(self._blocks(batch.items))) or [[]]
+        moved = {name for name, _ in self._bars.changed}
+        for blocks in frames[:-1]:
+            self._emit(blocks)
+        self._emit(frames[-1], flush=bool(batch.marks), ending=ending)
+        for name in moved:
+            self._terminal.draw(*self._bars.slowest(name))
+        if ending:
+            self._terminal.close()
+        if batch.marks:
+            self._spool.sync()
+        for mark in batch.marks:
+            mark.number, mark.spooled_at = self._number, time.monotonic()
+            mark.spooled.set()
+
+    def _blocks(self, items: list[Item]) -> Iterator[Block]:
+        for source, group in _groups(items):
+            lines = np.frombuffer(b"".join(item.lines for item in group), np.uint32)
+            lines = lines.reshape(-1, source.words)
+            try:
+                lanes = [len(item.lines) // lines[0].nbytes for item in group]
+                block = packed.unpack(source, lines, np.repeat([i.wall_time for i in group], lanes))
+                if source.kind == "progress":
+                    self._bars.update(block)
+                elif self._admit(block.series):
+                    yield block
+                else:
+                    self._drop(len(block))
+            except Exception as error:  # out of memory, most likely
+                self._drop(packed.count_rows(source, lines))
+                self._warn("fault", f"rows of {source.name!r} were dropped and counted: {error!r}")
+
+    def _admit(self, series: Series) -> bool:
+        known = self._series.get(series.name, set())
+        if series in known:
+            return True
+        if self._series_count >= limits.SERIES:
+            self._warn(
+                "series",
+                f"this run has {limits.SERIES:,} series, the limit, so rows of {series.name!r} and "
+                "of other new ones are dropped and counted. Keep the name fixed, and pass the "
+                "number that changes as step= or chain=.",
+            )
+            return False
+        if known:
+            self._warn(
+                ("sibling", series.name),
+                f"{series.name!r} was recorded with a new shape, dtype or tree. Nothing is lost: "
+                "each form is stored as a series of its own under that name. To keep them in "
+                "one, record a value whose shape is fixed, such as a mean over the batch.",
+            )
+        self._series[series.name] = known | {series}
+        self._series_count += 1
+        return True
+
+    def _drop(self, rows: int) -> None:
+        self._produced += rows
+        self.dropped += rows
+
+    def _emit(self, blocks: list[Block], flush: bool = False, ending: Ending | None = None) -> None:
+        rows = sum(map(len, blocks))
+        self._produced += rows
+        devices = None if self._devices_spooled else self.devices
+        bars = self._bars.news()
+        news = News(
+            time=time.time(),
+            produced=self._produced,
+            bars=bars,
+            devices=devices,
+            flush=flush,
+            ending=ending,
+        )
+        self._number += 1
+        parts = frame.encode(Frame(self._number, tuple(blocks), news))
+        place = self._spool.append(self._number, parts, self._queue.advance)
+        if place == "disk":
+            self._bars.changed.clear()
+            self._devices_spooled = self._devices_spooled or devices is not None
+        else:
+            self._number += 1
+            self._spool.leave_note(self._number, frame.encode(Frame(self._number, (), news)))
+            if place == "memory":
+                self._warn(
+                    "memory",
+                    f"{self._spool.trouble}. Rows wait in memory for the server instead, as far "
+                    "as they fit. Free some space, or set JAX_MONITOR_SPOOL to another folder.",
+                )
+            elif rows:
+                self.dropped += rows
+                self._warn(
+                    "dropped",
+                    f"{self._spool.trouble}. The loop goes on, and rows are dropped and counted "
+                    "until there is room. Start the server, make room, or raise every=.",
+                )
+        self._on_frame()
+
+
+def _groups(items: list[Item]) -> list[tuple[Source, list[Item]]]:
+    """Items of one source together, but never out of their order within a name."""
+    groups: list[tuple[Source, list[Item]]] = []
+    latest: dict[tuple[bool, str], tuple[Source, list[Item]]] = {}
+    for item in items:
+        source = item.source
+        key = (source.kind == "progress", source.name)
+        group = latest.get(key)
+        if group is None or (group[0] is not source and group[0] != source):
+            group = latest[key] = (source, [])
+            groups.append(group)
+        group[1].append(item)
+    return groups
+
+
+def _split(blocks: Iterator[Block]) -> Iterator[list[Block]]:
+    """The blocks of each frame: about BATCH_BYTES of whole rows, or one larger row."""
+    current: list[Block] = []
+    size = 0
+    for block in blocks:
+        if not len(block):
+            continue
+        overhead = sum(len(leaf.path) + _LEAF_MANIFEST_BYTES for leaf in block.series.columns)
+        rows = max(1, BATCH_BYTES * len(block) // block.nbytes)
+        for start in range(0, len(block), rows):
+            part = block[start : start + rows]
+            if current and size + overhead + part.nbytes > BATCH_BYTES:
+                yield current
+                current, size = [], 0
+            current.append(part)
+            size += overhead + part.nbytes
+    if current:
+        yield current

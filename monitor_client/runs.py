@@ -1,0 +1,103 @@
+"""Opening and closing a run by hand."""
+
+import re
+from types import TracebackType
+from typing import Self
+
+from monitor_client import active, names, runtime, settings, sync
+from monitor_client.protocol.messages import ID_PATTERN
+from monitor_client.recording import connection
+from monitor_client.recording.recorder import Recorder
+
+
+class Run:
+    """An open run, as ``run()`` returns it. As a context manager, it fails on an exception."""
+
+    def __init__(self, recorder: Recorder | None) -> None:
+        self._recorder = recorder
+
+    @property
+    def id(self) -> str:
+        """The run's folder in the store, and what ``run(resume=...)`` takes."""
+        return self._recorder.id if self._recorder else "disabled"
+
+    @property
+    def url(self) -> str:
+        """The run's page. Empty under ``JAX_MONITOR_DISABLED``."""
+        return self._recorder.url if self._recorder else ""
+
+    def flush(self) -> None:
+        """Returns once the rows so far are in Zarr or, with a warning, in the spool.
+
+        It first waits for the loops that this thread has dispatched.
+        """
+        if self._recorder:
+            runtime.wait_for_rows()
+            self._recorder.flush()
+
+    def close(self) -> None:
+        """Flushes, and marks the run finished. Harmless to repeat."""
+        self.__exit__(None, None, None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        if self._recorder:
+            active.close_run(self._recorder, error)
+
+    def __repr__(self) -> str:
+        return f"<Run {self.url or self.id}>"
+
+
+def run(
+    name: str | None = None,
+    *,
+    config: object = None,
+    server: str | None = None,
+    resume: str | None = None,
+) -> Run:
+    """Opens a run. Rows go to it until it is closed, also from code that was compiled earlier.
+
+    >>> import monitor_client as mc
+    >>> with mc.run("sweep", config={"rate": 0.1}):
+    ...     loss = mc.snapshot("loss", 0.5, step=0)
+
+    Args:
+        name: Any text. By default, the name of the script.
+        config: The run's settings: a dict, a dataclass, an ``argparse.Namespace`` or the like.
+        server: The server's address. By default ``JAX_MONITOR_URL``, or ``127.0.0.1:8765``.
+        resume: The id of a run to go on with, as a new attempt.
+    """
+    if settings.disabled():
+        return Run(None)
+    if name is not None:
+        name = names.check("run", name)
+    if not isinstance(server, str | None):
+        raise TypeError(f"run(): server must be an address such as 'host:8765', not {server!r}.")
+    target = settings.server(server)
+    if resume is not None:
+        _check_resumable(resume, target)
+    runtime.wait_for_rows()  # rows of loops dispatched before now belong to the run before
+    recorder = active.open_run(name, config, target, resume)
+    return Run(recorder)
+
+
+def _check_resumable(run_id: object, server: settings.Server) -> None:
+    where = "It is Run.id, the last part of the run's address, and its folder in the store."
+    if not isinstance(run_id, str) or not re.fullmatch(ID_PATTERN, run_id):
+        raise ValueError(f"run(): resume is {run_id!r}, which is not a run's id. {where}")
+    # Earlier attempts go first, so that the server numbers them in order.
+    spooled = sync.spools(settings.spool_root(), run_id)
+    for folder in spooled:
+        sync.send(folder, server)
+    if not spooled and connection.lacks_run(server, run_id):
+        raise ValueError(
+            f"run(): the server at {server.url} has no run with the id {run_id!r} to resume. "
+            f"{where} Check the server's --store too."
+        )

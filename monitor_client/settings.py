@@ -1,0 +1,110 @@
+"""The environment variables, read when they are needed and forgiving of how people type them."""
+
+import os
+import re
+from dataclasses import dataclass, field
+from functools import lru_cache
+from pathlib import Path
+from urllib.parse import parse_qs, quote, urlsplit
+
+import platformdirs
+
+from monitor_client.protocol import limits
+
+DEFAULT_HOST = "127.0.0.1"
+DEFAULT_PORT = 8765
+_SECURE = {"http": False, "ws": False, "https": True, "wss": True}
+_SIZE_UNITS = {"": 1, "k": limits.KIB, "m": limits.MIB, "g": limits.GIB, "t": 1024 * limits.GIB}
+
+
+@dataclass(frozen=True)
+class Server:
+    host: str
+    port: int
+    secure: bool = False
+    prefix: str = ""
+    token: str | None = field(default=None, repr=False)
+
+    @property
+    def url(self) -> str:
+        """Without the token and without a trailing slash."""
+        host = f"[{self.host}]" if ":" in self.host else self.host
+        port = "" if self.port == (443 if self.secure else 80) else f":{self.port}"
+        return f"{'https' if self.secure else 'http'}://{host}{port}{self.prefix}"
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self.token}"} if self.token else {}
+
+
+def variable(name: str) -> str:
+    return os.environ.get(f"JAX_MONITOR_{name}", "").strip()
+
+
+def disabled() -> bool:
+    return variable("DISABLED").lower() not in ("", "0", "false", "no", "off")
+
+
+def callback() -> str:
+    kind = variable("CALLBACK").lower() or "io"
+    if kind not in ("io", "buffer"):
+        raise ValueError(f"JAX_MONITOR_CALLBACK is {kind!r}. Set it to io or buffer, or unset it.")
+    return kind
+
+
+def spool_root() -> Path:
+    # State, not cache: what waits here exists nowhere else.
+    default = platformdirs.user_state_path("jax-monitor", appauthor=False) / "spool"
+    return Path(variable("SPOOL") or default).expanduser().absolute()
+
+
+def spool_limit() -> int:
+    text = variable("SPOOL_LIMIT")
+    if not text:
+        return limits.SPOOL_BYTES
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) *([kmgt]?)(?:i?b)?", text.lower())):
+        raise ValueError(f"JAX_MONITOR_SPOOL_LIMIT is {text!r}. Write a size, such as 500M or 20G.")
+    return int(float(match[1]) * _SIZE_UNITS[match[2]])
+
+
+def server(address: str | None = None) -> Server:
+    """The server at ``address``, or else the one that the environment names."""
+    if address is not None:
+        return _parse_server(address.strip(), "server", variable("TOKEN"))
+    default = f"{DEFAULT_HOST}:{DEFAULT_PORT}"
+    return _parse_server(variable("URL") or default, "JAX_MONITOR_URL", variable("TOKEN"))
+
+
+def check() -> None:
+    """Raises now for a setting that would otherwise fail inside the loop, at the first row."""
+    server()
+    spool_limit()
+
+
+def check_token(token: str) -> str:
+    if not re.fullmatch(r"[!-~]+", token):
+        raise ValueError("The token may hold only printable ASCII characters, and no spaces.")
+    return token
+
+
+@lru_cache(maxsize=8)
+def _parse_server(address: str, source: str, token: str) -> Server:
+    bare = "://" not in address
+    try:
+        parts = urlsplit(f"http://{address}" if bare else address)
+        secure, port = _SECURE[parts.scheme], parts.port
+        host = (parts.hostname or "").encode("idna").decode()
+        if not re.fullmatch(r"[\w.:%-]+", host) or parts.username:
+            raise ValueError
+    except (KeyError, ValueError):
+        shown = re.sub(r"\?.*|[^/]*@", "", address)
+        raise ValueError(
+            f"{source} is {shown!r}, which is not a server's address. Write it as host:port or "
+            "https://host/path, and put a token in JAX_MONITOR_TOKEN."
+        ) from None
+    if port is None:
+        port = DEFAULT_PORT if bare else 443 if secure else 80
+    # The address that the server prints carries its token, and people paste it whole.
+    token = parse_qs(parts.query).get("token", [token])[0]
+    prefix = quote(parts.path.rstrip("/"), safe="/%@:~+")
+    return Server(host, port, secure, prefix, check_token(token) if token else None)

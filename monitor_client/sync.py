@@ -1,0 +1,61 @@
+"""Sending the spools that finished or killed processes have left."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from filelock import Timeout
+
+from monitor_client import settings
+from monitor_client.protocol.frame import ProtocolError
+from monitor_client.recording.sender import Sender
+from monitor_client.recording.spool import LABEL, Spool, read_label
+from monitor_client.recording.upload import Upload
+from monitor_client.settings import Server
+
+
+@dataclass(frozen=True)
+class Outcome:
+    kind: Literal["sent", "in use", "damaged", "failed"]
+    detail: str
+
+
+def spools(root: Path, run_id: str | None = None) -> list[Path]:
+    """The spools in or at ``root``, oldest first."""
+    pattern = f"{run_id}.*/{LABEL}" if run_id else f"**/{LABEL}"
+    return sorted((label.parent for label in root.glob(pattern)), key=_started)
+
+
+def send(folder: Path, server: Server | None = None) -> Outcome:
+    """Sends one spool, by default to the server that it was meant for, and then deletes it."""
+    try:
+        server = server or settings.server(read_label(folder).server)
+        spool = Spool.adopt(folder)
+    except (Timeout, FileNotFoundError):
+        return Outcome("in use", "its own process, or another sync, is sending it")
+    except (OSError, ProtocolError, ValueError) as error:
+        return Outcome("failed", f"it cannot be read: {error}")
+    hello = spool.label.hello.model_copy(update={"live": False})
+    sender = Sender(spool, hello, server)
+    upload = Upload(sender, spool, spool.last)
+    sender.start()
+    try:
+        upload.wait()
+    finally:
+        sender.stop()
+        spool.close()
+    if not upload.delivered:
+        return Outcome("failed", upload.problem)
+    url = f"{server.url}/runs/{hello.run}"
+    if spool.damaged:
+        return Outcome(
+            "damaged", f"the sound frames went to {url}; the files with others are kept in {folder}"
+        )
+    return Outcome("sent", url)
+
+
+def _started(folder: Path) -> float:
+    try:
+        return read_label(folder).hello.origin.started
+    except (OSError, ProtocolError):
+        return 0.0

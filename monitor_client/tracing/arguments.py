@@ -1,0 +1,122 @@
+"""Checks of the arguments that may be traced. They run at trace time, where errors are readable.
+
+A value that is known at trace time comes back as a Python or NumPy one, so that a skipped step
+of an eager or unrolled loop costs nothing.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from monitor_client import names
+
+_INT32_MAX = 2**31 - 1
+_FIX_FOR_FLOAT = {
+    "step": "Count with integers (jnp.arange(n), not linspace), or pass step.astype(int). "
+    "To keep a time, record it as a leaf.",
+}
+
+
+def is_tracer(value: object) -> bool:
+    return isinstance(value, jax.core.Tracer)
+
+
+def name(call: str, value: object) -> str:
+    # str() of a tracer names its type, which is how one gets into an f-string.
+    if is_tracer(value) or (isinstance(value, str) and _looks_traced(value)):
+        raise TypeError(
+            f"{call}(): name is traced, or was formatted from a traced value, but it must be a "
+            "string known at trace time. Use a fixed name and pass the number as step= or "
+            "chain=, or list the argument in jax.jit's static_argnames."
+        )
+    return names.check(call, value)
+
+
+def _looks_traced(text: str) -> bool:
+    return "Traced<" in text or "Tracer<" in text or "Tracer(" in text
+
+
+def chain(call: str, value: Any) -> Any:
+    ids = _integer(call, "chain", value)
+    if np.ndim(ids) > 1:
+        raise ValueError(
+            f"{call}: chain has shape {np.shape(ids)}. Pass a scalar, or a vector with one entry "
+            "for each index of the leaves' leading axis."
+        )
+    if not is_tracer(ids) and not np.all((ids >= 0) & (ids <= _INT32_MAX)):
+        raise ValueError(f"{call}: chain is {value!r}. Number the chains 0, 1, 2 and so on.")
+    return ids.astype(np.int32)
+
+
+def step(call: str, value: Any, chains: int | None) -> Any:
+    return _scalar(call, "step", _integer(call, "step", value), chains)
+
+
+def every(call: str, value: Any) -> Any:
+    stride = _scalar(call, "every", _integer(call, "every", value), None)
+    if not is_tracer(stride) and stride < 1:
+        raise ValueError(
+            f"{call}: every is {stride}, but must be at least 1. Use every=1 for all steps; to "
+            "record nothing, pass when=False or set JAX_MONITOR_DISABLED=1."
+        )
+    return stride
+
+
+def total(call: str, value: Any, chains: int | None) -> Any:
+    count = _scalar(call, "total", _integer(call, "total", value), chains)
+    if not is_tracer(count) and np.any(count < 0):
+        raise ValueError(
+            f"{call}: total is {count}. Pass the number of iterations, or None if it is unknown."
+        )
+    return count
+
+
+def when(call: str, value: Any, chains: int | None) -> Any:
+    condition = _array(value)
+    if condition is None or condition.dtype != bool:
+        raise TypeError(
+            f"{call}: when is {_describe(value)}, but must be a boolean. "
+            "Pass a comparison, such as when=loss > 0."
+        )
+    return _scalar(call, "when", condition, chains)
+
+
+def _array(value: Any) -> Any:
+    if is_tracer(value):
+        return value
+    try:
+        return np.asarray(value)
+    except (TypeError, ValueError):
+        return None
+
+
+def _integer(call: str, argument: str, value: Any) -> Any:
+    array = _array(value)
+    if array is None or not jnp.issubdtype(array.dtype, np.integer):
+        fix = f"Pass an int, or {argument}.astype(int) for an array."
+        if array is not None and jnp.issubdtype(array.dtype, np.floating):
+            fix = _FIX_FOR_FLOAT.get(argument, fix)
+        raise TypeError(f"{call}: {argument} is {_describe(value)}, but must be an integer. {fix}")
+    if not is_tracer(array):
+        return array.astype(np.int64)
+    return array.astype(np.int32) if array.dtype.itemsize < 4 else array
+
+
+def _scalar(call: str, argument: str, array: Any, chains: int | None) -> Any:
+    if array.shape not in ((), (chains,)):
+        fix = (
+            "jnp.any() or jnp.all() of it" if argument == "when" else f"one element, {argument}[0]"
+        )
+        raise ValueError(
+            f"{call}: {argument} has shape {array.shape}, but must be a scalar. Pass {fix}; for "
+            "one row for each element, make the call under jax.vmap."
+        )
+    return array
+
+
+def _describe(value: Any) -> str:
+    if hasattr(value, "dtype"):
+        return f"of dtype {value.dtype}"
+    return f"the {type(value).__name__} {str(value)[:40]}"

@@ -1,0 +1,202 @@
+"""The calls that users put in their loops."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.typing import ArrayLike
+
+from monitor_client import active, settings
+from monitor_client.recording.packed import Kind, Source
+from monitor_client.tracing import arguments, leaves, primitive
+from monitor_client.tracing.arguments import is_tracer
+
+_Tree = TypeVar("_Tree")
+
+_REPORTS = 200  # by default, for a bar with a total
+_EXACT_BITS = 10  # a bar without one is exact to 2**10, and within 0.2% from there
+
+
+def snapshot(
+    name: str,
+    value: _Tree,
+    step: ArrayLike | None = None,
+    *,
+    every: ArrayLike = 1,
+    when: ArrayLike = True,
+    chain: ArrayLike | None = None,
+    stack: bool = False,
+) -> _Tree:
+    """Records the pytree ``value`` where ``when`` holds and ``step % every == 0``.
+
+    Works in eager code and under any JAX transformation, and returns ``value`` itself.
+
+    >>> import jax, jax.numpy as jnp, monitor_client as mc
+    >>> def halve(x, i):
+    ...     mc.snapshot("x", x, i, every=10)
+    ...     return x / 2, None
+    >>> x, _ = jax.lax.scan(halve, jnp.ones(3), jnp.arange(100))
+
+    Args:
+        name: The series. It must be known at trace time.
+        value: A pytree of arrays and numbers.
+        step: An integer. Without it the host counts the calls where ``when`` holds, for each
+            name and chain, and every such call costs a callback.
+        every: Keeps the steps that are multiples of this.
+        when: A boolean. Under ``vmap``, use it to leave out lanes that have finished.
+        chain: By default, lanes of ``vmap`` and devices of ``pmap`` or ``shard_map`` are chains
+            0, 1, 2 and so on. A vector says that the leaves' leading axis runs over its chains.
+        stack: Keeps the lanes of ``vmap`` in one row, as leading axes.
+    """
+    if settings.disabled():
+        return value
+    name = arguments.name("snapshot", name)
+    call = f"snapshot({name!r})"
+    if not isinstance(stack, bool | np.bool_):
+        raise TypeError(
+            f"{call}: stack sets the shape of a row, so it must be True or False at trace time. "
+            "If it is an argument of a jitted function, list it in static_argnames."
+        )
+    ids, chains = _chains(call, chain)
+    stride = arguments.every(call, every)
+    keep = arguments.when(call, when, chains)
+    if step is None:
+        _record(call, "counted", name, value, stride, keep, ids, bool(stack))
+    else:
+        index = arguments.step(call, step, chains)
+        keep = _both(keep, _multiple(index, stride))
+        _record(call, "rows", name, value, index, keep, ids, bool(stack))
+    return value
+
+
+def progress(
+    step: ArrayLike,
+    total: ArrayLike | None = None,
+    *,
+    every: ArrayLike | None = None,
+    name: str = "progress",
+    chain: ArrayLike | None = None,
+) -> None:
+    """Reports that iteration ``step``, counted from 0, is done.
+
+    Drives a bar in the terminal and one in the dashboard. The last iteration is always
+    reported, so the bar ends at ``total``.
+
+    >>> import jax, monitor_client as mc
+    >>> def count(i, x):
+    ...     mc.progress(i, 103)
+    ...     return x + 1
+    >>> int(jax.lax.fori_loop(0, 103, count, 0))
+    103
+
+    Args:
+        step: An integer.
+        total: The number of iterations, if it is known.
+        every: Reports the steps that are multiples of this. By default a compiled loop reports
+            about 200 times, and more often at its start.
+        name: The bar. It must be known at trace time.
+        chain: As for ``snapshot``. Lanes of ``vmap`` that share their step share a bar.
+    """
+    if settings.disabled():
+        return
+    name = arguments.name("progress", name)
+    call = "progress()"
+    ids, chains = _chains(call, chain)
+    index = arguments.step(call, step, chains)
+    count = None if total is None else arguments.total(call, total, chains)
+    stride = _default_stride(index, count) if every is None else arguments.every(call, every)
+    keep = _multiple(index, stride)
+    value = {}
+    if count is not None:
+        last = _last(index, count)
+        keep = keep | last
+        value["total"] = count if chains is None else _broadcast(count, chains)
+    _record(call, "progress", name, value, index, keep, ids, stack=False)
+
+
+def is_traced(tree: object) -> bool:
+    """Whether any leaf of ``tree`` is a tracer, so that its value is not known yet.
+
+    >>> import jax, monitor_client as mc
+    >>> mc.is_traced({"x": 1.0})
+    False
+    >>> bool(jax.jit(lambda x: mc.is_traced({"x": x, "n": 3}))(1.0))
+    True
+    """
+    return any(map(is_tracer, jax.tree.leaves(tree)))
+
+
+def _chains(call: str, chain: Any) -> tuple[Any, int | None]:
+    """The chain ids, and their number if they are a vector."""
+    ids = None if chain is None else arguments.chain(call, chain)
+    return ids, None if ids is None or ids.ndim == 0 else len(ids)
+
+
+def _record(
+    call: str, kind: Kind, name: str, value: Any, step: Any, keep: Any, ids: Any, stack: bool
+) -> None:
+    chains = None if ids is None or ids.ndim == 0 else len(ids)
+    slots, operands = leaves.flatten(call, value, chains)
+    active.prepare()
+    if not is_tracer(keep) and not keep.any():
+        return
+    offset = 0
+    if not is_tracer(step):
+        if step.max() >= 2**31 or step.min() < -(2**31):
+            offset = int(step.min())
+        step = (step - offset).astype(np.int32)
+    if chains is not None:
+        step, keep = _broadcast(step, chains), _broadcast(keep, chains)
+    primitive.emit(Source(kind, name, slots, offset), step, ids, keep, operands, stack=stack)
+
+
+def _broadcast(value: Any, chains: int) -> Any:
+    return (jnp if is_tracer(value) else np).broadcast_to(value, (chains,))
+
+
+def _both(a: Any, b: Any) -> Any:
+    """``a & b``, still known at trace time if either is known to be false."""
+    for known, other in ((a, b), (b, a)):
+        if not is_tracer(known) and known.ndim == 0:
+            return other if known else known
+    return a & b
+
+
+def _alike(a: Any, b: Any) -> tuple[Any, Any]:
+    """Two integers, one of them traced, in that one's dtype, whatever the promotion rules."""
+    dtype = (a if is_tracer(a) else b).dtype
+    a, b = (
+        x.astype(dtype) if is_tracer(x) else np.minimum(x, min(np.iinfo(dtype).max, 2**63 - 1))
+        for x in (a, b)
+    )
+    return a.astype(dtype), b.astype(dtype)
+
+
+def _multiple(step: Any, stride: Any) -> Any:
+    if not is_tracer(stride) and (stride == 1).all():
+        return np.True_
+    if not is_traced((step, stride)):
+        return step % stride == 0
+    step, stride = _alike(step, stride)
+    if is_tracer(stride):  # a traced every cannot be checked; below 1 it keeps every step
+        stride = jnp.maximum(stride, 1)
+    return lax.rem(step, stride) == 0
+
+
+def _last(step: Any, total: Any) -> Any:
+    if is_traced((step, total)):
+        step, total = _alike(step, total)
+    return step + 1 == total
+
+
+def _default_stride(step: Any, total: Any) -> Any:
+    """Wide enough to cost little, and narrow at first so that a slow loop shows life at once."""
+    if not is_tracer(step):
+        return np.int64(1)
+    log2 = np.iinfo(step.dtype).bits - 1 - lax.clz(jnp.maximum(step, 1))
+    if total is None:
+        return 1 << (jnp.maximum(log2, _EXACT_BITS - 1) - (_EXACT_BITS - 1))
+    _, total = _alike(step, total)
+    return jnp.minimum(1 << log2, total // _REPORTS)

@@ -1,0 +1,90 @@
+"""From a user's pytree to operands of the primitive, with an error for what cannot be recorded."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from monitor_client import provenance
+from monitor_client.protocol import limits
+from monitor_client.recording.packed import Slot, packed_dtype
+
+
+def flatten(call: str, value: Any, chains: int | None) -> tuple[tuple[Slot, ...], list[Any]]:
+    """A slot and an operand for each leaf. With ``chains``, leading axes run over that many."""
+    found = jax.tree_util.tree_leaves_with_path(value)
+    if len(found) > limits.LEAVES:
+        raise ValueError(
+            f"{call}: value has {len(found):,} leaves, over the limit of {limits.LEAVES:,}. "
+            "Stack like leaves into one array (a Python list counts one leaf for each item), "
+            "or record parts of the tree under different names."
+        )
+    slots, operands = [], []
+    for keys, leaf in found:
+        path = provenance.text(jax.tree_util.keystr(keys, simple=True, separator="/"))
+        place = f"{call}: the leaf {path!r} of value" if keys else f"{call}: value"
+        array, original = _as_array(place, leaf)
+        dtype = packed_dtype(array.dtype)
+        if dtype is None:
+            raise TypeError(
+                f"{place} has dtype {array.dtype}, which cannot be recorded. "
+                "Convert it to a numeric or boolean dtype with .astype()."
+            )
+        if chains is not None and array.shape[:1] != (chains,):
+            raise ValueError(
+                f"{place} has shape {array.shape}, but chain is a vector of {chains}, so every "
+                f"leaf needs a leading axis of {chains}. Record this leaf in a call of its own."
+            )
+        if len(path) > limits.PATH_CHARS:
+            raise ValueError(
+                f"{call}: the path of the leaf {path[:60]!r}... is over {limits.PATH_CHARS:,} "
+                "characters long. Use shorter keys."
+            )
+        shape = array.shape if chains is None else array.shape[1:]
+        slots.append(Slot(path, shape, dtype, original))
+        operands.append(_as_words(array, dtype) if isinstance(array, np.ndarray) else array)
+    return tuple(slots), operands
+
+
+def _as_array(place: str, leaf: Any) -> tuple[Any, str]:
+    """The leaf as a JAX or NumPy array, and the name of the dtype that it had."""
+    if isinstance(leaf, str | bytes):
+        raise TypeError(
+            f"{place} is a string ({leaf[:40]!r}), and only arrays and numbers can be recorded. "
+            "Leave it out, and put text in the name or in run(config=...)."
+        )
+    if not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float | complex):
+        raise TypeError(f"{place} {_explain(leaf)}")
+    if isinstance(leaf, int) and not -(2**63) <= leaf < 2**64:
+        raise ValueError(f"{place} is an integer too large for 64 bits. Record float() of it.")
+    array: Any = leaf if isinstance(leaf, jax.Array) else np.asarray(leaf)
+    if array.dtype == jax.dtypes.float0:  # the gradient of an integer: a shape and no data
+        return np.zeros(array.shape, bool), "float0"
+    if isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key):
+        return jax.random.key_data(array), str(array.dtype)
+    return array, array.dtype.name
+
+
+def _explain(leaf: object) -> str:
+    kind = type(leaf).__name__
+    if hasattr(leaf, "__array__"):
+        return f"is a {kind}, not an array. Convert it with jnp.asarray()."
+    if callable(leaf):
+        return (
+            f"is a function ({getattr(leaf, '__name__', kind)}), and only arrays and numbers can "
+            "be recorded. Record its result, or drop such leaves first: "
+            "jax.tree.map(lambda x: None if callable(x) else x, value)."
+        )
+    return (
+        f"is a {kind}, which is neither an array nor a registered pytree. Record its arrays in a "
+        "dict, or register it with jax.tree_util.register_dataclass."
+    )
+
+
+def _as_words(array: np.ndarray[Any, Any], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
+    """Host values go in as they are packed, since JAX would narrow 64-bit ones."""
+    array = array.astype(dtype, copy=False)
+    if dtype.itemsize <= 4:
+        return array
+    return np.ravel(array).view(np.uint32).reshape(*array.shape, dtype.itemsize // 4)

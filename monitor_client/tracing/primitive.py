@@ -1,0 +1,112 @@
+"""The JAX primitive behind ``snapshot`` and ``progress``, and its transformation rules.
+
+A bare ``cond`` around ``io_callback`` raises under ``vmap`` and ``grad``. The primitive stays
+whole through every transformation, and becomes that ``cond`` only when it is lowered.
+
+Its operands are step, chain, keep and the leaves. All of them start with the same axes, the
+lanes, which are the shape of ``keep``; each lane is one row.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from monitor_client import active
+from monitor_client.protocol import limits
+from monitor_client.recording import packed
+from monitor_client.recording.packed import Source
+from monitor_client.tracing import lowering
+
+emit_p = Primitive("jax_monitor_emit")
+emit_p.multiple_results = True
+
+# The effect of debug.callback is the one that JAX allows in control flow, remat and custom
+# derivatives, and never removes as dead code. It has no public name.
+_EFFECTS = jax.make_jaxpr(lambda: jax.debug.callback(lambda: None))().effects
+
+
+def emit(source: Source, step: Any, chain: Any, keep: Any, leaves: list[Any], stack: bool) -> None:
+    """With ``chain`` None the lanes are numbered in order, device after device."""
+    numbered = chain is None
+    if numbered:
+        axes = jax.sharding.get_abstract_mesh().manual_axes
+        chain = lax.axis_index(axes) if axes else np.int32(0)
+    _bind((step, chain, keep, *leaves), source, numbered, stack)
+
+
+def _bind(operands: Sequence[Any], source: Source, numbered: bool, stack: bool) -> None:
+    _check_limits(source, math.prod(np.shape(operands[2])))
+    emit_p.bind(*operands, source=source, numbered=numbered, stack=stack)
+
+
+def _check_limits(source: Source, lanes: int) -> None:
+    call = "progress()" if source.kind == "progress" else f"snapshot({source.name!r})"
+    if lanes > limits.CHAINS:
+        raise ValueError(
+            f"{call}: {lanes:,} chains are over the limit of {limits.CHAINS:,}. If the lanes of "
+            "vmap are a batch and not chains, pass stack=True to snapshot()."
+        )
+    if (rank := max((len(slot.shape) for slot in source.slots), default=0)) > limits.RANK:
+        raise ValueError(f"{call}: a leaf has {rank} axes. Reshape it to {limits.RANK} or fewer.")
+    if (size := sum(slot.stored_bytes for slot in source.slots)) > limits.ROW_BYTES:
+        raise ValueError(
+            f"{call}: a row takes {size:,} bytes, over the limit of {limits.ROW_BYTES:,}. Record "
+            "a slice or a summary, or parts of the tree under different names."
+        )
+
+
+def _run_eagerly(*operands: Any, source: Source, numbered: bool, stack: bool) -> list[Any]:
+    """Packs on the host, so that eager code compiles nothing."""
+    with jax.transfer_guard("allow"):
+        step, chain, keep = map(np.asarray, operands[:3])
+        if not keep.any():
+            return []
+        leaves = [
+            leaf.astype(lowering.operand_dtype(leaf.dtype), copy=False)
+            for leaf in map(np.asarray, operands[3:])
+        ]
+    if numbered:
+        chain = chain.ravel() * keep.size + np.arange(keep.size)
+    active.deliver(source, packed.pack(source, step, chain, keep, leaves))
+    return []
+
+
+def _batch(
+    operands: Sequence[Any], axes: Sequence[int | None], source: Source, numbered: bool, stack: bool
+) -> tuple[list[Any], list[Any]]:
+    """JAX calls this only if an operand is mapped, so ``jacfwd`` does not multiply rows."""
+    size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
+    mapped = [batching.bdim_at_front(x, axis, size) for x, axis in zip(operands, axes, strict=True)]
+    if stack and axes[1] is None:  # where chain is mapped, the lanes are chains after all
+        step, chain, keep = operands[:3]
+        if axes[0] is not None:
+            lowest = np.array(np.iinfo(step.dtype).min, step.dtype)
+            step = jnp.max(jnp.where(mapped[2], mapped[0], lowest), axis=0, initial=lowest)
+        if axes[2] is not None:
+            keep = jnp.any(mapped[2], axis=0)
+        mapped = [step, chain, keep, *(jnp.moveaxis(x, 0, np.ndim(keep)) for x in mapped[3:])]
+        slots = (dataclasses.replace(slot, shape=(size, *slot.shape)) for slot in source.slots)
+        source = dataclasses.replace(source, slots=tuple(slots))
+    _bind(mapped, source, numbered, stack)
+    return [], []
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tuple[Any, Any]:
+    return emit_p.bind(*primals, **params), []
+
+
+emit_p.def_impl(_run_eagerly)
+emit_p.def_effectful_abstract_eval(lambda *_, **__: ([], _EFFECTS))
+batching.primitive_batchers[emit_p] = _batch
+ad.primitive_jvps[emit_p] = _jvp
+ad.primitive_transposes[emit_p] = lambda _, *operands, **__: [None] * len(operands)
+# On TPU every callback needs a channel of its own, which a cached lowering would share.
+mlir.register_lowering(emit_p, lowering.lower, cacheable=False)

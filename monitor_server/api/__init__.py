@@ -1,0 +1,1 @@
+"""The only corner that knows FastAPI."""

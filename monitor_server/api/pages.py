@@ -1,0 +1,27 @@
+"""The dashboard's files."""
+
+from pathlib import Path
+
+from fastapi import FastAPI, Request
+from fastapi.responses import HTMLResponse, PlainTextResponse, Response
+from fastapi.staticfiles import StaticFiles
+
+from monitor_server.api import login
+
+_STATIC = Path(__file__).parent.parent / "static"
+
+
+def add_to(app: FastAPI) -> None:
+    app.mount("/assets", StaticFiles(directory=_STATIC / "assets", check_dir=False))
+    for path in ("/", "/docs", "/runs/{run_id}"):
+        app.add_api_route(path, _page, methods=["GET", "HEAD"], include_in_schema=False)
+
+
+def _page(request: Request) -> Response:
+    try:
+        html = (_STATIC / "index.html").read_text(encoding="utf-8")
+    except FileNotFoundError:
+        advice = "The dashboard is not built. Run `pip install -e .` in the checkout."
+        return PlainTextResponse(advice, 503)
+    base = f'<head><base href="{login.to_root(request.scope["path"])}">'
+    return HTMLResponse(html.replace("<head>", base, 1), headers={"Cache-Control": "no-cache"})

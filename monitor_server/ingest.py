@@ -1,0 +1,108 @@
+"""One writer's connection: frames in, receipts out."""
+
+import asyncio
+import logging
+from contextlib import suppress
+
+from monitor_client.protocol import limits, messages
+from monitor_client.protocol.frame import ProtocolError
+from monitor_client.protocol.messages import Hello, Receipt
+from monitor_server.assembly import Assembly
+from monitor_server.duplex import Closed, Duplex, until_one_ends
+from monitor_server.open_run import OpenRun, explain
+from monitor_server.registry import Registry
+from monitor_server.store.run import DamagedRunError
+
+_log = logging.getLogger(__name__)
+
+_INLINE_BYTES = 32 * limits.KIB  # decoding this much is quicker than a trip to a thread
+_HANG_UP_SECONDS = 4 * limits.SILENT_SECONDS
+
+
+async def serve(socket: Duplex, registry: Registry) -> None:
+    """Whatever goes wrong here ends this connection alone."""
+    try:
+        async with asyncio.timeout(limits.SILENT_SECONDS):
+            greeting = await socket.receive()
+        if not isinstance(greeting, str):
+            raise ProtocolError("the first message must be a Hello, as text")
+        hello = messages.parse(Hello, greeting)
+        await _Connection(socket, registry, await registry.admit(hello), hello).serve()
+    except (Closed, TimeoutError):
+        return
+    except (ProtocolError, DamagedRunError, OSError) as error:
+        reason = str(error) if isinstance(error, ProtocolError) else explain(error)
+        _log.warning("refused a writer: %r", reason)
+        with suppress(Closed):
+            await socket.send(Receipt(refusal=reason).model_dump_json())
+
+
+class _Connection:
+    def __init__(self, socket: Duplex, registry: Registry, run: OpenRun, hello: Hello) -> None:
+        self._socket = socket
+        self._store = registry.store
+        self._run = run
+        self._hello = hello
+        self._assembly: Assembly | None = None
+        self._pieces = 0
+
+    async def serve(self) -> None:
+        run = self._run
+        run.connections += 1
+        try:
+            run.ledger.greet(self._hello)
+            self._heard()
+            run.touch()
+            await until_one_ends(self._send_receipts(), self._take_frames())
+        finally:
+            if self._assembly:
+                self._assembly.close()
+            run.connections -= 1
+            if not run.connections:
+                run.expect_within(limits.DISCONNECTED_SECONDS if self._hello.live else 0)
+            run.touch()
+
+    def _heard(self) -> None:
+        run = self._run
+        if run.ledger.is_unfinished(self._hello.writer):
+            run.expect_within(limits.SILENT_SECONDS)
+            if self._hello.live and run.ledger.record.status == "lost":
+                run.ledger.set_lost(False)
+                run.touch()
+
+    async def _take_frames(self) -> None:
+        while True:
+            async with asyncio.timeout(_HANG_UP_SECONDS):
+                message = await self._socket.receive()
+            self._heard()
+            if isinstance(message, bytes):
+                await self._take_piece(message)
+
+    async def _take_piece(self, piece: bytes) -> None:
+        ledger, writer = self._run.ledger, self._hello.writer
+        if self._assembly is None:
+            self._assembly = Assembly(piece, self._store.scratch_file)
+            new = self._assembly.header.number > ledger.record.commit.writers[writer].frame
+            if new and ledger.charges.get(writer, 0) >= limits.WINDOW_BYTES:
+                raise ProtocolError(f"more than {limits.WINDOW_BYTES:,} bytes are unacknowledged")
+        nbytes = self._assembly.header.frame_bytes
+        if nbytes <= _INLINE_BYTES:
+            frame = self._assembly.add(piece)
+            await asyncio.sleep(0)  # a backlog of small frames must not starve other tasks
+        else:
+            frame = await asyncio.to_thread(self._assembly.add, piece)
+        self._pieces += 1
+        if frame:
+            self._assembly = None
+            ledger.accept(writer, frame, nbytes)
+            self._run.touch()
+
+    async def _send_receipts(self) -> None:
+        run, writer = self._run, self._hello.writer
+        while True:
+            acked = run.ledger.acked(writer)
+            work = self._pieces + run.ledger.stored.disk.writes
+            receipt = Receipt(acked=acked, work=work, trouble=run.trouble)
+            await self._socket.send(receipt.model_dump_json())
+            if acked == run.ledger.acked(writer):
+                await run.committed.wait(messages.BEAT_SECONDS)

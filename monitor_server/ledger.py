@@ -1,0 +1,166 @@
+"""A run's state as frames arrive and commits finish. No I/O and no clock."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from monitor_client.protocol import frame as frames
+from monitor_client.protocol.frame import Frame
+from monitor_client.protocol.messages import Hello
+from monitor_client.protocol.records import Array, News
+from monitor_server.rows import Rows
+from monitor_server.store.record import BarEntry, RunRecord, SeriesEntry, WriterEntry
+from monitor_server.store.run import StoredRun
+from monitor_server.store.series import STEP, Columns
+
+
+@dataclass(frozen=True)
+class Pending:
+    """The arguments of a commit, and what it will settle."""
+
+    attributes: dict[str, Any]
+    rows: dict[str, list[Columns]]
+    trim: bool
+    charges: dict[str, int]
+    version: int
+
+
+def first_record(hello: Hello) -> RunRecord:
+    started = hello.origin.started
+    return RunRecord(name=hello.name or hello.run, config={}, started=started, updated=started)
+
+
+class Ledger:
+    """``record`` runs ahead of the disk by the rows in the tail."""
+
+    def __init__(self, stored: StoredRun) -> None:
+        self.stored = stored
+        self.record = RunRecord.model_validate(stored.attributes)
+        self.version = 0
+        self.charges: dict[str, int] = {}
+        """For each writer, what its unacknowledged frames take of its window."""
+        self.urgent = False
+        self._settled_version = 0
+        self._committed = stored.attributes["commit"]
+        self._tails: dict[str, list[Columns]] = {}
+        self._trim = False
+        self._folders = {series.series: name for name, series in stored.series.items()}
+
+    @property
+    def dirty(self) -> bool:
+        return self.version != self._settled_version
+
+    def acked(self, writer: str) -> int:
+        return int(self._committed["writers"].get(writer, {"frame": 0})["frame"])
+
+    def rows(self, folder: str) -> Rows:
+        tail = tuple(self._tails.get(folder, ()))
+        count = self.record.commit.series[folder].rows
+        committed = count - sum(len(part[STEP]) for part in tail)
+        return Rows(self.stored.series[folder], committed, tail, count)
+
+    def greet(self, hello: Hello) -> None:
+        record, writers = self.record, self.record.commit.writers
+        if hello.writer in writers:
+            return
+        # The first attempt is 0 even if its spool is sent after the run was resumed.
+        latest = max((entry.attempt for entry in writers.values()), default=0)
+        attempt = latest + 1 if hello.resumed else 0
+        writers[hello.writer] = WriterEntry(attempt=attempt, origin=hello.origin)
+        newest, origin = self._is_newest(hello.writer), hello.origin
+        record.started = min(record.started, origin.started)
+        if hello.name and (newest or record.name == hello.run):
+            record.name = hello.name
+        if origin.config is not None and (newest or not record.config):
+            record.config = origin.config
+        if newest:
+            record.command, record.versions = origin.command, origin.versions
+            record.host, record.bars = origin.host, {}
+            record.status, record.error = "running", None
+        self._change(urgent=True)
+
+    def is_unfinished(self, writer: str) -> bool:
+        """Whether this writer's silence says anything about the run's status."""
+        return self._is_newest(writer) and not self.record.commit.writers[writer].ended
+
+    def set_lost(self, lost: bool) -> None:
+        if self.record.status == ("running" if lost else "lost"):
+            self.record.status = "lost" if lost else "running"
+            self._change(urgent=True)
+
+    def accept(self, writer: str, frame: Frame, nbytes: int) -> None:
+        """Takes a frame in, unless it has been here before."""
+        entry = self.record.commit.writers[writer]
+        if frame.number <= entry.frame:
+            return
+        entry.frame = frame.number
+        self.charges[writer] = self.charges.get(writer, 0) + frames.charge(nbytes)
+        for block in frame.blocks:
+            if (folder := self._folders.get(block.series)) is None:
+                folder = self._folders[block.series] = self.stored.add_series(block.series)
+                self.record.commit.series[folder] = SeriesEntry()
+            step, chain, *rest = block.columns
+            attempt = np.full(len(block), entry.attempt, np.int32)
+            self._tails.setdefault(folder, []).append((step, chain, attempt, *rest))
+            series = self.record.commit.series[folder]
+            series.rows += len(block)
+            series.chains = _with_chains(series.chains, chain)
+            entry.rows += len(block)
+        self._take_news(writer, frame.news)
+
+    def pending(self) -> Pending:
+        rows = {folder: list(tail) for folder, tail in self._tails.items() if tail}
+        attributes = self.record.model_dump(mode="json")
+        pending = Pending(attributes, rows, self._trim, dict(self.charges), self.version)
+        self.urgent = self._trim = False
+        return pending
+
+    def settle(self, pending: Pending) -> None:
+        """Says that ``pending`` is on disk."""
+        for folder, parts in pending.rows.items():
+            del self._tails[folder][: len(parts)]
+        for writer, charge in pending.charges.items():
+            self.charges[writer] -= charge
+        self._committed, self._settled_version = pending.attributes["commit"], pending.version
+
+    def retry(self, pending: Pending) -> None:
+        self._trim = self._trim or pending.trim
+
+    def _take_news(self, writer: str, news: News) -> None:
+        record, entry = self.record, self.record.commit.writers[writer]
+        entry.produced = max(entry.produced, news.produced, entry.rows)
+        entry.ended = entry.ended or news.ending is not None
+        dropped = sum(other.produced - other.rows for other in record.commit.writers.values())
+        record.dropped = min(dropped, 2**63 - 1)
+        if self._is_newest(writer):
+            record.updated = max(record.updated, news.time)
+            record.devices = news.devices or record.devices
+            for bar in news.bars:
+                state = BarEntry(done=bar.done, total=bar.total, rate=bar.rate)
+                record.bars.setdefault(bar.name, {})[bar.chain] = state
+            if news.ending:
+                record.status, record.error = news.ending.status, news.ending.error
+        self._trim = self._trim or news.flush
+        self._change(urgent=news.flush or news.ending is not None)
+
+    def _is_newest(self, writer: str) -> bool:
+        writers = self.record.commit.writers
+        return writers[writer].attempt == max(entry.attempt for entry in writers.values())
+
+    def _change(self, urgent: bool) -> None:
+        self.version += 1
+        self.urgent = self.urgent or urgent
+
+
+def _with_chains(ranges: list[tuple[int, int]], chains: Array) -> list[tuple[int, int]]:
+    low, high = int(chains.min()), int(chains.max())
+    if any(first <= low and high <= last for first, last in ranges):
+        return ranges
+    merged: list[tuple[int, int]] = []
+    for first, last in sorted([*ranges, *((c, c) for c in np.unique(chains).tolist())]):
+        if merged and first <= merged[-1][1] + 1:
+            merged[-1] = (merged[-1][0], max(last, merged[-1][1]))
+        else:
+            merged.append((first, last))
+    return merged

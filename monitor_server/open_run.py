@@ -1,0 +1,136 @@
+"""A run that is being written or watched: when to commit it, and when to call it lost."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import Executor
+from contextlib import suppress
+
+from monitor_client.protocol import limits
+from monitor_server.ledger import Ledger
+from monitor_server.store.record import Status
+from monitor_server.store.run import DamagedRunError, StoredRun
+
+_log = logging.getLogger(__name__)
+
+_COMMIT_SECONDS = 0.5
+_REST_PER_WORK = 4  # an unhurried run spends at most a fifth of its time committing
+_LONGEST_REST_SECONDS = 30.0
+_RETRY_SECONDS = 1.0
+
+
+class Signal:
+    """Wakes every task that waits on it."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._event = asyncio.Event()
+
+    def fire(self) -> None:
+        self.count += 1
+        self._event.set()
+        self._event = asyncio.Event()
+
+    async def wait(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self._event.wait()
+
+
+class OpenRun:
+    """Lives on the event loop. Only its commits run on another thread."""
+
+    def __init__(
+        self, stored: StoredRun, executor: Executor, on_change: Callable[["OpenRun"], None]
+    ) -> None:
+        self.id = stored.folder.name
+        self.ledger = Ledger(stored)
+        self.trouble: str | None = None
+        self.changed = Signal()
+        self.committed = Signal()
+        self.connections = 0
+        self._executor = executor
+        self._on_change = on_change
+        self._lost_at = time.monotonic() + limits.DISCONNECTED_SECONDS
+        self._next_commit = 0.0
+        self._hurry = Signal()
+        self._committer: asyncio.Task[None] | None = None
+
+    @property
+    def status(self) -> Status:
+        """An ending shows only once it is on disk, so that whoever sees it can read the run."""
+        status = self.ledger.record.status
+        written = self.ledger.stored.attributes["status"] == status
+        return status if written or self.trouble else "running"
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.connections or self.ledger.dirty or self.status == "running")
+
+    def expect_within(self, seconds: float) -> None:
+        self._lost_at = time.monotonic() + seconds
+
+    def check_silence(self) -> None:
+        if self.ledger.record.status == "running" and time.monotonic() > self._lost_at:
+            self.ledger.set_lost(True)
+            self.touch()
+
+    def touch(self) -> None:
+        """Call after any change to the ledger."""
+        if self.ledger.dirty and self._committer is None:
+            self._committer = asyncio.create_task(self._commit_while_dirty())
+        if self._pressed():
+            self._hurry.fire()
+        self._on_change(self)
+        self.changed.fire()
+
+    async def drain(self) -> None:
+        """Commits what is in memory, unless the store cannot be written."""
+        while self.ledger.dirty and not self.trouble:
+            self.ledger.urgent = True
+            self.touch()
+            await self.committed.wait(_RETRY_SECONDS)
+
+    def _pressed(self) -> bool:
+        held = max(self.ledger.charges.values(), default=0)
+        return self.ledger.urgent or held >= limits.WINDOW_BYTES // 2
+
+    async def _commit_while_dirty(self) -> None:
+        try:
+            while self.ledger.dirty:
+                if self.trouble:
+                    await asyncio.sleep(_RETRY_SECONDS)
+                elif not self._pressed():
+                    await self._hurry.wait(self._next_commit - time.monotonic())
+                await self._commit()
+                self.committed.fire()
+                self.touch()
+        finally:
+            self._committer = None
+
+    async def _commit(self) -> None:
+        pending, started = self.ledger.pending(), time.monotonic()
+        commit = self.ledger.stored.commit
+        try:
+            await asyncio.get_running_loop().run_in_executor(
+                self._executor, commit, pending.attributes, pending.rows, pending.trim
+            )
+        except Exception as error:
+            self.ledger.retry(pending)
+            if self.trouble is None:
+                _log.error("run %s cannot be written: %s", self.id, explain(error))
+            self.trouble = explain(error)
+            return
+        self.ledger.settle(pending)
+        self.trouble = None
+        rest = _REST_PER_WORK * (time.monotonic() - started)
+        self._next_commit = time.monotonic() + min(
+            max(rest, _COMMIT_SECONDS), _LONGEST_REST_SECONDS
+        )
+
+
+def explain(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.strerror}. Make room in the server's store, or check its permissions"
+    return str(error).rstrip(".") if isinstance(error, DamagedRunError) else repr(error)

@@ -1,0 +1,1 @@
+"""The only corner that knows Zarr. Everything here blocks; see docs/formats/store.md."""

@@ -1,0 +1,59 @@
+"""A run's attributes, its commit record among them. One file, so they change all at once."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, JsonValue
+
+from monitor_client.protocol.messages import Origin
+from monitor_client.protocol.records import Count
+
+FORMAT = 1
+
+Status = Literal["running", "finished", "failed", "stopped", "lost"]
+
+
+class SeriesEntry(BaseModel):
+    rows: Count = 0
+    chains: list[tuple[int, int]] = Field(default_factory=list)
+    """The chains that have rows, as rising ranges [first, last]."""
+
+
+class WriterEntry(BaseModel):
+    attempt: Count
+    origin: Origin
+    frame: Count = 0
+    rows: Count = 0
+    produced: Count = 0
+    ended: bool = False
+
+
+class Commit(BaseModel):
+    """What is safely in the arrays. Anything beyond it is to be ignored."""
+
+    series: dict[str, SeriesEntry] = Field(default_factory=dict)
+    writers: dict[str, WriterEntry] = Field(default_factory=dict)
+
+
+class BarEntry(BaseModel):
+    done: Count
+    total: Count | None
+    rate: float | None
+
+
+class RunRecord(BaseModel):
+    model_config = ConfigDict(extra="allow")  # attributes that a user adds are kept
+
+    format: int = FORMAT
+    name: str
+    config: JsonValue = None
+    status: Status = "running"
+    error: str | None = None
+    started: float
+    updated: float
+    command: tuple[str, ...] = ()
+    versions: dict[str, str] = Field(default_factory=dict)
+    devices: tuple[str, ...] = ()
+    host: str = ""
+    dropped: Count = 0
+    bars: dict[str, dict[int, BarEntry]] = Field(default_factory=dict)
+    commit: Commit = Field(default_factory=Commit)

@@ -1,0 +1,23 @@
+import type { ChainRanges } from "./api";
+
+/** As many as there are colours. */
+export const CHAINS_AT_ONCE = 8;
+
+export const chainColour = (chain: number) =>
+  `--chain-${((chain % CHAINS_AT_ONCE) + CHAINS_AT_ONCE) % CHAINS_AT_ONCE}`;
+
+export const countChains = (ranges: ChainRanges) =>
+  ranges.reduce((sum, [first, last]) => sum + last - first + 1, 0);
+
+/** The chains that are shown together with the one at `position` among all. */
+export function chainsAround(ranges: ChainRanges, position: number): number[] {
+  let skip = position - (position % CHAINS_AT_ONCE);
+  const chains: number[] = [];
+  for (const [first, last] of ranges) {
+    for (let chain = first + skip; chain <= last && chains.length < CHAINS_AT_ONCE; chain++) {
+      chains.push(chain);
+    }
+    skip = Math.max(0, skip - (last - first + 1));
+  }
+  return chains;
+}

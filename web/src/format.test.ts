@@ -1,0 +1,19 @@
+import { expect, test } from "vitest";
+import * as format from "./format";
+
+test("numbers are short, and never hide that they are not finite", () => {
+  const values = [0, 1200, 0.123456, 1e-7, 1.25e-5, 1e20, Number.NaN, -1 / 0];
+  const shown = ["0", "1200", "0.1235", "1e-7", "1.25e-5", "1e20", "NaN", "-inf"];
+  expect(values.map((value) => format.number(value))).toEqual(shown);
+});
+
+test("durations and rates use the unit that suits them", () => {
+  expect([59.6, 3725, 90_000].map(format.duration)).toEqual(["1 min 0 s", "1 h 2 min", "1 d 1 h"]);
+  expect([0.25, 12.34, 12_345].map(format.rate)).toEqual(["4.0 s/it", "12.3 it/s", "12,345 it/s"]);
+});
+
+test("a leaf's type is the one in the user's program", () => {
+  const leaf = { path: "", dtype: "uint32", shape: [3, 2] };
+  expect(format.leafType({ ...leaf, original: null })).toBe("uint32[3,2]");
+  expect(format.leafType({ ...leaf, original: "key<fry>" })).toBe("key<fry>[3]");
+});

@@ -1,0 +1,36 @@
+import type { Leaf } from "./api";
+
+export const count = (n: number) => n.toLocaleString("en-US");
+
+export const plural = (n: number, noun: string) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
+
+export function number(value: number, digits = 4): string {
+  if (Number.isNaN(value)) return "NaN";
+  if (!Number.isFinite(value)) return value > 0 ? "inf" : "-inf";
+  const size = Math.abs(value);
+  if (Number.isInteger(value) && size < 1e7) return String(value);
+  if (size >= 1e6 || size < 1e-3) return value.toExponential(digits - 1).replace(/\.?0*e\+?/, "e");
+  return String(Number(value.toPrecision(digits)));
+}
+
+export function duration(seconds: number): string {
+  const s = Math.max(0, Math.round(seconds));
+  if (s < 60) return `${s} s`;
+  if (s < 3600) return `${Math.floor(s / 60)} min ${s % 60} s`;
+  if (s < 86_400) return `${Math.floor(s / 3600)} h ${Math.floor((s % 3600) / 60)} min`;
+  return `${Math.floor(s / 86_400)} d ${Math.floor((s % 86_400) / 3600)} h`;
+}
+
+export function rate(perSecond: number): string {
+  if (perSecond >= 100) return `${count(Math.round(perSecond))} it/s`;
+  return perSecond >= 1 ? `${perSecond.toFixed(1)} it/s` : `${(1 / perSecond).toFixed(1)} s/it`;
+}
+
+export const date = (seconds: number) =>
+  new Date(seconds * 1000).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
+
+/** As JAX writes it: float32[3,4]. A key's stored data has an axis that the key has not. */
+export function leafType({ dtype, original, shape }: Leaf): string {
+  if (original?.startsWith("key<")) return `${original}[${shape.slice(0, -1).join(",")}]`;
+  return `${original ?? dtype}[${shape.join(",")}]`;
+}

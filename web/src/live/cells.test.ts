@@ -1,0 +1,17 @@
+import { expect, test } from "vitest";
+import { Cells, type Head } from "./cells";
+
+const head: Head = { panel: 0, kind: "vector", rows: 0, reset: false, stride: 3, width: 1 };
+const update = (cells: number[], reset = false) => ({
+  head: { ...head, reset },
+  cells: Float64Array.from(cells),
+});
+
+test("a cell replaces the one with its key, and a reset replaces all", () => {
+  const cells = new Cells();
+  cells.apply(update([0, 0, 1.5, 1, 1, 2.5]));
+  cells.apply(update([1, 1, 9]));
+  expect(cells.all().map((cell) => cell[2])).toEqual([1.5, 9]);
+  cells.apply(update([4, 4, 7], true));
+  expect(cells.all().map((cell) => cell[2])).toEqual([7]);
+});

@@ -1,0 +1,42 @@
+// A panel's copy of the server's reduction of its leaf. See docs/formats/feed.md.
+
+export interface Head {
+  panel: number;
+  kind: "lines" | "vector" | "matrix";
+  rows: number;
+  reset: boolean;
+  stride: number;
+  width: number;
+  shape?: [number, number];
+  group?: [number, number];
+}
+
+export interface Update {
+  head: Head;
+  cells: Float64Array;
+}
+
+export function decode(message: ArrayBuffer): Update {
+  const length = new DataView(message).getUint32(0, true);
+  const head = JSON.parse(new TextDecoder().decode(new Uint8Array(message, 4, length)));
+  return { head, cells: new Float64Array(message, 4 + length) };
+}
+
+const KEY_FIELDS = { lines: 3, vector: 1, matrix: 1 };
+
+/** Bounded by the number of bins, however long the run. */
+export class Cells {
+  private byKey = new Map<string, Float64Array>();
+
+  apply({ head, cells }: Update): void {
+    if (head.reset) this.byKey.clear();
+    for (let start = 0; start < cells.length; start += head.stride) {
+      const cell = cells.slice(start, start + head.stride);
+      this.byKey.set(cell.subarray(0, KEY_FIELDS[head.kind]).join(), cell);
+    }
+  }
+
+  all(): Float64Array[] {
+    return [...this.byKey.values()];
+  }
+}

@@ -1,0 +1,119 @@
+import type { Layout, RunInfo, RunState } from "../api";
+import { decode, type Update } from "./cells";
+
+export interface Absence {
+  kind: "missing" | "damaged";
+  problem: string;
+}
+
+export interface RunView {
+  connection: "connecting" | "open" | "broken";
+  layouts: Layout[];
+  state?: RunState;
+  info?: RunInfo;
+  absence?: Absence;
+}
+
+export interface Watcher {
+  folder: string;
+  leaf: number;
+  chains: number[];
+  onUpdate(update: Update): void;
+  onFailure(problem: string): void;
+}
+
+interface Message extends Partial<RunView> {
+  failure?: { panel: number; problem: string };
+}
+
+const RETRY_MS = 1000;
+/** The server speaks at least every five seconds. */
+const SILENCE_MS = 30_000;
+
+/** A run's websocket. After a break every panel starts again from its history. */
+export class Feed {
+  view: RunView = { connection: "connecting", layouts: [] };
+  private socket?: WebSocket;
+  private watchers = new Map<number, Watcher>();
+  private nextPanel = 0;
+  private timer?: number;
+  private subscribing?: number;
+
+  constructor(
+    private runId: string,
+    private onChange: (view: RunView) => void,
+  ) {}
+
+  connect(): void {
+    const url = new URL(`api/runs/${encodeURIComponent(this.runId)}/live`, document.baseURI);
+    url.protocol = url.protocol.replace("http", "ws");
+    const socket = new WebSocket(url);
+    this.socket = socket;
+    socket.binaryType = "arraybuffer";
+    let layouts: Layout[] = [];
+    socket.onopen = () => this.subscribe();
+    socket.onclose = () => this.retry();
+    socket.onmessage = ({ data }) => {
+      this.expectMessage();
+      if (data instanceof ArrayBuffer) {
+        const update = decode(data);
+        this.watchers.get(update.head.panel)?.onUpdate(update);
+        return;
+      }
+      const { failure, ...message }: Message = JSON.parse(data);
+      if (failure) this.watchers.get(failure.panel)?.onFailure(failure.problem);
+      if (message.layouts?.length) layouts = [...layouts, ...message.layouts];
+      this.change({ absence: undefined, ...message, layouts, connection: "open" });
+    };
+    this.expectMessage();
+  }
+
+  close(): void {
+    clearTimeout(this.timer);
+    if (!this.socket) return;
+    this.socket.onclose = null;
+    this.socket.onmessage = null;
+    this.socket.close();
+  }
+
+  /** Returns the function that ends the subscription. */
+  watch(watcher: Watcher): () => void {
+    const id = this.nextPanel++;
+    this.watchers.set(id, watcher);
+    this.subscribe();
+    return () => {
+      this.watchers.delete(id);
+      this.subscribe();
+    };
+  }
+
+  private subscribe(): void {
+    clearTimeout(this.subscribing);
+    this.subscribing = setTimeout(() => {
+      if (this.socket?.readyState !== WebSocket.OPEN) return;
+      const panels = [...this.watchers].map(([id, { folder, leaf, chains }]) => ({
+        id,
+        folder,
+        leaf,
+        chains,
+      }));
+      this.socket.send(JSON.stringify({ panels }));
+    });
+  }
+
+  private expectMessage(): void {
+    clearTimeout(this.timer);
+    this.timer = setTimeout(() => this.retry(), SILENCE_MS);
+  }
+
+  private retry(): void {
+    this.close();
+    if (!this.view.absence) this.change({ connection: "broken" });
+    this.timer = setTimeout(() => this.connect(), RETRY_MS);
+  }
+
+  private change(part: Partial<RunView>): void {
+    this.view = { ...this.view, ...part };
+    this.onChange(this.view);
+  }
+}

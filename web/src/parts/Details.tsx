@@ -1,0 +1,43 @@
+import type { RunInfo } from "../api";
+
+/** Nested settings as dotted names. */
+function settings(value: unknown, name = ""): [string, string][] {
+  if (typeof value !== "object" || value === null || Array.isArray(value)) {
+    return [[name || "config", typeof value === "string" ? value : JSON.stringify(value)]];
+  }
+  return Object.entries(value).flatMap(([key, item]) =>
+    settings(item, name ? `${name}.${key}` : key),
+  );
+}
+
+function Facts({ title, facts }: { title: string; facts: [string, string][] }) {
+  return (
+    <section aria-label={title}>
+      <h2>{title}</h2>
+      {facts.length === 0 && <p class="quiet">None. Pass one with mc.run(config=...).</p>}
+      <dl>
+        {facts.map(([name, value]) => (
+          <div key={name}>
+            <dt>{name}</dt>
+            <dd>{value}</dd>
+          </div>
+        ))}
+      </dl>
+    </section>
+  );
+}
+
+export function Details({ info }: { info: RunInfo }) {
+  const environment: [string, string][] = [
+    ["command", info.command.join(" ")],
+    ["host", info.host],
+    ["devices", info.devices.join(", ")],
+    ...Object.entries(info.versions),
+  ];
+  return (
+    <div class="details">
+      <Facts title="Config" facts={settings(info.config ?? {})} />
+      <Facts title="Environment" facts={environment.filter(([, value]) => value)} />
+    </div>
+  );
+}
