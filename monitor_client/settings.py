@@ -79,6 +79,7 @@ def check() -> None:
     """Raises now for a setting that would otherwise fail inside the loop, at the first row."""
     server()
     spool_limit()
+    callback()
 
 
 def check_token(token: str) -> str:

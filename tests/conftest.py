@@ -1,0 +1,86 @@
+import itertools
+import os
+import textwrap
+
+import jax
+import pytest
+from hypothesis import HealthCheck, settings
+
+import monitor_client as mc
+
+from harness.processes import Process, Server
+from harness.stored import Stored
+
+jax.config.update("jax_num_cpu_devices", 4)
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """Shared by the tests that do it no harm."""
+    server = Server(tmp_path_factory.mktemp("server")).start()
+    yield server
+    server.kill()
+    assert "Traceback" not in server.process.stderr
+
+
+@pytest.fixture
+def new_server(tmp_path):
+    """Makes servers, not yet started."""
+    servers = []
+
+    def make(*flags, **options):
+        servers.append(Server(tmp_path / f"server{len(servers)}", *flags, **options))
+        return servers[-1]
+
+    yield make
+    for server in servers:
+        server.kill()
+
+
+@pytest.fixture(autouse=True)
+def spool(tmp_path, monkeypatch, server):
+    """Keeps every test away from the user's own spool and server."""
+    for name in [name for name in os.environ if name.startswith("JAX_MONITOR_")]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("JAX_MONITOR_URL", server.url)
+    monkeypatch.setenv("JAX_MONITOR_SPOOL", str(tmp_path / "spool"))
+    return tmp_path / "spool"
+
+
+@pytest.fixture
+def record(server):
+    """Calls a function inside a run. Returns the stored run, with the function's ``result``."""
+
+    def call(function, *arguments):
+        with mc.run("test") as run:
+            result = function(*arguments)
+        stored = Stored(server.store / run.id)
+        stored.result, stored.id = result, run.id
+        return stored
+
+    return call
+
+
+@pytest.fixture
+def script(tmp_path, server, spool):
+    """Starts a user's script, with mc, jax, jnp and np imported."""
+    processes, numbers = [], itertools.count()
+    imports = "import jax, jax.numpy as jnp, numpy as np, monitor_client as mc\n"
+
+    def start(code, *arguments, name=None, **settings):
+        path = tmp_path / f"{name or f'script{next(numbers)}'}.py"
+        settings = {"url": server.url, "spool": spool, **settings}
+        processes.append(Process(path, imports + textwrap.dedent(code), *arguments, **settings))
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        process.kill()
