@@ -13,6 +13,9 @@ import httpx
 TESTS = Path(__file__).parents[1]
 ROOT = TESTS.parent
 
+# A shell's background job ignores SIGINT, and so would every process that it starts.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 
 def until(condition, seconds=60):
     """The first true result of ``condition``."""
@@ -56,7 +59,6 @@ class Process:
                 stdin=subprocess.PIPE,
                 stdout=out,
                 stderr=err,
-                preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             )
 
     @property

@@ -1,11 +1,13 @@
 import { useEffect, useMemo, useState } from "preact/hooks";
-import type { RunInfo, RunState } from "../api";
+import type { Layout, RunInfo, RunState } from "../api";
 import * as format from "../format";
 import { type Absence, Feed, type RunView } from "../live/feed";
 import { Bars } from "../parts/Bars";
 import { Details } from "../parts/Details";
 import { Disconnected, Notice, StatusBadge } from "../parts/Notice";
 import { SeriesSection } from "../parts/SeriesSection";
+
+const byName = (a: Layout, b: Layout) => a.name.localeCompare(b.name, undefined, { numeric: true });
 
 export function RunPage({ id }: { id: string }) {
   const [view, setView] = useState<RunView>({ connection: "connecting", layouts: [] });
@@ -51,7 +53,7 @@ export function RunPage({ id }: { id: string }) {
         </p>
       )}
       <div class="all-series">
-        {layouts.map((layout) => {
+        {layouts.toSorted(byName).map((layout) => {
           const found = series.get(layout.folder);
           const key = `${layout.folder} ${layout.name}`;
           return found && <SeriesSection key={key} feed={feed} layout={layout} state={found} />;

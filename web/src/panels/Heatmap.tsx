@@ -51,7 +51,9 @@ export function Heatmap({ head, cells, shape }: Picture & { shape: number[] }) {
           <span class="low">{map.low <= map.high && format.number(map.low, 3)}</span>
         </div>
         <div class="axis across">
-          <span>{vector ? format.count(steps[0] ?? 0) : 0}</span>
+          <span>
+            {vector ? format.count(Math.floor((steps[0] ?? 0) / head.width) * head.width) : 0}
+          </span>
           <span>{vector ? "step" : "column"}</span>
           <span>{vector ? format.count(lastStep) : columns - 1}</span>
         </div>

@@ -58,7 +58,7 @@ export function LineChart({ head, cells }: Picture) {
         {latest.map((line) => (
           <li key={line.chain} title={`chain ${line.chain}`}>
             <i style={{ background: `var(${chainColour(line.chain)})` }} />
-            {latest.length > 1 && <span class="quiet">{line.chain}</span>}
+            {latest.length > 1 && <span class="quiet">{line.chain}:</span>}
             <span class="value">{reading(lines, line, hover)}</span>
           </li>
         ))}

@@ -1,0 +1,136 @@
+"""When the spool is slow, stuck, full or gone, the loop goes on and the rows add up."""
+
+import shutil
+import threading
+
+import numpy as np
+import pytest
+
+import monitor_client as mc
+from monitor_client.protocol import limits
+from monitor_client.recording import spool as spool_module
+
+from harness.processes import cli, until
+from harness.stored import Stored
+
+FILL = """
+    with mc.run():
+        for i in range(200):
+            mc.snapshot("x", np.full(2**17, i, "f4"), i)  # 100 MiB in all
+        print("looped")
+        input()
+"""
+FULL_DISK = """
+    import resource
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+"""
+
+
+def assert_rows_add_up(server, run_id, produced):
+    stored = Stored(server.store / run_id)
+    rows = stored["x"] if stored.names else None
+    kept = len(rows.step) if rows else 0
+    assert kept + server.run(run_id)["dropped"] == produced
+    if rows:
+        assert (np.diff(rows.step) > 0).all()
+        assert (rows.value[:, -1] == rows.step).all()
+    return kept
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_at_the_cap_rows_are_dropped_counted_and_warned_of(script, server, spool, killed):
+    client = script(FILL, url="127.0.0.1:1", spool_limit="10 MiB")
+    client.expect("looped")
+    if killed:
+        until(lambda: b'"produced":200' in next(spool.glob("*/note")).read_bytes())
+        client.kill()
+    else:
+        client.proceed()
+        client.finish()
+
+    assert sum(path.stat().st_size for path in spool.glob("*/*.frames")) <= 10 * 2**20
+    assert cli("sync", spool=spool, url=server.url).returncode == 0
+    assert 10 <= assert_rows_add_up(server, client.run_id, 200) < 20
+    assert client.stderr.count("JAX_MONITOR_SPOOL_LIMIT") == 1
+
+
+def test_with_a_full_disk_and_no_server_the_count_and_the_ending_survive(script, server, spool):
+    client = script(FULL_DISK + FILL, url="127.0.0.1:1")
+    client.proceed()
+    client.finish()
+
+    assert "dropped" in client.stderr
+    assert cli("sync", spool=spool, url=server.url).returncode == 0
+    assert assert_rows_add_up(server, client.run_id, 200) == 0
+    assert server.run(client.run_id)["status"] == "finished"
+
+
+def test_a_spool_that_cannot_be_written_costs_nothing_while_the_server_answers(
+    record, spool, caplog
+):
+    spool.write_text("a file, where the folder should be")
+
+    stored = record(lambda: [mc.snapshot("x", i, i) for i in range(500)])
+
+    assert stored["x"].value.tolist() == list(range(500))
+    assert caplog.text.count("cannot be written") == 1
+
+
+def test_a_spool_deleted_under_a_live_run_is_counted_and_the_run_goes_on(new_server, spool, caplog):
+    server = new_server()
+    with mc.run(server=server.url) as run:
+        mc.snapshot("x", np.full(2, 0), 0)
+        run.flush()
+        shutil.rmtree(spool)
+        mc.snapshot("x", np.full(2, 1), 1)
+        server.start()
+
+    assert assert_rows_add_up(server, run.id, 2) == 1
+    assert "deleted or damaged" in caplog.text
+
+
+@pytest.fixture
+def disk(monkeypatch):
+    """The spool's disk, which answers only while this event is set."""
+    answering, write = threading.Event(), spool_module._write_at
+    monkeypatch.setattr(spool_module, "_write_at", lambda *a: answering.wait() and write(*a))
+    yield answering
+    answering.set()
+
+
+@pytest.mark.parametrize("bound", ["bytes", "age"])
+def test_a_slow_disk_slows_the_loop_and_says_so_once(record, monkeypatch, caplog, disk, bound):
+    monkeypatch.setattr(limits, *{"bytes": ("QUEUE_BYTES", 1), "age": ("QUEUE_SECONDS", 0)}[bound])
+    threading.Timer(2, disk.set).start()
+
+    def loop():
+        return [(mc.snapshot("x", i, i), disk.is_set())[1] for i in range(5)]
+
+    stored = record(loop)
+
+    assert stored.result[1:] == [True] * 4  # the second row had to wait for the disk
+    assert stored["x"].value.tolist() == list(range(5))
+    assert caplog.text.count("is slowed") == 1
+
+
+def test_a_disk_that_hangs_does_not_hang_the_loop(record, server, monkeypatch, caplog, disk):
+    monkeypatch.setattr(limits, "QUEUE_BYTES", 1)
+
+    def loop():
+        with monkeypatch.context() as patch:
+            patch.setattr(limits, "STALL_SECONDS", 0.2)
+            for i in range(100):
+                mc.snapshot("x", np.full(2, i), i)
+        disk.set()
+
+    assert assert_rows_add_up(server, record(loop).id, 100) == 1
+    assert caplog.text.count("does not answer") == 1
+
+
+def test_series_beyond_the_limit_are_counted_and_explained(record, monkeypatch, caplog):
+    monkeypatch.setattr(limits, "SERIES", 3)
+
+    stored = record(lambda: [mc.snapshot(f"loss {i}", 0.5, i) for i in range(5)])
+
+    assert (len(stored.names), stored.attrs["dropped"]) == (3, 2)
+    assert caplog.text.count("Keep the name fixed") == 1

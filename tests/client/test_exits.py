@@ -1,0 +1,175 @@
+"""However a process ends, it does end, and its rows are kept."""
+
+import re
+import signal
+
+import pytest
+
+from harness.processes import cli, until
+from harness.stored import Stored
+
+ENDLESS = """
+    def step(i, x):
+        return jnp.sin(mc.snapshot("x", x, i, every=EVERY, when=i < UNTIL) + 1)
+    def loop():
+        # XLA runs it on the calling thread, unless its input is not ready.
+        endless = jax.jit(lambda x: jax.lax.fori_loop(0, 2**31 - 1, step, x[0]))
+        square = jnp.ones((SIZE, SIZE))
+        endless.lower(square).compile()(square @ square).block_until_ready()
+"""
+
+
+def assert_ended(server, client, status):
+    stored = Stored(server.store / client.run_id)
+    assert stored.attrs["status"] == status
+    assert len(re.findall("recording to", client.stderr)) == 1
+    return stored["x"]
+
+
+@pytest.mark.parametrize(
+    ("last_line", "code", "status"),
+    [
+        ("raise ValueError('boom')", 1, "failed"),
+        ("raise KeyboardInterrupt", -signal.SIGINT, "stopped"),
+        ("raise SystemExit(0)", 0, "finished"),
+        ("with run: raise SystemExit(3)", 3, "failed"),
+    ],
+)
+def test_an_uncaught_exception_sets_the_status(script, server, last_line, code, status):
+    client = script(f"run = mc.run()\nmc.snapshot('x', 1, 0)\n{last_line}").finish(code)
+
+    assert assert_ended(server, client, status).value.tolist() == [1]
+
+
+@pytest.mark.parametrize("start", ["loop()", "with mc.run(): loop()"])
+@pytest.mark.parametrize("size", [2, 2000], ids=["on the main thread", "on XLA's thread"])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda n: n.name)
+def test_a_signal_ends_a_jitted_loop_and_stops_its_run(script, server, number, size, start):
+    client = script(f"{ENDLESS}\n    EVERY, UNTIL, SIZE = 1000, 2**31 - 1, {size}\n    {start}")
+    until(lambda: server.run(client.run_id).get("rows"))
+
+    client.signal(number)
+
+    assert client.popen.wait(60) in ((-number,) if number == signal.SIGTERM else (-number, 1))
+    steps = assert_ended(server, client, "stopped").step.tolist()
+    assert steps == list(range(0, 1000 * len(steps), 1000))
+
+
+def test_sigterm_is_heeded_while_the_main_thread_is_inside_xla(script, server):
+    client = script(f"{ENDLESS}\n    EVERY, UNTIL, SIZE = 1, 3, 8\n    loop()")
+    until(lambda: server.run(client.run_id).get("rows"))
+
+    client.signal(signal.SIGTERM)
+
+    client.finish(-signal.SIGTERM)
+    assert assert_ended(server, client, "stopped").step.tolist() == [0, 1, 2]
+
+
+def test_sigterm_without_a_server_leaves_every_recorded_row_in_the_spool(script, server, spool):
+    code = "for i in range(10**9): print(mc.snapshot('x', i, i))"
+    client = script(code, url="127.0.0.1:1")
+    client.expect("\n300\n")
+
+    client.signal(signal.SIGTERM)
+
+    client.finish(-signal.SIGTERM)
+    assert cli("sync", spool=spool, url=server.url).returncode == 0
+    printed = [int(word) for word in client.stdout.split()]
+    assert assert_ended(server, client, "stopped").value.tolist() == printed
+
+
+@pytest.mark.parametrize("order", ["{handle}; {record}", "{record}; {handle}"])
+def test_a_programs_own_sigterm_handler_stays_in_charge(script, server, order):
+    setup = order.format(
+        handle="signal.signal(signal.SIGTERM, lambda *_: print('mine'))",
+        record="mc.snapshot('x', 0, 0)",
+    )
+    code = f"import signal; {setup}; signal.raise_signal(signal.SIGTERM); mc.snapshot('x', 1, 1)"
+
+    client = script(code).finish()
+
+    assert client.stdout == "mine\n"
+    assert assert_ended(server, client, "finished").step.tolist() == [0, 1]
+
+
+def test_a_thread_that_outlives_the_script_keeps_its_rows(script, server):
+    code = """
+        import threading
+        def work():
+            threading.main_thread().join()
+            mc.snapshot("x", 1, 1)
+        threading.Thread(target=work).start()
+        mc.snapshot("x", 0, 0)
+    """
+    assert assert_ended(server, script(code).finish(), "finished").step.tolist() == [0, 1]
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_children_have_runs_of_their_own_and_leave_the_parents_alone(script, server, method):
+    code = f"""
+        import multiprocessing, time
+        def work(n):
+            mc.snapshot("x", n, 0)
+            1 / n
+        if __name__ == "__main__":
+            context = multiprocessing.get_context("{method}")
+            with mc.run("parent") as run:
+                mc.snapshot("x", 7, 0)
+                for n in (1, 0):
+                    child = context.Process(target=work, args=(n,))
+                    child.start()
+                    child.join()
+                idle = context.Process(target=time.sleep, args=(600,))
+                idle.start()
+                idle.terminate()
+                idle.join()
+                mc.snapshot("x", 8, 1)
+    """
+    client = script(code).finish()
+
+    runs = [Stored(server.store / id_) for id_ in re.findall(r"/runs/(\S+)", client.stderr)]
+    assert [(run["x"].value.tolist(), run.attrs["status"]) for run in runs] == [
+        ([7, 8], "finished"),
+        ([1], "finished"),
+        ([0], "failed"),
+    ]
+
+
+def test_a_bare_fork_that_leaves_the_with_block_does_not_close_the_run(script, server):
+    code = """
+        import os, sys
+        with mc.run():
+            if not os.fork():
+                sys.exit(5)
+            os.wait()
+            mc.snapshot("x", 0, 0)
+            mc.snapshot("x", 1, 1)
+    """
+    assert assert_ended(server, script(code).finish(), "finished").step.tolist() == [0, 1]
+
+
+def test_a_notebook_records_across_cells_and_errors_and_closes_with_its_kernel(server):
+    from jupyter_client.manager import start_new_kernel
+
+    manager, kernel = start_new_kernel()
+    output = []
+
+    def cell(code):
+        hook = lambda message: output.append(message["content"].get("text", ""))  # noqa: E731
+        return kernel.execute_interactive(code, timeout=90, output_hook=hook)["content"]["status"]
+
+    try:
+        loop = (
+            "jax.lax.fori_loop(0, 3, lambda i, x: mc.progress(i, 3) or mc.snapshot('x', x, i), 1)"
+        )
+        assert cell("import jax, monitor_client as mc") == cell(f"int({loop})") == "ok"
+        assert cell("1 / 0") == "error"
+        assert cell(f"int({loop})") == "ok"
+        until(lambda: cell("pass") and "3/3" in "".join(output))
+    finally:
+        kernel.stop_channels()
+        manager.shutdown_kernel()
+
+    (run_id,) = re.findall(r"/runs/(\S+)", "".join(output))
+    stored = Stored(server.store / run_id)
+    assert (stored.attrs["status"], stored["x"].step.tolist()) == ("finished", [0, 1, 2] * 2)

@@ -1,0 +1,56 @@
+import re
+import socket
+import threading
+from contextlib import suppress
+
+
+class Proxy:
+    """Relays loopback connections to ``port``. It can cut them, and strip a sub-path."""
+
+    def __init__(self, port, prefix=""):
+        self._target = ("127.0.0.1", port)
+        self._prefix = re.compile(rb"^(GET|POST|HEAD) " + re.escape(prefix.encode()))
+        self._strict = bool(prefix)
+        self._listener = socket.create_server(("127.0.0.1", 0))
+        self._sockets = []
+        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}{prefix}"
+        self.strays = []
+        """Requests that were outside the sub-path."""
+        threading.Thread(target=self._accept, daemon=True).start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._sockets.append(self._listener)
+        self.cut()
+
+    def cut(self):
+        sockets, self._sockets = self._sockets, []
+        for each in sockets:
+            with suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+            each.close()
+
+    def _accept(self):
+        with suppress(OSError):
+            while True:
+                near = self._listener.accept()[0]
+                try:
+                    far = socket.create_connection(self._target)
+                except OSError:
+                    near.close()
+                    continue
+                self._sockets += [near, far]
+                for ends in ((near, far), (far, near)):
+                    threading.Thread(target=self._relay, args=ends, daemon=True).start()
+
+    def _relay(self, source, sink):
+        with suppress(OSError):
+            while data := source.recv(65_536):
+                if self._strict and data.startswith((b"GET /", b"POST /")):
+                    data, inside = self._prefix.subn(rb"\1 ", data)
+                    self.strays += [] if inside else [data.split(b"\r")[0]]
+                sink.sendall(data)
+        with suppress(OSError):
+            sink.shutdown(socket.SHUT_RDWR)

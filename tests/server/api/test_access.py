@@ -1,0 +1,143 @@
+import json
+
+import httpx
+import pytest
+from websockets.exceptions import InvalidStatus
+
+import monitor_client as mc
+
+from harness import wire
+from harness.processes import Server, until
+from harness.stored import Stored
+
+TOKEN = "s3cr3t+/=&token"
+SOCKETS = ["api/ingest", "api/runs/any/live"]
+
+
+@pytest.fixture(scope="module")
+def guarded(tmp_path_factory):
+    server = Server(tmp_path_factory.mktemp("guarded"), token=TOKEN).start()
+    yield server
+    server.kill()
+    assert "s3cr3t" not in server.process.stdout + server.process.stderr
+    assert "Traceback" not in server.process.stderr
+
+
+@pytest.fixture
+def stranger(guarded):
+    with httpx.Client(base_url=guarded.url, trust_env=False) as client:
+        yield client
+
+
+def handshake(server, path, **headers):
+    try:
+        with wire.open_socket(server, path, additional_headers=headers):
+            return 101
+    except InvalidStatus as error:
+        return error.response.status_code
+
+
+@pytest.mark.parametrize("header", ["", "Bearer wrong", "Bearer", f"Basic {TOKEN}"])
+def test_everything_but_health_needs_the_token(guarded, stranger, header):
+    paths = [
+        "/",
+        "/docs",
+        "/openapi.json",
+        "/runs/a",
+        "/assets/a",
+        "/api/runs",
+        "/api/runs/a",
+        "/x",
+    ]
+
+    statuses = {stranger.get(path, headers={"Authorization": header}).status_code for path in paths}
+
+    assert statuses == {401}
+    assert [handshake(guarded, path, Authorization=header) for path in SOCKETS] == [401, 401]
+    assert stranger.get("/api/health").status_code == 200
+
+
+def test_the_token_in_an_address_is_traded_for_a_cookie(stranger):
+    response = stranger.get("/runs/abc", params={"token": TOKEN}, follow_redirects=True)
+
+    assert (response.status_code, response.url.raw_path) == (200, b"/runs/abc")
+    cookie = response.history[-1].headers["set-cookie"]
+    assert "HttpOnly" in cookie
+    assert "s3cr3t" not in cookie
+    assert stranger.get("/api/runs").status_code == 200
+
+
+@pytest.mark.parametrize("target", ["//other.invalid", "https://other.invalid", "/\\a", "\r\nA: b"])
+def test_logging_in_never_leads_elsewhere(guarded, stranger, target):
+    response = stranger.post("/", data={"token": TOKEN, "next": target})
+
+    assert str(response.next_request.url).startswith(f"{guarded.url}/")
+
+
+def test_the_login_page_keeps_text_as_text(stranger):
+    response = stranger.post("/", data={"token": "wrong", "next": '"><script>'})
+
+    assert (response.status_code, "<script>" in response.text) == (401, False)
+
+
+def test_a_client_needs_the_token_and_never_records_it(guarded, script, spool):
+    code = "import sys\nwith mc.run(config={'argv': sys.argv}): mc.snapshot('x', 1, 0)"
+
+    refused = script(code, url=guarded.url).finish()
+    accepted = script(code, "--key", TOKEN, url=guarded.url, token=TOKEN).finish()
+    offline = script(code, f"--key={TOKEN}", url="127.0.0.1:1", token=TOKEN).finish()
+
+    assert "needs a token. Set JAX_MONITOR_TOKEN" in refused.stderr
+    assert not (guarded.store / refused.run_id).exists()
+    stored = Stored(guarded.store / accepted.run_id)
+    assert stored["x"].value.tolist() == [1]
+    spooled = [path.read_text() for path in spool.glob("*/writer.json")]
+    assert "s3cr3t" not in json.dumps([stored.attrs, accepted.stderr, offline.stderr, spooled])
+
+
+def test_a_host_that_is_not_loopback_gets_a_generated_token(new_server, monkeypatch):
+    server = new_server("--host", "0.0.0.0").start()
+    token = server.process.expect(r"JAX_MONITOR_TOKEN=(\S{20,})")[1]
+
+    assert server.http.get("/api/runs").status_code == 401
+    with mc.run(server=server.process.expect(r"dashboard at (\S+)")[1]) as run:
+        assert token not in run.url
+    assert until(lambda: Stored(server.store / run.id).attrs["status"] == "finished")
+
+
+@pytest.mark.parametrize("origin", ["http://other.invalid", "http://127.0.0.1:1", "null", ""])
+def test_a_foreign_page_can_neither_read_nor_write(server, guarded, origin):
+    for target, headers in [(server, {}), (guarded, {"Authorization": f"Bearer {TOKEN}"})]:
+        assert target.http.get("/api/runs", headers={"Origin": origin}).status_code == 403
+        assert {handshake(target, path, Origin=origin, **headers) for path in SOCKETS} == {403}
+        assert handshake(target, SOCKETS[0], Origin=target.url, **headers) == 101
+
+
+@pytest.mark.parametrize(
+    ("host", "status"),
+    [("localhost:9", 200), ("[::1]:9", 200), ("other.invalid", 403), ("127.0.0.1.invalid", 403)],
+)
+def test_a_foreign_name_for_this_machine_is_refused(server, host, status):
+    headers = {"Host": host, "Origin": f"http://{host}", "X-Forwarded-Host": "localhost"}
+
+    assert server.http.get("/api/runs", headers=headers).status_code == status
+
+
+def test_a_proxy_is_let_in_by_name_or_by_its_forwarded_host(server, new_server):
+    allowing = new_server("--allow-host", "https://Hub.invalid/").start()
+    origin = {"Origin": "https://hub.invalid"}
+
+    for target, headers in [
+        (allowing, {"Host": "hub.invalid", **origin}),
+        (allowing, origin),
+        (server, {"X-Forwarded-Host": "hub.invalid", **origin}),
+    ]:
+        assert target.http.get("/api/runs", headers=headers).status_code == 200
+    assert "--allow-host" in server.http.get("/", headers={"Host": "hub.invalid"}).text
+
+
+def test_pages_carry_a_content_security_policy(server, stranger):
+    for response in (server.http.get("/"), stranger.get("/")):
+        policy = response.headers["content-security-policy"]
+        assert "default-src 'self'" in policy
+        assert "unsafe" not in policy

@@ -1,0 +1,71 @@
+import json
+import struct
+
+import numpy as np
+import pytest
+from websockets.exceptions import ConnectionClosed
+
+from harness import wire
+from harness.wire import Wire, block
+
+
+def subscribe(socket, leaf=0):
+    socket.send(json.dumps({"panels": [{"id": 7, "folder": "x", "leaf": leaf, "chains": [0]}]}))
+
+
+def cells_until(socket, rows):
+    cells, seen = [], 0
+    while seen < rows:
+        if isinstance(message := socket.recv(60), bytes):
+            (length,) = struct.unpack_from("<I", message)
+            head = json.loads(message[4 : 4 + length])
+            cells += np.frombuffer(message, "<f8", offset=4 + length).reshape(-1, 10).tolist()
+            seen = head["rows"]
+    return cells
+
+
+def test_a_viewer_gets_history_then_live_rows_with_no_gap_and_no_repeat(server):
+    with Wire(server) as writer:
+        writer.commit(1, block(range(100)))
+        writer.send(2, block(range(100, 200)))
+        with wire.open_socket(server, f"api/runs/{writer.id}/live") as viewer:
+            subscribe(viewer)
+            for step in range(200, 260):
+                (writer.commit if step % 7 == 0 else writer.send)(step, block([step]))
+
+            cells = cells_until(viewer, 260)
+
+    assert [(cell[3], cell[5], cell[8]) for cell in cells] == [(s, s / 2, 1) for s in range(260)]
+
+
+def test_a_viewer_that_never_reads_does_not_hold_up_ingest(server):
+    picture = np.random.default_rng(0).random((1, 128, 128))
+    with Wire(server) as writer:
+        writer.commit(1, block([0], picture))
+        with wire.open_socket(server, f"api/runs/{writer.id}/live", close_timeout=0) as viewer:
+            panels = [{"id": n, "folder": "x", "leaf": 0, "chains": [0]} for n in range(200)]
+            with viewer.recv_flow_control:  # 26 MB an update fills every buffer on the way
+                viewer.send(json.dumps({"panels": panels}))
+                for number in range(2, 12):
+                    writer.commit(number, block([number], picture))
+
+    assert server.run(writer.id)["rows"] == 11
+
+
+def test_a_damaged_chunk_is_reported_to_its_panel(server):
+    run_id = wire.store_run(server, block([0]))
+    (server.store / run_id / "x/value/c/0").write_bytes(b"junk")
+
+    with wire.open_socket(server, f"api/runs/{run_id}/live") as viewer:
+        subscribe(viewer)
+        failure = next(m["failure"] for m in map(json.loads, viewer) if "failure" in m)
+
+    assert (failure["panel"], "cannot be read" in failure["problem"]) == (7, True)
+
+
+def test_a_bad_subscription_closes_the_socket(server):
+    with wire.open_socket(server, f"api/runs/{wire.store_run(server)}/live") as viewer:
+        subscribe(viewer, leaf=-1)
+
+        with pytest.raises(ConnectionClosed, match="not a subscription"):
+            list(viewer)
