@@ -79,7 +79,7 @@ def deliver(source: Source, lines: Array) -> None:
         _state.warn("fault", f"rows of {source.name!r} could not be recorded: {error!r}")
         return
     if recorder is None and _state.exit:
-        _state.exit.meet_late_row()
+        _state.exit.meet_late_row(_state.warn)
 
 
 def _current() -> Recorder | None:
@@ -91,8 +91,10 @@ def _current() -> Recorder | None:
     with _state.lock:
         if _state.open:
             return _state.open[-1]
-        if _state.exit or time.monotonic() - _state.interrupted_at < _INTERRUPTED_SECONDS:
-            _state.warn("late", "rows that come after the run has ended are not recorded.")
+        if _state.exit:
+            return None
+        if time.monotonic() - _state.interrupted_at < _INTERRUPTED_SECONDS:
+            _state.warn("interrupted", "rows of a loop that runs on after Ctrl-C are not recorded.")
             return None
         recorder = open_run(None, None, settings.server(), None)
         recorder.thread = None  # it belongs to no thread in particular

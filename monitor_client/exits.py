@@ -2,6 +2,7 @@
 
 import atexit
 import ctypes
+import logging
 import math
 import multiprocessing
 import multiprocessing.util
@@ -17,7 +18,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from monitor_client import provenance, runtime, settings
+from monitor_client import notices, provenance, runtime, settings
 from monitor_client.protocol import limits
 from monitor_client.protocol.records import Ending
 
@@ -30,13 +31,22 @@ class Exit:
     cause: Literal["end", "interrupt", "terminate"]
     deadline: float = math.inf
 
-    def meet_late_row(self) -> None:
+    def meet_late_row(self, warn: notices.Once) -> None:
         """Called inside a loop that is still running although the process is ending."""
         if self.cause == "terminate":
             time.sleep(2 * limits.STALL_SECONDS)  # without us it would be dead already
         elif self.cause == "interrupt":
             # At exit JAX waits for every loop with a callback, however long it has to run.
+            logging.getLogger("jax").setLevel(logging.CRITICAL)
+            sys.unraisablehook = _ignore_interrupts  # the user has seen the traceback once
             raise KeyboardInterrupt
+        else:
+            warn("late", "rows that come after the process has closed its runs are not recorded.")
+
+
+def _ignore_interrupts(unraisable: "sys.UnraisableHookArgs") -> None:
+    if ending_for(unraisable.exc_value).status != "stopped":
+        sys.__unraisablehook__(unraisable)
 
 
 def ending_for(error: BaseException | None) -> Ending:

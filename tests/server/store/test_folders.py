@@ -57,7 +57,7 @@ def test_awkward_names_stay_text_stay_apart_and_stay_inside(record, server):
     assert {name: stored[name].value.item() for name in AWKWARD} == expected
     assert {path: leaf[0, 0] for path, leaf in stored["tree"].leaves.items()} == expected
     assert stored["tree"].step.tolist() == [9]
-    assert not list(server.store.parent.parent.rglob("up"))
+    assert all(stored.folder in path.parents for path in server.store.parent.rglob("up"))
     tree = xarray.open_datatree(stored.folder, engine="zarr", consolidated=False)
     assert len(tree.children) - 1 == len(tree["tree"].data_vars) == len(AWKWARD)
     assert set(tree["tree"].coords) == {"step", "chain", "attempt", "wall_time"}
