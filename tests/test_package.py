@@ -1,0 +1,23 @@
+import shutil
+import subprocess
+import sys
+import zipfile
+
+from harness.processes import ROOT
+
+
+def test_a_wheel_built_from_the_sources_alone_holds_the_dashboard(tmp_path):
+    generated = shutil.ignore_patterns(
+        ".git", ".venv", "node_modules", "static", "runs", ".*_cache"
+    )
+    sources = shutil.copytree(ROOT, tmp_path / "sources", ignore=generated)
+
+    pip = [sys.executable, "-m", "pip"]
+    subprocess.run([*pip, "wheel", "-q", "--no-deps", "-w", tmp_path, sources], check=True)
+
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        names = wheel.namelist()
+        page = wheel.read("monitor_server/static/index.html").decode()
+    (script,) = (name for name in names if name.endswith(".js"))
+    assert script.removeprefix("monitor_server/static/") in page
+    assert "monitor_client/py.typed" in names

@@ -1,0 +1,121 @@
+import numpy as np
+import pytest
+from playwright.sync_api import expect
+
+import monitor_client as mc
+
+from harness import wire
+from harness.proxy import Proxy
+from harness.wire import Wire, block
+
+OFFLINE = ("WebSocket connection", "Failed to load resource")
+
+
+def panel(page, name):
+    return page.get_by_role("figure", name=name, exact=True)
+
+
+def test_with_no_runs_the_lines_to_paste_make_the_first(new_server, script, page):
+    page.goto(new_server().start().url)
+
+    script(page.locator(".first-run pre").inner_text()).finish()
+
+    expect(page.locator(".runs tbody tr")).to_contain_text("first runfinished10,000 / 10,0001,000")
+
+
+def test_a_page_opened_mid_run_has_each_row_once_across_a_restart(new_server, page):
+    server, page.tolerated = new_server().start(), OFFLINE
+    rows = panel(page, "x").locator(".rows")
+
+    def record(steps):
+        for step in steps:
+            mc.snapshot("x", step, step)
+
+    with mc.run(server=server.url) as run:
+        record(range(900))
+        run.flush()
+        page.goto(run.url)
+        record(range(900, 1500))
+        expect(rows).to_have_text("1,500 rows")
+        server.kill()
+        expect(page.get_by_role("status")).to_contain_text("does not answer")
+        record(range(1500, 3000))
+        server.start()
+        expect(rows).to_have_text("3,000 rows")
+
+    expect(page.get_by_role("status")).to_have_count(0)
+    expect(panel(page, "x").locator(".legend")).to_have_text("2999")
+
+
+def test_each_leaf_gets_the_view_for_its_shape_with_its_values(server, page):
+    steps = np.arange(4)
+    tree = {
+        "scalar": np.array([1, np.nan, 3, 4.5]),
+        "vector": 10 * steps[:, None] + np.arange(2),
+        "matrix": 100.0 * steps[:, None, None] + np.arange(6).reshape(2, 3),
+        "complex": np.full(4, 3 + 4j),
+        "empty": np.zeros((4, 0), bool),
+    }
+    other_chain = block(
+        steps, {path: 0 * leaf if path != "empty" else leaf for path, leaf in tree.items()}, chain=5
+    )
+    page.goto(f"{server.url}/runs/{wire.store_run(server, block(steps, tree), other_chain)}")
+
+    types = ["float64[]", "int64[2]", "float64[2,3]", "complex128[]", "bool[0]"]
+    expect(page.locator(".type")).to_have_text(types)
+    expect(panel(page, "scalar").locator(".legend .value")).to_have_text(["4.5", "0"])
+    expect(panel(page, "scalar")).to_contain_text("2 not finite")
+    expect(panel(page, "complex").locator(".legend .value")).to_have_text(["5", "0"])
+    expect(panel(page, "empty")).to_contain_text("no elements")
+    for name, reading in [("vector", "step 0 · [1] = 1"), ("matrix", "step 3 · [1, 0] = 303")]:
+        panel(page, name).locator("canvas").hover(position={"x": 5, "y": 150})
+        expect(panel(page, name).locator(".value")).to_have_text(reading)
+    page.get_by_label("Chain", exact=True).press("ArrowRight")
+    expect(panel(page, "matrix").locator(".high")).to_have_text("0")
+
+
+def test_users_text_stays_text(server, page):
+    text = "<img src=x onerror=alert(1)>"
+    with pytest.raises(ValueError, match="img"), mc.run(text, config={text: text}) as run:
+        raise ValueError(mc.progress(0, name=text) or (mc.snapshot(text, {text: 1}) and text))
+
+    page.goto(run.url)
+
+    expect(panel(page, text)).to_be_visible()
+    for place in ("h1", ".bar", ".details", ".notice"):
+        expect(page.locator(place)).to_contain_text(text)
+    page.goto(server.url)
+    expect(page.get_by_role("link", name=text)).to_be_visible()
+    assert page.locator("img").count() == 0
+
+
+def test_a_run_that_is_not_here_yet_appears_and_shows_its_dropped_rows(server, page):
+    hello = wire.hello()
+    page.goto(f"{server.url}/runs/{hello.run}")
+    expect(page.get_by_role("status")).to_contain_text("jax-monitor sync")
+
+    with Wire(server, hello) as writer:
+        writer.commit(1, block([0]), produced=1201)
+
+        expect(page.get_by_role("alert")).to_contain_text("1,200 rows dropped")
+
+
+def test_it_works_with_a_token_behind_a_proxy_under_a_sub_path(new_server, page, monkeypatch):
+    server, page.tolerated = new_server(token="sesame").start(), ("Failed to load resource",)
+    monkeypatch.setenv("JAX_MONITOR_TOKEN", "sesame")
+
+    with Proxy(server.port, "/user/a/proxy/1") as proxy:
+        with mc.run("behind", server=f"{proxy.url}/") as run:
+            mc.snapshot("x", 1.5, 0)
+        page.goto(run.url)
+        for token in ("wrong", "sesame"):
+            page.get_by_label("Enter the token").fill(token)
+            page.get_by_role("button").click()
+
+        expect(panel(page, "x").locator(".legend")).to_have_text("1.5")
+        page.get_by_role("link", name="Runs").click()
+        expect(page.get_by_role("link", name="behind")).to_be_visible()
+        page.get_by_role("link", name="API").click()
+        expect(page.get_by_role("heading", name="GET /api/runs/{run_id}")).to_be_visible()
+        assert [cookie["path"] for cookie in page.context.cookies()] == ["/user/a/proxy/1"]
+        assert proxy.strays == []
