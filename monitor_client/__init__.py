@@ -9,13 +9,15 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from monitor_client.runs import Run, run
+    from monitor_client.tracing.buffering.marking import buffered
     from monitor_client.tracing.calls import is_traced, progress, snapshot
 
-__all__ = ["Run", "is_traced", "progress", "run", "snapshot"]
+__all__ = ["Run", "buffered", "is_traced", "progress", "run", "snapshot"]
 
 _HOMES = {
     "Run": "runs",
     "run": "runs",
+    "buffered": "tracing.buffering.marking",
     "is_traced": "tracing.calls",
     "progress": "tracing.calls",
     "snapshot": "tracing.calls",

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from monitor_client import exits, notices, provenance, runtime, settings
 from monitor_client.protocol.messages import Hello
 from monitor_client.protocol.records import Array, Ending
+from monitor_client.recording.cost import Path
 from monitor_client.recording.packed import Source
 from monitor_client.recording.recorder import Recorder
 from monitor_client.settings import Server
@@ -70,10 +71,10 @@ def close_run(recorder: Recorder, error: BaseException | None) -> None:
         _close([recorder], ending, math.inf)
 
 
-def deliver(source: Source, lines: Array) -> None:
+def deliver(source: Source, lines: Array, path: Path, span: float = 0.0) -> None:
     """Called from inside the user's loop, so no fault of ours may escape it."""
     try:
-        while (recorder := _current()) and not recorder.record(source, lines):
+        while (recorder := _current()) and not recorder.record(source, lines, path, span):
             _forget(recorder)
     except Exception as error:
         _state.warn("fault", f"rows of {source.name!r} could not be recorded: {error!r}")

@@ -135,6 +135,7 @@ class Ledger:
         record.dropped = min(dropped, 2**63 - 1)
         if self._is_newest(writer):
             record.updated = max(record.updated, news.time)
+            record.cost = news.cost
             record.devices = news.devices or record.devices
             for bar in news.bars:
                 state = BarEntry(done=bar.done, total=bar.total, rate=bar.rate)

@@ -55,6 +55,9 @@ class SeriesLayout(BaseModel):
 class RunState(RunSummary):
     """The part of a run that changes with its rows."""
 
+    cost: float | None = Field(
+        default=None, description="The estimated share of the loop's time spent on monitoring."
+    )
     bars: list[BarDetail] = Field(default_factory=list)
     series: list[SeriesState] = Field(default_factory=list)
 
@@ -122,7 +125,7 @@ def state(run: OpenRun) -> RunState:
     series = [
         SeriesState(folder=name, **dict(entry)) for name, entry in record.commit.series.items()
     ]
-    return RunState(**dict(summary(run)), bars=bars, series=series)
+    return RunState(**dict(summary(run)), cost=record.cost, bars=bars, series=series)
 
 
 def info(run: OpenRun) -> RunInfo:

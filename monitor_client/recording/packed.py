@@ -71,6 +71,11 @@ class Source:
     """The part of a Python step that does not fit in JAX's default 32 bits."""
 
     @cached_property
+    def key(self) -> tuple[bool, str]:
+        """Sources with the same key must keep their order."""
+        return self.kind == "progress", self.name
+
+    @cached_property
     def series(self) -> Series:
         return Series(name=self.name, leaves=tuple(slot.leaf for slot in self.slots))
 

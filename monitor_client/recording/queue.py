@@ -13,7 +13,7 @@ from monitor_client.recording.packed import Source
 from monitor_client.recording.patience import POLL_SECONDS, Patience
 
 BATCH_BYTES = 4 * limits.MIB
-_LINGER_SECONDS = 0.04  # how long a row waits for others to share its frame
+_LINGER_SECONDS = 0.025  # how long a row waits for others to share its frame
 _ITEM_OVERHEAD_BYTES = 200
 _NOTICEABLE_SECONDS = 1.0
 
@@ -22,6 +22,8 @@ class Item(NamedTuple):
     source: Source
     lines: bytes
     wall_time: float
+    span: float
+    """How long before ``wall_time`` its first line may have been made."""
 
 
 @dataclass
@@ -58,7 +60,7 @@ class Queue:
         self._waited = 0.0
         self._warn = notices.Once()
 
-    def put(self, source: Source, lines: Array) -> bool:
+    def put(self, source: Source, lines: Array, span: float) -> bool:
         """Copies ``lines`` in, first waiting for room. False if the queue is closed."""
         size = lines.nbytes + _ITEM_OVERHEAD_BYTES
         with self._changed:
@@ -68,7 +70,7 @@ class Queue:
             if not room:
                 self._refused += packed.count_rows(source, lines)
                 return True
-            self._items.append(Item(source, lines.tobytes(), time.time()))
+            self._items.append(Item(source, lines.tobytes(), time.time(), span))
             self._bytes += size
             if self._first_untaken is None:
                 self._first_untaken = time.monotonic()

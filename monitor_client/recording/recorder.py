@@ -4,13 +4,13 @@ import math
 import os
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable
 
 from monitor_client import notices, settings
 from monitor_client.protocol.messages import Hello
 from monitor_client.protocol.records import Array, Ending
-from monitor_client.recording import packed
+from monitor_client.recording.cost import Path
+from monitor_client.recording.counting import CallCounter
 from monitor_client.recording.packed import Source
 from monitor_client.recording.patience import POLL_SECONDS, Patience
 from monitor_client.recording.queue import Mark, Queue
@@ -30,8 +30,7 @@ class Recorder:
         self.thread: threading.Thread | None = threading.current_thread()
         self._pid = os.getpid()
         self._devices = devices
-        self._calls: Counter[tuple[str, int]] = Counter()
-        self._counting = threading.Lock()
+        self._counter = CallCounter()
         self._closing = threading.RLock()
         self._last_mark: Mark | None = None
         self._closed = False
@@ -45,13 +44,16 @@ class Recorder:
         threading.Thread(target=self._writer.run, name="jax-monitor writer", daemon=True).start()
         self._sender.start()
 
-    def record(self, source: Source, lines: Array) -> bool:
+    def record(self, source: Source, lines: Array, path: Path, span: float) -> bool:
         """Takes a copy of ``lines``. False if the run has ended."""
+        entered = time.perf_counter()
         if self._writer.devices is None:
             self._writer.devices = self._devices()
         if source.kind == "counted":
-            lines = self._count(source.name, lines)
-        return not len(lines) or self._queue.put(source, lines)
+            lines = self._counter.number(source.name, lines)
+        taken = not len(lines) or self._queue.put(source, lines, span)
+        self._writer.cost.add(source.kind, source.name, path, entered, time.perf_counter())
+        return taken
 
     def flush(self) -> None:
         if self._last_mark is None and self._pid == os.getpid():
@@ -85,22 +87,6 @@ class Recorder:
                 self._spool.close()
         if dropped := self._writer.dropped:
             notices.warn(f"{dropped:,} rows of run {self.id} were dropped for lack of room.")
-
-    def _count(self, name: str, lines: Array) -> Array:
-        """The lines whose turn it is, with the number of their call as their step."""
-        turns, numbers = [], []
-        lanes = zip(lines[:, packed.KEEP], packed.chains(lines), packed.steps(lines), strict=True)
-        with self._counting:
-            for lane, (keep, chain, every) in enumerate(lanes):
-                if keep:
-                    number = self._calls[name, int(chain)]
-                    self._calls[name, int(chain)] += 1
-                    if number % max(int(every), 1) == 0:
-                        turns.append(lane)
-                        numbers.append(number)
-        lines = lines[turns]
-        packed.steps(lines)[:] = numbers
-        return lines
 
     def _deliver(self, mark: Mark, deadline: float) -> None:
         patience = Patience(self._queue.advances)

@@ -8,9 +8,10 @@ import numpy as np
 from monitor_client import notices
 from monitor_client.protocol import frame, limits
 from monitor_client.protocol.frame import Frame
-from monitor_client.protocol.records import Block, Ending, News, Series
+from monitor_client.protocol.records import Array, Block, Ending, News, Series
 from monitor_client.recording import packed
 from monitor_client.recording.bars import Bars
+from monitor_client.recording.cost import Cost
 from monitor_client.recording.packed import Source
 from monitor_client.recording.queue import BATCH_BYTES, Batch, Item, Queue
 from monitor_client.recording.spool import Spool
@@ -23,6 +24,8 @@ class Writer:
     def __init__(self, queue: Queue, spool: Spool, on_frame: Callable[[], None]) -> None:
         self.devices: tuple[str, ...] | None = None
         self.dropped = 0
+        self.cost = Cost()
+        self._hinted = False
         self._queue = queue
         self._spool = spool
         self._on_frame = on_frame
@@ -54,6 +57,9 @@ class Writer:
         self._emit(frames[-1], flush=bool(batch.marks), ending=ending)
         for name in moved:
             self._terminal.draw(*self._bars.slowest(name))
+        if not self._hinted and (hint := self.cost.hint()):
+            self._hinted = True
+            notices.say(f"hint: {hint}")
         if ending:
             self._terminal.close()
         if batch.marks:
@@ -67,8 +73,7 @@ class Writer:
             lines = np.frombuffer(b"".join(item.lines for item in group), np.uint32)
             lines = lines.reshape(-1, source.words)
             try:
-                lanes = [len(item.lines) // lines[0].nbytes for item in group]
-                block = packed.unpack(source, lines, np.repeat([i.wall_time for i in group], lanes))
+                block = packed.unpack(source, lines, _wall_times(group, lines[0].nbytes))
                 if source.kind == "progress":
                     self._bars.update(block)
                 elif self._admit(block.series):
@@ -114,6 +119,7 @@ class Writer:
         news = News(
             time=time.time(),
             produced=self._produced,
+            cost=self.cost.share,
             bars=bars,
             devices=devices,
             flush=flush,
@@ -144,16 +150,26 @@ class Writer:
         self._on_frame()
 
 
+def _wall_times(items: list[Item], line_bytes: int) -> Array:
+    """The lines of a buffered block are spread evenly over the time that it took."""
+    _, lines, ends, spans = zip(*items, strict=True)
+    counts = np.array([len(each) // line_bytes for each in lines])
+    times = np.repeat(ends, counts)
+    if any(spans):
+        later = np.repeat(np.cumsum(counts), counts) - np.arange(1, len(times) + 1)
+        times -= later * np.repeat(spans / counts, counts)
+    return times
+
+
 def _groups(items: list[Item]) -> list[tuple[Source, list[Item]]]:
     """Items of one source together, but never out of their order within a name."""
     groups: list[tuple[Source, list[Item]]] = []
     latest: dict[tuple[bool, str], tuple[Source, list[Item]]] = {}
     for item in items:
         source = item.source
-        key = (source.kind == "progress", source.name)
-        group = latest.get(key)
+        group = latest.get(source.key)
         if group is None or (group[0] is not source and group[0] != source):
-            group = latest[key] = (source, [])
+            group = latest[source.key] = (source, [])
             groups.append(group)
         group[1].append(item)
     return groups

@@ -23,7 +23,8 @@ from monitor_client import active
 from monitor_client.protocol import limits
 from monitor_client.recording import packed
 from monitor_client.recording.packed import Source
-from monitor_client.tracing import lowering
+from monitor_client.tracing import packing
+from monitor_client.tracing.callbacks import Target
 
 emit_p = Primitive("jax_monitor_emit")
 emit_p.multiple_results = True
@@ -70,12 +71,12 @@ def _run_eagerly(*operands: Any, source: Source, numbered: bool, stack: bool) ->
         if not keep.any():
             return []
         leaves = [
-            leaf.astype(lowering.operand_dtype(leaf.dtype), copy=False)
+            leaf.astype(packing.operand_dtype(leaf.dtype), copy=False)
             for leaf in map(np.asarray, operands[3:])
         ]
     if numbered:
         chain = chain.ravel() * keep.size + np.arange(keep.size)
-    active.deliver(source, packed.pack(source, step, chain, keep, leaves))
+    active.deliver(source, packed.pack(source, step, chain, keep, leaves), "eager")
     return []
 
 
@@ -103,10 +104,26 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tupl
     return emit_p.bind(*primals, **params), []
 
 
+def _lower(ctx: Any, *operands: Any, source: Source, numbered: bool, stack: bool) -> Any:
+    target = Target.of(ctx)
+
+    def program(step: Any, chain: Any, keep: Any, *leaves: Any) -> list[Any]:
+        def send() -> None:
+            lines = packing.pack(step, chain, keep, leaves, numbered)
+            path = target.path(lines)
+            target.send(lambda lines: active.deliver(source, lines, path), lines)
+
+        if keep.size:
+            lax.cond(jnp.any(keep), send, lambda: None)
+        return []
+
+    return mlir.lower_fun(program, multiple_results=True)(ctx, *operands)
+
+
 emit_p.def_impl(_run_eagerly)
 emit_p.def_effectful_abstract_eval(lambda *_, **__: ([], _EFFECTS))
 batching.primitive_batchers[emit_p] = _batch
 ad.primitive_jvps[emit_p] = _jvp
 ad.primitive_transposes[emit_p] = lambda _, *operands, **__: [None] * len(operands)
 # On TPU every callback needs a channel of its own, which a cached lowering would share.
-mlir.register_lowering(emit_p, lowering.lower, cacheable=False)
+mlir.register_lowering(emit_p, _lower, cacheable=False)

@@ -55,5 +55,6 @@ class RunRecord(BaseModel):
     devices: tuple[str, ...] = ()
     host: str = ""
     dropped: Count = 0
+    cost: float | None = None
     bars: dict[str, dict[int, BarEntry]] = Field(default_factory=dict)
     commit: Commit = Field(default_factory=Commit)

@@ -155,7 +155,7 @@ def test_a_notebook_records_across_cells_and_errors_and_closes_with_its_kernel(s
     output = []
 
     def cell(code):
-        hook = lambda message: output.append(message["content"].get("text", ""))  # noqa: E731
+        hook = lambda message: output.append(message["content"].get("text", ""))
         return kernel.execute_interactive(code, timeout=90, output_hook=hook)["content"]["status"]
 
     try:

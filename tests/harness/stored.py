@@ -50,7 +50,9 @@ class Stored:
 
 def _read(group):
     index = (group[name][:] for name in ("step", "chain", "attempt", "wall_time"))
-    return Series(*index, {a.attrs["path"]: a[:] for _, a in group.arrays() if "path" in a.attrs})
+    return Series(
+        *index, {a.attrs["path"]: a[:] for _, a in sorted(group.arrays()) if "path" in a.attrs}
+    )
 
 
 def assert_same_bits(actual, expected):

@@ -40,6 +40,7 @@ export interface SeriesState {
 }
 
 export interface RunState extends RunSummary {
+  cost: number | null;
   bars: Bar[];
   series: SeriesState[];
 }

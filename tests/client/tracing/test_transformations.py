@@ -126,7 +126,7 @@ MATRIX = [
 ]
 
 
-def check(record, loop, name, width=WIDTH):
+def check(record, loop, name, width=WIDTH, inside=lambda f: f, outside=lambda f: f):
     transform, lanes = TRANSFORMATIONS[name]
     chains = math.prod(lanes)
     x = jnp.arange(chains * width, dtype=float).reshape(*lanes, width)
@@ -137,7 +137,7 @@ def check(record, loop, name, width=WIDTH):
         mc.progress(i, STEPS)
         return x
 
-    stored = record(transform(partial(loop, monitored)), x)
+    stored = record(outside(transform(inside(partial(loop, monitored)))), x)
 
     bare = transform(partial(loop, lambda i, x: kernel(x)))(x)
     jax.tree.map(assert_same_bits, stored.result, bare)
@@ -157,6 +157,14 @@ def test_rows_are_exact_and_results_unchanged(record, monkeypatch, loop, name, c
     check(record, loop, name)
 
 
+@pytest.mark.parametrize("side", ["inside", "outside"])
+@pytest.mark.parametrize(("loop", "name"), MATRIX)
+def test_buffered_changes_neither_rows_nor_results(record, loop, name, side):
+    if side == "outside" and "sharded jit" in name:
+        pytest.skip("JAX does not let a mesh be set while it traces")
+    check(record, loop, name, **{side: mc.buffered})
+
+
 @pytest.mark.parametrize("name", [n for n in TRANSFORMATIONS if "pmap" in n or "shard" in n])
 def test_large_rows_do_not_hang_when_devices_hold_every_thread(record, name):
     check(record, scan, name, width=32_768)
@@ -167,6 +175,7 @@ def test_large_rows_do_not_hang_when_devices_hold_every_thread(record, name):
 def test_no_tracer_is_kept(record, loop, name):
     with jax.checking_leaks():
         check(record, loop, name)
+        check(record, loop, name, inside=mc.buffered)
 
 
 @pytest.mark.parametrize("name", ["grad", "hessian", "grad of checkpoint"])
@@ -175,9 +184,10 @@ def test_no_tracer_is_kept_under_grad(record, name):
         check(record, unrolled, name)
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, mc.buffered], ids=["plain", "buffered"])
 @pytest.mark.parametrize("every", [1, 10])
 @pytest.mark.parametrize("name", ["jit", "jit of vmap", "pmap", "sharded jit"])
-def test_recording_the_carry_of_an_inexact_loop_changes_no_bit(record, name, every):
+def test_recording_the_carry_of_an_inexact_loop_changes_no_bit(record, name, every, wrap):
     def langevin(watch, x):
         def step(x, i):
             noise = jax.random.normal(jax.random.key(i), x.shape)
@@ -189,7 +199,7 @@ def test_recording_the_carry_of_an_inexact_loop_changes_no_bit(record, name, eve
 
     transform, lanes = TRANSFORMATIONS[name]
     x = jax.random.normal(jax.random.key(0), (*lanes, 64))
-    stored = record(transform(partial(langevin, mc.snapshot)), x)
+    stored = record(transform(wrap(partial(langevin, mc.snapshot))), x)
 
     bare = np.asarray(transform(partial(langevin, lambda *_, **__: None))(x))
     assert_same_bits(stored.result, bare)

@@ -1,0 +1,50 @@
+"""What all parts share: interleaved repeats, counted rows, and the lines of the table."""
+
+import os
+import statistics
+import time
+from contextlib import contextmanager, redirect_stderr
+
+import jax
+import zarr
+
+import monitor_client as mc
+
+
+def line(work, measured, target="", met=None):
+    verdict = "" if met is None else "yes" if met else "**no**"
+    return f"| {work} | {measured} | {target} | {verdict} |"
+
+
+def interleaved(contenders, repeats):
+    """Each contender's median result. They take turns, so that noise falls on all alike."""
+    results = {name: [] for name in contenders}
+    with open(os.devnull, "w") as nowhere, redirect_stderr(nowhere):
+        for _ in range(repeats + 1):
+            for name, contender in contenders.items():
+                results[name].append(contender())
+    return {name: statistics.median(found[1:]) for name, found in results.items()}  # [0] compiles
+
+
+def seconds(function, *arguments):
+    start = time.perf_counter()
+    jax.block_until_ready(function(*arguments))
+    jax.effects_barrier()
+    return time.perf_counter() - start
+
+
+@contextmanager
+def counted_run(server, rows):
+    """A run in which Zarr must hold exactly ``rows`` rows afterwards."""
+    with mc.run("benchmark") as run:
+        run.flush()
+        yield run
+    group = zarr.open_group(server.store / run.id, mode="r")
+    stored = sum(len(series["step"][:]) for _, series in group.groups())
+    assert stored == rows, f"{stored} rows were stored, not {rows}"
+
+
+def monitored(server, rows, function, *arguments):
+    """The loop's own time, while the server stores its rows."""
+    with counted_run(server, rows):
+        return seconds(function, *arguments)

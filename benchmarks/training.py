@@ -1,0 +1,84 @@
+"""Adam on an MLP, at about 5 ms a step."""
+
+import time
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.example_libraries import optimizers, stax
+
+import monitor_client as mc
+from benchmarks.method import interleaved, line, monitored, seconds
+
+STEPS, BATCH, WIDTH = 500, 256, 256
+REPEATS = 9
+
+init, model = stax.serial(*[stax.Dense(WIDTH), stax.Tanh] * 4, stax.Dense(10))
+start, update, read = optimizers.adam(1e-3)
+
+
+def training(watch):
+    def step(state, i, x, y):
+        loss, grads = jax.value_and_grad(lambda p: jnp.mean((model(p, x) - y) ** 2))(read(state))
+        state = update(i, grads, state)
+        watch(i, loss, read(state), grads)
+        return state, None
+
+    return lambda state, *data: lax.scan(lambda s, i: step(s, i, *data), state, jnp.arange(STEPS))[
+        0
+    ]
+
+
+def nothing(*_):
+    pass
+
+
+def usual(i, loss, params, grads):
+    mc.snapshot("loss", loss, i)
+    mc.snapshot("params", params, i, every=100)
+
+
+def twenty(i, loss, params, grads):
+    for n, leaf in enumerate(jax.tree.leaves((params, grads))):
+        mc.snapshot(f"leaf {n}", leaf, i, every=100)
+    assert n == 19
+
+
+def measure(server):
+    keys = jax.random.split(jax.random.key(0), 3)
+    x, y = jax.random.normal(keys[0], (BATCH, WIDTH)), jax.random.normal(keys[1], (BATCH, 10))
+    arguments = start(init(keys[2], x.shape)[1]), x, y
+    bare, plain = jax.jit(training(nothing)), jax.jit(training(usual))
+    buffered, rows = jax.jit(mc.buffered(training(usual))), STEPS + STEPS // 100
+    took = interleaved(
+        {
+            "bare": lambda: seconds(bare, *arguments),
+            "plain": lambda: monitored(server, rows, plain, *arguments),
+            "`buffered`": lambda: monitored(server, rows, buffered, *arguments),
+        },
+        REPEATS,
+    )
+    yield line("Adam on an MLP, bare", f"{took['bare'] / STEPS * 1e3:.1f} ms a step")
+    for path in ("plain", "`buffered`"):
+        ratio = took[path] / took["bare"]
+        work = f"loss each step, parameters every 100, {path}"
+        yield line(work, f"{ratio:.3f}× bare", "≤ 1.05×", ratio <= 1.05)
+
+    def compiling(watch, wrap=lambda f: f):
+        jax.clear_caches()
+        begun = time.perf_counter()
+        jax.jit(wrap(training(watch))).lower(*arguments).compile()
+        return time.perf_counter() - begun
+
+    took = interleaved(
+        {
+            "bare": lambda: compiling(nothing),
+            "plain": lambda: compiling(twenty),
+            "`buffered`": lambda: compiling(twenty, mc.buffered),
+        },
+        REPEATS,
+    )
+    for path in ("plain", "`buffered`"):
+        added = took[path] / took["bare"] - 1
+        measured = f"{added:+.0%} on {took['bare']:.2f} s"
+        yield line(f"compile time, 20 snapshots, {path}", measured, "≤ 20%", added <= 0.2)

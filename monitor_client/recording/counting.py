@@ -1,0 +1,40 @@
+"""Steps for the calls that have none: the host counts them, for each name and chain."""
+
+import threading
+from collections import Counter
+
+import numpy as np
+
+from monitor_client.protocol.records import Array
+from monitor_client.recording import packed
+
+
+class CallCounter:
+    def __init__(self) -> None:
+        self._calls: Counter[tuple[str, int]] = Counter()
+        self._guard = threading.Lock()
+
+    def number(self, name: str, lines: Array) -> Array:
+        """A copy of the lines whose turn it is, with the number of their call as their step."""
+        kept = np.flatnonzero(lines[:, packed.KEEP])
+        chains = packed.chains(lines)[kept]
+        if len(kept) == 1:  # as for most calls, where sorting would be most of the work
+            numbers = np.array(self._advance(name, chains.tolist(), [1]))
+        else:
+            order = np.argsort(chains, kind="stable")
+            ids, starts, counts = np.unique(chains[order], return_index=True, return_counts=True)
+            earlier = np.array(self._advance(name, ids.tolist(), counts.tolist()), np.int64)
+            numbers = np.empty(len(kept), np.int64)
+            numbers[order] = np.arange(len(kept)) + np.repeat(earlier - starts, counts)
+        turn = numbers % np.maximum(packed.steps(lines)[kept], 1) == 0
+        chosen: Array = lines[kept[turn]]
+        packed.steps(chosen)[:] = numbers[turn]
+        return chosen
+
+    def _advance(self, name: str, chains: list[int], counts: list[int]) -> list[int]:
+        """Each chain's count before these calls."""
+        with self._guard:
+            earlier = [self._calls[name, chain] for chain in chains]
+            for chain, count in zip(chains, counts, strict=True):
+                self._calls[name, chain] += count
+        return earlier

@@ -1,0 +1,160 @@
+"""``buffered`` itself: it marks the loops that record, and they are rewritten when compiled.
+
+A marked loop is one primitive that stands for a ``scan`` or a ``while``. Waiting for the lowering
+lets transformations from outside still see the loop that the user wrote: ``vmap`` batches and
+marks it again, and differentiation unmarks it, since the rewritten loop has no reverse mode.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, ParamSpec, TypeVar
+from weakref import WeakKeyDictionary
+
+import jax
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
+from jax.interpreters import ad, batching, mlir
+
+from monitor_client import notices, settings
+from monitor_client.tracing.arguments import is_tracer
+from monitor_client.tracing.buffering import rewriting, sites
+from monitor_client.tracing.buffering.sites import Loop, loop_p
+from monitor_client.tracing.callbacks import Target
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+_NEEDS_VALUES = (
+    jax.errors.ConcretizationTypeError,
+    jax.errors.TracerArrayConversionError,
+    jax.errors.TracerIntegerConversionError,
+    jax.errors.NonConcreteBooleanIndexError,
+)
+_COMPILED_LOOPS = 256
+
+
+def buffered(fn: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """``fn``, with the rows of its loops gathered on the device and sent in blocks.
+
+    The results and the rows are the same, at a small fraction of the cost for a fast loop. A slow
+    loop still shows each step as it happens. ``fn`` is traced, as under ``jax.make_jaxpr``, but
+    not compiled as a whole: use ``jax.jit`` inside or outside for that.
+
+    >>> import jax, jax.numpy as jnp, monitor_client as mc
+    >>> @mc.buffered
+    ... def count(n):
+    ...     return jax.lax.fori_loop(0, n, lambda i, x: mc.snapshot("x", x, i) + 1, 0)
+    >>> int(count(10_000))
+    10000
+    """
+    if not callable(fn):
+        raise TypeError(
+            f"buffered() takes a function, not {type(fn).__name__}. "
+            "Write buffered(fn)(x), not buffered(fn(x))."
+        )
+    warn = notices.Once()
+
+    @functools.wraps(fn, updated=())
+    def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        if settings.disabled() or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            return fn(*args, **kwargs)
+        name = getattr(fn, "__name__", "its function")
+        try:
+            jaxpr, rebuild = _trace(lambda: fn(*args, **kwargs))
+        except _NEEDS_VALUES:
+            jaxpr = None
+        if jaxpr is None:
+            result = fn(*args, **kwargs)
+            warn(
+                "untraceable",
+                f"buffered() could not trace {name}, which needs the value of an array, so it ran "
+                "unbuffered. Wrap only the part that you could pass to jax.jit.",
+            )
+            return result
+        marked = mark(jaxpr)
+        if marked is jaxpr and not sites.has_marked_loop(jaxpr):
+            warn(
+                "idle",
+                f"buffered() has no effect on {name}, where no scan, fori_loop or while_loop "
+                "calls snapshot() or progress(). Wrap the function that holds the loop.",
+            )
+        return rebuild(jaxpr_as_fun(marked)())  # type: ignore[no-any-return]
+
+    return call
+
+
+def _trace(thunk: Callable[[], Any]) -> tuple[Any, Callable[[Sequence[Any]], Any]]:
+    """The jaxpr of the traced leaves of a result, and how to put them back among the others."""
+    kept: list[Any] = []
+
+    def traced_leaves() -> list[Any]:
+        leaves, tree = jax.tree.flatten(thunk())
+        kept.extend((tree, *(_TRACED if is_tracer(leaf) else leaf for leaf in leaves)))
+        return [leaf for leaf in leaves if is_tracer(leaf)]
+
+    def rebuild(values: Sequence[Any]) -> Any:
+        (tree, *leaves), rest = kept, iter(values)
+        return tree.unflatten([next(rest) if leaf is _TRACED else leaf for leaf in leaves])
+
+    return jax.make_jaxpr(traced_leaves)(), rebuild
+
+
+_TRACED = object()
+# JAX finds compiled code by the identity of a jaxpr, so marking one must always give the same.
+_marked: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
+
+
+def mark(value: Any) -> Any:
+    """A jaxpr, or a parameter that holds some, with its outermost recording loops marked."""
+    if type(value) is tuple:
+        items = tuple(map(mark, value))
+        return value if all(a is b for a, b in zip(items, value, strict=True)) else items
+    if not isinstance(value, Jaxpr | ClosedJaxpr) or not sites.records(value):
+        return value
+    if value not in _marked:
+        if isinstance(value, ClosedJaxpr):
+            inner = mark(value.jaxpr)
+            changed = None if inner is value.jaxpr else value.replace(jaxpr=inner)
+        else:
+            eqns = list(map(_mark_equation, value.eqns))
+            same = all(a is b for a, b in zip(eqns, value.eqns, strict=True))
+            changed = None if same else value.replace(eqns=eqns)
+        _marked[value] = changed  # None, since a value that is its own key would never be freed
+    return _marked[value] or value
+
+
+def _mark_equation(eqn: JaxprEqn) -> Any:
+    if loop := Loop.of(eqn):
+        return eqn.replace(primitive=loop_p, params={"loop": loop})
+    params = {key: mark(value) for key, value in eqn.params.items()}
+    same = all(params[key] is value for key, value in eqn.params.items())
+    return eqn if same else eqn.replace(params=params)
+
+
+@functools.lru_cache(_COMPILED_LOOPS)
+def _compiled(loop: Loop) -> Any:
+    return jax.jit(lambda *operands: loop_p.bind(*operands, loop=loop))
+
+
+def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[Any], loop: Loop) -> tuple[Any, Any]:
+    rule = batching.fancy_primitive_batchers[loop.primitive]
+    jaxpr, rebuild = _trace(lambda: rule(axis, operands, dims, **loop.params))
+    outputs, output_dims = rebuild(jaxpr_as_fun(mark(jaxpr))())
+    return outputs, output_dims
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], loop: Loop) -> Any:
+    return ad.primitive_jvps[loop.primitive](primals, tangents, **loop.params)
+
+
+def _lower(ctx: Any, *operands: Any, loop: Loop) -> Any:
+    program = functools.partial(rewriting.run, Target.of(ctx), loop)
+    return mlir.lower_fun(program, multiple_results=True)(ctx, *operands)
+
+
+loop_p.def_impl(lambda *operands, loop: _compiled(loop)(*operands))
+loop_p.def_effectful_abstract_eval(
+    lambda *avals, loop: loop.primitive.abstract_eval(*avals, **loop.params)
+)
+batching.fancy_primitive_batchers[loop_p] = _batch
+ad.primitive_jvps[loop_p] = _jvp
+mlir.register_lowering(loop_p, _lower, cacheable=False)

@@ -1,0 +1,131 @@
+"""Finding the calls that record inside a loop, and choosing those to buffer."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, jaxprs_in_params, primitives
+
+from monitor_client.protocol.limits import KIB
+from monitor_client.recording.packed import WORD_BYTES, Source
+from monitor_client.tracing.primitive import emit_p
+
+loop_p = Primitive("jax_monitor_buffered")
+loop_p.multiple_results = True
+
+LOOPS = (primitives.scan_p, primitives.while_p)
+CALLS = (
+    primitives.jit_p,
+    primitives.closed_call_p,
+    primitives.remat_p,
+    primitives.custom_jvp_call_p,
+    primitives.custom_vjp_call_p,
+)
+"""Once nothing more will be differentiated, each of these just runs its one jaxpr."""
+
+# Copying this much takes as long as a callback, so buffering it would save nothing.
+_LARGEST_BYTES = 256 * KIB
+
+
+@dataclass(frozen=True)
+class Loop:
+    """A ``scan`` or a ``while``, without its operands."""
+
+    primitive: Primitive
+    items: tuple[tuple[str, Any], ...]
+
+    @classmethod
+    def of(cls, eqn: JaxprEqn) -> Self | None:
+        """None unless ``eqn`` is a loop that records, over ordinary arrays."""
+        if eqn.primitive not in LOOPS or not records(eqn):
+            return None
+        if not all(isinstance(var.aval, ShapedArray) for var in eqn.invars):
+            return None
+        return cls(eqn.primitive, tuple(eqn.params.items()))
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return dict(self.items)
+
+    def plain(self, *operands: Any) -> Any:
+        return self.primitive.bind(*operands, **self.params)
+
+
+class _Site(NamedTuple):
+    source: Source
+    lines: int
+    reachable: bool
+
+
+def unmarked(eqn: JaxprEqn) -> tuple[Primitive, dict[str, Any]]:
+    if eqn.primitive is loop_p:
+        return eqn.params["loop"].primitive, eqn.params["loop"].params
+    return eqn.primitive, eqn.params
+
+
+def sources(code: Jaxpr | ClosedJaxpr | JaxprEqn) -> Iterator[Source]:
+    return (eqn.params["source"] for eqn in _effectful(code) if eqn.primitive is emit_p)
+
+
+def records(code: Jaxpr | ClosedJaxpr | JaxprEqn) -> bool:
+    return any(sources(code))
+
+
+def iterations(loop: Loop) -> int | None:
+    """The length of a scan with no loop inside it."""
+    inside = (eqn for jaxpr in jaxprs_in_params(loop.params) for eqn in _effectful(jaxpr))
+    return None if any(unmarked(eqn)[0] in LOOPS for eqn in inside) else loop.params.get("length")
+
+
+def has_marked_loop(code: ClosedJaxpr) -> bool:
+    return any(eqn.primitive is loop_p for eqn in _effectful(code))
+
+
+def unrolling(params: dict[str, Any]) -> tuple[int, int, int]:
+    """A scan's trips, its steps in each trip, and the steps left over."""
+    length, unroll = params["length"], params["unroll"]
+    return (length // unroll, unroll, length % unroll) if unroll else (0, 0, length)
+
+
+def bursts(loop: Loop) -> dict[Source, int]:
+    """The sources to buffer, each with the most lines it can write between two iterations."""
+    lines: Counter[Source] = Counter()
+    by_name: dict[tuple[bool, str], list[_Site]] = {}
+    for site in _sites(loop.primitive, loop.params, 1, True):
+        lines[site.source] += site.lines
+        by_name.setdefault(site.source.key, []).append(site)
+
+    def bufferable(found: list[_Site]) -> bool:
+        """Calls under one name must keep their order, unless they make different series."""
+        sources = {site.source for site in found}
+        apart = len({source.series for source in sources if source.kind == "rows"}) == len(sources)
+        small = all(lines[s] * s.words * WORD_BYTES <= _LARGEST_BYTES for s in sources)
+        return small and (apart or len(sources) == 1) and all(site.reachable for site in found)
+
+    chosen = {key for key, found in by_name.items() if bufferable(found)}
+    return {source: count for source, count in lines.items() if count and source.key in chosen}
+
+
+def _sites(
+    primitive: Primitive, params: dict[str, Any], times: int, reachable: bool
+) -> Iterator[_Site]:
+    if primitive is primitives.scan_p:
+        times *= sum(unrolling(params)[1:])
+    reachable = reachable and primitive in (*LOOPS, *CALLS, primitives.cond_p)
+    for jaxpr in jaxprs_in_params(params):
+        for eqn in jaxpr.eqns:
+            if eqn.primitive is emit_p:
+                yield _Site(eqn.params["source"], times * eqn.invars[2].aval.size, reachable)  # type: ignore[attr-defined]
+            elif eqn.effects:
+                plain = all(isinstance(var.aval, ShapedArray) for var in eqn.invars)
+                yield from _sites(*unmarked(eqn), times, reachable and plain)
+
+
+def _effectful(code: Jaxpr | ClosedJaxpr | JaxprEqn) -> Iterator[JaxprEqn]:
+    for eqn in [code] if isinstance(code, JaxprEqn) else code.eqns:
+        if eqn.effects:
+            yield eqn
+            for jaxpr in jaxprs_in_params(unmarked(eqn)[1]):
+                yield from _effectful(jaxpr)

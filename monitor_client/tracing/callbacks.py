@@ -1,0 +1,91 @@
+"""The call from compiled code to the host, whatever the platform and the sharding."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import jax
+import numpy as np
+from jax import lax
+from jax.experimental import io_callback
+from jax.experimental.buffer_callback import buffer_callback
+from jax.interpreters import mlir
+from jax.sharding import AbstractMesh, PartitionSpec
+
+from monitor_client import settings
+from monitor_client.protocol.records import Array
+from monitor_client.recording.cost import Path
+
+# On CPU, io_callback has XLA's thread pool copy an operand of this size or more. If the loop
+# holds every thread of the pool (one core, or as many devices as cores), that copy never starts
+# and the program hangs. buffer_callback makes no such copy.
+_POOLED_COPY_BYTES = 100 * 1024
+
+
+@dataclass(frozen=True)
+class Target:
+    """Where a program is being compiled for."""
+
+    on_cpu: bool
+    partitioned: bool
+    """Whether the compiler spreads this code over devices, as opposed to pmap or shard_map."""
+    devices: int
+    automatic_axes: tuple[Any, ...] = ()
+    """In a shard_map over only some axes, the others."""
+
+    @classmethod
+    def of(cls, lowering_context: Any) -> Self:
+        module = lowering_context.module_context
+        on_cpu, context = tuple(module.platforms) == ("cpu",), module.axis_context
+        if not isinstance(context, mlir.SPMDAxisContext):
+            return cls(on_cpu, context.num_devices > 1, context.num_devices)
+        axes = tuple(axis for axis in context.mesh.axis_names if axis not in context.manual_axes)
+        return cls(on_cpu, bool(axes), context.mesh.size, axes)
+
+    def path(self, words: jax.Array) -> Path:
+        large = words.nbytes >= _POOLED_COPY_BYTES
+        return "buffer" if self.on_cpu and (large or settings.callback() == "buffer") else "io"
+
+    def send(self, receive: Callable[[Array], None], words: jax.Array) -> None:
+        """Calls ``receive`` once with all of ``words``. It must not keep that view."""
+        path = self.path(words)
+
+        def call(words: jax.Array) -> None:
+            if path == "io":
+                io_callback(lambda words: receive(np.asarray(words)), None, words)
+            else:
+                direct = lambda _, __, words: receive(np.asarray(words))
+                buffer_callback(direct, (), has_side_effect=True)(words)
+
+        if self.automatic_axes:
+            _on_first_device(call, words, None, self.automatic_axes)
+        elif self.partitioned and path == "buffer":  # io_callback sees to this itself
+            mesh = jax.sharding.get_abstract_mesh()
+            mesh = jax.typeof(words).sharding.mesh if mesh.empty else mesh
+            mesh = AbstractMesh((self.devices,), ("device",)) if mesh.empty else mesh
+            _on_first_device(call, words, mesh, mesh.axis_names)
+        else:
+            call(words)
+
+    def exchange(self, answer: Callable[[Array], Array], size: int, words: jax.Array) -> Any:
+        """As ``send``, returning ``size`` int32 values. Not for partitioned code."""
+        result = jax.ShapeDtypeStruct((size,), np.int32)
+        if self.path(words) == "io":
+            return io_callback(lambda words: answer(np.asarray(words)), result, words)
+
+        def direct(_: Any, output: Any, words: Any) -> None:
+            np.asarray(output)[:] = answer(np.asarray(words))
+
+        return buffer_callback(direct, result, has_side_effect=True)(words)
+
+
+def _on_first_device(
+    call: Callable[[jax.Array], None], words: jax.Array, mesh: Any, axes: Sequence[Any]
+) -> None:
+    """Along ``axes`` all devices hold the same words, and only one may report them."""
+
+    def first(words: jax.Array) -> None:
+        lax.cond(lax.axis_index(tuple(axes)) == 0, call, lambda _: None, words)
+
+    specs = {"in_specs": PartitionSpec(), "out_specs": None}
+    jax.shard_map(first, mesh=mesh, axis_names=frozenset(axes), check_vma=False, **specs)(words)
