@@ -16,7 +16,7 @@ from benchmarks.method import counted_run, interleaved, line, monitored, seconds
 
 CALLBACKS = 5_000  # in one repeat of a loop that calls back, which takes about a second
 STEPS = 300_000  # in one repeat of any other
-REPEATS = 9
+REPEATS = 2
 
 
 def langevin(steps, watch=lambda x, i: None, decorate=lambda step: step):
@@ -68,7 +68,7 @@ def measure(server):
             {"select": lambda leaves: leaves[0], "sample_every": every},
         )
         return theirs(
-            steps, jaxtap.verbose(langevin(steps), lambda e: np.array(e.value), **options)
+            steps, jaxtap.verbose(langevin(steps), on_step=lambda e: np.array(e.value), **options)
         )
 
     tenth = 10 * CALLBACKS

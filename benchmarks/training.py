@@ -11,7 +11,7 @@ import monitor_client as mc
 from benchmarks.method import interleaved, line, monitored, seconds
 
 STEPS, BATCH, WIDTH = 500, 256, 256
-REPEATS = 9
+REPEATS = 2
 
 init, model = stax.serial(*[stax.Dense(WIDTH), stax.Tanh] * 4, stax.Dense(10))
 start, update, read = optimizers.adam(1e-3)

@@ -23,7 +23,7 @@ from monitor_server.views.update import View
 
 _log = logging.getLogger(__name__)
 
-_TURN_SECONDS = 0.04
+_TURN_SECONDS = 0.03
 _REST_PER_WORK = 2
 _BEAT_SECONDS = 5.0
 _PANELS = 256
@@ -55,7 +55,12 @@ class Feed:
         self._last_sent = 0.0
 
     async def serve(self) -> None:
-        await until_one_ends(self._listen(), self._tell())
+        self._run.viewers += 1
+        self._run.committed.fire()  # so that its writers hear of it
+        try:
+            await until_one_ends(self._listen(), self._tell())
+        finally:
+            self._run.viewers -= 1
 
     async def _listen(self) -> None:
         while True:

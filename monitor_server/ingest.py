@@ -102,7 +102,7 @@ class _Connection:
         while True:
             acked = run.ledger.acked(writer)
             work = self._pieces + run.ledger.stored.disk.writes
-            receipt = Receipt(acked=acked, work=work, trouble=run.trouble)
+            receipt = Receipt(acked=acked, work=work, watched=run.viewers > 0, trouble=run.trouble)
             await self._socket.send(receipt.model_dump_json())
             if acked == run.ledger.acked(writer):
                 await run.committed.wait(messages.BEAT_SECONDS)

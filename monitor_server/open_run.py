@@ -50,6 +50,7 @@ class OpenRun:
         self.changed = Signal()
         self.committed = Signal()
         self.connections = 0
+        self.viewers = 0
         self._executor = executor
         self._on_change = on_change
         self._lost_at = time.monotonic() + limits.DISCONNECTED_SECONDS

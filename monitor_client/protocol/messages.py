@@ -55,6 +55,8 @@ class Receipt(Record):
     """This frame and all before it are in Zarr."""
     work: Count = 0
     """Changes while the server advances on this run, so that slow is not taken for stalled."""
+    watched: bool = False
+    """Whether a browser has the run open."""
     trouble: str | None = None
     """Why the server cannot write just now."""
     refusal: str | None = None

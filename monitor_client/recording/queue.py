@@ -13,7 +13,10 @@ from monitor_client.recording.packed import Source
 from monitor_client.recording.patience import POLL_SECONDS, Patience
 
 BATCH_BYTES = 4 * limits.MIB
-_LINGER_SECONDS = 0.025  # how long a row waits for others to share its frame
+# How long a row waits for others to share its frame. Each frame takes the GIL from the loop's
+# callbacks for about a millisecond, so frames are frequent only while someone is watching.
+_LINGER_SECONDS = 0.2
+_WATCHED_LINGER_SECONDS = 0.02
 _ITEM_OVERHEAD_BYTES = 200
 _NOTICEABLE_SECONDS = 1.0
 
@@ -89,12 +92,13 @@ class Queue:
             self._changed.notify_all()
         return mark
 
-    def take(self) -> Batch:
+    def take(self, watched: bool) -> Batch:
         """Waits for a batch. It counts against the bounds until ``done``."""
         with self._changed:
             self._changed.wait_for(lambda: self._items or self._marks or self._refused)
             self._changed.wait_for(
-                lambda: self._marks or self._bytes >= BATCH_BYTES, _LINGER_SECONDS
+                lambda: self._marks or self._bytes >= BATCH_BYTES,
+                _WATCHED_LINGER_SECONDS if watched else _LINGER_SECONDS,
             )
             batch = Batch(self._items, self._marks, self._refused)
             self._items, self._marks, self._refused = [], [], 0

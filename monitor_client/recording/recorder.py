@@ -40,7 +40,7 @@ class Recorder:
         self._queue = Queue()
         self._spool = Spool(folder, Label(server=server.url, hello=hello), settings.spool_limit())
         self._sender = Sender(self._spool, hello, server, self._on_problem)
-        self._writer = Writer(self._queue, self._spool, self._sender.wake)
+        self._writer = Writer(self._queue, self._spool, self._sender)
         threading.Thread(target=self._writer.run, name="jax-monitor writer", daemon=True).start()
         self._sender.start()
 

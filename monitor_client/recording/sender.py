@@ -41,6 +41,7 @@ class Sender:
         self.problem: str | None = None
         self.reached = False
         """Whether the server has ever answered."""
+        self.watched = False
         self.failures = 0
         self.changed = threading.Event()
         self._work = 0
@@ -125,6 +126,7 @@ class Sender:
             receipt = messages.parse(Receipt, await socket.recv())
         if receipt.refusal:
             raise _RefusedError(receipt.refusal)
+        self.watched = receipt.watched
         self._spool.release(receipt.acked)
         if receipt.acked > self.acked or (receipt.work != self._work and not receipt.trouble):
             self.advanced_at = time.monotonic()

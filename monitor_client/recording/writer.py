@@ -1,7 +1,7 @@
 """The thread that turns the queue's packed rows into frames in the spool."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from monitor_client.recording.bars import Bars
 from monitor_client.recording.cost import Cost
 from monitor_client.recording.packed import Source
 from monitor_client.recording.queue import BATCH_BYTES, Batch, Item, Queue
+from monitor_client.recording.sender import Sender
 from monitor_client.recording.spool import Spool
 from monitor_client.recording.terminal import Terminal
 
@@ -21,14 +22,14 @@ _LEAF_MANIFEST_BYTES = 100  # roughly, besides its path
 
 
 class Writer:
-    def __init__(self, queue: Queue, spool: Spool, on_frame: Callable[[], None]) -> None:
+    def __init__(self, queue: Queue, spool: Spool, sender: Sender) -> None:
         self.devices: tuple[str, ...] | None = None
         self.dropped = 0
         self.cost = Cost()
         self._hinted = False
         self._queue = queue
         self._spool = spool
-        self._on_frame = on_frame
+        self._sender = sender
         self._number = 0
         self._produced = 0
         self._devices_spooled = False
@@ -42,7 +43,7 @@ class Writer:
         self._emit([])  # so that a run without rows is in the spool too
         ending = None
         while ending is None:
-            batch = self._queue.take()
+            batch = self._queue.take(self._sender.watched)
             ending = next((mark.ending for mark in batch.marks if mark.ending), None)
             self._write(batch, ending)
             del batch  # its rows would stay in memory while the queue is empty
@@ -147,7 +148,7 @@ class Writer:
                     f"{self._spool.trouble}. The loop goes on, and rows are dropped and counted "
                     "until there is room. Start the server, make room, or raise every=.",
                 )
-        self._on_frame()
+        self._sender.wake()
 
 
 def _wall_times(items: list[Item], line_bytes: int) -> Array:

@@ -109,7 +109,10 @@ def _lower(ctx: Any, *operands: Any, source: Source, numbered: bool, stack: bool
 
     def program(step: Any, chain: Any, keep: Any, *leaves: Any) -> list[Any]:
         def send() -> None:
-            lines = packing.pack(step, chain, keep, leaves, numbered)
+            # A lone lane is known to be kept here. With keep used only as the condition, XLA
+            # makes one operation of the whole test, and a skipped step is that much cheaper.
+            kept = keep if keep.size > 1 else jnp.ones_like(keep)
+            lines = packing.pack(step, chain, kept, leaves, numbered)
             path = target.path(lines)
             target.send(lambda lines: active.deliver(source, lines, path), lines)
 

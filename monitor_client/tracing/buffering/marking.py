@@ -115,15 +115,16 @@ def mark(value: Any) -> Any:
             inner = mark(value.jaxpr)
             changed = None if inner is value.jaxpr else value.replace(jaxpr=inner)
         else:
-            eqns = list(map(_mark_equation, value.eqns))
+            ranges = sites.ranges(value)
+            eqns = [_mark_equation(eqn, ranges) for eqn in value.eqns]
             same = all(a is b for a, b in zip(eqns, value.eqns, strict=True))
             changed = None if same else value.replace(eqns=eqns)
         _marked[value] = changed  # None, since a value that is its own key would never be freed
     return _marked[value] or value
 
 
-def _mark_equation(eqn: JaxprEqn) -> Any:
-    if loop := Loop.of(eqn):
+def _mark_equation(eqn: JaxprEqn, ranges: set[Any]) -> Any:
+    if loop := Loop.of(eqn, ranges):
         return eqn.replace(primitive=loop_p, params={"loop": loop})
     params = {key: mark(value) for key, value in eqn.params.items()}
     same = all(params[key] is value for key, value in eqn.params.items())
@@ -137,7 +138,15 @@ def _compiled(loop: Loop) -> Any:
 
 def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[Any], loop: Loop) -> tuple[Any, Any]:
     rule = batching.fancy_primitive_batchers[loop.primitive]
-    jaxpr, rebuild = _trace(lambda: rule(axis, operands, dims, **loop.params))
+
+    def batched() -> Any:
+        # Made anew in here, ranges are recognised again when the result is marked.
+        fresh = (
+            jax.lax.iota(x.dtype, len(x)) if n in loop.ranges else x for n, x in enumerate(operands)
+        )
+        return rule(axis, list(fresh), dims, **loop.params)
+
+    jaxpr, rebuild = _trace(batched)
     outputs, output_dims = rebuild(jaxpr_as_fun(mark(jaxpr))())
     return outputs, output_dims
 

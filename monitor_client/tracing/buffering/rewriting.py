@@ -7,6 +7,12 @@ Every loop that records, at any depth, becomes two::
         while it is not finished and the block is not over: one iteration
 
 The inner one has no callback. That matters: even one that never fires can double a tiny step.
+
+On CPU the innermost loop gets a third level, which iterates on a scrap of tape until a line is
+kept. XLA runs a computation's operations in plain sequence only if all their buffers are small;
+next to the tape, a tiny step goes through its concurrent scheduler, at 1.4 to 3 times the time.
+A call or a branch would also keep them apart, but XLA moves constants into loops only, and out of
+loops only, so results would change in the last bit.
 """
 
 import itertools
@@ -17,15 +23,16 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Primitive, primitives
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, primitives
 
 from monitor_client.tracing.buffering import sites
 from monitor_client.tracing.buffering.sites import Loop
-from monitor_client.tracing.buffering.tape import State, Tape, same_everywhere
+from monitor_client.tracing.buffering.tape import State, Tape, rewound, same_everywhere
 from monitor_client.tracing.callbacks import Target
 from monitor_client.tracing.primitive import emit_p
 
 _Values = list[Any]
+_Loop = tuple[Any, State]
 
 
 def run(target: Target, loop: Loop, *operands: Any) -> _Values:
@@ -33,8 +40,8 @@ def run(target: Target, loop: Loop, *operands: Any) -> _Values:
     bursts = {} if target.partitioned else sites.bursts(loop)
     if not bursts:
         return list(loop.plain(*operands))
-    tape = Tape(target, bursts, sites.iterations(loop))
-    outputs, state = _Rewriter(tape).control(loop.primitive, loop.params, operands, tape.start())
+    tape = Tape(target, bursts, loop.params.get("length") if loop.innermost else None)
+    outputs, state = _Rewriter(tape).loop(loop, operands, tape.start())
     tape.send(state)
     return outputs
 
@@ -52,58 +59,67 @@ class _Rewriter:
         def read(atoms: Sequence[Any]) -> _Values:
             return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
 
+        ranges = sites.ranges(jaxpr)
         for eqn in jaxpr.eqns:
             with eqn.ctx.manager:
-                outputs, state = self._equation(eqn, read(eqn.invars), state)
+                outputs, state = self._equation(eqn, read(eqn.invars), state, ranges)
             values.update(zip(eqn.outvars, outputs, strict=True))
         return read(jaxpr.outvars), state
 
-    def control(
-        self, primitive: Primitive, params: dict[str, Any], operands: Sequence[Any], state: State
+    def loop(self, loop: Loop, operands: Sequence[Any], state: State) -> tuple[_Values, State]:
+        rewrite = self._scan if loop.primitive is primitives.scan_p else self._while
+        return rewrite(loop, list(operands), state)
+
+    def _equation(
+        self, eqn: JaxprEqn, operands: _Values, state: State, ranges: set[Any]
     ) -> tuple[_Values, State]:
-        if primitive is primitives.scan_p:
-            return self._scan(params, list(operands), state)
-        if primitive is primitives.while_p:
-            return self._while(params, list(operands), state)
+        primitive, params = sites.unmarked(eqn)
+        if not any(source in self._tape for source in sites.sources(eqn)):
+            outputs = primitive.bind(*operands, **primitive.get_bind_params(params))
+            return outputs if primitive.multiple_results else [outputs], state
+        if primitive is emit_p:
+            return [], self._tape.write(state, params["source"], operands, params["numbered"])
+        if loop := Loop.of(eqn, ranges):
+            return self.loop(loop, operands, state)
         if primitive is primitives.cond_p:
             branches = [partial(self.evaluate, branch) for branch in params["branches"]]
             return lax.switch(operands[0], branches, state, *operands[1:])  # type: ignore[no-any-return]
         return self.evaluate(params.get("jaxpr") or params["call_jaxpr"], state, *operands)
 
-    def _equation(self, eqn: JaxprEqn, operands: _Values, state: State) -> tuple[_Values, State]:
-        primitive, params = sites.unmarked(eqn)
-        if primitive is emit_p:
-            if params["source"] in self._tape:
-                return [], self._tape.write(state, params["source"], operands, params["numbered"])
-        elif any(source in self._tape for source in sites.sources(eqn)):
-            return self.control(primitive, params, operands, state)
-        outputs = primitive.bind(*operands, **primitive.get_bind_params(params))
-        return outputs if primitive.multiple_results else [outputs], state
-
     def _repeat(
         self,
         unfinished: Callable[[Any], Any],
         iterate: Callable[[Any, State], tuple[Any, State]],
-        carry: Any,
-        state: State,
-    ) -> tuple[Any, State]:
+        start: _Loop,
+        innermost: bool,
+    ) -> _Loop:
         tape = self._tape
 
-        def iteration(both: tuple[Any, State]) -> tuple[Any, State]:
-            carry, state = iterate(*both)
+        def iteration(loop: _Loop) -> _Loop:
+            carry, state = iterate(*loop)
             return carry, state._replace(done=state.done + 1)
 
-        def block(both: tuple[Any, State]) -> tuple[Any, State]:
-            carry, state = both
+        def going(loop: Any) -> Any:
+            return unfinished(loop[0]) & tape.has_room(loop[1])
+
+        def until_a_line(loop: Any) -> Any:
+            carry, state, scrap = loop
+            idle = lambda loop: unfinished(loop[0]) & tape.is_idle(loop[1])
+            afresh = lambda loop: iteration((loop[0], loop[1]._replace(lines=tape.scrap())))
+            carry, written = lax.while_loop(idle, afresh, (carry, rewound(state, scrap)))
+            return carry, tape.append(state, written), written.lines
+
+        def block(loop: _Loop) -> _Loop:
+            carry, state = loop
             state = lax.cond(tape.has_room(state), lambda state: state, tape.send, state)
-            going = lambda both: unfinished(both[0]) & tape.has_room(both[1])
+            if innermost and tape.wants_scrap:
+                return lax.while_loop(going, until_a_line, (carry, state, tape.scrap()))[:2]
             return lax.while_loop(going, iteration, (carry, state))
 
-        return lax.while_loop(lambda both: unfinished(both[0]), block, (carry, state))
+        return lax.while_loop(lambda loop: unfinished(loop[0]), block, start)
 
-    def _while(
-        self, params: dict[str, Any], operands: _Values, state: State
-    ) -> tuple[_Values, State]:
+    def _while(self, loop: Loop, operands: _Values, state: State) -> tuple[_Values, State]:
+        params = loop.params
         for_test, for_body, carry = _split(operands, params["cond_nconsts"], params["body_nconsts"])
 
         def test(carry: _Values, state: State) -> tuple[tuple[Any, _Values], State]:
@@ -118,37 +134,41 @@ class _Rewriter:
             return test(new, state)
 
         unfinished = lambda tested: same_everywhere(jnp.any(tested[0]))
-        (_, carry), state = self._repeat(unfinished, iterate, *test(carry, state))
+        (_, carry), state = self._repeat(unfinished, iterate, test(carry, state), loop.innermost)
         return carry, state
 
-    def _scan(
-        self, params: dict[str, Any], operands: _Values, state: State
-    ) -> tuple[_Values, State]:
+    def _scan(self, loop: Loop, operands: _Values, state: State) -> tuple[_Values, State]:
+        params = loop.params
         consts, carry, xs = _split(operands, params["num_consts"], params["num_carry"])
         body, length = params["jaxpr"], params["length"]
         trips, unroll, left_over = sites.unrolling(params)
         ys = [_room_for(aval, length) for aval in body.out_avals[len(carry) :]]
+        first_x, along = len(operands) - len(xs), {"axis": 0, "allow_negative_indices": False}
 
-        def steps(count: int, loop: Any, state: State) -> tuple[Any, State]:
-            done, carry, ys = loop
+        def element(position: int, index: Any) -> Any:
+            if position in loop.ranges:  # reading it would bring a large buffer near the body
+                return index.astype(operands[position].dtype)
+            return lax.dynamic_index_in_dim(operands[position], index, keepdims=False, **along)
+
+        def steps(count: int, at: Any, state: State) -> _Loop:
+            done, carry, ys = at
             for _ in range(count):
-                at = {"axis": 0, "allow_negative_indices": False}
                 index = length - 1 - done if params["reverse"] else done
-                x = [lax.dynamic_index_in_dim(x, index, keepdims=False, **at) for x in xs]
+                x = [element(position, index) for position in range(first_x, len(operands))]
                 outputs, state = self.evaluate(body, state, *consts, *carry, *x)
                 carry, y = _split(outputs, len(carry))
-                ys = [
-                    lax.dynamic_update_index_in_dim(*both, index, **at)
-                    for both in zip(ys, y, strict=True)
-                ]
+                pairs = zip(ys, y, strict=True)
+                ys = [lax.dynamic_update_index_in_dim(*pair, index, **along) for pair in pairs]
                 done = done + 1
             return (done, carry, ys), state
 
-        loop: Any = (jnp.zeros((), int), carry, ys)
+        at: Any = (jnp.zeros((), int), carry, ys)
         if trips:
-            unfinished = lambda loop: loop[0] < trips * unroll
-            loop, state = self._repeat(unfinished, partial(steps, unroll), loop, state)
-        (_, carry, ys), state = steps(left_over, loop, state)
+            unfinished = lambda at: at[0] < trips * unroll
+            at, state = self._repeat(
+                unfinished, partial(steps, unroll), (at, state), loop.innermost
+            )
+        (_, carry, ys), state = steps(left_over, at, state)
         return [*carry, *ys], state
 
 

@@ -3,10 +3,18 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, cast
 
 from jax.core import ShapedArray
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, jaxprs_in_params, primitives
+from jax.extend.core import (
+    ClosedJaxpr,
+    Jaxpr,
+    JaxprEqn,
+    Primitive,
+    Var,
+    jaxprs_in_params,
+    primitives,
+)
 
 from monitor_client.protocol.limits import KIB
 from monitor_client.recording.packed import WORD_BYTES, Source
@@ -35,15 +43,26 @@ class Loop:
 
     primitive: Primitive
     items: tuple[tuple[str, Any], ...]
+    ranges: frozenset[int]
+    """The positions of the operands that are known to be 0, 1, 2 and so on."""
 
     @classmethod
-    def of(cls, eqn: JaxprEqn) -> Self | None:
+    def of(cls, eqn: JaxprEqn, ranges: set[Var]) -> "Loop | None":
         """None unless ``eqn`` is a loop that records, over ordinary arrays."""
-        if eqn.primitive not in LOOPS or not records(eqn):
+        if eqn.primitive is loop_p:
+            return cast("Loop", eqn.params["loop"])
+        if eqn.primitive not in LOOPS or not records(eqn) or not _is_plain(eqn):
             return None
-        if not all(isinstance(var.aval, ShapedArray) for var in eqn.invars):
-            return None
-        return cls(eqn.primitive, tuple(eqn.params.items()))
+        positions = (
+            n for n, var in enumerate(eqn.invars) if isinstance(var, Var) and var in ranges
+        )
+        return cls(eqn.primitive, tuple(eqn.params.items()), frozenset(positions))
+
+    @property
+    def innermost(self) -> bool:
+        """Whether no other loop inside it has effects."""
+        inside = (eqn for jaxpr in jaxprs_in_params(self.params) for eqn in _effectful(jaxpr))
+        return not any(unmarked(eqn)[0] in LOOPS for eqn in inside)
 
     @property
     def params(self) -> dict[str, Any]:
@@ -73,10 +92,10 @@ def records(code: Jaxpr | ClosedJaxpr | JaxprEqn) -> bool:
     return any(sources(code))
 
 
-def iterations(loop: Loop) -> int | None:
-    """The length of a scan with no loop inside it."""
-    inside = (eqn for jaxpr in jaxprs_in_params(loop.params) for eqn in _effectful(jaxpr))
-    return None if any(unmarked(eqn)[0] in LOOPS for eqn in inside) else loop.params.get("length")
+def ranges(jaxpr: Jaxpr) -> set[Var]:
+    """The variables that hold a ``jnp.arange(n)``."""
+    made = (eqn.outvars[0] for eqn in jaxpr.eqns if eqn.primitive is primitives.iota_p)
+    return {var for var in made if var.aval.ndim == 1 and var.aval.dtype.kind == "i"}  # type: ignore[attr-defined]
 
 
 def has_marked_loop(code: ClosedJaxpr) -> bool:
@@ -119,8 +138,12 @@ def _sites(
             if eqn.primitive is emit_p:
                 yield _Site(eqn.params["source"], times * eqn.invars[2].aval.size, reachable)  # type: ignore[attr-defined]
             elif eqn.effects:
-                plain = all(isinstance(var.aval, ShapedArray) for var in eqn.invars)
-                yield from _sites(*unmarked(eqn), times, reachable and plain)
+                yield from _sites(*unmarked(eqn), times, reachable and _is_plain(eqn))
+
+
+def _is_plain(eqn: JaxprEqn) -> bool:
+    """False if it takes a mutable reference."""
+    return all(isinstance(var.aval, ShapedArray) for var in eqn.invars)
 
 
 def _effectful(code: Jaxpr | ClosedJaxpr | JaxprEqn) -> Iterator[JaxprEqn]:

@@ -1,4 +1,4 @@
-"""The buffer that a rewritten loop carries: one array of words, with a region for each source."""
+"""The buffer that a rewritten loop carries: for each source, an array of lines."""
 
 from typing import Any, NamedTuple
 
@@ -22,90 +22,111 @@ BLOCK_BYTES = MIB
 _ALWAYS_PACKED_BYTES = 4 * KIB  # packing this much for nothing costs less than a branch
 
 
-class State(NamedTuple):
+class Lines(NamedTuple):
     words: jax.Array
-    """A header, filled in as a block is sent, and then the regions."""
-    ends: tuple[jax.Array, ...]
-    """Where each region's next line goes."""
+    end: jax.Array
+    """Where the next line goes."""
+
+
+class State(NamedTuple):
+    lines: tuple[Lines, ...]
     done: jax.Array
     """Iterations in this block, of loops at any depth."""
     allowed: jax.Array
     stamp: jax.Array
 
 
-class _Region(NamedTuple):
-    index: int  # type: ignore[assignment]
-    start: int
-    limit: int
-    """If the next line goes no further than here, a whole iteration fits."""
-
-
 class Tape:
     def __init__(self, target: Target, bursts: dict[Source, int], iterations: int | None) -> None:
         """``iterations`` bounds the loop, if anything does, so a short one gets a short tape."""
         self._target = target
-        self._regions: dict[Source, _Region] = {}
-        self._size = 2 + len(bursts)
-        for index, (source, lines) in enumerate(bursts.items()):
-            burst = lines * source.words
-            room = max(BLOCK_BYTES // WORD_BYTES // len(bursts) // burst, 1)
-            room = min(room, iterations or room)
-            self._regions[source] = _Region(index, self._size, self._size + (room - 1) * burst)
-            self._size += room * burst
+        self._sources = {source: index for index, source in enumerate(bursts)}
+        self._bursts = [lines * source.words for source, lines in bursts.items()]
+        share = BLOCK_BYTES // WORD_BYTES // len(bursts)
+        self._sizes = [b * max(min(share // b, iterations or share), 1) for b in self._bursts]
 
     def __contains__(self, source: Source) -> bool:
-        return source in self._regions
+        return source in self._sources
 
     def start(self) -> State:
-        return self._emptied(jnp.zeros(self._size, np.uint32), np.int32(1), np.int32(pace.UNTIMED))
+        return State(_blank(self._sizes), jnp.int32(0), jnp.int32(1), jnp.int32(pace.UNTIMED))
 
     def has_room(self, state: State) -> jax.Array:
+        """Whether the block may take one more iteration."""
         room = state.done < state.allowed
-        for region, end in zip(self._regions.values(), state.ends, strict=True):
-            room &= end <= region.limit
+        for lines, size, burst in zip(state.lines, self._sizes, self._bursts, strict=True):
+            room &= lines.end <= size - burst
         return room
 
     def write(self, state: State, source: Source, operands: list[Any], numbered: bool) -> State:
         step, chain, keep, *leaves = operands
-        index, size = self._regions[source].index, keep.size * source.words
+        index, size = self._sources[source], keep.size * source.words
         if not size:
             return state
-        kept, end = same_everywhere(jnp.any(keep)), state.ends[index]
+        kept, (words, end) = same_everywhere(jnp.any(keep)), state.lines[index]
 
         def put(words: jax.Array) -> jax.Array:
-            lines = same_everywhere(packing.pack(step, chain, keep, leaves, numbered))
-            return lax.dynamic_update_slice(
-                words, lines.ravel(), (end,), allow_negative_indices=False
+            return _put(
+                words, same_everywhere(packing.pack(step, chain, keep, leaves, numbered)), end
             )
 
         if size * WORD_BYTES <= _ALWAYS_PACKED_BYTES:
-            words = put(state.words)  # the next line overwrites one that was not kept
+            words = put(words)  # the next line overwrites one that was not kept
         else:
-            words = lax.cond(kept, put, lambda words: words, state.words)
-        ends = (*state.ends[:index], end + size * kept.astype(np.int32), *state.ends[index + 1 :])
-        return state._replace(words=words, ends=ends)
+            words = lax.cond(kept, put, lambda words: words, words)
+        lines = Lines(words, end + size * kept.astype(np.int32))
+        return state._replace(lines=(*state.lines[:index], lines, *state.lines[index + 1 :]))
+
+    @property
+    def wants_scrap(self) -> bool:
+        return self._target.on_cpu and max(self._bursts) * WORD_BYTES <= _ALWAYS_PACKED_BYTES
+
+    def scrap(self) -> tuple[Lines, ...]:
+        """Room for the lines of one iteration."""
+        return _blank(self._bursts)
+
+    def is_idle(self, state: State) -> jax.Array:
+        """Whether the block may go on, and nothing has been written."""
+        idle = state.done < state.allowed
+        for lines in state.lines:
+            idle &= lines.end == 0
+        return idle
+
+    def append(self, state: State, written: State) -> State:
+        pairs = zip(state.lines, written.lines, strict=True)
+        lines = (Lines(_put(a.words, b.words, a.end), a.end + b.end) for a, b in pairs)
+        return state._replace(lines=tuple(lines), done=written.done)
 
     def send(self, state: State) -> State:
         """Hands the block to the host, which says how long the next may be."""
-        header = jnp.stack([state.done, state.stamp, *state.ends])
-        words = lax.dynamic_update_slice(
-            state.words, lax.bitcast_convert_type(header, np.uint32), (0,)
-        )
-        allowed, stamp = self._target.exchange(self._receive, 2, words)
-        return self._emptied(words, allowed, stamp)
-
-    def _emptied(self, words: jax.Array, allowed: Any, stamp: Any) -> State:
-        ends = tuple(jnp.int32(region.start) for region in self._regions.values())
-        return State(words, ends, jnp.int32(0), allowed, stamp)
+        header = jnp.stack([state.done, state.stamp, *(lines.end for lines in state.lines)])
+        parts = [lax.bitcast_convert_type(header, np.uint32), *(each.words for each in state.lines)]
+        allowed, stamp = self._target.exchange(self._receive, 2, jnp.concatenate(parts))
+        return rewound(State((), jnp.int32(0), allowed, stamp), state.lines)
 
     def _receive(self, words: Array) -> Array:
-        done, stamp, *ends = words[: 2 + len(self._regions)].view(np.int32).tolist()
+        start = 2 + len(self._sources)
+        done, stamp, *ends = words[:start].view(np.int32).tolist()
         seconds = pace.seconds_since(stamp)
-        for (source, region), end in zip(self._regions.items(), ends, strict=True):
-            if end > region.start:
-                lines = words[region.start : end].reshape(-1, source.words)
+        for source, size, end in zip(self._sources, self._sizes, ends, strict=True):
+            if end:
+                lines = words[start : start + end].reshape(-1, source.words)
                 active.deliver(source, lines, "block", seconds or 0.0)
+            start += size
         return np.array([pace.next_block(done, seconds), pace.stamp()], np.int32)
+
+
+def rewound(state: State, used: tuple[Lines, ...]) -> State:
+    """``state``, about to write over ``used``."""
+    return state._replace(lines=tuple(Lines(lines.words, jnp.int32(0)) for lines in used))
+
+
+def _blank(sizes: list[int]) -> tuple[Lines, ...]:
+    return tuple(Lines(jnp.zeros(size, np.uint32), jnp.int32(0)) for size in sizes)
+
+
+def _put(words: jax.Array, lines: jax.Array, offset: jax.Array) -> jax.Array:
+    return lax.dynamic_update_slice(words, lines.ravel(), (offset,), allow_negative_indices=False)
 
 
 # Under shard_map, a value's type says over which devices it varies, and a loop's carry must keep
