@@ -10,7 +10,7 @@ from jax.example_libraries import optimizers, stax
 import monitor_client as mc
 from benchmarks.method import interleaved, line, monitored, seconds
 
-STEPS, BATCH, WIDTH = 500, 256, 256
+STEPS, BATCH, WIDTH = 300, 256, 384
 REPEATS = 2
 
 init, model = stax.serial(*[stax.Dense(WIDTH), stax.Tanh] * 4, stax.Dense(10))

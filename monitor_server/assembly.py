@@ -7,6 +7,7 @@ from typing import IO
 from monitor_client.protocol import frame, limits
 from monitor_client.protocol.frame import Frame, ProtocolError
 
+_QUICK_BYTES = 32 * limits.KIB
 _IN_MEMORY_BYTES = 16 * limits.MIB
 
 
@@ -19,6 +20,14 @@ class Assembly:
         self._pieces: list[bytes] = []
         self._file: IO[bytes] | None = None
         self._scratch_file = scratch_file
+
+    @property
+    def next_is_quick(self) -> bool:
+        """Whether adding the next piece takes less time than a trip to a thread."""
+        size = self.header.frame_bytes
+        return size <= _QUICK_BYTES or (
+            size <= _IN_MEMORY_BYTES and self._missing > limits.PIECE_BYTES
+        )
 
     def add(self, piece: bytes) -> Frame | None:
         """The frame, once this piece completes it."""

@@ -15,7 +15,6 @@ from monitor_server.store.run import DamagedRunError
 
 _log = logging.getLogger(__name__)
 
-_INLINE_BYTES = 32 * limits.KIB  # decoding this much is quicker than a trip to a thread
 _HANG_UP_SECONDS = 4 * limits.SILENT_SECONDS
 
 
@@ -86,7 +85,7 @@ class _Connection:
             if new and ledger.charges.get(writer, 0) >= limits.WINDOW_BYTES:
                 raise ProtocolError(f"more than {limits.WINDOW_BYTES:,} bytes are unacknowledged")
         nbytes = self._assembly.header.frame_bytes
-        if nbytes <= _INLINE_BYTES:
+        if self._assembly.next_is_quick:
             frame = self._assembly.add(piece)
             await asyncio.sleep(0)  # a backlog of small frames must not starve other tasks
         else:

@@ -19,7 +19,7 @@ PIECE_BYTES = MIB
 MANIFEST_BYTES = 32 * MIB
 PAYLOAD_BYTES = ROW_BYTES + MIB
 MESSAGE_BYTES = 4 * MIB
-WINDOW_BYTES = 32 * MIB  # sent but not acknowledged, for each writer
+WINDOW_BYTES = 64 * MIB  # sent but not acknowledged, for each writer
 FRAME_MIN_CHARGE = 4 * KIB  # a tiny frame still costs the server this much memory
 
 # The client.

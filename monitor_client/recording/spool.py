@@ -58,6 +58,7 @@ class Spool:
         self._note: Segment | None = None
         self._bytes: dict[Place, int] = {"disk": 0, "memory": 0}
         self._acked = 0
+        self._synced = 0
 
     @classmethod
     def adopt(cls, folder: Path) -> Self:
@@ -130,11 +131,15 @@ class Spool:
         with suppress(OSError), (self.folder / _NOTE).open("r+b") as file:
             file.write(data)
 
-    def sync(self) -> None:
-        """Makes what is on disk survive a power cut. Earlier segments were synced when full."""
-        for path in (self._growing and self._growing.home, self.folder / _NOTE, self.folder):
+    def sync(self, advance: Callable[[], None]) -> None:
+        """Makes what is on disk survive a power cut."""
+        with self._guard:
+            files = [s.home for s in self._segments if s.last > self._synced]
+            self._synced = self._segments[-1].last if self._segments else 0
+        for path in (*files, self.folder / _NOTE, self.folder):
             if isinstance(path, Path):
                 _sync(path)
+                advance()
 
     def following(self, number: int, hint: Entry | None = None) -> Entry | None:
         """The first frame after ``number``. ``hint``, the entry of that number, saves a search."""
@@ -248,10 +253,8 @@ class Spool:
             self._bytes["disk"] = sum(s.end - s.start for s in kept if _place(s) == "disk")
 
     def _stop_growing(self) -> None:
-        growing, self._growing = self._growing, None
+        self._growing = None
         self.release(self._acked)
-        if growing and isinstance(growing.home, Path):
-            _sync(growing.home)
 
     def _remove_first(self) -> None:
         segment = self._segments.popleft()

@@ -18,6 +18,7 @@ from monitor_client.recording.sender import Sender
 from monitor_client.recording.spool import Spool
 from monitor_client.recording.terminal import Terminal
 
+_JOINED_BYTES = 256 * limits.KIB  # a larger item is a block by itself, which saves a copy
 _LEAF_MANIFEST_BYTES = 100  # roughly, besides its path
 
 
@@ -63,8 +64,9 @@ class Writer:
             notices.say(f"hint: {hint}")
         if ending:
             self._terminal.close()
-        if batch.marks:
-            self._spool.sync()
+        # While the server takes them, syncing frames would only write every row to a disk twice.
+        if batch.marks and (self._sender.problem or not self._sender.reached):
+            self._spool.sync(self._queue.advance)
         for mark in batch.marks:
             mark.number, mark.spooled_at = self._number, time.monotonic()
             mark.spooled.set()
@@ -169,7 +171,8 @@ def _groups(items: list[Item]) -> list[tuple[Source, list[Item]]]:
     for item in items:
         source = item.source
         group = latest.get(source.key)
-        if group is None or (group[0] is not source and group[0] != source):
+        large = len(item.lines) > _JOINED_BYTES
+        if group is None or large or (group[0] is not source and group[0] != source):
             group = latest[source.key] = (source, [])
             groups.append(group)
         group[1].append(item)

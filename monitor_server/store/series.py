@@ -137,7 +137,10 @@ class StoredSeries:
             dtype=leaf.dtype,
             chunks=chunks,
             # Large rows are mostly floats, which hardly compress. Other chunks are part empty.
-            compressors=BloscCodec(cname="lz4", shuffle="shuffle") if chunks[0] > 1 else None,
+            compressors=BloscCodec(cname="lz4", clevel=1, shuffle="shuffle")
+            if chunks[0] > 1
+            else None,
+            chunk_key_encoding={"name": "default", "separator": "."},  # no folders to make and sync
             dimension_names=(_ROW, *axes),
             attributes=attributes,
             config={"write_empty_chunks": True},  # or -0.0 would be taken for the fill value

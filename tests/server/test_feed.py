@@ -54,7 +54,7 @@ def test_a_viewer_that_never_reads_does_not_hold_up_ingest(server):
 
 def test_a_damaged_chunk_is_reported_to_its_panel(server):
     run_id = wire.store_run(server, block([0]))
-    (server.store / run_id / "x/value/c/0").write_bytes(b"junk")
+    (server.store / run_id / "x/value/c.0").write_bytes(b"junk")
 
     with wire.open_socket(server, f"api/runs/{run_id}/live") as viewer:
         subscribe(viewer)

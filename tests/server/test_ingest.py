@@ -85,11 +85,9 @@ def test_a_writer_that_ignores_its_window_is_cut_off(new_server):
         StoredRun.commit = lambda *_: time.sleep(600)
     """
     with Wire(new_server(prelude=stuck).start()) as writer:
-        for number in range(1, 10):
-            if number < 9:
-                writer.send(number, block([number], np.ones((1, 4 * limits.MIB), "u1")))
-            else:
-                writer.send(number)
+        for number in range(1, 9):
+            writer.send(number, block([number], np.ones((1, limits.WINDOW_BYTES // 8), "u1")))
+        writer.send(9)
 
         assert "unacknowledged" in writer.receipt(lambda receipt: receipt.refusal).refusal
 
@@ -109,5 +107,5 @@ def test_five_thousand_leaves_pass(server):
         mc.snapshot("x", {f"layer{n}": np.full(2, n) for n in range(5000)}, 0)
 
     folder = server.store / run.id
-    assert len(list(folder.glob("x/layer*/c/0/0"))) == 5000
+    assert len(list(folder.glob("x/layer*/c.0.0"))) == 5000
     assert Stored(folder).group["x/layer4321"][:].tolist() == [[4321, 4321]]
