@@ -16,7 +16,7 @@ from benchmarks.method import counted_run, interleaved, line, monitored, seconds
 
 CALLBACKS = 5_000  # in one repeat of a loop that calls back, which takes about a second
 STEPS = 300_000  # in one repeat of any other
-REPEATS = 2
+REPEATS = 9
 
 
 def langevin(steps, watch=lambda x, i: None, decorate=lambda step: step):

@@ -16,7 +16,7 @@ from benchmarks.method import counted_run, interleaved, line
 
 SCALARS, PEER_SCALARS = 5_000_000, 30_000
 LARGE_ROWS = 512
-REPEATS = 2
+REPEATS = 3
 
 
 def stored_in(server, rows, loop):

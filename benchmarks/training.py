@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.example_libraries import optimizers, stax
+from jax.experimental import io_callback
 
 import monitor_client as mc
 from benchmarks.method import interleaved, line, monitored, seconds
 
 STEPS, BATCH, WIDTH = 300, 256, 384
-REPEATS = 2
+REPEATS = 9
 
 init, model = stax.serial(*[stax.Dense(WIDTH), stax.Tanh] * 4, stax.Dense(10))
 start, update, read = optimizers.adam(1e-3)
@@ -44,6 +45,11 @@ def twenty(i, loss, params, grads):
     assert n == 19
 
 
+def twenty_by_hand(i, loss, params, grads):
+    for leaf in jax.tree.leaves((params, grads)):
+        lax.cond(i % 100 == 0, lambda x: io_callback(nothing, None, x), nothing, leaf)
+
+
 def measure(server):
     keys = jax.random.split(jax.random.key(0), 3)
     x, y = jax.random.normal(keys[0], (BATCH, WIDTH)), jax.random.normal(keys[1], (BATCH, 10))
@@ -73,6 +79,7 @@ def measure(server):
     took = interleaved(
         {
             "bare": lambda: compiling(nothing),
+            "by hand": lambda: compiling(twenty_by_hand),
             "plain": lambda: compiling(twenty),
             "`buffered`": lambda: compiling(twenty, mc.buffered),
         },
@@ -82,3 +89,5 @@ def measure(server):
         added = took[path] / took["bare"] - 1
         measured = f"{added:+.0%} on {took['bare']:.2f} s"
         yield line(f"compile time, 20 snapshots, {path}", measured, "≤ 20%", added <= 0.2)
+    added = took["by hand"] / took["bare"] - 1
+    yield line("compile time, 20 `cond` + `io_callback` by hand", f"{added:+.0%}")

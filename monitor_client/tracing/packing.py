@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
@@ -19,16 +18,27 @@ def operand_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 
 def pack(step: Any, chain: Any, keep: Any, leaves: Sequence[Any], numbered: bool) -> jax.Array:
-    """The device's twin of ``packed.pack``."""
+    """The device's twin of ``packed.pack``.
+
+    It uses ``lax`` alone: each ``jnp`` function is a ``jit`` of its own, and slow to lower.
+    """
     lanes = keep.size
-    step, chain, keep = (_whole(x).reshape(lanes) for x in (step, chain, keep))
-    if numbered:
-        chain = chain * lanes + lax.iota(np.int32, lanes)
+    step, chain, keep = (lax.reshape(_whole(x), (lanes, 1)) for x in (step, chain, keep))
+    if numbered and lanes > 1:
+        lane = lax.broadcasted_iota(np.int32, (lanes, 1), 0)
+        chain = lax.add(lax.mul(chain, lax.full_like(chain, lanes)), lane)
     header = [step]
-    if step.dtype.itemsize == 4:
-        header.append(-(step < 0).astype(np.int32))  # the high word
-    parts = [*header, chain, keep.astype(np.uint32), *(_whole(x) for x in leaves if x.size)]
-    return jnp.concatenate([_words(part.reshape(lanes, -1)) for part in parts], axis=1)
+    if step.dtype == np.int32:  # the high word
+        header.append(lax.shift_right_arithmetic(step, lax.full_like(step, 31)))
+    elif step.dtype == np.uint32:
+        header.append(lax.full_like(step, 0))
+    header += [chain, lax.convert_element_type(keep, np.uint32)]
+    parts = [*header, *(_whole(x) for x in leaves if x.size)]
+    return lax.concatenate([_words(part, lanes) for part in parts], 1)
+
+
+def any_kept(keep: Any) -> Any:
+    return lax.reduce_or(keep, tuple(range(keep.ndim))) if keep.ndim else keep
 
 
 def _whole(x: Any) -> Any:
@@ -39,13 +49,17 @@ def _whole(x: Any) -> Any:
     return jax.sharding.reshard(x, sharding.update(spec=PartitionSpec()))
 
 
-def _words(x: Any) -> jax.Array:
-    """A matrix's bytes as 32-bit words, each of its rows padded to a whole word."""
-    lanes = len(x)
-    if jnp.iscomplexobj(x):
-        x = jnp.stack([x.real, x.imag], axis=-1).reshape(lanes, -1)
-    x = x.astype(np.uint8 if x.dtype == bool else operand_dtype(x.dtype))
-    if (per_word := packed.WORD_BYTES // x.dtype.itemsize) > 1:
-        x = lax.bitcast_convert_type(x, np.dtype(f"uint{8 * x.dtype.itemsize}"))
-        x = jnp.pad(x, ((0, 0), (0, -x.shape[1] % per_word))).reshape(lanes, -1, per_word)
-    return lax.bitcast_convert_type(x, np.uint32).reshape(lanes, -1)
+def _words(x: Any, lanes: int) -> jax.Array:
+    """Each lane's bytes as 32-bit words, padded to a whole word."""
+    if x.dtype.kind == "c":
+        x = lax.concatenate([lax.reshape(part(x), (x.size, 1)) for part in (lax.real, lax.imag)], 1)
+    x = lax.reshape(x, (lanes, x.size // lanes))
+    if x.dtype != (dtype := np.dtype(np.uint8) if x.dtype == bool else operand_dtype(x.dtype)):
+        x = lax.convert_element_type(x, dtype)
+    if (per_word := packed.WORD_BYTES // dtype.itemsize) > 1:
+        unsigned = np.dtype(f"uint{8 * dtype.itemsize}")
+        padding = [(0, 0, 0), (0, -x.shape[1] % per_word, 0)]
+        x = lax.pad(lax.bitcast_convert_type(x, unsigned), unsigned.type(0), padding)
+        x = lax.reshape(x, (lanes, x.shape[1] // per_word, per_word))
+    words = lax.bitcast_convert_type(x, np.uint32)
+    return lax.reshape(words, (lanes, words.size // lanes))

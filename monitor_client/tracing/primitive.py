@@ -111,13 +111,13 @@ def _lower(ctx: Any, *operands: Any, source: Source, numbered: bool, stack: bool
         def send() -> None:
             # A lone lane is known to be kept here. With keep used only as the condition, XLA
             # makes one operation of the whole test, and a skipped step is that much cheaper.
-            kept = keep if keep.size > 1 else jnp.ones_like(keep)
+            kept = keep if keep.size > 1 else np.ones(keep.shape, bool)
             lines = packing.pack(step, chain, kept, leaves, numbered)
             path = target.path(lines)
             target.send(lambda lines: active.deliver(source, lines, path), lines)
 
         if keep.size:
-            lax.cond(jnp.any(keep), send, lambda: None)
+            lax.cond(packing.any_kept(keep), send, lambda: None)
         return []
 
     return mlir.lower_fun(program, multiple_results=True)(ctx, *operands)

@@ -63,7 +63,7 @@ class Tape:
         index, size = self._sources[source], keep.size * source.words
         if not size:
             return state
-        kept, (words, end) = same_everywhere(jnp.any(keep)), state.lines[index]
+        kept, (words, end) = same_everywhere(packing.any_kept(keep)), state.lines[index]
 
         def put(words: jax.Array) -> jax.Array:
             return _put(
