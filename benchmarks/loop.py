@@ -16,7 +16,7 @@ from benchmarks.method import counted_run, interleaved, line, monitored, seconds
 
 CALLBACKS = 5_000  # in one repeat of a loop that calls back, which takes about a second
 STEPS = 300_000  # in one repeat of any other
-REPEATS = 9
+REPEATS = 11
 
 
 def langevin(steps, watch=lambda x, i: None, decorate=lambda step: step):
@@ -90,10 +90,8 @@ def measure(server):
         REPEATS,
     )
 
-    def ratio(a, b="bare"):
-        return took[a] / took[b]
-
-    yield line("Langevin step, bare", f"{took['bare'] * 1e6:.1f} µs")
+    ratio = took.ratio
+    yield line("Langevin step, bare", f"{took.median('bare') * 1e6:.1f} µs")
     for every, most, lead in [(10, 1.3, 5), (1, 2, 30)]:
         slowdown, ahead = ratio(f"buffered {every}"), ratio(f"tap {every}", f"buffered {every}")
         work = f"`buffered`, every {every}"
@@ -111,6 +109,6 @@ def measure(server):
 
     long = jax.jit(langevin(4 * tenth, snapshot(10))).lower(x).compile()
     with counted_run(server, 4 * CALLBACKS) as run:
-        actual = 1 - 4 * tenth * took["bare"] / seconds(long, x)
+        actual = 1 - 4 * tenth * took.median("bare") / seconds(long, x)
     estimate = server.run(run.id)["cost"]
     yield line("a run's estimate of its cost", f"{estimate:.0%}, where it is {actual:.0%}")

@@ -16,14 +16,25 @@ def line(work, measured, target="", met=None):
     return f"| {work} | {measured} | {target} | {verdict} |"
 
 
+class Results(dict):
+    """For each contender, its result in each round."""
+
+    def median(self, name):
+        return statistics.median(self[name])
+
+    def ratio(self, name, baseline="bare"):
+        """Taken within each round, since a shared machine's speed drifts."""
+        return statistics.median(a / b for a, b in zip(self[name], self[baseline], strict=True))
+
+
 def interleaved(contenders, repeats):
-    """Each contender's median result. They take turns, so that noise falls on all alike."""
+    """The contenders take turns, so that noise falls on all alike."""
     results = {name: [] for name in contenders}
     with open(os.devnull, "w") as nowhere, redirect_stderr(nowhere):
         for _ in range(repeats + 1):
             for name, contender in contenders.items():
                 results[name].append(contender())
-    return {name: statistics.median(found[1:]) for name, found in results.items()}  # [0] compiles
+    return Results({name: found[1:] for name, found in results.items()})  # the first compiles
 
 
 def seconds(function, *arguments):

@@ -88,9 +88,9 @@ def measure(server):
     rates = interleaved(
         {"ours": lambda: SCALARS / stored_in(server, SCALARS, loop), **contenders}, REPEATS
     )
-    lead = rates["ours"] / max(rates[name] for name in peers)
-    others = ", ".join(f"{name} {rates[name]:,.0f}" for name in peers)
-    measured = f"{rates['ours']:,.0f} rows/s, {lead:.0f}× the fastest of {others}"
+    lead = min(rates.ratio("ours", name) for name in peers)
+    others = ", ".join(f"{name} {rates.median(name):,.0f}" for name in peers)
+    measured = f"{rates.median('ours'):,.0f} rows/s, {lead:.0f}× the fastest of {others}"
     yield line("scalars, to Zarr", measured, "≥ 25×", lead >= 25)
 
     values = list(np.random.default_rng(0).random((LARGE_ROWS, *loops.LARGE_SHAPE), np.float32))
@@ -103,9 +103,9 @@ def measure(server):
         },
         REPEATS,
     )
-    lead = rates["ours"] / rates["Rerun"]
+    lead = rates.ratio("ours", "Rerun")
     measured = (
-        f"{rates['ours']:.0f} MiB/s, {lead:.2f}× Rerun's {rates['Rerun']:.0f}; "
-        f"plain files with fsync {rates['files']:.0f}"
+        f"{rates.median('ours'):.0f} MiB/s, {lead:.2f}× Rerun's {rates.median('Rerun'):.0f}; "
+        f"plain files with fsync {rates.median('files'):.0f}"
     )
     yield line("1 MiB rows, to Zarr", measured, "≥ 1×", lead >= 1)

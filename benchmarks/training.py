@@ -11,7 +11,7 @@ from jax.experimental import io_callback
 import monitor_client as mc
 from benchmarks.method import interleaved, line, monitored, seconds
 
-STEPS, BATCH, WIDTH = 300, 256, 384
+STEPS, BATCH, WIDTH = 600, 256, 384
 REPEATS = 9
 
 init, model = stax.serial(*[stax.Dense(WIDTH), stax.Tanh] * 4, stax.Dense(10))
@@ -64,9 +64,9 @@ def measure(server):
         },
         REPEATS,
     )
-    yield line("Adam on an MLP, bare", f"{took['bare'] / STEPS * 1e3:.1f} ms a step")
+    yield line("Adam on an MLP, bare", f"{took.median('bare') / STEPS * 1e3:.1f} ms a step")
     for path in ("plain", "`buffered`"):
-        ratio = took[path] / took["bare"]
+        ratio = took.ratio(path)
         work = f"loss each step, parameters every 100, {path}"
         yield line(work, f"{ratio:.3f}× bare", "≤ 1.05×", ratio <= 1.05)
 
@@ -86,8 +86,8 @@ def measure(server):
         REPEATS,
     )
     for path in ("plain", "`buffered`"):
-        added = took[path] / took["bare"] - 1
-        measured = f"{added:+.0%} on {took['bare']:.2f} s"
+        added = took.ratio(path) - 1
+        measured = f"{added:+.0%} on {took.median('bare'):.2f} s"
         yield line(f"compile time, 20 snapshots, {path}", measured, "≤ 20%", added <= 0.2)
-    added = took["by hand"] / took["bare"] - 1
+    added = took.ratio("by hand") - 1
     yield line("compile time, 20 `cond` + `io_callback` by hand", f"{added:+.0%}")

@@ -14,8 +14,8 @@ from monitor_server.store.run import DamagedRunError, StoredRun
 
 _log = logging.getLogger(__name__)
 
-_COMMIT_SECONDS = 0.5
-_REST_PER_WORK = 4  # an unhurried run spends at most a fifth of its time committing
+_COMMIT_SECONDS = 2.0
+_REST_PER_WORK = 30  # the server often shares its cores with the loop
 _LONGEST_REST_SECONDS = 30.0
 _RETRY_SECONDS = 1.0
 

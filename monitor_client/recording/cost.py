@@ -8,7 +8,7 @@ Path: TypeAlias = Literal["eager", "io", "buffer", "block"]
 
 # JAX's share of a call happens before our code runs, so it cannot be timed from here. These are
 # from benchmarks/loop.py, which also prints how close the estimate comes.
-_UNSEEN_SECONDS: dict[Path, float] = {"eager": 60e-6, "io": 100e-6, "buffer": 8e-6, "block": 20e-6}
+_UNSEEN_SECONDS: dict[Path, float] = {"eager": 60e-6, "io": 130e-6, "buffer": 8e-6, "block": 20e-6}
 _HINT_SHARE = 0.1
 _HINT_AFTER_SECONDS = 1.0
 _REMEDIES: dict[Path, str] = {

@@ -6,6 +6,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from importlib import metadata
 from typing import Annotated
+from weakref import WeakValueDictionary
 
 from fastapi import FastAPI, HTTPException, Query, WebSocket, WebSocketDisconnect
 from pydantic import BaseModel, ValidationError
@@ -14,8 +15,10 @@ from monitor_client.protocol.messages import INGEST_PATH
 from monitor_server import ingest, summaries
 from monitor_server.api import pages
 from monitor_server.api.access import HEALTH_PATH, Access, Policy
+from monitor_server.broadcast import Broadcast
 from monitor_server.duplex import Closed
 from monitor_server.feed import Feed
+from monitor_server.open_run import OpenRun
 from monitor_server.registry import Registry, UnknownRunError
 from monitor_server.store.root import Store
 from monitor_server.store.run import DamagedRunError
@@ -33,6 +36,7 @@ class Health(BaseModel):
 
 def create_app(store: Store, policy: Policy) -> FastAPI:
     registry = Registry(store)
+    broadcasts: WeakValueDictionary[OpenRun, Broadcast] = WeakValueDictionary()
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
@@ -87,7 +91,8 @@ def create_app(store: Store, policy: Policy) -> FastAPI:
     async def follow_run(websocket: WebSocket, run_id: str) -> None:
         async with _accepted(websocket) as socket:
             try:
-                await Feed(socket, await registry.get(run_id)).serve()
+                run = await registry.get(run_id)
+                await Feed(socket, broadcasts.setdefault(run, Broadcast(run))).serve()
             except (UnknownRunError, DamagedRunError) as error:
                 kind = "missing" if isinstance(error, UnknownRunError) else "damaged"
                 await socket.send(json.dumps({"absence": {"kind": kind, "problem": str(error)}}))

@@ -19,18 +19,20 @@ _CELL = np.dtype(
 
 
 class Lines:
+    key_fields = 3
+
     def __init__(self, column: int, chains: tuple[int, ...]) -> None:
-        self.cursor = 0
+        self._cursor = 0
         self._column = column
         self._chains = chains
         self._bins = Bins(_BINS)
         self._cells = np.empty(0, _CELL)
 
     def behind(self, rows: Rows) -> bool:
-        return self.cursor < rows.count
+        return self._cursor < rows.count
 
     def advance(self, rows: Rows) -> Update:
-        start, stop = self.cursor, min(self.cursor + SCAN_ROWS, rows.count)
+        start, stop = self._cursor, min(self._cursor + SCAN_ROWS, rows.count)
         chain = rows.between(CHAIN, start, stop)
         shown = np.isin(chain, self._chains)
         step, attempt, value = (
@@ -47,8 +49,8 @@ class Lines:
         touched = widened | np.isin(self._cells["bin"], step >> self._bins.shift)
         changed = self._merge(np.concatenate([self._cells[touched], new]))
         self._cells = np.concatenate([self._cells[~touched], changed])
-        self.cursor = stop
-        fields = {"kind": "lines", "width": 1 << self._bins.shift}
+        self._cursor = stop
+        fields = {"kind": "lines", "rows": stop, "width": 1 << self._bins.shift}
         return Update(fields, structured_to_unstructured(changed, np.float64), widened or not start)
 
     def _merge(self, cells: Array) -> Array:

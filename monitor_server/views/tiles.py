@@ -19,8 +19,10 @@ _FETCH_BYTES = 16 * MIB
 class Tiles:
     """Finds its rows from steps and chains alone, and reads only those that it shows."""
 
+    key_fields = 1
+
     def __init__(self, column: int, leaf: Leaf, chain: int) -> None:
-        self.cursor = 0
+        self._cursor = 0
         self._column = column
         self._chain = chain
         self._over_time = len(leaf.shape) == 1
@@ -34,14 +36,14 @@ class Tiles:
         self._reset = True
 
     def behind(self, rows: Rows) -> bool:
-        return self.cursor < rows.count or bool(self._unsent)
+        return self._cursor < rows.count or bool(self._unsent)
 
     def advance(self, rows: Rows) -> Update:
-        if self.cursor < rows.count:
-            self._scan(rows, min(self.cursor + SCAN_ROWS, rows.count))
+        if self._cursor < rows.count:
+            self._scan(rows, min(self._cursor + SCAN_ROWS, rows.count))
         shape = [-(-size // group) for size, group in zip(self._matrix, self._group, strict=True)]
         cells = np.empty((0, 2 + math.prod(shape)))
-        if self.cursor == rows.count and self._unsent:
+        if self._cursor == rows.count and self._unsent:
             bins = sorted(self._unsent, key=self._chosen.__getitem__)[-self._batch :]
             self._unsent.difference_update(bins)
             indices, steps = np.array([self._chosen[bin_] for bin_ in bins]).T
@@ -49,6 +51,7 @@ class Tiles:
             cells = np.column_stack([bins, steps, values.reshape(len(bins), -1)])
         fields = {
             "kind": "vector" if self._over_time else "matrix",
+            "rows": self._cursor,
             "width": 1 << self._bins.shift,
             "shape": shape,
             "group": self._group,
@@ -57,8 +60,8 @@ class Tiles:
         return Update(fields, cells, reset)
 
     def _scan(self, rows: Rows, stop: int) -> None:
-        found = np.flatnonzero(rows.between(CHAIN, self.cursor, stop) == self._chain)
-        steps = rows.between(STEP, self.cursor, stop)[found]
+        found = np.flatnonzero(rows.between(CHAIN, self._cursor, stop) == self._chain)
+        steps = rows.between(STEP, self._cursor, stop)[found]
         if self._over_time and self._bins.cover(steps):
             earlier = sorted(self._chosen.values())
             self._chosen = {step >> self._bins.shift: (row, step) for row, step in earlier}
@@ -66,9 +69,9 @@ class Tiles:
         bins = steps >> self._bins.shift if self._over_time else np.zeros_like(steps)
         distinct, from_end = np.unique(bins[::-1], return_index=True)
         for bin_, index in zip(distinct.tolist(), len(bins) - 1 - from_end, strict=True):
-            self._chosen[bin_] = (self.cursor + int(found[index]), int(steps[index]))
+            self._chosen[bin_] = (self._cursor + int(found[index]), int(steps[index]))
             self._unsent.add(bin_)
-        self.cursor = stop
+        self._cursor = stop
 
     def _shrink(self, values: Array) -> Array:
         """The mean of each group of elements, a strip at a time: a row may be gigabytes long."""

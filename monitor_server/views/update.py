@@ -22,17 +22,17 @@ class Update:
     cells: Array
     reset: bool
 
-    def encode(self, panel: int, rows: int) -> bytes:
+    def encode(self, panel: int) -> bytes:
         """A length, that much JSON, and the cells as float64: JSON has no NaN."""
-        head = {"panel": panel, "rows": rows, "reset": self.reset, "stride": self.cells.shape[1]}
+        head = {"panel": panel, "reset": self.reset, "stride": self.cells.shape[1]}
         text = json.dumps(head | self.fields).encode()
         text += b" " * (-(4 + len(text)) % 8)
         return struct.pack("<I", len(text)) + text + self.cells.astype("<f8").tobytes()
 
 
 class View(Protocol):
-    cursor: int
-    """The number of rows that have been looked at."""
+    key_fields: int
+    """How many of a cell's first values are its key."""
 
     def behind(self, rows: Rows) -> bool: ...
 

@@ -14,14 +14,14 @@ def cost_of(step_seconds, kind="rows"):
 
 
 def test_a_cheap_monitor_gets_no_hint():
-    cost = cost_of(0.012)
+    cost = cost_of(0.015)
 
     assert (cost.share, cost.hint()) == (pytest.approx(0.01, rel=0.1), None)
 
 
 def test_a_dear_one_is_told_the_series_and_the_remedy():
-    assert "50% of the loop's time, most for the series 'dear'. Wrap" in cost_of(240e-6).hint()
-    assert "Pass step=" in cost_of(240e-6, "counted").hint()
+    assert "50% of the loop's time, most for the series 'dear'. Wrap" in cost_of(300e-6).hint()
+    assert "Pass step=" in cost_of(300e-6, "counted").hint()
 
 
 def test_a_loop_that_does_nothing_but_record_gets_one_hint(script, server):

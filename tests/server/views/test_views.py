@@ -8,23 +8,37 @@ from monitor_client.protocol.records import Leaf
 from monitor_server.rows import Rows
 from monitor_server.store.series import FIRST_LEAF
 from monitor_server.views.lines import Lines
+from monitor_server.views.picture import Picture
 from monitor_server.views.tiles import Tiles
 
 row = st.tuples(st.integers(-50, 5000), st.integers(0, 2), st.floats(width=32))
 instalments = st.lists(st.lists(row, min_size=1, max_size=20), min_size=1, max_size=5)
 
 
-def follow(view, parts, key_fields):
-    """The cells that a browser holds in the end, and the last update's fields."""
-    cells, tail = {}, ()
+def follow(view, parts):
+    """The cells that browsers hold in the end, however often they looked, and the last fields."""
+    picture, tail = Picture(view), ()
+    browsers = {period: ({}, 0) for period in (1, 2, 1000)}
+
+    def look(period):
+        cells, version = browsers[period]
+        if version < picture.version:
+            update, key = picture.since(version), view.key_fields
+            new = {tuple(cell[:key]): cell[key:] for cell in update.cells.tolist()}
+            browsers[period] = new if update.reset else cells | new, picture.version
+        return browsers[period][0]
+
     for steps, chains, values in parts:
         tail += ((steps, chains, np.zeros_like(chains), steps * 1.0, values),)
         rows = Rows(None, 0, tail, sum(len(part[0]) for part in tail))
-        while view.behind(rows):
-            update = view.advance(rows)
-            cells = {} if update.reset else cells
-            cells |= {tuple(cell[:key_fields]): cell[key_fields:] for cell in update.cells.tolist()}
-    return cells, update.fields
+        while picture.behind(rows):
+            picture.apply(picture.read(rows))
+            for period in browsers:
+                if picture.version % period == 0:
+                    look(period)
+    for period in browsers:
+        np.testing.assert_equal(look(period), look(1))
+    return look(1), picture.since(0).fields
 
 
 def columns(part):
@@ -33,7 +47,7 @@ def columns(part):
 
 @given(instalments)
 def test_lines_keep_the_extremes_and_count_each_row_once(parts):
-    cells, fields = follow(Lines(FIRST_LEAF, (0, 2)), map(columns, parts), 3)
+    cells, fields = follow(Lines(FIRST_LEAF, (0, 2)), map(columns, parts))
 
     bins = {}
     for step, chain, value in (row for part in parts for row in part if row[1] != 1):
@@ -53,7 +67,7 @@ def test_a_vector_shows_the_latest_row_of_each_bin(parts):
     view = Tiles(FIRST_LEAF, Leaf(path="", dtype="float64", shape=(2,)), chain=1)
     fed = [(s, c, np.column_stack([v, -v])) for s, c, v in map(columns, parts)]
 
-    cells, fields = follow(view, fed, 1)
+    cells, fields = follow(view, fed)
 
     rows = (row for part in parts for row in part if row[1] == 1)
     np.testing.assert_equal(cells, {(s // fields["width"],): [s, v, -v] for s, _, v in rows})
@@ -63,7 +77,7 @@ def test_a_large_tensor_is_shown_as_means_of_its_latest_row():
     values = np.random.default_rng(0).random((2, 3, 100, 131))
     view = Tiles(FIRST_LEAF, Leaf(path="", dtype="float64", shape=(3, 100, 131)), chain=0)
 
-    cells, fields = follow(view, [(np.array([4, 5]), np.zeros(2, int), values)], 1)
+    cells, fields = follow(view, [(np.array([4, 5]), np.zeros(2, int), values)])
 
     assert (fields["group"], fields["shape"]) == ((3, 2), [100, 66])
     step, *means = cells[0,]
