@@ -11,8 +11,8 @@ from jax.experimental import io_callback
 import monitor_client as mc
 from benchmarks.method import interleaved, line, monitored, seconds
 
-STEPS, BATCH, WIDTH = 600, 256, 384
-REPEATS = 9
+STEPS, BATCH, WIDTH = 1500, 256, 384
+REPEATS, LONG_REPEATS = 9, 5
 
 init, model = stax.serial(*[stax.Dense(WIDTH), stax.Tanh] * 4, stax.Dense(10))
 start, update, read = optimizers.adam(1e-3)
@@ -59,12 +59,14 @@ def measure(server):
     took = interleaved(
         {
             "bare": lambda: seconds(bare, *arguments),
+            "again": lambda: seconds(bare, *arguments),
             "plain": lambda: monitored(server, rows, plain, *arguments),
             "`buffered`": lambda: monitored(server, rows, buffered, *arguments),
         },
-        REPEATS,
+        LONG_REPEATS,
     )
     yield line("Adam on an MLP, bare", f"{took.median('bare') / STEPS * 1e3:.1f} ms a step")
+    yield line("the same again, which shows the noise", f"{took.ratio('again'):.3f}× bare")
     for path in ("plain", "`buffered`"):
         ratio = took.ratio(path)
         work = f"loss each step, parameters every 100, {path}"

@@ -57,7 +57,7 @@ class _Connection:
             if self._assembly:
                 self._assembly.close()
             run.connections -= 1
-            if not run.connections:
+            if not run.connections and run.ledger.is_unfinished(self._hello.writer):
                 run.expect_within(limits.DISCONNECTED_SECONDS if self._hello.live else 0)
             run.touch()
 

@@ -82,11 +82,14 @@ class Ledger:
 
     def is_unfinished(self, writer: str) -> bool:
         """Whether this writer's silence says anything about the run's status."""
-        return self._is_newest(writer) and not self.record.commit.writers[writer].ended
+        return self._is_newest(writer) and not self.record.commit.writers[writer].ending
 
     def set_lost(self, lost: bool) -> None:
         if self.record.status == ("running" if lost else "lost"):
-            self.record.status = "lost" if lost else "running"
+            # A run that has ended is briefly running again while an old spool is written into it.
+            writers = self.record.commit.writers
+            endings = (entry.ending for name, entry in writers.items() if self._is_newest(name))
+            self.record.status = (next(endings, None) or "lost") if lost else "running"
             self._change(urgent=True)
 
     def accept(self, writer: str, frame: Frame, nbytes: int) -> None:
@@ -130,7 +133,7 @@ class Ledger:
     def _take_news(self, writer: str, news: News) -> None:
         record, entry = self.record, self.record.commit.writers[writer]
         entry.produced = max(entry.produced, news.produced, entry.rows)
-        entry.ended = entry.ended or news.ending is not None
+        entry.ending = news.ending.status if news.ending else entry.ending
         dropped = sum(other.produced - other.rows for other in record.commit.writers.values())
         record.dropped = min(dropped, 2**63 - 1)
         if self._is_newest(writer):

@@ -58,7 +58,7 @@ class Queue:
         self._oldest: float | None = None
         self._taken_bytes = 0
         self._first_untaken: float | None = None
-        self._closed = False
+        self._closed: Mark | None = None
         self._stalled_at: int | None = None
         self._waited = 0.0
         self._warn = notices.Once()
@@ -84,11 +84,12 @@ class Queue:
         return True
 
     def mark(self, ending: Ending | None = None) -> Mark:
-        """An ending closes the queue."""
-        mark = Mark(ending)
+        """An ending closes the queue, and from then on is the answer to every request."""
         with self._changed:
-            self._marks.append(mark)
-            self._closed = self._closed or ending is not None
+            if self._closed:
+                return self._closed
+            self._marks.append(mark := Mark(ending))
+            self._closed = mark if ending else None
             self._changed.notify_all()
         return mark
 

@@ -113,9 +113,9 @@ class Recorder:
 
     def _on_problem(self, problem: str | None) -> None:
         if problem is None:
-            if self._warned and self._sender.acked:
+            if self._warned:
                 self._warned = False
-                notices.say("the server is back, and the rows that waited are on their way.")
+                notices.say("the server is storing rows again.")
         elif not self._warned:
             self._warned = True
             notices.warn(

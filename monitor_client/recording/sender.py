@@ -20,6 +20,8 @@ from monitor_client.settings import Server
 
 _FIRST_RETRY_SECONDS = 0.1
 _LONGEST_RETRY_SECONDS = 2.0
+# After this many that stored nothing, sending a large frame yet again no longer counts as advance.
+_FRUITLESS_CONNECTIONS = 3
 
 
 class _RefusedError(Exception):
@@ -45,6 +47,7 @@ class Sender:
         self.failures = 0
         self.changed = threading.Event()
         self._work = 0
+        self._fruitless = 0
         self._spool = spool
         self._hello = hello
         self._server = server
@@ -109,6 +112,7 @@ class Sender:
                 await asyncio.wait(tasks[:1], timeout=_FIRST_RETRY_SECONDS)
             next(task for task in tasks if task.done()).result()
         finally:
+            self._fruitless += bool(tasks)
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
@@ -128,12 +132,15 @@ class Sender:
             raise _RefusedError(receipt.refusal)
         self.watched = receipt.watched
         self._spool.release(receipt.acked)
-        if receipt.acked > self.acked or (receipt.work != self._work and not receipt.trouble):
+        stored = receipt.acked > self.acked
+        self._fruitless = 0 if stored else self._fruitless
+        working = receipt.work != self._work and not receipt.trouble
+        if stored or (working and self._fruitless < _FRUITLESS_CONNECTIONS):
             self.advanced_at = time.monotonic()
         self.acked, self._work, self.reached = receipt.acked, receipt.work, True
         if receipt.trouble:
             self._report(f"the server at {self._server.url} cannot write: {receipt.trouble}")
-        else:
+        elif stored or self.acked >= self._spool.last:
             self._report(None)
         self._wake.set()
         self.changed.set()

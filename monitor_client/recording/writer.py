@@ -129,8 +129,11 @@ class Writer:
             ending=ending,
         )
         self._number += 1
-        parts = frame.encode(Frame(self._number, tuple(blocks), news))
-        place = self._spool.append(self._number, parts, self._queue.advance)
+        try:
+            parts = frame.encode(Frame(self._number, tuple(blocks), news))
+            place = self._spool.append(self._number, parts, self._queue.advance)
+        except Exception as error:  # out of memory, most likely
+            place, self._spool.trouble = None, f"a frame could not be written ({error!r})"
         if place == "disk":
             self._bars.changed.clear()
             self._devices_spooled = self._devices_spooled or devices is not None

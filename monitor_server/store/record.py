@@ -24,7 +24,7 @@ class WriterEntry(BaseModel):
     frame: Count = 0
     rows: Count = 0
     produced: Count = 0
-    ended: bool = False
+    ending: Status | None = None
 
 
 class Commit(BaseModel):

@@ -193,3 +193,24 @@ def test_a_silent_run_is_lost_until_it_is_back_but_an_idle_one_is_not(script, ne
     server.start()
     until(lambda: Stored(server.store / idle.run_id).attrs["status"] == "lost")
     assert Stored(server.store / idle.run_id)["x"].step.tolist() == [0]
+
+
+def test_close_gives_up_on_a_frame_that_fails_again_and_again(new_server, monkeypatch, caplog):
+    never_whole = """
+        import time
+        from monitor_server.assembly import Assembly
+        add = Assembly.add
+        def failing(self, piece):
+            time.sleep(0.07)
+            if (frame := add(self, piece)) and frame.blocks:
+                raise OSError(28, "No space left on device")
+            return frame
+        Assembly.add = failing
+    """
+    server = new_server(prelude=never_whole).start()
+    monkeypatch.setattr(limits, "STALL_SECONDS", 3.0)
+
+    with mc.run(server=server.url):
+        mc.snapshot("x", np.ones(2**21 + 1), 0)
+
+    assert caplog.text.count("No space left") == 1

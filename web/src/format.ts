@@ -26,7 +26,8 @@ export function rate(perSecond: number): string {
   return perSecond >= 1 ? `${perSecond.toFixed(1)} it/s` : `${(1 / perSecond).toFixed(1)} s/it`;
 }
 
-export const share = (part: number) => part < 0.01 ? "under 1%" : `about ${Math.round(100 * part)}%`;
+export const share = (part: number) =>
+  part < 0.01 ? "under 1%" : `about ${Math.round(100 * part)}%`;
 
 export const date = (seconds: number) =>
   new Date(seconds * 1000).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });

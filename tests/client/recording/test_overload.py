@@ -2,6 +2,7 @@
 
 import shutil
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -134,3 +135,16 @@ def test_series_beyond_the_limit_are_counted_and_explained(record, monkeypatch, 
 
     assert (len(stored.names), stored.attrs["dropped"]) == (3, 2)
     assert caplog.text.count("Keep the name fixed") == 1
+
+
+def test_a_fault_while_writing_a_frame_costs_that_frame_alone(server, monkeypatch, caplog):
+    with mc.run() as run:
+        run.flush()
+        with monkeypatch.context() as patch:
+            patch.setattr(spool_module, "_write_at", mock.Mock(side_effect=MemoryError))
+            mc.snapshot("x", np.full(2, 0), 0)
+            run.flush()
+        mc.snapshot("x", np.full(2, 1), 1)
+
+    assert assert_rows_add_up(server, run.id, 2) == 1
+    assert "MemoryError" in caplog.text

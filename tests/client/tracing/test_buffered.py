@@ -251,3 +251,36 @@ def test_it_says_once_when_it_cannot_help(record, caplog, f, warning):
 
     assert record(lambda: (wrapped(), wrapped()))["x"].step.tolist() == [0, 0]
     assert caplog.text.count(warning) == 1
+
+
+INEXACT = {
+    "constants": lambda x, i, a, c, w, z: jnp.sin(x) / c + x / w,
+    "invariants": lambda x, i, a, c, w, z: x / jnp.linalg.norm(x) + z @ x / 100 + a * c * z,
+    "products": lambda x, i, a, c, w, z: x * 0.5 + z * w - jnp.sin(x) * 3 + a * i / (i + 1),
+}
+
+
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize("mapped", [False, True])
+@pytest.mark.parametrize("name", INEXACT)
+def test_xla_rounds_a_rewritten_loop_as_it_does_the_original(record, name, mapped, nested):
+    """It folds constants into loops, and hoists invariants out, and both change the last bit."""
+
+    def loop(watch, x, a):
+        given = a, jnp.sqrt(jnp.float32(2) * 1.7), 3 * jnp.linspace(1, 2, 20), jnp.exp(x) * a
+
+        def step(x, i):
+            x = INEXACT[name](x, i, *given)
+            watch("x", x, i)
+            return x, x
+
+        inner = lambda x, _=None: lax.scan(step, x, jnp.arange(30))
+        return lax.scan(inner, x, length=3)[1] if nested else inner(x)[1]
+
+    x = jax.random.normal(jax.random.key(0), (3, 20) if mapped else (20,))
+    compiled = lambda f: jax.jit(jax.vmap(f, (0, None)) if mapped else f)
+    stored = record(compiled(mc.buffered(partial(loop, mc.snapshot))), x, 1.3)
+
+    assert_same_bits(stored.result, compiled(partial(loop, lambda *_: None))(x, 1.3))
+    rows = stored["x"].value[np.argsort(stored["x"].chain, kind="stable")]
+    assert_same_bits(rows, stored.result.reshape(-1, 20))

@@ -39,7 +39,7 @@ export function RunPage({ id }: { id: string }) {
         <span class="quiet">
           {format.date(state.started)} · {format.duration(state.updated - state.started)}
           {info.attempts > 1 && ` · ${info.attempts} attempts`}
-{state.cost !== null && ` · monitoring costs ${format.share(state.cost)}`}
+          {state.cost !== null && ` · monitoring costs ${format.share(state.cost)}`}
         </span>
         <code class="quiet id">{id}</code>
       </header>
