@@ -88,8 +88,9 @@ class Ledger:
         if self.record.status == ("running" if lost else "lost"):
             # A run that has ended is briefly running again while an old spool is written into it.
             writers = self.record.commit.writers
-            endings = (entry.ending for name, entry in writers.items() if self._is_newest(name))
-            self.record.status = (next(endings, None) or "lost") if lost else "running"
+            endings = [entry.ending for name, entry in writers.items() if self._is_newest(name)]
+            silent = endings[-1] if endings and endings[-1] else "lost"
+            self.record.status = silent if lost else "running"
             self._change(urgent=True)
 
     def accept(self, writer: str, frame: Frame, nbytes: int) -> None:
