@@ -210,7 +210,8 @@ def test_close_gives_up_on_a_frame_that_fails_again_and_again(new_server, monkey
     server = new_server(prelude=never_whole).start()
     monkeypatch.setattr(limits, "STALL_SECONDS", 3.0)
 
-    with mc.run(server=server.url):
+    with mc.run(server=server.url) as run:
+        run.flush()
         mc.snapshot("x", np.ones(2**21 + 1), 0)
 
     assert caplog.text.count("No space left") == 1

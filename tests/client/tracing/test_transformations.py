@@ -157,12 +157,15 @@ def test_rows_are_exact_and_results_unchanged(record, monkeypatch, loop, name, c
     check(record, loop, name)
 
 
-@pytest.mark.parametrize("side", ["inside", "outside"])
 @pytest.mark.parametrize(("loop", "name"), MATRIX)
-def test_buffered_changes_neither_rows_nor_results(record, loop, name, side):
-    if side == "outside" and "sharded jit" in name:
-        pytest.skip("JAX does not let a mesh be set while it traces")
-    check(record, loop, name, **{side: mc.buffered})
+def test_buffered_inside_changes_neither_rows_nor_results(record, loop, name):
+    check(record, loop, name, inside=mc.buffered)
+
+
+# Those that are left out set a mesh, which JAX does not allow while it traces.
+@pytest.mark.parametrize(("loop", "name"), [m for m in MATRIX if "sharded jit" not in m.id])
+def test_buffered_outside_changes_neither_rows_nor_results(record, loop, name):
+    check(record, loop, name, outside=mc.buffered)
 
 
 @pytest.mark.parametrize("name", [n for n in TRANSFORMATIONS if "pmap" in n or "shard" in n])
