@@ -111,7 +111,7 @@ def mark(value: Any) -> Any:
     if not isinstance(value, Jaxpr | ClosedJaxpr) or not sites.records(value):
         return value
     if value not in _marked:
-        if isinstance(value, ClosedJaxpr):
+        if not isinstance(value, Jaxpr):  # later releases of JAX have one class for both
             inner = mark(value.jaxpr)
             changed = None if inner is value.jaxpr else value.replace(jaxpr=inner)
         else:

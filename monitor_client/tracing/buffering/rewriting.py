@@ -20,11 +20,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, primitives
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun, primitives
 
+from monitor_client import notices
 from monitor_client.tracing.buffering import sites
 from monitor_client.tracing.buffering.sites import Loop
 from monitor_client.tracing.buffering.tape import State, Tape, rewound, same_everywhere
@@ -40,10 +42,22 @@ def run(target: Target, loop: Loop, *operands: Any) -> _Values:
     bursts = {} if target.partitioned else sites.bursts(loop)
     if not bursts:
         return list(loop.plain(*operands))
-    tape = Tape(target, bursts, loop.params.get("length") if loop.innermost else None)
-    outputs, state = _Rewriter(tape).loop(loop, operands, tape.start())
-    tape.send(state)
-    return outputs
+
+    def rewritten(*operands: Any) -> _Values:
+        tape = Tape(target, bursts, loop.params.get("length") if loop.innermost else None)
+        outputs, state = _Rewriter(tape).loop(loop, operands, tape.start())
+        tape.send(state)
+        return outputs
+
+    try:
+        jaxpr = jax.make_jaxpr(rewritten)(*operands)
+    except Exception as error:  # the form of JAX's loops changes between its releases
+        notices.warn(
+            f"buffered() could not rewrite a loop under JAX {jax.__version__}, so it records the "
+            f"same rows unbuffered. Upgrade jax-monitor, or report this: {error!r}"
+        )
+        return list(loop.plain(*operands))
+    return list(jaxpr_as_fun(jaxpr)(*operands))
 
 
 class _Rewriter:
@@ -53,7 +67,8 @@ class _Rewriter:
     def evaluate(
         self, code: Jaxpr | ClosedJaxpr, state: State, *arguments: Any
     ) -> tuple[_Values, State]:
-        jaxpr, consts = (code.jaxpr, code.consts) if isinstance(code, ClosedJaxpr) else (code, [])
+        jaxpr: Any = getattr(code, "jaxpr", code)
+        consts = getattr(code, "consts", [])
         values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *arguments], strict=True))
 
         def read(atoms: Sequence[Any]) -> _Values:
@@ -139,7 +154,7 @@ class _Rewriter:
 
     def _scan(self, loop: Loop, operands: _Values, state: State) -> tuple[_Values, State]:
         params = loop.params
-        consts, carry, xs = _split(operands, params["num_consts"], params["num_carry"])
+        consts, carry, xs = _split(operands, *_consts_and_carries(params))
         body, length = params["jaxpr"], params["length"]
         trips, unroll, left_over = sites.unrolling(params)
         ys = [_room_for(aval, length) for aval in body.out_avals[len(carry) :]]
@@ -170,6 +185,13 @@ class _Rewriter:
             )
         (_, carry, ys), state = steps(left_over, at, state)
         return [*carry, *ys], state
+
+
+def _consts_and_carries(scan_params: dict[str, Any]) -> tuple[int, int]:
+    if "num_consts" in scan_params:  # as in JAX 0.10
+        return scan_params["num_consts"], scan_params["num_carry"]
+    consts, carries, _ = scan_params["ft_in"].unpack()
+    return len(list(consts)), len(list(carries))
 
 
 def _split(values: _Values, *sizes: int) -> list[_Values]:

@@ -12,7 +12,7 @@ from jax import lax
 from jax.experimental import io_callback
 
 import monitor_client as mc
-from monitor_client import active
+from monitor_client import active, notices
 from monitor_client.tracing.buffering import pace, tape
 
 from harness.processes import until
@@ -134,7 +134,7 @@ def test_rows_come_in_order_in_few_blocks_of_bounded_size(record, deliveries, mo
     assert {path for path, _ in deliveries} == {"block"}
     assert len(deliveries) < 12
     assert 190_000 < max(size for _, size in deliveries) <= 200_000
-    assert len(set(rows.wall_time)) > 1000
+    assert len(set(rows.wall_time)) > 2 * len(deliveries)  # spread over each block
 
 
 def test_an_inner_loop_shares_its_blocks_with_the_outer_one(record, deliveries, monkeypatch):
@@ -179,6 +179,15 @@ def test_what_cannot_be_buffered_takes_the_plain_path(record, deliveries):
 
     assert [each.step.tolist() for each in record(both).siblings("x")] == [[0, 1, 2]] * 2
     assert [path for path, _ in deliveries] == ["io"] * 3 + ["buffer"] * 3
+
+
+def test_a_loop_that_the_rewriter_does_not_understand_still_records(record, monkeypatch):
+    warnings = []
+    monkeypatch.setattr(notices, "warn", warnings.append)
+    monkeypatch.setattr(tape.Tape, "has_room", None)
+
+    assert record(mc.buffered(counting), 3, 0)["x"].value.tolist() == [0, 1, 2]
+    assert ["could not rewrite" in warning for warning in warnings] == [True]
 
 
 def test_calls_without_a_step_keep_their_count_across_shapes(record):

@@ -77,7 +77,12 @@ def cut_everywhere(tmp_path, monkeypatch):
             cuts.append((acked, platter.after_a_cut()))
             platter.sync(descriptor)
 
+    def replace(source, target, real=os.replace):
+        with guard:  # not while the folders are being listed
+            real(source, target)
+
     with monkeypatch.context() as patch:
+        patch.setattr(os, "replace", replace)
         patch.setattr(os, "fsync", fsync)
         patch.setattr(series_module, "_CHUNK_ROWS", 4)
         ledger = Ledger(StoredRun.create(root / "run", first_record(hello)))
