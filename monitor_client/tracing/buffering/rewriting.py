@@ -106,13 +106,13 @@ class _Rewriter:
         unfinished: Callable[[Any], Any],
         iterate: Callable[[Any, State], tuple[Any, State]],
         start: _Loop,
-        innermost: bool,
+        may_use_scrap: bool,
     ) -> _Loop:
         tape = self._tape
 
         def iteration(loop: _Loop) -> _Loop:
             carry, state = iterate(*loop)
-            return carry, state._replace(done=state.done + 1)
+            return carry, tape.count(state)
 
         def going(loop: Any) -> Any:
             return unfinished(loop[0]) & tape.has_room(loop[1])
@@ -127,7 +127,7 @@ class _Rewriter:
         def block(loop: _Loop) -> _Loop:
             carry, state = loop
             state = lax.cond(tape.has_room(state), lambda state: state, tape.send, state)
-            if innermost and tape.wants_scrap:
+            if may_use_scrap and tape.wants_scrap:
                 return lax.while_loop(going, until_a_line, (carry, state, tape.scrap()))[:2]
             return lax.while_loop(going, iteration, (carry, state))
 
@@ -179,9 +179,11 @@ class _Rewriter:
 
         at: Any = (jnp.zeros((), int), carry, ys)
         if trips:
+            # Beside xs or ys, the body has large buffers whatever we do.
+            lean = not ys and loop.ranges.issuperset(range(first_x, len(operands)))
             unfinished = lambda at: at[0] < trips * unroll
             at, state = self._repeat(
-                unfinished, partial(steps, unroll), (at, state), loop.innermost
+                unfinished, partial(steps, unroll), (at, state), lean and loop.innermost
             )
         (_, carry, ys), state = steps(left_over, at, state)
         return [*carry, *ys], state

@@ -13,7 +13,7 @@ from jax.interpreters import mlir
 from monitor_client import active
 from monitor_client.protocol.limits import KIB, MIB
 from monitor_client.protocol.records import Array
-from monitor_client.recording.packed import WORD_BYTES, Source
+from monitor_client.recording.packed import KEEP, WORD_BYTES, Source
 from monitor_client.tracing import packing
 from monitor_client.tracing.buffering import pace
 from monitor_client.tracing.callbacks import Target
@@ -58,6 +58,14 @@ class Tape:
             room &= lines.end <= size - burst
         return room
 
+    def count(self, state: State) -> State:
+        """Adds an iteration, by a detour that makes the addition wait for the iteration's lines.
+
+        When over eight operations are ready at once, XLA on CPU hands some to another thread,
+        which takes longer than a tiny step. So none of ours may be ready when the step begins.
+        """
+        return state._replace(done=state.done + (state.lines[0].end >= 0).astype(np.int32))
+
     def write(self, state: State, source: Source, operands: list[Any], numbered: bool) -> State:
         step, chain, keep, *leaves = operands
         index, size = self._sources[source], keep.size * source.words
@@ -72,6 +80,7 @@ class Tape:
 
         if size * WORD_BYTES <= _ALWAYS_PACKED_BYTES:
             words = put(words)  # the next line overwrites one that was not kept
+            kept = _any_kept(words, end, keep.size, source.words)
         else:
             words = lax.cond(kept, put, lambda words: words, words)
         lines = Lines(words, end + size * kept.astype(np.int32))
@@ -123,6 +132,13 @@ def rewound(state: State, used: tuple[Lines, ...]) -> State:
 
 def _blank(sizes: list[int]) -> tuple[Lines, ...]:
     return tuple(Lines(jnp.zeros(size, np.uint32), jnp.int32(0)) for size in sizes)
+
+
+def _any_kept(words: jax.Array, start: jax.Array, lanes: int, width: int) -> Any:
+    """Read back from the tape, so that it is ready late; see ``Tape.count``."""
+    lines = lax.dynamic_slice(words, (start,), (lanes * width,), allow_negative_indices=False)
+    flags = lax.slice(lines, (KEEP,), (lines.size,), (width,))
+    return packing.any_kept(lax.convert_element_type(flags, bool))
 
 
 def _put(words: jax.Array, lines: jax.Array, offset: jax.Array) -> jax.Array:

@@ -17,6 +17,7 @@ from harness.stored import assert_same_bits
 PLAIN = [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
 PLAIN += ["float16", "float32", "float64", "complex64", "complex128"]
 WIDENED = ["bfloat16", *(name for name in dir(jnp) if name.startswith(("float8_", "float4_")))]
+WIDENED = [name for name in WIDENED if name != "float8_e5m3fnu"]  # JAX 0.12 has no such CPU arrays
 NARROW = {"int2": "int8", "int4": "int8", "uint2": "uint8", "uint4": "uint8"}
 MODES = {
     "eager": lambda f: f,
