@@ -86,7 +86,8 @@ class Recorder:
             if mark.spooled.is_set():
                 self._spool.close()
         if dropped := self._writer.dropped:
-            notices.warn(f"{dropped:,} rows of run {self.id} were dropped for lack of room.")
+            besides = ", besides those in memory" if self._spool.volatile else ""
+            notices.warn(f"{dropped:,} rows of run {self.id} were dropped{besides}.")
 
     def _deliver(self, mark: Mark, deadline: float) -> None:
         patience = Patience(self._queue.advances)

@@ -7,6 +7,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from monitor_client import notices
 from monitor_client.protocol.records import Bar
 
 _SCREEN_SECONDS = 0.1
@@ -49,6 +50,11 @@ class Terminal:
             meter.update(bar.done - meter.n)
             if bar.done == bar.total:
                 self._meters.pop(bar.name).close()
+
+    def say(self, message: str) -> None:
+        """Prints above the bars, not into them."""
+        with suppress(Exception), Meter.external_write_mode(sys.stderr):
+            notices.say(message)
 
     def close(self) -> None:
         with suppress(Exception):

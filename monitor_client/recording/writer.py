@@ -61,7 +61,7 @@ class Writer:
             self._terminal.draw(*self._bars.slowest(name))
         if not self._hinted and (hint := self.cost.hint()):
             self._hinted = True
-            notices.say(f"hint: {hint}")
+            self._terminal.say(f"hint: {hint}")
         if ending:
             self._terminal.close()
         # While the server takes them, syncing frames would only write every row to a disk twice.

@@ -27,7 +27,7 @@ def page(path: str, wrong: bool, target: str | None = None) -> str:
 <h1>jax-monitor</h1>{verdict}
 <label for="token">Enter the token that the server printed when it started, or the one that it
 was given with --token or JAX_MONITOR_TOKEN.</label>
-<input id="token" name="token" type="password" required autofocus>
+<input id="token" name="token" type="password" autocomplete="current-password" required autofocus>
 <input name="next" type="hidden" value="{escape(target or path)}">
 <button>Open</button>
 </form></html>"""
