@@ -6,9 +6,9 @@ from typing import Literal, TypeAlias
 Path: TypeAlias = Literal["eager", "io", "buffer", "block"]
 """How rows reached the host."""
 
-# JAX's share of a call happens before our code runs, so it cannot be timed from here. These are
-# from benchmarks/loop.py, which also prints how close the estimate comes.
-_UNSEEN_SECONDS: dict[Path, float] = {"eager": 60e-6, "io": 130e-6, "buffer": 8e-6, "block": 20e-6}
+# Most of a call happens before this code runs, so it cannot be timed from here. These are typical
+# of a 2.6 GHz core; benchmarks/loop.py prints how close the estimate comes.
+_UNSEEN_SECONDS: dict[Path, float] = {"eager": 150e-6, "io": 130e-6, "buffer": 8e-6, "block": 20e-6}
 _HINT_SHARE = 0.1
 _HINT_AFTER_SECONDS = 1.0
 _REMEDIES: dict[Path, str] = {

@@ -25,8 +25,8 @@ def page(path: str, wrong: bool, target: str | None = None) -> str:
 <link rel="icon" href="data:,"><style>{_STYLE}</style>
 <form method="post" action="{to_root(path)}">
 <h1>jax-monitor</h1>{verdict}
-<label for="token">Enter the token that the server printed when it started, or the one that it
-was given with --token or JAX_MONITOR_TOKEN.</label>
+<label for="token">Enter the token that the server printed when it started, or the one that you
+gave it.</label>
 <input id="token" name="token" type="password" autocomplete="current-password" required autofocus>
 <input name="next" type="hidden" value="{escape(target or path)}">
 <button>Open</button>
