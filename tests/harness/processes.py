@@ -35,7 +35,8 @@ def environment(**settings):
     """This process's, with only the given JAX_MONITOR_ settings."""
     kept = {k: v for k, v in os.environ.items() if not k.startswith("JAX_MONITOR_")}
     given = {f"JAX_MONITOR_{name.upper()}": str(value) for name, value in settings.items()}
-    return {**kept, **given, "PYTHONPATH": str(TESTS), "PYTHONUNBUFFERED": "1"}
+    path = os.pathsep.join([str(ROOT), str(TESTS)])
+    return {**kept, **given, "PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}
 
 
 def cli(*arguments, **settings):
