@@ -59,7 +59,7 @@ def open_run(name: str | None, config: object, server: Server, resume: str | Non
 def close_run(recorder: Recorder, error: BaseException | None) -> None:
     ending = exits.ending_for(error)
     try:
-        if ending.status == "stopped":
+        if ending.status == "stopped" and not isinstance(error, exits.Stopped):
             _state.interrupted_at = time.monotonic()
         elif recorder in _state.open:
             runtime.wait_for_rows()
@@ -74,7 +74,7 @@ def close_run(recorder: Recorder, error: BaseException | None) -> None:
 def deliver(source: Source, lines: Array, path: Path, span: float = 0.0) -> None:
     """Called from inside the user's loop, so no fault of ours may escape it."""
     try:
-        while (recorder := _current()) and not recorder.record(source, lines, path, span):
+        while (recorder := current()) and not recorder.record(source, lines, path, span):
             _forget(recorder)
     except Exception as error:
         _state.warn("fault", f"rows of {source.name!r} could not be recorded: {error!r}")
@@ -83,7 +83,13 @@ def deliver(source: Source, lines: Array, path: Path, span: float = 0.0) -> None
         _state.exit.meet_late_row(_state.warn)
 
 
-def _current() -> Recorder | None:
+def opened() -> tuple[Recorder, ...]:
+    """The open runs, oldest first."""
+    return _state.open
+
+
+def current() -> Recorder | None:
+    """The run that a row would go to now, opened if need be."""
     recorders = _state.open
     if len(recorders) == 1:
         return recorders[0]

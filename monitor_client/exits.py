@@ -20,9 +20,13 @@ from typing import Literal
 
 from monitor_client import notices, provenance, runtime, settings
 from monitor_client.protocol import limits
-from monitor_client.protocol.records import Ending
+from monitor_client.protocol.records import STOPPED_ON_REQUEST, Ending
 
 _ERROR_CHARS = 8_000
+
+
+class Stopped(Exception):  # noqa: N818 - it was asked for, so it is no error
+    """Raised by a monitored fit when someone has asked its run to stop. Its rows are kept."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,8 @@ def _ignore_interrupts(unraisable: "sys.UnraisableHookArgs") -> None:
 def ending_for(error: BaseException | None) -> Ending:
     if error is None or (isinstance(error, SystemExit) and not error.code):
         return Ending(status="finished")
+    if isinstance(error, Stopped):
+        return STOPPED_ON_REQUEST
     # Ctrl-C that lands in a callback comes back wrapped in one of JAX's errors.
     wrapped = type(error).__name__ == "JaxRuntimeError" and "KeyboardInterrupt" in str(error)
     if wrapped or isinstance(error, KeyboardInterrupt):

@@ -4,9 +4,8 @@ import re
 from types import TracebackType
 from typing import Self
 
-from monitor_client import active, names, runtime, settings, sync
+from monitor_client import active, names, remote, runtime, settings, sync
 from monitor_client.protocol.messages import ID_PATTERN
-from monitor_client.recording import connection
 from monitor_client.recording.recorder import Recorder
 
 
@@ -40,6 +39,8 @@ class Run:
         self.__exit__(None, None, None)
 
     def __enter__(self) -> Self:
+        if self._recorder:
+            self._recorder.scoped = True
         return self
 
     def __exit__(
@@ -96,7 +97,7 @@ def _check_resumable(run_id: object, server: settings.Server) -> None:
     spooled = sync.spools(settings.spool_root(), run_id)
     for folder in spooled:
         sync.send(folder, server)
-    if not spooled and connection.lacks_run(server, run_id):
+    if not spooled and remote.lacks_run(server, run_id):
         raise ValueError(
             f"run(): the server at {server.url} has no run with the id {run_id!r} to resume. "
             f"{where} Check the server's --store too."

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from monitor_client import notices, settings, sync
 from monitor_client.settings import Server
+from monitor_server import commands
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -27,12 +28,12 @@ def _parser() -> argparse.ArgumentParser:
         prog="jax-monitor", description="Watch jitted JAX loops in a browser.", allow_abbrev=False
     )
     parser.add_argument("--version", action="version", version=metadata.version("jax-monitor"))
-    commands = parser.add_subparsers(required=True, metavar="{serve,demo,sync}")
+    subparsers = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add(
         name: str, run: Callable[[argparse.Namespace], int], about: str
     ) -> argparse.ArgumentParser:
-        sub = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        sub = subparsers.add_parser(name, help=about, description=about, allow_abbrev=False)
         sub.set_defaults(command=run)
         return sub
 
@@ -62,6 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument(
         "--server", metavar="URL", help="default: JAX_MONITOR_URL, or where each run was headed"
     )
+    commands.add_to(add)
     return parser
 
 

@@ -57,6 +57,7 @@ class _Connection:
             if self._assembly:
                 self._assembly.close()
             run.connections -= 1
+            run.listeners.discard(self)
             if not run.connections and run.ledger.is_unfinished(self._hello.writer):
                 run.expect_within(limits.DISCONNECTED_SECONDS if self._hello.live else 0)
             run.touch()
@@ -76,6 +77,9 @@ class _Connection:
             self._heard()
             if isinstance(message, bytes):
                 await self._take_piece(message)
+            elif (message == messages.LISTENING_BEAT) != (self in self._run.listeners):
+                self._run.listeners ^= {self}
+                self._run.touch()
 
     async def _take_piece(self, piece: bytes) -> None:
         ledger, writer = self._run.ledger, self._hello.writer
@@ -99,9 +103,11 @@ class _Connection:
     async def _send_receipts(self) -> None:
         run, writer = self._run, self._hello.writer
         while True:
-            acked = run.ledger.acked(writer)
+            acked, stop = run.ledger.acked(writer), run.should_stop(writer)
             work = self._pieces + run.ledger.stored.disk.writes
-            receipt = Receipt(acked=acked, work=work, watched=run.viewers > 0, trouble=run.trouble)
+            receipt = Receipt(
+                acked=acked, work=work, watched=run.viewers > 0, stop=stop, trouble=run.trouble
+            )
             await self._socket.send(receipt.model_dump_json())
-            if acked == run.ledger.acked(writer):
+            if (acked, stop) == (run.ledger.acked(writer), run.should_stop(writer)):
                 await run.committed.wait(messages.BEAT_SECONDS)

@@ -41,7 +41,7 @@ class Ledger:
         self.charges: dict[str, int] = {}
         """For each writer, what its unacknowledged frames take of its window."""
         self.urgent = False
-        self._settled_version = 0
+        self.settled_version = 0
         self._committed = stored.attributes["commit"]
         self._tails: dict[str, list[Columns]] = {}
         self._trim = False
@@ -49,7 +49,7 @@ class Ledger:
 
     @property
     def dirty(self) -> bool:
-        return self.version != self._settled_version
+        return self.version != self.settled_version
 
     def acked(self, writer: str) -> int:
         return int(self._committed["writers"].get(writer, {"frame": 0})["frame"])
@@ -65,7 +65,7 @@ class Ledger:
         if hello.writer in writers:
             return
         # The first attempt is 0 even if its spool is sent after the run was resumed.
-        latest = max((entry.attempt for entry in writers.values()), default=0)
+        latest = max((entry.attempt + entry.fit for entry in writers.values()), default=0)
         attempt = latest + 1 if hello.resumed else 0
         writers[hello.writer] = WriterEntry(attempt=attempt, origin=hello.origin)
         newest, origin = self._is_newest(hello.writer), hello.origin
@@ -78,6 +78,10 @@ class Ledger:
             record.command, record.versions = origin.command, origin.versions
             record.host, record.bars = origin.host, {}
             record.status, record.error = "running", None
+        self._change(urgent=True)
+
+    def rename(self, name: str) -> None:
+        self.record.name = name
         self._change(urgent=True)
 
     def is_unfinished(self, writer: str) -> bool:
@@ -105,7 +109,8 @@ class Ledger:
                 folder = self._folders[block.series] = self.stored.add_series(block.series)
                 self.record.commit.series[folder] = SeriesEntry()
             step, chain, *rest = block.columns
-            attempt = np.full(len(block), entry.attempt, np.int32)
+            entry.fit = max(entry.fit, block.fit)
+            attempt = np.full(len(block), entry.attempt + block.fit, np.int32)
             self._tails.setdefault(folder, []).append((step, chain, attempt, *rest))
             series = self.record.commit.series[folder]
             series.rows += len(block)
@@ -126,7 +131,7 @@ class Ledger:
             del self._tails[folder][: len(parts)]
         for writer, charge in pending.charges.items():
             self.charges[writer] -= charge
-        self._committed, self._settled_version = pending.attributes["commit"], pending.version
+        self._committed, self.settled_version = pending.attributes["commit"], pending.version
 
     def retry(self, pending: Pending) -> None:
         self._trim = self._trim or pending.trim

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
 
@@ -42,7 +42,11 @@ class OpenRun:
     """Lives on the event loop. Only its commits run on another thread."""
 
     def __init__(
-        self, stored: StoredRun, executor: Executor, on_change: Callable[["OpenRun"], None]
+        self,
+        stored: StoredRun,
+        executor: Executor,
+        on_change: Callable[["OpenRun"], None],
+        on_commit: Sequence[Callable[["OpenRun"], None]],
     ) -> None:
         self.id = stored.folder.name
         self.ledger = Ledger(stored)
@@ -51,8 +55,12 @@ class OpenRun:
         self.committed = Signal()
         self.connections = 0
         self.viewers = 0
+        self.listeners: set[object] = set()
+        """The connections whose loop would heed a request to stop."""
+        self._stop_asked_of: set[str] = set()
         self._executor = executor
         self._on_change = on_change
+        self._on_commit = on_commit
         self._lost_at = time.monotonic() + limits.DISCONNECTED_SECONDS
         self._next_commit = 0.0
         self._hurry = Signal()
@@ -68,6 +76,24 @@ class OpenRun:
     @property
     def busy(self) -> bool:
         return bool(self.connections or self.ledger.dirty or self.status == "running")
+
+    @property
+    def stoppable(self) -> bool:
+        return bool(self.listeners) and self.status == "running"
+
+    @property
+    def stopping(self) -> bool:
+        writers = self._stop_asked_of
+        return self.status == "running" and any(map(self.ledger.is_unfinished, writers))
+
+    def ask_to_stop(self) -> None:
+        """Asks the writers so far, and none that resumes the run later."""
+        self._stop_asked_of.update(self.ledger.record.commit.writers)
+        self.committed.fire()  # so that they hear of it
+        self.touch()
+
+    def should_stop(self, writer: str) -> bool:
+        return writer in self._stop_asked_of
 
     def expect_within(self, seconds: float) -> None:
         self._lost_at = time.monotonic() + seconds
@@ -91,6 +117,13 @@ class OpenRun:
         while self.ledger.dirty and not self.trouble:
             self.ledger.urgent = True
             self.touch()
+            await self.committed.wait(_RETRY_SECONDS)
+
+    async def drain_once(self) -> None:
+        """Waits until what is in memory now is committed, or the store cannot be written."""
+        version = self.ledger.version
+        self.touch()
+        while self.ledger.settled_version < version and not self.trouble:
             await self.committed.wait(_RETRY_SECONDS)
 
     def _pressed(self) -> bool:
@@ -125,6 +158,8 @@ class OpenRun:
             return
         self.ledger.settle(pending)
         self.trouble = None
+        for notify in self._on_commit:
+            asyncio.get_running_loop().call_soon(notify, self)
         rest = _REST_PER_WORK * (time.monotonic() - started)
         self._next_commit = time.monotonic() + min(
             max(rest, _COMMIT_SECONDS), _LONGEST_REST_SECONDS

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from weakref import WeakValueDictionary
@@ -24,9 +25,15 @@ class UnknownRunError(Exception):
         super().__init__(f"This server's store has no run with the id {run_id}.")
 
 
+class BusyRunError(Exception):
+    """The run's state does not allow that; the message says what to do."""
+
+
 class Registry:
     def __init__(self, store: Store) -> None:
         self.store = store
+        self.on_commit: list[Callable[[OpenRun], None]] = []
+        """Called on the event loop, after each commit of any run."""
         self._executor = ThreadPoolExecutor(_COMMIT_THREADS, "commit")
         self._resting: dict[str, RunSummary] = {}
         self._busy: dict[str, OpenRun] = {}
@@ -42,12 +49,41 @@ class Registry:
 
     async def get(self, run_id: str) -> OpenRun:
         """``run_id`` may be any text: it is looked up in the listing, never used as a path."""
-        if run_id not in self._busy:
-            if run_id not in self._resting:
-                await self._scan()
-            if run_id not in self._resting:
-                raise UnknownRunError(run_id)
+        await self._check_known(run_id)
         return await self._load(run_id, None)
+
+    async def read_file(self, run_id: str, key: str) -> bytes | None:
+        await self._check_known(run_id)
+        return await asyncio.to_thread(self.store.read_file, run_id, key)
+
+    async def rename(self, run_id: str, name: str) -> OpenRun:
+        run = await self.get(run_id)
+        run.ledger.rename(name)
+        await run.drain_once()
+        return run
+
+    async def stop(self, run_id: str) -> None:
+        run = await self.get(run_id)
+        if run.status != "running":
+            raise BusyRunError(f"Run {run_id} is {run.status}, so there is nothing to stop.")
+        if not run.stoppable:
+            raise BusyRunError(
+                f"Run {run_id} does not listen for a request to stop. Have its loop test "
+                "mc.should_stop(), or end its process with Ctrl-C or SIGTERM, which keeps its rows."
+            )
+        run.ask_to_stop()
+
+    async def delete(self, run_id: str) -> None:
+        await self._check_known(run_id)
+        async with self._opening.setdefault(run_id, asyncio.Lock()):
+            run = self._busy.get(run_id)
+            known = run or self._resting.get(run_id)
+            if known and (known.status == "running" or (run and run.ledger.dirty)):
+                raise BusyRunError(f"Run {run_id} is running. Stop it, and then delete it.")
+            with suppress(FileNotFoundError):
+                await asyncio.to_thread(self.store.delete, run_id)
+            for known_runs in (self._resting, self._busy, self._open):
+                known_runs.pop(run_id, None)
 
     async def admit(self, hello: Hello) -> OpenRun:
         return await self._load(hello.run, hello)
@@ -67,6 +103,14 @@ class Registry:
         await asyncio.gather(*(run.drain() for run in list(self._busy.values())))
         self._executor.shutdown()
 
+    async def _check_known(self, run_id: str) -> None:
+        for last_look in (False, True):
+            if run_id in self._busy or run_id in self._resting:
+                return
+            if not last_look:
+                await self._scan()
+        raise UnknownRunError(run_id)
+
     async def _load(self, run_id: str, hello: Hello | None) -> OpenRun:
         async with self._opening.setdefault(run_id, asyncio.Lock()):
             if run_id in self._busy:
@@ -75,7 +119,9 @@ class Registry:
             run = self._open.get(run_id) if exists else None
             if run is None:
                 stored = await self._read(run_id, hello if not exists else None, exists)
-                run = self._open[run_id] = OpenRun(stored, self._executor, self._file)
+                run = self._open[run_id] = OpenRun(
+                    stored, self._executor, self._file, self.on_commit
+                )
             self._file(run)
             return run
 

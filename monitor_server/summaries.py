@@ -38,6 +38,7 @@ class RunSummary(BaseModel):
     dropped: int = Field(default=0, description="Rows for which the client had no room.")
     progress: dict[str, Progress] = Field(default_factory=dict)
     trouble: str | None = Field(default=None, description="Why the run cannot be read or written.")
+    config: JsonValue = Field(default=None, exclude=True)
 
 
 class SeriesState(BaseModel):
@@ -58,6 +59,8 @@ class RunState(RunSummary):
     cost: float | None = Field(
         default=None, description="The estimated share of the loop's time spent on monitoring."
     )
+    stoppable: bool = Field(default=False, description="Whether it listens for a request to stop.")
+    stopping: bool = Field(default=False, description="Whether it was asked to, and still runs.")
     bars: list[BarDetail] = Field(default_factory=list)
     series: list[SeriesState] = Field(default_factory=list)
 
@@ -73,6 +76,7 @@ class RunInfo(BaseModel):
 
 
 class RunDetail(RunState, RunInfo):
+    config: JsonValue = None
     layouts: list[SeriesLayout] = Field(default_factory=list)
 
 
@@ -96,6 +100,7 @@ def of_record(run_id: str, record: RunRecord) -> RunSummary:
         updated=record.updated,
         rows=sum(series.rows for series in record.commit.series.values()),
         dropped=record.dropped,
+        config=record.config,
         progress={name: Progress(done=bar.done, total=bar.total) for name, bar in slowest.items()},
     )
 
@@ -125,12 +130,19 @@ def state(run: OpenRun) -> RunState:
     series = [
         SeriesState(folder=name, **dict(entry)) for name, entry in record.commit.series.items()
     ]
-    return RunState(**dict(summary(run)), cost=record.cost, bars=bars, series=series)
+    return RunState(
+        **dict(summary(run)),
+        cost=record.cost,
+        stoppable=run.stoppable,
+        stopping=run.stopping,
+        bars=bars,
+        series=series,
+    )
 
 
 def info(run: OpenRun) -> RunInfo:
     record = run.ledger.record
-    attempts = max((writer.attempt + 1 for writer in record.commit.writers.values()), default=0)
+    attempts = len({writer.attempt for writer in record.commit.writers.values()})
     return RunInfo(**{**dict(record), "attempts": attempts})
 
 
@@ -140,4 +152,4 @@ def layouts(run: OpenRun, skip: int = 0) -> list[SeriesLayout]:
 
 
 def detail(run: OpenRun) -> RunDetail:
-    return RunDetail(**dict(state(run)), **dict(info(run)), layouts=layouts(run))
+    return RunDetail(**(dict(state(run)) | dict(info(run))), layouts=layouts(run))

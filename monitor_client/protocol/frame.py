@@ -37,6 +37,7 @@ class VersionError(ProtocolError):
 class _BlockEntry(Record):
     series: Series
     rows: Annotated[int, Field(ge=1)]
+    fit: Annotated[int, Field(ge=0, le=limits.FITS)] = 0
 
 
 class _Manifest(Record):
@@ -70,7 +71,7 @@ def charge(frame_bytes: int) -> int:
 
 def encode(frame: Frame) -> list[memoryview]:
     """The frame's bytes, in parts that share the memory of its columns."""
-    entries = tuple(_BlockEntry(series=block.series, rows=len(block)) for block in frame.blocks)
+    entries = tuple(_BlockEntry(series=b.series, rows=len(b), fit=b.fit) for b in frame.blocks)
     manifest = _Manifest(blocks=entries, news=frame.news).model_dump_json().encode()
     manifest += b" " * (-len(manifest) % _ALIGNMENT)
     parts = [memoryview(manifest)]
@@ -135,7 +136,7 @@ def decode(data: Bytes) -> Frame:
             flat = np.frombuffer(data, _wire_dtype(leaf), entry.rows * leaf.size, offset)
             columns.append(flat.reshape(entry.rows, *leaf.shape))
             offset += nbytes + -nbytes % _ALIGNMENT
-        blocks.append(Block(entry.series, tuple(columns)))
+        blocks.append(Block(entry.series, tuple(columns), entry.fit))
     if offset != len(data):
         raise ProtocolError(f"frame {header.number} is not as long as its manifest says")
     return Frame(header.number, tuple(blocks), manifest.news)

@@ -10,6 +10,7 @@ LEAVES = 16_384
 RANK = 30
 CHAINS = 65_536  # lanes in one call
 SERIES = 4_096  # in one process's run
+FITS = 1 << 24  # under one name, in one process's run
 NAME_CHARS = 256
 PATH_CHARS = 1_024
 CONFIG_BYTES = MIB

@@ -11,7 +11,9 @@ from monitor_client.protocol.records import Count, Name, Record, Seconds
 INGEST_PATH = "api/ingest"
 ID_PATTERN = r"[a-z0-9][a-z0-9_-]{0,63}"
 BEAT = "beat"
-"""What a writer sends while it has nothing else to say."""
+"""What a writer sends each second, between frames."""
+LISTENING_BEAT = "listening"
+"""Sent in its place while the writer's loop would heed a request to stop."""
 BEAT_SECONDS = 1.0
 
 
@@ -57,6 +59,8 @@ class Receipt(Record):
     """Changes while the server advances on this run, so that slow is not taken for stalled."""
     watched: bool = False
     """Whether a browser has the run open."""
+    stop: bool = False
+    """Whether someone has asked the run to stop."""
     trouble: str | None = None
     """Why the server cannot write just now."""
     refusal: str | None = None

@@ -84,12 +84,14 @@ class Block:
 
     series: Series
     columns: tuple[Array, ...]
+    fit: int = 0
+    """How many fits this writer has begun under the series' name before the one of these rows."""
 
     def __len__(self) -> int:
         return len(self.columns[0])
 
     def __getitem__(self, rows: slice) -> "Block":
-        return Block(self.series, tuple(column[rows] for column in self.columns))
+        return Block(self.series, tuple(column[rows] for column in self.columns), self.fit)
 
     @cached_property
     def nbytes(self) -> int:
@@ -110,6 +112,9 @@ class Bar(Record):
 class Ending(Record):
     status: Literal["finished", "failed", "stopped"]
     error: str | None = None
+
+
+STOPPED_ON_REQUEST = Ending(status="stopped", error="Stopped on request")
 
 
 class News(Record):

@@ -2,7 +2,6 @@
 
 import socket
 from http import HTTPStatus
-from http.client import HTTPConnection, HTTPException, HTTPSConnection
 
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import InvalidStatus
@@ -39,24 +38,13 @@ def explain(server: Server, error: Exception) -> str:
     if not isinstance(error, InvalidStatus):
         cause = getattr(error, "strerror", None) or type(error).__name__
         return f"no server answers at {server.url} ({cause}). {_START}"
-    status = error.response.status_code
+    return explain_status(server, error.response.status_code, bytes(error.response.body))
+
+
+def explain_status(server: Server, status: int, body: bytes) -> str:
     if status == HTTPStatus.UNAUTHORIZED:
         fault = "did not accept the token" if server.token else "needs a token"
         return f"the server at {server.url} {fault}. Set JAX_MONITOR_TOKEN to the one it printed"
-    if status == HTTPStatus.FORBIDDEN and (body := bytes(error.response.body)):
+    if status == HTTPStatus.FORBIDDEN and body:
         return f"the server at {server.url} refused: {body[:300].decode(errors='replace')}"
     return f"{server.url} answered HTTP {status}, not as a jax-monitor server would. {_START}"
-
-
-def lacks_run(server: Server, run_id: str) -> bool:
-    """True only if the server answers, and says that it has no such run."""
-    kind = HTTPSConnection if server.secure else HTTPConnection
-    http = kind(server.host, server.port, timeout=CONNECT_SECONDS)
-    try:
-        http.request("GET", f"{server.prefix}/api/runs/{run_id}", headers=server.headers)
-        response = http.getresponse()
-        return response.status == HTTPStatus.NOT_FOUND and run_id.encode() in response.read(1024)
-    except (OSError, HTTPException):
-        return False
-    finally:
-        http.close()

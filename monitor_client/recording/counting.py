@@ -1,7 +1,8 @@
 """Steps for the calls that have none: the host counts them, for each name and chain."""
 
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from monitor_client.recording import packed
 
 class CallCounter:
     def __init__(self) -> None:
-        self._calls: Counter[tuple[str, int]] = Counter()
+        self._calls: defaultdict[str, Counter[int]] = defaultdict(Counter)
         self._guard = threading.Lock()
 
     def number(self, name: str, lines: Array) -> Array:
@@ -31,10 +32,18 @@ class CallCounter:
         packed.steps(chosen)[:] = numbers[turn]
         return chosen
 
+    def reset(self, name: str, chains: Iterable[int] | None) -> None:
+        """Counts from 0 again, for all chains if ``chains`` is None."""
+        with self._guard:
+            calls = self._calls[name]
+            for chain in list(calls) if chains is None else chains:
+                del calls[chain]
+
     def _advance(self, name: str, chains: list[int], counts: list[int]) -> list[int]:
         """Each chain's count before these calls."""
         with self._guard:
-            earlier = [self._calls[name, chain] for chain in chains]
+            calls = self._calls[name]
+            earlier = [calls[chain] for chain in chains]
             for chain, count in zip(chains, counts, strict=True):
-                self._calls[name, chain] += count
+                calls[chain] += count
         return earlier

@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, TypeAlias, cast, get_args
+from typing import Any, Literal, NamedTuple, TypeAlias, cast, get_args
 
 import ml_dtypes
 import numpy as np
@@ -60,6 +60,15 @@ class Slot:
         return Leaf(path=self.path, dtype=dtype, shape=self.shape, original=original)
 
 
+class Fitter(NamedTuple):
+    """An integration's wrapper, whose rows begin a fresh fit when it is new or is at step 0."""
+
+    serial: int
+    """Rises with each wrapper that the process makes."""
+    all_chains: bool
+    """False if the user names its chains, so that others may belong to the same fit."""
+
+
 @dataclass(frozen=True)
 class Source:
     """All that is static about a call to ``snapshot`` or ``progress``."""
@@ -69,6 +78,7 @@ class Source:
     slots: tuple[Slot, ...]
     step_offset: int = 0
     """The part of a Python step that does not fit in JAX's default 32 bits."""
+    fitter: Fitter | None = None
 
     @cached_property
     def key(self) -> tuple[bool, str]:
@@ -85,7 +95,7 @@ class Source:
 
     @cached_property
     def _hash(self) -> int:
-        return hash((self.kind, self.name, self.slots, self.step_offset))
+        return hash((self.kind, self.name, self.slots, self.step_offset, self.fitter))
 
     def __hash__(self) -> int:
         return self._hash
@@ -129,7 +139,7 @@ def pack(source: Source, step: Array, chain: Array, keep: Array, leaves: Sequenc
     return lines
 
 
-def unpack(source: Source, lines: Array, wall_time: Array) -> Block:
+def unpack(source: Source, lines: Array, wall_time: Array, fit: int) -> Block:
     """The rows of the lanes that were kept."""
     if not (keep := lines[:, KEEP] != 0).all():
         lines, wall_time = lines[keep], wall_time[keep]
@@ -139,7 +149,7 @@ def unpack(source: Source, lines: Array, wall_time: Array) -> Block:
         values = place.view(slot.dtype).reshape(len(lines), *slot.shape)
         with np.errstate(invalid="ignore"):  # widening a signalling NaN
             columns.append(values.astype(leaf.dtype, copy=False))
-    return Block(source.series, tuple(columns))
+    return Block(source.series, tuple(columns), fit)
 
 
 def _places(source: Source, lines: Array) -> list[Array]:

@@ -27,6 +27,7 @@ class Item(NamedTuple):
     wall_time: float
     span: float
     """How long before ``wall_time`` its first line may have been made."""
+    fit: int
 
 
 @dataclass
@@ -63,7 +64,7 @@ class Queue:
         self._waited = 0.0
         self._warn = notices.Once()
 
-    def put(self, source: Source, lines: Array, span: float) -> bool:
+    def put(self, source: Source, lines: Array, span: float, fit: int = 0) -> bool:
         """Copies ``lines`` in, first waiting for room. False if the queue is closed."""
         size = lines.nbytes + _ITEM_OVERHEAD_BYTES
         with self._changed:
@@ -73,7 +74,7 @@ class Queue:
             if not room:
                 self._refused += packed.count_rows(source, lines)
                 return True
-            self._items.append(Item(source, lines.tobytes(), time.time(), span))
+            self._items.append(Item(source, lines.tobytes(), time.time(), span, fit))
             self._bytes += size
             if self._first_untaken is None:
                 self._first_untaken = time.monotonic()

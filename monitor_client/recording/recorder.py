@@ -8,9 +8,9 @@ from collections.abc import Callable
 
 from monitor_client import notices, settings
 from monitor_client.protocol.messages import Hello
-from monitor_client.protocol.records import Array, Ending
+from monitor_client.protocol.records import STOPPED_ON_REQUEST, Array, Ending
 from monitor_client.recording.cost import Path
-from monitor_client.recording.counting import CallCounter
+from monitor_client.recording.fits import Fits
 from monitor_client.recording.packed import Source
 from monitor_client.recording.patience import POLL_SECONDS, Patience
 from monitor_client.recording.queue import Mark, Queue
@@ -28,9 +28,12 @@ class Recorder:
         self.id = hello.run
         self.url = f"{server.url}/runs/{hello.run}"
         self.thread: threading.Thread | None = threading.current_thread()
+        self.scoped = False
+        """Whether a ``with`` block will close it."""
+        self.heeded_stop = False
+        self.fits = Fits()
         self._pid = os.getpid()
         self._devices = devices
-        self._counter = CallCounter()
         self._closing = threading.RLock()
         self._last_mark: Mark | None = None
         self._closed = False
@@ -49,11 +52,20 @@ class Recorder:
         entered = time.perf_counter()
         if self._writer.devices is None:
             self._writer.devices = self._devices()
-        if source.kind == "counted":
-            lines = self._counter.number(source.name, lines)
-        taken = not len(lines) or self._queue.put(source, lines, span)
+        taken = True
+        for fit, part in self.fits.label(source, lines):
+            taken = not len(part) or self._queue.put(source, part, span, fit)
         self._writer.cost.add(source.kind, source.name, path, entered, time.perf_counter())
         return taken
+
+    def should_stop(self) -> bool:
+        """Also tells the server that a loop is listening."""
+        self._sender.listen(True)
+        self.heeded_stop = self._sender.asked_to_stop
+        return self.heeded_stop
+
+    def stop_listening(self) -> None:
+        self._sender.listen(False)
 
     def flush(self) -> None:
         if self._last_mark is None and self._pid == os.getpid():
@@ -62,6 +74,8 @@ class Recorder:
     def end(self, ending: Ending) -> None:
         """Takes no more rows, and returns at once. The first ending counts."""
         if self._last_mark is None and self._pid == os.getpid():
+            if self.heeded_stop and ending.status == "finished":
+                ending = STOPPED_ON_REQUEST
             self._last_mark = self._queue.mark(ending)
 
     def close(self, deadline: float = math.inf) -> None:

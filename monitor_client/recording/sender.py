@@ -44,9 +44,11 @@ class Sender:
         self.reached = False
         """Whether the server has ever answered."""
         self.watched = False
+        self.asked_to_stop = False
         self.failures = 0
         self.changed = threading.Event()
         self._work = 0
+        self._beat = messages.BEAT
         self._fruitless = 0
         self._spool = spool
         self._hello = hello
@@ -64,6 +66,12 @@ class Sender:
     def wake(self) -> None:
         """Says that the spool has a new frame."""
         self._call(self._wake.set)
+
+    def listen(self, listening: bool) -> None:
+        """Says whether the loop would heed a request to stop."""
+        if (beat := messages.LISTENING_BEAT if listening else messages.BEAT) != self._beat:
+            self._beat = beat
+            self.wake()
 
     def hurry(self) -> None:
         """Cuts short the pause before the next attempt to connect."""
@@ -131,6 +139,7 @@ class Sender:
         if receipt.refusal:
             raise _RefusedError(receipt.refusal)
         self.watched = receipt.watched
+        self.asked_to_stop |= receipt.stop
         self._spool.release(receipt.acked)
         stored = receipt.acked > self.acked
         self._fruitless = 0 if stored else self._fruitless
@@ -149,9 +158,12 @@ class Sender:
         unacked: deque[tuple[int, int]] = deque()  # number, charge
         charged = 0
         entry: Entry | None = None
-        sent, beat = self.acked, self._loop.time()
+        sent, beat, beaten_at = self.acked, messages.BEAT, self._loop.time()
         while True:
             self._wake.clear()
+            if beat != self._beat or self._loop.time() - beaten_at >= messages.BEAT_SECONDS:
+                beat, beaten_at = self._beat, self._loop.time()
+                await socket.send(beat)
             while unacked and unacked[0][0] <= self.acked:
                 charged -= unacked.popleft()[1]
             try:
@@ -170,9 +182,6 @@ class Sender:
             except (FileNotFoundError, ProtocolError):
                 self._skip_unreadable()
                 raise
-            if self._loop.time() - beat >= messages.BEAT_SECONDS:
-                beat = self._loop.time()
-                await socket.send(messages.BEAT)
             await _wait(self._wake, messages.BEAT_SECONDS)
 
     def _skip_unreadable(self) -> None:

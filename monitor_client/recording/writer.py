@@ -76,7 +76,8 @@ class Writer:
             lines = np.frombuffer(b"".join(item.lines for item in group), np.uint32)
             lines = lines.reshape(-1, source.words)
             try:
-                block = packed.unpack(source, lines, _wall_times(group, lines[0].nbytes))
+                times = _wall_times(group, lines[0].nbytes)
+                block = packed.unpack(source, lines, times, group[0].fit)
                 if source.kind == "progress":
                     self._bars.update(block)
                 elif self._admit(block.series):
@@ -158,7 +159,7 @@ class Writer:
 
 def _wall_times(items: list[Item], line_bytes: int) -> Array:
     """The lines of a buffered block are spread evenly over the time that it took."""
-    _, lines, ends, spans = zip(*items, strict=True)
+    _, lines, ends, spans, _ = zip(*items, strict=True)
     counts = np.array([len(each) // line_bytes for each in lines])
     times = np.repeat(ends, counts)
     if any(spans):
@@ -168,14 +169,14 @@ def _wall_times(items: list[Item], line_bytes: int) -> Array:
 
 
 def _groups(items: list[Item]) -> list[tuple[Source, list[Item]]]:
-    """Items of one source together, but never out of their order within a name."""
+    """Items of one source and fit together, but never out of their order within a name."""
     groups: list[tuple[Source, list[Item]]] = []
     latest: dict[tuple[bool, str], tuple[Source, list[Item]]] = {}
     for item in items:
         source = item.source
         group = latest.get(source.key)
-        large = len(item.lines) > _JOINED_BYTES
-        if group is None or large or (group[0] is not source and group[0] != source):
+        apart = len(item.lines) > _JOINED_BYTES or (group and group[1][0].fit != item.fit)
+        if group is None or apart or (group[0] is not source and group[0] != source):
             group = latest[source.key] = (source, [])
             groups.append(group)
         group[1].append(item)

@@ -3,6 +3,7 @@
 import hashlib
 import hmac
 import ipaddress
+import re
 from dataclasses import dataclass
 from urllib.parse import parse_qs, quote, urlsplit
 
@@ -16,11 +17,13 @@ from monitor_server.api import login
 HEALTH_PATH = "/api/health"
 _COOKIE_SECONDS = 30 * 24 * 3600
 _FORM_BYTES = 4096
+_CONTENT_POLICY = (
+    f"default-src 'self'; style-src 'self' {login.STYLE_HASH}; img-src 'self' data:; "
+    "object-src 'none'; base-uri 'self'; form-action 'self'"
+)
+# A notebook on the user's own machine may show the page in a frame. A foreign page may not.
+_NOTEBOOKS = "'self' localhost:* 127.0.0.1:* vscode-webview: vscode-file:"
 _SAFETY_HEADERS = {
-    "Content-Security-Policy": (
-        f"default-src 'self'; style-src 'self' {login.STYLE_HASH}; img-src 'self' data:; "
-        "object-src 'none'; base-uri 'self'; form-action 'self'; frame-ancestors 'self'"
-    ),
     "X-Content-Type-Options": "nosniff",
     "Cross-Origin-Resource-Policy": "same-origin",
     "Referrer-Policy": "same-origin",
@@ -75,6 +78,9 @@ class Access:
     def __init__(self, app: ASGIApp, policy: Policy) -> None:
         self._app = app
         self._policy = policy
+        hosts = "".join(f" {h}:*" for h in sorted(policy.hosts) if re.fullmatch(r"[a-z0-9.-]+", h))
+        content_policy = f"{_CONTENT_POLICY}; frame-ancestors {_NOTEBOOKS}{hosts}"
+        self._headers = {"Content-Security-Policy": content_policy, **_SAFETY_HEADERS}
         self._token = (policy.token or "").encode()
         # The cookie is not the token, and its name differs between servers on one host.
         self._cookie = self._digest("cookie")
@@ -83,7 +89,7 @@ class Access:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_safely(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).update(_SAFETY_HEADERS)
+                MutableHeaders(scope=message).update(self._headers)
             await send(message)
 
         response = None if scope["type"] == "lifespan" else await self._intercept(scope, receive)

@@ -21,6 +21,8 @@ class SeriesEntry(BaseModel):
 class WriterEntry(BaseModel):
     attempt: Count
     origin: Origin
+    fit: Count = 0
+    """The highest in its blocks. A row's attempt is the writer's plus its block's fit."""
     frame: Count = 0
     rows: Count = 0
     produced: Count = 0

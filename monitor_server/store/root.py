@@ -1,6 +1,7 @@
 """The store's folder: who owns it, and which runs are in it."""
 
 import os
+import shutil
 import tempfile
 from pathlib import Path
 from typing import IO
@@ -11,6 +12,7 @@ from monitor_server.store import groups
 from monitor_server.store.disk import DRAFT_PREFIX, sync_folder
 
 _LOCK = ".lock"
+_CACHE = ".cache"
 
 
 class StoreError(Exception):
@@ -32,7 +34,7 @@ class Store:
                 sync_folder(folder.parent)
             self._lock.acquire()
             for draft in self.root.glob(f"{DRAFT_PREFIX}*"):
-                draft.unlink()
+                shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
         except Timeout:
             raise StoreError(
                 f"another jax-monitor server is already using {self.root}. "
@@ -49,6 +51,26 @@ class Store:
 
     def run_ids(self) -> set[str]:
         return {name for name in os.listdir(self.root) if name.isprintable() and self.has(name)}
+
+    def read_file(self, run_id: str, key: str) -> bytes | None:
+        """A Zarr key of a run that exists. ``key`` may be any text."""
+        try:
+            run = (self.root / run_id).resolve()
+            path = (run / key).resolve()
+            return path.read_bytes() if path.is_relative_to(run) else None
+        except (FileNotFoundError, IsADirectoryError, NotADirectoryError, ValueError):
+            return None
+
+    def cache(self, run_id: str) -> Path:
+        """A local folder, perhaps not made yet, for what can be rebuilt from the run."""
+        return self.root / _CACHE / run_id
+
+    def delete(self, run_id: str) -> None:
+        """The run goes all at once, so that a crash leaves no part of it in view."""
+        with tempfile.TemporaryDirectory(dir=self.root, prefix=DRAFT_PREFIX) as trash:
+            shutil.rmtree(self.cache(run_id), ignore_errors=True)
+            (self.root / run_id).rename(Path(trash, run_id))
+            sync_folder(self.root)
 
     def scratch_file(self) -> IO[bytes]:
         """On the store's disk, since the system's temporary folder is often memory."""

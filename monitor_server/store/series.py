@@ -100,8 +100,9 @@ class StoredSeries:
         self._for_each_column(write_column)
         self._exact_at = stop if exact else None
 
-    def read(self, column: int, rows: slice | Array) -> Array:
-        return np.asarray(self._array(column).oindex[rows])
+    def read(self, column: int, rows: slice | Array, region: tuple[slice, ...] = ()) -> Array:
+        """``region`` picks a part of each row, along its leading axes."""
+        return np.asarray(self._array(column).oindex[(rows, *region)])
 
     def _for_each_column(self, action: Callable[[int], None]) -> None:
         if len(self.columns) <= _NARROW_COLUMNS:

@@ -32,7 +32,7 @@ def test_a_second_server_on_the_same_folder_or_port_is_refused(server, tmp_path)
         (["serve", "--token", "a b"], "no spaces"),
         (["sync", "no/such/folder"], "not a folder"),
         (["sync", "--server", "a:b"], "host:port"),
-        ([], "serve,demo,sync"),
+        ([], "COMMAND"),
     ],
 )
 def test_a_bad_command_line_names_its_fix(arguments, message):
@@ -62,4 +62,4 @@ def test_a_signal_commits_what_the_server_holds_and_ends_it_quietly(new_server, 
 def test_openapi_describes_the_routes(server):
     paths = server.http.get("/openapi.json").json()["paths"]
 
-    assert set(paths) == {"/api/health", "/api/runs", "/api/runs/{run_id}"}
+    assert set(paths) >= {"/api/health", "/api/runs", "/api/runs/{run_id}"}

@@ -1,0 +1,53 @@
+"""Asking a server over HTTP, with errors that say what to do."""
+
+import json
+from contextlib import suppress
+from http import HTTPStatus
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from urllib.parse import quote
+
+from monitor_client.recording import connection
+from monitor_client.settings import Server
+
+_ANSWER_SECONDS = 60.0
+
+
+class NoServerError(ConnectionError):
+    pass
+
+
+def run_path(run_id: str) -> str:
+    return f"api/runs/{quote(run_id, safe='')}"
+
+
+def request(server: Server, method: str, path: str, patience: float = _ANSWER_SECONDS) -> bytes:
+    """The answer's body. Raises FileNotFoundError for what the server lacks, or another OSError."""
+    kind = HTTPSConnection if server.secure else HTTPConnection
+    http = kind(server.host, server.port, timeout=connection.CONNECT_SECONDS)
+    try:
+        http.connect()
+        http.sock.settimeout(patience)
+        http.request(method, f"{server.prefix}/{path}", headers=server.headers)
+        response = http.getresponse()
+        status, body = response.status, response.read()
+    except (OSError, HTTPException) as error:
+        raise NoServerError(f"{connection.explain(server, error)}.") from None
+    finally:
+        http.close()
+    if status < HTTPStatus.MULTIPLE_CHOICES:
+        return body
+    detail = None
+    with suppress(ValueError, KeyError, TypeError):
+        detail = json.loads(body)["detail"]
+    if isinstance(detail, str) and detail != HTTPStatus.NOT_FOUND.phrase:
+        raise (FileNotFoundError if status == HTTPStatus.NOT_FOUND else OSError)(detail)
+    raise OSError(f"{connection.explain_status(server, status, body)}.")
+
+
+def lacks_run(server: Server, run_id: str) -> bool:
+    """True only if the server answers, and says that it has no such run."""
+    try:
+        request(server, "GET", run_path(run_id), connection.CONNECT_SECONDS)
+    except OSError as error:
+        return isinstance(error, FileNotFoundError) and run_id in str(error)
+    return False

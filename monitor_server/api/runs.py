@@ -1,0 +1,70 @@
+"""The routes that list, read, rename, stop and delete runs."""
+
+from typing import Annotated, Any
+
+from fastapi import FastAPI, HTTPException, Query, Request, Response
+from fastapi.responses import JSONResponse
+from pydantic import BaseModel
+
+from monitor_client.protocol.records import Name
+from monitor_server import summaries
+from monitor_server.registry import BusyRunError, Registry, UnknownRunError
+from monitor_server.store.run import DamagedRunError
+from monitor_server.summaries import RunDetail, RunPage, RunSummary
+
+_STATUS_OF = {UnknownRunError: 404, BusyRunError: 409, DamagedRunError: 409}
+_MISSING: dict[int | str, dict[str, Any]] = {404: {"description": "No such run"}}
+_REFUSED = _MISSING | {409: {"description": "Not in the run's present state; detail says why"}}
+
+
+class Renaming(BaseModel):
+    name: Name
+
+
+def add_to(app: FastAPI, registry: Registry) -> None:
+    def refuse(_: Request, error: Exception) -> Response:
+        return JSONResponse({"detail": str(error)}, _STATUS_OF[type(error)])
+
+    for kind in _STATUS_OF:
+        app.add_exception_handler(kind, refuse)
+
+    @app.get("/api/runs")
+    async def list_runs(
+        offset: Annotated[int, Query(ge=0)] = 0, limit: Annotated[int, Query(ge=1)] = 100
+    ) -> RunPage:
+        """One page of the runs in the store."""
+        runs, end = await registry.summaries(), offset + limit
+        return RunPage(
+            runs=runs[offset:end], total=len(runs), next=end if end < len(runs) else None
+        )
+
+    @app.get("/api/runs/{run_id}", responses=_MISSING)
+    async def read_run(run_id: str) -> RunDetail:
+        """A run's status, progress, config and series."""
+        try:
+            return summaries.detail(await registry.get(run_id))
+        except DamagedRunError as error:
+            return RunDetail(**dict(summaries.of_damaged(run_id, str(error))))
+
+    @app.patch("/api/runs/{run_id}", responses=_REFUSED)
+    async def rename_run(run_id: str, renaming: Renaming) -> RunSummary:
+        """Changes a run's name. Its id stays."""
+        return summaries.summary(await registry.rename(run_id, renaming.name))
+
+    @app.delete("/api/runs/{run_id}", status_code=204, responses=_REFUSED)
+    async def delete_run(run_id: str) -> None:
+        """Deletes a run that is not running, for good."""
+        await registry.delete(run_id)
+
+    @app.post("/api/runs/{run_id}/stop", status_code=202, responses=_REFUSED)
+    async def stop_run(run_id: str) -> None:
+        """Makes should_stop() true in a run that listens for it."""
+        await registry.stop(run_id)
+
+    @app.get("/api/runs/{run_id}/zarr/{key:path}", responses=_MISSING, response_class=Response)
+    async def read_file(run_id: str, key: str) -> Response:
+        """A file of the run's Zarr group, such as zarr.json. open_run reads through this."""
+        if (data := await registry.read_file(run_id, key)) is None:
+            raise HTTPException(404, "The run has no such file.")
+        headers = {"Cache-Control": "no-store"}
+        return Response(data, media_type="application/octet-stream", headers=headers)

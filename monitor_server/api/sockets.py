@@ -1,0 +1,35 @@
+"""FastAPI's websocket, as a Duplex."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from fastapi import WebSocket, WebSocketDisconnect
+
+from monitor_server.duplex import Closed
+
+
+class _Socket:
+    def __init__(self, websocket: WebSocket) -> None:
+        self._websocket = websocket
+
+    async def receive(self) -> str | bytes:
+        message = await self._websocket.receive()
+        if message["type"] == "websocket.disconnect":
+            raise Closed
+        return message["text"] if message.get("text") is not None else message["bytes"]  # type: ignore[no-any-return]
+
+    async def send(self, message: str | bytes) -> None:
+        key = "text" if isinstance(message, str) else "bytes"
+        try:
+            await self._websocket.send({"type": "websocket.send", key: message})
+        except (WebSocketDisconnect, RuntimeError) as error:
+            raise Closed from error
+
+
+@asynccontextmanager
+async def accepted(websocket: WebSocket) -> AsyncIterator[_Socket]:
+    await websocket.accept()
+    with suppress(Closed):
+        yield _Socket(websocket)
+    with suppress(WebSocketDisconnect, RuntimeError):  # it may be closed already
+        await websocket.close()
