@@ -51,6 +51,11 @@ def _parser() -> argparse.ArgumentParser:
             help="default: JAX_MONITOR_TOKEN, or a new one if the host is not loopback",
         )
         sub.add_argument(
+            "--read-token",
+            metavar="TOKEN",
+            help="a second token, which may only read; default: JAX_MONITOR_READ_TOKEN",
+        )
+        sub.add_argument(
             "--allow-host",
             action="append",
             default=[],
@@ -96,6 +101,7 @@ def _serve(
             arguments.host,
             arguments.port,
             token,
+            arguments.read_token or settings.variable("READ_TOKEN") or None,
             arguments.allow_host,
             on_listening,
         )

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from contextlib import suppress
 
 from monitor_client.protocol import limits, messages
@@ -46,8 +47,8 @@ class _Connection:
         self._pieces = 0
 
     async def serve(self) -> None:
-        run = self._run
-        run.connections += 1
+        run, writer = self._run, self._hello.writer
+        run.connections[writer] += 1
         try:
             run.ledger.greet(self._hello)
             self._heard()
@@ -56,9 +57,9 @@ class _Connection:
         finally:
             if self._assembly:
                 self._assembly.close()
-            run.connections -= 1
+            run.connections[writer] -= 1
             run.listeners.discard(self)
-            if not run.connections and run.ledger.is_unfinished(self._hello.writer):
+            if not +run.connections and run.ledger.is_unfinished(writer):
                 run.expect_within(limits.DISCONNECTED_SECONDS if self._hello.live else 0)
             run.touch()
 
@@ -98,6 +99,8 @@ class _Connection:
         if frame:
             self._assembly = None
             ledger.accept(writer, frame, nbytes)
+            if self._hello.origin.process:
+                self._run.lags.note(writer, frame, time.time())
             self._run.touch()
 
     async def _send_receipts(self) -> None:

@@ -29,6 +29,7 @@ def serve(
     host: str,
     port: int,
     token: str | None,
+    read_token: str | None,
     allowed_hosts: Iterable[str],
     on_listening: Callable[[Server], None] = lambda _: None,
 ) -> None:
@@ -36,13 +37,13 @@ def serve(
     with _listen(host, port) as listener:
         store = Store(location)
         bound, port = listener.getsockname()[:2]
-        generated = not token and not is_loopback(bound)
+        generated = not token and bool(read_token or not is_loopback(bound))
         token = secrets.token_urlsafe(24) if generated else token
         server = Server(_EVERY_ADDRESS.get(bound, host), port, token=token)
         notices.say(f"storing runs in {store.root}")
         if generated:
             notices.say(f"dashboard at {server.url}/?token={quote(token or '')}")
-            notices.say(f"other machines can reach this server, so set JAX_MONITOR_TOKEN={token}")
+            notices.say(f"recording needs the token, so set JAX_MONITOR_TOKEN={token}")
         else:
             notices.say(f"dashboard at {server.url}")
         if port != settings.DEFAULT_PORT:
@@ -50,7 +51,7 @@ def serve(
 
         logging.basicConfig(format="%(asctime)s jax-monitor: %(message)s")
         config = uvicorn.Config(
-            create_app(store, Policy(token, frozenset(map(hostname, allowed_hosts)))),
+            create_app(store, Policy(token, frozenset(map(hostname, allowed_hosts)), read_token)),
             log_config=None,
             access_log=False,  # it would show tokens in addresses
             server_header=False,

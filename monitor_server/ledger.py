@@ -7,12 +7,15 @@ import numpy as np
 
 from monitor_client.protocol import frame as frames
 from monitor_client.protocol.frame import Frame
-from monitor_client.protocol.messages import Hello
-from monitor_client.protocol.records import Array, News
+from monitor_client.protocol.messages import Hello, Origin, Process
+from monitor_client.protocol.records import Array, Ending, News
 from monitor_server.rows import Rows
-from monitor_server.store.record import BarEntry, RunRecord, SeriesEntry, WriterEntry
+from monitor_server.store.record import BarEntry, RunRecord, SeriesEntry, Status, WriterEntry
 from monitor_server.store.run import StoredRun
 from monitor_server.store.series import STEP, Columns
+
+# A multi-host run ends as the worst of its processes does. None is one that has not ended.
+_WORST_FIRST = ("failed", "stopped", None, "finished")
 
 
 @dataclass(frozen=True)
@@ -61,28 +64,47 @@ class Ledger:
         return Rows(self.stored.series[folder], committed, tail, count)
 
     def greet(self, hello: Hello) -> None:
-        record, writers = self.record, self.record.commit.writers
+        record, writers, origin = self.record, self.record.commit.writers, hello.origin
         if hello.writer in writers:
             return
-        # The first attempt is 0 even if its spool is sent after the run was resumed.
-        latest = max((entry.attempt + entry.fit for entry in writers.values()), default=0)
-        attempt = latest + 1 if hello.resumed else 0
-        writers[hello.writer] = WriterEntry(attempt=attempt, origin=hello.origin)
-        newest, origin = self._is_newest(hello.writer), hello.origin
+        if mates := self._job(origin.process):
+            attempt, stop = mates[0].attempt, mates[0].asked_to_stop
+        else:
+            # The first attempt is 0 even if its spool is sent after the run was resumed.
+            latest = max((entry.attempt + entry.fit for entry in writers.values()), default=0)
+            attempt, stop = latest + 1 if hello.resumed else 0, False
+        writers[hello.writer] = WriterEntry(attempt=attempt, origin=origin, asked_to_stop=stop)
+        newest = self._is_newest(hello.writer)
+        speaks = newest and all(_index(mate.origin) > _index(origin) for mate in mates)
         record.started = min(record.started, origin.started)
-        if hello.name and (newest or record.name == hello.run):
+        if hello.name and (speaks or record.name == hello.run):
             record.name = hello.name
-        if origin.config is not None and (newest or not record.config):
+        if origin.config is not None and (speaks or not record.config):
             record.config = origin.config
-        if newest:
+        if speaks:
             record.command, record.versions = origin.command, origin.versions
-            record.host, record.bars = origin.host, {}
-            record.status, record.error = "running", None
+            record.host = origin.host
+        if newest:
+            record.status = "running"
+            if not mates:
+                record.bars, record.error = {}, None
         self._change(urgent=True)
 
     def rename(self, name: str) -> None:
         self.record.name = name
         self._change(urgent=True)
+
+    def ask_to_stop(self) -> None:
+        """Asks the latest attempt, and none that resumes the run later."""
+        for entry in self.newest().values():
+            entry.asked_to_stop = True
+        self._change(urgent=True)
+
+    def newest(self) -> dict[str, WriterEntry]:
+        """The writers of the latest attempt: one, or the processes of a multi-host job."""
+        writers = self.record.commit.writers
+        attempt = max((entry.attempt for entry in writers.values()), default=0)
+        return {name: entry for name, entry in writers.items() if entry.attempt == attempt}
 
     def is_unfinished(self, writer: str) -> bool:
         """Whether this writer's silence says anything about the run's status."""
@@ -91,10 +113,7 @@ class Ledger:
     def set_lost(self, lost: bool) -> None:
         if self.record.status == ("running" if lost else "lost"):
             # A run that has ended is briefly running again while an old spool is written into it.
-            writers = self.record.commit.writers
-            endings = [entry.ending for name, entry in writers.items() if self._is_newest(name)]
-            silent = endings[-1] if endings and endings[-1] else "lost"
-            self.record.status = silent if lost else "running"
+            self.record.status = (self._worst_ending() or "lost") if lost else "running"
             self._change(urgent=True)
 
     def accept(self, writer: str, frame: Frame, nbytes: int) -> None:
@@ -139,7 +158,6 @@ class Ledger:
     def _take_news(self, writer: str, news: News) -> None:
         record, entry = self.record, self.record.commit.writers[writer]
         entry.produced = max(entry.produced, news.produced, entry.rows)
-        entry.ending = news.ending.status if news.ending else entry.ending
         dropped = sum(other.produced - other.rows for other in record.commit.writers.values())
         record.dropped = min(dropped, 2**63 - 1)
         if self._is_newest(writer):
@@ -149,10 +167,31 @@ class Ledger:
             for bar in news.bars:
                 state = BarEntry(done=bar.done, total=bar.total, rate=bar.rate)
                 record.bars.setdefault(bar.name, {})[bar.chain] = state
-            if news.ending:
-                record.status, record.error = news.ending.status, news.ending.error
+        if news.ending:
+            self._end(writer, news.ending)
         self._trim = self._trim or news.flush
         self._change(urgent=news.flush or news.ending is not None)
+
+    def _end(self, writer: str, ending: Ending) -> None:
+        record, before = self.record, self._worst_ending()
+        record.commit.writers[writer].ending = ending.status
+        if self._is_newest(writer):
+            worst = self._worst_ending()
+            if worst == ending.status != before:
+                record.error = ending.error
+            if worst and all(entry.ending for entry in self.newest().values()):
+                record.status = worst
+
+    def _worst_ending(self) -> Status | None:
+        endings = (entry.ending for entry in self.newest().values())
+        return min(endings, key=_WORST_FIRST.index, default=None)
+
+    def _job(self, process: Process | None) -> list[WriterEntry]:
+        return [
+            entry
+            for entry in self.record.commit.writers.values()
+            if process and entry.origin.process and entry.origin.process.job == process.job
+        ]
 
     def _is_newest(self, writer: str) -> bool:
         writers = self.record.commit.writers
@@ -161,6 +200,10 @@ class Ledger:
     def _change(self, urgent: bool) -> None:
         self.version += 1
         self.urgent = self.urgent or urgent
+
+
+def _index(origin: Origin) -> int:
+    return origin.process.index if origin.process else 0
 
 
 def _with_chains(ranges: list[tuple[int, int]], chains: Array) -> list[tuple[int, int]]:

@@ -3,11 +3,15 @@
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
 
+from pydantic import BaseModel, Field
+
 from monitor_client.protocol import limits
+from monitor_server.lags import Lags
 from monitor_server.ledger import Ledger
 from monitor_server.store.record import Status
 from monitor_server.store.run import DamagedRunError, StoredRun
@@ -38,6 +42,14 @@ class Signal:
                 await self._event.wait()
 
 
+class ProcessState(BaseModel):
+    index: int
+    host: str
+    rows: int
+    connected: bool
+    lag: float = Field(description="Seconds behind the most advanced process.")
+
+
 class OpenRun:
     """Lives on the event loop. Only its commits run on another thread."""
 
@@ -53,11 +65,13 @@ class OpenRun:
         self.trouble: str | None = None
         self.changed = Signal()
         self.committed = Signal()
-        self.connections = 0
+        self.superseded = False
+        self.lags = Lags()
+        self.connections: Counter[str] = Counter()
+        """How many each writer has."""
         self.viewers = 0
         self.listeners: set[object] = set()
         """The connections whose loop would heed a request to stop."""
-        self._stop_asked_of: set[str] = set()
         self._executor = executor
         self._on_change = on_change
         self._on_commit = on_commit
@@ -75,7 +89,7 @@ class OpenRun:
 
     @property
     def busy(self) -> bool:
-        return bool(self.connections or self.ledger.dirty or self.status == "running")
+        return bool(+self.connections or self.ledger.dirty or self.status == "running")
 
     @property
     def stoppable(self) -> bool:
@@ -83,17 +97,31 @@ class OpenRun:
 
     @property
     def stopping(self) -> bool:
-        writers = self._stop_asked_of
-        return self.status == "running" and any(map(self.ledger.is_unfinished, writers))
+        asked = (each.asked_to_stop and not each.ending for each in self.ledger.newest().values())
+        return self.status == "running" and any(asked)
+
+    @property
+    def processes(self) -> list[ProcessState]:
+        found = [
+            ProcessState(
+                index=entry.origin.process.index,
+                host=entry.origin.host,
+                rows=entry.rows,
+                connected=self.connections[writer] > 0,
+                lag=0 if entry.ending else self.lags.of(writer),
+            )
+            for writer, entry in self.ledger.newest().items()
+            if entry.origin.process
+        ]
+        return sorted(found, key=lambda process: process.index)
 
     def ask_to_stop(self) -> None:
-        """Asks the writers so far, and none that resumes the run later."""
-        self._stop_asked_of.update(self.ledger.record.commit.writers)
-        self.committed.fire()  # so that they hear of it
+        self.ledger.ask_to_stop()
+        self.committed.fire()  # so that its writers hear of it
         self.touch()
 
     def should_stop(self, writer: str) -> bool:
-        return writer in self._stop_asked_of
+        return self.ledger.record.commit.writers[writer].asked_to_stop
 
     def expect_within(self, seconds: float) -> None:
         self._lost_at = time.monotonic() + seconds

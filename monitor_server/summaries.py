@@ -5,7 +5,7 @@ import heapq
 from pydantic import BaseModel, Field, JsonValue
 
 from monitor_client.protocol.records import Leaf
-from monitor_server.open_run import OpenRun
+from monitor_server.open_run import OpenRun, ProcessState
 from monitor_server.store.record import BarEntry, RunRecord, Status
 
 _CHAINS_SHOWN = 64
@@ -61,6 +61,9 @@ class RunState(RunSummary):
     )
     stoppable: bool = Field(default=False, description="Whether it listens for a request to stop.")
     stopping: bool = Field(default=False, description="Whether it was asked to, and still runs.")
+    processes: list[ProcessState] = Field(
+        default_factory=list, description="Empty unless the run is multi-host."
+    )
     bars: list[BarDetail] = Field(default_factory=list)
     series: list[SeriesState] = Field(default_factory=list)
 
@@ -135,6 +138,7 @@ def state(run: OpenRun) -> RunState:
         cost=record.cost,
         stoppable=run.stoppable,
         stopping=run.stopping,
+        processes=run.processes,
         bars=bars,
         series=series,
     )

@@ -26,6 +26,14 @@ Id = Annotated[str, Field(pattern=f"^{ID_PATTERN}$")]
 StrictJson = Annotated[JsonValue, AfterValidator(_strict)]
 
 
+class Process(Record):
+    """A writer's place in a ``jax.distributed`` job."""
+
+    job: Id
+    """The same for the writers that share an attempt."""
+    index: Count
+
+
 class Origin(Record):
     """What a process says of itself when it opens or resumes a run."""
 
@@ -34,6 +42,7 @@ class Origin(Record):
     command: tuple[str, ...] = ()
     versions: dict[str, str] = Field(default_factory=dict)
     host: str = ""
+    process: Process | None = None
 
 
 class Hello(Record):

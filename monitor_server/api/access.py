@@ -15,6 +15,9 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from monitor_server.api import login
 
 HEALTH_PATH = "/api/health"
+ALIVE_PATH = "/api/alive"
+_LIVE_FEED = re.compile(r"/api/runs/[^/]+/live")
+_READ_ONLY = "This token may only read. To record or to change runs, use the server's main token"
 _COOKIE_SECONDS = 30 * 24 * 3600
 _FORM_BYTES = 4096
 _CONTENT_POLICY = (
@@ -49,6 +52,7 @@ class Policy:
     token: str | None = None
     hosts: frozenset[str] = frozenset()
     """Names by which a proxy's users reach the server."""
+    read_token: str | None = None
 
     def objection(self, headers: Headers) -> str | None:
         """Why this request may come from a foreign page."""
@@ -74,6 +78,10 @@ class Policy:
         )
 
 
+def may_write(request: Request) -> bool:
+    return bool(request.scope["may_write"])
+
+
 class Access:
     def __init__(self, app: ASGIApp, policy: Policy) -> None:
         self._app = app
@@ -81,10 +89,10 @@ class Access:
         hosts = "".join(f" {h}:*" for h in sorted(policy.hosts) if re.fullmatch(r"[a-z0-9.-]+", h))
         content_policy = f"{_CONTENT_POLICY}; frame-ancestors {_NOTEBOOKS}{hosts}"
         self._headers = {"Content-Security-Policy": content_policy, **_SAFETY_HEADERS}
-        self._token = (policy.token or "").encode()
-        # The cookie is not the token, and its name differs between servers on one host.
-        self._cookie = self._digest("cookie")
-        self._cookie_name = f"jax-monitor-{self._digest('name')[:8]}"
+        self._tokens = [token for token in (policy.token, policy.read_token) if token]
+        # A cookie is not its token, and its name differs between servers on one host.
+        self._cookie_name = f"jax-monitor-{_digest(policy.token or '', 'name')[:8]}"
+        self._cookies = {token: _digest(token, "cookie") for token in self._tokens}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_safely(message: Message) -> None:
@@ -97,27 +105,31 @@ class Access:
 
     async def _intercept(self, scope: Scope, receive: Receive) -> Response | None:
         connection, path = HTTPConnection(scope), scope["path"]
-        if path == HEALTH_PATH:
+        if path in (HEALTH_PATH, ALIVE_PATH):
             return None
         if objection := self._policy.objection(connection.headers):
             return PlainTextResponse(objection, 403)
-        if not self._token:
+        scope["may_write"] = True
+        if not self._tokens:
             return None
         page = scope["type"] == "http" and not path.startswith("/api/")
         if page and (scope["method"] == "POST" or "token" in connection.query_params):
             return await self._log_in(Request(scope, receive))
-        if self._knows(connection):
-            return None
+        if token := self._token_of(connection):
+            scope["may_write"] = token == self._policy.token
+            allowed = scope["may_write"] or _only_reads(scope)
+            return None if allowed else PlainTextResponse(_READ_ONLY, 403)
         challenge = {"WWW-Authenticate": "Bearer"}
         if page:
             return HTMLResponse(login.page(path, wrong=False), 401, challenge)
         return PlainTextResponse("Send the token as Authorization: Bearer.", 401, challenge)
 
-    def _knows(self, connection: HTTPConnection) -> bool:
-        scheme, _, token = connection.headers.get("authorization", "").partition(" ")
+    def _token_of(self, connection: HTTPConnection) -> str | None:
+        scheme, _, bearer = connection.headers.get("authorization", "").partition(" ")
+        if scheme.lower() == "bearer" and (token := self._match(bearer)):
+            return token
         cookie = connection.cookies.get(self._cookie_name, "")
-        bearer = scheme.lower() == "bearer" and self._is_token(token)
-        return bearer or hmac.compare_digest(cookie.encode(), self._cookie.encode())
+        return next((token for token, known in self._cookies.items() if _same(cookie, known)), None)
 
     async def _log_in(self, request: Request) -> Response:
         path, fields = request.scope["path"], dict(request.query_params)
@@ -128,7 +140,7 @@ class Access:
                     break
             fields = {k: v[0] for k, v in parse_qs(body.decode(errors="replace")).items()}
         target = str(fields.get("next", path))
-        if not self._is_token(fields.get("token", "")):
+        if not (token := self._match(fields.get("token", ""))):
             return HTMLResponse(login.page(path, wrong=True, target=target), 401)
         if root := login.to_root(path).removeprefix("./"):
             # Set from the root with no Path, the cookie covers our sub-path and nothing above it.
@@ -138,7 +150,7 @@ class Access:
         secure = request.headers.get("x-forwarded-proto", request.url.scheme) == "https"
         response.set_cookie(
             self._cookie_name,
-            self._cookie,
+            self._cookies[token],
             _COOKIE_SECONDS,
             path=None,
             httponly=True,
@@ -146,8 +158,19 @@ class Access:
         )
         return response
 
-    def _is_token(self, text: str) -> bool:
-        return hmac.compare_digest(text.strip().encode(), self._token)
+    def _match(self, text: str) -> str | None:
+        return next((token for token in self._tokens if _same(text.strip(), token)), None)
 
-    def _digest(self, purpose: str) -> str:
-        return hmac.new(self._token, purpose.encode(), hashlib.sha256).hexdigest()
+
+def _only_reads(scope: Scope) -> bool:
+    if scope["type"] == "websocket":
+        return bool(_LIVE_FEED.fullmatch(scope["path"]))
+    return scope["method"] in ("GET", "HEAD")
+
+
+def _same(given: str, secret: str) -> bool:
+    return hmac.compare_digest(given.encode(), secret.encode())
+
+
+def _digest(token: str, purpose: str) -> str:
+    return hmac.new(token.encode(), purpose.encode(), hashlib.sha256).hexdigest()

@@ -5,13 +5,13 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib import metadata
 
-from fastapi import FastAPI, WebSocket
+from fastapi import FastAPI, Request, WebSocket
 from pydantic import BaseModel
 
 from monitor_client.protocol.messages import INGEST_PATH
 from monitor_server import ingest
 from monitor_server.api import dashboard, pages, runs
-from monitor_server.api.access import HEALTH_PATH, Access, Policy
+from monitor_server.api.access import HEALTH_PATH, Access, Policy, may_write
 from monitor_server.api.sockets import accepted
 from monitor_server.registry import Registry
 from monitor_server.store.root import Store
@@ -24,6 +24,10 @@ _DESCRIPTION = (
 
 class Health(BaseModel):
     status: str = "ok"
+
+
+class Rights(BaseModel):
+    write: bool
 
 
 def create_app(store: Store, policy: Policy) -> FastAPI:
@@ -54,6 +58,11 @@ def create_app(store: Store, policy: Policy) -> FastAPI:
     async def health() -> Health:
         """Answers 200 when the server is ready. It needs no token."""
         return Health()
+
+    @app.get("/api/access")
+    async def read_rights(request: Request) -> Rights:
+        """Whether the caller may record, stop, rename and delete runs."""
+        return Rights(write=may_write(request))
 
     @app.websocket(f"/{INGEST_PATH}")
     async def take_rows(websocket: WebSocket) -> None:

@@ -27,6 +27,7 @@ class WriterEntry(BaseModel):
     rows: Count = 0
     produced: Count = 0
     ending: Status | None = None
+    asked_to_stop: bool = False
 
 
 class Commit(BaseModel):
