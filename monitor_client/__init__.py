@@ -8,24 +8,53 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from monitor_client import integrations
+    from monitor_client.exits import Stopped
+    from monitor_client.reading.inference import to_arviz
+    from monitor_client.reading.tree import open_run
     from monitor_client.runs import Run, run
+    from monitor_client.serving import serve
     from monitor_client.tracing.buffering.marking import buffered
     from monitor_client.tracing.calls import is_traced, progress, snapshot
+    from monitor_client.tracing.stopping import should_stop
+    from monitor_client.tracing.watching.wrapper import watch
 
-__all__ = ["Run", "buffered", "is_traced", "progress", "run", "snapshot"]
+__all__ = [
+    "Run",
+    "Stopped",
+    "buffered",
+    "integrations",
+    "is_traced",
+    "open_run",
+    "progress",
+    "run",
+    "serve",
+    "should_stop",
+    "snapshot",
+    "to_arviz",
+    "watch",
+]
 
 _HOMES = {
     "Run": "runs",
     "run": "runs",
+    "Stopped": "exits",
+    "serve": "serving",
+    "open_run": "reading.tree",
+    "to_arviz": "reading.inference",
+    "watch": "tracing.watching.wrapper",
     "buffered": "tracing.buffering.marking",
     "is_traced": "tracing.calls",
     "progress": "tracing.calls",
+    "should_stop": "tracing.stopping",
     "snapshot": "tracing.calls",
 }
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
+        if name == "integrations":
+            return import_module(f"{__name__}.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)

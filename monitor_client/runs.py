@@ -4,7 +4,7 @@ import re
 from types import TracebackType
 from typing import Self
 
-from monitor_client import active, names, remote, runtime, settings, sync
+from monitor_client import active, names, notebooks, remote, runtime, settings, sync
 from monitor_client.protocol.messages import ID_PATTERN
 from monitor_client.recording.recorder import Recorder
 
@@ -55,6 +55,12 @@ class Run:
     def __repr__(self) -> str:
         return f"<Run {self.url or self.id}>"
 
+    def _repr_html_(self) -> str | None:
+        return notebooks.frame(self.url)
+
+
+_in_notebook: dict[str | None, Recorder] = {}
+
 
 def run(
     name: str | None = None,
@@ -85,7 +91,12 @@ def run(
     if resume is not None:
         _check_resumable(resume, target)
     runtime.wait_for_rows()  # rows of loops dispatched before now belong to the run before
+    # When a cell is run again, nothing is left that could close the run that it opened before.
+    if (earlier := _in_notebook.pop(name, None)) and not earlier.scoped:
+        active.close_run(earlier, None)
     recorder = active.open_run(name, config, target, resume)
+    if notebooks.shell():
+        _in_notebook[name] = recorder
     return Run(recorder)
 
 

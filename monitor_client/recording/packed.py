@@ -67,6 +67,10 @@ class Fitter(NamedTuple):
     """Rises with each wrapper that the process makes."""
     all_chains: bool
     """False if the user names its chains, so that others may belong to the same fit."""
+    stoppable: bool = False
+    """Whether a request to stop may end its loop with an exception."""
+    has_bar: bool = False
+    """Whether the library draws a bar in the terminal, so that ours would only garble it."""
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,7 @@ class Writer:
         self._devices_spooled = False
         self._bars = Bars()
         self._terminal = Terminal()
+        self._hidden_bars: dict[str, bool] = {}
         self._series: dict[str, set[Series]] = {}
         self._series_count = 0
         self._warn = notices.Once()
@@ -53,7 +54,7 @@ class Writer:
     def _write(self, batch: Batch, ending: Ending | None) -> None:
         self._drop(batch.refused)
         frames = list(_split(self._blocks(batch.items))) or [[]]
-        moved = {name for name, _ in self._bars.changed}
+        moved = {name for name, _ in self._bars.changed if not self._hidden_bars.get(name)}
         for blocks in frames[:-1]:
             self._emit(blocks)
         self._emit(frames[-1], flush=bool(batch.marks), ending=ending)
@@ -80,6 +81,7 @@ class Writer:
                 block = packed.unpack(source, lines, times, group[0].fit)
                 if source.kind == "progress":
                     self._bars.update(block)
+                    self._hidden_bars[source.name] = bool(source.fitter and source.fitter.has_bar)
                 elif self._admit(block.series):
                     yield block
                 else:

@@ -9,7 +9,7 @@ from jax import lax
 from jax.typing import ArrayLike
 
 from monitor_client import active, settings
-from monitor_client.recording.packed import Kind, Source
+from monitor_client.recording.packed import Fitter, Kind, Source
 from monitor_client.tracing import arguments, leaves, primitive
 from monitor_client.tracing.arguments import is_tracer
 
@@ -50,8 +50,23 @@ def snapshot(
             0, 1, 2 and so on. A vector says that the leaves' leading axis runs over its chains.
         stack: Keeps the lanes of ``vmap`` in one row, as leading axes.
     """
-    if settings.disabled():
-        return value
+    if not settings.disabled():
+        record(None, name, value, step, every=every, when=when, chain=chain, stack=stack)
+    return value
+
+
+def record(
+    fitter: Fitter | None,
+    name: str,
+    value: Any,
+    step: Any = None,
+    *,
+    every: Any = 1,
+    when: Any = True,
+    chain: Any = None,
+    stack: bool = False,
+) -> None:
+    """``snapshot``, for an integration."""
     name = arguments.name("snapshot", name)
     call = f"snapshot({name!r})"
     if not isinstance(stack, bool | np.bool_):
@@ -63,12 +78,11 @@ def snapshot(
     stride = arguments.every(call, every)
     keep = arguments.when(call, when, chains)
     if step is None:
-        _record(call, "counted", name, value, stride, keep, ids, bool(stack))
+        _emit(call, "counted", name, value, stride, keep, ids, bool(stack), fitter)
     else:
         index = arguments.step(call, step, chains)
         keep = _both(keep, _multiple(index, stride))
-        _record(call, "rows", name, value, index, keep, ids, bool(stack))
-    return value
+        _emit(call, "rows", name, value, index, keep, ids, bool(stack), fitter)
 
 
 def progress(
@@ -99,8 +113,21 @@ def progress(
         name: The bar. It must be known at trace time.
         chain: As for ``snapshot``. Lanes of ``vmap`` that share their step share a bar.
     """
-    if settings.disabled():
-        return
+    if not settings.disabled():
+        report(None, name, step, total, every=every, chain=chain)
+
+
+def report(
+    fitter: Fitter | None,
+    name: str,
+    step: Any,
+    total: Any,
+    *,
+    every: Any = None,
+    when: Any = np.True_,
+    chain: Any = None,
+) -> None:
+    """``progress``, for an integration."""
     name = arguments.name("progress", name)
     call = "progress()"
     ids, chains = _chains(call, chain)
@@ -113,7 +140,7 @@ def progress(
         last = _last(index, count)
         keep = keep | last
         value["total"] = count if chains is None else _broadcast(count, chains)
-    _record(call, "progress", name, value, index, keep, ids, stack=False)
+    _emit(call, "progress", name, value, index, _both(keep, when), ids, False, fitter)
 
 
 def is_traced(tree: object) -> bool:
@@ -134,8 +161,16 @@ def _chains(call: str, chain: Any) -> tuple[Any, int | None]:
     return ids, None if ids is None or ids.ndim == 0 else len(ids)
 
 
-def _record(
-    call: str, kind: Kind, name: str, value: Any, step: Any, keep: Any, ids: Any, stack: bool
+def _emit(
+    call: str,
+    kind: Kind,
+    name: str,
+    value: Any,
+    step: Any,
+    keep: Any,
+    ids: Any,
+    stack: bool,
+    fitter: Fitter | None,
 ) -> None:
     chains = None if ids is None or ids.ndim == 0 else len(ids)
     slots, operands = leaves.flatten(call, value, chains)
@@ -149,7 +184,9 @@ def _record(
         step = (step - offset).astype(np.int32)
     if chains is not None:
         step, keep = _broadcast(step, chains), _broadcast(keep, chains)
-    primitive.emit(Source(kind, name, slots, offset), step, ids, keep, operands, stack=stack)
+    primitive.emit(
+        Source(kind, name, slots, offset, fitter), step, ids, keep, operands, stack=stack
+    )
 
 
 def _broadcast(value: Any, chains: int) -> Any:

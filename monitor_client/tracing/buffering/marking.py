@@ -15,7 +15,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from monitor_client import notices, settings
-from monitor_client.tracing.arguments import is_tracer
+from monitor_client.tracing import jaxprs
 from monitor_client.tracing.buffering import rewriting, sites
 from monitor_client.tracing.buffering.sites import Loop, loop_p
 from monitor_client.tracing.callbacks import Target
@@ -23,12 +23,6 @@ from monitor_client.tracing.callbacks import Target
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
-_NEEDS_VALUES = (
-    jax.errors.ConcretizationTypeError,
-    jax.errors.TracerArrayConversionError,
-    jax.errors.TracerIntegerConversionError,
-    jax.errors.NonConcreteBooleanIndexError,
-)
 _COMPILED_LOOPS = 256
 
 
@@ -59,8 +53,8 @@ def buffered(fn: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]
             return fn(*args, **kwargs)
         name = getattr(fn, "__name__", "its function")
         try:
-            jaxpr, rebuild = _trace(lambda: fn(*args, **kwargs))
-        except _NEEDS_VALUES:
+            jaxpr, rebuild = jaxprs.trace(lambda: fn(*args, **kwargs))
+        except jaxprs.NEEDS_VALUES:
             jaxpr = None
         if jaxpr is None:
             result = fn(*args, **kwargs)
@@ -82,23 +76,6 @@ def buffered(fn: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]
     return call
 
 
-def _trace(thunk: Callable[[], Any]) -> tuple[Any, Callable[[Sequence[Any]], Any]]:
-    """The jaxpr of the traced leaves of a result, and how to put them back among the others."""
-    kept: list[Any] = []
-
-    def traced_leaves() -> list[Any]:
-        leaves, tree = jax.tree.flatten(thunk())
-        kept.extend((tree, *(_TRACED if is_tracer(leaf) else leaf for leaf in leaves)))
-        return [leaf for leaf in leaves if is_tracer(leaf)]
-
-    def rebuild(values: Sequence[Any]) -> Any:
-        (tree, *leaves), rest = kept, iter(values)
-        return tree.unflatten([next(rest) if leaf is _TRACED else leaf for leaf in leaves])
-
-    return jax.make_jaxpr(traced_leaves)(), rebuild
-
-
-_TRACED = object()
 # JAX finds compiled code by the identity of a jaxpr, so marking one must always give the same.
 _marked: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
@@ -146,7 +123,7 @@ def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[Any], loop: Loop) 
         )
         return rule(axis, list(fresh), dims, **loop.params)
 
-    jaxpr, rebuild = _trace(batched)
+    jaxpr, rebuild = jaxprs.trace(batched)
     outputs, output_dims = rebuild(jaxpr_as_fun(mark(jaxpr))())
     return outputs, output_dims
 

@@ -15,21 +15,27 @@ A call or a branch would also keep them apart, but XLA moves constants into loop
 loops only, so results would change in the last bit.
 """
 
-import itertools
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun, primitives
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun, primitives
 
 from monitor_client import notices
+from monitor_client.tracing import jaxprs
 from monitor_client.tracing.buffering import sites
 from monitor_client.tracing.buffering.sites import Loop
-from monitor_client.tracing.buffering.tape import State, Tape, rewound, same_everywhere
+from monitor_client.tracing.buffering.tape import (
+    State,
+    Tape,
+    rewound,
+    same_everywhere,
+    sizes_for,
+    start,
+)
 from monitor_client.tracing.callbacks import Target
 from monitor_client.tracing.primitive import emit_p
 
@@ -44,8 +50,10 @@ def run(target: Target, loop: Loop, *operands: Any) -> _Values:
         return list(loop.plain(*operands))
 
     def rewritten(*operands: Any) -> _Values:
-        tape = Tape(target, bursts, loop.params.get("length") if loop.innermost else None)
-        outputs, state = _Rewriter(tape).loop(loop, operands, tape.start())
+        sizes = sizes_for(bursts, loop.params.get("length") if loop.innermost else None)
+        tape = Tape(bursts, sizes, target.exchange)
+        rewriter = Rewriter(tape, use_scrap=target.on_cpu and tape.has_small_lines)
+        outputs, state = rewriter.loop(loop, operands, start(sizes))
         tape.send(state)
         return outputs
 
@@ -60,26 +68,22 @@ def run(target: Target, loop: Loop, *operands: Any) -> _Values:
     return list(jaxpr_as_fun(jaxpr)(*operands))
 
 
-class _Rewriter:
-    def __init__(self, tape: Tape) -> None:
+class Rewriter:
+    def __init__(self, tape: Tape, use_scrap: bool = False) -> None:
         self._tape = tape
+        self._use_scrap = use_scrap
 
     def evaluate(
         self, code: Jaxpr | ClosedJaxpr, state: State, *arguments: Any
     ) -> tuple[_Values, State]:
-        jaxpr: Any = getattr(code, "jaxpr", code)
-        consts = getattr(code, "consts", [])
-        values = dict(zip([*jaxpr.constvars, *jaxpr.invars], [*consts, *arguments], strict=True))
+        ranges = sites.ranges(jaxprs.opened(code))
 
-        def read(atoms: Sequence[Any]) -> _Values:
-            return [atom.val if isinstance(atom, Literal) else values[atom] for atom in atoms]
+        def apply(eqn: JaxprEqn, operands: _Values) -> _Values:
+            nonlocal state
+            outputs, state = self._equation(eqn, operands, state, ranges)
+            return outputs
 
-        ranges = sites.ranges(jaxpr)
-        for eqn in jaxpr.eqns:
-            with eqn.ctx.manager:
-                outputs, state = self._equation(eqn, read(eqn.invars), state, ranges)
-            values.update(zip(eqn.outvars, outputs, strict=True))
-        return read(jaxpr.outvars), state
+        return jaxprs.interpret(code, arguments, apply), state
 
     def loop(self, loop: Loop, operands: Sequence[Any], state: State) -> tuple[_Values, State]:
         rewrite = self._scan if loop.primitive is primitives.scan_p else self._while
@@ -90,8 +94,7 @@ class _Rewriter:
     ) -> tuple[_Values, State]:
         primitive, params = sites.unmarked(eqn)
         if not any(source in self._tape for source in sites.sources(eqn)):
-            outputs = primitive.bind(*operands, **primitive.get_bind_params(params))
-            return outputs if primitive.multiple_results else [outputs], state
+            return jaxprs.bind(primitive, operands, params), state
         if primitive is emit_p:
             return [], self._tape.write(state, params["source"], operands, params["numbered"])
         if loop := Loop.of(eqn, ranges):
@@ -105,7 +108,7 @@ class _Rewriter:
         self,
         unfinished: Callable[[Any], Any],
         iterate: Callable[[Any, State], tuple[Any, State]],
-        start: _Loop,
+        first: _Loop,
         may_use_scrap: bool,
     ) -> _Loop:
         tape = self._tape
@@ -127,15 +130,15 @@ class _Rewriter:
         def block(loop: _Loop) -> _Loop:
             carry, state = loop
             state = lax.cond(tape.has_room(state), lambda state: state, tape.send, state)
-            if may_use_scrap and tape.wants_scrap:
+            if may_use_scrap and self._use_scrap:
                 return lax.while_loop(going, until_a_line, (carry, state, tape.scrap()))[:2]
             return lax.while_loop(going, iteration, (carry, state))
 
-        return lax.while_loop(lambda loop: unfinished(loop[0]), block, start)
+        return lax.while_loop(lambda loop: unfinished(loop[0]), block, first)
 
     def _while(self, loop: Loop, operands: _Values, state: State) -> tuple[_Values, State]:
         params = loop.params
-        for_test, for_body, carry = _split(operands, params["cond_nconsts"], params["body_nconsts"])
+        for_test, for_body, carry = jaxprs.while_operands(operands, params)
 
         def test(carry: _Values, state: State) -> tuple[tuple[Any, _Values], State]:
             (going,), state = self.evaluate(params["cond_jaxpr"], state, *for_test, *carry)
@@ -144,9 +147,7 @@ class _Rewriter:
         def iterate(tested: tuple[Any, _Values], state: State) -> tuple[Any, State]:
             going, old = tested
             new, state = self.evaluate(params["body_jaxpr"], state, *for_body, *old)
-            if np.ndim(going):  # under vmap, a lane that has finished keeps its carry
-                new = [_select_lanes(going, a, b) for a, b in zip(new, old, strict=True)]
-            return test(new, state)
+            return test(jaxprs.where_going(going, new, old), state)
 
         unfinished = lambda tested: same_everywhere(jnp.any(tested[0]))
         (_, carry), state = self._repeat(unfinished, iterate, test(carry, state), loop.innermost)
@@ -154,7 +155,7 @@ class _Rewriter:
 
     def _scan(self, loop: Loop, operands: _Values, state: State) -> tuple[_Values, State]:
         params = loop.params
-        consts, carry, xs = _split(operands, *_consts_and_carries(params))
+        consts, carry, xs = jaxprs.scan_operands(operands, params)
         body, length = params["jaxpr"], params["length"]
         trips, unroll, left_over = sites.unrolling(params)
         ys = [_room_for(aval, length) for aval in body.out_avals[len(carry) :]]
@@ -171,7 +172,7 @@ class _Rewriter:
                 index = length - 1 - done if params["reverse"] else done
                 x = [element(position, index) for position in range(first_x, len(operands))]
                 outputs, state = self.evaluate(body, state, *consts, *carry, *x)
-                carry, y = _split(outputs, len(carry))
+                carry, y = outputs[: len(carry)], outputs[len(carry) :]
                 pairs = zip(ys, y, strict=True)
                 ys = [lax.dynamic_update_index_in_dim(*pair, index, **along) for pair in pairs]
                 done = done + 1
@@ -187,22 +188,6 @@ class _Rewriter:
             )
         (_, carry, ys), state = steps(left_over, at, state)
         return [*carry, *ys], state
-
-
-def _consts_and_carries(scan_params: dict[str, Any]) -> tuple[int, int]:
-    if "num_consts" in scan_params:  # as in JAX 0.10
-        return scan_params["num_consts"], scan_params["num_carry"]
-    consts, carries, _ = scan_params["ft_in"].unpack()
-    return len(list(consts)), len(list(carries))
-
-
-def _split(values: _Values, *sizes: int) -> list[_Values]:
-    bounds = [0, *np.cumsum(sizes), len(values)]
-    return [values[start:stop] for start, stop in itertools.pairwise(bounds)]
-
-
-def _select_lanes(going: Any, new: Any, old: Any) -> Any:
-    return lax.select(lax.broadcast_in_dim(going, np.shape(new), range(going.ndim)), new, old)
 
 
 def _room_for(aval: Any, length: int) -> Any:

@@ -1,5 +1,6 @@
 """The buffer that a rewritten loop carries: for each source, an array of lines."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,12 +15,15 @@ from monitor_client import active
 from monitor_client.protocol.limits import KIB, MIB
 from monitor_client.protocol.records import Array
 from monitor_client.recording.packed import KEEP, WORD_BYTES, Source
-from monitor_client.tracing import packing
+from monitor_client.tracing import packing, stopping
+from monitor_client.tracing.asking import Answer
 from monitor_client.tracing.buffering import pace
-from monitor_client.tracing.callbacks import Target
 
 BLOCK_BYTES = MIB
 _ALWAYS_PACKED_BYTES = 4 * KIB  # packing this much for nothing costs less than a branch
+
+
+Exchange = Callable[[Answer, int, jax.Array], Any]
 
 
 class Lines(NamedTuple):
@@ -37,19 +41,16 @@ class State(NamedTuple):
 
 
 class Tape:
-    def __init__(self, target: Target, bursts: dict[Source, int], iterations: int | None) -> None:
-        """``iterations`` bounds the loop, if anything does, so a short one gets a short tape."""
-        self._target = target
+    def __init__(self, bursts: dict[Source, int], sizes: list[int], exchange: Exchange) -> None:
+        """``bursts`` has each source's most lines in an iteration, and ``sizes`` its words."""
+        self._exchange = exchange
         self._sources = {source: index for index, source in enumerate(bursts)}
         self._bursts = [lines * source.words for source, lines in bursts.items()]
-        share = BLOCK_BYTES // WORD_BYTES // len(bursts)
-        self._sizes = [b * max(min(share // b, iterations or share), 1) for b in self._bursts]
+        self._sizes = sizes
+        self._stoppable = any(source.fitter and source.fitter.stoppable for source in bursts)
 
     def __contains__(self, source: Source) -> bool:
         return source in self._sources
-
-    def start(self) -> State:
-        return State(_blank(self._sizes), jnp.int32(0), jnp.int32(1), jnp.int32(pace.UNTIMED))
 
     def has_room(self, state: State) -> jax.Array:
         """Whether the block may take one more iteration."""
@@ -87,8 +88,8 @@ class Tape:
         return state._replace(lines=(*state.lines[:index], lines, *state.lines[index + 1 :]))
 
     @property
-    def wants_scrap(self) -> bool:
-        return self._target.on_cpu and max(self._bursts) * WORD_BYTES <= _ALWAYS_PACKED_BYTES
+    def has_small_lines(self) -> bool:
+        return max(self._bursts) * WORD_BYTES <= _ALWAYS_PACKED_BYTES
 
     def scrap(self) -> tuple[Lines, ...]:
         """Room for the lines of one iteration."""
@@ -110,7 +111,7 @@ class Tape:
         """Hands the block to the host, which says how long the next may be."""
         header = jnp.stack([state.done, state.stamp, *(lines.end for lines in state.lines)])
         parts = [lax.bitcast_convert_type(header, np.uint32), *(each.words for each in state.lines)]
-        allowed, stamp = self._target.exchange(self._receive, 2, jnp.concatenate(parts))
+        allowed, stamp = self._exchange(self._receive, 2, jnp.concatenate(parts))
         return rewound(State((), jnp.int32(0), allowed, stamp), state.lines)
 
     def _receive(self, words: Array) -> Array:
@@ -122,7 +123,20 @@ class Tape:
                 lines = words[start : start + end].reshape(-1, source.words)
                 active.deliver(source, lines, "block", seconds or 0.0)
             start += size
+        if self._stoppable:
+            stopping.end_loop_if_asked()
         return np.array([pace.next_block(done, seconds), pace.stamp()], np.int32)
+
+
+def sizes_for(bursts: dict[Source, int], iterations: int | None) -> list[int]:
+    """``iterations`` bounds the loop, if anything does, so a short one gets a short tape."""
+    share = BLOCK_BYTES // WORD_BYTES // len(bursts)
+    words = (lines * source.words for source, lines in bursts.items())
+    return [burst * max(min(share // burst, iterations or share), 1) for burst in words]
+
+
+def start(sizes: list[int]) -> State:
+    return State(_blank(sizes), jnp.int32(0), jnp.int32(1), jnp.int32(pace.UNTIMED))
 
 
 def rewound(state: State, used: tuple[Lines, ...]) -> State:

@@ -43,7 +43,8 @@ def test_at_the_cap_rows_are_dropped_counted_and_warned_of(script, server, spool
     client = script(FILL, url="127.0.0.1:1", spool_limit="10 MiB")
     client.expect("looped")
     if killed:
-        until(lambda: b'"produced":200' in next(spool.glob("*/note")).read_bytes())
+        files = lambda: [*spool.glob("*/note"), *spool.glob("*/*.frames")]
+        until(lambda: any(b'"produced":200' in path.read_bytes() for path in files()))
         client.kill()
     else:
         client.proceed()

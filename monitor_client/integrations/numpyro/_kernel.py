@@ -1,0 +1,158 @@
+"""A kernel that records another's draws. Its state adds a count and a tape to the other's."""
+
+import dataclasses
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from monitor_client.integrations._fits import for_each_chain
+from monitor_client.integrations.numpyro._monitored import Settings
+from monitor_client.recording.packed import Fitter
+from monitor_client.tracing import calls, stopping
+from monitor_client.tracing.buffering import carried, tape
+
+_STATISTICS = {
+    "diverging": "diverging",
+    "energy": "energy",
+    "lp": "potential_energy",
+    "step_size": "adapt_state.step_size",
+    "n_steps": "num_steps",
+    "acceptance_rate": "accept_prob",
+}
+_NESTED_STATES = ("hmc_state", "inner_state")  # of the Gibbs kernels, and of the ensembles
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that the traced code depends on. It is part of the state's type, so JAX sees a change."""
+
+    settings: Settings
+    fitter: Fitter
+    method: str
+    chains: int
+    postprocess: Callable[[Any], Any] | None
+    removed: tuple[str, ...]
+
+    @property
+    def buffered(self) -> bool:
+        """A tape cannot be sent from under ``vmap``, where both branches of a ``cond`` run."""
+        return self.fitter.stoppable and self.method != "mapped"
+
+
+class _Tally(NamedTuple):
+    done: jax.Array
+    chain: jax.Array
+    lengths: jax.Array
+    """Warm-up, sampling and thinning. Traced, so that ``warmup`` and ``run`` can share code."""
+    tape: tape.State | None
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class State:
+    """To NumPyro it looks like ``inner``."""
+
+    inner: Any
+    tally: _Tally
+    plan: Plan = dataclasses.field(metadata={"static": True})
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "inner":
+            raise AttributeError(name)
+        return getattr(self.inner, name)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.inner[key]
+
+    def _replace(self, **fields: Any) -> "State":
+        return State(self.inner._replace(**fields), self.tally, self.plan)
+
+
+class Kernel:
+    def prepare(self, inner: Any, plan: Plan, lengths: tuple[int, int], thinning: int) -> None:
+        self._inner, self._plan, self._lengths = inner, plan, (*lengths, thinning)
+        self._chains = itertools.count()  # sequential chains are started in order
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_inner"), name)
+
+    def wrap(self, inner: Any, chain: Any) -> State:
+        blank = carried.start() if self._plan.buffered else None
+        tally = _Tally(jnp.int32(0), jnp.int32(chain), jnp.array(self._lengths, np.int32), blank)
+        return State(inner, tally, self._plan)
+
+    def init(self, rng_key: Any, *args: Any, **kwargs: Any) -> State:
+        state = self.wrap(self._inner.init(rng_key, *args, **kwargs), next(self._chains))
+        if self._plan.method == "mapped":  # a count that is mapped too gives each chain a bar
+            zero = (0 * jax.random.key_data(rng_key)[0]).astype(np.int32)
+            state = State(state.inner, state.tally._replace(done=zero), state.plan)
+        return state
+
+    def sample(self, state: State, model_args: Any, model_kwargs: Any) -> State:
+        plan, tally = state.plan, state.tally
+        inner = self._inner.sample(state.inner, model_args, model_kwargs)
+        constrain = plan.postprocess or self._inner.postprocess_fn(model_args, model_kwargs)
+        draw = _draw(plan, constrain, attrgetter(self._inner.sample_field)(inner))
+        record = partial(_record, plan, tally, draw, _statistics(inner))
+        if tally.tape is not None:
+            last = tally.done + 1 == tally.lengths[0] + tally.lengths[1]
+            tally = tally._replace(tape=carried.record(tally.tape, record, last))
+        else:
+            record()
+            if plan.fitter.stoppable:
+                stopping.poll()
+        return State(inner, tally._replace(done=tally.done + 1), plan)
+
+    def get_diagnostics_str(self, state: State) -> Any:
+        return self._inner.get_diagnostics_str(state.inner)
+
+
+def _draw(plan: Plan, constrain: Callable[[Any], Any], latent: Any) -> Any:
+    """What ``get_samples`` will hold."""
+    if plan.method == "vectorized":
+        constrain = jax.vmap(constrain, axis_size=plan.chains)
+    draw = constrain(latent)
+    if plan.removed:
+        draw = {site: value for site, value in draw.items() if site not in plan.removed}
+    return plan.settings.choose(draw)
+
+
+def _statistics(state: Any) -> dict[str, Any]:
+    """Those that the kernel has, under ArviZ's names."""
+    found = {}
+    for holder in (state, *(getattr(state, name, None) for name in _NESTED_STATES)):
+        for name, field in _STATISTICS.items():
+            try:
+                value = attrgetter(field)(holder)
+            except AttributeError:
+                continue
+            if value is not None:
+                found[name] = -value if name == "lp" else value
+    return found
+
+
+def _record(plan: Plan, tally: _Tally, draw: Any, statistics: dict[str, Any]) -> None:
+    options, fitter = plan.settings.options, plan.fitter
+    chain = {"sequential": tally.chain, "vectorized": np.arange(plan.chains)}.get(plan.method)
+    statistics = for_each_chain(statistics, chain)
+    warmup_length, sampling_length, thinning = tally.lengths
+    for warmup, index, length in (
+        (True, tally.done, warmup_length),
+        (False, tally.done - warmup_length, sampling_length),
+    ):
+        inside = (index >= 0) & (index < length)
+        # NumPyro keeps the last of each group, and leaves the odd iterations out at the start.
+        step, rest = jnp.divmod(index - length % thinning, thinning)
+        where = {"when": inside & (step >= 0) & (rest == thinning - 1), "chain": chain}
+        calls.record(fitter, options.draws(warmup), draw, step, every=options.every, **where)
+        if statistics:
+            calls.record(fitter, options.statistics(warmup), statistics, step, **where)
+        bar = options.prefix + ("warmup" if warmup else "sampling")
+        calls.report(fitter, bar, index, length, when=inside, chain=chain)

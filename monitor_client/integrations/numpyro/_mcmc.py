@@ -1,0 +1,79 @@
+"""A monitored MCMC: for the length of a fit, its kernel is replaced by one that records."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from monitor_client.integrations import _fits
+from monitor_client.integrations.numpyro._kernel import Kernel, Plan, State
+from monitor_client.integrations.numpyro._monitored import Monitored, fitting
+from monitor_client.tracing import stopping
+
+
+class MonitoredMCMC(Monitored):
+    _monitoring_kernel: Kernel | None = None
+    _monitoring_warmup_only = False
+
+    @property
+    def last_state(self) -> Any:
+        return _unwrapped(super().last_state)  # type: ignore[misc]
+
+    def warmup(self: Any, *args: Any, **kwargs: Any) -> None:
+        self._monitoring_warmup_only = True
+        try:
+            super().warmup(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            self._monitoring_warmup_only = False
+        self.post_warmup_state = self.last_state
+
+    def run(self: Any, rng_key: Any, *args: Any, extra_fields: Any = (), **kwargs: Any) -> None:
+        sampler, warm = self.sampler, self.post_warmup_state
+        lengths = (
+            self.num_warmup if warm is None else 0,
+            0 if self._monitoring_warmup_only else self.num_samples,
+        )
+        # NumPyro finds its compiled loop by the kernel's identity.
+        kernel = self._monitoring_kernel = self._monitoring_kernel or Kernel()
+        with fitting((rng_key, args, kwargs, warm)) as now:
+            kernel.prepare(sampler, self._plan(extra_fields, now), lengths, self.thinning)
+            if now:
+                options = self._monitoring.options
+                phases = [warmup for warmup, n in zip((True, False), lengths, strict=True) if n]
+                _fits.restart(
+                    name(w) for w in phases for name in (options.draws, options.statistics)
+                )
+            self.sampler = kernel
+            try:
+                if warm is not None:
+                    self.post_warmup_state = self._with_tallies(kernel, warm)
+                super().run(rng_key, *args, extra_fields=extra_fields, **kwargs)  # type: ignore[misc]
+            finally:
+                self.sampler, self.post_warmup_state = sampler, warm
+            if now:
+                stopping.wait_for(self.last_state)
+
+    def _plan(self: Any, extra_fields: Any, now: bool) -> Plan:
+        settings, method = self._monitoring, self.chain_method if self.num_chains > 1 else "single"
+        removal = f"~{self.sampler.sample_field}."
+        return Plan(
+            settings=settings,
+            fitter=settings.fitter._replace(stoppable=now, has_bar=bool(self.progress_bar)),
+            method=method if isinstance(method, str) else "mapped",
+            chains=self.num_chains,
+            postprocess=self.postprocess_fn,
+            removed=tuple(f.removeprefix(removal) for f in extra_fields if f.startswith(removal)),
+        )
+
+    def _with_tallies(self: Any, kernel: Kernel, states: Any) -> State:
+        if self.num_chains == 1 or self.chain_method == "vectorized":
+            return kernel.wrap(states, 0)
+        each = jax.vmap(lambda chain: kernel.wrap(None, chain))(jnp.arange(self.num_chains))
+        return State(states, each.tally, each.plan)
+
+    def _plain(self, state: dict[str, Any]) -> dict[str, Any]:
+        return {key: _unwrapped(value) for key, value in state.items()}
+
+
+def _unwrapped(state: Any) -> Any:
+    return state.inner if isinstance(state, State) else state

@@ -1,0 +1,142 @@
+"""Monitoring an Optax optimiser."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from monitor_client import extras, notices, settings
+from monitor_client.integrations import _fits
+from monitor_client.integrations._fits import Options
+from monitor_client.tracing import calls
+
+with extras.needed("optax"):
+    import optax
+
+__all__ = ["MonitoredState", "monitor"]
+
+_SERIES = ("params", "grads", "updates")
+_BINS = 64
+
+
+class MonitoredState(NamedTuple):
+    """The wrapped optimiser's state, whose fields it also offers, and a count of updates."""
+
+    # Not "count", which would make optax.tree.get(state, "count") ambiguous.
+    monitored_steps: jax.Array
+    inner_state: Any
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self.inner_state, name)
+
+
+def monitor(
+    optimizer: Any,
+    *,
+    every: int = 100,
+    record: Iterable[str] = _SERIES,
+    reduce: bool = False,
+    name: str | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """An optimiser like ``optimizer``, which records every nth update. Wrap it outermost.
+
+    >>> import jax.numpy as jnp, optax
+    >>> from monitor_client.integrations.optax import monitor
+    >>> optimizer, params = monitor(optax.adam(0.1), every=10), {"w": jnp.ones(3)}
+    >>> updates, state = optimizer.update(params, optimizer.init(params), params)
+
+    Args:
+        every: Keeps the steps that are multiples of this. They count the calls of ``update``.
+        record: The series: ``params``, from before the update, ``grads`` and ``updates``.
+        reduce: Keeps only each leaf's ``norm``, its count of ``nonfinite`` values, the ``min`` and
+            ``max`` of the others, and their ``histogram`` in 64 equal bins between those two.
+        name: Goes before the names of the series, as in ``name/params``.
+    """
+    options, wanted = Options.check(every, name), _fits.strings("record", record)
+    if unknown := [series for series in wanted if series not in _SERIES]:
+        raise ValueError(f"monitor(): record has {unknown[0]!r}. Choose from {_SERIES}.")
+    if not all(callable(getattr(optimizer, part, None)) for part in ("init", "update")):
+        raise TypeError(
+            f"monitor() takes an optimiser, with init and update, not {type(optimizer).__name__}. "
+            "Write monitor(optax.adam(1e-3))."
+        )
+    if isinstance(optimizer, optax.MultiSteps):  # its update takes extra arguments too
+        optimizer = optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
+    inner, fitter, warn = (
+        optax.with_extra_args_support(optimizer),
+        _fits.new_fitter(),
+        notices.Once(),
+    )
+
+    def init(params: Any) -> MonitoredState:
+        return MonitoredState(jnp.zeros((), np.int32), inner.init(params))
+
+    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+        if not isinstance(state, MonitoredState):
+            raise TypeError(
+                f"This optimiser is monitored, and its state is a {type(state).__name__} that was "
+                "made without monitor(). Wrap it: MonitoredState(jnp.int32(steps_so_far), state), "
+                "from monitor_client.integrations.optax."
+            )
+        updates, inner_state = inner.update(grads, state.inner_state, params, **extra)
+        step = state.monitored_steps
+        if settings.disabled():  # the state keeps its form, so that checkpoints still load
+            return updates, MonitoredState(step, inner_state)
+        if params is None and "params" in wanted:
+            warn(
+                "params",
+                "update() was given no params, so they are not recorded. Call update(grads, "
+                "state, params), or pass record=('grads', 'updates') to monitor().",
+            )
+        due = (step % options.every == 0) & (step >= 0)  # XLA must not know it, even for every=1
+        trees = {"params": params, "grads": grads, "updates": updates}
+        for series in wanted if calls.is_traced(due) or due else ():
+            if trees[series] is not None:
+                tree = _arrays(trees[series])
+                tree = tree if series == "params" else _fits.aside(tree, due)
+                tree = _summaries(tree, due) if reduce else tree
+                calls.record(fitter, options.prefix + series, tree, step, when=due)
+        return updates, MonitoredState(optax.safe_increment(step), inner_state)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _arrays(tree: Any) -> Any:
+    """Equinox models have functions among their leaves."""
+    numeric = jax.Array | np.ndarray | np.generic | float | complex
+    return jax.tree.map(lambda leaf: leaf if isinstance(leaf, numeric) else None, tree)
+
+
+@jax.jit
+def _summaries(tree: Any, due: jax.Array) -> Any:
+    summarise = partial(jax.tree.map, _summary)
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(summarise, tree))
+    return lax.cond(due, summarise, lambda _: blank, tree)
+
+
+def _summary(leaf: jax.Array) -> dict[str, jax.Array] | None:
+    if not jnp.issubdtype(leaf.dtype, jnp.number) or not leaf.size:
+        return None
+    x = jnp.abs(leaf) if jnp.iscomplexobj(leaf) else leaf
+    x = x if x.dtype == np.float64 else x.astype(np.float32)
+    finite = jnp.isfinite(x)
+    low, high = x.min(where=finite, initial=np.inf), x.max(where=finite, initial=-np.inf)
+    # Scaled, so that neither squares nor differences overflow just when training blows up.
+    limits = jnp.finfo(x.dtype)
+    scale = jnp.clip(jnp.maximum(-low, high), limits.tiny, 1 / limits.tiny)
+    x, width = x / scale, high / scale - low / scale
+    bins = jnp.clip((x - low / scale) / jnp.where(width > 0, width, 1) * _BINS, 0, _BINS - 1)
+    bins = jnp.where(finite, bins, _BINS).astype(np.int32)
+    return {
+        "norm": scale * jnp.sqrt(jnp.sum(x * x)),
+        "nonfinite": jnp.sum(~finite, dtype=np.int32),
+        "min": jnp.where(finite.any(), low, np.nan),
+        "max": jnp.where(finite.any(), high, np.nan),
+        "histogram": jnp.zeros(_BINS, np.int32).at[bins].add(1, mode="drop"),
+    }

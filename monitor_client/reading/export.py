@@ -1,0 +1,101 @@
+"""A run's rows as one NPZ or CSV file, written a slab at a time."""
+
+import csv
+import zipfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from monitor_client.protocol.limits import MIB
+from monitor_client.protocol.records import Array
+from monitor_client.reading.stored import Column, Series
+
+_SLAB_BYTES = 8 * MIB
+_SLAB_CELLS = 500_000
+_CSV_COLUMNS = 16_384  # the most that spreadsheets take
+_INDEX = ("attempt", "chain", "step", "wall_time")
+
+
+def write(series: Sequence[Series], path: Path) -> None:
+    """The file appears only once it is whole."""
+    writers = {".npz": _npz, ".csv": _csv}
+    if path.suffix.lower() not in writers:
+        raise ValueError(f"{path} says no format that is known. End its name in .npz or .csv.")
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"The folder {path.parent} does not exist. Make it first.")
+    draft = path.with_name(f".{path.name}.part")
+    try:
+        writers[path.suffix.lower()](series, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _npz(series: Sequence[Series], path: Path) -> None:
+    with zipfile.ZipFile(path, "w") as archive:
+        for each in series:
+            for column in (*each.index.values(), *each.leaves):
+                dtype, shape = np.dtype(column.leaf.dtype), (each.rows, *column.leaf.shape)
+                header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
+                with archive.open(
+                    f"{each.folder}/{column.name}.npy", "w", force_zip64=True
+                ) as file:
+                    np.lib.format.write_array_header_1_0(file, header)
+                    for rows in _slabs(each.rows, _SLAB_BYTES // max(column.leaf.nbytes, 1)):
+                        file.write(column.read(rows).tobytes())
+
+
+def _csv(series: Sequence[Series], path: Path) -> None:
+    for each in series:
+        if (width := sum(column.leaf.size for column in each.leaves)) > _CSV_COLUMNS:
+            raise ValueError(
+                f"A row of {each.name!r} has {width:,} values, and a CSV may have {_CSV_COLUMNS:,} "
+                "columns. Export to .npz, or choose other series with --series."
+            )
+    headings = [_headings(each) for each in series]
+    places = {text: n for n, text in enumerate(dict.fromkeys(t for own in headings for t in own))}
+    # With the byte order mark, spreadsheets read the names as UTF-8.
+    plain = all(text.isascii() for text in (*places, *(each.name for each in series)))
+    with path.open("w", newline="", encoding="utf-8" if plain else "utf-8-sig") as file:
+        table = csv.writer(file)
+        table.writerow(["series", *map(_as_text, places or _INDEX)])
+        for each, own in zip(series, headings, strict=True):
+            columns = (*(each.index[name] for name in _INDEX), *each.leaves)
+            for rows in _slabs(each.rows, _SLAB_CELLS // len(places)):
+                cells = np.full((rows.stop - rows.start, 1 + len(places)), "", object)
+                cells[:, 0] = _as_text(each.name)
+                cells[:, [1 + places[text] for text in own]] = np.hstack(
+                    [_cells(column, rows) for column in columns]
+                )
+                table.writerows(cells.tolist())
+
+
+def _headings(series: Series) -> list[str]:
+    headings, taken = list(_INDEX), {"series", *_INDEX}
+    for column in series.leaves:
+        for index in np.ndindex(column.leaf.shape):
+            text = (column.leaf.path or "value") + (
+                f"[{','.join(map(str, index))}]" if index else ""
+            )
+            while text in taken:
+                text += "_"
+            taken.add(text)
+            headings.append(text)
+    return headings
+
+
+def _cells(column: Column, rows: slice) -> Array:
+    """The shortest text that reads back as the same value."""
+    values = column.read(rows).reshape(rows.stop - rows.start, column.leaf.size)
+    return values.astype(str).astype(object)
+
+
+def _as_text(text: str) -> str:
+    """A spreadsheet would run text that starts like a formula."""
+    return f"'{text}" if text.lstrip().startswith(tuple("=+-@")) or text[0] in "\t\r" else text
+
+
+def _slabs(rows: int, most: int) -> Iterator[slice]:
+    size = max(most, 1)
+    return (slice(start, min(start + size, rows)) for start in range(0, rows, size))

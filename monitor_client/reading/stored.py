@@ -1,0 +1,83 @@
+"""A run as it is stored, cut to its commit record, so that a live one reads like a finished one."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import zarr
+
+from monitor_client.protocol.records import CHAIN, STEP, WALL_TIME, Array, Leaf
+from monitor_client.reading.files import METADATA, ArrayStore, Place
+
+_FORMAT = 1
+_INDEX = (STEP, CHAIN, Leaf(path="attempt", dtype="int32", shape=()), WALL_TIME)
+
+
+@dataclass(frozen=True)
+class Column:
+    place: Place
+    folder: str
+    name: str
+    leaf: Leaf
+    rows: int
+
+    @cached_property
+    def _array(self) -> "zarr.Array[Any]":
+        store = ArrayStore(self.place, f"{self.folder}/{self.name}")
+        return zarr.open_array(store, mode="r", zarr_format=3)
+
+    def read(self, rows: slice | Array = slice(None), region: tuple[Any, ...] = ()) -> Array:
+        """Each of ``rows`` and ``region`` picks along one axis."""
+        if isinstance(rows, slice):
+            rows = slice(*rows.indices(self.rows))
+        elif len(rows) and np.array_equal(rows, np.arange(rows[0], rows[0] + len(rows))):
+            rows = slice(int(rows[0]), int(rows[0]) + len(rows))
+        return np.asarray(self._array.oindex[(rows, *region)])
+
+
+@dataclass(frozen=True)
+class Series:
+    folder: str
+    name: str
+    rows: int
+    index: dict[str, Column]
+    """``step``, ``chain``, ``attempt`` and ``wall_time``."""
+    leaves: tuple[Column, ...]
+
+
+class StoredRun:
+    def __init__(self, place: Place) -> None:
+        self._place = place
+        self.attributes = self._attributes(METADATA)
+        if "format" not in self.attributes:
+            raise ValueError("That is a Zarr node, but not a run. Pass <store>/<id>.")
+        if self.attributes["format"] != _FORMAT:
+            raise ValueError(
+                f"The run's format is {self.attributes['format']!r}, and this release reads "
+                f"{_FORMAT}. Upgrade jax-monitor."
+            )
+        counts = self.attributes.pop("commit")["series"]
+        self.series = [self._series(folder, n["rows"]) for folder, n in counts.items() if n["rows"]]
+
+    def _series(self, folder: str, rows: int) -> Series:
+        attributes = self._attributes(f"{_inside(folder)}/{METADATA}")
+        index = {leaf.path: Column(self._place, folder, leaf.path, leaf, rows) for leaf in _INDEX}
+        leaves = tuple(
+            Column(self._place, folder, _inside(leaf["array"]), Leaf.model_validate(leaf), rows)
+            for leaf in attributes["leaves"]
+        )
+        return Series(folder, attributes["name"], rows, index, leaves)
+
+    def _attributes(self, key: str) -> dict[str, Any]:
+        try:
+            return dict(json.loads(self._place.fetch(key))["attributes"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise ValueError(f"The run's {key} is damaged. Restore it from a backup.") from error
+
+
+def _inside(name: str) -> str:
+    if name in ("", "..") or "/" in name or "\\" in name:
+        raise ValueError(f"The run is damaged: it names {name!r}, which lies outside it.")
+    return name

@@ -1,0 +1,110 @@
+"""``open_run``: a run as a lazy xarray tree."""
+
+from collections.abc import Container
+from typing import Any
+
+import numpy as np
+
+from monitor_client import extras
+from monitor_client.protocol.records import Array
+from monitor_client.reading import files, grid
+from monitor_client.reading.stored import Column, Series, StoredRun
+
+with extras.needed("xarray"):
+    import xarray as xr
+    from xarray.backends import BackendArray
+    from xarray.core import indexing
+
+
+def open_run(source: object, *, raw: bool = False) -> xr.DataTree:
+    """A run as a tree with a node for each series. Values are read only when they are used.
+
+    Dimensions are ``(chain, step, ...)``. The coordinate ``mask`` is false where a chain has no
+    row for a step; values there are NaN, or zero for a dtype without one. A later attempt
+    replaces earlier ones from its first step on, and within one the last row of a step wins.
+    A live run shows the rows that were in Zarr when it was opened.
+
+    >>> import monitor_client as mc
+    >>> with mc.run() as run:
+    ...     losses = [mc.snapshot("loss", 1 / n, step=n) for n in (1, 2, 4)]
+    >>> mc.open_run(run.url)["loss"]["value"].sel(chain=0).values.tolist()
+    [1.0, 0.5, 0.25]
+
+    Args:
+        source: The run's folder, its URL, or ``s3://bucket/prefix/<id>``.
+        raw: Gives every row as it is stored, along the dimension ``row``.
+    """
+    run = StoredRun(files.locate(source))
+    nodes = {series.folder: (_raw if raw else arranged)(series) for series in run.series}
+    return xr.DataTree.from_dict({"/": xr.Dataset(attrs=run.attributes), **nodes})
+
+
+def arranged(series: Series) -> xr.Dataset:
+    table = grid.arrange(*(series.index[name].read() for name in ("step", "chain", "attempt")))
+    axes = ("chain", "step")
+    leaves = _leaves(series, axes, table.rows)
+    coords = {
+        "chain": table.chains,
+        "step": table.steps,
+        unused("mask", leaves): (axes, table.rows != grid.MISSING),
+        **{
+            name: (axes, _lazy(series.index[name], table.rows)) for name in ("attempt", "wall_time")
+        },
+    }
+    return xr.Dataset(leaves, coords, {"name": series.name})
+
+
+def unused(name: str, taken: Container[str]) -> str:
+    while name in taken:
+        name += "_"
+    return name
+
+
+def _raw(series: Series) -> xr.Dataset:
+    coords = {name: ("row", _lazy(column, None)) for name, column in series.index.items()}
+    return xr.Dataset(_leaves(series, ("row",), None), coords, {"name": series.name})
+
+
+def _leaves(series: Series, axes: tuple[str, ...], rows: Array | None) -> dict[str, xr.Variable]:
+    names, leaves = {column.name for column in series.leaves}, {}
+    for column in series.leaves:
+        leaf = column.leaf
+        own = (unused(f"{column.name}_dim_{n}", names) for n in range(len(leaf.shape)))
+        attributes = {"path": leaf.path} | ({"dtype": leaf.original} if leaf.original else {})
+        leaves[column.name] = xr.Variable((*axes, *own), _lazy(column, rows), attributes)
+    return leaves
+
+
+def _lazy(column: Column, rows: Array | None) -> Any:
+    return indexing.LazilyIndexedArray(_Values(column, rows))
+
+
+class _Values(BackendArray):
+    """A column, laid out by a table of its rows if there is one."""
+
+    def __init__(self, column: Column, rows: Array | None) -> None:
+        self.shape = (*((column.rows,) if rows is None else rows.shape), *column.leaf.shape)
+        self.dtype = np.dtype(column.leaf.dtype)
+        self._column, self._rows = column, rows
+
+    def __getitem__(self, key: Any) -> Any:
+        support = indexing.IndexingSupport.OUTER
+        return indexing.explicit_indexing_adapter(key, self.shape, support, self._read)
+
+    def _read(self, key: tuple[Any, ...]) -> Array:
+        picks = [
+            np.arange(*part.indices(size)) if isinstance(part, slice) else np.asarray(part)
+            for part, size in zip(key, self.shape, strict=True)
+        ]
+        shape = tuple(size for pick in picks for size in pick.shape)
+        if self._rows is None:
+            rows, region = picks[0].ravel(), key[1:]
+        else:
+            rows, region = self._rows[np.ix_(*map(np.ravel, picks[:2]))].ravel(), key[2:]
+        values = np.full(shape, np.nan if self.dtype.kind in "fc" else 0, self.dtype)
+        present = rows != grid.MISSING
+        if values.size and present.any():
+            wanted, order = np.unique(rows[present], return_inverse=True)
+            found = self._column.read(wanted, region).reshape(len(wanted), -1)
+            values.reshape(len(rows), -1)[present] = found[order]
+        return values

@@ -1,0 +1,153 @@
+"""Requests to stop: ``should_stop`` for the user's own loops, and ending a library's loop."""
+
+import logging
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import io_callback
+
+from monitor_client import active, notebooks, notices, settings
+from monitor_client.exits import Stopped
+from monitor_client.protocol.records import Array
+from monitor_client.tracing.asking import ask
+
+_NO_QUESTION = np.zeros(1, np.int32)
+_warn = notices.Once()
+
+
+def should_stop() -> jax.Array:
+    """A JAX boolean: whether someone has asked this run to stop.
+
+    They ask with the button on the run's page, or with ``jax-monitor stop ID``. Each call costs a
+    callback. A run whose loop has seen it true ends as ``stopped``.
+
+    >>> import jax, monitor_client as mc
+    >>> going = lambda i: (i < 100) & ~mc.should_stop()
+    >>> int(jax.lax.while_loop(going, lambda i: i + 1, 0))
+    100
+    """
+    if settings.disabled():
+        return jnp.asarray(False)
+    active.prepare()
+    if not (axes := jax.sharding.get_abstract_mesh().manual_axes):
+        return ask(_answer, 1, _NO_QUESTION)[0] != 0
+    reply = ask(_Agreement().answer, 1, lax.axis_index(axes)[np.newaxis])[0]
+    return (lax.pmax(reply, axes) if jax.process_count() > 1 else reply) != 0
+
+
+def _is_asked() -> bool:
+    """Called from inside the user's loop, so no fault of ours may escape it."""
+    try:
+        if (recorder := active.current()) is None:
+            return False
+        first = not recorder.heeded_stop
+        asked = recorder.should_stop()
+        if asked and first and not recorder.scoped:
+            # Otherwise every later cell would stop at once.
+            notebooks.after_this_cell(partial(active.close_run, recorder, None))
+        return asked
+    except Exception as error:
+        _warn("fault", f"a request to stop cannot be heard: {error!r}")
+        return False
+
+
+def _answer(_: Array) -> Array:
+    return np.array([_is_asked()], np.int32)
+
+
+class _Agreement:
+    """Has all devices hear of a request at the same call, so that none waits in a collective.
+
+    A collective of our own would do the opposite harm, in loops whose lengths differ by device.
+    """
+
+    def __init__(self) -> None:
+        self._calls: Counter[int] = Counter()
+        self._last_refused: int | None = None
+        self._runs: object = None
+        self._guard = threading.Lock()
+
+    def answer(self, question: Array) -> Array:
+        with self._guard:
+            asked, device = _is_asked(), int(question[0])
+            if active.opened() != self._runs:
+                self._calls, self._last_refused, self._runs = Counter(), None, active.opened()
+            if asked and self._last_refused is None:
+                self._last_refused = max(self._calls.values(), default=0)
+            self._calls[device] += 1
+            heard = self._last_refused is not None and self._calls[device] > self._last_refused
+            return np.array([heard], np.int32)
+
+
+class _LoopEndedError(Exception):
+    """An exception in a callback is the only way out of a loop that has a fixed length."""
+
+
+def end_loop_if_asked() -> None:
+    """For callbacks of code that runs under ``heeded``."""
+    if _is_asked():
+        raise _LoopEndedError
+
+
+def _end_loop(_: Array) -> Array:
+    end_loop_if_asked()
+    return _NO_QUESTION
+
+
+def poll() -> None:
+    """Traces a call of ``end_loop_if_asked``."""
+    ask(_end_loop, 1, _NO_QUESTION)
+
+
+@contextmanager
+def heeded() -> Iterator[None]:
+    """Turns the end of a loop into ``Stopped``. The block must ``wait_for`` its results."""
+    log = logging.getLogger(io_callback.__module__)  # it reports each exception in a callback
+
+    def is_news(entry: logging.LogRecord) -> bool:
+        return not (entry.exc_info and entry.exc_info[0] is _LoopEndedError)
+
+    log.addFilter(is_news)
+    recorder = active.current()
+    try:
+        yield
+    except Exception as error:
+        if recorder is None or _LoopEndedError.__name__ not in f"{error!r}":
+            raise
+        _forget_failures()
+        stopped = Stopped(f"The run was asked to stop. Its rows so far are at {recorder.url}")
+        if recorder.scoped:
+            recorder.flush()
+        else:
+            active.close_run(recorder, stopped)
+        raise stopped from None
+    finally:
+        log.removeFilter(is_news)
+        if recorder:
+            recorder.stop_listening()
+
+
+def wait_for(results: Any) -> None:
+    """Waits for every device, even once one has failed."""
+    for leaf in jax.tree.leaves(results):
+        for shard in leaf.addressable_shards if isinstance(leaf, jax.Array) else ():
+            with suppress(Exception):
+                shard.data.block_until_ready()
+    jax.block_until_ready(results)
+
+
+def _forget_failures() -> None:
+    """``effects_barrier`` would raise for each device's last callback, until it makes another."""
+    for device in jax.local_devices():
+        _harmless(jax.device_put(0, device))
+
+
+_harmless = jax.jit(lambda x: jax.debug.callback(lambda _: None, x))

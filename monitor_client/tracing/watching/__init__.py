@@ -1,0 +1,1 @@
+"""``watch``: recording the carry of a loop in code that cannot be edited."""

@@ -1,0 +1,111 @@
+"""Finding a function's outermost loops, and saying what their carries hold."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxprs_in_params, primitives
+
+from monitor_client.tracing import jaxprs
+from monitor_client.tracing.buffering import sites
+
+_SUPPOSED_ITERATIONS = 1_000  # of a while, when loops are compared
+_LEAVES_SHOWN = 100
+
+Turn = tuple[int, int]
+"""An equation's position in its jaxpr, and which of its bodies to enter."""
+_Labels = dict[Var, str]
+
+
+@dataclass(frozen=True)
+class Found:
+    eqn: JaxprEqn
+    route: tuple[Turn, ...]
+    """From the top to the loop. The last turn is the loop itself."""
+    starts: _Labels
+    ends: _Labels
+
+    @property
+    def length(self) -> int | None:
+        return sites.unmarked(self.eqn)[1].get("length")
+
+    @property
+    def work(self) -> int:
+        return _equations(self.eqn) * (_SUPPOSED_ITERATIONS if self.length is None else self.length)
+
+    @property
+    def title(self) -> str:
+        kind = "a while_loop" if self.length is None else f"a loop of {self.length:,} iterations"
+        return f"{kind} at {source_info_util.summarize(self.eqn.source_info)}"
+
+    def carry(self) -> list[str]:
+        """A line for each leaf."""
+        primitive, params = sites.unmarked(self.eqn)
+        if primitive is primitives.scan_p:
+            body, carry = params["jaxpr"], jaxprs.scan_operands(self.eqn.invars, params)[1]
+        else:
+            body, carry = params["body_jaxpr"], jaxprs.while_operands(self.eqn.invars, params)[2]
+        body = jaxprs.opened(body)
+        makers = {var: eqn for eqn in body.eqns for var in eqn.outvars}
+        lines = []
+        for index, (first, last) in enumerate(zip(carry, self.eqn.outvars, strict=False)):
+            hints = [f"starts as {label}" for label in _look_up(self.starts, first)]
+            hints += [f"ends as {label}" for label in _look_up(self.ends, last)]
+            if not hints:
+                made = _look_up(makers, body.outvars[index])
+                hints = [f"set at {source_info_util.summarize(e.source_info)}" for e in made]
+            shape = f"{last.aval.dtype}{list(last.aval.shape)}"  # type: ignore[attr-defined]
+            lines.append(f"{index:>4}  {shape:<18} {', '.join(hints)}".rstrip())
+        if len(lines) > _LEAVES_SHOWN:
+            lines[_LEAVES_SHOWN:] = [f"      and {len(lines) - _LEAVES_SHOWN:,} more"]
+        return lines
+
+
+def bodies(eqn: JaxprEqn) -> Sequence[Any]:
+    """The jaxprs that ``eqn`` just runs, with its last operands as their arguments."""
+    if eqn.primitive is primitives.cond_p:
+        return eqn.params["branches"]  # type: ignore[no-any-return]
+    if eqn.primitive in sites.CALLS or eqn.primitive.name == "shard_map":
+        return [eqn.params[body_key(eqn)]]
+    return []
+
+
+def body_key(eqn: JaxprEqn) -> str:
+    return "jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"
+
+
+def loops(
+    code: Jaxpr | ClosedJaxpr,
+    arguments: Sequence[str | None],
+    results: Sequence[str | None],
+    route: tuple[Turn, ...] = (),
+) -> Iterator[Found]:
+    """``arguments`` and ``results`` name the last of the jaxpr's inputs, and its outputs."""
+    jaxpr = jaxprs.opened(code)
+    starts = _labels(reversed([*jaxpr.constvars, *jaxpr.invars]), reversed(arguments))
+    ends = _labels(jaxpr.outvars, results)
+    for eqn in jaxpr.eqns:
+        if eqn.primitive is primitives.convert_element_type_p:
+            starts |= _labels(eqn.outvars, _look_up(starts, eqn.invars[0]))
+    for position, eqn in enumerate(jaxpr.eqns):
+        if sites.unmarked(eqn)[0] in sites.LOOPS:
+            yield Found(eqn, (*route, (position, 0)), starts, ends)
+        for branch, body in enumerate(bodies(eqn)):
+            operands = [next(iter(_look_up(starts, var)), None) for var in eqn.invars]
+            outputs = [ends.get(var) for var in eqn.outvars]
+            yield from loops(body, operands, outputs, (*route, (position, branch)))
+
+
+def _labels(atoms: Any, labels: Any) -> _Labels:
+    pairs = zip(atoms, labels, strict=False)
+    return {atom: label for atom, label in pairs if label and isinstance(atom, Var)}
+
+
+def _look_up(table: dict[Var, Any], atom: Any) -> list[Any]:
+    return [table[atom]] if isinstance(atom, Var) and atom in table else []
+
+
+def _equations(eqn: JaxprEqn) -> int:
+    inside = jaxprs_in_params(sites.unmarked(eqn)[1])
+    return 1 + sum(_equations(inner) for jaxpr in inside for inner in jaxpr.eqns)
