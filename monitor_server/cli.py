@@ -41,7 +41,12 @@ def _parser() -> argparse.ArgumentParser:
         add("serve", _serve, "Store runs, and serve the dashboard."),
         add("demo", _demo, "Serve, and run a sampler and an optimiser to watch."),
     ):
-        sub.add_argument("--store", default="runs", metavar="DIR", help="default: ./runs")
+        sub.add_argument(
+            "--store",
+            default="runs",
+            metavar="DIR|URL",
+            help="or s3://bucket/prefix; default: ./runs",
+        )
         sub.add_argument("--host", default=settings.DEFAULT_HOST, help="default: %(default)s")
         sub.add_argument(
             "--port", type=_port, default=settings.DEFAULT_PORT, help="default: %(default)s"
@@ -61,6 +66,14 @@ def _parser() -> argparse.ArgumentParser:
             default=[],
             metavar="NAME",
             help="a name under which a reverse proxy offers the server; may be repeated",
+        )
+        sub.add_argument(
+            "--valkey",
+            metavar="URL",
+            help="joins the other servers of a bucket; default: JAX_MONITOR_VALKEY",
+        )
+        sub.add_argument(
+            "--log-format", choices=["text", "json"], default="text", help="default: %(default)s"
         )
 
     sub = add("sync", _sync, "Send the rows that finished or killed processes left in the spool.")
@@ -83,28 +96,39 @@ def _fail(error: object) -> int:
     return 1
 
 
+def _token(given: str | None, variable: str) -> str | None:
+    token = given or settings.variable(variable)
+    return settings.check_token(token) if token else None
+
+
 def _serve(
     arguments: argparse.Namespace, on_listening: Callable[[Server], None] = lambda _: None
 ) -> int:
     # Imported here, so that sync and --help do not wait for FastAPI and Zarr.
-    from monitor_server.launch import LaunchError, serve
+    from monitor_server.launch import LaunchError, Options, serve
     from monitor_server.store.root import StoreError
 
-    token = arguments.token or settings.variable("TOKEN")
     try:
-        token = settings.check_token(token) if token else None
+        token, read_token = (
+            _token(arguments.token, "TOKEN"),
+            _token(arguments.read_token, "READ_TOKEN"),
+        )
     except ValueError as error:
         return _fail(error)
+    if token and token == read_token:
+        return _fail("--read-token is the same as --token, so its holders could write. Change one.")
+    options = Options(
+        store=arguments.store,
+        host=arguments.host,
+        port=arguments.port,
+        token=token,
+        read_token=read_token,
+        allowed_hosts=arguments.allow_host,
+        valkey=arguments.valkey or settings.variable("VALKEY"),
+        json_logs=arguments.log_format == "json",
+    )
     try:
-        serve(
-            arguments.store,
-            arguments.host,
-            arguments.port,
-            token,
-            arguments.read_token or settings.variable("READ_TOKEN") or None,
-            arguments.allow_host,
-            on_listening,
-        )
+        serve(options, on_listening)
     except (LaunchError, StoreError) as error:
         return _fail(error)
     return 0

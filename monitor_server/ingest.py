@@ -8,7 +8,9 @@ from contextlib import suppress
 from monitor_client.protocol import limits, messages
 from monitor_client.protocol.frame import ProtocolError
 from monitor_client.protocol.messages import Hello, Receipt
+from monitor_server import metrics
 from monitor_server.assembly import Assembly
+from monitor_server.cluster.calls import Call
 from monitor_server.duplex import Closed, Duplex, until_one_ends
 from monitor_server.open_run import OpenRun, explain
 from monitor_server.registry import Registry
@@ -19,22 +21,44 @@ _log = logging.getLogger(__name__)
 _HANG_UP_SECONDS = 4 * limits.SILENT_SECONDS
 
 
-async def serve(socket: Duplex, registry: Registry) -> None:
+async def serve(socket: Duplex, registry: Registry, relayed: bool = False) -> None:
     """Whatever goes wrong here ends this connection alone."""
+
+    async def here() -> None:
+        run = await registry.lead(hello.run, hello)
+        await _Connection(socket, registry, run, hello).serve()
+
+    async def there(holder: str) -> None:
+        async with registry.exchange.open(holder) as tunnel:
+            await tunnel.send(Call(kind="ingest", run=hello.run).model_dump_json())
+            await tunnel.send(greeting)
+            welcome = await tunnel.receive()
+            with suppress(Closed):  # from here on it is for the writer to begin again
+                await socket.send(welcome)
+                await until_one_ends(_relay(socket, tunnel), _relay(tunnel, socket))
+
     try:
         async with asyncio.timeout(limits.SILENT_SECONDS):
             greeting = await socket.receive()
         if not isinstance(greeting, str):
             raise ProtocolError("the first message must be a Hello, as text")
         hello = messages.parse(Hello, greeting)
-        await _Connection(socket, registry, await registry.admit(hello), hello).serve()
+        await (here() if relayed else registry.anywhere(here, there))
     except (Closed, TimeoutError):
         return
     except (ProtocolError, DamagedRunError, OSError) as error:
+        if registry.draining:  # no fault: the writer's next connection finds another server
+            return
         reason = str(error) if isinstance(error, ProtocolError) else explain(error)
-        _log.warning("refused a writer: %r", reason)
+        metrics.ERRORS.labels("refusal").inc()
+        _log.warning("refused a writer: %r", reason, extra={"event": "refused"})
         with suppress(Closed):
             await socket.send(Receipt(refusal=reason).model_dump_json())
+
+
+async def _relay(source: Duplex, sink: Duplex) -> None:
+    while True:
+        await sink.send(await source.receive())
 
 
 class _Connection:
@@ -49,6 +73,7 @@ class _Connection:
     async def serve(self) -> None:
         run, writer = self._run, self._hello.writer
         run.connections[writer] += 1
+        _log.info("a writer came", extra={"event": "came", "run": run.id, "writer": writer})
         try:
             run.ledger.greet(self._hello)
             self._heard()
@@ -57,6 +82,7 @@ class _Connection:
         finally:
             if self._assembly:
                 self._assembly.close()
+            _log.info("a writer left", extra={"event": "left", "run": run.id, "writer": writer})
             run.connections[writer] -= 1
             run.listeners.discard(self)
             if not +run.connections and run.ledger.is_unfinished(writer):
@@ -96,6 +122,7 @@ class _Connection:
         else:
             frame = await asyncio.to_thread(self._assembly.add, piece)
         self._pieces += 1
+        metrics.BYTES.inc(len(piece))
         if frame:
             self._assembly = None
             ledger.accept(writer, frame, nbytes)
@@ -107,10 +134,12 @@ class _Connection:
         run, writer = self._run, self._hello.writer
         while True:
             acked, stop = run.ledger.acked(writer), run.should_stop(writer)
-            work = self._pieces + run.ledger.stored.disk.writes
+            work = self._pieces + run.ledger.stored.files.writes
             receipt = Receipt(
-                acked=acked, work=work, watched=run.viewers > 0, stop=stop, trouble=run.trouble
+                acked=acked, work=work, watched=run.watched, stop=stop, trouble=run.trouble
             )
             await self._socket.send(receipt.model_dump_json())
             if (acked, stop) == (run.ledger.acked(writer), run.should_stop(writer)):
+                if run.superseded:
+                    return
                 await run.committed.wait(messages.BEAT_SECONDS)

@@ -4,7 +4,9 @@ import errno
 import logging
 import secrets
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
 from urllib.parse import quote
 
 import uvicorn
@@ -12,9 +14,14 @@ import uvicorn
 from monitor_client import notices, settings
 from monitor_client.protocol import limits
 from monitor_client.settings import Server
+from monitor_server import logs
 from monitor_server.api.access import Policy, hostname, is_loopback
 from monitor_server.api.app import create_app
+from monitor_server.cluster.bus import Bus, BusError
+from monitor_server.service import Service
 from monitor_server.store.root import Store
+
+_log = logging.getLogger(__name__)
 
 _SHUTDOWN_SECONDS = 3
 _EVERY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -24,47 +31,93 @@ class LaunchError(Exception):
     """The message says what to do."""
 
 
-def serve(
-    location: str,
-    host: str,
-    port: int,
-    token: str | None,
-    read_token: str | None,
-    allowed_hosts: Iterable[str],
-    on_listening: Callable[[Server], None] = lambda _: None,
-) -> None:
-    """Serves until SIGINT or SIGTERM."""
-    with _listen(host, port) as listener:
-        store = Store(location)
-        bound, port = listener.getsockname()[:2]
-        generated = not token and bool(read_token or not is_loopback(bound))
-        token = secrets.token_urlsafe(24) if generated else token
-        server = Server(_EVERY_ADDRESS.get(bound, host), port, token=token)
-        notices.say(f"storing runs in {store.root}")
-        if generated:
-            notices.say(f"dashboard at {server.url}/?token={quote(token or '')}")
-            notices.say(f"recording needs the token, so set JAX_MONITOR_TOKEN={token}")
-        else:
-            notices.say(f"dashboard at {server.url}")
-        if port != settings.DEFAULT_PORT:
-            notices.say(f"to record to it, set JAX_MONITOR_URL={server.url}")
+@dataclass(frozen=True)
+class Options:
+    store: str
+    host: str
+    port: int
+    token: str | None
+    read_token: str | None
+    allowed_hosts: Sequence[str]
+    valkey: str | None
+    json_logs: bool
 
-        logging.basicConfig(format="%(asctime)s jax-monitor: %(message)s")
-        config = uvicorn.Config(
-            create_app(store, Policy(token, frozenset(map(hostname, allowed_hosts)), read_token)),
-            log_config=None,
-            access_log=False,  # it would show tokens in addresses
-            server_header=False,
-            ws_max_size=limits.MESSAGE_BYTES,
-            ws_per_message_deflate=False,
-            ws_ping_interval=None,  # both websockets have beats of their own
-            timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+
+class _DrainingServer(uvicorn.Server):
+    """Drains while the connections are still open, so that writers get their last receipts."""
+
+    def __init__(self, config: uvicorn.Config, service: Service) -> None:
+        super().__init__(config)
+        self._service = service
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await self._service.drain()
+        await super().shutdown(sockets)
+
+
+def serve(options: Options, on_listening: Callable[[Server], None] = lambda _: None) -> None:
+    """Serves until SIGINT or SIGTERM."""
+    logs.configure(options.json_logs)
+    say = _log.info if options.json_logs else notices.say
+    with _listen(options.host, options.port) as listener:
+        bound, port = listener.getsockname()[:2]
+        token = options.token or _make_token(options, bound)
+        if options.valkey and "://" not in options.store:
+            raise LaunchError(
+                "--valkey is for servers that share a bucket, and a folder has one server. "
+                "Pass --store s3://bucket/prefix, or leave --valkey out."
+            )
+        with closing(Store(options.store)) as store:
+            service = Service(store, _join(options.valkey, store) if options.valkey else None)
+            server = Server(_EVERY_ADDRESS.get(bound, options.host), port, token=token)
+            say(f"storing runs in {store.location}")
+            if token != options.token:
+                say(f"dashboard at {server.url}/?token={quote(token or '')}")
+                say(f"recording needs the token, so set JAX_MONITOR_TOKEN={token}")
+            else:
+                say(f"dashboard at {server.url}")
+            if port != settings.DEFAULT_PORT:
+                say(f"to record to it, set JAX_MONITOR_URL={server.url}")
+
+            hosts = frozenset(map(hostname, options.allowed_hosts))
+            config = uvicorn.Config(
+                create_app(service, Policy(token, hosts, options.read_token)),
+                log_config=None,
+                access_log=False,  # it would show tokens in addresses
+                server_header=False,
+                ws_max_size=limits.MESSAGE_BYTES,
+                ws_per_message_deflate=False,
+                ws_ping_interval=None,  # both websockets have beats of their own
+                timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+            )
+            on_listening(server)
+            _DrainingServer(config, service).run([listener])
+
+
+def _make_token(options: Options, address: str) -> str | None:
+    if is_loopback(address) and not options.read_token:
+        return None
+    if options.valkey or options.json_logs:  # each server's would differ, or lie in a log
+        flag = "--valkey" if options.valkey else "--log-format json"
+        raise LaunchError(
+            f"this server needs a token, and with {flag} it makes none. Pass --token."
         )
-        on_listening(server)
-        try:
-            uvicorn.Server(config).run([listener])
-        finally:
-            store.close()
+    return secrets.token_urlsafe(24)
+
+
+def _join(url: str, store: Store) -> Bus:
+    try:
+        from monitor_server.cluster.valkey_bus import ValkeyBus
+    except ImportError:
+        raise LaunchError("--valkey needs a client: pip install 'jax-monitor[cluster]'") from None
+    try:
+        return ValkeyBus(url if "://" in url else f"valkey://{url}", store.location)
+    except BusError as error:
+        raise LaunchError(f"{error}.") from None
+    except (ValueError, TypeError):
+        raise LaunchError(
+            "--valkey is not a Valkey's address. Write it as valkey://[:password@]host:6379."
+        ) from None
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -54,6 +54,10 @@ class Ledger:
     def dirty(self) -> bool:
         return self.version != self.settled_version
 
+    @property
+    def has_tail(self) -> bool:
+        return any(self._tails.values())
+
     def acked(self, writer: str) -> int:
         return int(self._committed["writers"].get(writer, {"frame": 0})["frame"])
 
@@ -152,6 +156,32 @@ class Ledger:
             self.charges[writer] -= charge
         self._committed, self.settled_version = pending.attributes["commit"], pending.version
 
+    def mirror(self, record: RunRecord, news: dict[str, tuple[int, int, Columns]]) -> bool:
+        """Follows another server's ledger, and says whether that has committed more rows.
+
+        ``news`` gives each series' committed rows, its rows in all, and the last of those.
+        """
+        advanced = False
+        for folder, (committed, count, latest) in news.items():
+            before = self.rows(folder).committed if folder in self.record.commit.series else 0
+            tail = _without_first(self._tails.get(folder, []), committed - before)
+            self._tails[folder] = [*tail, latest] if latest else tail
+            record.commit.series[folder].rows = count
+            advanced = advanced or committed > before
+        record.commit.series = {folder: record.commit.series[folder] for folder in news}
+        self.record = record
+        return advanced
+
+    def leads_to(self, later: RunRecord) -> bool:
+        """Whether every row here has the same index in a record that was read from the store."""
+        mine, theirs = self.record.commit, later.commit
+        return (
+            not self.has_tail
+            and mine.writers.keys() <= theirs.writers.keys()
+            and list(mine.series) == list(theirs.series)[: len(mine.series)]
+            and all(entry.rows <= theirs.series[name].rows for name, entry in mine.series.items())
+        )
+
     def retry(self, pending: Pending) -> None:
         self._trim = self._trim or pending.trim
 
@@ -200,6 +230,15 @@ class Ledger:
     def _change(self, urgent: bool) -> None:
         self.version += 1
         self.urgent = self.urgent or urgent
+
+
+def _without_first(parts: list[Columns], rows: int) -> list[Columns]:
+    kept = []
+    for part in parts:
+        if rows < len(part[STEP]):
+            kept.append(tuple(column[rows:] for column in part) if rows > 0 else part)
+        rows -= len(part[STEP])
+    return kept
 
 
 def _index(origin: Origin) -> int:

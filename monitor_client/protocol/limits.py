@@ -29,6 +29,10 @@ QUEUE_SECONDS = 0.5
 SPOOL_BYTES = 16 * GIB
 SPOOL_MEMORY_BYTES = 64 * MIB  # held instead when the spool's disk refuses a write
 STALL_SECONDS = 6.0  # without any advance, after which flush, close and exit stop waiting
+RECEIPT_SECONDS = 10.0  # without a word from the server, after which the client connects again
+
+# Several servers.
+LEASE_SECONDS = 5.0  # how long a dead or paused server keeps its runs from the others
 
 # When a run is lost.
 SILENT_SECONDS = 30.0

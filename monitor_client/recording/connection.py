@@ -47,4 +47,6 @@ def explain_status(server: Server, status: int, body: bytes) -> str:
         return f"the server at {server.url} {fault}. Set JAX_MONITOR_TOKEN to the one it printed"
     if status == HTTPStatus.FORBIDDEN and body:
         return f"the server at {server.url} refused: {body[:300].decode(errors='replace')}"
+    if HTTPStatus.BAD_GATEWAY <= status <= HTTPStatus.GATEWAY_TIMEOUT:
+        return f"no server is ready behind {server.url} (HTTP {status}). Check the servers' logs"
     return f"{server.url} answered HTTP {status}, not as a jax-monitor server would. {_START}"

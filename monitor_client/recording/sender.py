@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from websockets.asyncio.client import ClientConnection
+from websockets.exceptions import ConnectionClosedOK
 
 from monitor_client import notices
 from monitor_client.protocol import frame, limits, messages
@@ -93,7 +94,7 @@ class Sender:
     async def _keep_connected(self) -> None:
         pause = _FIRST_RETRY_SECONDS
         while True:
-            acked = self.acked
+            acked, fruitless = self.acked, self._fruitless
             self._retry_now.clear()
             try:
                 await self._converse()
@@ -101,7 +102,10 @@ class Sender:
                 self._report(f"the server at {self._server.url} refused: {refusal}")
                 self._skip_unreadable()
             except Exception as error:
-                self._report(connection.explain(self._server, error))
+                # A server that drains hangs up, and the next connection reaches another.
+                hung_up = self.acked > acked or fruitless < self._fruitless < _FRUITLESS_CONNECTIONS
+                if not (hung_up and isinstance(error, ConnectionClosedOK)):
+                    self._report(connection.explain(self._server, error))
             self.failures += 1
             self.changed.set()
             pause = _FIRST_RETRY_SECONDS if self.acked > acked else 2 * pause
@@ -134,7 +138,7 @@ class Sender:
             await self._receive(socket)
 
     async def _receive(self, socket: ClientConnection) -> None:
-        async with asyncio.timeout(limits.SILENT_SECONDS):
+        async with asyncio.timeout(limits.RECEIPT_SECONDS):
             receipt = messages.parse(Receipt, await socket.recv())
         if receipt.refusal:
             raise _RefusedError(receipt.refusal)

@@ -1,44 +1,44 @@
 """The application: its routes, and what starts and ends with it."""
 
-import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib import metadata
+from typing import Any
 
-from fastapi import FastAPI, Request, WebSocket
+from fastapi import FastAPI, Request, Response, WebSocket
 from pydantic import BaseModel
 
 from monitor_client.protocol.messages import INGEST_PATH
-from monitor_server import ingest
+from monitor_server import ingest, metrics
 from monitor_server.api import dashboard, pages, runs
-from monitor_server.api.access import HEALTH_PATH, Access, Policy, may_write
+from monitor_server.api.access import ALIVE_PATH, HEALTH_PATH, Access, Policy, may_write
 from monitor_server.api.sockets import accepted
-from monitor_server.registry import Registry
-from monitor_server.store.root import Store
+from monitor_server.service import Service
 
 _DESCRIPTION = (
     "If the server has a token, send it as Authorization: Bearer. Rows arrive on the websocket "
     "/api/ingest, and the dashboard follows a run on the websocket /api/runs/{run_id}/live."
 )
+_UNAVAILABLE: dict[int | str, dict[str, Any]] = {503: {"description": "status says why not"}}
 
 
 class Health(BaseModel):
-    status: str = "ok"
+    status: str
+    """``ok``, or what is wrong."""
 
 
 class Rights(BaseModel):
     write: bool
 
 
-def create_app(store: Store, policy: Policy) -> FastAPI:
-    registry = Registry(store)
+def create_app(service: Service, policy: Policy) -> FastAPI:
+    registry = service.registry
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        patrol = asyncio.create_task(registry.patrol())
+        service.start()
         yield
-        patrol.cancel()
-        await registry.close()
+        await service.close()
 
     app = FastAPI(
         title="jax-monitor",
@@ -54,10 +54,20 @@ def create_app(store: Store, policy: Policy) -> FastAPI:
     runs.add_to(app, registry)
     dashboard.add_to(app, registry)
 
-    @app.get(HEALTH_PATH)
-    async def health() -> Health:
-        """Answers 200 when the server is ready. It needs no token."""
-        return Health()
+    @app.get(HEALTH_PATH, responses=_UNAVAILABLE)
+    async def health(response: Response) -> Health:
+        """Answers 200 when the server is ready for work. It needs no token."""
+        return _verdict(response, await service.obstacle())
+
+    @app.get(ALIVE_PATH, responses=_UNAVAILABLE)
+    async def alive(response: Response) -> Health:
+        """Answers 200 unless a restart would help. It needs no token."""
+        return _verdict(response, None if service.alive else "broken")
+
+    @app.get("/metrics", response_class=Response)
+    async def read_metrics() -> Response:
+        """This server's metrics, for Prometheus."""
+        return Response(metrics.exposition(), media_type=metrics.MEDIA_TYPE)
 
     @app.get("/api/access")
     async def read_rights(request: Request) -> Rights:
@@ -70,3 +80,8 @@ def create_app(store: Store, policy: Policy) -> FastAPI:
             await ingest.serve(socket, registry)
 
     return app
+
+
+def _verdict(response: Response, obstacle: str | None) -> Health:
+    response.status_code = 503 if obstacle else 200
+    return Health(status=obstacle or "ok")

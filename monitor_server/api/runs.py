@@ -8,11 +8,19 @@ from pydantic import BaseModel
 
 from monitor_client.protocol.records import Name
 from monitor_server import summaries
+from monitor_server.cluster.bus import BusError
 from monitor_server.registry import BusyRunError, Registry, UnknownRunError
+from monitor_server.store.files import OutageError
 from monitor_server.store.run import DamagedRunError
 from monitor_server.summaries import RunDetail, RunPage, RunSummary
 
-_STATUS_OF = {UnknownRunError: 404, BusyRunError: 409, DamagedRunError: 409}
+_STATUS_OF = {
+    UnknownRunError: 404,
+    BusyRunError: 409,
+    DamagedRunError: 409,
+    OutageError: 503,
+    BusError: 503,
+}
 _MISSING: dict[int | str, dict[str, Any]] = {404: {"description": "No such run"}}
 _REFUSED = _MISSING | {409: {"description": "Not in the run's present state; detail says why"}}
 
@@ -49,7 +57,7 @@ def add_to(app: FastAPI, registry: Registry) -> None:
     @app.patch("/api/runs/{run_id}", responses=_REFUSED)
     async def rename_run(run_id: str, renaming: Renaming) -> RunSummary:
         """Changes a run's name. Its id stays."""
-        return summaries.summary(await registry.rename(run_id, renaming.name))
+        return await registry.rename(run_id, renaming.name)
 
     @app.delete("/api/runs/{run_id}", status_code=204, responses=_REFUSED)
     async def delete_run(run_id: str) -> None:

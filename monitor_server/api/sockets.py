@@ -5,7 +5,10 @@ from contextlib import asynccontextmanager, suppress
 
 from fastapi import WebSocket, WebSocketDisconnect
 
+from monitor_client.protocol.messages import INGEST_PATH
+from monitor_server import metrics
 from monitor_server.duplex import Closed
+from monitor_server.store.files import OutageError
 
 
 class _Socket:
@@ -28,8 +31,10 @@ class _Socket:
 
 @asynccontextmanager
 async def accepted(websocket: WebSocket) -> AsyncIterator[_Socket]:
+    kind = "writer" if websocket.scope["path"] == f"/{INGEST_PATH}" else "viewer"
     await websocket.accept()
-    with suppress(Closed):
+    # While the store is away there is nothing to say, and the other side connects again.
+    with metrics.CONNECTIONS.labels(kind).track_inprogress(), suppress(Closed, OutageError):
         yield _Socket(websocket)
     with suppress(WebSocketDisconnect, RuntimeError):  # it may be closed already
         await websocket.close()

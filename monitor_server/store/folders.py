@@ -4,8 +4,10 @@ import itertools
 import re
 import unicodedata
 from collections.abc import Iterable
+from pathlib import PurePath
 
 _LONGEST_BYTES = 80
+_NAME_BYTES = 255  # what file systems allow
 _RESERVED_ON_WINDOWS = re.compile(r"(con|prn|aux|nul|com[\d¹²³]|lpt[\d¹²³])(\.|$)", re.IGNORECASE)
 
 
@@ -22,6 +24,12 @@ class Folders:
             name = f"{stem}_{next(self._suffixes.setdefault(stem, itertools.count(2)))}"
         self._taken.add(_key(name))
         return name
+
+
+def is_child(name: str) -> bool:
+    """Whether ``name``, which may be any text, can only mean an entry of the folder at hand."""
+    plain = name.isprintable() and name not in ("", "..") and PurePath(name).name == name
+    return plain and len(name.encode()) <= _NAME_BYTES
 
 
 def _safe(text: str) -> str:

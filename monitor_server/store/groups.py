@@ -1,22 +1,26 @@
 """A Zarr group's attributes, as plain JSON: listing thousands of runs through Zarr is slow."""
 
 import json
-from pathlib import Path
 from typing import Any
 
-from monitor_server.store.disk import Disk
-
-METADATA = "zarr.json"
+from monitor_server.store.files import METADATA, Files
 
 
-def read_attributes(folder: Path) -> dict[str, Any]:
-    document = json.loads((folder / METADATA).read_bytes())
+def key(folder: str) -> str:
+    """``folder`` is a series', or empty for the run's own group."""
+    return f"{folder}/{METADATA}" if folder else METADATA
+
+
+def read_attributes(files: Files, folder: str = "") -> dict[str, Any]:
+    if (data := files.read(key(folder))) is None:
+        raise FileNotFoundError(files.describe(key(folder)))
+    document = json.loads(data)
     if not isinstance(document, dict) or not isinstance(document.get("attributes"), dict):
         raise ValueError(f"{METADATA} has no attributes")
     attributes: dict[str, Any] = document["attributes"]
     return attributes
 
 
-def write_attributes(disk: Disk, folder: Path, attributes: dict[str, Any]) -> None:
+def write_attributes(files: Files, folder: str, attributes: dict[str, Any]) -> None:
     document = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
-    disk.write(folder / METADATA, json.dumps(document, allow_nan=False).encode())
+    files.write(key(folder), json.dumps(document, allow_nan=False).encode())

@@ -35,6 +35,10 @@ class Commit(BaseModel):
 
     series: dict[str, SeriesEntry] = Field(default_factory=dict)
     writers: dict[str, WriterEntry] = Field(default_factory=dict)
+    epoch: Count = 0
+    """In a bucket, one more each time that a server takes the run over."""
+    owner: str | None = None
+    """Drawn at random for each epoch, since a deleted run's epochs can come round again."""
 
 
 class BarEntry(BaseModel):

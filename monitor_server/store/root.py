@@ -1,80 +1,103 @@
-"""The store's folder: who owns it, and which runs are in it."""
+"""The store, in a folder or in a bucket: which runs are in it."""
 
-import os
+import itertools
 import shutil
 import tempfile
+from contextlib import suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, TYPE_CHECKING
 
-from filelock import FileLock, Timeout
+import platformdirs
 
-from monitor_server.store import groups
-from monitor_server.store.disk import DRAFT_PREFIX, sync_folder
+from monitor_client import buckets
+from monitor_server.store.disk import DRAFT_PREFIX
+from monitor_server.store.files import Files, StoreError
+from monitor_server.store.folders import is_child
+from monitor_server.store.local import InUseError, LocalRoot
 
-_LOCK = ".lock"
+if TYPE_CHECKING:
+    from monitor_server.store.bucket import BucketRoot
+
+__all__ = ["Store", "StoreError"]
+
 _CACHE = ".cache"
 
 
-class StoreError(Exception):
-    """The store cannot be used; the message says what to do."""
-
-
 class Store:
-    """Holds the folder against other servers until ``close``, or until the process dies."""
+    """A folder is held against other servers until ``close``. A bucket may be shared."""
 
     def __init__(self, location: str | Path) -> None:
-        if "://" in str(location):
-            raise StoreError(f"--store {location} is a URL, and this release needs a local folder.")
-        self.root = Path(location).expanduser().resolve()
-        self._lock = FileLock(self.root / _LOCK, thread_local=False, blocking=False)
-        try:
-            new = [folder for folder in (self.root, *self.root.parents) if not folder.exists()]
-            self.root.mkdir(parents=True, exist_ok=True)
-            for folder in new:
-                sync_folder(folder.parent)
-            self._lock.acquire()
-            for draft in self.root.glob(f"{DRAFT_PREFIX}*"):
-                shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
-        except Timeout:
-            raise StoreError(
-                f"another jax-monitor server is already using {self.root}. "
-                "Use that server, stop it, or pass another folder with --store."
-            ) from None
-        except OSError as error:
-            raise StoreError(
-                f"the store {self.root} cannot be written ({error.strerror}). "
-                "Pass a folder that you can write to with --store."
-            ) from None
+        self.shared = "://" in str(location)
+        self._root: LocalRoot | BucketRoot
+        if self.shared:
+            self.location = str(location).rstrip("/")
+            self._root = _open_bucket(str(location))
+            self._local = _borrow_folder()
+        else:
+            self._root = self._local = LocalRoot(Path(location).expanduser().resolve())
+            self.location = str(self._local.folder)
+
+    def files(self, run_id: str) -> Files:
+        return self._root.files(run_id)
 
     def has(self, run_id: str) -> bool:
-        return os.path.exists(os.path.join(self.root, run_id, groups.METADATA))
+        """``run_id`` may be any text."""
+        return is_child(run_id) and self.files(run_id).exists()
 
     def run_ids(self) -> set[str]:
-        return {name for name in os.listdir(self.root) if name.isprintable() and self.has(name)}
+        """In a bucket, also of runs that are half copied or half deleted, and have no record."""
+        return set(filter(is_child, self._root.names()))
 
     def read_file(self, run_id: str, key: str) -> bytes | None:
         """A Zarr key of a run that exists. ``key`` may be any text."""
-        try:
-            run = (self.root / run_id).resolve()
-            path = (run / key).resolve()
-            return path.read_bytes() if path.is_relative_to(run) else None
-        except (FileNotFoundError, IsADirectoryError, NotADirectoryError, ValueError):
-            return None
+        return self._root.read(run_id, key)
 
     def cache(self, run_id: str) -> Path:
         """A local folder, perhaps not made yet, for what can be rebuilt from the run."""
-        return self.root / _CACHE / run_id
+        return self._local.folder / _CACHE / run_id
+
+    def drop_cache(self, run_id: str) -> None:
+        shutil.rmtree(self.cache(run_id), ignore_errors=True)
 
     def delete(self, run_id: str) -> None:
         """The run goes all at once, so that a crash leaves no part of it in view."""
-        with tempfile.TemporaryDirectory(dir=self.root, prefix=DRAFT_PREFIX) as trash:
-            shutil.rmtree(self.cache(run_id), ignore_errors=True)
-            (self.root / run_id).rename(Path(trash, run_id))
-            sync_folder(self.root)
+        self.drop_cache(run_id)
+        self._root.delete(run_id)
 
     def scratch_file(self) -> IO[bytes]:
-        """On the store's disk, since the system's temporary folder is often memory."""
-        return tempfile.TemporaryFile(dir=self.root, prefix=DRAFT_PREFIX)
+        """Not in the system's temporary folder, which is often memory."""
+        return tempfile.TemporaryFile(dir=self._local.folder, prefix=DRAFT_PREFIX)
+
+    def check(self) -> None:
+        """Raises OutageError if the store does not answer."""
+        self._root.check()
 
     def close(self) -> None:
-        self._lock.release()
+        self._local.close()
+
+
+def _open_bucket(url: str) -> "BucketRoot":
+    try:
+        bucket = buckets.connect(url)
+    except (ImportError, ValueError) as error:
+        raise StoreError(f"--store: {error}") from None
+    from monitor_server.store.bucket import BucketRoot  # it needs the extra
+
+    return BucketRoot(bucket, url.rstrip("/"))
+
+
+def _borrow_folder() -> LocalRoot:
+    """One that no other server on this machine is using, emptied of its last user's caches."""
+    home = platformdirs.user_cache_path("jax-monitor", appauthor=False)
+    for number in itertools.count():
+        try:
+            with suppress(InUseError):
+                local = LocalRoot(home / f"server-{number}")
+                break
+        except StoreError:
+            raise StoreError(
+                f"a store in a bucket needs {home} for its caches, and that cannot be written. "
+                "Set XDG_CACHE_HOME to a folder that can."
+            ) from None
+    shutil.rmtree(local.folder / _CACHE, ignore_errors=True)
+    return local

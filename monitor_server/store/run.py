@@ -1,70 +1,84 @@
-"""One run on disk, and the commit that advances it."""
+"""One run in the store, and the commit that advances it."""
 
-import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from monitor_client.protocol.records import Series
 from monitor_server.store import groups
-from monitor_server.store.disk import Disk
+from monitor_server.store.files import Files, OutageError
 from monitor_server.store.folders import Folders
 from monitor_server.store.record import FORMAT, RunRecord
 from monitor_server.store.series import Columns, StoredSeries
+
+_SERIES_AT_ONCE = 8
+_Result = TypeVar("_Result")
 
 
 class DamagedRunError(Exception):
     pass
 
 
-def read_record(folder: Path) -> RunRecord:
+def read_record(files: Files) -> RunRecord:
     try:
-        attributes = groups.read_attributes(folder)
+        attributes = groups.read_attributes(files)
         if attributes["format"] != FORMAT:
             raise DamagedRunError(
                 f"Its format is {attributes['format']!r}, and this release reads {FORMAT}. "
                 "Upgrade jax-monitor."
             )
         return RunRecord.model_validate(attributes)
+    except OutageError:
+        raise
     except (OSError, ValueError, KeyError) as error:
-        raise _damaged(folder, error) from error
+        raise _damaged(files, "", error) from error
 
 
 class StoredRun:
-    def __init__(self, folder: Path, record: RunRecord) -> None:
-        self.folder = folder
-        self.disk = Disk(folder.parent)
+    def __init__(self, files: Files, record: RunRecord) -> None:
+        self.files = files
         self.series: dict[str, StoredSeries] = {}
         self.attributes = record.model_dump(mode="json")
         """As last committed."""
         self._folders = Folders(record.commit.series)
+        self._leftovers: dict[Series, StoredSeries] = {}
+        """In a bucket, the series that an earlier owner began and never committed."""
 
     @classmethod
-    def create(cls, folder: Path, record: RunRecord) -> Self:
-        if folder.exists() and any(folder.iterdir()):
-            raise _damaged(folder, FileNotFoundError())
-        run = cls(folder, record)
-        run._write_attributes(run.attributes)
+    def create(cls, files: Files, record: RunRecord) -> Self:
+        if not files.is_empty():
+            raise _damaged(files, "", FileNotFoundError())
+        run = cls(files, record)
+        run._sign()
         return run
 
     @classmethod
-    def open(cls, folder: Path) -> Self:
-        record = read_record(folder)
-        run = cls(folder, record)
-        for name in record.commit.series:
-            try:
-                if name in ("", "..") or Path(name).name != name:
-                    raise ValueError("a series lies outside the run")
-                run.series[name] = StoredSeries.open(run.disk, folder / name)
-            except (OSError, ValueError, KeyError) as error:
-                raise _damaged(folder / name, error) from error
+    def open(cls, files: Files) -> Self:
+        """To read. Call ``claim`` before a commit."""
+        record = read_record(files)
+        run, names = cls(files, record), list(record.commit.series)
+        run.series = dict(zip(names, run._for_each(run._open_series, names), strict=True))
         return run
 
-    def add_series(self, series: Series) -> str:
-        """Picks the folder of a new series. Does not touch the disk."""
-        name = self._folders.claim(series.name)
-        self.series[name] = StoredSeries.plan(self.disk, self.folder / name, series)
+    def claim(self) -> None:
+        """Shuts out the run's last owner. Raises SupersededError if it changed since ``open``."""
+        if not self.files.owner:
+            return
+        self._sign()
+        folders = self.files.folders()
+        self._folders = Folders([*folders, *self.series])
+        for name in sorted(set(folders) - set(self.series)):
+            with suppress(DamagedRunError):  # then it is not ours
+                leftover = self._open_series(name)
+                self._leftovers.setdefault(leftover.series, leftover)
+
+    def add_series(self, series: Series, folder: str | None = None) -> str:
+        """Picks the folder of a new series, unless its owner has. Does not touch the store."""
+        if leftover := self._leftovers.pop(series, None):
+            folder = leftover.folder
+        name = folder or self._folders.claim(series.name)
+        self.series[name] = StoredSeries.plan(self.files, name, series)
         return name
 
     def commit(
@@ -74,38 +88,78 @@ class StoredRun:
 
         If it fails or is cut off at any point, the old record still holds, and it can be repeated.
         """
-        if not (self.folder / groups.METADATA).exists():
-            raise DamagedRunError(f"{self.folder} was moved or deleted. Put it back")
+        if not self.files.owner and not self.files.exists():
+            raise DamagedRunError(f"{self.files.describe()} was moved or deleted. Put it back")
         if rows and self.attributes["status"] != "running":
             # Only a running run may have arrays that are longer than its record says.
             self._write_attributes({**self.attributes, "status": "running"})
-        ended = attributes["status"] != "running"
-        committed = self.attributes["commit"]["series"]
-        for name in attributes["commit"]["series"]:
-            start = committed[name]["rows"] if name in committed else 0
-            self.series[name].write(start, rows.get(name, ()), exact=trim or ended)
-        if ended:
-            self._remove_uncommitted(attributes["commit"]["series"])
-        self.disk.barrier()
+        if self.attributes["status"] == "running":
+            self._write_rows(attributes, rows, trim)
         self._write_attributes(attributes)
 
+    def _write_rows(
+        self, attributes: dict[str, Any], rows: Mapping[str, Sequence[Columns]], trim: bool
+    ) -> None:
+        ended, names = attributes["status"] != "running", list(attributes["commit"]["series"])
+        committed = self.attributes["commit"]["series"]
+
+        def write(name: str) -> None:
+            start = committed[name]["rows"] if name in committed else 0
+            self.series[name].write(start, rows.get(name, ()), exact=trim or ended)
+
+        try:
+            self._for_each(write, names if trim or ended else list(rows))
+            if ended:
+                self._clear_uncommitted(names)
+        except BaseException:
+            self.files.abandon()
+            for series in [*self.series.values(), *self._leftovers.values()]:
+                series.forget()
+            raise
+        self.files.barrier()
+
+    def _sign(self) -> None:
+        commit = self.attributes["commit"]
+        if self.files.owner:
+            commit = commit | {"epoch": commit["epoch"] + 1, "owner": self.files.owner}
+        self._write_attributes(self.attributes | {"commit": commit})
+
     def _write_attributes(self, attributes: dict[str, Any]) -> None:
-        groups.write_attributes(self.disk, self.folder, attributes)
-        self.disk.barrier()
+        groups.write_attributes(self.files, "", attributes)
+        self.files.barrier()
         self.attributes = attributes
 
-    def _remove_uncommitted(self, committed: Mapping[str, object]) -> None:
+    def _open_series(self, name: str) -> StoredSeries:
+        try:
+            return StoredSeries.open(self.files, name)
+        except OutageError:
+            raise
+        except (OSError, ValueError, KeyError) as error:
+            raise _damaged(self.files, name, error) from error
+
+    def _clear_uncommitted(self, committed: Sequence[str]) -> None:
         """A crash can leave a series half made. Its rows are still in the writer's spool."""
-        for folder in self.folder.iterdir():
-            if folder.is_dir() and folder.name not in committed:
-                with suppress(OSError, ValueError):
-                    if not any(folder.iterdir()) or "leaves" in groups.read_attributes(folder):
-                        shutil.rmtree(folder)
-                        self.disk.changed(folder)
+        if self.files.owner:
+            for leftover in list(self._leftovers.values()):
+                leftover.write(0, (), exact=True)
+            return
+        for name in set(self.files.folders()) - set(committed):
+            with suppress(OSError, ValueError):
+                if self.files.is_empty(name) or "leaves" in groups.read_attributes(
+                    self.files, name
+                ):
+                    self.files.discard(name)
+
+    def _for_each(self, action: Callable[[str], _Result], names: Sequence[str]) -> list[_Result]:
+        """A bucket takes long to answer, so its requests overlap."""
+        if not self.files.owner or len(names) < 2:
+            return [action(name) for name in names]
+        with ThreadPoolExecutor(_SERIES_AT_ONCE) as pool:
+            return list(pool.map(action, names))
 
 
-def _damaged(folder: Path, error: Exception) -> DamagedRunError:
+def _damaged(files: Files, folder: str, error: Exception) -> DamagedRunError:
     return DamagedRunError(
-        f"{folder / groups.METADATA} cannot be read ({type(error).__name__}). Restore it from a "
-        "backup; the arrays beside it may still open with zarr."
+        f"{files.describe(groups.key(folder))} cannot be read ({type(error).__name__}). Restore "
+        "it from a backup; the arrays beside it may still open with zarr."
     )

@@ -1,22 +1,20 @@
 """One series on disk: a group with one array for each column."""
 
 import math
-import shutil
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import zarr
-from zarr.codecs import BloscCodec
+from zarr.codecs import BloscCodec, GzipCodec
 
 from monitor_client.protocol import records
 from monitor_client.protocol.limits import KIB, MIB
 from monitor_client.protocol.records import Array, Leaf, Series
 from monitor_server.store import groups
-from monitor_server.store.disk import Disk, DurableStore
-from monitor_server.store.folders import Folders
+from monitor_server.store.files import Files
+from monitor_server.store.folders import Folders, is_child
 
 _ROW = "row"
 _INDEX = (
@@ -41,37 +39,41 @@ Columns = tuple[Array, ...]
 
 
 class StoredSeries:
-    def __init__(self, disk: Disk, folder: Path, series: Series, arrays: Sequence[str]) -> None:
+    def __init__(self, files: Files, folder: str, series: Series, arrays: Sequence[str]) -> None:
         self.folder = folder
         self.series = series
         self.columns = (*_INDEX, *series.leaves)
-        self._disk = disk
+        self._files = files
         self._names = (*(leaf.path for leaf in _INDEX), *arrays)
         self._arrays: dict[int, zarr.Array[Any]] = {}
         self._exact_at: int | None = None
+        self._shaped: set[int] = set()
+        """The columns whose metadata this owner has written, which no earlier one can undo."""
 
     @classmethod
-    def plan(cls, disk: Disk, folder: Path, series: Series) -> Self:
+    def plan(cls, files: Files, folder: str, series: Series) -> Self:
         """A new series. Nothing is written before its first rows."""
         folders = Folders([_ROW, *(leaf.path for leaf in _INDEX)])
-        return cls(disk, folder, series, [folders.claim(leaf.path) for leaf in series.leaves])
+        return cls(files, folder, series, [folders.claim(leaf.path) for leaf in series.leaves])
 
     @classmethod
-    def open(cls, disk: Disk, folder: Path) -> Self:
-        attributes = groups.read_attributes(folder)
+    def open(cls, files: Files, folder: str) -> Self:
+        if not is_child(folder):
+            raise ValueError("a series lies outside the run")
+        attributes = groups.read_attributes(files, folder)
         series = Series.model_validate(attributes)
         arrays = [str(leaf["array"]) for leaf in attributes["leaves"]]
-        if any(name in ("", "..") or Path(name).name != name for name in arrays):
-            raise ValueError(f"{folder.name} names an array outside itself")
-        return cls(disk, folder, series, arrays)
+        if not all(map(is_child, arrays)):
+            raise ValueError(f"{folder} names an array outside itself")
+        return cls(files, folder, series, arrays)
 
     def write(self, start: int, parts: Sequence[Columns], exact: bool) -> None:
         """Puts rows at ``start``, over whatever an unfinished commit left there.
 
-        Unless ``exact``, the arrays of a wide series grow by doubling, which halves the writes.
+        Unless ``exact``, the arrays grow by doubling where writes are many or slow.
         """
         stop = start + sum(len(part[STEP]) for part in parts)
-        exact = exact or len(self.columns) <= _NARROW_COLUMNS
+        exact = exact or self._is_quick
         if stop == start and (not exact or self._exact_at == stop):
             return
         self._exact_at = None
@@ -90,9 +92,11 @@ class StoredSeries:
                 self._create_array(column, length, axes[column])
             array = self._array(column)
             if array.shape[0] < start:
-                raise ValueError(f"{self.folder / self._names[column]} has lost rows")
-            if array.shape[0] < stop or (exact and array.shape[0] != stop):
+                raise ValueError(f"{self._files.describe(self._key(column))} has lost rows")
+            exposed = self._files.owner and column not in self._shaped
+            if exposed or array.shape[0] < stop or (exact and array.shape[0] != stop):
                 array.resize((length, *array.shape[1:]))
+                self._shaped.add(column)
             if stop > start and self.columns[column].size:
                 values = [part[column] for part in parts]
                 array[start:stop] = values[0] if len(values) == 1 else np.concatenate(values)
@@ -102,10 +106,22 @@ class StoredSeries:
 
     def read(self, column: int, rows: slice | Array, region: tuple[slice, ...] = ()) -> Array:
         """``region`` picks a part of each row, along its leading axes."""
-        return np.asarray(self._array(column).oindex[(rows, *region)])
+        array = self._array(column)
+        needed = rows.stop or 0 if isinstance(rows, slice) else rows.max(initial=-1) + 1
+        if needed > array.shape[0]:  # another server may have written since it was opened
+            array = self._arrays[column] = self._open_array(column)
+        return np.asarray(array.oindex[(rows, *region)])
+
+    def forget(self) -> None:
+        """After a failed commit, what is remembered of the arrays may not be what is stored."""
+        self._arrays, self._shaped = {}, set()
+
+    @property
+    def _is_quick(self) -> bool:
+        return len(self.columns) <= _NARROW_COLUMNS and not self._files.owner
 
     def _for_each_column(self, action: Callable[[int], None]) -> None:
-        if len(self.columns) <= _NARROW_COLUMNS:
+        if self._is_quick:
             for column in range(len(self.columns)):
                 action(column)
         else:
@@ -113,15 +129,14 @@ class StoredSeries:
                 list(pool.map(action, range(len(self.columns))))
 
     def _create_group(self) -> None:
-        self._arrays.clear()
-        if self.folder.exists():
-            shutil.rmtree(self.folder)
+        self.forget()
+        self._files.discard(self.folder)
         leaves = [
             {"array": name, **leaf.model_dump(exclude_none=True)}
             for name, leaf in zip(self._names[FIRST_LEAF:], self.series.leaves, strict=True)
         ]
         groups.write_attributes(
-            self._disk, self.folder, {"name": self.series.name, "leaves": leaves}
+            self._files, self.folder, {"name": self.series.name, "leaves": leaves}
         )
 
     def _create_array(self, column: int, length: int, axes: list[str]) -> None:
@@ -132,29 +147,38 @@ class StoredSeries:
             if leaf.original:
                 attributes["dtype"] = leaf.original
         chunks = _chunks(leaf, len(self.columns))
+        # Large rows are mostly floats, which hardly compress. Other chunks are part empty.
+        codecs: list[Any] = [BloscCodec(cname="lz4", clevel=1, shuffle="shuffle")] * (chunks[0] > 1)
+        if self._files.owner:
+            codecs.append(GzipCodec(level=0))  # its header has room to make each write unique
         self._arrays[column] = zarr.create_array(
-            self._store(column),
+            self._files.array_store(self._key(column)),
+            overwrite=bool(self._files.owner),
             shape=(length, *leaf.shape),
             dtype=leaf.dtype,
             chunks=chunks,
-            # Large rows are mostly floats, which hardly compress. Other chunks are part empty.
-            compressors=BloscCodec(cname="lz4", clevel=1, shuffle="shuffle")
-            if chunks[0] > 1
-            else None,
+            compressors=codecs,
             chunk_key_encoding={"name": "default", "separator": "."},  # no folders to make and sync
             dimension_names=(_ROW, *axes),
             attributes=attributes,
             config={"write_empty_chunks": True},  # or -0.0 would be taken for the fill value
         )
+        self._shaped.add(column)
 
     def _array(self, column: int) -> "zarr.Array[Any]":
-        if column not in self._arrays:
-            array = zarr.open_array(self._store(column), zarr_format=3, mode="r+")
-            self._arrays.setdefault(column, array.with_config({"write_empty_chunks": True}))
-        return self._arrays[column]
+        arrays = self._arrays
+        if column not in arrays:
+            arrays.setdefault(column, self._open_array(column))
+        return arrays[column]
 
-    def _store(self, column: int) -> DurableStore:
-        return DurableStore(self.folder / self._names[column], self._disk)
+    def _open_array(self, column: int) -> "zarr.Array[Any]":
+        array = zarr.open_array(
+            self._files.array_store(self._key(column)), zarr_format=3, mode="r+"
+        )
+        return array.with_config({"write_empty_chunks": True})
+
+    def _key(self, column: int) -> str:
+        return f"{self.folder}/{self._names[column]}"
 
 
 def _chunks(leaf: Leaf, columns: int) -> tuple[int, ...]:

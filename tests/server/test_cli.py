@@ -28,7 +28,9 @@ def test_a_second_server_on_the_same_folder_or_port_is_refused(server, tmp_path)
     [
         (["serve", "--port", "70000"], "not a port"),
         (["serve", "--port", "0", "--store", __file__], "cannot be written"),
-        (["serve", "--port", "0", "--store", "s3://bucket"], "local folder"),
+        (["serve", "--port", "0", "--store", "ftp://bucket"], "s3://bucket/prefix"),
+        (["serve", "--port", "0", "--valkey", "127.0.0.1:1"], "share a bucket"),
+        (["serve", "--token", "a", "--read-token", "a"], "Change one"),
         (["serve", "--token", "a b"], "no spaces"),
         (["sync", "no/such/folder"], "not a folder"),
         (["sync", "--server", "a:b"], "host:port"),

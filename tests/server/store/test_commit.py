@@ -18,6 +18,7 @@ from monitor_client.protocol.records import News
 from monitor_server.ledger import Ledger, first_record
 from monitor_server.store import series as series_module
 from monitor_server.store.disk import Disk
+from monitor_server.store.local import LocalFiles
 from monitor_server.store.run import StoredRun
 from monitor_server.store.series import ATTEMPT
 
@@ -37,7 +38,7 @@ class StoreMachine(RuleBasedStateMachine):
             series_module, _CHUNK_ROWS=4, _NARROW_COLUMNS=5, _SPLIT_ROW_BYTES=64
         )
         self.patch.start()
-        self.open(StoredRun.create(self.folder, first_record(self.hello)))
+        self.open(StoredRun.create(LocalFiles(self.folder), first_record(self.hello)))
 
     def teardown(self):
         self.patch.stop()
@@ -82,7 +83,7 @@ class StoreMachine(RuleBasedStateMachine):
 
     @rule()
     def restart(self):
-        self.open(StoredRun.open(self.folder))
+        self.open(StoredRun.open(LocalFiles(self.folder)))
         self.received = self.acked
 
     @rule()

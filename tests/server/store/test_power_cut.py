@@ -13,6 +13,7 @@ from monitor_client.protocol.records import News
 from monitor_server.ledger import Ledger, first_record
 from monitor_server.store import series as series_module
 from monitor_server.store.disk import Disk
+from monitor_server.store.local import LocalFiles
 from monitor_server.store.run import DamagedRunError, StoredRun
 from monitor_server.store.series import FIRST_LEAF
 
@@ -85,7 +86,7 @@ def cut_everywhere(tmp_path, monkeypatch):
         patch.setattr(os, "replace", replace)
         patch.setattr(os, "fsync", fsync)
         patch.setattr(series_module, "_CHUNK_ROWS", 4)
-        ledger = Ledger(StoredRun.create(root / "run", first_record(hello)))
+        ledger = Ledger(StoredRun.create(LocalFiles(root / "run"), first_record(hello)))
         ledger.greet(hello)
         for number in (1, 2, 3):
             steps = np.arange(3 * number - 3, 3 * number)
@@ -103,7 +104,7 @@ def cut_everywhere(tmp_path, monkeypatch):
         if not acked and "zarr.json" not in image.get("run", {}):
             continue
         lay_out(image, tmp_path / str(index))
-        ledger = Ledger(StoredRun.open(tmp_path / str(index) / "run"))
+        ledger = Ledger(StoredRun.open(LocalFiles(tmp_path / str(index) / "run")))
         frames = ledger.acked(hello.writer)
         assert frames >= acked
         if frames:
@@ -111,7 +112,7 @@ def cut_everywhere(tmp_path, monkeypatch):
             assert values[:, 0].tolist() == list(range(1, 3 * frames + 1))
         ledger.set_lost(True)
         ledger.stored.commit(ledger.pending().attributes, {}, False)
-        series = Stored(ledger.stored.folder).siblings("x")
+        series = Stored(tmp_path / str(index) / "run").siblings("x")
         assert [each.step.tolist() for each in series] == [list(range(3 * frames))][:frames]
     return len(cuts)
 

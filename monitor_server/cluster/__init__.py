@@ -1,0 +1,1 @@
+"""What the servers of one store say to each other. A lone server has a bus of its own."""

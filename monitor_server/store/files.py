@@ -1,0 +1,58 @@
+"""One run's files, wherever they lie, and the ways in which reaching them fails."""
+
+from typing import Protocol
+
+from zarr.abc.store import Store as ZarrStore
+
+METADATA = "zarr.json"
+
+
+class StoreError(Exception):
+    """The store cannot be used; the message says what to do."""
+
+
+class OutageError(OSError):
+    """The store does not answer just now, which says nothing about the run."""
+
+
+class SupersededError(Exception):
+    """Another server has taken the run over, or has deleted it."""
+
+
+class Files(Protocol):
+    """Keys are relative to the run's group, with ``/`` between their parts."""
+
+    id: str
+    owner: str | None
+    """Set if other servers may write here too. A write then needs the record to name this owner,
+    and raises SupersededError otherwise."""
+
+    @property
+    def writes(self) -> int:
+        """Rises while writes advance."""
+
+    def describe(self, key: str = "") -> str:
+        """The path or address, for messages."""
+
+    def exists(self) -> bool:
+        """Whether the run has a record."""
+
+    def is_empty(self, folder: str = "") -> bool: ...
+
+    def folders(self) -> list[str]: ...
+
+    def read(self, key: str) -> bytes | None:
+        """None if there is no such file."""
+
+    def write(self, key: str, data: bytes) -> None: ...
+
+    def array_store(self, key: str) -> ZarrStore: ...
+
+    def discard(self, folder: str) -> None:
+        """Removes a folder, unless the files have an owner: a late deletion cannot be fenced."""
+
+    def barrier(self) -> None:
+        """Returns once all that was written would survive a power cut."""
+
+    def abandon(self) -> None:
+        """After a failure: writes still under way must not land on those that follow."""
