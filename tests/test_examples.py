@@ -1,8 +1,9 @@
 """The examples and docstrings, run as a user would run them."""
 
 import doctest
-import inspect
+import operator
 
+import numpy as np
 import pytest
 
 import monitor_client as mc
@@ -13,9 +14,11 @@ from harness.stored import Stored
 
 @pytest.fixture
 def example(tmp_path, server, spool):
-    def run(name):
+    def run(name, **settings):
         code = (ROOT / "examples" / f"{name}.py").read_text()
-        process = Process(tmp_path / f"{name}.py", code, url=server.url, spool=spool).finish()
+        process = Process(
+            tmp_path / f"{name}.py", code, url=server.url, spool=spool, **settings
+        ).finish()
         process.kill()
         return process
 
@@ -66,9 +69,63 @@ def test_static_argnames_fixes_a_shape_that_depends_on_a_value(example, server):
     assert rows.value.tolist() == [[9, 8, 7], [11, 10, 9], [13, 12, 11]]
 
 
-@pytest.mark.parametrize("name", [n for n in mc.__all__ if inspect.isfunction(getattr(mc, n))])
+def test_numpyro_s_draws_reach_arviz(example, server):
+    process = example("numpyro_fit")
+
+    tree = mc.open_run(server.store / process.run_id)
+    assert "theta[H]" in process.stdout
+    assert float(tree["posterior"]["mu"].mean()) == pytest.approx(4.4, abs=0.5)
+    assert tree["svi.loss"].sizes["step"] == 1_000
+
+
+def test_blackjax_s_warm_up_and_draws_are_stored_for_each_chain(example, server):
+    tree = mc.open_run(server.store / example("blackjax_fit").run_id)
+
+    assert tree["warmup_posterior"]["weights"].shape == (4, 300, 5)
+    assert tree["posterior"]["weights"].shape == (4, 500, 5)
+    tuned = tree["sample_stats"]["step_size"].values
+    assert len(np.unique(tuned)) == 4
+
+
+def test_optax_s_parameters_and_gradients_are_stored(example, server):
+    process = example("optax_training")
+
+    stored = Stored(server.store / process.run_id)
+    assert stored.names == ["grads", "params", "updates"]
+    assert stored["grads"].leaves["hidden"].shape == (15, 64, 32)
+    assert float(process.stdout.split()[-1]) < 0.1
+
+
+def test_a_solver_s_path_ends_at_the_published_estimates(example, server):
+    path = Stored(server.store / example("watch_a_solver").run_id)["fit"].leaves
+
+    assert (path["top"][-1], path["half"][-1]) == pytest.approx((212.7, 0.0641), rel=1e-3)
+
+
+def test_netket_s_activations_are_stored_and_its_result_is_unchanged(example, server):
+    process = example("netket_activations")
+
+    stored = Stored(server.store / process.run_id)
+    assert stored["hidden"].value.shape[1:] == (16, 8)
+    assert stored["hidden"].step.tolist() == list(range(0, 100 * len(stored["hidden"].step), 100))
+    assert len(stored["hidden"].step) > len(stored["energy"].step) == 40
+    assert stored["energy"].value[-1] == pytest.approx(-7.727, rel=0.03)  # the exact ground state
+    assert process.stdout == example("netket_activations", disabled=1).stdout
+
+
+def test_a_lone_script_reads_back_what_its_own_server_stored(example):
+    assert float(example("lone_script").stdout.split()[-1]) == pytest.approx(4.228, abs=1e-3)
+
+
+PUBLIC = [name for name in mc.__all__ if name.islower() and name != "integrations"] + [
+    *(f"integrations.{library}.monitor" for library in mc.integrations.__all__),
+    "integrations.blackjax.adaptation_info",
+]
+
+
+@pytest.mark.parametrize("name", PUBLIC)
 def test_each_public_function_has_an_example_that_runs(name):
-    (test,) = doctest.DocTestFinder().find(getattr(mc, name), globs={})
+    (test,) = doctest.DocTestFinder().find(operator.attrgetter(name)(mc), globs={})
 
     with mc.run():
         result = doctest.DocTestRunner().run(test)

@@ -89,7 +89,8 @@ def adaptation_info(
     """An ``adaptation_info_fn`` that records ``warmup_posterior`` and ``warmup_sample_stats``.
 
     It returns what ``fn`` does, which by default is what BlackJAX would. The other arguments are
-    as for ``monitor``.
+    as for ``monitor``. Each ``adaptation_info`` is one attempt: its steps go on counting if the
+    warm-up is run again.
 
     >>> import blackjax, jax, jax.numpy as jnp
     >>> from monitor_client.integrations.blackjax import adaptation_info
@@ -105,11 +106,9 @@ def adaptation_info(
     if settings.disabled():
         return inform
     chain = None if chain is None else arguments.chain("adaptation_info()", chain)
-    lasting = _fits.new_fitter(all_chains=chain is None)
+    fitter = _fits.new_fitter(all_chains=chain is None)
 
     def record(state: Any, info: Any, adaptation_state: Any) -> Any:
-        # A warm-up has no init, but it traces its loop anew each time that it is run.
-        fitter = _fits.new_fitter(lasting.all_chains) if calls.is_traced(state) else lasting
         step_size = getattr(adaptation_state, "step_size", None)
         _record(fitter, options, chain, state, info, step_size, True)
         return inform(state, info, adaptation_state)

@@ -1,5 +1,6 @@
 """Finding a function's outermost loops, and saying what their carries hold."""
 
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,10 @@ from monitor_client.tracing.buffering import sites
 
 _SUPPOSED_ITERATIONS = 1_000  # of a while, when loops are compared
 _LEAVES_SHOWN = 100
+_HANDING_ON = {
+    *("convert_element_type", "copy", "reshape", "squeeze", "stop_gradient"),
+    *("nonbatchable", "nondifferentiable", "nondifferentiable_backward"),  # Equinox's
+}
 
 Turn = tuple[int, int]
 """An equation's position in its jaxpr, and which of its bodies to enter."""
@@ -37,7 +42,7 @@ class Found:
     @property
     def title(self) -> str:
         kind = "a while_loop" if self.length is None else f"a loop of {self.length:,} iterations"
-        return f"{kind} at {source_info_util.summarize(self.eqn.source_info)}"
+        return f"{kind} at {place}" if (place := _place(self.eqn)) else kind
 
     def carry(self) -> list[str]:
         """A line for each leaf."""
@@ -48,13 +53,14 @@ class Found:
             body, carry = params["body_jaxpr"], jaxprs.while_operands(self.eqn.invars, params)[2]
         body = jaxprs.opened(body)
         makers = {var: eqn for eqn in body.eqns for var in eqn.outvars}
+        made = [_look_up(makers, var) for var in body.outvars[: len(carry)]]
+        places = [list(filter(None, map(_place, each))) for each in made]
         lines = []
         for index, (first, last) in enumerate(zip(carry, self.eqn.outvars, strict=False)):
             hints = [f"starts as {label}" for label in _look_up(self.starts, first)]
             hints += [f"ends as {label}" for label in _look_up(self.ends, last)]
-            if not hints:
-                made = _look_up(makers, body.outvars[index])
-                hints = [f"set at {source_info_util.summarize(e.source_info)}" for e in made]
+            if not hints and places.count(places[index]) == 1:  # a shared place tells nothing
+                hints = [f"set at {place}" for place in places[index]]
             shape = f"{last.aval.dtype}{list(last.aval.shape)}"  # type: ignore[attr-defined]
             lines.append(f"{index:>4}  {shape:<18} {', '.join(hints)}".rstrip())
         if len(lines) > _LEAVES_SHOWN:
@@ -66,6 +72,8 @@ def bodies(eqn: JaxprEqn) -> Sequence[Any]:
     """The jaxprs that ``eqn`` just runs, with its last operands as their arguments."""
     if eqn.primitive is primitives.cond_p:
         return eqn.params["branches"]  # type: ignore[no-any-return]
+    if eqn.primitive is primitives.linear_solve_p:
+        return [eqn.params["jaxprs"].solve]
     if eqn.primitive in sites.CALLS or eqn.primitive.name == "shard_map":
         return [eqn.params[body_key(eqn)]]
     return []
@@ -85,9 +93,11 @@ def loops(
     jaxpr = jaxprs.opened(code)
     starts = _labels(reversed([*jaxpr.constvars, *jaxpr.invars]), reversed(arguments))
     ends = _labels(jaxpr.outvars, results)
-    for eqn in jaxpr.eqns:
-        if eqn.primitive is primitives.convert_element_type_p:
-            starts |= _labels(eqn.outvars, _look_up(starts, eqn.invars[0]))
+    copies = [pair for eqn in jaxpr.eqns for pair in _copies(eqn)]
+    for original, copy in copies:
+        starts |= _labels([copy], _look_up(starts, original))
+    for original, copy in reversed(copies):
+        ends |= _labels([original], _look_up(ends, copy))
     for position, eqn in enumerate(jaxpr.eqns):
         if sites.unmarked(eqn)[0] in sites.LOOPS:
             yield Found(eqn, (*route, (position, 0)), starts, ends)
@@ -95,6 +105,23 @@ def loops(
             operands = [next(iter(_look_up(starts, var)), None) for var in eqn.invars]
             outputs = [ends.get(var) for var in eqn.outvars]
             yield from loops(body, operands, outputs, (*route, (position, branch)))
+
+
+def _copies(eqn: JaxprEqn) -> Iterator[tuple[Any, Var]]:
+    """The operands that ``eqn`` just hands on, each with the output that it becomes."""
+    if eqn.primitive.name in _HANDING_ON:
+        yield from zip(eqn.invars, eqn.outvars, strict=False)
+    for body in map(jaxprs.opened, bodies(eqn)):
+        origins = dict(zip(reversed(body.invars), reversed(eqn.invars), strict=False))
+        for original, copy in (pair for inner in body.eqns for pair in _copies(inner)):
+            origins.update((copy, origin) for origin in _look_up(origins, original))
+        for inner, outer in zip(body.outvars, eqn.outvars, strict=True):
+            yield from ((origin, outer) for origin in _look_up(origins, inner))
+
+
+def _place(eqn: JaxprEqn) -> str:
+    """Empty for code inside JAX."""
+    return os.path.basename(source_info_util.summarize(eqn.source_info))
 
 
 def _labels(atoms: Any, labels: Any) -> _Labels:

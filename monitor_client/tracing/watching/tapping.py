@@ -6,14 +6,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, jaxpr_as_fun, primitives
 
 from monitor_client import notices
 from monitor_client.tracing import jaxprs
 from monitor_client.tracing.buffering import sites
-from monitor_client.tracing.buffering.tape import same_everywhere
 from monitor_client.tracing.jaxprs import Values
 from monitor_client.tracing.watching import finding
 from monitor_client.tracing.watching.finding import Turn
@@ -28,8 +26,9 @@ _CUSTOM_RULES = (primitives.custom_jvp_call_p, primitives.custom_vjp_call_p)
 class Tapper:
     """It remembers what it has built, since JAX finds compiled code by a jaxpr's identity."""
 
-    def __init__(self, tap: Tap, name: str) -> None:
+    def __init__(self, tap: Tap, every: Any, name: str) -> None:
         self._tap = tap
+        self._every = every
         self._loop = lru_cache(_REMEMBERED)(self._build_loop)
         self._body = lru_cache(_REMEMBERED)(self._build_body)
         self._notice_derivative = _derivative_alarm(name)
@@ -73,6 +72,9 @@ class Tapper:
                 policy=params["policy"],
             )
             return list(again(*operands))
+        if eqn.primitive is primitives.linear_solve_p:
+            parts = params["jaxprs"]._replace(solve=bodies[0])
+            return jaxprs.bind(eqn.primitive, operands, params | {"jaxprs": parts})
         return jaxprs.bind(eqn.primitive, operands, params | {finding.body_key(eqn): bodies[0]})
 
     def _build_body(self, body: Any, route: tuple[Turn, ...]) -> Any:
@@ -102,6 +104,12 @@ class Tapper:
         return [*carry, *ys]
 
     def _while(self, loop: sites.Loop, operands: Values) -> Values:
+        """The body runs in an inner loop with nothing of ours but a count.
+
+        On CPU, XLA compiles a tiny loop as one kernel, which rounds differently. With the tap in
+        it, the loop would no longer be tiny. A scan cannot be split so, for it must stay
+        differentiable.
+        """
         params = loop.params
         for_test, for_body, carry = jaxprs.while_operands(operands, params)
 
@@ -110,17 +118,21 @@ class Tapper:
 
         def iterate(counted: Any) -> Any:
             going, step, old = counted
-            new = jaxprs.where_going(
-                going, jaxpr_as_fun(params["body_jaxpr"])(*for_body, *old), old
-            )
-            # Under an outer vmap, this leaves out the lanes that have finished.
-            self._tap(new, step, jnp.any(going), None)
+            new = jaxpr_as_fun(params["body_jaxpr"])(*for_body, *old)
+            new = jaxprs.where_going(going, new, old)
             return test(new), step + 1, new
 
         def unfinished(counted: Any) -> Any:
-            return same_everywhere(jnp.any(counted[0])) if np.ndim(counted[0]) else counted[0]
+            return jnp.any(counted[0])
 
-        return list(lax.while_loop(unfinished, iterate, (test(carry), jnp.int32(0), carry))[2])
+        def up_to_a_row(counted: Any) -> Any:
+            last = counted[1] + -counted[1] % self._every
+            after = lax.while_loop(lambda c: unfinished(c) & (c[1] <= last), iterate, counted)
+            # Under an outer vmap, this leaves out the lanes that had finished.
+            self._tap(after[2], after[1] - 1, unfinished(counted), None)
+            return after
+
+        return list(lax.while_loop(unfinished, up_to_a_row, (test(carry), jnp.int32(0), carry))[2])
 
 
 def _derivative_alarm(name: str) -> Callable[[Values], Values]:

@@ -68,7 +68,7 @@ def watch(
         if length is not None:
             calls.progress(step, length, name=name)
 
-    tapper = Tapper(tap, title)
+    tapper = Tapper(tap, stride, title)
 
     @functools.wraps(fn, updated=())
     def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:

@@ -1,0 +1,179 @@
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import monitor_client as mc
+from monitor_client.integrations.optax import MonitoredState, monitor
+
+from harness.stored import assert_same_bits
+
+X = jax.random.normal(jax.random.key(0), (16, 4))
+PARAMS = {"w": jax.random.normal(jax.random.key(1), (4, 16)), "b": jnp.linspace(-1, 1, 16)}
+
+
+def loss(params):
+    """Its gradient ends in operations that XLA fuses with the optimiser's."""
+    decay = sum(jnp.sum(x**2) for x in params.values())
+    return jnp.mean(jnp.tanh(X @ params["w"] + params["b"]) ** 2) + 0.013 * decay
+
+
+def train(optimizer, steps=30, params=PARAMS):
+    def step(carry, _):
+        params, state = carry
+        value, grads = jax.value_and_grad(loss)(params)
+        extra = {"value": value, "grad": grads, "value_fn": loss}
+        updates, state = optax.with_extra_args_support(optimizer).update(
+            grads, state, params, **extra
+        )
+        return (optax.apply_updates(params, updates), state), params
+
+    (params, _), history = jax.lax.scan(step, (params, optimizer.init(params)), length=steps)
+    return params, history
+
+
+@pytest.mark.parametrize("every", [1, 10])
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.adam(0.013),
+        optax.chain(optax.clip_by_global_norm(0.1), optax.adamw(0.013)),
+        optax.MultiSteps(optax.sgd(0.013, 0.9), 3),
+        optax.lbfgs(),
+    ],
+    ids=["adam", "chain", "MultiSteps", "lbfgs"],
+)
+def test_training_is_unchanged_and_every_nth_step_is_stored(record, optimizer, every):
+    expected = train(optimizer)
+
+    run = record(train, monitor(optimizer, every=every))
+
+    jax.tree.map(assert_same_bits, run.result, expected)
+    history = expected[1]
+    for name in ("params", "grads", "updates"):
+        assert run[name].step.tolist() == list(range(0, 30, every))
+    assert_same_bits(run["params"].leaves["w"], history["w"][::every])
+    grads = jax.vmap(jax.grad(loss))(history)["b"][::every]
+    np.testing.assert_allclose(run["grads"].leaves["b"], grads, atol=1e-6)
+    steps = np.diff(history["b"], axis=0)[::every]
+    np.testing.assert_allclose(run["updates"].leaves["b"][: len(steps)], steps, atol=1e-6)
+
+
+def test_inside_a_chain_it_sees_what_passes_through(record):
+    inner = monitor(optax.sgd(1.0), every=10, record="grads", name="clipped")
+
+    run = record(train, optax.chain(optax.clip(1e-3), inner))
+
+    assert run.names == ["clipped/grads"]
+    assert np.abs(run["clipped/grads"].leaves["w"]).max() == np.float32(1e-3)
+
+
+def test_each_training_is_an_attempt_and_an_ensemble_has_chains(record):
+    optimizer = monitor(optax.sgd(0.1), every=10, record=["params"])
+    ensemble = jax.tree.map(lambda x: jnp.stack([x, -x]), PARAMS)
+    fit = jax.jit(jax.vmap(lambda params: train(optimizer, params=params)))
+    in_turn = mc.buffered(lambda: jax.lax.map(lambda p: train(optimizer, params=p), ensemble))
+
+    rows = record(lambda: [fit(ensemble), fit(ensemble), in_turn()])["params"]
+
+    assert np.bincount(rows.attempt).tolist() == [6, 6, 3, 3]
+    assert rows.chain.tolist() == [0, 1] * 6 + [0] * 6
+
+
+def test_reduce_keeps_norms_and_histograms(record):
+    wild = jnp.array([-3e38, 1.0, 3e38, np.nan, np.inf])
+    grads = {"w": PARAMS["w"], "huge": jnp.full(4, 1e30), "wild": wild, "empty": jnp.zeros(0)}
+    optimizer = monitor(optax.sgd(0.1), every=2, record=["grads"], reduce=True)
+
+    def steps():
+        state = optimizer.init(grads)
+        for _ in range(3):
+            _, state = jax.jit(optimizer.update)(grads, state)
+
+    rows = record(steps)["grads"]
+
+    leaves = {path: values[-1] for path, values in rows.leaves.items()}
+    assert rows.step.tolist() == [0, 2]
+    assert leaves["w/norm"] == pytest.approx(np.linalg.norm(PARAMS["w"]))
+    assert leaves["w/histogram"].tolist() == np.histogram(PARAMS["w"], 64)[0].tolist()
+    assert leaves["huge/norm"] == pytest.approx(2e30)
+    assert (leaves["wild/min"], leaves["wild/max"]) == (wild[0], wild[2])
+    assert np.flatnonzero(leaves["wild/histogram"]).tolist() == [0, 32, 63]
+    assert (leaves["wild/nonfinite"], np.isnan(leaves["wild/norm"])) == (2, True)
+
+
+def test_reduce_leaves_training_unchanged(record):
+    run = record(train, monitor(optax.adam(0.013), every=10, reduce=True))
+
+    jax.tree.map(assert_same_bits, run.result, train(optax.adam(0.013)))
+
+
+def test_the_state_offers_the_wrapped_one_s_fields():
+    multi, lbfgs = optax.MultiSteps(optax.sgd(0.1), 2), monitor(optax.lbfgs())
+
+    assert not multi.has_updated(monitor(multi).init(PARAMS))
+    assert optax.tree.get(lbfgs.init(PARAMS), "count") == 0
+
+
+def test_a_flax_nnx_model_is_trained_and_its_leaves_are_named(record):
+    def fit(optimizer):
+        model = nnx.Sequential(nnx.Linear(4, 2, rngs=nnx.Rngs(0)), jnp.tanh)
+        trainer = nnx.Optimizer(model, optimizer, wrt=nnx.Param)
+
+        @nnx.jit
+        def step(model, trainer):
+            trainer.update(model, nnx.grad(lambda model: jnp.sum(model(X) ** 2))(model))
+
+        for _ in range(5):
+            step(model, trainer)
+        return model.layers[0].kernel[...]
+
+    run = record(fit, monitor(optax.adam(0.1), every=2))
+
+    assert_same_bits(run.result, fit(optax.adam(0.1)))
+    assert run["grads"].step.tolist() == [0, 2, 4]
+    assert list(run["params"].leaves) == ["layers/0/bias", "layers/0/kernel"]
+
+
+def test_an_equinox_model_with_functions_among_its_leaves_is_trained(record):
+    def fit(optimizer):
+        model = eqx.nn.MLP(4, 1, 3, 1, key=jax.random.key(0))
+        state = optimizer.init(eqx.filter(model, eqx.is_array))
+
+        @eqx.filter_jit
+        def step(model, state):
+            grads = eqx.filter_grad(lambda model: jnp.sum(jax.vmap(model)(X) ** 2))(model)
+            updates, state = optimizer.update(grads, state, model)
+            return eqx.apply_updates(model, updates), state
+
+        for _ in range(5):
+            model, state = step(model, state)
+        return model.layers[0].weight
+
+    run = record(fit, monitor(optax.adam(0.1), every=2))
+
+    assert_same_bits(run.result, fit(optax.adam(0.1)))
+    assert run["params"].leaves["layers/0/weight"].shape == (3, 3, 4)
+
+
+def test_a_checkpoint_made_without_the_wrapper_is_restored_as_the_error_says(record, caplog):
+    optimizer, saved = monitor(optax.adam(0.1), every=5), optax.adam(0.1).init(PARAMS)
+    with pytest.raises(TypeError, match=r"MonitoredState\(jnp.int32\(steps_so_far\), state\)"):
+        optimizer.update(PARAMS, saved)
+
+    run = record(optimizer.update, PARAMS, MonitoredState(jnp.int32(500), saved))
+
+    assert run["grads"].step.tolist() == [500]
+    assert "given no params" in caplog.text
+
+
+def test_disabled_traces_nothing_and_keeps_the_state_s_form(monkeypatch):
+    monkeypatch.setenv("JAX_MONITOR_DISABLED", "1")
+    plain, optimizer = optax.adam(0.1), monitor(optax.adam(0.1))
+    equations = lambda o: len(jax.make_jaxpr(o.update)(PARAMS, o.init(PARAMS), PARAMS).eqns)
+
+    assert equations(optimizer) == equations(plain)
+    assert isinstance(optimizer.init(PARAMS), MonitoredState)

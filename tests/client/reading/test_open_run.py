@@ -1,0 +1,134 @@
+import shutil
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import monitor_client as mc
+from monitor_client.reading import grid
+
+from harness import wire
+from harness.stored import assert_same_bits
+
+VALUES = np.arange(5 * 3 * 4, dtype=np.float32).reshape(5, 3, 4)
+
+
+@pytest.fixture(scope="module")
+def ragged(server):
+    """Chain 0 has steps 0 to 20, out of order, and chain 7 lacks the last."""
+    tree = {"a/w": VALUES, "n": np.arange(5, dtype=np.uint8) + 1, "mask": np.ones(5, bool)}
+    return wire.store_run(server, wire.block([20, 0, 0, 10, 10], tree, "x/y", [0, 0, 7, 7, 0]))
+
+
+@pytest.mark.parametrize("where", ["folder", "url"])
+def test_rows_are_laid_out_by_chain_and_step_with_a_mask(server, ragged, where):
+    source = server.store / ragged if where == "folder" else f"{server.url}/runs/{ragged}?tab=x"
+
+    tree = mc.open_run(source)
+
+    data = tree["x.y"]
+    assert (list(tree.children), tree.attrs["status"], data.attrs["name"]) == (
+        ["x.y"],
+        "finished",
+        "x/y",
+    )
+    assert (data["chain"].values.tolist(), data["step"].values.tolist()) == ([0, 7], [0, 10, 20])
+    assert data["mask_"].values.tolist() == [[True] * 3, [True, True, False]]
+    assert_same_bits(data["n"].values, np.array([[2, 5, 1], [3, 4, 0]], np.uint8))
+    assert data["a.w"].dims == ("chain", "step", "a.w_dim_0", "a.w_dim_1")
+    assert data["wall_time"].values[0].tolist() == [0, 10, 20]
+
+
+@pytest.mark.parametrize(
+    "key",
+    [
+        np.s_[1, 2],
+        np.s_[0, -1, 1, 2],
+        np.s_[:, ::-1, 1:, ::2],
+        np.s_[:, [2, 0, 0], :, 3],
+        np.s_[0, :, [2, 0]],
+        np.s_[:, :0],
+    ],
+)
+def test_a_part_is_read_as_numpy_would_pick_it(server, ragged, key):
+    whole = np.concatenate([VALUES, np.full((1, 3, 4), np.nan, np.float32)])[[[1, 4, 0], [2, 3, 5]]]
+    lazy = mc.open_run(server.store / ragged)["x.y"]["a.w"]
+
+    assert_same_bits(lazy[key].values, lazy.copy(data=whole)[key].values)
+
+
+def test_raw_gives_every_row_as_stored(server, ragged):
+    data = mc.open_run(server.store / ragged, raw=True)["x.y"]
+
+    assert data["step"].values.tolist() == [20, 0, 0, 10, 10]
+    assert_same_bits(data["a.w"].values, VALUES)
+
+
+def test_values_are_read_only_when_used_and_a_lost_chunk_is_an_error(server, ragged, tmp_path):
+    folder = shutil.copytree(server.store / ragged, tmp_path / "run")
+    (folder / "x.y" / "a.w" / "c.0.0.0").unlink()
+
+    tree = mc.open_run(folder)
+
+    assert "a.w" in repr(tree)
+    with pytest.raises(FileNotFoundError):
+        tree["x.y"]["a.w"].load()
+
+
+def test_a_live_run_reads_up_to_its_commit_record(server):
+    wide = {f"leaf{n}": np.ones(3) for n in range(40)}  # its arrays are longer than its rows
+    with wire.Wire(server) as writer:
+        writer.send(1, wire.block([0, 1, 2], wide))
+        writer.receipt(lambda receipt: receipt.acked)
+        tree = mc.open_run(f"{server.url}/runs/{writer.id}")
+        writer.commit(2, wire.block([3, 4, 5], wide))
+
+        assert (tree.attrs["status"], tree["x"]["leaf7"].values.tolist()) == ("running", [[1] * 3])
+
+
+def test_a_resumed_run_and_a_widened_dtype_read_back():
+    with mc.run() as run:
+        for step in range(5):
+            mc.snapshot("x", jnp.bfloat16(step), step)
+    with mc.run(resume=run.id):
+        mc.snapshot("x", jnp.bfloat16(-1), 2)
+
+    values = mc.open_run(run)["x"]["value"]
+
+    assert (values.values.tolist(), values.attrs["dtype"]) == ([[0, 1, -1]], "bfloat16")
+    assert values["attempt"].values.tolist() == [[0, 0, 1]]
+
+
+@given(st.lists(st.tuples(st.integers(-2, 5), st.integers(0, 2), st.integers(0, 2)), min_size=1))
+def test_the_rows_that_stand_are_those_of_a_replay(rows):
+    standing = {}
+    for attempt in sorted({row[2] for row in rows}):
+        own = {(c, s): n for n, (s, c, a) in enumerate(rows) if a == attempt}
+        overall = min(s for _, s in own)
+        first = lambda chain: min((s for c, s in own if c == chain), default=overall)  # noqa: B023
+        standing = {(c, s): n for (c, s), n in standing.items() if s < first(c)} | own
+
+    table = grid.arrange(*np.array(rows).T)
+
+    cells = np.ndenumerate(table.rows)
+    assert {(table.chains[c], table.steps[s]): n for (c, s), n in cells if n >= 0} == standing
+
+
+def test_a_wrong_source_says_what_to_pass(server, ragged, tmp_path):
+    for source, advice in [
+        (server.store, "is a store. Pass one of its runs"),
+        (tmp_path / "none", "There is no run at"),
+        (server.store / ragged / "x.y", "not a run"),
+        (server.url, "ends in /runs/<id>"),
+        (f"{server.url}/runs/none", "no run with the id none"),
+        ("http://127.0.0.1:1/runs/x", "no server answers"),
+    ]:
+        with pytest.raises((OSError, ValueError), match=advice):
+            mc.open_run(source)
+
+
+def test_the_route_serves_nothing_outside_the_run(server, ragged):
+    for key in ("..%2F.lock", "%2Fetc%2Fhostname", "x.y", "%00"):
+        assert server.http.get(f"/api/runs/{ragged}/zarr/{key}").status_code == 404

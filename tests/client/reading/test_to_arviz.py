@@ -1,0 +1,105 @@
+import arviz as az
+import matplotlib
+import numpy as np
+import pytest
+
+import monitor_client as mc
+
+from harness import wire
+from harness.processes import until
+
+DRAWS = np.random.default_rng(0).normal(size=(3, 40, 2))
+
+
+def rows(name, lengths, tree=lambda x: {"theta": x, "a/b": x[:, 0]}, every=1):
+    return [
+        wire.block(range(0, n, every), tree(DRAWS[chain, :n:every]), name, chain)
+        for chain, n in enumerate(lengths)
+    ]
+
+
+def statistics(name, lengths):
+    return rows(name, lengths, lambda x: {"diverging": x[:, 0] > 1})
+
+
+@pytest.fixture
+def convert(server):
+    return lambda blocks, **options: mc.to_arviz(
+        server.store / wire.store_run(server, *blocks), **options
+    )
+
+
+def test_thinned_draws_are_aligned_with_their_statistics_and_labelled(convert):
+    blocks = rows("fit/posterior", [40] * 3, every=2) + statistics("fit/sample_stats", [40] * 3)
+    labels = {"coords": {"school": ["A", "B"]}, "dims": {"theta": ["school"]}}
+
+    data = convert(
+        blocks + rows("fit/warmup_posterior", [5] * 3),
+        posterior="fit/posterior",
+        warmup=10,
+        **labels,
+    )
+
+    np.testing.assert_array_equal(data.posterior["theta"], DRAWS[:, 10::2])
+    np.testing.assert_array_equal(data.sample_stats["diverging"], DRAWS[:, 10::2, 0] > 1)
+    assert data.warmup_posterior["theta"].shape == (3, 5, 2)
+    assert set(az.summary(data).index) == {"theta[A]", "theta[B]", "a.b"}
+
+
+def test_a_run_that_was_killed_halfway_feeds_summary_and_plot_trace(script, server):
+    client = script("""
+        def step(i, key):
+            key, noise = jax.random.split(key)
+            draw = jax.random.normal(noise, (2,))
+            where = {"chain": jnp.arange(2), "when": jnp.array([True, i < 50])}
+            mc.snapshot("posterior", {"mu": draw}, i, **where)
+            mc.snapshot("sample_stats", {"diverging": draw > 2}, i, **where)
+            return key
+        jax.lax.fori_loop(0, 10**9, step, jax.random.key(0))
+    """)
+    url = f"{server.url}/runs/{client.run_id}"
+    stored = lambda: server.http.get(f"/api/runs/{client.run_id}/zarr/zarr.json")
+    until(lambda: stored().is_success and len(mc.open_run(url).children) == 2)
+    until(lambda: mc.open_run(url)["sample_stats"].sizes["step"] > 50)
+    client.kill()
+
+    with pytest.warns(UserWarning, match="chain 1 has 50 draws"):
+        data = mc.to_arviz(url)
+
+    assert data.posterior["mu"].shape == data.sample_stats["diverging"].shape == (2, 50)
+    assert np.isfinite(az.summary(data)["r_hat"].astype(float)).all()
+    matplotlib.use("agg")
+    assert az.plot_trace(data) is not None
+    assert mc.to_arviz(url, chains=[0]).posterior.sizes["draw"] > 50
+
+
+def test_statistics_that_cannot_be_aligned_are_left_out_with_a_warning(convert):
+    with pytest.warns(UserWarning, match="sample_stats is left out"):
+        data = convert(rows("posterior", [40] * 2) + statistics("sample_stats", [40]))
+
+    assert data.posterior.sizes["draw"] == 40
+    assert not hasattr(data, "sample_stats")
+
+
+def test_of_two_models_the_later_fit_is_taken():
+    with mc.run() as run:
+        mc.snapshot("posterior", {"old": 1.0}, 0)
+    with mc.run(resume=run.id):
+        mc.snapshot("posterior", {"draw": 2.0}, 0)
+
+    assert list(mc.to_arviz(run).posterior.data_vars) == ["draw_"]
+
+
+@pytest.mark.parametrize(
+    ("options", "advice"),
+    [
+        ({"posterior": "draws"}, r"Pass one of these as posterior: \['posterior'\]"),
+        ({"warmup": 40}, "Lower warmup"),
+        ({"chains": [5]}, r"Choose from \[0, 1\]"),
+        ({"dims": {"mu": ["k"]}}, "The variables are"),
+        ({"dims": {"theta": ["k"]}, "coords": {"k": list("abcd")}}, "4 labels for 'k'"),
+    ],
+)
+def test_mistakes_name_their_fix(convert, options, advice):
+    with pytest.raises(ValueError, match=advice):
+        convert(rows("posterior", [40] * 2), **options)
