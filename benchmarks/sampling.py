@@ -9,7 +9,7 @@ from numpyro.infer import MCMC, NUTS
 from benchmarks.method import interleaved, line, monitored, seconds
 from monitor_client.integrations.numpyro import monitor
 
-CASES, FEATURES, WARMUP, DRAWS, REPEATS = 5_000, 20, 500, 3_000, 5
+CASES, FEATURES, WARMUP, DRAWS, REPEATS = 10_000, 20, 500, 5_000, 3
 
 
 def regression(x, y):
@@ -40,7 +40,9 @@ def measure(server):
         },
         REPEATS,
     )
-    yield line("NumPyro's NUTS, no bar", f"{took.median('bare') / DRAWS * 1e3:.2f} ms a draw")
+    # With no bar, NumPyro compiles its loop on every call, and that is part of these times.
+    each = took.median("bar") / DRAWS * 1e3
+    yield line("NumPyro's NUTS, no bar", f"{took.median('bare'):.1f} s; {each:.2f} ms a draw")
     ratio = took.ratio("ours")
     yield line("`monitor`, every draw", f"{ratio:.2f}× no bar", "≤ 1.2×", ratio <= 1.2)
     yield line("NumPyro's own bar, unmonitored", f"{took.ratio('bar'):.2f}× no bar")

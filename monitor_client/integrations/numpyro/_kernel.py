@@ -1,6 +1,5 @@
 """A kernel that records another's draws. Its state adds a count and a tape to the other's."""
 
-import dataclasses
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from monitor_client.integrations._fits import for_each_chain
-from monitor_client.integrations.numpyro._monitored import Settings
+from monitor_client.integrations.numpyro._monitored import Settings, State
 from monitor_client.recording.packed import Fitter
 from monitor_client.tracing import calls, stopping
 from monitor_client.tracing.buffering import carried, tape
@@ -52,27 +51,6 @@ class _Tally(NamedTuple):
     lengths: jax.Array
     """Warm-up, sampling and thinning. Traced, so that ``warmup`` and ``run`` can share code."""
     tape: tape.State | None
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class State:
-    """To NumPyro it looks like ``inner``."""
-
-    inner: Any
-    tally: _Tally
-    plan: Plan = dataclasses.field(metadata={"static": True})
-
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__") or name == "inner":
-            raise AttributeError(name)
-        return getattr(self.inner, name)
-
-    def __getitem__(self, key: Any) -> Any:
-        return self.inner[key]
-
-    def _replace(self, **fields: Any) -> "State":
-        return State(self.inner._replace(**fields), self.tally, self.plan)
 
 
 class Kernel:

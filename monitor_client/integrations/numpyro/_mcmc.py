@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 
 from monitor_client.integrations import _fits
-from monitor_client.integrations.numpyro._kernel import Kernel, Plan, State
-from monitor_client.integrations.numpyro._monitored import Monitored, fitting
+from monitor_client.integrations.numpyro._kernel import Kernel, Plan
+from monitor_client.integrations.numpyro._monitored import Monitored, State, fitting
 from monitor_client.tracing import stopping
 
 

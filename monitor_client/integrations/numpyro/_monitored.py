@@ -1,11 +1,13 @@
 """Turning one of NumPyro's objects into a monitored one."""
 
+import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from monitor_client import active
@@ -31,6 +33,27 @@ class Settings:
                 f"Choose from {sorted(known)}, or leave sites out."
             )
         return {site: values[site] for site in self.sites}
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class State:
+    """One of NumPyro's states, which it passes for, with what we add to the loop's carry."""
+
+    inner: Any
+    tally: Any
+    plan: Any = dataclasses.field(metadata={"static": True})
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or name == "inner":
+            raise AttributeError(name)
+        return getattr(self.inner, name)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.inner[key]
+
+    def _replace(self, **fields: Any) -> "State":
+        return State(self.inner._replace(**fields), self.tally, self.plan)
 
 
 class Monitored:

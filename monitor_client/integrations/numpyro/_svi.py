@@ -1,25 +1,36 @@
 """A monitored SVI: each update records its loss and the parameters that it leaves."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 
 from monitor_client.integrations._fits import aside
-from monitor_client.integrations.numpyro._monitored import Monitored, fitting
+from monitor_client.integrations.numpyro._monitored import Monitored, State, fitting
 from monitor_client.recording.packed import Fitter
 from monitor_client.tracing import calls, stopping
-from monitor_client.tracing.buffering.marking import buffered
+from monitor_client.tracing.buffering import carried, tape
+
+
+class _Tally(NamedTuple):
+    done: jax.Array
+    tape: tape.State | None
+
+
+class _Plan(NamedTuple):
+    fitter: Fitter
+    total: int
 
 
 class MonitoredSVI(Monitored):
-    _monitoring_run: tuple[Fitter, Any, int] | None = None
-    """During ``run``: how to record, the first step and the number of steps."""
-
     def update(self, svi_state: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._record(svi_state, super().update(svi_state, *args, **kwargs))  # type: ignore[misc]
+        plain = super().update  # type: ignore[misc]
+        return self._advance(svi_state, lambda state: plain(state, *args, **kwargs))
 
     def stable_update(self, svi_state: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._record(svi_state, super().stable_update(svi_state, *args, **kwargs))  # type: ignore[misc]
+        plain = super().stable_update  # type: ignore[misc]
+        return self._advance(svi_state, lambda state: plain(state, *args, **kwargs))
 
     def run(
         self: Any,
@@ -33,47 +44,45 @@ class MonitoredSVI(Monitored):
         init_params: Any = None,
         **kwargs: Any,
     ) -> Any:
-        if init_state is None:  # outside buffered, since init leaves arrays on the object
+        if init_state is None:
             init_state = self.init(rng_key, *args, init_params=init_params, **kwargs)
-        plain = super().run  # type: ignore[misc]
-
-        def fit() -> Any:
-            return plain(
+        with fitting((init_state, args, kwargs)) as now:
+            fitter = self._monitoring.fitter._replace(stoppable=now, has_bar=progress_bar)
+            tally = _Tally(jnp.int32(0), carried.start() if now else None)
+            result = super().run(  # type: ignore[misc]
                 rng_key,
                 num_steps,
                 *args,
                 progress_bar=progress_bar,
                 stable_update=stable_update,
                 forward_mode_differentiation=forward_mode_differentiation,
-                init_state=init_state,
+                init_state=State(init_state, tally, _Plan(fitter, num_steps)),
                 **kwargs,
             )
-
-        with fitting((init_state, args, kwargs)) as now:
-            fitter = self._monitoring.fitter._replace(stoppable=now, has_bar=progress_bar)
-            self._monitoring_run = fitter, _step(init_state), num_steps
-            try:
-                result = fit() if progress_bar else buffered(fit)()
-            finally:
-                self._monitoring_run = None
             if now:
                 stopping.wait_for(result)
-        return result
+        return result._replace(state=result.state.inner)
 
-    def _record(self: Any, before: Any, result: Any) -> Any:
-        (state, loss), settings, step = result, self._monitoring, _step(before)
-        fitter, first, total = self._monitoring_run or (settings.fitter, None, None)
-        prefix, due = settings.options.prefix, step % settings.options.every == 0
-        calls.record(fitter, f"{prefix}loss", aside(loss, step >= 0), step)
-        params = settings.choose(self.get_params(state))
-        calls.record(fitter, f"{prefix}params", params, step, when=due)
-        if total is not None:
-            calls.report(fitter, f"{prefix}svi", step - first, total)
-        if fitter.stoppable and fitter.has_bar:  # otherwise the buffer's own callback listens
-            stopping.poll()
-        return result
+    def _advance(self, before: Any, update: Callable[[Any], Any]) -> Any:
+        if not isinstance(before, State):  # the user's own loop
+            after, loss = update(before)
+            self._record(self._monitoring.fitter, before, after, loss)
+            return after, loss
+        (after, loss), (done, lines), plan = update(before.inner), before.tally, before.plan
 
+        def record() -> None:
+            self._record(plan.fitter, before, after, loss)
+            calls.report(plan.fitter, f"{self._monitoring.options.prefix}svi", done, plan.total)
 
-def _step(state: Any) -> Any:
-    """NumPyro's optimisers count their steps in the first part of their state."""
-    return jnp.asarray(state.optim_state[0])
+        if lines is None:
+            record()
+        else:
+            lines = carried.record(lines, record, done + 1 == plan.total)
+        return State(after, _Tally(done + 1, lines), plan), loss
+
+    def _record(self: Any, fitter: Fitter, before: Any, after: Any, loss: Any) -> None:
+        settings, options = self._monitoring, self._monitoring.options
+        step = jnp.asarray(before.optim_state[0])  # NumPyro's optimisers all count their steps
+        calls.record(fitter, f"{options.prefix}loss", aside(loss, step >= 0), step)
+        params = settings.choose(self.get_params(after))
+        calls.record(fitter, f"{options.prefix}params", params, step, every=options.every)

@@ -9,6 +9,8 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.extend.core import Primitive, jaxpr_as_fun
+from jax.interpreters import mlir
 
 from monitor_client.protocol.limits import KIB
 from monitor_client.recording.packed import WORD_BYTES, Source
@@ -30,7 +32,14 @@ def record(state: State, calls: Callable[[], None], last: Any) -> State:
     """One iteration's ``calls``: the same each time, and each under a name of its own.
 
     Rows that do not fit the tape take the plain path. The tape is sent when ``last`` holds.
+    JAX sees no effect in it, so the caller must use the result, and wait for the loop to end.
     """
+    code = jax.make_jaxpr(lambda: _record(state, calls, last))()
+    outputs = _quiet_p.bind(*code.consts, code=_Code(code))
+    return jax.tree.unflatten(jax.tree.structure(state), outputs)  # type: ignore[no-any-return]
+
+
+def _record(state: State, calls: Callable[[], None], last: Any) -> State:
     code = jax.make_jaxpr(calls)()
     lines: Counter[Source] = Counter()
     for eqn in code.eqns:
@@ -44,3 +53,25 @@ def record(state: State, calls: Callable[[], None], last: Any) -> State:
     state = state._replace(done=state.done + 1)
     state = lax.cond(tape.has_room(state) & ~last, lambda state: state, tape.send, state)
     return state._replace(lines=state.lines + spare)
+
+
+class _Code:
+    """A jaxpr that JAX does not look into, whose constants are the primitive's operands."""
+
+    def __init__(self, code: Any) -> None:
+        self.outputs = list(code.out_avals)
+        self._jaxpr = code.replace(consts=[None] * len(code.consts))  # they are tracers
+
+    def __call__(self, *operands: Any) -> Any:
+        return jaxpr_as_fun(self._jaxpr.replace(consts=list(operands)))()
+
+
+# A jitted function with effects is dispatched in Python, at about 50 µs for each of its arrays.
+# Where a library calls one for each iteration, that would cost more than all the rest.
+_quiet_p = Primitive("jax_monitor_carried")
+_quiet_p.multiple_results = True
+_quiet_p.def_impl(lambda *operands, code: code(*operands))
+_quiet_p.def_abstract_eval(lambda *_, code: code.outputs)
+mlir.register_lowering(
+    _quiet_p, lambda ctx, *operands, code: mlir.lower_fun(code)(ctx, *operands), cacheable=False
+)
