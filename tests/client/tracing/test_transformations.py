@@ -1,6 +1,8 @@
 """The same line under every loop and transformation: exact rows, and unchanged results."""
 
+import itertools
 import math
+import os
 from functools import partial
 
 import jax
@@ -118,12 +120,20 @@ TRANSFORMATIONS = {
     "explicitly sharded jit of vmap": (lambda f: sharded(jax.vmap(f), AxisType.Explicit), (4,)),
 }
 LOOPS = [unrolled, scan, fori_loop, while_loop, cond, checkpointed]
-MATRIX = [
-    pytest.param(loop, name, id=f"{loop.__name__}-{name}")
-    for loop in LOOPS
-    for name in TRANSFORMATIONS
-    if loop is not while_loop or not ("grad" in name or "hessian" in name)  # no reverse mode
-]
+PATHS = ["io", "buffer", "buffered inside", "buffered outside"]
+
+
+def matrix():
+    """Every loop under every transformation. Without FULL_MATRIX, only scan takes every path."""
+    for (row, loop), (column, name) in itertools.product(*map(enumerate, (LOOPS, TRANSFORMATIONS))):
+        if loop is while_loop and ("grad" in name or "hessian" in name):  # it has no reverse mode
+            continue
+        # These set a mesh, which JAX does not allow while buffered traces.
+        paths = PATHS[:-1] if "sharded jit" in name else PATHS
+        if loop is not scan and not os.environ.get("FULL_MATRIX"):
+            paths = [paths[(row + column) % len(paths)]]
+        for path in paths:
+            yield pytest.param(loop, name, path, id=f"{loop.__name__}-{name}-{path}")
 
 
 def check(record, loop, name, width=WIDTH, inside=lambda f: f, outside=lambda f: f):
@@ -150,22 +160,11 @@ def check(record, loop, name, width=WIDTH, inside=lambda f: f, outside=lambda f:
     assert {bar["done"] for bar in stored.attrs["bars"]["progress"].values()} == {STEPS}
 
 
-@pytest.mark.parametrize("callback", ["io", "buffer"])
-@pytest.mark.parametrize(("loop", "name"), MATRIX)
-def test_rows_are_exact_and_results_unchanged(record, monkeypatch, loop, name, callback):
-    monkeypatch.setenv("JAX_MONITOR_CALLBACK", callback)
-    check(record, loop, name)
-
-
-@pytest.mark.parametrize(("loop", "name"), MATRIX)
-def test_buffered_inside_changes_neither_rows_nor_results(record, loop, name):
-    check(record, loop, name, inside=mc.buffered)
-
-
-# Those that are left out set a mesh, which JAX does not allow while it traces.
-@pytest.mark.parametrize(("loop", "name"), [m for m in MATRIX if "sharded jit" not in m.id])
-def test_buffered_outside_changes_neither_rows_nor_results(record, loop, name):
-    check(record, loop, name, outside=mc.buffered)
+@pytest.mark.parametrize(("loop", "name", "path"), list(matrix()))
+def test_rows_are_exact_and_results_unchanged(record, monkeypatch, loop, name, path):
+    monkeypatch.setenv("JAX_MONITOR_CALLBACK", "buffer" if path == "buffer" else "io")
+    wrapping = {path.split()[1]: mc.buffered} if path.startswith("buffered") else {}
+    check(record, loop, name, **wrapping)
 
 
 @pytest.mark.parametrize("name", [n for n in TRANSFORMATIONS if "pmap" in n or "shard" in n])
