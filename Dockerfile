@@ -1,12 +1,12 @@
 FROM python:3.12-slim AS build
 COPY . /src
-RUN python -m venv /opt/jax-monitor && /opt/jax-monitor/bin/pip install --no-cache-dir /src
+RUN python -m venv /opt/jax-monitor && /opt/jax-monitor/bin/pip install --no-cache-dir "/src[cluster]"
 # The server never imports JAX, which is most of the size.
 RUN /opt/jax-monitor/bin/pip uninstall -y jax jaxlib scipy
 
 FROM python:3.12-slim
 COPY --from=build /opt/jax-monitor /opt/jax-monitor
-RUN useradd --uid 10001 monitor && install -d -o monitor /data
+RUN useradd --create-home --uid 10001 monitor && install -d -o monitor /data
 USER monitor
 ENV PATH=/opt/jax-monitor/bin:$PATH
 VOLUME /data

@@ -7,8 +7,8 @@ import threading
 import time
 from collections.abc import Iterable
 
-from monitor_client import exits, notices, provenance, runtime, settings
-from monitor_client.protocol.messages import Hello
+from monitor_client import exits, jobs, notices, provenance, runtime, settings
+from monitor_client.protocol.messages import Hello, Process
 from monitor_client.protocol.records import Array, Ending
 from monitor_client.recording.cost import Path
 from monitor_client.recording.packed import Source
@@ -40,20 +40,36 @@ def prepare() -> None:
     exits.watch(_close_all)
 
 
-def open_run(name: str | None, config: object, server: Server, resume: str | None) -> Recorder:
+def open_run(
+    name: str | None, config: object, server: Server, resume: str | None, by_hand: bool = True
+) -> Recorder:
+    writer, index = secrets.token_hex(8), runtime.process_index()
+    process = None if index is None else Process(job=writer, index=index)
     hello = Hello(
         run=resume or f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}",
-        writer=secrets.token_hex(8),
+        writer=writer,
         name=name or (None if resume else provenance.script_name()),
         resumed=resume is not None,
-        origin=provenance.origin(config, server.token),
+        origin=provenance.origin(config, server.token, process),
+        ticket=jobs.ticket(server, resume, by_hand) if process else None,
     )
     exits.watch(_close_all)
-    notices.say(f"recording to {server.url}/runs/{hello.run}")
     with _state.lock:
-        recorder = Recorder(hello, server, runtime.devices)
+        recorder = Recorder(hello, server, lambda: _meet_devices(hello))
         _state.open = (*_state.open, recorder)
+    if process and by_hand:
+        recorder.await_id()
     return recorder
+
+
+def _meet_devices(hello: Hello) -> tuple[str, ...]:
+    if hello.ticket is None and runtime.process_count() > 1:
+        _state.warn(
+            "early",
+            "this run was opened before jax.distributed.initialize(), so each process has a run "
+            "of its own. Call run() after it, and they share one.",
+        )
+    return runtime.devices()
 
 
 def close_run(recorder: Recorder, error: BaseException | None) -> None:
@@ -103,7 +119,7 @@ def current() -> Recorder | None:
         if time.monotonic() - _state.interrupted_at < _INTERRUPTED_SECONDS:
             _state.warn("interrupted", "rows of a loop that runs on after Ctrl-C are not recorded.")
             return None
-        recorder = open_run(None, None, settings.server(), None)
+        recorder = open_run(None, None, settings.server(), None, by_hand=False)
         recorder.thread = None  # it belongs to no thread in particular
         return recorder
 

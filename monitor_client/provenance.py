@@ -21,7 +21,7 @@ import numpy as np
 from pydantic import JsonValue
 
 from monitor_client.protocol import limits
-from monitor_client.protocol.messages import Origin
+from monitor_client.protocol.messages import Origin, Process
 
 _PACKAGES = ("jax-monitor", "jax", "jaxlib", "numpy")
 _DEPTH = 32
@@ -30,7 +30,7 @@ _HIDDEN = "***"
 _SECRET_FLAG = r"--?(?:[\w-]*[-_])?(?:token|password|secret|api[-_]?key)"
 
 
-def origin(config: object, token: str | None) -> Origin:
+def origin(config: object, token: str | None, process: Process | None = None) -> Origin:
     kept = to_json(config, token)
     if (size := len(json.dumps(kept))) > limits.CONFIG_BYTES:
         raise ValueError(
@@ -47,6 +47,7 @@ def origin(config: object, token: str | None) -> Origin:
         command=command(sys.orig_argv or sys.argv, token),
         versions=versions,
         host=text(platform.node()),
+        process=process,
     )
 
 

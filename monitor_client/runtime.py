@@ -11,6 +11,17 @@ def wait_for_rows() -> None:
             jax.effects_barrier()
 
 
+def process_count() -> int:
+    """Above 1 only in a ``jax.distributed`` job, and only there does it start the backend."""
+    jax = sys.modules.get("jax")
+    return int(jax.process_count()) if jax and jax.distributed.is_initialized() else 1
+
+
+def process_index() -> int | None:
+    """None unless the job has several processes."""
+    return int(sys.modules["jax"].process_index()) if process_count() > 1 else None
+
+
 def devices() -> tuple[str, ...]:
     """Call only once a row exists: before that, users may still configure the backend."""
     found = sys.modules["jax"].devices()

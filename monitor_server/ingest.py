@@ -31,7 +31,7 @@ async def serve(socket: Duplex, registry: Registry, relayed: bool = False) -> No
     async def there(holder: str) -> None:
         async with registry.exchange.open(holder) as tunnel:
             await tunnel.send(Call(kind="ingest", run=hello.run).model_dump_json())
-            await tunnel.send(greeting)
+            await tunnel.send(hello.model_dump_json())
             welcome = await tunnel.receive()
             with suppress(Closed):  # from here on it is for the writer to begin again
                 await socket.send(welcome)
@@ -43,6 +43,8 @@ async def serve(socket: Duplex, registry: Registry, relayed: bool = False) -> No
         if not isinstance(greeting, str):
             raise ProtocolError("the first message must be a Hello, as text")
         hello = messages.parse(Hello, greeting)
+        if hello.ticket:
+            hello = await registry.seat(hello)
         await (here() if relayed else registry.anywhere(here, there))
     except (Closed, TimeoutError):
         return
@@ -136,7 +138,12 @@ class _Connection:
             acked, stop = run.ledger.acked(writer), run.should_stop(writer)
             work = self._pieces + run.ledger.stored.files.writes
             receipt = Receipt(
-                acked=acked, work=work, watched=run.watched, stop=stop, trouble=run.trouble
+                run=run.id,
+                acked=acked,
+                work=work,
+                watched=run.watched,
+                stop=stop,
+                trouble=run.trouble,
             )
             await self._socket.send(receipt.model_dump_json())
             if (acked, stop) == (run.ledger.acked(writer), run.should_stop(writer)):

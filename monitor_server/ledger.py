@@ -77,7 +77,9 @@ class Ledger:
             # The first attempt is 0 even if its spool is sent after the run was resumed.
             latest = max((entry.attempt + entry.fit for entry in writers.values()), default=0)
             attempt, stop = latest + 1 if hello.resumed else 0, False
-        writers[hello.writer] = WriterEntry(attempt=attempt, origin=origin, asked_to_stop=stop)
+        # A thousand processes must not put a thousand configs in the record.
+        kept = origin.model_copy(update={"config": None}) if mates else origin
+        writers[hello.writer] = WriterEntry(attempt=attempt, origin=kept, asked_to_stop=stop)
         newest = self._is_newest(hello.writer)
         speaks = newest and all(_index(mate.origin) > _index(origin) for mate in mates)
         record.started = min(record.started, origin.started)

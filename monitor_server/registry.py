@@ -16,7 +16,7 @@ from pydantic import BaseModel
 
 from monitor_client.protocol import limits
 from monitor_client.protocol.messages import Hello
-from monitor_server import ledger, summaries
+from monitor_server import ledger, seating, summaries
 from monitor_server.catalog import Catalog
 from monitor_server.cluster.bus import Bus, BusError, LocalBus
 from monitor_server.cluster.calls import Call
@@ -74,6 +74,7 @@ class Registry:
         self.draining = False
         self._executor = ThreadPoolExecutor(_COMMIT_THREADS, "commit")
         self._open: WeakValueDictionary[str, OpenRun] = WeakValueDictionary()
+        self._seating = asyncio.Lock()
         self._followers: dict[str, Follower] = {}
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
@@ -116,6 +117,11 @@ class Registry:
             details = {"event": "leading", "run": run_id, "epoch": run.ledger.record.commit.epoch}
             _log.info("writing run %s", run_id, extra=details)
             return run
+
+    async def seat(self, hello: Hello) -> Hello:
+        """Points a process of a multi-host job to the run that it shares with the others."""
+        async with self._seating:
+            return await asyncio.to_thread(seating.seat, self.store, hello)
 
     async def anywhere(
         self, here: Callable[[], Awaitable[_Result]], there: Callable[[str], Awaitable[_Result]]

@@ -31,6 +31,10 @@ SPOOL_MEMORY_BYTES = 64 * MIB  # held instead when the spool's disk refuses a wr
 STALL_SECONDS = 6.0  # without any advance, after which flush, close and exit stop waiting
 RECEIPT_SECONDS = 10.0  # without a word from the server, after which the client connects again
 
+# Multi-host jobs.
+CLOCK_SKEW_SECONDS = 2.0  # between hosts, besides the time that a process takes to start
+CONTACTS = 64  # addresses that a process shows, to tell its job from others
+
 # Several servers.
 LEASE_SECONDS = 5.0  # how long a dead or paused server keeps its runs from the others
 

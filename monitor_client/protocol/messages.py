@@ -5,6 +5,7 @@ from typing import Annotated, TypeVar
 
 from pydantic import AfterValidator, Field, JsonValue, ValidationError
 
+from monitor_client.protocol import limits
 from monitor_client.protocol.frame import VERSION, VersionError, invalid
 from monitor_client.protocol.records import Count, Name, Record, Seconds
 
@@ -30,8 +31,20 @@ class Process(Record):
     """A writer's place in a ``jax.distributed`` job."""
 
     job: Id
-    """The same for the writers that share an attempt."""
+    """The writer's own id, until the server gives it that of the job's first writer."""
     index: Count
+
+
+class Ticket(Record):
+    """What the server matches, to bring the writers of one job into one run."""
+
+    key: Id
+    by_hand: bool
+    """False if its first row opened the run."""
+    alive: tuple[Seconds, Seconds]
+    """A span that holds the moment at which the job came together."""
+    contacts: Annotated[tuple[Id, ...], Field(max_length=limits.CONTACTS)] = ()
+    """Digests of addresses, of which the processes of one job share at least one."""
 
 
 class Origin(Record):
@@ -57,11 +70,14 @@ class Hello(Record):
     live: bool = True
     """False when the frames come from a process that has ended."""
     origin: Origin
+    ticket: Ticket | None = None
 
 
 class Receipt(Record):
     """The server's only message: the answer to Hello, then on each change and at every beat."""
 
+    run: Id | None = None
+    """Where the frames go, which for a writer with a ticket may not be the run that it named."""
     acked: Count = 0
     """This frame and all before it are in Zarr."""
     work: Count = 0

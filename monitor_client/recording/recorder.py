@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 
 from monitor_client import notices, settings
+from monitor_client.protocol import limits
 from monitor_client.protocol.messages import Hello
 from monitor_client.protocol.records import STOPPED_ON_REQUEST, Array, Ending
 from monitor_client.recording.cost import Path
@@ -26,7 +27,9 @@ class Recorder:
         self, hello: Hello, server: Server, devices: Callable[[], tuple[str, ...]]
     ) -> None:
         self.id = hello.run
-        self.url = f"{server.url}/runs/{hello.run}"
+        """In a multi-host job, the server may change it when it first answers."""
+        self._server = server
+        self._announced = threading.Event()
         self.thread: threading.Thread | None = threading.current_thread()
         self.scoped = False
         """Whether a ``with`` block will close it."""
@@ -42,10 +45,20 @@ class Recorder:
         folder = settings.spool_root() / f"{hello.run}.{hello.writer}"
         self._queue = Queue()
         self._spool = Spool(folder, Label(server=server.url, hello=hello), settings.spool_limit())
-        self._sender = Sender(self._spool, hello, server, self._on_problem)
+        self._sender = Sender(self._spool, hello, server, self._on_problem, self._announce)
+        if hello.ticket is None:
+            self._announce(hello.run)
         self._writer = Writer(self._queue, self._spool, self._sender)
         threading.Thread(target=self._writer.run, name="jax-monitor writer", daemon=True).start()
         self._sender.start()
+
+    @property
+    def url(self) -> str:
+        return f"{self._server.url}/runs/{self.id}"
+
+    def await_id(self) -> None:
+        """Gives the server a moment to say which run the processes of this job share."""
+        self._announced.wait(limits.STALL_SECONDS)
 
     def record(self, source: Source, lines: Array, path: Path, span: float) -> bool:
         """Takes a copy of ``lines``. False if the run has ended."""
@@ -126,7 +139,14 @@ class Recorder:
         elif mark.ending:
             notices.say(f"run {self.id} is saved. To send it to a server: jax-monitor sync")
 
+    def _announce(self, run_id: str) -> None:
+        if run_id != self.id or not self._announced.is_set():
+            self.id = run_id
+            notices.say(f"recording to {self.url}")
+            self._announced.set()
+
     def _on_problem(self, problem: str | None) -> None:
+        self._announce(self.id)
         if problem is None:
             if self._warned:
                 self._warned = False

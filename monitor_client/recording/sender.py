@@ -38,7 +38,9 @@ class Sender:
         hello: Hello,
         server: Server,
         on_problem: Callable[[str | None], None] = lambda _: None,
+        on_run: Callable[[str], None] = lambda _: None,
     ) -> None:
+        self.run = hello.run
         self.acked = 0
         self.advanced_at = 0.0
         self.problem: str | None = None
@@ -55,6 +57,7 @@ class Sender:
         self._hello = hello
         self._server = server
         self._on_problem = on_problem
+        self._on_run = on_run
         self._loop = asyncio.new_event_loop()
         self._wake = asyncio.Event()
         self._retry_now = asyncio.Event()
@@ -142,6 +145,9 @@ class Sender:
             receipt = messages.parse(Receipt, await socket.recv())
         if receipt.refusal:
             raise _RefusedError(receipt.refusal)
+        if not self.reached:
+            self.run = receipt.run or self.run
+            self._on_run(self.run)
         self.watched = receipt.watched
         self.asked_to_stop |= receipt.stop
         self._spool.release(receipt.acked)

@@ -18,8 +18,9 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
+from jax.sharding import NamedSharding, PartitionSpec
 
-from monitor_client import active
+from monitor_client import active, runtime
 from monitor_client.protocol import limits
 from monitor_client.recording import packed
 from monitor_client.recording.packed import Source
@@ -66,7 +67,13 @@ def _check_limits(source: Source, lanes: int) -> None:
 
 def _run_eagerly(*operands: Any, source: Source, numbered: bool, stack: bool) -> list[Any]:
     """Packs on the host, so that eager code compiles nothing."""
+    first_chain = runtime.process_index()
     with jax.transfer_guard("allow"):
+        if first_chain is not None and (spread := list(filter(_is_spread, operands))):
+            operands = tuple(_gather(x) if _is_spread(x) else x for x in operands)
+            if first_chain != min(d.process_index for d in spread[0].sharding.device_set):
+                return []  # all that hold it have the same row
+            first_chain = 0
         step, chain, keep = map(np.asarray, operands[:3])
         if not keep.any():
             return []
@@ -75,9 +82,21 @@ def _run_eagerly(*operands: Any, source: Source, numbered: bool, stack: bool) ->
             for leaf in map(np.asarray, operands[3:])
         ]
     if numbered:
-        chain = chain.ravel() * keep.size + np.arange(keep.size)
+        chain = (chain.ravel() + (first_chain or 0)) * keep.size + np.arange(keep.size)
     active.deliver(source, packed.pack(source, step, chain, keep, leaves), "eager")
     return []
+
+
+def _is_spread(x: Any) -> bool:
+    """Whether ``x`` is one array over several processes."""
+    return isinstance(x, jax.Array) and not x.is_fully_addressable
+
+
+def _gather(x: Any) -> Any:
+    """Like any operation on a sharded array, this needs every process that holds a part."""
+    if x.is_fully_replicated:
+        return x
+    return jax.device_put(x, NamedSharding(x.sharding.mesh, PartitionSpec()))
 
 
 def _batch(
@@ -112,7 +131,9 @@ def _lower(ctx: Any, *operands: Any, source: Source, numbered: bool, stack: bool
             # A lone lane is known to be kept here. With keep used only as the condition, XLA
             # makes one operation of the whole test, and a skipped step is that much cheaper.
             kept = keep if keep.size > 1 else np.ones(keep.shape, bool)
-            lines = packing.pack(step, chain, kept, leaves, numbered)
+            lines = packing.pack(
+                step, target.number(chain) if numbered else chain, kept, leaves, numbered
+            )
             path = target.path(lines)
             target.send(lambda lines: active.deliver(source, lines, path), lines)
 

@@ -2,6 +2,7 @@
 
 import json
 import secrets
+from collections.abc import Callable
 from contextlib import suppress
 
 import obstore
@@ -11,6 +12,8 @@ from zarr.core.sync import sync
 from monitor_server.store.fence import FencedStore, put_if, reaching, unique_json
 from monitor_server.store.files import METADATA, OutageError, StoreError, SupersededError
 from monitor_server.store.folders import is_child
+
+_REVISIONS = 32
 
 
 class BucketFiles:
@@ -68,11 +71,7 @@ class BucketFiles:
         self._failures += 1
 
     async def _get(self, key: str) -> tuple[bytes | None, str | None]:
-        with reaching(), suppress(FileNotFoundError):
-            response = await obstore.get_async(self._bucket, f"{self.id}/{key}")
-            tag = response.meta["e_tag"]
-            return bytes(await response.bytes_async()), tag
-        return None, None
+        return await _get(self._bucket, f"{self.id}/{key}")
 
     async def _write_record(self, data: bytes) -> None:
         path = f"{self.id}/{METADATA}"
@@ -117,7 +116,7 @@ class BucketRoot:
 
     def names(self) -> list[str]:
         """Some may have no record: to ask would take a request for each."""
-        return _folders(self._bucket, None)
+        return [name for name in _folders(self._bucket, None) if not name.startswith(".")]
 
     def read(self, run_id: str, key: str) -> bytes | None:
         return self.files(run_id).read(key) if all(map(is_child, key.split("/"))) else None
@@ -128,6 +127,13 @@ class BucketRoot:
             obstore.delete(self._bucket, f"{run_id}/{METADATA}")
             for page in obstore.list(self._bucket, f"{run_id}/", chunk_size=1_000):
                 obstore.delete(self._bucket, [each["path"] for each in page])
+
+    def revise(self, key: str, revise: Callable[[bytes | None], bytes | None]) -> bytes | None:
+        for _ in range(_REVISIONS):
+            old, tag = sync(_get(self._bucket, key))
+            if (new := revise(old)) is None or sync(put_if(self._bucket, key, new, tag)):
+                return new or old
+        raise OutageError(f"{self._url}/{key} changes faster than it can be written")
 
     def check(self) -> None:
         with reaching():
@@ -140,8 +146,8 @@ class BucketRoot:
         def put(tag: str | None) -> str | None:
             return sync(put_if(self._bucket, path, secrets.token_bytes(8), tag))
 
-        self.check()
         first = put(None)
+        self.check()
         heeded = first and not put(None) and put(first) and not put(first)
         with reaching():
             obstore.delete(self._bucket, path)
@@ -150,6 +156,15 @@ class BucketRoot:
                 f"--store {self._url}: this object store does not heed If-Match and "
                 "If-None-Match on writes, and runs are not safe without them. Upgrade it."
             )
+
+
+async def _get(bucket: S3Store, path: str) -> tuple[bytes | None, str | None]:
+    """An object and its ETag."""
+    with reaching(), suppress(FileNotFoundError):
+        response = await obstore.get_async(bucket, path)
+        tag = response.meta["e_tag"]
+        return bytes(await response.bytes_async()), tag
+    return None, None
 
 
 def _folders(bucket: S3Store, prefix: str | None) -> list[str]:

@@ -3,6 +3,8 @@
 import os
 import shutil
 import tempfile
+import threading
+from collections.abc import Callable
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -71,6 +73,7 @@ class LocalRoot:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self._revising = threading.Lock()
         self._lock = FileLock(folder / _LOCK, thread_local=False, blocking=False)
         try:
             new = [each for each in (folder, *folder.parents) if not each.exists()]
@@ -112,6 +115,15 @@ class LocalRoot:
         with tempfile.TemporaryDirectory(dir=self.folder, prefix=DRAFT_PREFIX) as trash:
             (self.folder / run_id).rename(Path(trash, run_id))
             sync_folder(self.folder)
+
+    def revise(self, key: str, revise: Callable[[bytes | None], bytes | None]) -> bytes | None:
+        path, disk = self.folder / key, Disk(self.folder)
+        with self._revising:
+            old = path.read_bytes() if path.exists() else None
+            if new := revise(old):
+                disk.write(path, new)
+                disk.barrier()
+        return new or old
 
     def check(self) -> None:
         if not self.folder.is_dir():

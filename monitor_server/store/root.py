@@ -3,6 +3,7 @@
 import itertools
 import shutil
 import tempfile
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 __all__ = ["Store", "StoreError"]
 
 _CACHE = ".cache"
+_PLANS = ".jobs"
 
 
 class Store:
@@ -63,6 +65,10 @@ class Store:
         """The run goes all at once, so that a crash leaves no part of it in view."""
         self.drop_cache(run_id)
         self._root.delete(run_id)
+
+    def revise_plan(self, key: str, revise: Callable[[bytes | None], bytes | None]) -> bytes | None:
+        """Changes a seating plan, whatever other servers do, unless ``revise`` returns None."""
+        return self._root.revise(f"{_PLANS}/{key}", revise)
 
     def scratch_file(self) -> IO[bytes]:
         """Not in the system's temporary folder, which is often memory."""

@@ -32,9 +32,12 @@ def free_port():
 
 
 def environment(**settings):
-    """This process's, with only the given JAX_MONITOR_ settings."""
+    """This process's, with only the given JAX_MONITOR_ settings. Capitals name other variables."""
     kept = {k: v for k, v in os.environ.items() if not k.startswith("JAX_MONITOR_")}
-    given = {f"JAX_MONITOR_{name.upper()}": str(value) for name, value in settings.items()}
+    given = {
+        name if name.isupper() else f"JAX_MONITOR_{name.upper()}": str(value)
+        for name, value in settings.items()
+    }
     path = os.pathsep.join([str(ROOT), str(TESTS)])
     return {**kept, **given, "PYTHONPATH": path, "PYTHONUNBUFFERED": "1"}
 
@@ -104,9 +107,9 @@ class Process:
 class Server:
     """``jax-monitor serve``. ``prelude`` is Python that runs in its process first."""
 
-    def __init__(self, folder, *flags, prelude="", token=None, command="serve"):
+    def __init__(self, folder, *flags, prelude="", token=None, command="serve", store=None, env=()):
         folder.mkdir(exist_ok=True, parents=True)
-        self.store = folder / "runs"
+        self.store = store or folder / "runs"
         self.port = free_port()
         self.process = None
         self.http = httpx.Client(
@@ -116,6 +119,7 @@ class Server:
             timeout=60,
         )
         self._folder = folder
+        self._env = dict(env)
         self._arguments = [command, *flags, *(["--token", token] if token else [])]
         self._code = (
             f"{textwrap.dedent(prelude)}\n"
@@ -132,6 +136,8 @@ class Server:
             self._code,
             *[*self._arguments, "--store", self.store, "--port", self.port],
             spool=self._folder / "spool",
+            XDG_CACHE_HOME=self._folder / "cache",
+            **self._env,
         )
         until(self._healthy)
         return self

@@ -13,7 +13,11 @@ class Proxy:
         self._strict = bool(prefix)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._sockets = []
-        self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}{prefix}"
+        self.port = self._listener.getsockname()[1]
+        self.url = f"http://127.0.0.1:{self.port}{prefix}"
+        self.refusing = False
+        self.requests = []
+        """The first line of each."""
         self.strays = []
         """Requests that were outside the sub-path."""
         threading.Thread(target=self._accept, daemon=True).start()
@@ -37,11 +41,15 @@ class Proxy:
             while True:
                 near = self._listener.accept()[0]
                 try:
+                    if self.refusing:
+                        raise ConnectionRefusedError
                     far = socket.create_connection(self._target)
                 except OSError:
                     near.close()
                     continue
                 self._sockets += [near, far]
+                for each in (near, far):
+                    each.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 for ends in ((near, far), (far, near)):
                     threading.Thread(target=self._relay, args=ends, daemon=True).start()
 
@@ -51,6 +59,7 @@ class Proxy:
                 if self._strict and data.startswith((b"GET /", b"POST /")):
                     data, inside = self._prefix.subn(rb"\1 ", data)
                     self.strays += [] if inside else [data.split(b"\r")[0]]
+                self.requests += re.findall(rb"^[A-Z]+ /\S*(?= HTTP/)", data[:2048])
                 sink.sendall(data)
         with suppress(OSError):
             sink.shutdown(socket.SHUT_RDWR)

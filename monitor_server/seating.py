@@ -1,0 +1,89 @@
+"""Which run a process of a multi-host job belongs in. Its writer comes with an id of its own.
+
+The decision is kept in the store, so that it holds on every server, and for a spool sent later.
+"""
+
+from pydantic import BaseModel, Field, ValidationError
+
+from monitor_client.protocol import limits
+from monitor_client.protocol.messages import Hello, Ticket
+from monitor_server.store.root import Store
+
+_KEPT_SEATS = 8_192
+_KEPT_JOBS = 256
+
+
+class _Job(BaseModel):
+    id: str
+    run: str
+    alive: tuple[float, float]
+    """When all its processes so far were alive."""
+    contacts: list[str]
+    seats: dict[int, tuple[str, bool]] = Field(default_factory=dict)
+    """For each process, its writer, and whether it opened the run by hand."""
+
+    def admits(self, index: int, ticket: Ticket) -> bool:
+        born, seen = max(self.alive[0], ticket.alive[0]), min(self.alive[1], ticket.alive[1])
+        acquainted = not (self.contacts and ticket.contacts) or {*self.contacts} & {
+            *ticket.contacts
+        }
+        # Often only process 0 calls run(), and the first row opens the run in the others.
+        alike = all(
+            by_hand == ticket.by_hand or (other if by_hand else index) == 0
+            for other, (_, by_hand) in self.seats.items()
+        )
+        together = born <= seen + limits.CLOCK_SKEW_SECONDS
+        return index not in self.seats and together and bool(acquainted) and alike
+
+    def seat(self, index: int, writer: str, ticket: Ticket) -> None:
+        self.seats[index] = writer, ticket.by_hand
+        self.alive = max(self.alive[0], ticket.alive[0]), min(self.alive[1], ticket.alive[1])
+        self.contacts = list(dict.fromkeys([*self.contacts, *ticket.contacts]))[
+            : 4 * limits.CONTACTS
+        ]
+
+
+class _Plan(BaseModel):
+    """The latest jobs whose tickets have one key, oldest first."""
+
+    jobs: list[_Job] = Field(default_factory=list)
+
+
+def seat(store: Store, hello: Hello) -> Hello:
+    """``hello``, with the run and the job of its fellow processes. It blocks."""
+    ticket, process = hello.ticket, hello.origin.process
+    if ticket is None or process is None:
+        return hello
+
+    def find(plan: _Plan) -> _Job | None:
+        mine = (hello.writer, ticket.by_hand)
+        return next((job for job in plan.jobs if job.seats.get(process.index) == mine), None)
+
+    def revise(stored: bytes | None) -> bytes | None:
+        if find(plan := _read(stored)):
+            return None
+        job = next((job for job in plan.jobs if job.admits(process.index, ticket)), None)
+        if job is None:
+            job = _Job(id=hello.writer, run=hello.run, alive=ticket.alive, contacts=[])
+            plan.jobs = [*_latest(plan.jobs), job]
+        job.seat(process.index, hello.writer, ticket)
+        return plan.model_dump_json().encode()
+
+    job = find(_read(store.revise_plan(ticket.key, revise)))
+    assert job is not None
+    origin = hello.origin.model_copy(update={"process": process.model_copy(update={"job": job.id})})
+    return hello.model_copy(update={"run": job.run, "origin": origin, "ticket": None})
+
+
+def _read(stored: bytes | None) -> _Plan:
+    try:
+        return _Plan.model_validate_json(stored or "{}")
+    except ValidationError:  # to refuse every such job from now on would be worse
+        return _Plan()
+
+
+def _latest(jobs: list[_Job]) -> list[_Job]:
+    jobs = jobs[-_KEPT_JOBS:]
+    while sum(len(job.seats) for job in jobs[1:]) > _KEPT_SEATS:
+        jobs = jobs[1:]
+    return jobs
