@@ -71,7 +71,8 @@ async def tell(tunnel: Duplex, run: OpenRun, call: Call) -> None:
             await asyncio.sleep(
                 max(_TURN_SECONDS, _REST_PER_WORK * work, len(bulletin) / _BYTES_PER_SECOND)
             )
-            if run.changed.count == seen:
+            cut_short = any(span.start < span.stop < rows[f].count for f, span in spans.items())
+            if run.changed.count == seen and not cut_short:
                 await run.changed.wait(_IDLE_SECONDS)
     finally:
         run.watch_from_afar(tunnel, False)

@@ -87,7 +87,7 @@ class _Connection:
             _log.info("a writer left", extra={"event": "left", "run": run.id, "writer": writer})
             run.connections[writer] -= 1
             run.listeners.discard(self)
-            if not +run.connections and run.ledger.is_unfinished(writer):
+            if not +run.connections and writer in run.ledger.newest():
                 run.expect_within(limits.DISCONNECTED_SECONDS if self._hello.live else 0)
             run.touch()
 

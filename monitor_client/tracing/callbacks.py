@@ -1,6 +1,5 @@
 """The call from compiled code to the host, whatever the platform and the sharding."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -11,9 +10,9 @@ from jax import lax
 from jax.experimental import io_callback
 from jax.experimental.buffer_callback import buffer_callback
 from jax.interpreters import mlir
-from jax.sharding import AbstractMesh, Mesh, PartitionSpec
+from jax.sharding import AbstractMesh, PartitionSpec
 
-from monitor_client import runtime, settings
+from monitor_client import settings
 from monitor_client.protocol.records import Array
 from monitor_client.recording.cost import Path
 
@@ -33,24 +32,15 @@ class Target:
     devices: int
     automatic_axes: tuple[Any, ...] = ()
     """In a shard_map over only some axes, the others."""
-    first_chain: int = 0
-    """In a program that each process of a job runs alone, the devices of those before it."""
 
     @classmethod
     def of(cls, lowering_context: Any) -> Self:
         module = lowering_context.module_context
         on_cpu, context = tuple(module.platforms) == ("cpu",), module.axis_context
         if not isinstance(context, mlir.SPMDAxisContext):
-            count = context.num_devices
-            return cls(on_cpu, count > 1, count, (), _processes_before(count, None))
-        mesh = context.mesh
-        axes = tuple(axis for axis in mesh.axis_names if axis not in context.manual_axes)
-        chains = math.prod(mesh.shape[axis] for axis in context.manual_axes)
-        return cls(on_cpu, bool(axes), mesh.size, axes, chains * _processes_before(mesh.size, mesh))
-
-    def number(self, chain: jax.Array) -> jax.Array:
-        """A device's chain, counted over the whole job."""
-        return lax.add(chain, lax.full_like(chain, self.first_chain)) if self.first_chain else chain
+            return cls(on_cpu, context.num_devices > 1, context.num_devices)
+        axes = tuple(axis for axis in context.mesh.axis_names if axis not in context.manual_axes)
+        return cls(on_cpu, bool(axes), context.mesh.size, axes)
 
     def path(self, words: jax.Array) -> Path:
         large = words.nbytes >= _POOLED_COPY_BYTES
@@ -87,14 +77,6 @@ class Target:
             np.asarray(output)[:] = answer(np.asarray(words))
 
         return buffer_callback(direct, result, has_side_effect=True)(words)
-
-
-def _processes_before(devices: int, mesh: Any) -> int:
-    """0 for a program that spans processes. Without a mesh, its size has to tell."""
-    if not (index := runtime.process_index()):
-        return 0
-    spans = mesh.is_multi_process if isinstance(mesh, Mesh) else devices > jax.local_device_count()
-    return 0 if spans else index
 
 
 def _on_first_device(

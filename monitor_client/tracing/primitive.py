@@ -18,13 +18,12 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from jax.sharding import NamedSharding, PartitionSpec
 
-from monitor_client import active, runtime
+from monitor_client import active
 from monitor_client.protocol import limits
 from monitor_client.recording import packed
 from monitor_client.recording.packed import Source
-from monitor_client.tracing import packing
+from monitor_client.tracing import hosts, packing
 from monitor_client.tracing.callbacks import Target
 
 emit_p = Primitive("jax_monitor_emit")
@@ -40,7 +39,7 @@ def emit(source: Source, step: Any, chain: Any, keep: Any, leaves: list[Any], st
     numbered = chain is None
     if numbered:
         axes = jax.sharding.get_abstract_mesh().manual_axes
-        chain = lax.axis_index(axes) if axes else np.int32(0)
+        chain = hosts.number(lax.axis_index(axes) if axes else np.int32(0))
     _bind((step, chain, keep, *leaves), source, numbered, stack)
 
 
@@ -67,36 +66,20 @@ def _check_limits(source: Source, lanes: int) -> None:
 
 def _run_eagerly(*operands: Any, source: Source, numbered: bool, stack: bool) -> list[Any]:
     """Packs on the host, so that eager code compiles nothing."""
-    first_chain = runtime.process_index()
     with jax.transfer_guard("allow"):
-        if first_chain is not None and (spread := list(filter(_is_spread, operands))):
-            operands = tuple(_gather(x) if _is_spread(x) else x for x in operands)
-            if first_chain != min(d.process_index for d in spread[0].sharding.device_set):
-                return []  # all that hold it have the same row
-            first_chain = 0
-        step, chain, keep = map(np.asarray, operands[:3])
+        if (whole := hosts.gather(operands)) is None:
+            return []
+        step, chain, keep = map(np.asarray, whole[:3])
         if not keep.any():
             return []
         leaves = [
             leaf.astype(packing.operand_dtype(leaf.dtype), copy=False)
-            for leaf in map(np.asarray, operands[3:])
+            for leaf in map(np.asarray, whole[3:])
         ]
     if numbered:
-        chain = (chain.ravel() + (first_chain or 0)) * keep.size + np.arange(keep.size)
+        chain = chain.ravel() * keep.size + np.arange(keep.size)
     active.deliver(source, packed.pack(source, step, chain, keep, leaves), "eager")
     return []
-
-
-def _is_spread(x: Any) -> bool:
-    """Whether ``x`` is one array over several processes."""
-    return isinstance(x, jax.Array) and not x.is_fully_addressable
-
-
-def _gather(x: Any) -> Any:
-    """Like any operation on a sharded array, this needs every process that holds a part."""
-    if x.is_fully_replicated:
-        return x
-    return jax.device_put(x, NamedSharding(x.sharding.mesh, PartitionSpec()))
 
 
 def _batch(
@@ -131,9 +114,7 @@ def _lower(ctx: Any, *operands: Any, source: Source, numbered: bool, stack: bool
             # A lone lane is known to be kept here. With keep used only as the condition, XLA
             # makes one operation of the whole test, and a skipped step is that much cheaper.
             kept = keep if keep.size > 1 else np.ones(keep.shape, bool)
-            lines = packing.pack(
-                step, target.number(chain) if numbered else chain, kept, leaves, numbered
-            )
+            lines = packing.pack(step, chain, kept, leaves, numbered)
             path = target.path(lines)
             target.send(lambda lines: active.deliver(source, lines, path), lines)
 

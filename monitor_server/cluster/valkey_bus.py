@@ -1,5 +1,6 @@
 """The bus on Valkey, and the only module that knows Valkey. Every key expires within seconds."""
 
+import asyncio
 import hashlib
 import secrets
 from collections.abc import AsyncGenerator, Iterator, Sequence
@@ -38,7 +39,7 @@ class ValkeyBus:
             "socket_timeout": _ANSWER_SECONDS,
             "socket_connect_timeout": _ANSWER_SECONDS,
         }
-        with _reaching(), valkey.from_url(url, **patience) as probe:  # type: ignore[no-untyped-call]
+        with _translating(), valkey.from_url(url, **patience) as probe:  # type: ignore[no-untyped-call]
             probe.ping()
         self._valkey: Any = valkey.asyncio.Valkey.from_url(url, **patience)
 
@@ -66,8 +67,8 @@ class ValkeyBus:
 
     async def receive(self) -> list[bytes]:
         key, found = self._key("inbox", self.address), None
-        with _reaching():
-            while not found:
+        while not found:
+            with _reaching():
                 found = await self._valkey.blmpop(
                     _BLOCK_SECONDS, 1, key, direction="LEFT", count=_BATCH
                 )
@@ -78,16 +79,18 @@ class ValkeyBus:
             await self._valkey.publish(self._prefix, message)
 
     async def listen(self) -> AsyncGenerator[bytes | None, None]:
-        with _reaching():
+        with _translating():
             async with self._valkey.pubsub() as subscription:
-                await subscription.subscribe(self._prefix)
+                with _reaching():
+                    await subscription.subscribe(self._prefix)
                 pinged = False
                 while True:
                     heard = await subscription.get_message(timeout=_ANSWER_SECONDS)
                     if heard is None and pinged:
                         raise valkey.TimeoutError("no answer to a ping")
                     if pinged := heard is None:
-                        await subscription.ping()
+                        with _reaching():
+                            await subscription.ping()
                     elif heard["type"] != "pong":
                         yield heard["data"] if heard["type"] == "message" else None
 
@@ -104,6 +107,15 @@ def _lease_ms() -> int:
 
 @contextmanager
 def _reaching() -> Iterator[None]:
+    with _translating():
+        yield
+    # Under Python 3.11 the client drops a cancellation that comes just as a write ends.
+    if (task := asyncio.current_task()) and task.cancelling():
+        raise asyncio.CancelledError
+
+
+@contextmanager
+def _translating() -> Iterator[None]:
     try:
         yield
     except (valkey.ValkeyError, OSError) as error:

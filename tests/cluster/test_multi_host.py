@@ -47,6 +47,7 @@ with mc.run(f"job of {me}", config={"me": me}) as run:
         jax.pmap(lambda x: loop("pmap", x))(own),
         jax.jit(jax.vmap(lambda x: loop("local lanes", x)))(own),
         jax.jit(mc.buffered(jax.vmap(lambda x: loop("buffered lanes", x))))(own),
+        jax.vmap(jax.grad(lambda x: loop("unjitted grad lanes", x)))(own),
     ]:
         jax.block_until_ready(result)
     mc.snapshot("eager sharded", spread(whole, "d"), 0)
@@ -89,7 +90,7 @@ def test_the_processes_of_a_job_write_one_run_with_each_value_once(job, server):
         assert rows.keys == [(chain, step) for chain in range(4) for step in range(3)], name
         assert np.array_equal(rows.value.ravel(), rows.chain + rows.step), name
         assert not rows.attempt.any()
-    assert len(first.names) == 14
+    assert len(first.names) == 15
     for name in ("eager sharded", "eager replicated"):
         assert (first[name].keys, first[name].value.tolist()) == ([(0, 0)], [list(range(8))])
     assert first["eager own"].sorted().keys == second["x"].sorted().keys == [(0, 0), (1, 0)]

@@ -8,6 +8,7 @@ import time
 import numpy as np
 
 import monitor_client as mc
+from monitor_client.protocol import limits
 from monitor_server.cli import main
 
 
@@ -19,7 +20,12 @@ def serve(folder, port):
     main(["serve", "--store", str(folder / "runs"), "--port", str(port)])
 
 
-def record(folder, url, attempt, width):
+def record_for_a_cluster(folder, url, width):
+    limits.RECEIPT_SECONDS = 3.0  # in step with the servers' short leases
+    record(folder, url, 0, width, pause=0.2)
+
+
+def record(folder, url, attempt, width, pause=0.004):
     """Records until it is told to finish, and logs the time at which each call returned."""
     os.environ["JAX_MONITOR_SPOOL"] = str(folder / "spool")
     resume = (folder / "id").read_text() if attempt else None
@@ -29,7 +35,8 @@ def record(folder, url, attempt, width):
             run.flush()
         for step in itertools.count():
             mc.snapshot("x", {"owner": attempt, "noise": noise(step, width)}, step)
+            mc.progress(step, 1_000_000)
             log.write(struct.pack("d", time.time()))
             if (folder / "finish").exists():
                 return
-            time.sleep(0.004)
+            time.sleep(pause)

@@ -17,12 +17,12 @@ ROOT = TESTS.parent
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-def until(condition, seconds=60):
+def until(condition, seconds=60, pause=0.02):
     """The first true result of ``condition``."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.02)
+        time.sleep(pause)
     return result
 
 

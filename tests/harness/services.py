@@ -113,13 +113,14 @@ class Seaweed(Service):
     def settings(self, port=None):
         """What a client needs in its environment. ``port`` is that of a proxy in between."""
         endpoint = f"http://127.0.0.1:{port or self.port}"
-        return {**self._keys, "AWS_ENDPOINT_URL": endpoint, "AWS_REGION": "us-east-1"}
+        endpoints = dict.fromkeys(["AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"], endpoint)
+        return {**self._keys, **endpoints, "AWS_REGION": "us-east-1"}
 
     def objects(self, url=f"s3://{BUCKET}"):
         config = {name.lower(): value for name, value in self.settings().items()}
-        return S3Store.from_url(
-            url, config=config, client_options={"allow_http": True}, retry_config={"max_retries": 0}
-        )
+        name, _, prefix = url.removeprefix("s3://").strip("/").partition("/")
+        options = {"client_options": {"allow_http": True}, "retry_config": {"max_retries": 0}}
+        return S3Store(name, prefix=prefix or None, config=config, **options)
 
     def answers(self):
         with suppress(BaseError, FileNotFoundError):

@@ -31,6 +31,7 @@ class Series:
 
 class Stored:
     def __init__(self, folder):
+        """``folder`` may also be a Zarr store."""
         self.folder = folder
         self.group = zarr.open_group(folder, mode="r")
         self.attrs = dict(self.group.attrs)

@@ -7,7 +7,7 @@ import numpy as np
 from websockets.sync.client import connect
 
 from monitor_client.protocol import frame, limits, messages
-from monitor_client.protocol.messages import Hello, Origin, Receipt
+from monitor_client.protocol.messages import Hello, Origin, Process, Receipt, Ticket
 from monitor_client.protocol.records import Block, Ending, Leaf, News, Series
 
 FINISHED = Ending(status="finished")
@@ -16,6 +16,18 @@ FINISHED = Ending(status="finished")
 def hello(run=None, **fields):
     fields = {"writer": secrets.token_hex(4), "name": "by hand", **fields}
     return Hello(run=run or secrets.token_hex(8), origin=Origin(started=time.time()), **fields)
+
+
+def ticket(**fields):
+    fields = {"key": secrets.token_hex(4), "by_hand": True, "alive": (0, 10), **fields}
+    return Ticket(**fields)
+
+
+def job_hello(index, ticket, **fields):
+    """From one process of a multi-host job."""
+    plain = hello(ticket=ticket, **fields)
+    origin = Origin(started=time.time(), process=Process(job=plain.writer, index=index))
+    return plain.model_copy(update={"origin": origin})
 
 
 def block(steps, values=None, name="x", chain=0):

@@ -69,7 +69,6 @@ class Tape:
 
     def write(self, state: State, source: Source, operands: list[Any], numbered: bool) -> State:
         step, chain, keep, *leaves = operands
-        chain = self.target.number(chain) if numbered else chain
         index, size = self._sources[source], keep.size * source.words
         if not size:
             return state

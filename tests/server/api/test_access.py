@@ -11,12 +11,15 @@ from harness.processes import Server, until
 from harness.stored import Stored
 
 TOKEN = "s3cr3t+/=&token"
+READ_TOKEN = "s3cr3t-to-read"
 SOCKETS = ["api/ingest", "api/runs/any/live"]
 
 
 @pytest.fixture(scope="module")
 def guarded(tmp_path_factory):
-    server = Server(tmp_path_factory.mktemp("guarded"), token=TOKEN).start()
+    server = Server(
+        tmp_path_factory.mktemp("guarded"), "--read-token", READ_TOKEN, token=TOKEN
+    ).start()
     yield server
     server.kill()
     assert "s3cr3t" not in server.process.stdout + server.process.stderr
@@ -47,6 +50,8 @@ def test_everything_but_health_needs_the_token(guarded, stranger, header):
         "/assets/a",
         "/api/runs",
         "/api/runs/a",
+        "/api/access",
+        "/metrics",
         "/x",
     ]
 
@@ -55,6 +60,30 @@ def test_everything_but_health_needs_the_token(guarded, stranger, header):
     assert statuses == {401}
     assert [handshake(guarded, path, Authorization=header) for path in SOCKETS] == [401, 401]
     assert stranger.get("/api/health").status_code == 200
+
+
+@pytest.mark.parametrize("how", ["header", "cookie"])
+def test_the_read_token_shows_everything_and_changes_nothing(guarded, stranger, how):
+    with wire.Wire(guarded, additional_headers={"Authorization": f"Bearer {TOKEN}"}) as writer:
+        writer.commit(1, wire.block([0]), ending=wire.FINISHED)
+    headers, path = {"Authorization": f"Bearer {READ_TOKEN}"}, f"/api/runs/{writer.id}"
+    if how == "cookie":
+        cookie = stranger.get("/", params={"token": READ_TOKEN}).headers["set-cookie"]
+        headers = {"Cookie": cookie.partition(";")[0]}
+    stranger.headers.update(headers)
+
+    reads = [stranger.get(each) for each in (path, f"{path}/zarr/zarr.json", "/metrics")]
+    writes = [
+        stranger.delete(path),
+        stranger.patch(path, json={"name": "x"}),
+        stranger.post(f"{path}/stop"),
+    ]
+
+    assert [response.status_code for response in reads + writes] == [200] * 3 + [403] * 3
+    assert [handshake(guarded, each, **headers) for each in SOCKETS] == [403, 101]
+    assert stranger.get("/api/access").json() == {"write": False}
+    assert guarded.http.get("/api/access").json() == {"write": True}
+    assert guarded.run(writer.id)["name"] == "by hand"
 
 
 def test_the_token_in_an_address_is_traded_for_a_cookie(stranger):
