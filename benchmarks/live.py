@@ -31,12 +31,17 @@ LOOP = """
 """
 
 
+def subject(leaf):
+    shown = {"kind": "sweep", "chain": 0} if leaf else {"kind": "lines", "chains": [0]}
+    return {"folder": "x", "leaf": leaf, **shown}
+
+
 async def view(server, run_id, panels, steps, ready):
     """When each row first showed in the first panel."""
     arrivals = np.zeros(steps)
     url = f"ws://127.0.0.1:{server.port}/api/runs/{run_id}/live"
     async with connect(url, proxy=None, compression=None, max_size=None) as socket:
-        wanted = [{"id": n, "folder": "x", "leaf": n, "chains": [0]} for n in range(panels)]
+        wanted = [{"id": n, "subject": subject(n)} for n in range(panels)]
         await socket.send(json.dumps({"panels": wanted}))
         seen = 0
         while seen < steps:

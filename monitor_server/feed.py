@@ -10,25 +10,19 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from monitor_server.broadcast import Broadcast, Subject
+from monitor_server.broadcast import Broadcast
 from monitor_server.duplex import Duplex, until_one_ends
+from monitor_server.views.subjects import Subject
 
 _BEAT_SECONDS = 5.0
 _PANELS = 256
-_CHAINS_IN_A_PANEL = 8
 
 
 class Panel(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     id: int
-    folder: str
-    leaf: Annotated[int, Field(ge=0)]
-    chains: Annotated[tuple[int, ...], Field(min_length=1, max_length=_CHAINS_IN_A_PANEL)]
-
-    @property
-    def subject(self) -> Subject:
-        return Subject(self.folder, self.leaf, self.chains)
+    subject: Annotated[Subject, Field(discriminator="kind")]
 
 
 class Subscription(BaseModel):

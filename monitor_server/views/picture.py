@@ -1,25 +1,36 @@
 """A view's cells so far, from which any number of browsers are brought up to date."""
 
 import logging
+import time
 from dataclasses import replace
 
 import numpy as np
 
 from monitor_client.protocol.records import Array
 from monitor_server.rows import Rows
+from monitor_server.views.subjects import SubjectError
 from monitor_server.views.update import Update, View
 
 _log = logging.getLogger(__name__)
+
+
+def unreadable(error: Exception) -> str:
+    return f"Its arrays cannot be read ({type(error).__name__}). Restore them from a backup."
 
 
 class Picture:
     def __init__(self, view: View) -> None:
         self.version = 0
         self.problem: str | None = None
+        self.read_at = 0.0
         self._view = view
         self._latest: Update | None = None
         self._reset_at = 0
         self._cells: dict[tuple[float, ...], tuple[int, Array]] = {}  # with its version
+
+    @property
+    def loading(self) -> bool:
+        return not self.problem and (self._latest is None or self._latest.fields["loading"])
 
     def behind(self, rows: Rows) -> bool:
         return not self.problem and self._view.behind(rows)
@@ -27,16 +38,19 @@ class Picture:
     def read(self, rows: Rows) -> Update | Exception:
         """Blocks. A damaged chunk costs this picture alone."""
         try:
-            return self._view.advance(rows)
+            with np.errstate(all="ignore"):
+                return self._view.advance(rows)
+        except SubjectError as error:
+            return error
         except Exception as error:
-            _log.warning("%s cannot be read: %r", rows.stored.folder, error)
+            _log.warning("%s cannot be read: %r", rows.stored.series.name, error)
             return error
 
     def apply(self, update: Update | Exception) -> None:
         self.version += 1
+        self.read_at = time.monotonic()
         if isinstance(update, Exception):
-            kind = type(update).__name__
-            self.problem = f"Its arrays cannot be read ({kind}). Restore them from a backup."
+            self.problem = str(update) if isinstance(update, SubjectError) else unreadable(update)
             return
         if update.reset:
             self._cells, self._reset_at = {}, self.version
@@ -48,7 +62,7 @@ class Picture:
     def since(self, version: int) -> Update:
         """What a browser lacks if it has seen ``version``, which must be an earlier one."""
         assert self._latest
-        if version == self.version - 1:
+        if version == self.version - 1 or self._latest.reset:
             return self._latest
         cells = [cell for written, cell in self._cells.values() if written > version]
         stacked = np.reshape(cells, (-1, self._latest.cells.shape[1]))

@@ -1,92 +1,125 @@
-"""Heatmaps of one chain: a vector's latest row in each bin of steps, or a matrix's latest row."""
+"""Heatmaps of one chain against its step: a column for the last row in each bin of steps."""
 
-import math
+from typing import Any
 
 import numpy as np
 
 from monitor_client.protocol.limits import MIB
 from monitor_client.protocol.records import Array, Leaf
 from monitor_server.rows import Rows
-from monitor_server.store.series import CHAIN, STEP
-from monitor_server.views.update import SCAN_ROWS, Bins, Update, real
+from monitor_server.store.series import FIRST_LEAF
+from monitor_server.views import values
+from monitor_server.views.pooling import group_size, pooled
+from monitor_server.views.subjects import Histogram, SubjectError, Sweep
+from monitor_server.views.timeline import Timeline
+from monitor_server.views.update import Bins, Update
 
-_BINS = 512
-_VECTOR_CELLS = 256
-_MATRIX_CELLS = 128
-_FETCH_BYTES = 16 * MIB
+_MOST_BINS = 512
+_FEWEST_BINS = 16
+_HISTORY_BYTES = 512 * MIB
+_SWEEP_CELLS = 256
+_HISTOGRAM_BINS = 64
 
 
 class Tiles:
-    """Finds its rows from steps and chains alone, and reads only those that it shows."""
+    """Finds its rows from the timeline alone, and reads only those that it shows."""
 
     key_fields = 1
 
-    def __init__(self, column: int, leaf: Leaf, chain: int) -> None:
-        self._cursor = 0
-        self._column = column
-        self._chain = chain
-        self._over_time = len(leaf.shape) == 1
-        self._matrix = (math.prod(leaf.shape[:-1]), leaf.shape[-1])
-        most = _VECTOR_CELLS if self._over_time else _MATRIX_CELLS
-        self._group = tuple(-(-size // most) for size in self._matrix)
-        self._batch = max(1, _FETCH_BYTES // leaf.nbytes)
-        self._bins = Bins(_BINS)
-        self._chosen: dict[int, tuple[int, int]] = {}  # bin: row, step
-        self._unsent: set[int] = set()
-        self._reset = True
+    def __init__(self, subject: Sweep | Histogram, leaf: Leaf, timeline: Timeline) -> None:
+        self._subject = subject
+        self._leaf = leaf
+        self._timeline = timeline
+        self._most = min(max(_HISTORY_BYTES // leaf.nbytes, _FEWEST_BINS), _MOST_BINS)
+        self._batch = max(1, values.BATCH_BYTES // leaf.nbytes)
+        self._seen = -1
+        self._width = 0.0
+        self._sent: dict[float, int] = {}  # bin: row
+        self._loading = True
 
     def behind(self, rows: Rows) -> bool:
-        return self._cursor < rows.count or bool(self._unsent)
+        return self._loading or self._seen < rows.count
 
     def advance(self, rows: Rows) -> Update:
-        if self._cursor < rows.count:
-            self._scan(rows, min(self._cursor + SCAN_ROWS, rows.count))
-        shape = [-(-size // group) for size, group in zip(self._matrix, self._group, strict=True)]
-        cells = np.empty((0, 2 + math.prod(shape)))
-        if self._cursor == rows.count and self._unsent:
-            bins = sorted(self._unsent, key=self._chosen.__getitem__)[-self._batch :]
-            self._unsent.difference_update(bins)
-            indices, steps = np.array([self._chosen[bin_] for bin_ in bins]).T
-            values = self._shrink(rows.at(self._column, indices).reshape(-1, *self._matrix))
-            cells = np.column_stack([bins, steps, values.reshape(len(bins), -1)])
-        fields = {
-            "kind": "vector" if self._over_time else "matrix",
-            "rows": self._cursor,
-            "width": 1 << self._bins.shift,
-            "shape": shape,
-            "group": self._group,
-        }
-        reset, self._reset = self._reset, False
-        return Update(fields, cells, reset)
+        self._timeline.scan(rows)
+        self._seen = self._timeline.cursor
+        width, chosen = self._choose()
+        reset = width != self._width or not self._sent.keys() <= chosen.keys()
+        if reset:
+            self._width, self._sent = width, {}
+        due = sorted((*found, bin_) for bin_, found in chosen.items())
+        due = [each for each in due if self._sent.get(each[2]) != each[0]]
+        batch = due[-self._batch :] if self._seen >= rows.count else []
+        self._loading = len(batch) < len(due) or self._seen < rows.count
+        self._sent |= {bin_: row for row, _, bin_ in batch}
+        indices, steps, bins = (np.array([each[field] for each in batch]) for field in range(3))
+        fields, columns = self._columns(rows, indices.astype(int))
+        fields |= {"rows": self._seen, "width": width, "loading": self._loading}
+        fields["skips"] = len(chosen) < self._within().stop - self._within().start
+        return Update(fields, np.column_stack([bins, steps, columns]), reset)
 
-    def _scan(self, rows: Rows, stop: int) -> None:
-        found = np.flatnonzero(rows.between(CHAIN, self._cursor, stop) == self._chain)
-        steps = rows.between(STEP, self._cursor, stop)[found]
-        if self._over_time and self._bins.cover(steps):
-            earlier = sorted(self._chosen.values())
-            self._chosen = {step >> self._bins.shift: (row, step) for row, step in earlier}
-            self._unsent, self._reset = set(self._chosen), True
-        bins = steps >> self._bins.shift if self._over_time else np.zeros_like(steps)
-        distinct, from_end = np.unique(bins[::-1], return_index=True)
-        for bin_, index in zip(distinct.tolist(), len(bins) - 1 - from_end, strict=True):
-            self._chosen[bin_] = (self._cursor + int(found[index]), int(steps[index]))
-            self._unsent.add(bin_)
-        self._cursor = stop
+    def _within(self) -> slice:
+        steps, window = self._timeline.standing.step, self._subject.window
+        if not window:
+            return slice(0, len(steps))
+        limit = float(np.nextafter(2.0**63, 0))
+        start, stop = np.searchsorted(
+            steps, np.clip(window, -limit, limit).astype(np.int64), "right"
+        )
+        return slice(max(int(start) - 1, 0), int(stop))
 
-    def _shrink(self, values: Array) -> Array:
-        """The mean of each group of elements, a strip at a time: a row may be gigabytes long."""
-        height, width = self._matrix
-        down, across = self._group
-        if down == across == 1:
-            return real(values)
-        starts = np.arange(0, width, across)
-        sizes = np.diff(starts, append=width)
-        strips = []
-        with np.errstate(all="ignore"):
-            for top in range(0, height, down):
-                strip = values[:, top : top + down]
-                strip = np.abs(strip) if np.iscomplexobj(strip) else strip
-                columns = strip[:, 0] if down == 1 else strip.sum(axis=1, dtype=np.float64)
-                sums = np.add.reduceat(columns, starts, axis=1, dtype=np.float64)
-                strips.append(sums / (sizes * strip.shape[1]))
-        return np.stack(strips, axis=1)
+    def _choose(self) -> tuple[float, dict[float, tuple[int, int]]]:
+        """The width of a bin, and each bin's row and step."""
+        standing, within = self._timeline.standing, self._within()
+        steps, indices = standing.step[within], standing.row[within]
+        if not len(steps):
+            return 1.0, {}
+        bins = Bins(self._most)
+        bins.cover(steps[[0, -1]])
+        width = int(bins.width)
+        starts = range((int(steps[0]) // width + 1) * width, int(steps[-1]) + 1, width)
+        lasts = np.append(np.searchsorted(steps, np.array(starts, np.int64)), len(steps)) - 1
+        found = zip(indices[lasts].tolist(), steps[lasts].tolist(), strict=True)
+        return bins.width, {float(step // width): (row, step) for row, step in found}
+
+    def _columns(self, rows: Rows, indices: Array) -> tuple[dict[str, Any], Array]:
+        subject = self._subject
+        found = values.take(rows, FIRST_LEAF + subject.leaf, indices)
+        found = found.reshape(len(indices), self._leaf.size)
+        if isinstance(subject, Histogram):
+            if subject.bounds:
+                return {"kind": "histogram"}, _counted(rows, subject.bounds, indices, found)
+            return {"kind": "histogram"}, _count(found, subject)
+        start, stop = subject.elements or (0, self._leaf.size)
+        if not start < (stop := min(stop, self._leaf.size)):
+            raise SubjectError(f"This leaf has {self._leaf.size} elements. Reset the zoom.")
+        group = group_size(stop - start, _SWEEP_CELLS)
+        shown = values.real(found[:, start:stop], subject.part)
+        columns = pooled(shown, 1, group, subject.pooling) if len(indices) else shown[:, ::group]
+        return {"kind": "sweep", "elements": [start, stop], "group": group}, columns
+
+
+def _count(found: Array, subject: Histogram) -> Array:
+    """For each row, its least and greatest finite values and the counts in equal bins between."""
+    counts = np.zeros((len(found), _HISTOGRAM_BINS))
+    if not len(found):
+        return np.empty((0, 2 + _HISTOGRAM_BINS))
+    low, high = values.finite_range(found, subject.part)
+    # Halved, so that the range of two huge values does not overflow.
+    start, extent = low[:, np.newaxis] / 2, (high / 2 - low / 2)[:, np.newaxis]
+    offsets = _HISTOGRAM_BINS * np.arange(len(found))[:, np.newaxis]
+    for strip in values.strips(found):
+        strip = values.real(strip, subject.part).astype(float)
+        shares = np.nan_to_num((strip / 2 - start) / extent, posinf=0, neginf=0)
+        bins = np.minimum((shares * _HISTOGRAM_BINS).astype(int), _HISTOGRAM_BINS - 1) + offsets
+        counts += np.bincount(bins[np.isfinite(strip)], minlength=counts.size).reshape(counts.shape)
+    return np.column_stack([low, high, counts])
+
+
+def _counted(rows: Rows, bounds: tuple[int, int], indices: Array, counts: Array) -> Array:
+    """The same, from a leaf of counts and the two leaves that bound them."""
+    leaves = rows.stored.series.leaves
+    if counts.shape[1] > _MOST_BINS or any(at >= len(leaves) or leaves[at].shape for at in bounds):
+        raise SubjectError(f"Counts need two scalar bounds, and at most {_MOST_BINS} bins.")
+    ends = (values.take(rows, FIRST_LEAF + at, indices) for at in bounds)
+    return np.column_stack([values.real(each) for each in (*ends, counts)])

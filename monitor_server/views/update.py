@@ -1,17 +1,13 @@
 """What a view sends to the browser, and what all views share."""
 
 import json
+import math
 import struct
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-import numpy as np
-
 from monitor_client.protocol.records import Array
 from monitor_server.rows import Rows
-
-SCAN_ROWS = 262_144
-"""How far a view reads in one turn, so that a long history does not hold up the other panels."""
 
 
 @dataclass(frozen=True)
@@ -36,30 +32,25 @@ class View(Protocol):
 
     def behind(self, rows: Rows) -> bool: ...
 
-    def advance(self, rows: Rows) -> Update: ...
+    def advance(self, rows: Rows) -> Update:
+        """Blocks, but for a bounded time, so that a long history holds up no other panel."""
 
 
 class Bins:
-    """Steps in bins whose width doubles whenever there would be more than ``most``."""
+    """Bins whose width doubles whenever there would be more than ``most``."""
 
-    def __init__(self, most: int) -> None:
-        self.shift = 0
+    def __init__(self, most: int, width: float = 1.0) -> None:
+        self.width = width
         self._most = most
-        self._span: tuple[int, int] | None = None
+        self._ends: list[float] = []
 
-    def cover(self, steps: Array) -> bool:
+    def cover(self, places: Array) -> bool:
         """Says whether the bins had to widen."""
-        if not len(steps):
+        if not len(places):
             return False
-        ends = [int(steps.min()), int(steps.max()), *(self._span or ())]
-        low, high = self._span = min(ends), max(ends)
-        before = self.shift
-        while (high >> self.shift) - (low >> self.shift) >= self._most:
-            self.shift += 1
-        return self.shift != before
-
-
-def real(values: Array) -> Array:
-    """As float64; complex values by their modulus."""
-    with np.errstate(all="ignore"):
-        return (np.abs(values) if np.iscomplexobj(values) else values).astype(np.float64)
+        ends = [float(places.min()), float(places.max()), *self._ends]
+        low, high = self._ends = [min(ends), max(ends)]
+        before = self.width
+        while math.floor(high / self.width) - math.floor(low / self.width) >= self._most:
+            self.width *= 2
+        return self.width != before

@@ -1,4 +1,4 @@
-// The server's JSON, as monitor_server/summaries.py defines it.
+// The server's JSON, as its /openapi.json defines it.
 
 export type Status = "running" | "finished" | "failed" | "stopped" | "lost";
 
@@ -19,10 +19,33 @@ export interface RunSummary {
   trouble: string | null;
 }
 
-export interface RunsPage {
-  runs: RunSummary[];
+export interface Finding {
+  kind: string;
+  title: string;
+  text: string;
+  advice: string;
+  evidence: {
+    folder: string;
+    leaf: number | null;
+    element: number | null;
+    chain: number | null;
+    step: number | null;
+    until: number | null;
+  } | null;
+}
+
+export interface Report {
+  findings: Finding[];
+  complete: boolean;
+  notes: string[];
+}
+
+export interface Listing {
+  runs: (RunSummary & { settings: Record<string, string> })[];
+  columns: string[];
+  matches: number;
   total: number;
-  next: number | null;
+  health: Record<string, Report>;
 }
 
 export interface Bar {
@@ -39,7 +62,18 @@ export interface SeriesState {
   chains: ChainRanges;
 }
 
+export interface Process {
+  index: number;
+  host: string;
+  rows: number;
+  connected: boolean;
+  lag: number;
+}
+
 export interface RunState extends RunSummary {
+  stoppable: boolean;
+  stopping: boolean;
+  processes?: Process[];
   cost: number | null;
   bars: Bar[];
   series: SeriesState[];
@@ -68,10 +102,32 @@ export interface Layout {
   leaves: Leaf[];
 }
 
-const TIMEOUT_MS = 15_000;
+type Fields = Record<string, string | number | null | undefined>;
 
-export async function getJson<T>(path: string): Promise<T> {
-  const response = await fetch(path, { signal: AbortSignal.timeout(TIMEOUT_MS) });
-  if (!response.ok) throw new Error(`HTTP ${response.status}`);
-  return response.json();
+export function withQuery(path: string, fields: Fields): string {
+  const given = Object.entries(fields).filter(([, value]) => value != null);
+  const query = new URLSearchParams(given.map(([name, value]) => [name, String(value)]));
+  return given.length ? `${path}?${query}` : path;
+}
+
+export const runPage = (id: string) => `runs/${encodeURIComponent(id)}`;
+export const runRoute = (id: string, rest = "") => `api/${runPage(id)}${rest}`;
+
+/** The server answered, and said why not. */
+export class Refusal extends Error {}
+
+const TIMEOUT_MS = 60_000;
+
+export async function request(path: string, method = "GET", body?: unknown): Promise<Response> {
+  const response = await fetch(path, {
+    method,
+    signal: AbortSignal.timeout(TIMEOUT_MS),
+    ...(body
+      ? { body: JSON.stringify(body), headers: { "Content-Type": "application/json" } }
+      : {}),
+  });
+  if (response.ok) return response;
+  const { detail } = await response.json().catch(() => ({}));
+  if (!detail) throw new Error(`The server answered ${response.status}. Reload the page.`);
+  throw new Refusal(typeof detail === "string" ? detail : `${detail[0]?.msg}.`);
 }

@@ -9,6 +9,19 @@ export const chainColour = (chain: number) =>
 export const countChains = (ranges: ChainRanges) =>
   ranges.reduce((sum, [first, last]) => sum + last - first + 1, 0);
 
+/** Where a chain stands among all. One that is not there counts as the first. */
+export function positionOf(ranges: ChainRanges, chain: number | undefined): number {
+  let before = 0;
+  for (const [first, last] of ranges) {
+    if (chain !== undefined && first <= chain && chain <= last) return before + chain - first;
+    before += last - first + 1;
+  }
+  return 0;
+}
+
+export const chainAt = (ranges: ChainRanges, position: number) =>
+  chainsAround(ranges, position)[position % CHAINS_AT_ONCE] ?? 0;
+
 /** The chains that are shown together with the one at `position` among all. */
 export function chainsAround(ranges: ChainRanges, position: number): number[] {
   let skip = position - (position % CHAINS_AT_ONCE);

@@ -13,12 +13,35 @@ export function number(value: number, digits = 4): string {
   return String(Number(value.toPrecision(digits)));
 }
 
+/** The fewest digits that give the stored value back. */
+export function exact(value: number, dtype: string): string {
+  if (!Number.isFinite(value)) return number(value);
+  if (dtype === "float32" || dtype === "complex64") {
+    for (let digits = 1; digits <= 9; digits++) {
+      const short = Number(value.toPrecision(digits));
+      if (Math.fround(short) === value) return String(short);
+    }
+  }
+  return String(value);
+}
+
 export function duration(seconds: number): string {
   const s = Math.max(0, Math.round(seconds));
   if (s < 60) return `${s} s`;
   if (s < 3600) return `${Math.floor(s / 60)} min ${s % 60} s`;
   if (s < 86_400) return `${Math.floor(s / 3600)} h ${Math.floor((s % 3600) / 60)} min`;
   return `${Math.floor(s / 86_400)} d ${Math.floor((s % 86_400) / 3600)} h`;
+}
+
+/** Time into a run, as h:mm:ss, m:ss or seconds. */
+export function clock(seconds: number, decimals = 0): string {
+  if (seconds < 0) return `-${clock(-seconds, decimals)}`;
+  const whole = Math.floor(Number(seconds.toFixed(decimals)));
+  if (whole < 60) return `${Number(seconds.toFixed(decimals))} s`;
+  const two = (n: number) => String(Math.floor(n) % 60).padStart(2, "0");
+  const minutes =
+    whole < 3600 ? Math.floor(whole / 60) : `${Math.floor(whole / 3600)}:${two(whole / 60)}`;
+  return `${minutes}:${two(whole)}${seconds.toFixed(decimals).replace(/^\d+/, "")}`;
 }
 
 export function rate(perSecond: number): string {

@@ -1,26 +1,49 @@
 import { render } from "preact";
-import "uplot/dist/uPlot.min.css";
-import "./style.css";
+import "./styles/theme.css";
+import "./styles/elements.css";
+import "./styles/page.css";
+import "./styles/tables.css";
+import "./styles/run.css";
+import "./styles/panels.css";
+import { followAddress, useAddress } from "./address";
 import { ApiDocs } from "./pages/ApiDocs";
+import { Comparison } from "./pages/Comparison";
 import { RunList } from "./pages/RunList";
 import { RunPage } from "./pages/RunPage";
+import { useStore } from "./store";
+import { followTheme, switchTheme, theme } from "./theme";
 
-function page() {
+function Page() {
+  const compared = useAddress().list("compare");
   const path = location.pathname.slice(new URL(document.baseURI).pathname.length);
   if (path.startsWith("runs/")) return <RunPage id={decodeURIComponent(path.slice(5))} />;
-  return path === "docs" ? <ApiDocs /> : <RunList />;
+  if (path === "docs") return <ApiDocs />;
+  return compared.length ? <Comparison ids={compared} /> : <RunList />;
 }
 
+function ThemeButton() {
+  return (
+    <button type="button" class="switch" onClick={switchTheme}>
+      {useStore(theme) === "dark" ? "Light" : "Dark"} theme
+    </button>
+  );
+}
+
+followAddress();
+followTheme();
 render(
   <>
-    <nav class="top">
+    <nav class="top" aria-label="Pages">
       <a class="brand" href="./">
         jax-monitor
       </a>
       <a href="./">Runs</a>
       <a href="docs">API</a>
+      <ThemeButton />
     </nav>
-    <main>{page()}</main>
+    <main>
+      <Page />
+    </main>
   </>,
   document.body,
 );

@@ -1,7 +1,7 @@
 import { expect, test } from "vitest";
 import { Cells, type Head } from "./cells";
 
-const head: Head = { panel: 0, kind: "vector", rows: 0, reset: false, stride: 3, width: 1 };
+const head: Head = { panel: 0, kind: "sweep", rows: 0, reset: false, stride: 3, loading: false };
 const update = (cells: number[], reset = false) => ({
   head: { ...head, reset },
   cells: Float64Array.from(cells),

@@ -2,13 +2,41 @@
 
 export interface Head {
   panel: number;
-  kind: "lines" | "vector" | "matrix";
+  kind: "lines" | "sweep" | "histogram" | "plane";
   rows: number;
   reset: boolean;
   stride: number;
+  loading: boolean;
+}
+
+export interface LinesHead extends Head {
   width: number;
-  shape?: [number, number];
-  group?: [number, number];
+}
+
+export interface TilesHead extends LinesHead {
+  skips: boolean;
+}
+
+export interface SweepHead extends TilesHead {
+  elements: [start: number, stop: number];
+  group: number;
+}
+
+export interface PlaneHead extends Head {
+  box: [top: number, bottom: number, left: number, right: number];
+  group: [down: number, across: number];
+  shape: [height: number, width: number, channels: number];
+  step: number;
+  versus?: number;
+  first: number;
+  previous: number;
+  next: number;
+  last: number;
+}
+
+export interface Picture<H extends Head = Head> {
+  head: H;
+  cells: Float64Array[];
 }
 
 export interface Update {
@@ -22,7 +50,7 @@ export function decode(message: ArrayBuffer): Update {
   return { head, cells: new Float64Array(message, 4 + length) };
 }
 
-const KEY_FIELDS = { lines: 3, vector: 1, matrix: 1 };
+const KEY_FIELDS = { lines: 4, sweep: 1, histogram: 1, plane: 1 };
 
 /** Bounded by the number of bins, however long the run. */
 export class Cells {

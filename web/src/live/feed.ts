@@ -1,5 +1,6 @@
-import type { Layout, RunInfo, RunState } from "../api";
+import { type Layout, type RunInfo, type RunState, runRoute } from "../api";
 import { decode, type Update } from "./cells";
+import type { Subject } from "./subjects";
 
 export interface Absence {
   kind: "missing" | "damaged";
@@ -15,9 +16,7 @@ export interface RunView {
 }
 
 export interface Watcher {
-  folder: string;
-  leaf: number;
-  chains: number[];
+  subject: Subject;
   onUpdate(update: Update): void;
   onFailure(problem: string): void;
 }
@@ -37,15 +36,15 @@ export class Feed {
   private watchers = new Map<number, Watcher>();
   private nextPanel = 0;
   private timer?: number;
-  private subscribing?: number;
+  private subscribing = false;
 
   constructor(
-    private runId: string,
-    private onChange: (view: RunView) => void,
+    readonly runId: string,
+    private onChange: () => void,
   ) {}
 
   connect(): void {
-    const url = new URL(`api/runs/${encodeURIComponent(this.runId)}/live`, document.baseURI);
+    const url = new URL(runRoute(this.runId, "/live"), document.baseURI);
     url.protocol = url.protocol.replace("http", "ws");
     const socket = new WebSocket(url);
     this.socket = socket;
@@ -88,15 +87,13 @@ export class Feed {
   }
 
   private subscribe(): void {
-    clearTimeout(this.subscribing);
-    this.subscribing = setTimeout(() => {
+    if (this.subscribing) return;
+    this.subscribing = true;
+    // Once for all the panels that change in one render.
+    queueMicrotask(() => {
+      this.subscribing = false;
       if (this.socket?.readyState !== WebSocket.OPEN) return;
-      const panels = [...this.watchers].map(([id, { folder, leaf, chains }]) => ({
-        id,
-        folder,
-        leaf,
-        chains,
-      }));
+      const panels = [...this.watchers].map(([id, { subject }]) => ({ id, subject }));
       this.socket.send(JSON.stringify({ panels }));
     });
   }
@@ -114,6 +111,6 @@ export class Feed {
 
   private change(part: Partial<RunView>): void {
     this.view = { ...this.view, ...part };
-    this.onChange(this.view);
+    this.onChange();
   }
 }

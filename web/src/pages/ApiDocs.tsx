@@ -1,5 +1,4 @@
-import { useEffect, useState } from "preact/hooks";
-import { getJson } from "../api";
+import { useFetched } from "../fetched";
 import { Disconnected } from "../parts/Notice";
 
 interface Schema {
@@ -59,11 +58,8 @@ function Entry(props: { title: string; about?: string; fields: [string, Schema][
 }
 
 export function ApiDocs() {
-  const [api, setApi] = useState<OpenApi | null>();
-  useEffect(() => {
-    getJson<OpenApi>("openapi.json").then(setApi, () => setApi(null));
-  }, []);
-  if (!api) return api === null ? <Disconnected /> : <p class="quiet">Loading…</p>;
+  const { data: api, error } = useFetched<OpenApi>("openapi.json");
+  if (!api) return error ? <Disconnected /> : <p class="quiet">Loading…</p>;
 
   return (
     <div class="api">

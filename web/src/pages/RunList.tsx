@@ -1,100 +1,181 @@
-import { useEffect, useState } from "preact/hooks";
-import { getJson, type RunSummary, type RunsPage } from "../api";
+import { useState } from "preact/hooks";
+import { useMayWrite } from "../access";
+import { Address, adjust, linkTo, useAddress } from "../address";
+import { type Listing, Refusal, type Report, type RunSummary, runPage, withQuery } from "../api";
+import { useFetched } from "../fetched";
 import * as format from "../format";
+import { Delete, Rename } from "../parts/Actions";
 import { fraction, Meter } from "../parts/Bars";
+import { Choice } from "../parts/Choice";
 import { FirstRun } from "../parts/FirstRun";
-import { Disconnected, StatusBadge } from "../parts/Notice";
+import { Disconnected, Notice, StatusBadge } from "../parts/Notice";
+import { Pager } from "../parts/Pager";
+import { SortHeader } from "../parts/SortHeader";
+import { Search } from "../parts/Toolbar";
+import { evidenceOf } from "../run/views";
+import { MOST_RUNS } from "./Comparison";
 
 const PAGE_RUNS = 50;
 const REFRESH_MS = 1000;
+const FINDINGS_SHOWN = 3;
+const STATUSES = ["running", "finished", "failed", "stopped", "lost"];
 
 export function RunList() {
-  const [offset, setOffset] = useState(0);
-  const [page, setPage] = useState<RunsPage>();
-  const [broken, setBroken] = useState(false);
+  const address = useAddress();
+  const mayWrite = useMayWrite();
+  const [chosen, setChosen] = useState<RunSummary[]>([]);
+  const [changes, setChanges] = useState(0);
+  const status = address.text("status") ?? "";
+  const order = address.text("order") ?? "-started";
+  const [offset = 0] = address.indices("offset") ?? [];
+  const query = `${status && `status=${status} `}${address.text("q") ?? ""}`;
+  const path = withQuery("api/search", { query, order, offset, limit: PAGE_RUNS });
+  const { data: page, error, stale } = useFetched<Listing>(path, () => REFRESH_MS, changes);
 
-  useEffect(() => {
-    let current = true;
-    let timer: number | undefined;
-    async function refresh() {
-      const path = `api/runs?offset=${offset}&limit=${PAGE_RUNS}`;
-      const found = await getJson<RunsPage>(path).catch(() => undefined);
-      if (!current) return;
-      if (found) setPage(found);
-      setBroken(!found);
-      timer = setTimeout(refresh, REFRESH_MS);
-    }
-    refresh();
-    return () => {
-      current = false;
-      clearTimeout(timer);
-    };
-  }, [offset]);
+  function drop(id: string): void {
+    setChosen((runs) => runs.filter((run) => run.id !== id));
+    setChanges((count) => count + 1);
+  }
 
-  if (!page) return broken ? <Disconnected /> : <p class="quiet">Loading…</p>;
+  const trouble =
+    error && (error instanceof Refusal ? <Notice bad>{error.message}</Notice> : <Disconnected />);
+  if (!page) return trouble || <p class="quiet">Loading…</p>;
+  if (!page.total) return trouble || <FirstRun />;
+  const [only] = chosen.length === 1 ? chosen : [];
+  const comparison = new Address().with({ compare: chosen.map((run) => run.id) });
   return (
     <>
-      {broken && <Disconnected />}
-      {page.total === 0 ? <FirstRun /> : <Table page={page} />}
-      {(offset > 0 || page.next !== null) && (
-        <p class="pager">
-          <button type="button" disabled={!offset} onClick={() => setOffset(offset - PAGE_RUNS)}>
-            Newer
-          </button>
-          {format.count(offset + 1)} to {format.count(offset + page.runs.length)}
-          <button type="button" disabled={!page.next} onClick={() => setOffset(offset + PAGE_RUNS)}>
-            Older
-          </button>
-        </p>
-      )}
-    </>
-  );
-}
-
-function Table({ page }: { page: RunsPage }) {
-  return (
-    <>
+      {trouble}
       <header class="heading">
         <h1>Runs</h1>
-        <span class="quiet">{format.count(page.total)}</span>
+        <span class="quiet matches">
+          {page.matches < page.total && `${format.count(page.matches)} of `}
+          {format.count(page.total)}
+        </span>
       </header>
-      <table class="runs">
-        <thead>
-          <tr>
-            <th>Name</th>
-            <th>Status</th>
-            <th>Progress</th>
-            <th class="figure optional">Rows</th>
-            <th class="figure optional">Duration</th>
-            <th class="optional">Started</th>
-          </tr>
-        </thead>
-        <tbody>
-          {page.runs.map((run) => (
-            <Row key={run.id} run={run} />
-          ))}
-        </tbody>
-      </table>
+      <div class="controls finder">
+        <Search label="Search runs" placeholder="Search by name or config: adam lr<1e-3" />
+        <Choice
+          label="Status"
+          value={status}
+          options={[["", "any"], ...STATUSES.map((name) => [name, name] as const)]}
+          onValue={(status) => adjust({ status, offset: null })}
+        />
+        <div class="controls">
+          {chosen.length < 2 || chosen.length > MOST_RUNS ? (
+            <span class="quiet">Tick 2 to {MOST_RUNS} runs to compare them</span>
+          ) : (
+            <a class="button primary" {...linkTo(comparison)}>
+              Compare {chosen.length} runs
+            </a>
+          )}
+          {mayWrite && only && <Rename run={only} onDone={() => drop(only.id)} />}
+          {mayWrite && chosen.length > 0 && <Delete runs={chosen} onDeleted={drop} />}
+        </div>
+      </div>
+      <div class="sheet">
+        <table class="runs" aria-label="Runs" aria-busy={stale}>
+          <Head columns={page.columns} order={order} />
+          <tbody>
+            {page.runs.map((run) => (
+              <Row
+                key={run.id}
+                {...{ run, columns: page.columns, report: page.health[run.id] }}
+                ticked={chosen.some(({ id }) => id === run.id)}
+                onTick={(on) =>
+                  setChosen(on ? [...chosen, run] : chosen.filter(({ id }) => id !== run.id))
+                }
+              />
+            ))}
+          </tbody>
+        </table>
+        {!page.matches && <p class="blank">No run matches. Take a word or the status away.</p>}
+      </div>
+      <Pager offset={offset} length={PAGE_RUNS} total={page.matches} />
     </>
   );
 }
 
-function Row({ run }: { run: RunSummary }) {
+function Head({ columns, order }: { columns: string[]; order: string }) {
+  const sorts = { order, paged: true };
+  return (
+    <thead>
+      <tr>
+        <td />
+        <SortHeader name="name" text="Name" {...sorts} />
+        <SortHeader name="status" text="Status" {...sorts} />
+        <th scope="col">Health</th>
+        <th scope="col" class="optional">
+          Progress
+        </th>
+        {columns.map((name) => (
+          <SortHeader
+            key={name}
+            name={`config.${name}`}
+            text={name}
+            class="optional setting"
+            {...sorts}
+          />
+        ))}
+        <SortHeader name="rows" text="Rows" class="figure optional" falls {...sorts} />
+        <SortHeader name="duration" text="Duration" class="figure optional" falls {...sorts} />
+        <SortHeader name="started" text="Started" class="optional" falls {...sorts} />
+      </tr>
+    </thead>
+  );
+}
+
+interface RowProps {
+  run: Listing["runs"][number];
+  columns: string[];
+  report?: Report;
+  ticked: boolean;
+  onTick(on: boolean): void;
+}
+
+function Row({ run, columns, report, ticked, onTick }: RowProps) {
   const bars = Object.values(run.progress);
   const bar = bars.find(({ done, total }) => done !== total) ?? bars.at(-1);
+  const { findings = [], complete = false } = report ?? {};
   return (
-    <tr>
+    <tr class={ticked ? "chosen" : undefined}>
+      <td class="tick">
+        <input
+          type="checkbox"
+          aria-label={`Choose ${run.name}`}
+          checked={ticked}
+          onChange={({ currentTarget }) => onTick(currentTarget.checked)}
+        />
+      </td>
       <td class="name">
-        <a href={`runs/${encodeURIComponent(run.id)}`}>
+        <a href={runPage(run.id)}>
           <bdi>{run.name}</bdi>
         </a>
-        {run.trouble && <span class="bad"> · cannot be read or written</span>}
         {run.dropped > 0 && <span class="bad"> · {format.count(run.dropped)} dropped</span>}
       </td>
       <td>
         <StatusBadge status={run.status} />
       </td>
-      <td>
+      <td class="findings">
+        {run.trouble && <span class="bad">cannot be read or written</span>}
+        {findings.slice(0, FINDINGS_SHOWN).map((finding) => (
+          <a
+            key={finding.text}
+            class="finding"
+            title={finding.text}
+            href={runPage(run.id) + evidenceOf(new Address(), finding).fragment}
+          >
+            {finding.title}
+          </a>
+        ))}
+        {findings.length > FINDINGS_SHOWN && (
+          <span class="quiet">+{findings.length - FINDINGS_SHOWN}</span>
+        )}
+        {!findings.length && !run.trouble && (
+          <span class={complete ? "well" : "quiet"}>{complete ? "ok" : "checking…"}</span>
+        )}
+      </td>
+      <td class="optional">
         {bar && (
           <span class="meter">
             <Meter {...bar} />
@@ -102,6 +183,11 @@ function Row({ run }: { run: RunSummary }) {
           </span>
         )}
       </td>
+      {columns.map((name) => (
+        <td key={name} class="optional setting">
+          <bdi>{Object.hasOwn(run.settings, name) && run.settings[name]}</bdi>
+        </td>
+      ))}
       <td class="figure optional">{format.count(run.rows)}</td>
       <td class="figure optional">{format.duration(run.updated - run.started)}</td>
       <td class="quiet optional">{run.started > 0 && format.date(run.started)}</td>

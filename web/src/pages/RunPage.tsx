@@ -1,23 +1,30 @@
-import { useEffect, useMemo, useState } from "preact/hooks";
-import type { Layout, RunInfo, RunState } from "../api";
+import { useEffect, useState } from "preact/hooks";
+import { useMayWrite } from "../access";
+import { linkTo, useAddress } from "../address";
+import type { RunInfo, RunState } from "../api";
 import * as format from "../format";
-import { type Absence, Feed, type RunView } from "../live/feed";
-import { Bars } from "../parts/Bars";
+import type { Absence, Feed } from "../live/feed";
+import { useFeeds } from "../live/following";
+import { Delete, Rename, Stop } from "../parts/Actions";
+import { Progresses } from "../parts/Bars";
 import { Details } from "../parts/Details";
 import { Disconnected, Notice, StatusBadge } from "../parts/Notice";
-import { SeriesSection } from "../parts/SeriesSection";
+import { Search, Toolbar } from "../parts/Toolbar";
+import { Charts } from "../run/Charts";
+import { useRun } from "../run/context";
+import { Health } from "../run/Health";
+import { LeafView } from "../run/LeafView";
+import { Processes } from "../run/Processes";
+import { Tree } from "../run/Tree";
+import { viewOf } from "../run/views";
+import { SamplerView } from "../sampler/SamplerView";
 
-const byName = (a: Layout, b: Layout) => a.name.localeCompare(b.name, undefined, { numeric: true });
+/** Narrower than this, the tree stands above the charts, and so starts closed. */
+const WIDE = "(min-width: 901px)";
 
 export function RunPage({ id }: { id: string }) {
-  const [view, setView] = useState<RunView>({ connection: "connecting", layouts: [] });
-  const feed = useMemo(() => new Feed(id, setView), [id]);
-  const { state, info, layouts, absence, connection } = view;
-
-  useEffect(() => {
-    feed.connect();
-    return () => feed.close();
-  }, [feed]);
+  const [feed] = useFeeds([id]) as [Feed];
+  const { state, info, layouts, absence, connection } = feed.view;
 
   useEffect(() => {
     document.title = `${state?.name ?? id} · jax-monitor`;
@@ -27,40 +34,94 @@ export function RunPage({ id }: { id: string }) {
   if (!state || !info) {
     return connection === "broken" ? <Disconnected /> : <p class="quiet">Loading…</p>;
   }
-  const series = new Map(state.series.map((each) => [each.folder, each]));
+  const running = state.status === "running";
   return (
     <>
       {connection === "broken" && <Disconnected />}
-      <header class="heading">
-        <h1>
-          <bdi>{state.name}</bdi>
-        </h1>
-        <StatusBadge status={state.status} />
-        <span class="quiet">
-          {format.date(state.started)} · {format.duration(state.updated - state.started)}
-          {info.attempts > 1 && ` · ${info.attempts} attempts`}
-          {state.cost !== null && ` · monitoring costs ${format.share(state.cost)}`}
-        </span>
-        <code class="quiet id">{id}</code>
-      </header>
-      <Troubles state={state} info={info} />
-      {state.bars.length > 0 && <Bars bars={state.bars} running={state.status === "running"} />}
-      {layouts.length === 0 && (
+      <Heading {...{ state, info }} />
+      <Troubles {...{ state, info }} />
+      <Health state={state} />
+      {state.bars.length > 0 && <Progresses state={state} />}
+      {!!state.processes?.length && <Processes processes={state.processes} running={running} />}
+      {layouts.length ? (
+        <Views {...{ feed, state }} />
+      ) : (
         <p class="blank">
           <span>
-            No rows{state.status === "running" && " yet; the loop may still be compiling"}. Record
-            some with <code>mc.snapshot("name", value, step)</code>.
+            No rows{running && " yet; the loop may still be compiling"}. Record some with{" "}
+            <code>mc.snapshot("name", value, step)</code>.
           </span>
         </p>
       )}
-      <div class="all-series">
-        {layouts.toSorted(byName).map((layout) => {
-          const found = series.get(layout.folder);
-          const key = `${layout.folder} ${layout.name}`;
-          return found && <SeriesSection key={key} feed={feed} layout={layout} state={found} />;
-        })}
-      </div>
       <Details info={info} />
+    </>
+  );
+}
+
+function Heading({ state, info }: { state: RunState; info: RunInfo }) {
+  const mayWrite = useMayWrite();
+  return (
+    <header class="heading">
+      <h1>
+        <bdi>{state.name}</bdi>
+      </h1>
+      <StatusBadge status={state.status} />
+      {state.stopping && <span class="warn">stopping…</span>}
+      <span class="quiet">
+        {format.date(state.started)} · {format.duration(state.updated - state.started)}
+        {info.attempts > 1 && ` · ${info.attempts} attempts`}
+        {state.cost !== null && ` · monitoring costs ${format.share(state.cost)}`}
+      </span>
+      <code class="quiet id">{state.id}</code>
+      {mayWrite && (
+        <div class="controls">
+          {state.stoppable && !state.stopping && <Stop run={state} />}
+          <Rename run={state} />
+          {state.status !== "running" && (
+            <Delete runs={[state]} onDeleted={() => location.assign("./")} />
+          )}
+        </div>
+      )}
+    </header>
+  );
+}
+
+function Views({ feed, state }: { feed: Feed; state: RunState }) {
+  const address = useAddress();
+  const run = useRun(feed, state, address.whole("chain"));
+  const [wide] = useState(() => matchMedia(WIDE).matches);
+  const view = address.text("view");
+  const entry = view === "leaf" && run.entries.find(({ id }) => id === address.text("leaf"));
+  const sampler = view === "sampler";
+  return (
+    <>
+      <div class="toolbar">
+        <nav class="tabs" aria-label="Views">
+          <a {...linkTo(viewOf(address))} aria-current={!sampler && !entry}>
+            Charts
+          </a>
+          <a {...linkTo(viewOf(address, { view: "sampler" }))} aria-current={sampler}>
+            Sampler
+          </a>
+        </nav>
+        <Search label="Search leaves" />
+        <Toolbar chains={state.series.map((series) => series.chains)} />
+      </div>
+      {sampler ? (
+        <SamplerView run={run} />
+      ) : (
+        <div class="with-tree">
+          <details class="tree" open={wide}>
+            <summary>
+              {format.count(run.entries.length)} {run.entries.length === 1 ? "leaf" : "leaves"}
+            </summary>
+            <nav aria-label="Leaves">
+              <Tree entries={run.entries} />
+            </nav>
+          </details>
+          {entry ? <LeafView key={entry.id} {...{ run, entry }} /> : <Charts run={run} />}
+        </div>
+      )}
     </>
   );
 }

@@ -1,136 +1,180 @@
-import { useEffect, useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
-import uPlot from "uplot";
+import { useCallback, useMemo, useState } from "preact/hooks";
 import { chainColour } from "../chains";
 import * as format from "../format";
-import type { Picture } from "./Panel";
-import { nearest, points, type Span, type Trace, traces } from "./traces";
+import type { LinesHead } from "../live/cells";
+import { type Source, usePictures } from "../live/following";
+import type { Range, Trace } from "../live/subjects";
+import { extent, padded } from "../plot/axes";
+import { type Draw, Plot } from "../plot/Plot";
+import { Blank } from "./Blank";
+import { type Drawn, drawLines } from "./drawLines";
+import { type AxisName, pointAt, useCursor, useTimeline, zoomTo } from "./timeline";
+import { linesOf, pathOf, smoothed, spanAt } from "./traces";
 
-const HEIGHT = 190;
-const FONT = "11px system-ui, sans-serif";
-const WHOLE_STEPS = Array.from({ length: 19 }, (_, e) => [1, 2, 5].map((m) => m * 10 ** e)).flat();
-const compact = new Intl.NumberFormat("en-US", { notation: "compact", maximumFractionDigits: 3 });
+export interface LineSource extends Source<Trace> {
+  /** Otherwise each line has its chain's. */
+  name?: string;
+  colour?: string;
+}
 
-// Functions, which the chart calls at each redraw, so that it follows the colour scheme.
-const colour = (name: string) => () => getComputedStyle(document.body).getPropertyValue(name);
+interface Props {
+  label: string;
+  sources: LineSource[];
+  log?: boolean;
+  wide?: boolean;
+  /** A step to point out. */
+  mark?: number;
+  onStep?(step: number): void;
+}
 
-export function LineChart({ head, cells }: Picture) {
-  const host = useRef<HTMLDivElement>(null);
-  const chart = useRef<uPlot>(null);
-  const [hover, setHover] = useState<number | null>(null);
-  const lines = useMemo(() => traces(cells), [cells]);
-  const drawn = useRef(lines);
-  drawn.current = lines;
-  const identity = lines.map((line) => `${line.chain},${line.attempt}`).join(" ");
+/** One chain of one source: its attempts and laps, oldest first. */
+interface Family {
+  key: string;
+  name: string;
+  colour: string;
+  lines: Drawn[];
+}
 
-  useLayoutEffect(() => {
-    const element = host.current;
-    if (!element || !identity) return;
-    const plot = new uPlot(options(element.clientWidth, drawn, setHover), [], element);
-    chart.current = plot;
-    const resizing = new ResizeObserver(() =>
-      plot.setSize({ width: element.clientWidth, height: HEIGHT }),
-    );
-    resizing.observe(element);
-    return () => {
-      resizing.disconnect();
-      plot.destroy();
-      chart.current = null;
-    };
-  }, [identity]);
+const BINS = { card: 512, wide: 2048 };
+const SLACK = 0.01;
 
-  useLayoutEffect(() => chart.current?.setData(uPlot.join(lines.map(points))), [lines]);
+export function LineChart({ label, sources, log, wide, mark, onStep }: Props) {
+  const { axis, window, smoothing } = useTimeline();
+  const bins = wide ? BINS.wide : BINS.card;
+  const { pictures, problem, busy } = usePictures<LinesHead>(
+    sources.map(({ feed, subject }) => ({ feed, subject: { ...subject, axis, window, bins } })),
+  );
+  const [alone, setAlone] = useState<string>();
+  const cursor = useCursor(axis);
 
-  useEffect(() => {
-    const scheme = matchMedia("(prefers-color-scheme: dark)");
-    const redraw = () => chart.current?.redraw();
-    scheme.addEventListener("change", redraw);
-    return () => scheme.removeEventListener("change", redraw);
-  }, []);
+  const families = useMemo(
+    () =>
+      sources.flatMap((source, i) => familiesOf(source, i, pictures[i]?.cells ?? [], smoothing)),
+    [pictures, smoothing],
+  );
+  const { lines, x, y } = useMemo(() => {
+    const chosen = families.find(({ key }) => key === alone);
+    const lines = chosen ? chosen.lines : families.flatMap((family) => family.lines);
+    const x = window ?? reach(lines);
+    return { lines, x, y: extent(valuesWithin(lines, x), log) };
+  }, [families, alone, log, window?.join()]);
+  const draw = useCallback<Draw>((...canvas) => drawLines(...canvas, lines), [lines]);
 
-  const spans = lines.flatMap((line) => line.spans);
-  const total = (field: "count" | "nonFinite") => spans.reduce((sum, s) => sum + s[field], 0);
-  const latest = lines.filter((line, i) => lines[i + 1]?.chain !== line.chain);
-  const step = hover ?? Math.max(...latest.map((line) => line.spans.at(-1)?.last ?? 0));
+  if (!lines.length) return <Blank problem={problem} busy={busy} />;
+  const bySteps = axis === "step";
   return (
     <>
-      <div class="plot" ref={host} />
-      <ul class="legend">
-        {latest.map((line) => (
-          <li key={line.chain} title={`chain ${line.chain}`}>
-            <i style={{ background: `var(${chainColour(line.chain)})` }} />
-            {latest.length > 1 && <span class="quiet">{line.chain}:</span>}
-            <span class="value">{reading(lines, line, hover)}</span>
-          </li>
+      <Plot
+        label={label}
+        x={{ range: x, kind: bySteps ? "whole" : "time" }}
+        y={{ range: padded(y, log), kind: log ? "log" : "value" }}
+        {...{ draw, busy, cursor }}
+        mark={bySteps ? mark : undefined}
+        onPoint={(point) => pointAt(axis, point?.[0])}
+        onPick={([step]) => bySteps && onStep?.(Math.round(step))}
+        onZoom={(range) => zoomTo(axis, range)}
+      />
+      <div class="legend">
+        {families.map(({ key, name, colour, lines }) => (
+          <button
+            type="button"
+            key={key}
+            title={`Show only ${/^-?\d+$/.test(name) ? `chain ${name}` : name}`}
+            aria-pressed={key === alone}
+            onClick={() => setAlone(key === alone ? undefined : key)}
+          >
+            <i style={{ background: `var(${colour})` }} />
+            {families.length > 1 && <bdi class="quiet">{name}</bdi>}
+            <span class="value">{reading(lines, cursor, SLACK * (x[1] - x[0]))}</span>
+          </button>
         ))}
-      </ul>
-      <p class="note">
-        step {format.count(step)} · <span class="rows">{format.plural(total("count"), "row")}</span>
-        {spans.some((span) => span.count > 1) &&
-          ` · min and max of each ${head.width > 1 ? `${format.count(head.width)} steps` : "step"}`}
-        {lines.length > latest.length && " · earlier attempts dashed"}
-        {total("nonFinite") > 0 && (
-          <span class="bad"> · {format.count(total("nonFinite"))} not finite</span>
-        )}
-      </p>
+      </div>
+      <Note {...{ lines, axis, cursor, log }} whole={!window} head={pictures.find(Boolean)?.head} />
     </>
   );
 }
 
-function reading(lines: Trace[], line: Trace, hover: number | null): string {
-  if (hover === null) return format.number(line.spans.at(-1)?.final ?? Number.NaN);
-  const begun = lines.findLast((l) => l.chain === line.chain && (l.spans[0]?.first ?? 0) <= hover);
-  const span: Span | undefined = nearest(begun ?? line, hover);
-  if (!span) return "";
-  if (!(span.low < span.high)) return format.number(span.final, 6);
-  return `${format.number(span.low, 3)} to ${format.number(span.high, 3)}`;
+function familiesOf(source: LineSource, at: number, cells: Float64Array[], smoothing: number) {
+  const families = new Map<number, Family>();
+  linesOf(cells).forEach((line, i, all) => {
+    const { chain } = line;
+    const { name = String(chain), colour = chainColour(chain) } = source;
+    const family = families.get(chain) ?? { key: `${at} ${chain}`, name, colour, lines: [] };
+    families.set(chain, family);
+    const smooth = smoothing ? smoothed(line, smoothing) : undefined;
+    const earlier = all[i + 1]?.chain === chain;
+    family.lines.push({ ...line, colour, earlier, path: pathOf(line), smooth });
+  });
+  return [...families.values()];
 }
 
-function options(
-  width: number,
-  drawn: { current: Trace[] },
-  onHover: (step: number | null) => void,
-): uPlot.Options {
-  const axis = {
-    font: FONT,
-    stroke: colour("--quiet"),
-    grid: { stroke: colour("--grid"), width: 1 },
-    ticks: { show: false },
-  };
-  const series = drawn.current.map(
-    ({ chain }, i, all): uPlot.Series => ({
-      stroke: colour(chainColour(chain)),
-      width: 1,
-      dash: all[i + 1]?.chain === chain ? [3, 3] : undefined,
-      points: { size: 4, space: 12, fill: colour(chainColour(chain)) },
-    }),
-  );
-  return {
-    width,
-    height: HEIGHT,
-    padding: [8, 16, 0, 0],
-    legend: { show: false },
-    cursor: { y: false, drag: { x: false, y: false }, points: { show: false } },
-    scales: { x: { time: false, range: (_, a, b) => (b - a < 1 ? [a - 1, a + 1] : [a, b]) } },
-    series: [{}, ...series],
-    axes: [
-      { ...axis, size: 24, incrs: WHOLE_STEPS, values: (_, xs) => xs.map(compact.format) },
-      { ...axis, size: 52, values: (_, ys) => ys.map((y) => format.number(y, 6)) },
-    ],
-    hooks: {
-      setCursor: [
-        ({ cursor: { idx }, data }) => onHover(idx == null ? null : Math.round(data[0][idx] ?? 0)),
-      ],
-      draw: [(plot) => markNonFinite(plot, drawn.current)],
-    },
-  };
+function reach(lines: Drawn[]): Range {
+  const [low, high] = extent(lines.flatMap(({ path }) => extent(path.xs as number[]) ?? [])) ?? [
+    0, 0,
+  ];
+  return low < high ? [low, high] : [low - 1, high + 1];
 }
 
-function markNonFinite(plot: uPlot, lines: Trace[]): void {
-  const { ctx, bbox } = plot;
-  const unit = devicePixelRatio;
-  ctx.fillStyle = colour("--bad")();
-  for (const span of lines.flatMap((line) => line.spans)) {
-    if (!span.nonFinite) continue;
-    ctx.fillRect(plot.valToPos(span.last, "x", true) - unit, bbox.top, 2 * unit, 8 * unit);
+/** With the two ends of a line that crosses the range without a point in it. */
+function* valuesWithin(lines: Drawn[], [from, to]: Range): Iterable<number> {
+  for (const { xs, ys } of lines.map(({ path }) => path)) {
+    for (let i = 0; i < xs.length; i++) {
+      const [x, next] = [xs[i] ?? 0, xs[i + 1] ?? from];
+      if (from <= x && x <= to) yield ys[i] ?? 0;
+      else if (x < from && to < next) yield* [ys[i] ?? 0, ys[i + 1] ?? 0];
+    }
   }
+}
+
+function reading(lines: Drawn[], cursor: number | undefined, slack: number): string {
+  const latest = lines.at(-1);
+  const [line, at] = (cursor === undefined ? [latest, -1] : spanAt(lines, cursor, slack)) ?? [];
+  const span = line?.spans.at(at ?? 0);
+  if (!span) return "–";
+  const smooth = (line as Drawn).smooth?.ys as number[] | undefined;
+  const suffix = smooth ? ` (${format.number(smooth.at(at ?? 0) ?? 0)})` : "";
+  if (cursor === undefined) return format.number(span.last[1]) + suffix;
+  if (span.nonFinite) return format.number(span.odd[1]);
+  const [low, high] = [span.low[1], span.high[1]];
+  if (low === high) return format.number(low, 7) + suffix;
+  return `${format.number(low, 3)} to ${format.number(high, 3)}`;
+}
+
+interface NoteProps {
+  lines: Drawn[];
+  axis: AxisName;
+  cursor?: number;
+  log?: boolean;
+  whole: boolean;
+  head?: LinesHead;
+}
+
+function Note({ lines, axis, cursor, log, whole, head }: NoteProps) {
+  const { rows, nonFinite, reduced, hidden, last } = useMemo(() => {
+    const spans = lines.flatMap((line) => line.spans);
+    const ends = lines.flatMap((line) => (line.earlier ? [] : [line.spans.at(-1)?.last[0] ?? 0]));
+    return {
+      rows: spans.reduce((sum, span) => sum + span.rows, 0),
+      nonFinite: spans.reduce((sum, span) => sum + span.nonFinite, 0),
+      // In a zoom, the outermost spans hold everything beyond it.
+      reduced: lines.some((line) => line.spans.slice(1, -1).some((span) => span.rows > 1)),
+      hidden: spans.some((span) => span.low[1] <= 0),
+      last: Math.max(...ends),
+    };
+  }, [lines]);
+  const at = cursor ?? last;
+  const width = head?.width ?? 1;
+  const bin = axis === "step" ? format.plural(width, "step") : `${format.number(width, 2)} s`;
+  const again = lines.some((line) => line.lap) ? "laps" : "attempts";
+  return (
+    <p class="note">
+      {axis === "step" ? `step ${format.count(at)}` : `at ${format.clock(at, 2)}`}
+      {whole && [" · ", <span class="rows">{format.plural(rows, "row")}</span>]}
+      {head?.loading && " so far"}
+      {reduced && ` · min and max of each ${bin}`}
+      {lines.some((line) => line.earlier) && ` · earlier ${again} dashed`}
+      {log && hidden && " · values ≤ 0 left out"}
+      {nonFinite > 0 && <span class="bad"> · {format.count(nonFinite)} not finite</span>}
+    </p>
+  );
 }

@@ -1,19 +1,27 @@
 import { expect, test } from "vitest";
-import { points, traces } from "./traces";
+import { type Line, linesOf, pathOf, smoothed, spanAt } from "./traces";
 
-const cell = (...fields: number[]) => Float64Array.from(fields);
+const NONE = [Number.NaN, 0];
+const point = (lap: number, x: number, y: number) =>
+  Float64Array.of(0, 0, lap, x, 0, 1, 0, y, x, y, x, y, x, y, x, y, ...NONE);
 
-test("cells become one line for each chain, in the order of their steps", () => {
-  const lines = traces([
-    cell(1, 0, 0, 0, 0, 7, 7, 7, 1, 0),
-    cell(0, 0, 2, 8, 8, Number.NaN, Number.NaN, Number.NaN, 1, 1),
-    cell(0, 0, 0, 0, 3, 1, 5, 1, 4, 0),
+test("a span is drawn through its ends and extremes, in the order of their steps", () => {
+  const span = Float64Array.of(0, 0, 0, 0, 0, 4, 0, 12, 0, 2, 3, 4, 2, 1, 1, 5, ...NONE);
+  expect(linesOf([point(0, 8, 7), span]).map(pathOf)).toEqual([
+    { xs: [0, 1, 2, 3, 8], ys: [2, 5, 1, 4, 7] },
   ]);
-  expect(lines.map(points)).toEqual([
-    [
-      [0, 3, 8],
-      [5, 1, null],
-    ],
-    [[0], [7]],
+});
+
+test("the cursor reads the latest lap that has reached it", () => {
+  const lines = linesOf([point(1, 0, 5), point(0, 0, 1), point(0, 9, 2)]);
+  expect([0, 8, 20].map((x) => spanAt(lines, x, 0))).toEqual([
+    [lines[1], 0],
+    [lines[0], 1],
+    undefined,
   ]);
+});
+
+test("smoothing starts at the first value, not at 0", () => {
+  const [line] = linesOf([point(0, 0, 6), point(0, 1, 0)]);
+  expect(smoothed(line as Line, 0.5).ys).toEqual([6, 2]);
 });

@@ -1,56 +1,87 @@
-// From a scalar's cells to the points of its lines.
+// From a trace's cells to the points of its lines. docs/formats/feed.md lists a cell's fields.
+
+import type { Path } from "../plot/strokes";
+
+type Point = [x: number, y: number];
 
 export interface Span {
-  first: number;
-  last: number;
-  low: number;
-  high: number;
-  final: number;
-  count: number;
+  rows: number;
   nonFinite: number;
+  mean: number;
+  first: Point;
+  last: Point;
+  low: Point;
+  high: Point;
+  odd: Point;
 }
 
-export interface Trace {
+export interface Line {
   chain: number;
   attempt: number;
+  lap: number;
   spans: Span[];
 }
 
-export function traces(cells: Float64Array[]): Trace[] {
-  const found = new Map<string, Trace>();
+export function linesOf(cells: Float64Array[]): Line[] {
+  const found = new Map<string, Line>();
   for (const cell of cells) {
-    const [chain = 0, attempt = 0, , first = 0, last = 0, ...rest] = cell;
-    const [low = 0, high = 0, final = 0, count = 0, nonFinite = 0] = rest;
-    const key = `${chain},${attempt}`;
-    const trace = found.get(key) ?? { chain, attempt, spans: [] };
-    found.set(key, trace);
-    trace.spans.push({ first, last, low, high, final, count, nonFinite });
+    const [chain = 0, attempt = 0, lap = 0, , , rows = 0, nonFinite = 0, total = 0] = cell;
+    const key = `${chain},${attempt},${lap}`;
+    const line = found.get(key) ?? { chain, attempt, lap, spans: [] };
+    found.set(key, line);
+    const point = (at: number): Point => [cell[at] ?? 0, cell[at + 1] ?? 0];
+    const [first, last, low, high, odd] = [point(8), point(10), point(12), point(14), point(16)];
+    line.spans.push({
+      rows,
+      nonFinite,
+      mean: total / (rows - nonFinite),
+      first,
+      last,
+      low,
+      high,
+      odd,
+    });
   }
-  for (const trace of found.values()) trace.spans.sort((a, b) => a.first - b.first);
-  return [...found.values()].sort((a, b) => a.chain - b.chain || a.attempt - b.attempt);
+  for (const line of found.values()) line.spans.sort((a, b) => a.first[0] - b.first[0]);
+  return [...found.values()].sort(
+    (a, b) => a.chain - b.chain || a.attempt - b.attempt || a.lap - b.lap,
+  );
 }
 
-/** Both extremes of every span, and a gap where nothing was finite. */
-export function points({ spans }: Trace): [number[], (number | null)[]] {
-  const xs: number[] = [];
-  const ys: (number | null)[] = [];
-  for (const { first, last, low, high, final } of spans) {
-    if (Number.isNaN(low) || (low === high && first === last)) {
-      xs.push(last);
-      ys.push(Number.isNaN(low) ? null : low);
-    } else {
-      // The chart needs distinct x, also where one step was recorded twice.
-      xs.push(first, first === last ? last + 0.001 : last);
-      ys.push(...(final - low < high - final ? [high, low] : [low, high]));
+/** Each span's ends and extremes. A value that is not finite leaves a gap. */
+export function pathOf({ spans }: Line): Path {
+  const [xs, ys]: [number[], number[]] = [[], []];
+  for (const { rows, first, low, high, last } of spans) {
+    const middle = low[0] <= high[0] ? [low, high] : [high, low];
+    for (const [x, y] of rows === 1 ? [last] : [first, ...middle, last]) {
+      xs.push(x);
+      ys.push(y);
     }
   }
-  return [xs, ys];
+  return { xs, ys };
 }
 
-export function nearest({ spans }: Trace, step: number): Span | undefined {
-  const distance = (span: Span) => Math.abs((span.first + span.last) / 2 - step);
-  return spans.reduce<Span | undefined>(
-    (best, span) => (best && distance(best) <= distance(span) ? best : span),
-    undefined,
+/** A debiased exponential average in which each row has the same weight, however it is binned. */
+export function smoothed({ spans }: Line, weight: number): Path {
+  let [sum, mass] = [0, 0];
+  const ys = spans.map(({ rows, nonFinite, mean }) => {
+    if (!Number.isFinite(mean)) return Number.NaN;
+    const kept = weight ** (rows - nonFinite);
+    [sum, mass] = [kept * sum + (1 - kept) * mean, kept * mass + (1 - kept)];
+    return sum / mass;
+  });
+  return { xs: spans.map(({ first, last }) => (first[0] + last[0]) / 2), ys };
+}
+
+const distance = ({ first, last }: Span, x: number) => Math.max(first[0] - x, x - last[0], 0);
+
+/** Of one chain's lines, the latest that reaches `x`, give or take `slack`, and its span there. */
+export function spanAt(lines: Line[], x: number, slack: number): [Line, number] | undefined {
+  const line = lines.findLast(
+    ({ spans }) =>
+      (spans[0]?.first[0] ?? 0) - slack <= x && x <= (spans.at(-1)?.last[0] ?? 0) + slack,
   );
+  if (!line) return undefined;
+  const distances = line.spans.map((span) => distance(span, x));
+  return [line, distances.indexOf(Math.min(...distances))];
 }

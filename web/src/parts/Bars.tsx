@@ -1,19 +1,41 @@
-import type { Bar, Progress } from "../api";
+import { useState } from "preact/hooks";
+import type { Bar, Progress, RunState } from "../api";
 import { chainColour } from "../chains";
 import * as format from "../format";
 
 export function Meter({ done, total, chain }: Progress & { chain?: number }) {
   if (total === null) return <span />;
   const style = chain === undefined ? undefined : { color: `var(${chainColour(chain)})` };
-  return <progress value={done} max={Math.max(total, 1)} style={style} />;
+  return <progress aria-label="Done" value={done} max={Math.max(total, 1)} style={style} />;
 }
 
 export const fraction = ({ done, total }: Progress) =>
   total === null ? format.count(done) : `${format.count(done)} / ${format.count(total)}`;
 
-export function Bars({ bars, running }: { bars: Bar[]; running: boolean }) {
+/** Each bar's slowest chain, above all the chains, which are folded away once the run has ended. */
+export function Progresses({ state }: { state: RunState }) {
+  const running = state.status === "running";
+  const [opened] = useState(running);
   return (
-    <section class="bars" aria-label="Progress">
+    <details class="progress" open={opened}>
+      <summary>
+        {Object.entries(state.progress).map(([name, bar]) => (
+          <span key={name} class="meter">
+            <bdi>{name}</bdi>
+            <Meter {...bar} />
+            {fraction(bar)}
+          </span>
+        ))}
+      </summary>
+      <Bars bars={state.bars} running={running} />
+    </details>
+  );
+}
+
+function Bars({ bars, running }: { bars: Bar[]; running: boolean }) {
+  return (
+    // biome-ignore lint/a11y/noNoninteractiveTabindex: it scrolls
+    <section class="bars" aria-label="Progress" tabIndex={0}>
       {bars.map(({ name, chains, chain_count }) => (
         <>
           {chains.map(({ chain, done, total, rate }) => (

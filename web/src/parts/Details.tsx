@@ -1,14 +1,5 @@
 import type { RunInfo } from "../api";
-
-/** Nested settings as dotted names. */
-function settings(value: unknown, name = ""): [string, string][] {
-  if (typeof value !== "object" || value === null || Array.isArray(value)) {
-    return [[name || "config", typeof value === "string" ? value : JSON.stringify(value)]];
-  }
-  return Object.entries(value).flatMap(([key, item]) =>
-    settings(item, name ? `${name}.${key}` : key),
-  );
-}
+import { settings } from "../settings";
 
 function Facts({ title, facts }: { title: string; facts: [string, string][] }) {
   return (

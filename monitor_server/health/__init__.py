@@ -1,0 +1,1 @@
+"""Whether a run is healthy, and if not, where it went wrong."""

@@ -1,0 +1,1 @@
+"""Diagnostics of a series of draws, by arviz-stats."""

@@ -1,0 +1,104 @@
+"""The density, rank, autocorrelation and pair plots of a series of draws."""
+
+import numpy as np
+from pydantic import BaseModel, Field
+
+from monitor_client.protocol.records import Array
+from monitor_server.sampler import estimates, statistics
+from monitor_server.sampler.draws import Draws, Source, Stretch, is_real
+from monitor_server.views.subjects import CHAINS_AT_ONCE, SubjectError
+
+_RANK_BINS = 20
+_LAGS = 100
+_DENSITY_POINTS = 256
+_WHOLE_VALUES = 64
+_POINTS = 2000
+
+
+class ChainPlots(BaseModel):
+    chain: int
+    grid: list[float]
+    density: list[float] = Field(description="For whole numbers, the share of each.")
+    ranks: list[int] = Field(description="Counts in equal bins of the rank among all chains.")
+    autocorrelation: list[float] = Field(description="From lag 0.")
+
+
+class Points(BaseModel):
+    x: list[float]
+    y: list[float]
+    chain: list[int]
+    step: list[int]
+
+
+class Plots(BaseModel):
+    chains: list[ChainPlots] = Field(description=f"Up to {CHAINS_AT_ONCE}.")
+    draws: int = Field(description="In all chains.")
+    pair: Points = Field(description=f"Up to {_POINTS} draws, evenly spaced.")
+    divergent: Points = Field(description="Likewise, of the divergent draws.")
+    divergences: int
+
+
+def plot(
+    source: Source, warmup: int | None, x: Stretch, y: Stretch, first_chain: int | None
+) -> Plots:
+    leaves = source.rows.stored.series.leaves
+    for leaf, _, stop in (x, y):
+        if leaf >= len(leaves) or stop > leaves[leaf].size or not is_real(leaves[leaf]):
+            raise SubjectError("This series has no such real element. Choose one from its table.")
+    draws = Draws.of(source.rows, warmup, [x, y])
+    xs, ys = draws.read(x)[0], draws.read(y)[0]
+    divergent = _divergent(source, warmup, draws)
+
+    def points(chosen: Array) -> Points:
+        places = np.flatnonzero(chosen & np.isfinite(xs) & np.isfinite(ys))
+        if len(places) > _POINTS:
+            places = places[np.linspace(0, len(places) - 1, _POINTS).astype(int)]
+        columns = {"x": xs, "y": ys, "chain": draws.table.chain, "step": draws.table.step}
+        return Points(**{name: each.ravel()[places].tolist() for name, each in columns.items()})
+
+    chains = []
+    if xs.size and estimates.can_be_judged(xs):
+        ranks = estimates.arviz().compute_ranks(xs.ravel()).reshape(xs.shape)
+        shown = [at for at, c in enumerate(draws.chains) if first_chain is None or c >= first_chain]
+        chains = [_of_chain(draws.chains[at], at, xs, ranks) for at in shown[:CHAINS_AT_ONCE]]
+    return Plots(
+        chains=chains,
+        draws=xs.size,
+        pair=points(~divergent),
+        divergent=points(divergent),
+        divergences=int(divergent.sum()),
+    )
+
+
+def _of_chain(chain: int, at: int, draws: Array, ranks: Array) -> ChainPlots:
+    grid, density = _density(draws, at)
+    moves = estimates.can_be_judged(draws[at : at + 1])
+    return ChainPlots(
+        chain=chain,
+        grid=grid.tolist(),
+        density=density.tolist(),
+        ranks=np.histogram(ranks[at], _RANK_BINS, (0.5, draws.size + 0.5))[0].tolist(),
+        autocorrelation=estimates.arviz().autocorr(draws[at])[: _LAGS + 1].tolist()
+        if moves
+        else [],
+    )
+
+
+def _density(draws: Array, chain: int) -> tuple[Array, Array]:
+    own = draws[chain]
+    if np.ptp(draws) <= _WHOLE_VALUES and (draws == np.round(draws)).all():
+        counts = np.bincount((own - draws.min()).astype(int), minlength=int(np.ptp(draws)) + 1)
+        return draws.min() + np.arange(len(counts)), counts / len(own)
+    if own.min() == own.max():
+        return np.empty(0), np.empty(0)
+    grid, density, _ = estimates.arviz().kde(own, grid_len=_DENSITY_POINTS)
+    return grid, density
+
+
+def _divergent(source: Source, warmup: int | None, draws: Draws) -> Array:
+    found = np.zeros(draws.table.step.shape, bool)
+    if diverging := statistics.divergences(source, warmup):
+        marked = diverging.rows.only(diverging.values != 0)
+        for at, chain in enumerate(draws.chains):
+            found[at] = np.isin(draws.table.step[at], marked.step[marked.chain == chain])
+    return found

@@ -1,0 +1,123 @@
+"""A long trace in brief: a few hundred spans for each block of rows, kept in the cache."""
+
+import io
+import time
+import zipfile
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+
+from monitor_client.protocol.records import Array
+from monitor_server.cache import Cache
+from monitor_server.rows import Rows
+from monitor_server.store.series import ATTEMPT, CHAIN, FIRST_LEAF, STEP, WALL_TIME
+from monitor_server.views import spans, values
+from monitor_server.views.laps import Laps, groups
+from monitor_server.views.spans import NO_SPANS, Spans
+from monitor_server.views.subjects import Trace
+
+BLOCK_ROWS = 65_536
+"""A narrow series' chunks end where its blocks do."""
+
+_SPANS_IN_A_BLOCK = 256
+_SHORTEST_SHARE = 8
+_SAVE_SECONDS = 5.0
+
+Numbering = Callable[[Array, Array, Array, Array], Array]
+"""The laps of rows, from their chains, attempts, steps and indices."""
+
+
+class Digest:
+    """Covers only committed rows, which never change. Every method blocks."""
+
+    def __init__(self, trace: Trace, rows: Rows, cache: Cache) -> None:
+        leaf = rows.stored.columns[FIRST_LEAF + trace.leaf]
+        self.block = min(max(values.BATCH_BYTES // leaf.nbytes, 1), BLOCK_ROWS)
+        self.edges = [0]
+        """Where each block starts, and where the last ends."""
+        self._laps = Laps()
+        self._trace = trace
+        self._cache = cache
+        self._key = trace.model_dump_json(exclude={"window", "bins"})
+        self._parts: list[Spans] = []
+        self._saved_at = time.monotonic()
+        if rows.committed >= self.block:
+            self._load(rows)
+
+    @property
+    def rows(self) -> int:
+        return self.edges[-1]
+
+    @property
+    def spans(self) -> Spans:
+        if len(self._parts) != 1:
+            self._parts = [spans.joined(NO_SPANS, *self._parts)]
+        return self._parts[0]
+
+    def due(self, rows: Rows) -> bool:
+        """A short series needs no digest, and a few rows at the end are quick to read."""
+        waiting = rows.committed - self.rows
+        return rows.committed >= self.block and waiting * _SHORTEST_SHARE >= self.block
+
+    def extend(self, rows: Rows) -> Spans:
+        """Adds the next block, and returns its spans."""
+        stop = min((self.rows // self.block + 1) * self.block, rows.committed)
+        points = self.following(rows, self.rows, stop)
+        points = spans.with_old_lines_folded(points) or points
+        length = max(1, -(-points.size * self.block // (_SPANS_IN_A_BLOCK * (stop - self.rows))))
+        bins = np.empty(points.size)
+        for _, _, places in groups(points.chain, points.attempt):
+            bins[places] = np.arange(len(places)) // length
+        self._parts.append(block := spans.merged(points._replace(bin=bins)))
+        self.edges.append(stop)
+        if not self.due(rows) or time.monotonic() - self._saved_at > _SAVE_SECONDS:
+            self._save()
+        return block
+
+    def following(self, rows: Rows, start: int, stop: int) -> Spans:
+        """A span for each of the rows that follow those read so far."""
+        return self._read(rows, start, stop, lambda *index: self._laps.number(*index[:3]))
+
+    def revisited(self, rows: Rows, block: int, known: Spans) -> Spans:
+        """A span for each row of a block, given that block's spans."""
+
+        def number(chain: Array, attempt: Array, _: Array, row: Array) -> Array:
+            laps = np.zeros(len(row))
+            for one_chain, one_attempt, places in groups(chain, attempt):
+                own = np.flatnonzero((known.chain == one_chain) & (known.attempt == one_attempt))
+                if known.lap[own].any():
+                    own = own[np.argsort(known.row[own])]
+                    latest = np.searchsorted(known.row[own], row[places], side="right") - 1
+                    laps[places] = known.lap[own[np.maximum(latest, 0)]]
+            return laps
+
+        return self._read(rows, self.edges[block], self.edges[block + 1], number)
+
+    def _read(self, rows: Rows, start: int, stop: int, number: Numbering) -> Spans:
+        chain = rows.between(CHAIN, start, stop)
+        shown = np.flatnonzero(np.isin(chain, self._trace.chains))
+        chain, row = chain[shown], start + shown
+        step, attempt = (values.take(rows, column, row) for column in (STEP, ATTEMPT))
+        x = step.astype(float)
+        if self._trace.axis == "time":
+            x = np.nan_to_num(
+                values.take(rows, WALL_TIME, row) - self._cache.started, False, 0, 0, 0
+            )
+        y = values.measured(rows, self._trace, row)
+        return spans.of_points(chain, attempt, number(chain, attempt, step, row), row, x, y)
+
+    def _load(self, rows: Rows) -> None:
+        if (data := self._cache.read(self._key)) is None:
+            return
+        with suppress(ValueError, KeyError, EOFError, zipfile.BadZipFile):
+            file = np.load(io.BytesIO(data))
+            edges, laps = file["edges"].tolist(), Laps.model_validate_json(str(file["laps"]))
+            if edges[-1] <= rows.committed:
+                self._parts, self.edges, self._laps = [Spans(*file["spans"])], edges, laps
+
+    def _save(self) -> None:
+        file = io.BytesIO()
+        np.savez(file, spans=self.spans, edges=self.edges, laps=self._laps.model_dump_json())
+        self._cache.write(self._key, file.getvalue())
+        self._saved_at = time.monotonic()

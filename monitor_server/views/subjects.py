@@ -1,0 +1,92 @@
+"""What a panel can ask to see of a leaf."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from monitor_client.protocol import limits
+
+CHAINS_AT_ONCE = 8
+_FARTHEST = 2**63 - 1
+
+Index = Annotated[int, Field(ge=0, le=_FARTHEST)]
+Whole = Annotated[int, Field(ge=-_FARTHEST - 1, le=_FARTHEST)]
+Place = Annotated[float, Field(ge=-2.0 * _FARTHEST, le=2.0 * _FARTHEST)]
+Axis = Annotated[int, Field(ge=0, lt=limits.RANK)]
+Part = Literal["modulus", "phase"]
+Measure = Literal["element", "norm", "min", "max", "non_finite"]
+Pooling = Literal["extreme", "mean"]
+
+
+class SubjectError(Exception):
+    """The leaf has no such element, axis or step. The message says what it has."""
+
+
+class _OfLeaf(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    folder: str
+    leaf: Index
+    part: Part = "modulus"
+    """Of a complex leaf."""
+
+
+class _OverTime(_OfLeaf):
+    window: tuple[Place, Place] | None = None
+
+    @model_validator(mode="after")
+    def _window_rises(self) -> Self:
+        if self.window and not self.window[0] < self.window[1]:
+            raise ValueError("a window must end after its start")
+        return self
+
+
+class Trace(_OverTime):
+    """One number for each row, as lines."""
+
+    kind: Literal["lines"] = "lines"
+    chains: Annotated[tuple[Whole, ...], Field(min_length=1, max_length=CHAINS_AT_ONCE)]
+    measure: Measure = "element"
+    element: Index = 0
+    axis: Literal["step", "time"] = "step"
+    bins: Annotated[int, Field(ge=16, le=2048)] = 1024
+
+
+class Sweep(_OverTime):
+    """The flattened leaf against its step."""
+
+    kind: Literal["sweep"]
+    chain: Whole
+    elements: tuple[Index, Index] | None = None
+    pooling: Pooling = "extreme"
+
+
+class Histogram(_OverTime):
+    """How the leaf's values are spread, against its step."""
+
+    kind: Literal["histogram"]
+    chain: Whole
+    bounds: tuple[Index, Index] | None = None
+    """For a leaf that holds counts already: the leaves with the ends of their range."""
+
+
+class Plane(_OfLeaf):
+    """Up to three axes of one row, or of the difference between two."""
+
+    kind: Literal["plane"]
+    chain: Whole
+    step: Whole | None = None
+    """The row shown is the last at or before it. None follows the newest."""
+    versus: Whole | None = None
+    down: Axis | None = None
+    across: Axis
+    channel: Axis | None = None
+    index: Annotated[tuple[Index, ...], Field(max_length=limits.RANK)] = ()
+    """Where to slice each of the other axes."""
+    box: tuple[Index, Index, Index, Index] | None = None
+    """Top, bottom, left and right."""
+    pooling: Pooling = "extreme"
+    cells: Annotated[int, Field(ge=16, le=512)] = 128
+
+
+Subject = Trace | Sweep | Histogram | Plane

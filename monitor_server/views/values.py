@@ -1,0 +1,97 @@
+"""Reading chosen rows of a leaf, and turning them into real numbers."""
+
+import numpy as np
+
+from monitor_client.protocol.limits import MIB
+from monitor_client.protocol.records import Array
+from monitor_server.rows import Rows
+from monitor_server.store.series import FIRST_LEAF
+from monitor_server.views.subjects import Part, SubjectError, Trace
+
+BATCH_BYTES = 16 * MIB
+"""How much of a leaf to hold at once, where its rows are not larger."""
+
+_STRIP_ELEMENTS = 1 << 20
+_FEW_ROWS = 64
+
+Region = tuple[slice, ...]
+
+
+def take(rows: Rows, column: int, indices: Array, region: Region = ()) -> Array:
+    """The rows at ``indices``, which must rise."""
+    leaf = rows.stored.columns[column]
+    split = int(np.searchsorted(indices, rows.committed))
+    stored, fresh = indices[:split], indices[split:]
+    parts = []
+    if len(stored):
+        start, stop = int(stored[0]), int(stored[-1]) + 1
+        if stop - start == len(stored):
+            parts.append(rows.stored.read(column, slice(start, stop), region))
+        elif (stop - start) * leaf.nbytes <= BATCH_BYTES:  # Zarr is slow to pick rows
+            parts.append(rows.stored.read(column, slice(start, stop), region)[stored - start])
+        else:
+            parts.append(rows.stored.read(column, stored, region))
+    within = (slice(None), *region)
+    if len(fresh) > _FEW_ROWS:
+        start, stop = int(fresh[0]), int(fresh[-1]) + 1
+        parts.append(rows.between(column, start, stop)[within][fresh - start])
+    elif len(fresh):
+        parts.append(rows.at(column, fresh)[within])
+    if not parts:
+        return np.empty((0, *leaf.shape), leaf.dtype)[within]
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def real(values: Array, part: Part = "modulus") -> Array:
+    """Complex values by their ``part``, and booleans as 0 and 1."""
+    if np.iscomplexobj(values):
+        with np.errstate(all="ignore"):
+            return np.asarray(np.abs(values) if part == "modulus" else np.angle(values))
+    return values.view(np.uint8) if values.dtype == bool else values
+
+
+def strips(values: Array) -> list[Array]:
+    """Each row flattened, in pieces that are safe to copy: a row may be gigabytes long."""
+    flat = values.reshape(len(values), -1)
+    return [flat[:, at : at + _STRIP_ELEMENTS] for at in range(0, flat.shape[1], _STRIP_ELEMENTS)]
+
+
+def finite_range(values: Array, part: Part) -> tuple[Array, Array]:
+    """The least and the greatest finite value of each row, or NaN where it has none."""
+    low = high = np.full(len(values), np.nan)
+    for strip in strips(values):
+        strip = real(strip, part)
+        if not (finite := np.isfinite(strip)).all():
+            strip = np.where(finite, strip, np.nan)
+        low = np.fmin(low, np.fmin.reduce(strip, axis=1))
+        high = np.fmax(high, np.fmax.reduce(strip, axis=1))
+    return low, high
+
+
+def measured(rows: Rows, trace: Trace, indices: Array) -> Array:
+    """The number that ``trace`` draws for each of these rows."""
+    column = FIRST_LEAF + trace.leaf
+    leaf = rows.stored.columns[column]
+    if trace.measure == "element" and trace.element >= leaf.size:
+        raise SubjectError(f"This leaf has {leaf.size} elements. Choose one of them.")
+    if not len(indices):
+        return np.empty(0)
+    if trace.measure == "element":
+        place = np.unravel_index(trace.element, leaf.shape) if leaf.shape else ()
+        region = tuple(slice(int(at), int(at) + 1) for at in place)
+        return real(take(rows, column, indices, region), trace.part).reshape(-1).astype(float)
+    values = take(rows, column, indices)
+    if trace.measure == "non_finite":
+        return np.sum([(~np.isfinite(strip)).sum(axis=1) for strip in strips(values)], 0, float)  # type: ignore[no-any-return]
+    if trace.measure == "norm":
+        return np.hypot.reduce([_norm(real(strip)) for strip in strips(values)], axis=0)  # type: ignore[no-any-return]
+    return finite_range(values, trace.part)[trace.measure == "max"]
+
+
+def _norm(values: Array) -> Array:
+    """Scaled, so that squares of large or tiny values do not leave the range of float64."""
+    sizes = np.abs(values, dtype=float)
+    largest = sizes.max(axis=1)
+    scale = np.where(np.isfinite(largest) & (largest > 0), largest, 1)
+    sizes /= scale[:, np.newaxis]
+    return scale * np.sqrt(np.einsum("ij,ij->i", sizes, sizes))  # type: ignore[no-any-return]

@@ -1,0 +1,101 @@
+// The view lives in the address's fragment, which survives a login and never reaches a log.
+
+import type { Range } from "./live/subjects";
+import { Store, useStore } from "./store";
+import { throttled } from "./throttled";
+
+export type Changes = Record<string, string | number | (string | number)[] | null | undefined>;
+
+/** Anyone can edit an address, so what does not parse counts as not given. */
+export class Address {
+  private fields: URLSearchParams;
+
+  constructor(fragment = "") {
+    this.fields = new URLSearchParams(fragment.replace(/^#/, ""));
+  }
+
+  text(name: string): string | undefined {
+    return this.fields.get(name) ?? undefined;
+  }
+
+  list(name: string): string[] {
+    return this.fields.getAll(name);
+  }
+
+  numbers(name: string): number[] | undefined {
+    const found = this.text(name)?.split(",").map(Number.parseFloat);
+    return found?.every((n) => Math.abs(n) <= Number.MAX_SAFE_INTEGER) ? found : undefined;
+  }
+
+  whole(name: string): number | undefined {
+    const [found] = this.numbers(name) ?? [];
+    return Number.isInteger(found) ? found : undefined;
+  }
+
+  /** Whole numbers from 0. */
+  indices(name: string): number[] | undefined {
+    const found = this.numbers(name);
+    return found?.every((n) => Number.isInteger(n) && n >= 0) ? found : undefined;
+  }
+
+  range(name: string): Range | undefined {
+    const [low, high] = this.numbers(name) ?? [];
+    return low !== undefined && high !== undefined && low < high ? [low, high] : undefined;
+  }
+
+  /** An array of numbers is one field, and an array of texts a repeated one. */
+  with(changes: Changes): Address {
+    const changed = new Address(this.fields.toString());
+    for (const [name, value] of Object.entries(changes)) {
+      changed.fields.delete(name);
+      const repeated = Array.isArray(value) && typeof value[0] !== "number";
+      for (const item of repeated ? value : [value]) {
+        if (item != null && item !== "") changed.fields.append(name, String(item));
+      }
+    }
+    return changed;
+  }
+
+  get fragment(): string {
+    const text = this.fields.toString().replace(/%(2C|2F|3A)/g, decodeURIComponent);
+    return text && `#${text}`;
+  }
+}
+
+const current = new Store(new Address());
+const here = (address: Address) => location.pathname + address.fragment;
+// Browsers refuse a page that rewrites its address many times a second.
+const record = throttled(() => history.replaceState(null, "", here(current.value)), 350);
+
+export function followAddress(): void {
+  const read = () => current.set(new Address(location.hash));
+  addEventListener("popstate", read);
+  read();
+}
+
+export const useAddress = () => useStore(current);
+
+/** For adjustments, which the Back button should not step through. */
+export function adjust(changes: Changes): void {
+  current.set(current.value.with(changes));
+  record();
+}
+
+export function toggle(name: string, item: string): void {
+  const items = current.value.list(name);
+  adjust({ [name]: items.includes(item) ? items.filter((i) => i !== item) : [...items, item] });
+}
+
+/** The attributes of a link to another view of this page. */
+export function linkTo(address: Address) {
+  return {
+    href: here(address),
+    onClick(event: MouseEvent): void {
+      if (event.ctrlKey || event.metaKey || event.shiftKey) return;
+      event.preventDefault();
+      history.replaceState(null, "", here(current.value));
+      history.pushState(null, "", here(address));
+      current.set(address);
+    },
+  };
+}

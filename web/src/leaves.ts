@@ -1,0 +1,91 @@
+// A run's leaves, and the view that suits each.
+
+import type { Layout, Leaf } from "./api";
+import type { Axes, Range } from "./live/subjects";
+
+export interface Entry extends Leaf {
+  id: string;
+  folder: string;
+  index: number;
+  series: string;
+  /** Its path, or the series' name for a bare array. */
+  title: string;
+  fullName: string;
+  /** If it holds a histogram's counts, the leaves with the ends of their range. */
+  bounds?: Range;
+}
+
+export const leafId = (folder: string, index: number) => `${folder}:${index}`;
+
+const MOST_COUNTS = 512;
+
+export function entriesOf({ folder, name, leaves }: Layout): Entry[] {
+  const scalars = new Map(leaves.flatMap((leaf, i) => (leaf.shape.length ? [] : [[leaf.path, i]])));
+  return leaves.map((leaf, index) => {
+    const stem = leaf.path.match(/^(.*\/|)histogram$/)?.[1];
+    const [low, high] = [scalars.get(`${stem}min`), scalars.get(`${stem}max`)];
+    const counts = stem !== undefined && leaf.shape.length === 1 && sizeOf(leaf) <= MOST_COUNTS;
+    return {
+      ...leaf,
+      id: leafId(folder, index),
+      folder,
+      index,
+      series: name,
+      title: leaf.path || name,
+      fullName: leaf.path ? `${name}/${leaf.path}` : name,
+      bounds: counts && low !== undefined && high !== undefined ? [low, high] : undefined,
+    };
+  });
+}
+
+export const sizeOf = ({ shape }: Leaf) => shape.reduce((a, b) => a * b, 1);
+export const isComplex = ({ dtype }: Leaf) => dtype.startsWith("complex");
+export const longAxes = ({ shape }: Leaf) =>
+  shape.flatMap((size, axis) => (size > 1 ? [axis] : []));
+
+const SMALLEST_IMAGE = 8;
+
+/** Channels last or first, beside two axes that are too long for a convolution's kernel. */
+export function imageAxes(leaf: Leaf): Axes | undefined {
+  const { shape, dtype } = leaf;
+  if (dtype !== "uint8" && !dtype.startsWith("float")) return undefined;
+  const last = shape.length - 1;
+  const long = (...axes: number[]) => axes.every((axis) => (shape[axis] ?? 0) >= SMALLEST_IMAGE);
+  const sized = (axis: number, ...sizes: number[]) => sizes.includes(shape[axis] ?? 0);
+  if (sized(last, 1, 3, 4) && long(last - 2, last - 1)) {
+    return { down: last - 2, across: last - 1, channel: last };
+  }
+  // A one-dimensional convolution's kernel has the shape of an image with its channels first.
+  const first = sized(last - 2, 3) && (dtype === "uint8" || !/kernel|weight/i.test(leaf.path));
+  if (first && long(last - 1, last)) return { down: last - 1, across: last, channel: last - 2 };
+  return dtype === "uint8" && long(last - 1, last) ? { down: last - 1, across: last } : undefined;
+}
+
+export function matrixAxes(leaf: Leaf): Axes {
+  const axes = longAxes(leaf);
+  return { down: axes.at(-2), across: axes.at(-1) ?? 0 };
+}
+
+export function unravel(element: number, shape: number[]): number[] {
+  let rest = element;
+  return shape
+    .toReversed()
+    .map((size) => {
+      const at = rest % size;
+      rest = Math.floor(rest / size);
+      return at;
+    })
+    .reverse();
+}
+
+export const ravel = (index: number[], shape: number[]) =>
+  shape.reduce((flat, size, axis) => flat * size + (index[axis] ?? 0), 0);
+
+/** Every word must be somewhere in the leaf's full name. */
+export function matching<T extends { fullName: string }>(entries: T[], query: string): T[] {
+  const words = query.toLowerCase().split(/\s+/).filter(Boolean);
+  if (!words.length) return entries;
+  return entries.filter(({ fullName }) => words.every((w) => fullName.toLowerCase().includes(w)));
+}
+
+export const naturally = new Intl.Collator(undefined, { numeric: true }).compare;

@@ -1,0 +1,74 @@
+// Hooks that keep a component in step with runs and with pictures of their leaves.
+
+import { useLayoutEffect, useMemo, useState } from "preact/hooks";
+import { throttled } from "../throttled";
+import { Cells, type Head, type Picture } from "./cells";
+import { Feed } from "./feed";
+import type { Subject } from "./subjects";
+
+/** The browser often shares its cores with the loop, and nobody reads faster. */
+const REDRAW_MS = 80;
+
+export function useFeeds(ids: string[]): Feed[] {
+  const [, setTurn] = useState(0);
+  const feeds = useMemo(() => {
+    const redraw = () => throttled(() => setTurn((turn) => turn + 1), REDRAW_MS);
+    return ids.map((id) => new Feed(id, redraw()));
+  }, [JSON.stringify(ids)]);
+
+  useLayoutEffect(() => {
+    for (const feed of feeds) feed.connect();
+    return () => {
+      for (const feed of feeds) feed.close();
+    };
+  }, [feeds]);
+  return feeds;
+}
+
+export interface Source<S extends Subject = Subject> {
+  feed: Feed;
+  subject: S;
+}
+
+export interface Followed<H extends Head> {
+  /** One for each source. They show the earlier subjects until the new ones arrive. */
+  pictures: (Picture<H> | undefined)[];
+  problem?: string;
+  busy: boolean;
+}
+
+export function usePictures<H extends Head>(sources: Source[]): Followed<H> {
+  const key = JSON.stringify(sources.map(({ feed, subject }) => [feed.runId, subject]));
+  const [found, setFound] = useState<Followed<H> & { key?: string }>({ pictures: [], busy: true });
+
+  useLayoutEffect(() => {
+    const copies = sources.map(() => ({ cells: new Cells(), head: undefined as H | undefined }));
+    const redraw = throttled(() => {
+      const pictures = copies.map(({ head, cells }) => head && { head, cells: cells.all() });
+      const busy = copies.some(({ head }) => !head || head.loading);
+      setFound((old) => ({
+        pictures: pictures.map((p, i) => (busy && !p?.cells.length ? old.pictures[i] : p)),
+        busy,
+        key,
+      }));
+    }, REDRAW_MS);
+    const stops = copies.map((copy, i) => {
+      const { feed, subject } = sources[i] as Source;
+      return feed.watch({
+        subject,
+        onFailure: (problem) => setFound({ pictures: [], problem, busy: false, key }),
+        onUpdate(update) {
+          copy.cells.apply(update);
+          copy.head = update.head as H;
+          redraw();
+        },
+      });
+    });
+    return () => {
+      redraw.cancel();
+      for (const stop of stops) stop();
+    };
+  }, [key]);
+
+  return { ...found, busy: found.busy || found.key !== key };
+}

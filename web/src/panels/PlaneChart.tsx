@@ -1,0 +1,132 @@
+import { useCallback, useMemo, useState } from "preact/hooks";
+import { chainColour } from "../chains";
+import * as format from "../format";
+import type { Entry } from "../leaves";
+import type { Picture, PlaneHead } from "../live/cells";
+import type { Plane, Range } from "../live/subjects";
+import { extent, padded } from "../plot/axes";
+import { ColourBar } from "../plot/ColourBar";
+import { canvasOf, heatPixels, imagePixels, imageRange, PHASES, rampFor } from "../plot/colours";
+import { type Draw, Plot, type Point } from "../plot/Plot";
+import { pen } from "../plot/strokes";
+import { ink } from "../theme";
+
+interface Props {
+  entry: Entry;
+  plane: Plane;
+  picture: Picture<PlaneHead>;
+  busy: boolean;
+  asImage: boolean;
+  onBox(box?: number[]): void;
+  onPick?(index: number[]): void;
+}
+
+/** One row of a tensor: an image, a heatmap, or bars if it has a single axis. */
+export function PlaneChart({ entry, plane, picture, busy, asImage, onBox, onPick }: Props) {
+  const { head } = picture;
+  const [top, bottom, left, right] = head.box;
+  const [[down, across], [height, width, channels]] = [head.group, head.shape];
+  const flat = plane.down === undefined;
+  const [point, setPoint] = useState<Point>();
+
+  const { values, ramp, image, odd } = useMemo(() => {
+    const values = picture.cells[0]?.subarray(1) ?? new Float64Array();
+    const odd = !values.every(Number.isFinite);
+    if (flat) return { values, odd };
+    if (asImage || channels > 1) {
+      const pixels = imagePixels(values, channels, imageRange(values, entry.dtype));
+      return { values, odd, image: canvasOf(pixels, width) };
+    }
+    const signed = head.versus !== undefined && !entry.dtype.startsWith("complex");
+    const ramp = plane.part === "phase" ? PHASES : rampFor(values, signed);
+    return { values, odd, ramp, image: canvasOf(heatPixels(values, ramp), width) };
+  }, [picture, asImage]);
+
+  const draw = useCallback<Draw>(
+    (context, x, y) => {
+      const [x0, x1, y0, y1] = [x(left), x(left + width * across), y(top), y(top + height * down)];
+      context.imageSmoothingEnabled = false;
+      if (image) return context.drawImage(image, x0, y0, x1 - x0, y1 - y0);
+      const [bar, [floor, ceiling]] = [(x1 - x0) / width, y.range() as Range];
+      const [sound, bad, gap] = [
+        ink(chainColour(plane.chain)),
+        ink("--bad"),
+        bar > 4 ? bar / 10 : 0,
+      ];
+      values.forEach((value, i) => {
+        const finite = Number.isFinite(value);
+        const [from, to] = finite ? [y(0), y(value)] : [floor, ceiling];
+        pen(context, finite ? sound : bad, 1, finite ? 1 : 0.4);
+        context.fillRect(x0 + i * bar + gap, from, Math.max(bar - 2 * gap, 1), to - from || -1);
+      });
+    },
+    [values, image],
+  );
+
+  /** The cell under a point, and the index of its first element. */
+  function locate([x, y]: Point) {
+    const [row, column] = [
+      flat ? 0 : Math.floor((y - top) / down),
+      Math.floor((x - left) / across),
+    ];
+    const index = entry.shape.map((_, axis) => plane.index?.[axis] ?? 0);
+    if (plane.down !== undefined) index[plane.down] = top + row * down;
+    index[plane.across] = left + column * across;
+    return { index, cell: (row * width + column) * channels };
+  }
+
+  function reading(point: Point): string {
+    const { index, cell } = locate(point);
+    const place = index.map((at, axis) => (axis === plane.channel ? ":" : at)).join(", ");
+    const shown = [...values.subarray(cell, cell + channels)];
+    if (down * across > 1)
+      return `from [${place}]: ${shown.map((v) => format.number(v)).join(", ")}`;
+    return `[${place}] = ${shown.map((value) => format.exact(value, entry.dtype)).join(", ")}`;
+  }
+
+  function zoom(x?: Range, y: Range = [top, bottom]): void {
+    const whole = ([from, to]: Range) => [
+      Math.max(Math.floor(from), 0),
+      Math.max(Math.ceil(to), 1),
+    ];
+    onBox(x && [...whole(y), ...whole(x)]);
+  }
+
+  const bars = flat ? padded(extent([0, ...values])) : undefined;
+  const group = flat ? format.count(across) : `${down} × ${across}`;
+  return (
+    <>
+      <div class="heatmap">
+        <Plot
+          label={`${entry.title} at one step`}
+          x={{ range: [left, right], kind: "index" }}
+          y={bars ? { range: bars } : { range: [bottom, top], kind: "index" }}
+          {...{ draw, busy }}
+          aspect={asImage ? (right - left) / (bottom - top) : undefined}
+          cursor={point?.[0]}
+          zoomsBothWays={!flat}
+          onPoint={setPoint}
+          onPick={(point) => onPick?.(locate(point).index)}
+          onZoom={zoom}
+        />
+        {ramp && <ColourBar ramp={ramp} />}
+      </div>
+      <p class="note">
+        <span class="value">
+          step {format.count(head.step)}
+          {head.versus !== undefined && ` minus step ${format.count(head.versus)}`}
+          {point && ` · ${reading(point)}`}
+        </span>
+        {!point && sliceOf(entry, plane)}
+        {down * across > 1 && ` · ${plane.pooling ?? "extreme"} of each ${group}; drag to zoom`}
+        {odd && <span class="bad"> · {flat ? "red" : "magenta"} is not finite</span>}
+      </p>
+    </>
+  );
+}
+
+function sliceOf({ shape }: Entry, { down, across, channel, index }: Plane): string {
+  const shown = (axis: number) => [down, across, channel].includes(axis);
+  if (shape.every((size, axis) => size === 1 || shown(axis))) return "";
+  return ` · slice [${shape.map((_, axis) => (shown(axis) ? ":" : (index?.[axis] ?? 0))).join(", ")}]`;
+}

@@ -1,0 +1,181 @@
+// A tensor against its step: every element, or how their values are spread.
+
+import { useCallback, useMemo, useState } from "preact/hooks";
+import * as format from "../format";
+import { type Entry, sizeOf, unravel } from "../leaves";
+import type { SweepHead, TilesHead } from "../live/cells";
+import { type Source, usePictures } from "../live/following";
+import type { Histogram, Range, Sweep } from "../live/subjects";
+import type { Axis } from "../plot/axes";
+import { ColourBar } from "../plot/ColourBar";
+import { canvasOf, heatPixels, PHASES, type Ramp, rampFor } from "../plot/colours";
+import { type Draw, Plot, type Point } from "../plot/Plot";
+import { Blank } from "./Blank";
+import {
+  type Columns,
+  columnAt,
+  columnsOf,
+  drawColumns,
+  rangeOfHistograms,
+  rebinned,
+  sideBySide,
+} from "./columns";
+import { pointAt, useCursor, useTimeline, zoomTo } from "./timeline";
+
+interface Props<S extends Sweep | Histogram> extends Source<S> {
+  entry: Entry;
+  mark?: number;
+  onPick?(step: number, element?: number): void;
+}
+
+const HISTOGRAM_ROWS = 96;
+
+function useColumns<H extends TilesHead>({ feed, subject }: Source<Sweep | Histogram>) {
+  const timeline = useTimeline();
+  const window = timeline.axis === "step" ? timeline.window : undefined;
+  const { pictures, ...status } = usePictures<H>([{ feed, subject: { ...subject, window } }]);
+  const [picture] = pictures;
+  const columns = useMemo(() => columnsOf(picture?.cells ?? []), [picture]);
+  return { head: columns.values.length ? picture?.head : undefined, columns, window, status };
+}
+
+export function SweepChart({ feed, subject, entry, mark, onPick }: Props<Sweep>) {
+  const [elements, setElements] = useState<Range>();
+  const found = useColumns<SweepHead>({ feed, subject: { ...subject, elements } });
+  const { head, columns } = found;
+  const { ramp, image } = useMemo(() => {
+    const values = sideBySide(columns.values);
+    const ramp = subject.part === "phase" ? PHASES : rampFor(values);
+    return { ramp, image: head && canvasOf(heatPixels(values, ramp), columns.values.length) };
+  }, [columns]);
+
+  if (!head || !image) return <Blank {...found.status} />;
+  const {
+    group,
+    elements: [start, stop],
+  } = head;
+  const row = (y: number) => Math.floor((y - start) / group);
+  return (
+    <Heatmap
+      {...{ ...found, head, image, ramp, mark }}
+      label={`${entry.title} over time`}
+      y={{ range: [stop, start], kind: "index" }}
+      ends={[start, start + group * image.height]}
+      remark={group > 1 ? ` · ${subject.pooling ?? "extreme"} of each ${format.count(group)}` : ""}
+      read={(column, y) => {
+        const index = unravel(start + row(y) * group, entry.shape).join(", ");
+        const value = column[row(y)] ?? Number.NaN;
+        return group > 1
+          ? `from [${index}]: ${format.number(value)}`
+          : `[${index}] = ${format.exact(value, entry.dtype)}`;
+      }}
+      onPick={([step, y]) => onPick?.(step, Math.floor(y))}
+      onZoom={(y) =>
+        setElements(y && [Math.max(Math.floor(y[0]), 0), Math.min(Math.ceil(y[1]), sizeOf(entry))])
+      }
+    />
+  );
+}
+
+export function HistogramChart({ feed, subject, entry, mark, onPick }: Props<Histogram>) {
+  const [chosen, setChosen] = useState<Range>();
+  const found = useColumns<TilesHead>({ feed, subject });
+  const { head, columns } = found;
+  const { range, image } = useMemo(() => {
+    const range = chosen ?? rangeOfHistograms(columns.values);
+    const shares = columns.values.map((each) => rebinned(each, range, HISTOGRAM_ROWS).reverse());
+    // The root lets thin tails show. Where nothing lies, the plot stays clear.
+    const values = sideBySide(shares).map(Math.sqrt);
+    const pixels = heatPixels(values);
+    values.forEach((value, i) => {
+      if (value === 0) pixels[4 * i + 3] = 0;
+    });
+    return { range, image: head && canvasOf(pixels, shares.length) };
+  }, [columns, chosen]);
+
+  if (!head || !image) return <Blank {...found.status} />;
+  return (
+    <Heatmap
+      {...{ ...found, head, image, mark }}
+      label={`Histogram of ${entry.title} over time`}
+      y={{ range }}
+      ends={[range[1], range[0]]}
+      remark=" · brighter is denser"
+      read={([low = 0, high = 0, ...counts], y) => {
+        if (Number.isNaN(low)) return "nothing finite";
+        const width = high / counts.length - low / counts.length;
+        const bin = Math.floor((y - low) / width);
+        const ends = bin in counts ? [low + bin * width, low + (bin + 1) * width] : [low, high];
+        const count = counts[bin] ?? counts.reduce((a, b) => a + b);
+        return `${format.count(count)} from ${ends.map((end) => format.number(end, 3)).join(" to ")}`;
+      }}
+      onPick={([step]) => onPick?.(step)}
+      onZoom={setChosen}
+    />
+  );
+}
+
+interface HeatmapProps {
+  label: string;
+  head: TilesHead;
+  columns: Columns;
+  window?: Range;
+  status: { busy: boolean };
+  image: HTMLCanvasElement;
+  ramp?: Ramp;
+  y: Axis;
+  /** Where the image's top and bottom lie on that axis. */
+  ends: Range;
+  remark: string;
+  mark?: number;
+  read(column: Float64Array, y: number): string;
+  onPick(point: Point): void;
+  onZoom(y?: Range): void;
+}
+
+function Heatmap(props: HeatmapProps) {
+  const { head, columns, image, ramp, ends } = props;
+  const { edges, values } = columns;
+  const cursor = useCursor("step");
+  const [point, setPoint] = useState<Point>();
+  const draw = useCallback<Draw>(
+    (context, x, y) => drawColumns(context, x, ends.map(y) as Range, image, edges),
+    [image],
+  );
+  const odd = useMemo(() => values.some((column) => !column.every(Number.isFinite)), [values]);
+  const place = point?.[0] ?? cursor;
+  const at = place === undefined ? undefined : columnAt(columns, place);
+  const column = values[at ?? -1];
+  return (
+    <>
+      <div class="heatmap">
+        <Plot
+          label={props.label}
+          x={{ range: props.window ?? [edges[0] ?? 0, edges.at(-1) ?? 1], kind: "whole" }}
+          {...{ y: props.y, mark: props.mark, busy: props.status.busy, draw }}
+          cursor={point?.[0] ?? cursor}
+          zoomsBothWays
+          onPoint={(point) => {
+            setPoint(point);
+            pointAt("step", point && (edges[columnAt(columns, point[0]) ?? -1] ?? point[0]));
+          }}
+          onPick={([step, y]) => props.onPick([Math.floor(step), y])}
+          onZoom={(x, y) => {
+            zoomTo("step", x);
+            if (y || !x) props.onZoom(y);
+          }}
+        />
+        {ramp && <ColourBar ramp={ramp} />}
+      </div>
+      <p class="note">
+        <span class="value">
+          step {format.count(edges[at ?? values.length - 1] ?? 0)}
+          {point && column && ` · ${props.read(column, point[1])}`}
+        </span>
+        {!point && head.skips && ` · last row of each ${format.plural(head.width, "step")}`}
+        {!point && props.remark}
+        {odd && <span class="bad"> · magenta is not finite</span>}
+      </p>
+    </>
+  );
+}

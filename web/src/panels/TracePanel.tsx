@@ -1,0 +1,24 @@
+import type { ComponentChildren } from "preact";
+import { LineChart, type LineSource } from "./LineChart";
+import { Panel, useSwitch } from "./Panel";
+
+interface Props {
+  /** Names it in the address. */
+  id: string;
+  name: string;
+  sources: LineSource[];
+  heading?: ComponentChildren;
+  tools?: ComponentChildren;
+  size?: "large";
+  mark?: number;
+  onStep?(step: number): void;
+}
+
+export function TracePanel({ id, name, sources, heading, tools, size, mark, onStep }: Props) {
+  const [log, logButton] = useSwitch("log", id, "Logarithmic scale");
+  return (
+    <Panel {...{ name, heading, size }} tools={[logButton, tools]}>
+      <LineChart label={name} wide={size === "large"} {...{ sources, log, mark, onStep }} />
+    </Panel>
+  );
+}

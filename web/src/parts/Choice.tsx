@@ -1,0 +1,25 @@
+interface Props {
+  label: string;
+  value: string | number;
+  options: (readonly [value: string | number, text: string])[];
+  onValue(value: string): void;
+}
+
+export function Choice({ label, value, options, onValue }: Props) {
+  return (
+    <label class="field">
+      {label}
+      <select
+        aria-label={label}
+        value={value}
+        onChange={({ currentTarget }) => onValue(currentTarget.value)}
+      >
+        {options.map(([value, text]) => (
+          <option key={value} value={value}>
+            {text}
+          </option>
+        ))}
+      </select>
+    </label>
+  );
+}

@@ -1,0 +1,31 @@
+import type { ComponentChildren } from "preact";
+import { useState } from "preact/hooks";
+import * as format from "../format";
+
+interface Props<T> {
+  items: T[];
+  first: number;
+  noun: string;
+  /** The element around the button, where its parent needs one. */
+  within?: "li";
+  children(item: T): ComponentChildren;
+}
+
+/** The first few of a list that may be very long, and a button for more. */
+export function Some<T>({ items, first, noun, within: Within, children }: Props<T>) {
+  const [shown, setShown] = useState(first);
+  const hidden = items.length - shown;
+  const more = (
+    <button type="button" class="more" onClick={() => setShown(2 * shown)}>
+      Show {format.count(Math.min(shown, hidden))} more{" "}
+      {hidden > shown && `of ${format.count(hidden)} `}
+      {noun}
+    </button>
+  );
+  return (
+    <>
+      {items.slice(0, shown).map(children)}
+      {hidden > 0 && (Within ? <Within>{more}</Within> : more)}
+    </>
+  );
+}

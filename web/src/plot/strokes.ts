@@ -1,0 +1,51 @@
+// Lines and dots on a plot's canvas.
+
+import type { Scale } from "./axes";
+
+export function dot(context: CanvasRenderingContext2D, x: number, y: number, radius: number): void {
+  context.beginPath();
+  context.arc(x, y, radius, 0, 2 * Math.PI);
+  context.fill();
+}
+
+export interface Path {
+  xs: ArrayLike<number>;
+  ys: ArrayLike<number>;
+}
+
+const FARTHEST_PIXEL = 1e6;
+
+/** Broken wherever a value has no place on the scale. A point that stands alone is a dot. */
+export function stroke(
+  context: CanvasRenderingContext2D,
+  x: Scale,
+  y: Scale,
+  { xs, ys }: Path,
+): void {
+  const line = new Path2D();
+  let length = 0;
+  let [right, down] = [0, 0];
+  for (let i = 0; i <= xs.length; i++) {
+    const height = y(ys[i] ?? Number.NaN);
+    if (Number.isFinite(height)) {
+      right = x(xs[i] ?? 0);
+      down = Math.max(-FARTHEST_PIXEL, Math.min(height, FARTHEST_PIXEL));
+      if (length++) line.lineTo(right, down);
+      else line.moveTo(right, down);
+    } else {
+      if (length === 1) dot(context, right, down, 1.5);
+      length = 0;
+    }
+  }
+  context.lineJoin = "bevel";
+  context.stroke(line);
+}
+
+export function pen(context: CanvasRenderingContext2D, colour: string, width = 1, alpha = 1): void {
+  Object.assign(context, {
+    strokeStyle: colour,
+    fillStyle: colour,
+    lineWidth: width,
+    globalAlpha: alpha,
+  });
+}

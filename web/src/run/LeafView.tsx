@@ -1,0 +1,225 @@
+import { useMemo } from "preact/hooks";
+import { adjust, useAddress } from "../address";
+import { runRoute, withQuery } from "../api";
+import * as format from "../format";
+import { type Entry, isComplex, ravel, sizeOf, unravel } from "../leaves";
+import type { PlaneHead } from "../live/cells";
+import { usePictures } from "../live/following";
+import type { Part, Plane, Trace } from "../live/subjects";
+import { Blank } from "../panels/Blank";
+import { Panel, useSwitch } from "../panels/Panel";
+import { PlaneChart } from "../panels/PlaneChart";
+import { HistogramChart, SweepChart } from "../panels/Tiles";
+import { TracePanel } from "../panels/TracePanel";
+import { NumberField } from "../parts/NumberField";
+import type { Run } from "./context";
+import { Player } from "./Player";
+import { elementOf, Slicer, slicingOf } from "./slicing";
+
+interface Props {
+  run: Run;
+  entry: Entry;
+}
+
+const PLANE_CELLS = 256;
+
+/** Each part to show, and what it adds to a panel's name. */
+const partsOf = (entry: Entry): [Part, string][] =>
+  isComplex(entry)
+    ? [
+        ["modulus", ", modulus"],
+        ["phase", ", phase"],
+      ]
+    : [["modulus", ""]];
+
+export function LeafView({ run, entry }: Props) {
+  const mark = useAddress().whole("step");
+  const { feed } = run;
+  if (sizeOf(entry) > 1) return <Tensor {...{ run, entry }} />;
+  const { chains } = run.series(entry.folder);
+  const trace = { kind: "lines" as const, folder: entry.folder, leaf: entry.index, chains };
+  return (
+    <div class="leaf">
+      <Heading {...{ run, entry }} />
+      {!sizeOf(entry) && <p class="blank">This array has no elements.</p>}
+      {sizeOf(entry) === 1 &&
+        partsOf(entry).map(([part, suffix]) => (
+          <TracePanel
+            key={part}
+            id={part === "phase" ? `${entry.id}:phase` : entry.id}
+            name={entry.title + suffix}
+            size="large"
+            mark={mark}
+            sources={[{ feed, subject: { ...trace, part } }]}
+          />
+        ))}
+    </div>
+  );
+}
+
+function Heading({ run, entry, step }: Props & { step?: number }) {
+  const [, pinButton] = useSwitch("pin", entry.id, "Keep at the top of the charts");
+  const { chain, count } = run.series(entry.folder);
+  const file = (step?: number) =>
+    withQuery(runRoute(run.state.id, "/leaf.npy"), {
+      folder: entry.folder,
+      leaf: entry.index,
+      chain,
+      step,
+    });
+  return (
+    <header class="heading">
+      <h2>
+        <bdi>{entry.fullName}</bdi>
+      </h2>
+      <code class="type">{format.leafType(entry)}</code>
+      {pinButton}
+      <span class="downloads">
+        <span class="quiet">Download {count > 1 && `chain ${chain} `}as .npy:</span>
+        {step !== undefined && (
+          <a href={file(step)} download>
+            this step
+          </a>
+        )}
+        <a href={file()} download>
+          all steps
+        </a>
+      </span>
+    </header>
+  );
+}
+
+function Tensor({ run, entry }: Props) {
+  const address = useAddress();
+  const { feed } = run;
+  const { chain } = run.series(entry.folder);
+  const [step, versus] = [address.whole("step"), address.whole("versus")];
+  const { slicing, asImage } = slicingOf(address, entry);
+  const parts = partsOf(entry);
+  const planes = parts.map(
+    ([part]): Plane => ({
+      ...{ kind: "plane", folder: entry.folder, leaf: entry.index, part, chain },
+      ...{ step, versus, ...slicing, cells: asImage ? 2 * PLANE_CELLS : PLANE_CELLS },
+    }),
+  );
+  const { pictures, problem, busy } = usePictures<PlaneHead>(
+    planes.map((subject) => ({ feed, subject })),
+  );
+  const head = pictures[0]?.cells.length ? pictures[0].head : undefined;
+  const reduced = !!head && head.group[0] * head.group[1] > 1;
+  const mark = step === undefined ? undefined : head?.step;
+
+  return (
+    <div class="leaf">
+      <Heading {...{ run, entry }} step={head?.step} />
+      {head && <Player {...{ head, step, versus, busy }} />}
+      <Slicer {...{ entry, slicing, asImage, reduced }} />
+      <div class="side-by-side">
+        {planes.map((plane, i) => {
+          const picture = pictures[i];
+          const name = `${versus === undefined ? "Values" : "Difference"}${parts[i]?.[1]}`;
+          return (
+            <Panel
+              key={plane.part}
+              name={name}
+              size={plane.down === undefined ? undefined : "large"}
+            >
+              {picture?.cells.length ? (
+                <PlaneChart
+                  {...{ entry, plane, picture, busy, asImage }}
+                  onBox={(box) => adjust({ box })}
+                  onPick={(index) => adjust({ element: ravel(index, entry.shape) })}
+                />
+              ) : (
+                <Blank {...{ problem, busy }} />
+              )}
+            </Panel>
+          );
+        })}
+      </div>
+      {useMemo(
+        () => (
+          <History {...{ run, entry, mark }} />
+        ),
+        [run, entry, mark],
+      )}
+    </div>
+  );
+}
+
+function History({ run, entry, mark }: Props & { mark?: number }) {
+  const address = useAddress();
+  const { feed } = run;
+  const { chain, chains, count } = run.series(entry.folder);
+  const { pooling } = slicingOf(address, entry).slicing;
+  const element = elementOf(address, entry);
+  const index = unravel(element, entry.shape);
+  const leaf = { folder: entry.folder, leaf: entry.index };
+  const source = (asked: Partial<Trace>) => ({
+    feed,
+    subject: { kind: "lines" as const, ...leaf, chains, ...asked },
+  });
+  const onPick = (step: number, picked = element) => adjust({ step, element: picked });
+  const [tiles, traces] = [
+    { feed, entry, mark, onPick },
+    { mark, onStep: onPick },
+  ];
+  const ofChain = count > 1 && <span class="quiet">chain {chain}</span>;
+  const indexFields = index.map((at, axis) => (
+    <NumberField
+      key={axis}
+      label={`Element's index ${axis}`}
+      text=""
+      min={0}
+      max={(entry.shape[axis] ?? 1) - 1}
+      value={at}
+      onValue={(to) => adjust({ element: ravel(index.with(axis, to ?? 0), entry.shape) })}
+    />
+  ));
+
+  return (
+    <div class="cards">
+      {partsOf(entry).flatMap(([part, suffix]) => [
+        <Panel key={`sweep ${part}`} name={`Elements over time${suffix}`} tools={ofChain}>
+          <SweepChart {...tiles} subject={{ kind: "sweep", ...leaf, part, chain, pooling }} />
+        </Panel>,
+        <Panel key={`histogram ${part}`} name={`Histogram over time${suffix}`} tools={ofChain}>
+          <HistogramChart
+            {...tiles}
+            subject={{ kind: "histogram", ...leaf, part, chain, bounds: entry.bounds }}
+          />
+        </Panel>,
+        <TracePanel
+          key={`element ${part}`}
+          id={`${entry.id}:${part}`}
+          name={`Element${suffix}`}
+          heading={[<span class="title">Element{suffix}</span>, indexFields]}
+          sources={[source({ element, part })]}
+          {...traces}
+        />,
+      ])}
+      <TracePanel
+        id={`${entry.id}:norm`}
+        name="Norm"
+        sources={[source({ measure: "norm" })]}
+        {...traces}
+      />
+      <TracePanel
+        id={`${entry.id}:range`}
+        name="Range"
+        tools={ofChain}
+        sources={(["min", "max"] as const).map((measure) => ({
+          ...source({ measure, chains: [chain] }),
+          name: measure,
+        }))}
+        {...traces}
+      />
+      <TracePanel
+        id={`${entry.id}:count`}
+        name="Values not finite"
+        sources={[source({ measure: "non_finite" })]}
+        {...traces}
+      />
+    </div>
+  );
+}

@@ -1,0 +1,43 @@
+// The addresses of a run's views.
+
+import type { Address, Changes } from "../address";
+import type { Finding } from "../api";
+import { leafId } from "../leaves";
+
+/** What belongs to one leaf or one series of draws, and so does not follow to the next. */
+const OWN = [
+  "view",
+  "leaf",
+  "series",
+  "element",
+  "pair",
+  "step",
+  "versus",
+  "axes",
+  "index",
+  "box",
+  "offset",
+  "order",
+];
+
+export const viewOf = (address: Address, changes: Changes = {}) =>
+  address.with({ ...Object.fromEntries(OWN.map((name) => [name, null])), ...changes });
+
+const STEPS_BEFORE = 50;
+
+export function evidenceOf(address: Address, { kind, evidence }: Finding): Address {
+  if (!evidence) return viewOf(address);
+  const { folder, leaf, element, chain, step, until } = evidence;
+  const clean = address.with({ zoom: null, x: null, q: null, chain });
+  if (kind === "stalled") return viewOf(clean, { x: "time" });
+  const id = leaf === null ? null : leafId(folder, leaf);
+  if (["non_finite", "blow_up", "bfmi"].includes(kind)) {
+    const log = kind === "blow_up" && id ? [id] : address.list("log");
+    // With the steps that led up to it, which a long tail of NaN would squeeze out of sight.
+    const zoom = step === null ? null : [Math.min(step - 4, 0), step + Math.ceil(step / 10) + 4];
+    return viewOf(clean, { view: "leaf", leaf: id, element, step, log, zoom });
+  }
+  const room = Math.max((until ?? 0) - (step ?? 0), STEPS_BEFORE);
+  const zoom = step !== null && until !== null ? [Math.max(step - room, 0), until + room] : null;
+  return viewOf(clean, { view: "sampler", series: folder, leaf: id, element, zoom });
+}
