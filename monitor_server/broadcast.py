@@ -9,8 +9,9 @@ from weakref import WeakValueDictionary
 
 from monitor_server import summaries
 from monitor_server.cache import Cache
-from monitor_server.open_run import OpenRun, Signal
+from monitor_server.open_run import OpenRun
 from monitor_server.rows import Rows
+from monitor_server.signals import Signal
 from monitor_server.views.lines import Lines
 from monitor_server.views.picture import Picture
 from monitor_server.views.planes import Planes

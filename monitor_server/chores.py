@@ -7,7 +7,8 @@ from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from weakref import WeakSet
 
-from monitor_server.open_run import OpenRun, Signal
+from monitor_server.open_run import OpenRun
+from monitor_server.signals import Signal
 
 _log = logging.getLogger(__name__)
 
@@ -60,7 +61,7 @@ class Chores:
                     self._jobs[key] = job
                 elif start := self._again.pop(key, None):
                     self.submit(key, start)
-                if self._writing:
+                if any(not run.superseded for run in self._writing):
                     rest = _REST_PER_WORK * (time.monotonic() - started)
                     await self._all_ended.wait(min(rest, _LONGEST_REST_SECONDS))
         finally:

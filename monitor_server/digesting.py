@@ -5,8 +5,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from monitor_server.chores import Chores, Job
 from monitor_server.cache import Cache
+from monitor_server.chores import Chores, Job
 from monitor_server.open_run import OpenRun
 from monitor_server.rows import Rows
 from monitor_server.views.digest import BLOCK_ROWS, Digest

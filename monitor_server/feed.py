@@ -11,7 +11,7 @@ from typing import Annotated
 from pydantic import BaseModel, ConfigDict, Field
 
 from monitor_server.broadcast import Broadcast
-from monitor_server.duplex import Duplex, until_one_ends
+from monitor_server.duplex import Closed, Duplex, until_one_ends
 from monitor_server.views.subjects import Subject
 
 _BEAT_SECONDS = 5.0
@@ -58,7 +58,7 @@ class Feed:
 
     async def _tell(self) -> None:
         turn = self._broadcast.turn
-        while True:
+        while not self._broadcast.run.superseded:  # the browser then connects anew
             seen = turn.count
             await self._tell_state()
             for panel in list(self._versions):
@@ -81,6 +81,8 @@ class Feed:
         if picture is None or seen is None or seen == picture.version:
             return
         self._versions[panel] = picture.version
+        if picture.interrupted:
+            raise Closed
         if picture.problem:
             failure = {"panel": panel.id, "problem": picture.problem}
             await self._socket.send(json.dumps({"failure": failure}))

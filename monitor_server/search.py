@@ -60,7 +60,13 @@ class _Candidate(NamedTuple):
     def value(self, key: str) -> str | None:
         if key in _FIELDS:
             return str(_FIELDS[key](self.run))
-        return self.settings.get(key, self.settings.get(key.removeprefix(_CONFIG)))
+        return self.settings.get(self.setting(key))
+
+    def setting(self, key: str) -> str:
+        """Its full name: lr may stand for optimiser.lr."""
+        key = key if key in self.settings else key.removeprefix(_CONFIG)
+        longer = (name for name in self.settings if name.endswith(f".{key}"))
+        return key if key in self.settings else next(longer, key)
 
     def meets(self, term: _Term) -> bool:
         if not term.key:
@@ -84,12 +90,8 @@ def search(runs: list[RunSummary], query: str, order: str, offset: int, limit: i
     found.sort(key=lambda each: each.value(key) is None)
 
     page = found[offset : offset + limit]
-    asked = [
-        name.removeprefix(_CONFIG)
-        for name in (key, *(term.key for term in terms))
-        if name not in _FIELDS
-    ]
-    columns = _columns(page, asked)
+    asked = [name for name in (key, *(term.key for term in terms)) if name not in _FIELDS]
+    columns = _columns(page, [each.setting(name) for name in asked for each in page])
     shown = [
         FoundRun(**dict(run), settings={name: own[name] for name in columns if name in own})
         for run, own in page

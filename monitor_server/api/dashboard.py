@@ -12,9 +12,9 @@ from pydantic import ValidationError
 from monitor_server import search, summaries
 from monitor_server.api import leaves
 from monitor_server.api.sockets import accepted
-from monitor_server.chores import Chores
 from monitor_server.broadcast import Broadcast
 from monitor_server.cache import Cache
+from monitor_server.chores import Chores
 from monitor_server.digesting import Digesting
 from monitor_server.feed import Feed
 from monitor_server.health.examiner import Examiner

@@ -17,6 +17,7 @@ from monitor_server.rows import Rows
 from monitor_server.sampler import plots, table
 from monitor_server.sampler.answers import Answers, OverloadedError
 from monitor_server.sampler.draws import Source, Stretch
+from monitor_server.store.files import OutageError
 from monitor_server.store.series import FIRST_LEAF
 from monitor_server.views import download
 from monitor_server.views.picture import unreadable
@@ -49,6 +50,8 @@ def add_to(app: FastAPI, registry: Registry) -> None:
             raise HTTPException(404, str(error)) from None
         except OverloadedError as error:
             raise HTTPException(503, str(error)) from None
+        except OutageError:
+            raise
         except (OSError, RuntimeError, ValueError) as error:
             raise HTTPException(409, unreadable(error)) from None
         return Response(text, media_type="application/json")

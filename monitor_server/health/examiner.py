@@ -8,14 +8,15 @@ from typing import get_args
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
-from monitor_server.chores import Chores, Job
 from monitor_server.cache import Cache
+from monitor_server.chores import Chores, Job
 from monitor_server.health import course, sampling, scan
 from monitor_server.health.findings import Finding, Kind, Report
 from monitor_server.health.scan import Scan
 from monitor_server.open_run import OpenRun
 from monitor_server.rows import Rows
 from monitor_server.sampler.draws import Source
+from monitor_server.store.files import OutageError
 from monitor_server.summaries import RunSummary
 from monitor_server.views.picture import unreadable
 
@@ -126,6 +127,8 @@ def _examination(case: _Case, moment: _Moment, warmup: int | None, cache: Cache)
                 next(checks)
         except StopIteration:
             report.complete = True
+        except OutageError:
+            raise  # the next to ask starts it again
         except Exception as error:
             trouble = Finding(
                 kind="unreadable",

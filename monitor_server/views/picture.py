@@ -8,6 +8,7 @@ import numpy as np
 
 from monitor_client.protocol.records import Array
 from monitor_server.rows import Rows
+from monitor_server.store.files import OutageError
 from monitor_server.views.subjects import SubjectError
 from monitor_server.views.update import Update, View
 
@@ -22,6 +23,8 @@ class Picture:
     def __init__(self, view: View) -> None:
         self.version = 0
         self.problem: str | None = None
+        self.interrupted = False
+        """By an outage of the store, after which the view may have lost its place."""
         self.read_at = 0.0
         self._view = view
         self._latest: Update | None = None
@@ -40,7 +43,7 @@ class Picture:
         try:
             with np.errstate(all="ignore"):
                 return self._view.advance(rows)
-        except SubjectError as error:
+        except (SubjectError, OutageError) as error:
             return error
         except Exception as error:
             _log.warning("%s cannot be read: %r", rows.stored.series.name, error)
@@ -50,6 +53,7 @@ class Picture:
         self.version += 1
         self.read_at = time.monotonic()
         if isinstance(update, Exception):
+            self.interrupted = isinstance(update, OutageError)
             self.problem = str(update) if isinstance(update, SubjectError) else unreadable(update)
             return
         if update.reset:

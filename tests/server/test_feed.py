@@ -6,11 +6,13 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 
 from harness import wire
+from harness.processes import until
 from harness.wire import Wire, block
 
 
 def subscribe(socket, leaf=0):
-    socket.send(json.dumps({"panels": [{"id": 7, "folder": "x", "leaf": leaf, "chains": [0]}]}))
+    subject = {"kind": "lines", "folder": "x", "leaf": leaf, "chains": [0]}
+    socket.send(json.dumps({"panels": [{"id": 7, "subject": subject}]}))
 
 
 def cells_until(socket, rows):
@@ -19,8 +21,10 @@ def cells_until(socket, rows):
         if isinstance(message := socket.recv(60), bytes):
             (length,) = struct.unpack_from("<I", message)
             head = json.loads(message[4 : 4 + length])
-            cells += np.frombuffer(message, "<f8", offset=4 + length).reshape(-1, 10).tolist()
+            cells += np.frombuffer(message, "<f8", offset=4 + length).reshape(-1, 18).tolist()
             seen = head["rows"]
+        else:
+            assert "failure" not in json.loads(message), message
     return cells
 
 
@@ -35,7 +39,7 @@ def test_a_viewer_gets_history_then_live_rows_with_no_gap_and_no_repeat(server):
 
             cells = cells_until(viewer, 260)
 
-    assert [(cell[3], cell[5], cell[8]) for cell in cells] == [(s, s / 2, 1) for s in range(260)]
+    assert [(cell[10], cell[11], cell[5]) for cell in cells] == [(s, s / 2, 1) for s in range(260)]
 
 
 def test_a_viewer_that_never_reads_does_not_hold_up_ingest(server):
@@ -43,7 +47,8 @@ def test_a_viewer_that_never_reads_does_not_hold_up_ingest(server):
     with Wire(server) as writer:
         writer.commit(1, block([0], picture))
         with wire.open_socket(server, f"api/runs/{writer.id}/live", close_timeout=0) as viewer:
-            panels = [{"id": n, "folder": "x", "leaf": 0, "chains": [0]} for n in range(200)]
+            plane = {"kind": "plane", "folder": "x", "leaf": 0, "chain": 0, "down": 0, "across": 1}
+            panels = [{"id": n, "subject": plane} for n in range(200)]
             with viewer.recv_flow_control:  # 26 MB an update fills every buffer on the way
                 viewer.send(json.dumps({"panels": panels}))
                 for number in range(2, 12):
@@ -69,3 +74,16 @@ def test_a_bad_subscription_closes_the_socket(server):
 
         with pytest.raises(ConnectionClosed, match="not a subscription"):
             list(viewer)
+
+
+def test_a_long_series_is_digested_before_anyone_looks(server):
+    run_id = wire.store_run(server, block(range(200_000)))
+    until(lambda: list((server.store / ".cache" / run_id).glob("?" * 32)))
+    for chunk in (server.store / run_id / "x/value").glob("c.[012]"):
+        chunk.write_bytes(b"junk")
+
+    with wire.open_socket(server, f"api/runs/{run_id}/live") as viewer:
+        subscribe(viewer)
+        cells = np.array(cells_until(viewer, 200_000))
+
+    assert (cells[:, 5].sum(), cells[:, 15].max()) == (200_000, 199_999 / 2)

@@ -1,6 +1,7 @@
 import pytest
 from playwright.sync_api import expect
 
+from harness import runs
 from harness.browser import chromium
 
 expect.set_options(timeout=60_000)
@@ -22,3 +23,15 @@ def page(browser):
     yield page
     page.close()
     assert [error for error in errors if not error.startswith(page.tolerated)] == []
+
+
+@pytest.fixture
+def show(server, page):
+    """Stores these blocks as a run, and opens its page at ``view``."""
+
+    def open_page(*blocks, view="", **fields):
+        run_id = runs.store(server, *blocks, **fields)
+        page.goto(f"{server.url}/runs/{run_id}#{view}")
+        return run_id
+
+    return open_page

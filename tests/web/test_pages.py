@@ -5,14 +5,11 @@ from playwright.sync_api import expect
 import monitor_client as mc
 
 from harness import wire
+from harness.charts import Chart, panel
 from harness.proxy import Proxy
 from harness.wire import Wire, block
 
 OFFLINE = ("WebSocket connection", "Failed to load resource")
-
-
-def panel(page, name):
-    return page.get_by_role("figure", name=name, exact=True)
 
 
 def test_with_no_runs_the_lines_to_paste_make_the_first(new_server, script, page):
@@ -20,7 +17,9 @@ def test_with_no_runs_the_lines_to_paste_make_the_first(new_server, script, page
 
     script(page.locator(".first-run pre").inner_text()).finish()
 
-    expect(page.locator(".runs tbody tr")).to_contain_text("first runfinished10,000 / 10,0001,000")
+    expect(page.locator(".runs tbody tr")).to_contain_text(
+        "first runfinishedok10,000 / 10,0001,000"
+    )
 
 
 def test_a_page_opened_mid_run_has_each_row_once_across_a_restart(new_server, page):
@@ -68,8 +67,8 @@ def test_each_leaf_gets_the_view_for_its_shape_with_its_values(server, page):
     expect(panel(page, "complex").locator(".legend .value")).to_have_text(["5", "0"])
     expect(panel(page, "empty")).to_contain_text("no elements")
     for name, reading in [("vector", "step 0 · [1] = 1"), ("matrix", "step 3 · [1, 0] = 303")]:
-        panel(page, name).locator("canvas").hover(position={"x": 5, "y": 150})
-        expect(panel(page, name).locator(".value")).to_have_text(reading)
+        Chart(page, name).hover(0.5, 1.5)
+        expect(Chart(page, name).reading).to_have_text(reading)
     page.get_by_label("Chain", exact=True).press("ArrowRight")
     expect(panel(page, "matrix").locator(".high")).to_have_text("0")
 
@@ -82,8 +81,10 @@ def test_users_text_stays_text(server, page):
     page.goto(run.url)
 
     expect(panel(page, text)).to_be_visible()
-    for place in ("h1", ".bar", ".details", ".notice"):
+    for place in ("h1", ".bar", ".tree", ".details", ".notice"):
         expect(page.locator(place)).to_contain_text(text)
+    page.get_by_role("link", name="Sampler").click()
+    expect(page.get_by_role("rowheader")).to_have_text(text)
     page.goto(server.url)
     expect(page.get_by_role("link", name=text)).to_be_visible()
     assert page.locator("img").count() == 0
@@ -116,6 +117,8 @@ def test_it_works_with_a_token_behind_a_proxy_under_a_sub_path(new_server, page,
         page.get_by_role("link", name="Runs").click()
         expect(page.get_by_role("link", name="behind")).to_be_visible()
         page.get_by_role("link", name="API").click()
-        expect(page.get_by_role("heading", name="GET /api/runs/{run_id}")).to_be_visible()
+        expect(
+            page.get_by_role("heading", name="GET /api/runs/{run_id}", exact=True)
+        ).to_be_visible()
         assert [cookie["path"] for cookie in page.context.cookies()] == ["/user/a/proxy/1"]
         assert proxy.strays == []

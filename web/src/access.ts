@@ -1,4 +1,4 @@
+import { useFetched } from "./fetched";
+
 /** Whether this browser's token may change runs. */
-export function useMayWrite(): boolean {
-  return true;
-}
+export const useMayWrite = () => useFetched<{ write: boolean }>("api/access").data?.write ?? false;

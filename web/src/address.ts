@@ -86,6 +86,13 @@ export function toggle(name: string, item: string): void {
   adjust({ [name]: items.includes(item) ? items.filter((i) => i !== item) : [...items, item] });
 }
 
+/** A new view begins at the element with the id "view", which may be far off the screen. */
+function reveal(): void {
+  const start = document.getElementById("view");
+  const top = start?.getBoundingClientRect().top ?? 0;
+  if (top < 0 || top > innerHeight / 2) requestAnimationFrame(() => start?.scrollIntoView());
+}
+
 /** The attributes of a link to another view of this page. */
 export function linkTo(address: Address) {
   return {
@@ -96,6 +103,7 @@ export function linkTo(address: Address) {
       history.replaceState(null, "", here(current.value));
       history.pushState(null, "", here(address));
       current.set(address);
+      reveal();
     },
   };
 }

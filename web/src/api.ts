@@ -73,7 +73,7 @@ export interface Process {
 export interface RunState extends RunSummary {
   stoppable: boolean;
   stopping: boolean;
-  processes?: Process[];
+  processes: Process[];
   cost: number | null;
   bars: Bar[];
   series: SeriesState[];

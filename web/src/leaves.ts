@@ -48,15 +48,16 @@ const SMALLEST_IMAGE = 8;
 /** Channels last or first, beside two axes that are too long for a convolution's kernel. */
 export function imageAxes(leaf: Leaf): Axes | undefined {
   const { shape, dtype } = leaf;
-  if (dtype !== "uint8" && !dtype.startsWith("float")) return undefined;
+  if (dtype !== "uint8" && (!dtype.startsWith("float") || /kernel|weight/i.test(leaf.path)))
+    return undefined;
   const last = shape.length - 1;
   const long = (...axes: number[]) => axes.every((axis) => (shape[axis] ?? 0) >= SMALLEST_IMAGE);
   const sized = (axis: number, ...sizes: number[]) => sizes.includes(shape[axis] ?? 0);
   if (sized(last, 1, 3, 4) && long(last - 2, last - 1)) {
     return { down: last - 2, across: last - 1, channel: last };
   }
-  // A one-dimensional convolution's kernel has the shape of an image with its channels first.
-  const first = sized(last - 2, 3) && (dtype === "uint8" || !/kernel|weight/i.test(leaf.path));
+  // Flax keeps a 3 × 3 convolution's kernel in the shape of three images with their channels first.
+  const first = sized(last - 2, 3) && (dtype === "uint8" || !sized(last - 3, 3));
   if (first && long(last - 1, last)) return { down: last - 1, across: last, channel: last - 2 };
   return dtype === "uint8" && long(last - 1, last) ? { down: last - 1, across: last } : undefined;
 }

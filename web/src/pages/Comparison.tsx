@@ -84,7 +84,8 @@ function leavesOf(feeds: Feed[]) {
   for (const feed of feeds) {
     for (const entry of sectionsOf(feed.view.layouts).flatMap((section) => section.entries)) {
       if (!sizeOf(entry) || entry.bounds) continue;
-      const name = sizeOf(entry) > 1 ? `norm of ${entry.fullName}` : entry.fullName;
+      // As the Optax integration names a norm, so that reduced runs overlay the others.
+      const name = sizeOf(entry) > 1 ? `${entry.fullName}/norm` : entry.fullName;
       found.set(name, (found.get(name) ?? new Map()).set(feed, entry));
     }
   }

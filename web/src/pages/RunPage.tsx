@@ -42,7 +42,7 @@ export function RunPage({ id }: { id: string }) {
       <Troubles {...{ state, info }} />
       <Health state={state} />
       {state.bars.length > 0 && <Progresses state={state} />}
-      {!!state.processes?.length && <Processes processes={state.processes} running={running} />}
+      {state.processes.length > 0 && <Processes processes={state.processes} running={running} />}
       {layouts.length ? (
         <Views {...{ feed, state }} />
       ) : (
@@ -95,6 +95,7 @@ function Views({ feed, state }: { feed: Feed; state: RunState }) {
   const sampler = view === "sampler";
   return (
     <>
+      <div id="view" />
       <div class="toolbar">
         <nav class="tabs" aria-label="Views">
           <a {...linkTo(viewOf(address))} aria-current={!sampler && !entry}>

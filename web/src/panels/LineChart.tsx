@@ -62,6 +62,9 @@ export function LineChart({ label, sources, log, wide, mark, onStep }: Props) {
 
   if (!lines.length) return <Blank problem={problem} busy={busy} />;
   const bySteps = axis === "step";
+  // A reading under the cursor is long, and the colour says whose it is.
+  const cramped = families.length > 2 && !sources[0]?.name;
+  const named = families.length > 1 && !(cramped && cursor !== undefined);
   return (
     <>
       <Plot
@@ -84,8 +87,8 @@ export function LineChart({ label, sources, log, wide, mark, onStep }: Props) {
             onClick={() => setAlone(key === alone ? undefined : key)}
           >
             <i style={{ background: `var(${colour})` }} />
-            {families.length > 1 && <bdi class="quiet">{name}</bdi>}
-            <span class="value">{reading(lines, cursor, SLACK * (x[1] - x[0]))}</span>
+            {named && <bdi class="quiet">{name}:</bdi>}
+            <span class="value">{reading(lines, cursor, SLACK * (x[1] - x[0]), cramped)}</span>
           </button>
         ))}
       </div>
@@ -126,18 +129,23 @@ function* valuesWithin(lines: Drawn[], [from, to]: Range): Iterable<number> {
   }
 }
 
-function reading(lines: Drawn[], cursor: number | undefined, slack: number): string {
+function reading(
+  lines: Drawn[],
+  cursor: number | undefined,
+  slack: number,
+  cramped: boolean,
+): string {
   const latest = lines.at(-1);
   const [line, at] = (cursor === undefined ? [latest, -1] : spanAt(lines, cursor, slack)) ?? [];
   const span = line?.spans.at(at ?? 0);
   if (!span) return "–";
   const smooth = (line as Drawn).smooth?.ys as number[] | undefined;
-  const suffix = smooth ? ` (${format.number(smooth.at(at ?? 0) ?? 0)})` : "";
+  const suffix = smooth && !cramped ? ` (${format.number(smooth.at(at ?? 0) ?? 0)})` : "";
   if (cursor === undefined) return format.number(span.last[1]) + suffix;
   if (span.nonFinite) return format.number(span.odd[1]);
   const [low, high] = [span.low[1], span.high[1]];
   if (low === high) return format.number(low, 7) + suffix;
-  return `${format.number(low, 3)} to ${format.number(high, 3)}`;
+  return `${format.number(low, 3)}${cramped ? "…" : " to "}${format.number(high, 3)}`;
 }
 
 interface NoteProps {

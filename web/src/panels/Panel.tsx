@@ -7,7 +7,7 @@ interface Props {
   /** In place of the name. */
   heading?: ComponentChildren;
   tools?: ComponentChildren;
-  size?: "large";
+  size?: "wide" | "large";
   children: ComponentChildren;
 }
 

@@ -119,7 +119,7 @@ export function PlaneChart({ entry, plane, picture, busy, asImage, onBox, onPick
         </span>
         {!point && sliceOf(entry, plane)}
         {down * across > 1 && ` · ${plane.pooling ?? "extreme"} of each ${group}; drag to zoom`}
-        {odd && <span class="bad"> · {flat ? "red" : "magenta"} is not finite</span>}
+        {odd && <span class="bad"> · {flat ? "red" : "pink"} is not finite</span>}
       </p>
     </>
   );

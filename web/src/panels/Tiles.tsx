@@ -35,7 +35,10 @@ function useColumns<H extends TilesHead>({ feed, subject }: Source<Sweep | Histo
   const window = timeline.axis === "step" ? timeline.window : undefined;
   const { pictures, ...status } = usePictures<H>([{ feed, subject: { ...subject, window } }]);
   const [picture] = pictures;
-  const columns = useMemo(() => columnsOf(picture?.cells ?? []), [picture]);
+  const columns = useMemo(
+    () => columnsOf(picture?.cells ?? [], picture?.head.width ?? 1),
+    [picture],
+  );
   return { head: columns.values.length ? picture?.head : undefined, columns, window, status };
 }
 
@@ -135,7 +138,7 @@ interface HeatmapProps {
 
 function Heatmap(props: HeatmapProps) {
   const { head, columns, image, ramp, ends } = props;
-  const { edges, values } = columns;
+  const { edges, steps, values } = columns;
   const cursor = useCursor("step");
   const [point, setPoint] = useState<Point>();
   const draw = useCallback<Draw>(
@@ -146,6 +149,7 @@ function Heatmap(props: HeatmapProps) {
   const place = point?.[0] ?? cursor;
   const at = place === undefined ? undefined : columnAt(columns, place);
   const column = values[at ?? -1];
+  const stepAt = (x: number) => steps[columnAt(columns, x) ?? -1] ?? Math.floor(x);
   return (
     <>
       <div class="heatmap">
@@ -157,9 +161,9 @@ function Heatmap(props: HeatmapProps) {
           zoomsBothWays
           onPoint={(point) => {
             setPoint(point);
-            pointAt("step", point && (edges[columnAt(columns, point[0]) ?? -1] ?? point[0]));
+            pointAt("step", point && stepAt(point[0]));
           }}
-          onPick={([step, y]) => props.onPick([Math.floor(step), y])}
+          onPick={([step, y]) => props.onPick([stepAt(step), y])}
           onZoom={(x, y) => {
             zoomTo("step", x);
             if (y || !x) props.onZoom(y);
@@ -169,12 +173,12 @@ function Heatmap(props: HeatmapProps) {
       </div>
       <p class="note">
         <span class="value">
-          step {format.count(edges[at ?? values.length - 1] ?? 0)}
+          step {format.count(steps[at ?? values.length - 1] ?? 0)}
           {point && column && ` · ${props.read(column, point[1])}`}
         </span>
         {!point && head.skips && ` · last row of each ${format.plural(head.width, "step")}`}
         {!point && props.remark}
-        {odd && <span class="bad"> · magenta is not finite</span>}
+        {odd && <span class="bad"> · pink is not finite</span>}
       </p>
     </>
   );

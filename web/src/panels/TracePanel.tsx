@@ -9,7 +9,7 @@ interface Props {
   sources: LineSource[];
   heading?: ComponentChildren;
   tools?: ComponentChildren;
-  size?: "large";
+  size?: "wide" | "large";
   mark?: number;
   onStep?(step: number): void;
 }
@@ -18,7 +18,7 @@ export function TracePanel({ id, name, sources, heading, tools, size, mark, onSt
   const [log, logButton] = useSwitch("log", id, "Logarithmic scale");
   return (
     <Panel {...{ name, heading, size }} tools={[logButton, tools]}>
-      <LineChart label={name} wide={size === "large"} {...{ sources, log, mark, onStep }} />
+      <LineChart label={name} wide={!!size} {...{ sources, log, mark, onStep }} />
     </Panel>
   );
 }

@@ -1,4 +1,4 @@
-// Heatmaps over time: one column for each cell, reaching to the next cell's step.
+// Heatmaps over time: one column for each cell, from its bin's start to the next cell's.
 
 import type { Range } from "../live/subjects";
 import { extent, padded, type Scale } from "../plot/axes";
@@ -8,16 +8,19 @@ const VALUES_FROM = 2;
 export interface Columns {
   /** Where each column starts, and where the last ends. */
   edges: number[];
+  steps: number[];
   values: Float64Array[];
 }
 
-export function columnsOf(cells: Float64Array[]): Columns {
+export function columnsOf(cells: Float64Array[], width: number): Columns {
   const sorted = cells.toSorted((a, b) => (a[0] ?? 0) - (b[0] ?? 0));
   const steps = sorted.map((cell) => cell[1] ?? 0);
+  const starts = sorted.map(([bin = 0]) => bin * width);
   const [first = 0, last = 0] = [steps[0], steps.at(-1)];
   const gap = steps.length > 1 ? (last - first) / (steps.length - 1) : 1;
   return {
-    edges: [...steps, last + gap],
+    edges: [...starts, Math.max((starts.at(-1) ?? 0) + gap, last + 1)],
+    steps,
     values: sorted.map((cell) => cell.subarray(VALUES_FROM)),
   };
 }

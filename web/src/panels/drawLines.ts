@@ -20,10 +20,11 @@ export function drawLines(context: CanvasRenderingContext2D, x: Scale, y: Scale,
   for (const { colour, earlier, path, smooth } of lines.toSorted(
     (a, b) => +b.earlier - +a.earlier,
   )) {
-    const alpha = earlier ? 0.4 : lines.length > 1 ? 0.85 : 1;
+    const alpha = earlier ? 0.55 : lines.length > 1 ? 0.85 : 1;
     const sparse = path.xs.length * PIXELS_FOR_A_DOT < right - left;
     context.setLineDash(earlier ? [4, 3] : []);
-    pen(context, ink(colour), 1, smooth ? alpha / 4 : alpha);
+    const dense = path.xs.length > right - left;
+    pen(context, ink(colour), dense ? 1 : 1.4, smooth ? alpha / 4 : alpha);
     stroke(context, x, y, path);
     for (let i = sparse ? 0 : path.xs.length - 1; i < path.xs.length; i++) {
       dot(context, x(path.xs[i] ?? 0), y(path.ys[i] ?? 0), 2);

@@ -1,7 +1,8 @@
 // From values to the pixels of a heatmap or an image.
 
 import { rgb } from "d3-color";
-import { interpolateRdBu, interpolateSinebow, interpolateViridis } from "d3-scale-chromatic";
+import { interpolateRgbBasisClosed } from "d3-interpolate";
+import { interpolateRdBu, interpolateViridis } from "d3-scale-chromatic";
 import type { Range } from "../live/subjects";
 import { extent } from "./axes";
 
@@ -10,12 +11,14 @@ export interface Ramp {
   colour(share: number): string;
 }
 
-export const NOT_FINITE = [255, 0, 255, 255];
+export const NOT_FINITE = [226, 120, 214, 255];
 const SHADES = 256;
-const BALANCE = 4;
+const BALANCE = 1.6;
 
 const diverging = (share: number) => interpolateRdBu(1 - share);
-export const PHASES: Ramp = { range: [-Math.PI, Math.PI], colour: interpolateSinebow };
+// Told apart by lightness and by blue against orange, which colour-blind readers can do too.
+const cyclic = interpolateRgbBasisClosed(["#0a0a14", "#0060e0", "#ffffff", "#f07800"]);
+export const PHASES: Ramp = { range: [-Math.PI, Math.PI], colour: cyclic };
 export const SHARES: Ramp = { range: [0, 1], colour: interpolateViridis };
 
 /** Centred on zero for a difference, or for values that reach well to both sides of it. */

@@ -13,8 +13,15 @@ import { TracePanel } from "../panels/TracePanel";
 import type { Run } from "./context";
 import { viewOf } from "./views";
 
+interface Props {
+  run: Run;
+  entry: Entry;
+  name: string;
+  wide?: boolean;
+}
+
 /** One leaf, in the view that suits its shape and dtype. */
-export function Card({ run, entry, name }: { run: Run; entry: Entry; name: string }) {
+export function Card({ run, entry, name, wide }: Props) {
   const address = useAddress();
   const [, pinButton] = useSwitch("pin", entry.id, "Keep at the top");
   const [phase, phaseButton] = useSwitch("phase", entry.id, "Phase in place of modulus");
@@ -41,7 +48,13 @@ export function Card({ run, entry, name }: { run: Run; entry: Entry; name: strin
   const tools = [isComplex(entry) && phaseButton, pinButton];
   if (size === 1) {
     const sources = [{ feed, subject: { kind: "lines" as const, ...leaf, chains } }];
-    return <TracePanel id={entry.id} {...{ name, heading, tools, sources }} />;
+    return (
+      <TracePanel
+        id={entry.id}
+        {...{ name, heading, tools, sources }}
+        size={wide ? "wide" : undefined}
+      />
+    );
   }
 
   function body() {

@@ -2,7 +2,7 @@ import { useMemo } from "preact/hooks";
 import { useAddress } from "../address";
 import { CHAINS_AT_ONCE } from "../chains";
 import * as format from "../format";
-import { matching } from "../leaves";
+import { matching, sizeOf } from "../leaves";
 import { Some } from "../parts/Some";
 import { Card } from "./Card";
 import type { Run, Section } from "./context";
@@ -27,6 +27,11 @@ export function Charts({ run }: { run: Run }) {
         .filter(({ entries }) => entries.length || !query),
     [run.sections, query],
   );
+  // A loss that no other series fits beside may as well take the whole row.
+  const [first, second] = sections;
+  const fits = (section?: Section) => !!section && section.entries.length < 3;
+  const scalar = first?.entries.length === 1 && first.entries.every((entry) => sizeOf(entry) === 1);
+  const alone = scalar && !fits(second) ? first : undefined;
 
   return (
     <div class="all-series">
@@ -41,18 +46,20 @@ export function Charts({ run }: { run: Run }) {
         </section>
       )}
       <Some items={sections} first={SERIES_AT_FIRST} noun="series">
-        {(section) => <Series key={section.folder} {...{ run, section }} />}
+        {(section) => (
+          <Series key={section.folder} {...{ run, section }} alone={section === alone} />
+        )}
       </Some>
       {!sections.length && <p class="blank">No leaf has all those words in its name.</p>}
     </div>
   );
 }
 
-function Series({ run, section }: { run: Run; section: Section }) {
+function Series({ run, section, alone }: { run: Run; section: Section; alone: boolean }) {
   const { name, entries } = section;
   const { rows, count, chains } = run.series(section.folder);
   return (
-    <section class={spanOf(entries.length)} aria-label={name}>
+    <section class={spanOf(alone ? 3 : entries.length)} aria-label={name}>
       <header>
         <h2>
           <bdi>{name}</bdi>
@@ -67,7 +74,7 @@ function Series({ run, section }: { run: Run; section: Section }) {
         <p class="quiet">This pytree has no leaves, so only its steps are recorded.</p>
       )}
       <Some items={entries} first={LEAVES_AT_FIRST} noun="leaves">
-        {(entry) => <Card key={entry.id} {...{ run, entry }} name={entry.title} />}
+        {(entry) => <Card key={entry.id} {...{ run, entry }} name={entry.title} wide={alone} />}
       </Some>
     </section>
   );
