@@ -80,7 +80,7 @@ async def tell(tunnel: Duplex, run: OpenRun, call: Call) -> None:
 
 async def follow(tunnel: Duplex, run: OpenRun, go_on: Callable[[], bool]) -> None:
     """Keeps ``run``, as just read from the store, like the leader's. Asks after each bulletin."""
-    commit = run.ledger.record.commit
+    ledger, commit = run.ledger, run.ledger.record.commit
     rows = {folder: entry.rows for folder, entry in commit.series.items()}
     await tunnel.send(
         Call(kind="follow", run=run.id, owner=commit.owner, rows=rows).model_dump_json()
@@ -88,6 +88,8 @@ async def follow(tunnel: Duplex, run: OpenRun, go_on: Callable[[], bool]) -> Non
     while True:
         bulletin = await tunnel.receive()
         assert isinstance(bulletin, bytes)
+        if run.ledger is not ledger:  # the store was read again meanwhile
+            return
         _apply(run, bulletin)
         if not go_on():
             return

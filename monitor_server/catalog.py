@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from concurrent.futures import ThreadPoolExecutor
 
 from monitor_client.protocol import limits
@@ -17,6 +17,7 @@ _log = logging.getLogger(__name__)
 
 _RELIST_SECONDS = 10.0  # in a bucket; other servers announce their runs sooner
 _READS_AT_ONCE = 16
+_PATIENCE_SECONDS = 2.0
 
 
 class Catalog:
@@ -29,7 +30,9 @@ class Catalog:
         self._elsewhere: dict[str, tuple[RunSummary, float]] = {}
         """What other servers last said of the runs that they are writing, and when."""
         self._listed_at = -math.inf
+        self._complete = False
         self._scanning = asyncio.Lock()
+        self._refreshing: asyncio.Task[None] | None = None
         self._touched: set[str] = set()
         """Since the scan under way began, so that it must not overwrite them."""
 
@@ -65,15 +68,25 @@ class Catalog:
         if run_id is None:
             self._listed_at = -math.inf
 
-    def unattended(self) -> set[str]:
-        """Runs that were last known to be running, and of which no server has spoken lately."""
+    async def unattended(self, led: Set[str]) -> set[str]:
+        """Runs that are running, by their record, and of which no server has spoken lately."""
         since = time.monotonic() - limits.LEASE_SECONDS
         for run_id in [id_ for id_, (_, heard) in self._elsewhere.items() if heard < since]:
-            self._stored.setdefault(run_id, self._elsewhere[run_id][0])
-            self._stored[run_id] = self._stored[run_id].model_copy(update={"status": "running"})
+            last = self._stored.get(run_id, self._elsewhere.pop(run_id)[0])
+            self._stored[run_id] = last.model_copy(update={"status": "running"})
             self._stale.add(run_id)
-            del self._elsewhere[run_id]
-        return self._running() - self._elsewhere.keys()
+        if (self._running() - self._elsewhere.keys() - led) & self._stale:
+            await self.refresh()
+        return self._running() - self._elsewhere.keys() - led
+
+    async def refresh(self) -> None:
+        """A scan. Once there is a list to show, a slow bucket is not waited for."""
+        if not (self._store.shared and self._complete):
+            return await self.scan()
+        if self._refreshing is None or self._refreshing.done():
+            self._refreshing = asyncio.create_task(self.scan())
+        await asyncio.wait([self._refreshing], timeout=_PATIENCE_SECONDS)
+        return None
 
     async def scan(self) -> None:
         """Notices runs that were copied in, repaired or deleted. Keeps what it has if it fails."""
@@ -91,11 +104,11 @@ class Catalog:
                     raise
                 metrics.ERRORS.labels("listing").inc()
                 _log.error("the store cannot be listed: %s", error, extra={"event": "unlisted"})
-                if not self._stored:
-                    raise  # an empty list would say that there are no runs
+                if not self._complete:
+                    raise  # a short list would say that there are no more runs
                 return
             if relist:
-                self._listed_at = time.monotonic()
+                self._listed_at, self._complete = time.monotonic(), True
             for run_id in found.keys() - self._touched:
                 if summary := found[run_id]:
                     self._stored[run_id] = summary

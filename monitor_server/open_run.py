@@ -13,7 +13,7 @@ from monitor_client.protocol import limits
 from monitor_server import metrics
 from monitor_server.lags import Lags
 from monitor_server.ledger import Ledger
-from monitor_server.signals import Signal as Signal
+from monitor_server.signals import Signal
 from monitor_server.store.files import SupersededError
 from monitor_server.store.record import Status
 from monitor_server.store.run import DamagedRunError, StoredRun

@@ -78,16 +78,18 @@ class Patrol:
 
     async def _watch_for_silence(self) -> None:
         """Marks silent runs as lost, those that another server left running included."""
-        registry = self._registry
-        with suppress(OSError):
-            await registry.catalog.scan()
+        registry, listed = self._registry, False
         while True:
-            await asyncio.sleep(_round())
             for run in list(registry.led.values()):
                 run.check_silence()
-            unattended = registry.catalog.unattended() - registry.led.keys()
-            if time.monotonic() >= self._adopt_from and not self.bus_trouble:
-                await asyncio.gather(*map(self._adopt, unattended))
+            with suppress(OSError):
+                if not listed:
+                    await registry.catalog.scan()
+                    listed = True
+                unattended = await registry.catalog.unattended(registry.led.keys())
+                if time.monotonic() >= self._adopt_from and not self.bus_trouble:
+                    await asyncio.gather(*map(self._adopt, unattended))
+            await asyncio.sleep(_round())
 
     async def _adopt(self, run_id: str) -> None:
         with suppress(ElsewhereError, SupersededError, UnknownRunError, DamagedRunError, OSError):

@@ -80,7 +80,7 @@ class Registry:
 
     async def summaries(self) -> list[RunSummary]:
         """Newest first."""
-        await self.catalog.scan()
+        await self.catalog.refresh()
         led = {id_: summaries.summary(run) for id_, run in self.led.items()}
         found = self.catalog.summaries() | led
         return sorted(found.values(), key=lambda run: (run.started, run.id), reverse=True)
@@ -200,6 +200,13 @@ class Registry:
             run.supersede()
 
         await asyncio.gather(*map(let_go, list(self.led.values())))
+
+    async def close(self) -> None:
+        for follower in self._followers.values():
+            follower.task.cancel()
+        # A folder's lock must outlast its last commit. A bucket fences a late one.
+        await asyncio.to_thread(self._executor.shutdown, wait=not self.store.shared)
+        await self.bus.close()
 
     async def _call(self, call: Call) -> RunSummary | None:
         async def ask(holder: str) -> Answer:

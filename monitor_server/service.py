@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from monitor_server import bulletins, ingest, metrics
@@ -21,6 +22,7 @@ _log = logging.getLogger(__name__)
 _DRAIN_SECONDS = 20.0
 _PARTING_SECONDS = 2.0
 _CHECK_SECONDS = 2.0
+_BUCKET_THREADS = 128
 
 
 class Service:
@@ -32,6 +34,8 @@ class Service:
         self._checked_at = -math.inf
 
     def start(self) -> None:
+        if self.registry.store.shared:  # threads that wait for a bucket must not starve the rest
+            asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_BUCKET_THREADS))
         led = self.registry.led
         metrics.RUNS.set_function(lambda: len(led))
         metrics.UNACKED.set_function(lambda: max((run.waited for run in led.values()), default=0))
@@ -76,7 +80,7 @@ class Service:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        await self.registry.bus.close()
+        await self.registry.close()
 
     async def _check_store(self) -> bool:
         with suppress(OSError):

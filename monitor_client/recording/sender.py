@@ -148,6 +148,8 @@ class Sender:
         if not self.reached:
             self.run = receipt.run or self.run
             self._on_run(self.run)
+        if receipt.acked and self._hello.ticket:  # the run's own record now has this writer
+            self._hello = self._hello.model_copy(update={"run": self.run, "ticket": None})
         self.watched = receipt.watched
         self.asked_to_stop |= receipt.stop
         self._spool.release(receipt.acked)

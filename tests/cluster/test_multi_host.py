@@ -118,11 +118,15 @@ def test_jobs_that_run_at_once_without_a_server_come_to_a_run_each(job, new_serv
 def test_the_page_shows_who_lags_and_a_stop_ends_every_process(job, server):
     processes = job("""
         import itertools, time
+        together = jax.jit(lambda x: (x.sum() > 0) & mc.should_stop())
         for step in itertools.count():
             mc.snapshot("x", me, step if me == 0 else 0)
-            if mc.should_stop():
+            if together(spread(np.ones(4, "f4"), "d")):
                 break
             time.sleep(0.02)
+        while not mc.should_stop():
+            time.sleep(0.02)
+        print("stopped at", step)
     """)
     (run_id,) = {process.run_id for process in processes}
 
@@ -135,6 +139,5 @@ def test_the_page_shows_who_lags_and_a_stop_ends_every_process(job, server):
     assert all(each["connected"] and each["rows"] and each["host"] for each in (ahead, behind))
 
     assert server.http.post(f"/api/runs/{run_id}/stop").status_code == 202
-    for process in processes:
-        process.finish()
+    assert len({re.search(r"at \d+", process.finish().stdout)[0] for process in processes}) == 1
     assert server.run(run_id)["status"] == "stopped"

@@ -6,6 +6,7 @@ import signal
 import numpy as np
 import obstore
 import pytest
+from websockets.exceptions import ConnectionClosed
 
 import monitor_client as mc
 from monitor_client.protocol import limits, messages
@@ -149,6 +150,33 @@ def test_a_server_that_drains_acknowledges_what_it_holds_and_hands_its_runs_over
         assert writer.welcome.acked == 2
         writer.commit(3, block([2]), ending=wire.FINISHED)
     assert shared.stored(hello.run)["x"].step.tolist() == [0, 1, 2]
+
+
+def test_a_client_notices_nothing_of_a_drain(member, b, shared, caplog):
+    leaving = member()
+    with Wire(leaving) as first, mc.run(server=b.url, resume=first.id) as run:
+        mc.snapshot("x", 0.0, 0)
+        run.flush()
+        leaving.stop()
+        mc.snapshot("x", 1.0, 1)
+
+    assert shared.stored(run.id)["x"].step.tolist() == [0, 1]
+    assert caplog.messages == []
+
+
+def test_rows_that_died_with_a_server_are_withdrawn_and_its_run_is_found_lost(member, b):
+    dying = member()
+    with Wire(dying) as writer, wire.open_socket(b, f"api/runs/{writer.id}/live") as viewer:
+        writer.commit(1, block([0]))
+        writer.send(2, block([1]))
+        shown_until(viewer, 2)
+
+        dying.kill()
+
+        with pytest.raises(ConnectionClosed):
+            shown_until(viewer, -1)
+    until(lambda: listed(b, writer.id)["status"] == "lost")
+    assert b.run(writer.id)["rows"] == 1
 
 
 def test_an_absent_valkey_is_reported_at_the_start_without_its_password(bucket):
