@@ -35,7 +35,7 @@ def add_to(add: Callable[[str, Command, str], argparse.ArgumentParser]) -> None:
         where.add_argument("--server", metavar="URL", help="default: JAX_MONITOR_URL")
         if sub is not stop:
             about = "a store's folder, with no server; default: ./runs if no server answers"
-            where.add_argument("--store", metavar="DIR", type=Path, help=about)
+            where.add_argument("--store", metavar="DIR", help=about)
 
 
 def _reported(action: Callable[[argparse.Namespace], None]) -> Command:
@@ -54,8 +54,10 @@ def _reported(action: Callable[[argparse.Namespace], None]) -> Command:
 
 
 def _where(arguments: argparse.Namespace) -> Server | Path:
-    if store := arguments.store:
-        if not (store := Path(store).expanduser()).is_dir():
+    if arguments.store:
+        if "://" in arguments.store:
+            raise ValueError("--store takes a folder here. For a bucket, pass its --server.")
+        if not (store := Path(arguments.store).expanduser()).is_dir():
             raise FileNotFoundError(f"{store} is not a folder. Pass the server's --store.")
         return store
     server = settings.server(arguments.server)

@@ -148,13 +148,24 @@ def test_thinned_warmup_then_run_match_get_samples(record, server, method, bar):
     assert {bar["chain_count"] for bar in server.run(run.id)["bars"]} == {mcmc.num_chains}
 
 
-def test_every_thins_the_draws_and_sites_picks_them_under_a_name(record):
+def test_every_thins_the_draws_and_sites_picks_them_under_a_name(record, capsys):
     mcmc = monitor(make(SA(model)), every=5, sites=["shifted"], name="fit")
 
     run = record(mcmc.run, KEY, Y)
 
     assert_stored(run, "fit.posterior", {"shifted": mcmc.get_samples(True)["shifted"]}, every=5)
     assert run["fit/sample_stats"].step.tolist() == list(range(17))
+    mcmc.print_summary()
+    assert "scale" in capsys.readouterr().out
+
+
+def test_it_works_in_64_bits_and_with_old_keys(record):
+    with jax.enable_x64():
+        mcmc = monitor(make(SA(model)))
+        run = record(lambda: mcmc.run(jax.random.PRNGKey(0), Y, extra_fields=["~z.loc"]))
+
+    assert run["posterior"].leaves["scale"].dtype == np.float64
+    assert_stored(run, "posterior", mcmc.get_samples(group_by_chain=True))
 
 
 def test_draws_too_large_for_the_tape_are_stored_too(record):

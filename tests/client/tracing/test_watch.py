@@ -162,9 +162,9 @@ def test_an_optimistix_solver_is_watched_unchanged(record):
 def test_conjugate_gradients_are_watched(record):
     solve = lambda b: jax.scipy.sparse.linalg.cg(jnp.array([[2.0, 0.3], [0.3, 1.1]]), b)[0]
 
-    run = record(mc.watch(solve, select=lambda carry: carry[0]), X)
+    run = record(mc.watch(solve, select=lambda carry: carry[0]), X / 2)
 
-    assert_same_bits(run.result, solve(X))
+    assert_same_bits(run.result, solve(X / 2))
     assert_same_bits(run["watch"].value[-1], run.result)
 
 
