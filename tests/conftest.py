@@ -12,6 +12,9 @@ from harness.processes import Process, Server
 from harness.stored import Stored
 
 jax.config.update("jax_num_cpu_devices", 4)
+if jax.__version_info__ >= (0, 11):  # see "What JAX does to recorded code" in docs/recording.md
+    flag = "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=0"
+    os.environ.setdefault("XLA_FLAGS", flag)
 settings.register_profile(
     "seeded",
     derandomize=True,

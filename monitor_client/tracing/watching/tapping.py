@@ -106,8 +106,8 @@ class Tapper:
     def _while(self, loop: sites.Loop, operands: Values) -> Values:
         """The body runs in an inner loop with nothing of ours but a count.
 
-        On CPU, XLA compiles a tiny loop as one kernel, which rounds differently. With the tap in
-        it, the loop would no longer be tiny. A scan cannot be split so, for it must stay
+        On CPU, XLA may compile a loop as one kernel, which rounds differently, but not with a
+        callback or a tape in it. A scan cannot be split so, for it must stay
         differentiable.
         """
         params = loop.params
