@@ -30,7 +30,7 @@ class Catalog:
         self._elsewhere: dict[str, tuple[RunSummary, float]] = {}
         """What other servers last said of the runs that they are writing, and when."""
         self._listed_at = -math.inf
-        self._complete = False
+        self._complete = self._failing = False
         self._scanning = asyncio.Lock()
         self._refreshing: asyncio.Task[None] | None = None
         self._touched: set[str] = set()
@@ -103,10 +103,13 @@ class Catalog:
                 if not isinstance(error, OSError):
                     raise
                 metrics.ERRORS.labels("listing").inc()
-                _log.error("the store cannot be listed: %s", error, extra={"event": "unlisted"})
+                if not self._failing:
+                    _log.error("the store cannot be listed: %s", error, extra={"event": "unlisted"})
+                self._failing = True
                 if not self._complete:
                     raise  # a short list would say that there are no more runs
                 return
+            self._failing = False
             if relist:
                 self._listed_at, self._complete = time.monotonic(), True
             for run_id in found.keys() - self._touched:

@@ -57,6 +57,8 @@ class Service:
             return "broken"
         if self._patrol.bus_trouble:
             return "Valkey does not answer"
+        if not self.registry.store.shared:
+            return None
         due = time.monotonic() > self._checked_at + _CHECK_SECONDS
         if self._check is None or (due and self._check.done()):
             self._check, self._checked_at = (

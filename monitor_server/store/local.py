@@ -10,7 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from monitor_server.store.disk import DRAFT_PREFIX, Disk, DurableStore, sync_folder
-from monitor_server.store.files import METADATA, OutageError, StoreError
+from monitor_server.store.files import METADATA, StoreError
 
 _LOCK = ".lock"
 
@@ -124,10 +124,6 @@ class LocalRoot:
                 disk.write(path, new)
                 disk.barrier()
         return new or old
-
-    def check(self) -> None:
-        if not self.folder.is_dir():
-            raise OutageError(f"{self.folder} was moved or deleted. Put it back")
 
     def close(self) -> None:
         self._lock.release()

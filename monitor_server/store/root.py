@@ -75,8 +75,9 @@ class Store:
         return tempfile.TemporaryFile(dir=self._local.folder, prefix=DRAFT_PREFIX)
 
     def check(self) -> None:
-        """Raises OutageError if the store does not answer."""
-        self._root.check()
+        """Raises OutageError if a bucket does not answer."""
+        if not isinstance(self._root, LocalRoot):
+            self._root.check()
 
     def close(self) -> None:
         self._local.close()

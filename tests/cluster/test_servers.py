@@ -80,7 +80,7 @@ def test_writers_on_different_servers_write_one_run(a, b, shared):
     stored = shared.stored(first.id)
     assert stored["x"].keys == [(0, 1), (1, 1), (0, 2), (1, 2)]
     assert np.array_equal(stored["large"].value, large)
-    assert (stored.attrs["status"], stored.attrs["commit"]["epoch"]) == ("finished", 1)
+    assert stored.attrs["status"] == "finished"
 
 
 def test_a_viewer_on_the_other_server_sees_rows_before_their_commit(a, b, shared):

@@ -110,6 +110,12 @@ class Seaweed(Service):
     def environment(self):
         return {**self._keys, "WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}
 
+    def kill(self):
+        super().kill()
+        for port in self._ports:  # no flag moves these
+            for leftover in Path("/tmp").glob(f"seaweedfs-*-grpc-{port}.sock"):
+                leftover.unlink()
+
     def settings(self, port=None):
         """What a client needs in its environment. ``port`` is that of a proxy in between."""
         endpoint = f"http://127.0.0.1:{port or self.port}"
