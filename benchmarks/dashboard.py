@@ -121,7 +121,7 @@ def long_series(browser, server):
 def use(browser, url, ready, act):
     """The time to open a page and to act on it, its longest task, and the most that it asks for."""
     with visit(browser, url, ready) as page:
-        started = page.evaluate("longest = 0, performance.now()")
+        started = page.evaluate("performance.now()")
         done = page.evaluate(f"when(() => {act(page)})")
         panels = page.locator(".area").count()
         longest = page.evaluate("longest")
@@ -130,13 +130,14 @@ def use(browser, url, ready, act):
 
 def crowd(work, acting, small, large):
     found = rounds({"small": small, "large": large}, repeats=5)
-    opening, act = (
-        f"{found.median(('large', what)):.0f} ms ({found.ratio(('large', what), ('small', what)):.1f}×)"
-        for what in ("open", "act")
-    )
+
+    def figure(what):
+        ratio = found.ratio(("large", what), ("small", what))
+        return f"{found.median(('large', what)):.0f} ms ({ratio:.1f}×)"
+
     longest, panels = max(found["large", "longest"]), max(found["large", "panels"])
     tasks = f"longest task {longest:.0f} ms" if longest else "no task of 50 ms"
-    measured = f"opens in {opening}, {acting} in {act}; {tasks}"
+    measured = f"opens in {figure('open')}, {acting} in {figure('act')}; {tasks}"
     measured += f"; {panels} charts subscribed" if panels else ""
     return line(work, measured, "no task over 200 ms", longest < 200)
 
@@ -184,7 +185,8 @@ def large_matrix(browser, server):
             return {"open": page.shown, "zoom": zoomed}
 
     found = rounds({"": look}, repeats=3)
-    measured = f"opens in {found.median(('', 'open')):.0f} ms, zooms in {found.median(('', 'zoom')):.0f} ms"
+    opening, zooming = (found.median(("", what)) for what in ("open", "zoom"))
+    measured = f"opens in {opening:.0f} ms, zooms in {zooming:.0f} ms"
     yield line("a 4096 × 4096 matrix", measured, "zooms to exact values", True)
 
 

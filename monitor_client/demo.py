@@ -24,6 +24,7 @@ STEP_SIZE = 0.3
 LEAPFROG_STEPS = 12
 _DIMENSIONS = 2 + len(EFFECTS)
 _PARTICLES = 16
+_DIVERGENT_ENERGY = 1000
 
 
 class Draw(NamedTuple):
@@ -59,10 +60,17 @@ def hmc(key: jax.Array, position: jax.Array) -> tuple[jax.Array, dict[str, jax.A
     size = STEP_SIZE * jax.random.uniform(for_size, minval=0.5, maxval=1.5)
     momentum = jax.random.normal(for_momentum, position.shape)
     proposal = lax.fori_loop(0, LEAPFROG_STEPS, leapfrog, (position, momentum))
-    gain = energy(position, momentum) - energy(*proposal)
+    before = energy(position, momentum)
+    gain = before - energy(*proposal)
     acceptance = jnp.nan_to_num(jnp.minimum(jnp.exp(gain), 1))
-    position = jnp.where(jax.random.uniform(for_choice) < acceptance, proposal[0], position)
-    return position, {"lp": log_density(position), "acceptance_rate": acceptance}
+    accepted = jax.random.uniform(for_choice) < acceptance
+    position = jnp.where(accepted, proposal[0], position)
+    return position, {
+        "lp": log_density(position),
+        "acceptance_rate": acceptance,
+        "energy": jnp.where(accepted, before - gain, before),
+        "diverging": ~(gain > -_DIVERGENT_ENERGY),
+    }
 
 
 def sample(draws: int, pause: float, seed: int = 0) -> tuple[Draw, dict[str, jax.Array]]:

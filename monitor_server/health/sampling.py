@@ -21,6 +21,7 @@ _STUCK_SHARE = 0.1
 _EARLY_DRAWS = 100
 _EARLY_R_HAT = 1.1
 _SETTLED_DRAWS = 1000
+_ENOUGH_THINNED = 4000
 _ELEMENTS_IN_A_SLICE = 8
 _OTHER_NAMES = ("draws", "samples", "position")
 
@@ -64,7 +65,12 @@ def examine(source: Source, warmup: int | None, live: bool, report: Report) -> J
             judged.append(_Judged(name, evidence, r_hat, min(ess)))
             if len(judged) % _ELEMENTS_IN_A_SLICE == 0:
                 yield
-    early = live and draws.length < _SETTLED_DRAWS
+    sparse = draws.thinned and draws.table.row.size < _ENOUGH_THINNED
+    if sparse:
+        report.notes.append(
+            f"{series.name}: its rows are too large to judge R-hat and ESS in full."
+        )
+    early = sparse or (live and draws.length < _SETTLED_DRAWS)
     cut = "" if source.marked else " If the first draws are warm-up, set the cut under Sampler."
     found = [
         _stuck(series.name, judged[0].evidence, draws, moved),

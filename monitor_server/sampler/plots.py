@@ -91,8 +91,10 @@ def _density(draws: Array, chain: int) -> tuple[Array, Array]:
         return draws.min() + np.arange(len(counts)), counts / len(own)
     if own.min() == own.max():
         return np.empty(0), np.empty(0)
-    grid, density, _ = estimates.arviz().kde(own, grid_len=_DENSITY_POINTS)
-    return grid, density
+    # Within 0 and 1, since it fails on draws that are huge, or that differ only in their last bits.
+    low, extent = own.min(), np.ptp(own)
+    grid, density, _ = estimates.arviz().kde((own - low) / extent, grid_len=_DENSITY_POINTS)
+    return low + extent * grid, density / extent
 
 
 def _divergent(source: Source, warmup: int | None, draws: Draws) -> Array:

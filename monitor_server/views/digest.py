@@ -1,12 +1,12 @@
 """A long trace in brief: a few hundred spans for each block of rows, kept in the cache."""
 
-import io
 import time
-import zipfile
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
+from pydantic import BaseModel
 
 from monitor_client.protocol.records import Array
 from monitor_server.cache import Cache
@@ -26,6 +26,14 @@ _SAVE_SECONDS = 5.0
 
 Numbering = Callable[[Array, Array, Array, Array], Array]
 """The laps of rows, from their chains, attempts, steps and indices."""
+
+
+class _Head(BaseModel):
+    """A digest's file has this as its first line, and then the columns of its spans."""
+
+    edges: list[int]
+    laps: Laps
+    checksum: int
 
 
 class Digest:
@@ -63,7 +71,7 @@ class Digest:
     def extend(self, rows: Rows) -> Spans:
         """Adds the next block, and returns its spans."""
         stop = min((self.rows // self.block + 1) * self.block, rows.committed)
-        points = self.following(rows, self.rows, stop)
+        points = self._read(rows, self.rows, stop, self._count_laps, None)
         points = spans.with_old_lines_folded(points) or points
         length = max(1, -(-points.size * self.block // (_SPANS_IN_A_BLOCK * (stop - self.rows))))
         bins = np.empty(points.size)
@@ -77,7 +85,7 @@ class Digest:
 
     def following(self, rows: Rows, start: int, stop: int) -> Spans:
         """A span for each of the rows that follow those read so far."""
-        return self._read(rows, start, stop, lambda *index: self._laps.number(*index[:3]))
+        return self._read(rows, start, stop, self._count_laps, self._trace.window)
 
     def revisited(self, rows: Rows, block: int, known: Spans) -> Spans:
         """A span for each row of a block, given that block's spans."""
@@ -92,9 +100,21 @@ class Digest:
                     laps[places] = known.lap[own[np.maximum(latest, 0)]]
             return laps
 
-        return self._read(rows, self.edges[block], self.edges[block + 1], number)
+        return self._read(
+            rows, self.edges[block], self.edges[block + 1], number, self._trace.window
+        )
 
-    def _read(self, rows: Rows, start: int, stop: int, number: Numbering) -> Spans:
+    def _count_laps(self, chain: Array, attempt: Array, step: Array, _: Array) -> Array:
+        return self._laps.number(chain, attempt, step)
+
+    def _read(
+        self,
+        rows: Rows,
+        start: int,
+        stop: int,
+        number: Numbering,
+        window: tuple[float, float] | None,
+    ) -> Spans:
         chain = rows.between(CHAIN, start, stop)
         shown = np.flatnonzero(np.isin(chain, self._trace.chains))
         chain, row = chain[shown], start + shown
@@ -104,20 +124,35 @@ class Digest:
             x = np.nan_to_num(
                 values.take(rows, WALL_TIME, row) - self._cache.started, False, 0, 0, 0
             )
-        y = values.measured(rows, self._trace, row)
-        return spans.of_points(chain, attempt, number(chain, attempt, step, row), row, x, y)
+        lap = number(chain, attempt, step, row)
+        if window:
+            near = _near(window, chain, attempt, x)
+            chain, attempt, lap, row, x = (each[near] for each in (chain, attempt, lap, row, x))
+        return spans.of_points(chain, attempt, lap, row, x, values.measured(rows, self._trace, row))
 
     def _load(self, rows: Rows) -> None:
-        if (data := self._cache.read(self._key)) is None:
-            return
-        with suppress(ValueError, KeyError, EOFError, zipfile.BadZipFile):
-            file = np.load(io.BytesIO(data))
-            edges, laps = file["edges"].tolist(), Laps.model_validate_json(str(file["laps"]))
-            if edges[-1] <= rows.committed:
-                self._parts, self.edges, self._laps = [Spans(*file["spans"])], edges, laps
+        data = self._cache.read(self._key) or b""
+        with suppress(ValueError):
+            head = _Head.model_validate_json(data[: (end := data.index(b"\n"))])
+            table = np.frombuffer(data, "<f8", offset=end + 1).reshape(len(Spans._fields), -1)
+            if head.edges[-1] <= rows.committed and zlib.crc32(table.data) == head.checksum:
+                self._parts, self.edges, self._laps = [Spans(*table)], head.edges, head.laps
 
     def _save(self) -> None:
-        file = io.BytesIO()
-        np.savez(file, spans=self.spans, edges=self.edges, laps=self._laps.model_dump_json())
-        self._cache.write(self._key, file.getvalue())
+        table = np.array(self.spans, "<f8")
+        head = _Head(
+            edges=self.edges, laps=self._laps, checksum=zlib.crc32(table.data)
+        ).model_dump_json()
+        aligned = head.ljust(len(head) + -(len(head) + 1) % table.itemsize)
+        self._cache.write(self._key, f"{aligned}\n".encode() + table.tobytes())
         self._saved_at = time.monotonic()
+
+
+def _near(window: tuple[float, float], chain: Array, attempt: Array, x: Array) -> Array:
+    """The rows in the window, and of those beyond it the ones that its lines run on to."""
+    side = (x > window[1]).astype(np.int8) - (x < window[0])
+    near = side == 0
+    for _, _, places in groups(chain, attempt):
+        crossings = np.flatnonzero(np.diff(side[places]))
+        near[places[np.concatenate([[0, -1], crossings, crossings + 1])]] = True
+    return np.flatnonzero(near)

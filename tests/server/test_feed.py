@@ -87,3 +87,14 @@ def test_a_long_series_is_digested_before_anyone_looks(server):
         cells = np.array(cells_until(viewer, 200_000))
 
     assert (cells[:, 5].sum(), cells[:, 15].max()) == (200_000, 199_999 / 2)
+
+
+def test_the_viewers_of_a_deleted_run_are_sent_away(server):
+    run_id = wire.store_run(server, block([0]))
+    with wire.open_socket(server, f"api/runs/{run_id}/live") as viewer:
+        viewer.recv(60)
+        server.http.delete(f"/api/runs/{run_id}").raise_for_status()
+        list(viewer)
+
+    with wire.open_socket(server, f"api/runs/{run_id}/live") as viewer:
+        assert json.loads(viewer.recv(60))["absence"]["kind"] == "missing"

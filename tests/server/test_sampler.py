@@ -121,6 +121,14 @@ def test_the_plots_show_the_draws_and_mark_the_divergent_ones(server):
     assert plots["pair"]["x"] == a[~diverging].tolist()
 
 
+def test_draws_that_differ_only_in_their_last_bit_have_a_density(server):
+    run_id = runs.store(server, runs.draws({"a": 1 + 2e-16 * (wandering(0, 1, 50) > 0)}))
+
+    (chain,) = ask(server, run_id, "plots", leaf=0, other_leaf=0)["chains"]
+
+    assert max(chain["density"]) > 1 / 3e-16
+
+
 @pytest.mark.parametrize(
     ("query", "status", "words"),
     [

@@ -54,10 +54,11 @@ def test_each_row_counts_once_and_lies_within_a_span_at_its_place(
             found = follow(lines(Path(folder), chains=(0, 2), window=window, bins=16), moments)
             spans = spans_of(found)
 
-            assert spans.rows.sum() == shown.sum()
-            assert spans.non_finite.sum() == (~np.isfinite(value[shown])).sum()
             low, high = window or (-np.inf, np.inf)
-            for at in np.flatnonzero(shown & (low <= step) & (step <= high)):
+            inside = shown & (low <= step) & (step <= high)
+            for counts, counted in ((spans.rows, True), (spans.non_finite, ~np.isfinite(value))):
+                assert (inside & counted).sum() <= counts.sum() <= (shown & counted).sum()
+            for at in np.flatnonzero(inside):
                 line = (spans.chain == chain[at]) & (spans.attempt == attempt[at])
                 own = spans.only(line & (spans.lap == lap[at]) & (spans.first_x <= step[at]))
                 own = own.only(
@@ -120,6 +121,14 @@ def test_with_a_digest_a_view_reads_only_the_blocks_that_it_zooms_into(table, fo
         assert series.values_read <= most
         assert (spans.high.max(), spans.high_x[spans.high.argmax()]) == (5, 777_777)
         assert spans.last_x.max() == 999_999
+
+
+def test_a_zoom_between_two_rows_has_both(table, follow, tmp_path):
+    series = table(100 * np.arange(9), 0, 0, np.arange(9.0))
+
+    spans = spans_of(follow(lines(tmp_path, window=(410, 420)), [series.rows()]))
+
+    assert (spans.last[0], spans.first[1]) == (4, 5)
 
 
 def test_a_damaged_digest_is_made_anew(table, follow, tmp_path):

@@ -7,7 +7,7 @@ import { Feed } from "./feed";
 import type { Subject } from "./subjects";
 
 /** The browser often shares its cores with the loop, and nobody reads faster. */
-const REDRAW_MS = 80;
+const REDRAW_MS = 150;
 
 export function useFeeds(ids: string[]): Feed[] {
   const [, setTurn] = useState(0);
@@ -43,7 +43,7 @@ export function usePictures<H extends Head>(sources: Source[]): Followed<H> {
 
   useLayoutEffect(() => {
     const copies = sources.map(() => ({ cells: new Cells(), head: undefined as H | undefined }));
-    const redraw = throttled(() => {
+    function show(): void {
       const pictures = copies.map(({ head, cells }) => head && { head, cells: cells.all() });
       const busy = copies.some(({ head }) => !head || head.loading);
       setFound((old) => ({
@@ -51,7 +51,8 @@ export function usePictures<H extends Head>(sources: Source[]): Followed<H> {
         busy,
         key,
       }));
-    }, REDRAW_MS);
+    }
+    const redraw = throttled(show, REDRAW_MS);
     const stops = copies.map((copy, i) => {
       const { feed, subject } = sources[i] as Source;
       return feed.watch({
@@ -59,8 +60,9 @@ export function usePictures<H extends Head>(sources: Source[]): Followed<H> {
         onFailure: (problem) => setFound({ pictures: [], problem, busy: false, key }),
         onUpdate(update) {
           copy.cells.apply(update);
+          const arrived = (copy.head?.loading ?? true) && !update.head.loading;
           copy.head = update.head as H;
-          redraw();
+          (arrived ? show : redraw)();
         },
       });
     });

@@ -9,7 +9,7 @@ import { type Draw, Plot } from "../plot/Plot";
 import { Blank } from "./Blank";
 import { type Drawn, drawLines } from "./drawLines";
 import { type AxisName, pointAt, useCursor, useTimeline, zoomTo } from "./timeline";
-import { linesOf, pathOf, smoothed, spanAt } from "./traces";
+import { heights, linesOf, pathOf, type Span, smoothed, spanAt, within } from "./traces";
 
 export interface LineSource extends Source<Trace> {
   /** Otherwise each line has its chain's. */
@@ -35,7 +35,7 @@ interface Family {
   lines: Drawn[];
 }
 
-const BINS = { card: 512, wide: 2048 };
+const BINS = { card: 512, wide: 1024 };
 const SLACK = 0.01;
 
 export function LineChart({ label, sources, log, wide, mark, onStep }: Props) {
@@ -49,14 +49,24 @@ export function LineChart({ label, sources, log, wide, mark, onStep }: Props) {
 
   const families = useMemo(
     () =>
-      sources.flatMap((source, i) => familiesOf(source, i, pictures[i]?.cells ?? [], smoothing)),
+      sources.flatMap((source, i) =>
+        familiesOf(source, i, pictures[i]?.cells ?? [], smoothing, window?.[0]),
+      ),
     [pictures, smoothing],
   );
   const { lines, x, y } = useMemo(() => {
     const chosen = families.find(({ key }) => key === alone);
-    const lines = chosen ? chosen.lines : families.flatMap((family) => family.lines);
-    const x = window ?? reach(lines);
-    return { lines, x, y: extent(valuesWithin(lines, x), log) };
+    const all = chosen ? chosen.lines : families.flatMap((family) => family.lines);
+    const x = window ?? reach(all);
+    const lines = all.map((line) => ({ ...line, path: within(line.path, x) }));
+    return {
+      lines,
+      x,
+      y: extent(
+        lines.flatMap(({ path }) => heights(path, x)),
+        log,
+      ),
+    };
   }, [families, alone, log, window?.join()]);
   const draw = useCallback<Draw>((...canvas) => drawLines(...canvas, lines), [lines]);
 
@@ -92,19 +102,25 @@ export function LineChart({ label, sources, log, wide, mark, onStep }: Props) {
           </button>
         ))}
       </div>
-      <Note {...{ lines, axis, cursor, log }} whole={!window} head={pictures.find(Boolean)?.head} />
+      <Note {...{ lines, axis, cursor, log }} window={window} head={pictures.find(Boolean)?.head} />
     </>
   );
 }
 
-function familiesOf(source: LineSource, at: number, cells: Float64Array[], smoothing: number) {
+function familiesOf(
+  source: LineSource,
+  at: number,
+  cells: Float64Array[],
+  smoothing: number,
+  from?: number,
+) {
   const families = new Map<number, Family>();
   linesOf(cells).forEach((line, i, all) => {
     const { chain } = line;
     const { name = String(chain), colour = chainColour(chain) } = source;
     const family = families.get(chain) ?? { key: `${at} ${chain}`, name, colour, lines: [] };
     families.set(chain, family);
-    const smooth = smoothing ? smoothed(line, smoothing) : undefined;
+    const smooth = smoothing ? smoothed(line, smoothing, from) : undefined;
     const earlier = all[i + 1]?.chain === chain;
     family.lines.push({ ...line, colour, earlier, path: pathOf(line), smooth });
   });
@@ -112,21 +128,8 @@ function familiesOf(source: LineSource, at: number, cells: Float64Array[], smoot
 }
 
 function reach(lines: Drawn[]): Range {
-  const [low, high] = extent(lines.flatMap(({ path }) => extent(path.xs as number[]) ?? [])) ?? [
-    0, 0,
-  ];
+  const [low, high] = extent(lines.flatMap(({ path }) => extent(path.xs) ?? [])) ?? [0, 0];
   return low < high ? [low, high] : [low - 1, high + 1];
-}
-
-/** With the two ends of a line that crosses the range without a point in it. */
-function* valuesWithin(lines: Drawn[], [from, to]: Range): Iterable<number> {
-  for (const { xs, ys } of lines.map(({ path }) => path)) {
-    for (let i = 0; i < xs.length; i++) {
-      const [x, next] = [xs[i] ?? 0, xs[i + 1] ?? from];
-      if (from <= x && x <= to) yield ys[i] ?? 0;
-      else if (x < from && to < next) yield* [ys[i] ?? 0, ys[i + 1] ?? 0];
-    }
-  }
 }
 
 function reading(
@@ -139,7 +142,7 @@ function reading(
   const [line, at] = (cursor === undefined ? [latest, -1] : spanAt(lines, cursor, slack)) ?? [];
   const span = line?.spans.at(at ?? 0);
   if (!span) return "–";
-  const smooth = (line as Drawn).smooth?.ys as number[] | undefined;
+  const smooth = (line as Drawn).smooth?.ys;
   const suffix = smooth && !cramped ? ` (${format.number(smooth.at(at ?? 0) ?? 0)})` : "";
   if (cursor === undefined) return format.number(span.last[1]) + suffix;
   if (span.nonFinite) return format.number(span.odd[1]);
@@ -153,19 +156,21 @@ interface NoteProps {
   axis: AxisName;
   cursor?: number;
   log?: boolean;
-  whole: boolean;
+  window?: Range;
   head?: LinesHead;
 }
 
-function Note({ lines, axis, cursor, log, whole, head }: NoteProps) {
+function Note({ lines, axis, cursor, log, window, head }: NoteProps) {
   const { rows, nonFinite, reduced, hidden, last } = useMemo(() => {
-    const spans = lines.flatMap((line) => line.spans);
+    // In a zoom, the outermost spans hold everything beyond it.
+    const inside = ({ first, last }: Span) =>
+      !window || (window[0] <= last[0] && first[0] <= window[1]);
+    const spans = lines.flatMap((line) => line.spans.filter(inside));
     const ends = lines.flatMap((line) => (line.earlier ? [] : [line.spans.at(-1)?.last[0] ?? 0]));
     return {
       rows: spans.reduce((sum, span) => sum + span.rows, 0),
       nonFinite: spans.reduce((sum, span) => sum + span.nonFinite, 0),
-      // In a zoom, the outermost spans hold everything beyond it.
-      reduced: lines.some((line) => line.spans.slice(1, -1).some((span) => span.rows > 1)),
+      reduced: spans.some((span) => span.rows > 1),
       hidden: spans.some((span) => span.low[1] <= 0),
       last: Math.max(...ends),
     };
@@ -177,7 +182,7 @@ function Note({ lines, axis, cursor, log, whole, head }: NoteProps) {
   return (
     <p class="note">
       {axis === "step" ? `step ${format.count(at)}` : `at ${format.clock(at, 2)}`}
-      {whole && [" · ", <span class="rows">{format.plural(rows, "row")}</span>]}
+      {!window && [" · ", <span class="rows">{format.plural(rows, "row")}</span>]}
       {head?.loading && " so far"}
       {reduced && ` · min and max of each ${bin}`}
       {lines.some((line) => line.earlier) && ` · earlier ${again} dashed`}

@@ -23,7 +23,7 @@ export function drawLines(context: CanvasRenderingContext2D, x: Scale, y: Scale,
     const alpha = earlier ? 0.55 : lines.length > 1 ? 0.85 : 1;
     const sparse = path.xs.length * PIXELS_FOR_A_DOT < right - left;
     context.setLineDash(earlier ? [4, 3] : []);
-    const dense = path.xs.length > right - left;
+    const dense = 4 * path.xs.length > right - left;
     pen(context, ink(colour), dense ? 1 : 1.4, smooth ? alpha / 4 : alpha);
     stroke(context, x, y, path);
     for (let i = sparse ? 0 : path.xs.length - 1; i < path.xs.length; i++) {

@@ -21,7 +21,8 @@ test("the cursor reads the latest lap that has reached it", () => {
   ]);
 });
 
-test("smoothing starts at the first value, not at 0", () => {
+test("smoothing starts at the first value in view, not at 0", () => {
   const [line] = linesOf([point(0, 0, 6), point(0, 1, 0)]);
   expect(smoothed(line as Line, 0.5).ys).toEqual([6, 2]);
+  expect(smoothed(line as Line, 0.5, 1).ys).toEqual([Number.NaN, 0]);
 });

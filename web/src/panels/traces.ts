@@ -1,5 +1,6 @@
 // From a trace's cells to the points of its lines. docs/formats/feed.md lists a cell's fields.
 
+import type { Range } from "../live/subjects";
 import type { Path } from "../plot/strokes";
 
 type Point = [x: number, y: number];
@@ -54,6 +55,7 @@ export function pathOf({ spans }: Line): Path {
   for (const { rows, first, low, high, last } of spans) {
     const middle = low[0] <= high[0] ? [low, high] : [high, low];
     for (const [x, y] of rows === 1 ? [last] : [first, ...middle, last]) {
+      if (x === xs.at(-1) && y === ys.at(-1)) continue;
       xs.push(x);
       ys.push(y);
     }
@@ -61,11 +63,25 @@ export function pathOf({ spans }: Line): Path {
   return { xs, ys };
 }
 
+/** The part in a range, with the point beyond it at either end. */
+export function within({ xs, ys }: Path, [from, to]: Range): Path {
+  const [inside, last] = [xs.findIndex((x) => x >= from), xs.findLastIndex((x) => x <= to)];
+  const start = inside < 0 ? xs.length - 1 : Math.max(inside - 1, 0);
+  return { xs: xs.slice(start, last + 2), ys: ys.slice(start, last + 2) };
+}
+
+/** The values that the y axis must span: those in the range, or else those that cross it. */
+export function heights({ xs, ys }: Path, [from, to]: Range): number[] {
+  const inside = ys.filter((_, i) => from <= (xs[i] ?? 0) && (xs[i] ?? 0) <= to);
+  return inside.length || ys.length < 2 ? inside : ys;
+}
+
 /** A debiased exponential average in which each row has the same weight, however it is binned. */
-export function smoothed({ spans }: Line, weight: number): Path {
+export function smoothed({ spans }: Line, weight: number, from = Number.NEGATIVE_INFINITY): Path {
   let [sum, mass] = [0, 0];
-  const ys = spans.map(({ rows, nonFinite, mean }) => {
-    if (!Number.isFinite(mean)) return Number.NaN;
+  const ys = spans.map(({ rows, nonFinite, mean, last }) => {
+    // Before a zoom, one span stands for all the history, whose mean says little of its end.
+    if (!Number.isFinite(mean) || last[0] < from) return Number.NaN;
     const kept = weight ** (rows - nonFinite);
     [sum, mass] = [kept * sum + (1 - kept) * mean, kept * mass + (1 - kept)];
     return sum / mass;

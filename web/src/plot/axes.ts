@@ -21,6 +21,8 @@ export interface Tick {
 }
 
 const LARGEST = Number.MAX_VALUE / 4;
+/** Below this, the gap between two ticks has no inverse, and d3 throws. */
+const NARROWEST = 1e-300;
 const compact = new Intl.NumberFormat("en-US", { notation: "compact", maximumFractionDigits: 3 });
 
 export const scaleOf = ({ range, kind }: Axis, pixels: Range): Scale =>
@@ -76,7 +78,7 @@ export function ticksOf({ range, kind, names }: Axis, count: number): Tick[] {
 }
 
 const linearTicks = (low: number, high: number, count: number) =>
-  scaleLinear().domain([low, high]).ticks(count);
+  high - low < NARROWEST ? [] : scaleLinear().domain([low, high]).ticks(count);
 
 /** In whole minutes or hours, once there are several. */
 function timeTicks(low: number, high: number, count: number): number[] {

@@ -9,8 +9,8 @@ export function dot(context: CanvasRenderingContext2D, x: number, y: number, rad
 }
 
 export interface Path {
-  xs: ArrayLike<number>;
-  ys: ArrayLike<number>;
+  xs: number[];
+  ys: number[];
 }
 
 const FARTHEST_PIXEL = 1e6;
