@@ -6,7 +6,17 @@ from pathlib import Path
 
 from harness.processes import Server
 
-PARTS = ["loop", "training", "sampling", "storing", "live", "scaling", "cluster", "dashboard", "soak"]
+PARTS = [
+    "loop",
+    "training",
+    "sampling",
+    "storing",
+    "live",
+    "scaling",
+    "cluster",
+    "dashboard",
+    "soak",
+]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("parts", nargs="*", metavar="part", help=f"any of {', '.join(PARTS)}")

@@ -141,3 +141,18 @@ def test_the_page_shows_who_lags_and_a_stop_ends_every_process(job, server):
     assert server.http.post(f"/api/runs/{run_id}/stop").status_code == 202
     assert len({re.search(r"at \d+", process.finish().stdout)[0] for process in processes}) == 1
     assert server.run(run_id)["status"] == "stopped"
+
+
+def test_numpyro_s_chains_are_numbered_over_the_processes(job, server):
+    processes = job("""
+        from numpyro.infer import MCMC, SA
+        from monitor_client.integrations.numpyro import monitor
+        options = {"num_chains": 2, "chain_method": "vectorized", "progress_bar": False}
+        mcmc = MCMC(SA(potential_fn=lambda x: x**2), num_warmup=0, num_samples=3, **options)
+        with mc.run() as run:
+            monitor(mcmc).run(jax.random.key(me), init_params=jnp.zeros(2))
+        print("id", run.id)
+    """)
+
+    (run_id,) = {process.finish().expect(r"id (\S+)")[1] for process in processes}
+    assert Stored(server.store / run_id)["posterior"].sorted().chain[::3].tolist() == [0, 1, 2, 3]

@@ -14,7 +14,7 @@ import numpy as np
 from monitor_client.integrations._fits import for_each_chain
 from monitor_client.integrations.numpyro._monitored import Settings, State
 from monitor_client.recording.packed import Fitter
-from monitor_client.tracing import calls, stopping
+from monitor_client.tracing import calls, hosts, stopping
 from monitor_client.tracing.buffering import carried, tape
 
 _STATISTICS = {
@@ -119,6 +119,8 @@ def _statistics(state: Any) -> dict[str, Any]:
 def _record(plan: Plan, tally: _Tally, draw: Any, statistics: dict[str, Any]) -> None:
     options, fitter = plan.settings.options, plan.fitter
     chain = {"sequential": tally.chain, "vectorized": np.arange(plan.chains)}.get(plan.method)
+    if chain is not None:  # in a multi-host job, each process has chains of its own
+        chain = hosts.number(np.int32(0)) * plan.chains + chain
     statistics = for_each_chain(statistics, chain)
     warmup_length, sampling_length, thinning = tally.lengths
     for warmup, index, length in (
