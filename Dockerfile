@@ -2,7 +2,7 @@ FROM python:3.12-slim AS build
 COPY . /src
 RUN python -m venv /opt/jax-monitor && /opt/jax-monitor/bin/pip install --no-cache-dir "/src[cluster]"
 # The server never imports JAX, which is most of the size.
-RUN /opt/jax-monitor/bin/pip uninstall -y jax jaxlib scipy
+RUN /opt/jax-monitor/bin/pip uninstall -y jax jaxlib
 
 FROM python:3.12-slim
 COPY --from=build /opt/jax-monitor /opt/jax-monitor
