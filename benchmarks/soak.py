@@ -51,18 +51,18 @@ def heaps(server):
             writer.send(
                 tick + 1, draws(random, tick * TICK_STEPS, TICK_STEPS, True), time=time.time()
             )
-            if tick % (ticks // 40) == 0:
+            if tick in (ticks // 8, ticks // 4, ticks // 2, ticks):
                 samples.append([heap_mib(session) for session in sessions])
         last = f"step {(ticks + 1) * TICK_STEPS - 1:,}"
         for page, name in zip(pages, ("mu", "Trace of mu"), strict=True):
             Chart(page, name).note.filter(has_text=last).wait_for()
         writer.commit(ticks + 2, ending=wire.FINISHED)
-    # The number of bins rises and halves again, so each stretch is judged by its peak.
-    early, late = np.max(samples[10:20], axis=0), np.max(samples[20:], axis=0)
-    for name, before, after in zip(("charts", "sampler"), early, late, strict=True):
-        work = f"the browser's heap, {name}, {SECONDS} s at 400 rows/s"
-        measured = f"{before:.1f} MiB in the second quarter, {after:.1f} in the second half"
-        yield line(work, measured, "flat: < 1.1×", after < 1.1 * before)
+    # A chart's bins fill up and halve again, so it has as many each time that its steps double.
+    for name, sizes in zip(("charts", "sampler"), np.transpose(samples), strict=True):
+        work = f"the browser's heap, {name}, live at 400 rows/s"
+        times = ", ".join(f"{SECONDS / part:.0f}" for part in (8, 4, 2, 1))
+        measured = f"{', '.join(f'{size:.1f}' for size in sizes)} MiB after {times} s"
+        yield line(work, measured, "flat: the last < 1.1× the second", sizes[-1] < 1.1 * sizes[1])
 
 
 def ingest_seconds(server, watched):

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import BaseModel, Field
 
+from monitor_client.protocol.limits import MIB
 from monitor_client.protocol.records import Array, Leaf
 from monitor_server.chores import Job
 from monitor_server.health.findings import Evidence, Finding
@@ -15,7 +16,8 @@ from monitor_server.views import values
 from monitor_server.views.timeline import note_first_steps, replaced
 
 _SCAN_ROWS = 1 << 18
-_LEAVES_IN_A_SLICE = 32
+_COST_OF_A_READ = MIB // 2
+"""However small it is, in bytes that could be read in that time."""
 
 
 class Sighting(NamedTuple):
@@ -47,17 +49,11 @@ class Scan(BaseModel):
             earlier = np.ones(len(step), bool)
             for one, sighting in self.sightings.items():
                 earlier &= (attempt != one) | (step < sighting.step)
-            indices, step, attempt, read = (
-                start + np.flatnonzero(earlier),
-                step[earlier],
-                attempt[earlier],
-                0,
-            )
+            indices, read = start + np.flatnonzero(earlier), 0
+            step, attempt = step[earlier], attempt[earlier]
             for at in leaves_at if len(indices) else ():
                 self._search(rows, at, indices, step, attempt)
-                read += max(
-                    leaves[at].nbytes * len(indices), values.BATCH_BYTES // _LEAVES_IN_A_SLICE
-                )
+                read += max(leaves[at].nbytes * len(indices), _COST_OF_A_READ)
                 if read >= values.BATCH_BYTES:
                     read = 0
                     yield

@@ -32,7 +32,6 @@ class Estimate(BaseModel):
 class Table(BaseModel):
     estimates: list[Estimate]
     elements: int = Field(description=f"In the series. A page has {ELEMENTS}.")
-    next: int | None = Field(description="The offset of the next page, if there is one.")
     chains: int
     draws: int = Field(description="In each chain.")
     thinned: bool = Field(description="Whether only evenly spaced steps were used.")
@@ -70,7 +69,6 @@ def summarise(source: Source, warmup: int | None, offset: int) -> Table:
     return Table(
         estimates=found,
         elements=elements,
-        next=offset + ELEMENTS if offset + ELEMENTS < elements else None,
         chains=len(draws.chains),
         draws=draws.length,
         thinned=draws.thinned,

@@ -49,7 +49,8 @@ class Planes:
         }
         cells = np.empty((0, 1 + int(np.prod(shape))))
         if loading or not len(steps := standing.step):
-            return Update(fields, cells, reset=False)
+            self._shown = []
+            return Update(fields, cells, reset=True)
 
         places = [self._place(plane.step)]
         if plane.versus is not None:
@@ -61,7 +62,6 @@ class Planes:
         names = ("first", "previous", "step", "next", "last")
         fields |= dict(zip(names, steps[nearby].tolist(), strict=True))
         shown = standing.row[places].tolist()
-        fields["row"] = shown[0]
         if shown != self._shown:
             height = down * max(1, _STRIP_ELEMENTS // (down * (right - left) * channels))
             boxes = (

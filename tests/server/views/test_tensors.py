@@ -110,6 +110,15 @@ def test_any_two_axes_of_any_step_can_be_shown(plane):
     np.testing.assert_equal(shown, values[1, 1, :, 2, :].T)
 
 
+def test_a_plane_empties_when_a_new_attempt_has_no_row_of_its_chain_yet(table, follow):
+    series = table([0, 0], [0, 1], [0, 1], np.ones((2, 2, 2)))
+    subject = Plane(kind="plane", down=0, across=1, **LEAF)
+
+    found = follow(Planes(subject, series.leaf, Timeline(0)), [series.rows(1), series.rows(2)])
+
+    assert found.cells == {}
+
+
 def test_a_difference_of_unsigned_values_has_its_sign(plane):
     _, shown = plane(np.uint8([[[5, 0]], [[3, 255]]]), versus=0)
 

@@ -11,7 +11,7 @@ export interface Ramp {
   colour(share: number): string;
 }
 
-export const NOT_FINITE = [226, 120, 214, 255];
+const NOT_FINITE = [226, 120, 214, 255];
 const SHADES = 256;
 const BALANCE = 1.6;
 
@@ -19,7 +19,7 @@ const diverging = (share: number) => interpolateRdBu(1 - share);
 // Told apart by lightness and by blue against orange, which colour-blind readers can do too.
 const cyclic = interpolateRgbBasisClosed(["#0a0a14", "#0060e0", "#ffffff", "#f07800"]);
 export const PHASES: Ramp = { range: [-Math.PI, Math.PI], colour: cyclic };
-export const SHARES: Ramp = { range: [0, 1], colour: interpolateViridis };
+const SHARES: Ramp = { range: [0, 1], colour: interpolateViridis };
 
 /** Centred on zero for a difference, or for values that reach well to both sides of it. */
 export function rampFor(values: Iterable<number>, centred = false): Ramp | undefined {
