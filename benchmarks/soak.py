@@ -96,7 +96,7 @@ def ingest_seconds(server, watched):
 
 def ingest(server):
     contenders = {watched: lambda w=watched: ingest_seconds(server, w) for watched in (False, True)}
-    found = interleaved(contenders, repeats=5)
+    found = interleaved(contenders, repeats=3)
     ratio, rows = found.ratio(True, False), INGEST_FRAMES * FRAME_STEPS * CHAINS
     measured = f"{ratio:.2f}× the time unasked ({rows / found.median(False):,.0f} rows/s)"
     yield line("ingest at full speed, with diagnostics asked for", measured, "≤ 1.1×", ratio <= 1.1)

@@ -22,7 +22,6 @@ _EARLY_DRAWS = 100
 _EARLY_R_HAT = 1.1
 _SETTLED_DRAWS = 1000
 _ENOUGH_THINNED = 4000
-_ELEMENTS_IN_A_SLICE = 8
 _OTHER_NAMES = ("draws", "samples", "position")
 
 
@@ -46,6 +45,7 @@ def examine(source: Source, warmup: int | None, live: bool, report: Report) -> J
     yield
     wanted = stretches(series)
     draws = Draws.of(source.rows, warmup, wanted)
+    yield
     if live and draws.length < _SETTLED_DRAWS:
         report.notes.append(
             f"{series.name}: R-hat and ESS are judged in full from {_SETTLED_DRAWS:,} draws a "
@@ -63,8 +63,7 @@ def examine(source: Source, warmup: int | None, live: bool, report: Report) -> J
             evidence = Evidence(folder=source.folder, leaf=stretch.leaf, element=element)
             name = element_name(series, stretch.leaf, element)
             judged.append(_Judged(name, evidence, r_hat, min(ess)))
-            if len(judged) % _ELEMENTS_IN_A_SLICE == 0:
-                yield
+            yield
     sparse = draws.thinned and draws.table.row.size < _ENOUGH_THINNED
     if sparse:
         report.notes.append(

@@ -9,9 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 from pydantic import BaseModel
 
+from monitor_server.sampler import estimates
+
 _KEPT = 64
 _WAITING = 16
-_REST_PER_WORK = 9
+_REST_PER_WORK = 20  # it shares the interpreter with ingest, and often its cores with the loop
 _SHORTEST_REST_SECONDS = 1.0
 
 
@@ -54,6 +56,7 @@ class Answers:
 
     def _start(self, version: Hashable, compute: Callable[[], BaseModel]) -> _Answer:
         def work() -> str:
+            estimates.arviz()  # its import says nothing of what the next answer will cost
             started = time.monotonic()
             with np.errstate(all="ignore"):
                 text = compute().model_dump_json()

@@ -1,6 +1,12 @@
 import type { Leaf } from "./api";
 
-export const count = (n: number) => n.toLocaleString("en-US");
+// Made once: toLocaleString makes one for each call.
+const counts = new Intl.NumberFormat("en-US");
+const dates = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "short" });
+/** The furthest that a Date reaches. */
+const LAST_SECOND = 8.64e12;
+
+export const count = (n: number) => counts.format(n);
 
 export const plural = (n: number, noun: string) => `${count(n)} ${noun}${n === 1 ? "" : "s"}`;
 
@@ -53,7 +59,7 @@ export const share = (part: number) =>
   part < 0.01 ? "under 1%" : `about ${Math.round(100 * part)}%`;
 
 export const date = (seconds: number) =>
-  new Date(seconds * 1000).toLocaleString(undefined, { dateStyle: "medium", timeStyle: "short" });
+  Math.abs(seconds) < LAST_SECOND ? dates.format(seconds * 1000) : "";
 
 /** As JAX writes it: float32[3,4]. A key's stored data has an axis that the key has not. */
 export function leafType({ dtype, original, shape }: Leaf): string {
