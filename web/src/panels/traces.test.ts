@@ -26,3 +26,9 @@ test("smoothing starts at the first value in view, not at 0", () => {
   expect(smoothed(line as Line, 0.5).ys).toEqual([6, 2]);
   expect(smoothed(line as Line, 0.5, 1).ys).toEqual([Number.NaN, 0]);
 });
+
+test("between spans that adjoin, only their extremes are drawn", () => {
+  const span = (x: number) =>
+    Float64Array.of(0, 0, 0, x, 0, 4, 0, 12, x, 2, x + 3, 4, x + 2, 1, x + 1, 5, ...NONE);
+  expect(linesOf([span(0), span(4)]).map(pathOf)[0]?.ys).toEqual([2, 5, 1, 5, 1, 4]);
+});

@@ -49,18 +49,31 @@ export function linesOf(cells: Float64Array[]): Line[] {
   );
 }
 
-/** Each span's ends and extremes. A value that is not finite leaves a gap. */
+/** Each span's extremes, and its ends unless the next span adjoins. NaN or infinity is a gap. */
 export function pathOf({ spans }: Line): Path {
   const [xs, ys]: [number[], number[]] = [[], []];
-  for (const { rows, first, low, high, last } of spans) {
-    const middle = low[0] <= high[0] ? [low, high] : [high, low];
-    for (const [x, y] of rows === 1 ? [last] : [first, ...middle, last]) {
-      if (x === xs.at(-1) && y === ys.at(-1)) continue;
-      xs.push(x);
-      ys.push(y);
-    }
+  function add(point: Point): void {
+    if (point[0] === xs[xs.length - 1] && point[1] === ys[ys.length - 1]) return;
+    xs.push(point[0]);
+    ys.push(point[1]);
   }
+  spans.forEach((span, i) => {
+    const { first, low, high, last } = span;
+    if (!adjoin(spans[i - 1], span)) add(first);
+    if (span.nonFinite < span.rows) {
+      add(low[0] <= high[0] ? low : high);
+      add(low[0] <= high[0] ? high : low);
+    }
+    if (!adjoin(span, spans[i + 1])) add(last);
+  });
   return { xs, ys };
+}
+
+/** Two spans of like widths, with less than that between them: a pixel or two in all. */
+function adjoin(a: Span | undefined, b: Span | undefined): boolean {
+  if (!a || !b || a.nonFinite || b.nonFinite) return false;
+  const [one, other] = [a.last[0] - a.first[0], b.last[0] - b.first[0]];
+  return b.first[0] - a.last[0] < Math.min(one, other) && one < 2 * other && other < 2 * one;
 }
 
 /** The part in a range, with the point beyond it at either end. */
