@@ -9,22 +9,23 @@ from weakref import WeakValueDictionary
 from fastapi import FastAPI, Query, WebSocket
 from pydantic import ValidationError
 
-from monitor_server import search, summaries
+from monitor_server import summaries
 from monitor_server.api import leaves
 from monitor_server.api.sockets import accepted
-from monitor_server.broadcast import Broadcast
-from monitor_server.cache import Cache
-from monitor_server.chores import Chores
-from monitor_server.digesting import Digesting
-from monitor_server.feed import Feed
-from monitor_server.health.examiner import Examiner
-from monitor_server.health.findings import Report
+from monitor_server.dashboard import search
+from monitor_server.dashboard.broadcast import Broadcast
+from monitor_server.dashboard.cache import Cache
+from monitor_server.dashboard.chores import Chores
+from monitor_server.dashboard.digesting import Digesting
+from monitor_server.dashboard.feed import Feed
+from monitor_server.dashboard.health.examiner import Examiner
+from monitor_server.dashboard.health.findings import Report
+from monitor_server.dashboard.search import Found
+from monitor_server.dashboard.views.subjects import Whole
 from monitor_server.open_run import OpenRun
 from monitor_server.registry import Registry, UnknownRunError
-from monitor_server.search import Found
 from monitor_server.store.run import DamagedRunError
 from monitor_server.summaries import RunSummary
-from monitor_server.views.subjects import Whole
 
 _PAGE_RUNS = 100
 _QUERY_CHARS = 1000

@@ -11,18 +11,18 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
 from monitor_client.protocol.records import Array
+from monitor_server.dashboard.sampler import plots, table
+from monitor_server.dashboard.sampler.answers import Answers, OverloadedError
+from monitor_server.dashboard.sampler.draws import Source, Stretch
+from monitor_server.dashboard.views import download
+from monitor_server.dashboard.views.picture import unreadable
+from monitor_server.dashboard.views.subjects import Index, SubjectError, Whole
+from monitor_server.dashboard.views.timeline import Timeline
 from monitor_server.open_run import OpenRun
 from monitor_server.registry import Registry
 from monitor_server.rows import Rows
-from monitor_server.sampler import plots, table
-from monitor_server.sampler.answers import Answers, OverloadedError
-from monitor_server.sampler.draws import Source, Stretch
 from monitor_server.store.files import OutageError
 from monitor_server.store.series import FIRST_LEAF
-from monitor_server.views import download
-from monitor_server.views.picture import unreadable
-from monitor_server.views.subjects import Index, SubjectError, Whole
-from monitor_server.views.timeline import Timeline
 
 _FILE_NAME_CHARS = 150
 

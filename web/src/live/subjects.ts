@@ -1,4 +1,4 @@
-// What a panel can ask for, as monitor_server/views/subjects.py defines it.
+// What a panel can ask for, as monitor_server/dashboard/views/subjects.py defines it.
 
 export type Range = [low: number, high: number];
 export type Part = "modulus" | "phase";

@@ -1,4 +1,4 @@
-// The JSON of monitor_server/sampler. What cannot be estimated is null.
+// The JSON of monitor_server/dashboard/sampler. What cannot be estimated is null.
 
 export const PAGE_ELEMENTS = 500;
 

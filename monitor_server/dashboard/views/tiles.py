@@ -6,13 +6,13 @@ import numpy as np
 
 from monitor_client.protocol.limits import MIB
 from monitor_client.protocol.records import Array, Leaf
+from monitor_server.dashboard.views import values
+from monitor_server.dashboard.views.pooling import group_size, pooled
+from monitor_server.dashboard.views.subjects import Histogram, SubjectError, Sweep
+from monitor_server.dashboard.views.timeline import Timeline
+from monitor_server.dashboard.views.update import Bins, Update
 from monitor_server.rows import Rows
 from monitor_server.store.series import FIRST_LEAF
-from monitor_server.views import values
-from monitor_server.views.pooling import group_size, pooled
-from monitor_server.views.subjects import Histogram, SubjectError, Sweep
-from monitor_server.views.timeline import Timeline
-from monitor_server.views.update import Bins, Update
 
 _MOST_BINS = 512
 _FEWEST_BINS = 16

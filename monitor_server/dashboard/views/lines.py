@@ -3,13 +3,13 @@
 import numpy as np
 
 from monitor_client.protocol.records import Array
-from monitor_server.cache import Cache
+from monitor_server.dashboard.cache import Cache
+from monitor_server.dashboard.views import spans
+from monitor_server.dashboard.views.digest import Digest
+from monitor_server.dashboard.views.spans import NO_SPANS, Spans
+from monitor_server.dashboard.views.subjects import Trace
+from monitor_server.dashboard.views.update import Bins, Update
 from monitor_server.rows import Rows
-from monitor_server.views import spans
-from monitor_server.views.digest import Digest
-from monitor_server.views.spans import NO_SPANS, Spans
-from monitor_server.views.subjects import Trace
-from monitor_server.views.update import Bins, Update
 
 _BLOCKS_IN_A_TURN = 4
 _NARROWEST = {"step": 1.0, "time": 2.0**-14}

@@ -1,6 +1,6 @@
 import pytest
 
-from monitor_server.search import search
+from monitor_server.dashboard.search import search
 from monitor_server.summaries import RunSummary
 
 RUNS = [

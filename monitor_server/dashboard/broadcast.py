@@ -8,17 +8,17 @@ from contextlib import contextmanager
 from weakref import WeakValueDictionary
 
 from monitor_server import summaries
-from monitor_server.cache import Cache
+from monitor_server.dashboard.cache import Cache
+from monitor_server.dashboard.views.lines import Lines
+from monitor_server.dashboard.views.picture import Picture
+from monitor_server.dashboard.views.planes import Planes
+from monitor_server.dashboard.views.subjects import Plane, Subject, Trace
+from monitor_server.dashboard.views.tiles import Tiles
+from monitor_server.dashboard.views.timeline import Timeline
+from monitor_server.dashboard.views.update import Update
 from monitor_server.open_run import OpenRun
 from monitor_server.rows import Rows
 from monitor_server.signals import Signal
-from monitor_server.views.lines import Lines
-from monitor_server.views.picture import Picture
-from monitor_server.views.planes import Planes
-from monitor_server.views.subjects import Plane, Subject, Trace
-from monitor_server.views.tiles import Tiles
-from monitor_server.views.timeline import Timeline
-from monitor_server.views.update import Update
 
 _TURN_SECONDS = 0.02
 _LONGEST_TURN_SECONDS = 0.05

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.lib import format as npy
 
 from monitor_client.protocol.records import Array
+from monitor_server.dashboard.views import values
 from monitor_server.rows import Rows
-from monitor_server.views import values
 
 
 def pieces(rows: Rows, column: int, indices: Array) -> Iterator[bytes]:

@@ -9,13 +9,13 @@ import numpy as np
 from pydantic import BaseModel
 
 from monitor_client.protocol.records import Array
-from monitor_server.cache import Cache
+from monitor_server.dashboard.cache import Cache
+from monitor_server.dashboard.views import spans, values
+from monitor_server.dashboard.views.laps import Laps, groups
+from monitor_server.dashboard.views.spans import NO_SPANS, Spans
+from monitor_server.dashboard.views.subjects import Trace
 from monitor_server.rows import Rows
 from monitor_server.store.series import ATTEMPT, CHAIN, FIRST_LEAF, STEP, WALL_TIME
-from monitor_server.views import spans, values
-from monitor_server.views.laps import Laps, groups
-from monitor_server.views.spans import NO_SPANS, Spans
-from monitor_server.views.subjects import Trace
 
 BLOCK_ROWS = 65_536
 """A narrow series' chunks end where its blocks do."""

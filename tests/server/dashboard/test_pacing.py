@@ -6,8 +6,8 @@ import threading
 import pytest
 from pydantic import RootModel
 
-from monitor_server import chores
-from monitor_server.sampler.answers import Answers, OverloadedError
+from monitor_server.dashboard import chores
+from monitor_server.dashboard.sampler.answers import Answers, OverloadedError
 
 from harness.processes import until
 
@@ -50,7 +50,7 @@ def test_chores_rest_while_a_run_is_written_and_go_on_when_it_ends(monkeypatch):
 
 
 def test_a_live_answer_is_shared_for_a_while_and_an_ended_run_gets_a_fresh_one(monkeypatch):
-    monkeypatch.setattr("monitor_server.sampler.answers._SHORTEST_REST_SECONDS", 1e6)
+    monkeypatch.setattr("monitor_server.dashboard.sampler.answers._SHORTEST_REST_SECONDS", 1e6)
 
     async def main():
         answers = Answers()

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from monitor_client.protocol.records import Leaf, Series
+from monitor_server.dashboard.views.picture import Picture
 from monitor_server.rows import Rows
-from monitor_server.views.picture import Picture
 
 
 class Table:

@@ -7,13 +7,13 @@ from pydantic import BaseModel, Field
 
 from monitor_client.protocol.limits import MIB
 from monitor_client.protocol.records import Array, Leaf
-from monitor_server.chores import Job
-from monitor_server.health.findings import Evidence, Finding
+from monitor_server.dashboard.chores import Job
+from monitor_server.dashboard.health.findings import Evidence, Finding
+from monitor_server.dashboard.sampler.draws import element_name
+from monitor_server.dashboard.views import values
+from monitor_server.dashboard.views.timeline import note_first_steps, replaced
 from monitor_server.rows import Rows
-from monitor_server.sampler.draws import element_name
 from monitor_server.store.series import ATTEMPT, CHAIN, FIRST_LEAF, STEP
-from monitor_server.views import values
-from monitor_server.views.timeline import note_first_steps, replaced
 
 _SCAN_ROWS = 1 << 18
 _COST_OF_A_READ = MIB // 2

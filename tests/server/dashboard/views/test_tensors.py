@@ -3,10 +3,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from monitor_server.views.planes import Planes
-from monitor_server.views.subjects import Histogram, Plane, SubjectError, Sweep
-from monitor_server.views.tiles import Tiles
-from monitor_server.views.timeline import Timeline
+from monitor_server.dashboard.views.planes import Planes
+from monitor_server.dashboard.views.subjects import Histogram, Plane, SubjectError, Sweep
+from monitor_server.dashboard.views.tiles import Tiles
+from monitor_server.dashboard.views.timeline import Timeline
 
 LEAF = {"folder": "x", "leaf": 0, "chain": 0}
 row = st.tuples(st.integers(-5, 40) | st.integers(0, 5000), st.integers(0, 1), st.integers(0, 2))

@@ -9,11 +9,11 @@ import numpy as np
 
 from monitor_client.protocol.limits import GIB
 from monitor_client.protocol.records import Array, Leaf, Series
+from monitor_server.dashboard.views import values
+from monitor_server.dashboard.views.timeline import Standing, Timeline
 from monitor_server.open_run import OpenRun
 from monitor_server.rows import Rows
 from monitor_server.store.series import FIRST_LEAF, WALL_TIME
-from monitor_server.views import values
-from monitor_server.views.timeline import Standing, Timeline
 
 ELEMENTS = 500
 """How many are judged at once."""

@@ -10,9 +10,9 @@ from typing import Annotated
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from monitor_server.broadcast import Broadcast
+from monitor_server.dashboard.broadcast import Broadcast
+from monitor_server.dashboard.views.subjects import Subject
 from monitor_server.duplex import Closed, Duplex, until_one_ends
-from monitor_server.views.subjects import Subject
 
 _BEAT_SECONDS = 5.0
 _PANELS = 256

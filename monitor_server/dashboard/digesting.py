@@ -5,12 +5,12 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from monitor_server.cache import Cache
-from monitor_server.chores import Chores, Job
+from monitor_server.dashboard.cache import Cache
+from monitor_server.dashboard.chores import Chores, Job
+from monitor_server.dashboard.views.digest import BLOCK_ROWS, Digest
+from monitor_server.dashboard.views.subjects import CHAINS_AT_ONCE, Trace
 from monitor_server.open_run import OpenRun
 from monitor_server.rows import Rows
-from monitor_server.views.digest import BLOCK_ROWS, Digest
-from monitor_server.views.subjects import CHAINS_AT_ONCE, Trace
 
 _LEAVES = 24
 """Of a series: as many as its section of the page shows at first."""

@@ -5,8 +5,15 @@ import math
 import numpy as np
 from pydantic import BaseModel, Field
 
-from monitor_server.sampler import estimates, statistics
-from monitor_server.sampler.draws import ELEMENTS, Draws, Source, element_name, is_real, stretches
+from monitor_server.dashboard.sampler import estimates, statistics
+from monitor_server.dashboard.sampler.draws import (
+    ELEMENTS,
+    Draws,
+    Source,
+    element_name,
+    is_real,
+    stretches,
+)
 
 _QUANTILES = (0.05, 0.5, 0.95)
 

@@ -7,12 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from monitor_server.cache import Cache
-from monitor_server.views import digest
-from monitor_server.views.laps import Laps
-from monitor_server.views.lines import Lines
-from monitor_server.views.spans import Spans
-from monitor_server.views.subjects import SubjectError, Trace
+from monitor_server.dashboard.cache import Cache
+from monitor_server.dashboard.views import digest
+from monitor_server.dashboard.views.laps import Laps
+from monitor_server.dashboard.views.lines import Lines
+from monitor_server.dashboard.views.spans import Spans
+from monitor_server.dashboard.views.subjects import SubjectError, Trace
 
 stretch = st.tuples(
     st.integers(-50, 900),

@@ -4,9 +4,9 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from monitor_client.protocol.records import Array
-from monitor_server.sampler import estimates, statistics
-from monitor_server.sampler.draws import Draws, Source, Stretch, is_real
-from monitor_server.views.subjects import CHAINS_AT_ONCE, SubjectError
+from monitor_server.dashboard.sampler import estimates, statistics
+from monitor_server.dashboard.sampler.draws import Draws, Source, Stretch, is_real
+from monitor_server.dashboard.views.subjects import CHAINS_AT_ONCE, SubjectError
 
 _RANK_BINS = 20
 _LAGS = 100

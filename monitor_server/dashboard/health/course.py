@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from monitor_server.health.findings import Evidence, Finding
+from monitor_server.dashboard.health.findings import Evidence, Finding
 from monitor_server.rows import Rows
 from monitor_server.store.series import CHAIN, FIRST_LEAF, STEP, WALL_TIME
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from monitor_client.protocol.records import Array
-from monitor_server.views.subjects import Pooling
+from monitor_server.dashboard.views.subjects import Pooling
 
 
 def group_size(length: int, cells: int) -> int:

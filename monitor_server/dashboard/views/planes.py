@@ -3,13 +3,13 @@
 import numpy as np
 
 from monitor_client.protocol.records import Array, Leaf
+from monitor_server.dashboard.views import values
+from monitor_server.dashboard.views.pooling import group_size, pooled
+from monitor_server.dashboard.views.subjects import Plane, SubjectError
+from monitor_server.dashboard.views.timeline import Timeline
+from monitor_server.dashboard.views.update import Update
 from monitor_server.rows import Rows
 from monitor_server.store.series import FIRST_LEAF
-from monitor_server.views import values
-from monitor_server.views.pooling import group_size, pooled
-from monitor_server.views.subjects import Plane, SubjectError
-from monitor_server.views.timeline import Timeline
-from monitor_server.views.update import Update
 
 _CHANNELS = 4
 _STRIP_ELEMENTS = 1 << 23

@@ -6,10 +6,17 @@ from typing import NamedTuple
 import numpy as np
 
 from monitor_client.protocol.records import Array
-from monitor_server.chores import Job
-from monitor_server.health.findings import Evidence, Finding, Report
-from monitor_server.sampler import estimates, statistics
-from monitor_server.sampler.draws import ELEMENTS, Draws, Source, element_name, is_real, stretches
+from monitor_server.dashboard.chores import Job
+from monitor_server.dashboard.health.findings import Evidence, Finding, Report
+from monitor_server.dashboard.sampler import estimates, statistics
+from monitor_server.dashboard.sampler.draws import (
+    ELEMENTS,
+    Draws,
+    Source,
+    element_name,
+    is_real,
+    stretches,
+)
 
 _R_HAT = 1.01
 _ESS_OF_A_CHAIN = 100

@@ -8,17 +8,17 @@ from typing import get_args
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
-from monitor_server.cache import Cache
-from monitor_server.chores import Chores, Job
-from monitor_server.health import course, sampling, scan
-from monitor_server.health.findings import Finding, Kind, Report
-from monitor_server.health.scan import Scan
+from monitor_server.dashboard.cache import Cache
+from monitor_server.dashboard.chores import Chores, Job
+from monitor_server.dashboard.health import course, sampling, scan
+from monitor_server.dashboard.health.findings import Finding, Kind, Report
+from monitor_server.dashboard.health.scan import Scan
+from monitor_server.dashboard.sampler.draws import Source
+from monitor_server.dashboard.views.picture import unreadable
 from monitor_server.open_run import OpenRun
 from monitor_server.rows import Rows
-from monitor_server.sampler.draws import Source
 from monitor_server.store.files import OutageError
 from monitor_server.summaries import RunSummary
-from monitor_server.views.picture import unreadable
 
 _KEPT = 4096
 _SAVE_SECONDS = 5.0

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 from pydantic import BaseModel
 
-from monitor_server.sampler import estimates
+from monitor_server.dashboard.sampler import estimates
 
 _KEPT = 64
 _WAITING = 16

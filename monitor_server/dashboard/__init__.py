@@ -1,0 +1,1 @@
+"""What the server computes for the pages. It only reads runs."""
