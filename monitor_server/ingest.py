@@ -67,6 +67,7 @@ class _Connection:
     def __init__(self, socket: Duplex, registry: Registry, run: OpenRun, hello: Hello) -> None:
         self._socket = socket
         self._store = registry.store
+        self._traffic = registry.traffic
         self._run = run
         self._hello = hello
         self._assembly: Assembly | None = None
@@ -125,6 +126,7 @@ class _Connection:
             frame = await asyncio.to_thread(self._assembly.add, piece)
         self._pieces += 1
         metrics.BYTES.inc(len(piece))
+        self._traffic.add(len(piece))
         if frame:
             self._assembly = None
             ledger.accept(writer, frame, nbytes)

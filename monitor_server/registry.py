@@ -29,6 +29,7 @@ from monitor_server.store.files import OutageError, SupersededError
 from monitor_server.store.root import Store
 from monitor_server.store.run import DamagedRunError, StoredRun
 from monitor_server.summaries import RunSummary
+from monitor_server.traffic import Traffic
 
 _log = logging.getLogger(__name__)
 
@@ -65,6 +66,7 @@ class Registry:
         self.bus = bus or LocalBus()
         self.exchange = Exchange(self.bus)
         self.catalog = Catalog(store)
+        self.traffic = Traffic()
         self.on_commit: list[Callable[[OpenRun], None]] = []
         """Called on the event loop, after each commit of any open run."""
         self.led: dict[str, OpenRun] = {}

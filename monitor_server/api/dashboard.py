@@ -37,7 +37,7 @@ class Listing(Found):
 
 def add_to(app: FastAPI, registry: Registry) -> None:
     broadcasts: WeakValueDictionary[OpenRun, Broadcast] = WeakValueDictionary()
-    chores = Chores()
+    chores = Chores(registry.traffic)
     examiner, digesting = Examiner(chores), Digesting(chores)
 
     def cache(run: OpenRun) -> Cache:

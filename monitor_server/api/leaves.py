@@ -30,7 +30,7 @@ Folder = Annotated[str, Query(description="The series' folder.")]
 
 
 def add_to(app: FastAPI, registry: Registry) -> None:
-    answers = Answers()
+    answers = Answers(registry.traffic)
 
     async def run_with(run_id: str, folder: str) -> OpenRun:
         run = await registry.get(run_id)

@@ -9,11 +9,13 @@ from weakref import WeakSet
 
 from monitor_server.open_run import OpenRun
 from monitor_server.signals import Signal
+from monitor_server.traffic import Traffic
 
 _log = logging.getLogger(__name__)
 
 _REST_PER_WORK = 15  # the server often shares its cores with the loop
 _LONGEST_REST_SECONDS = 10.0
+_GIVE_WAY_SECONDS = 2.0
 
 Job = Iterator[None]
 """Blocks, and yields after each short slice of its work."""
@@ -22,7 +24,8 @@ Job = Iterator[None]
 class Chores:
     """Jobs take turns. It rests only while some run is being written."""
 
-    def __init__(self) -> None:
+    def __init__(self, traffic: Traffic) -> None:
+        self._traffic = traffic
         self._jobs: dict[Hashable, Job] = {}
         self._again: dict[Hashable, Callable[[], Job]] = {}
         self._writing: WeakSet[OpenRun] = WeakSet()
@@ -54,6 +57,7 @@ class Chores:
         loop = asyncio.get_running_loop()
         try:
             while self._jobs:
+                await self._traffic.lull(_GIVE_WAY_SECONDS)
                 key, started = next(iter(self._jobs)), time.monotonic()
                 goes_on = await loop.run_in_executor(self._thread, _slice, key, self._jobs[key])
                 job = self._jobs.pop(key)

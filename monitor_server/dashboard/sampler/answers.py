@@ -10,11 +10,13 @@ import numpy as np
 from pydantic import BaseModel
 
 from monitor_server.dashboard.sampler import estimates
+from monitor_server.traffic import Traffic
 
 _KEPT = 64
 _WAITING = 16
 _REST_PER_WORK = 20  # it shares the interpreter with ingest, and often its cores with the loop
 _SHORTEST_REST_SECONDS = 1.0
+_GIVE_WAY_SECONDS = 10.0
 
 
 class OverloadedError(Exception):
@@ -30,7 +32,8 @@ class _Answer:
 
 
 class Answers:
-    def __init__(self) -> None:
+    def __init__(self, traffic: Traffic) -> None:
+        self._traffic = traffic
         self._answers: dict[Hashable, _Answer] = {}
         self._thread = ThreadPoolExecutor(1, "diagnostics")
 
@@ -64,6 +67,9 @@ class Answers:
             answer.good_until = time.monotonic() + max(rest, _SHORTEST_REST_SECONDS)
             return text
 
-        answer = _Answer(version, asyncio.Future())
-        answer.text = asyncio.wrap_future(self._thread.submit(work))
+        async def in_a_lull() -> str:
+            await self._traffic.lull(_GIVE_WAY_SECONDS)
+            return await asyncio.wrap_future(self._thread.submit(work))
+
+        answer = _Answer(version, asyncio.create_task(in_a_lull()))
         return answer

@@ -8,6 +8,7 @@ from pydantic import RootModel
 
 from monitor_server.dashboard import chores
 from monitor_server.dashboard.sampler.answers import Answers, OverloadedError
+from monitor_server.traffic import Traffic
 
 from harness.processes import until
 
@@ -34,7 +35,7 @@ def test_chores_rest_while_a_run_is_written_and_go_on_when_it_ends(monkeypatch):
             yield
 
     async def main():
-        worker, run = chores.Chores(), Run()
+        worker, run = chores.Chores(Traffic()), Run()
         worker.notice(run)
         for name in "ab":
             worker.submit(name, lambda name=name: job(name))
@@ -53,7 +54,7 @@ def test_a_live_answer_is_shared_for_a_while_and_an_ended_run_gets_a_fresh_one(m
     monkeypatch.setattr("monitor_server.dashboard.sampler.answers._SHORTEST_REST_SECONDS", 1e6)
 
     async def main():
-        answers = Answers()
+        answers = Answers(Traffic())
         asked = [(1, True), (2, True), (3, False)]
         return [await answers.get("k", n, live, lambda n=n: RootModel(n)) for n, live in asked]
 
@@ -62,7 +63,7 @@ def test_a_live_answer_is_shared_for_a_while_and_an_ended_run_gets_a_fresh_one(m
 
 def test_questions_do_not_pile_up():
     async def main():
-        answers, release = Answers(), threading.Event()
+        answers, release = Answers(Traffic()), threading.Event()
         ask = lambda key: answers.get(key, 0, False, lambda: RootModel(release.wait()))
         waiting = [asyncio.create_task(ask(key)) for key in range(16)]
         await asyncio.sleep(0)
@@ -74,3 +75,13 @@ def test_questions_do_not_pile_up():
         return await asyncio.gather(*waiting)
 
     assert asyncio.run(main()) == ["true"] * 16
+
+
+def test_diagnostics_wait_for_a_burst_of_frames_to_pass():
+    async def main():
+        traffic = Traffic()
+        traffic.add(2**24)
+        assert traffic.heavy
+        return await Answers(traffic).get("k", 0, True, lambda: RootModel(traffic.heavy))
+
+    assert asyncio.run(main()) == "false"
