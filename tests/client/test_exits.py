@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from harness.cases import combinations
 from harness.processes import cli, until
 from harness.stored import Stored
 
@@ -41,8 +42,9 @@ def test_an_uncaught_exception_sets_the_status(script, server, last_line, code, 
     assert assert_ended(server, client, status).value.tolist() == [1]
 
 
-@pytest.mark.parametrize("start", ["loop()", "with mc.run(): loop()"])
-@pytest.mark.parametrize("size", [2, 2000], ids=["on the main thread", "on XLA's thread"])
+@pytest.mark.parametrize(  # the small loop runs on the main thread, and the large one on XLA's
+    ("start", "size"), combinations(["loop()", "with mc.run(): loop()"], [2, 2000])
+)
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=lambda n: n.name)
 def test_a_signal_ends_a_jitted_loop_and_stops_its_run(script, server, number, size, start):
     client = script(f"{ENDLESS}\n    EVERY, UNTIL, SIZE = 1000, 2**31 - 1, {size}\n    {start}")

@@ -143,6 +143,7 @@ def test_the_page_shows_who_lags_and_a_stop_ends_every_process(job, server):
     assert server.run(run_id)["status"] == "stopped"
 
 
+@pytest.mark.thorough
 def test_numpyro_s_chains_are_numbered_over_the_processes(job, server):
     processes = job("""
         from numpyro.infer import MCMC, SA

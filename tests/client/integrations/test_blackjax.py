@@ -9,6 +9,7 @@ from blackjax.util import run_inference_algorithm
 import monitor_client as mc
 from monitor_client.integrations.blackjax import adaptation_info, monitor
 
+from harness.cases import combinations
 from harness.stored import assert_same_bits
 
 KEY, STEPS = jax.random.key(0), 12
@@ -68,8 +69,13 @@ def test_nuts_is_unchanged_and_its_statistics_have_arviz_names(record):
     jax.tree.map(assert_same_bits, run["sample_stats"].leaves, statistics)
 
 
-@pytest.mark.parametrize("outer", [lambda f: f, jax.jit, lambda f: jax.jit(mc.buffered(f))])
-@pytest.mark.parametrize("fit", [vmap_inside, mapped(jax.vmap), mapped(jax.pmap)])
+@pytest.mark.parametrize(
+    ("fit", "outer"),
+    combinations(
+        [vmap_inside, mapped(jax.vmap), mapped(jax.pmap)],
+        [lambda f: f, jax.jit, lambda f: jax.jit(mc.buffered(f))],
+    ),
+)
 @pytest.mark.filterwarnings("ignore:The jitted function")
 def test_chains_are_numbered_and_each_init_begins_an_attempt(record, fit, outer):
     algorithm = monitor(MALA, name="a")

@@ -15,6 +15,7 @@ from numpyro.infer.mcmc import MCMCKernel
 import monitor_client as mc
 from monitor_client.integrations.numpyro import monitor
 
+from harness.cases import combinations, thorough
 from harness.stored import assert_same_bits
 
 KEY = jax.random.key(0)
@@ -108,9 +109,11 @@ def test_nuts_is_unchanged_and_its_draws_and_statistics_are_stored(record, serve
     ("kernel", "options", "statistics"),
     [
         (lambda: HMC(model, num_steps=3, trajectory_length=None), {"bar": True}, 6),
-        (lambda: SA(model), {}, 3),
+        pytest.param(lambda: SA(model), {}, 3, marks=thorough),
         (lambda: DiscreteHMCGibbs(HMC(mixture)), {}, 6),
-        (lambda: AIES(model), {"num_chains": 8, "chain_method": "vectorized"}, 1),
+        pytest.param(
+            lambda: AIES(model), {"num_chains": 8, "chain_method": "vectorized"}, 1, marks=thorough
+        ),
     ],
     ids=["HMC", "SA", "Gibbs", "AIES"],
 )
@@ -125,8 +128,10 @@ def test_other_kernels_record_what_they_have(record, kernel, options, statistics
     assert len(run["sample_stats"].leaves) == statistics
 
 
-@pytest.mark.parametrize("bar", [False, True])
-@pytest.mark.parametrize("method", ["single", "sequential", "parallel", "vectorized", jax.vmap])
+@pytest.mark.parametrize(
+    ("method", "bar"),
+    combinations(["single", "sequential", "parallel", "vectorized", jax.vmap], [True, False]),
+)
 def test_thinned_warmup_then_run_match_get_samples(record, server, method, bar):
     options = {} if method == "single" else {"num_chains": 3, "chain_method": method}
     bar = bar and method is not jax.vmap
@@ -159,6 +164,7 @@ def test_every_thins_the_draws_and_sites_picks_them_under_a_name(record, capsys)
     assert "scale" in capsys.readouterr().out
 
 
+@thorough
 def test_it_works_in_64_bits_and_with_old_keys(record):
     with jax.enable_x64():
         mcmc = monitor(make(SA(model)))

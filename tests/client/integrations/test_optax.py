@@ -9,6 +9,7 @@ from flax import nnx
 import monitor_client as mc
 from monitor_client.integrations.optax import MonitoredState, monitor
 
+from harness.cases import thorough
 from harness.stored import assert_same_bits
 
 X = jax.random.normal(jax.random.key(0), (16, 4))
@@ -35,7 +36,7 @@ def train(optimizer, steps=30, params=PARAMS):
     return params, history
 
 
-@pytest.mark.parametrize("every", [1, 10])
+@pytest.mark.parametrize("every", [pytest.param(1, marks=thorough), 10])
 @pytest.mark.parametrize(
     "optimizer",
     [

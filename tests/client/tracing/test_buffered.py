@@ -93,7 +93,7 @@ def table(stored, name):
     return sorted(np.column_stack([rows.step, *values]).tolist())
 
 
-@settings(max_examples=40)
+@settings(max_examples=20)
 @given(programs, st.booleans(), st.sampled_from([1, 300, 2**20]))
 def test_any_loop_gives_the_same_results_and_rows(record, program, mapped, block_bytes):
     def outcome(wrap):

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 from functools import partial
 
 import jax
@@ -15,6 +14,7 @@ from jax.sharding import PartitionSpec as P
 
 import monitor_client as mc
 
+from harness.cases import combinations, thorough
 from harness.stored import assert_same_bits
 
 STEPS, EVERY, WIDTH = 7, 3, 4
@@ -124,16 +124,15 @@ PATHS = ["io", "buffer", "buffered inside", "buffered outside"]
 
 
 def matrix():
-    """Every loop under every transformation. Without FULL_MATRIX, only scan takes every path."""
-    for (row, loop), (column, name) in itertools.product(*map(enumerate, (LOOPS, TRANSFORMATIONS))):
-        if loop is while_loop and ("grad" in name or "hessian" in name):  # it has no reverse mode
-            continue
+    """By default, every transformation takes every path, with the loops in turn."""
+    for column, name in enumerate(TRANSFORMATIONS):
+        reverse_mode = "grad" in name or "hessian" in name
+        loops = [loop for loop in LOOPS if not (reverse_mode and loop is while_loop)]
         # These set a mesh, which JAX does not allow while buffered traces.
         paths = PATHS[:-1] if "sharded jit" in name else PATHS
-        if loop is not scan and not os.environ.get("FULL_MATRIX"):
-            paths = [paths[(row + column) % len(paths)]]
-        for path in paths:
-            yield pytest.param(loop, name, path, id=f"{loop.__name__}-{name}-{path}")
+        for (row, path), loop in itertools.product(enumerate(paths), loops):
+            marks = () if loop is loops[(row + column) % len(loops)] else thorough
+            yield pytest.param(loop, name, path, id=f"{loop.__name__}-{name}-{path}", marks=marks)
 
 
 def check(record, loop, name, width=WIDTH, inside=lambda f: f, outside=lambda f: f):
@@ -172,8 +171,12 @@ def test_large_rows_do_not_hang_when_devices_hold_every_thread(record, name):
     check(record, scan, name, width=32_768)
 
 
-@pytest.mark.parametrize("name", ["eager", "jit", "vmap of jit of vmap", "jacfwd", "pmap"])
-@pytest.mark.parametrize("loop", [unrolled, scan, while_loop])
+@pytest.mark.parametrize(
+    ("name", "loop"),
+    combinations(
+        ["eager", "jit", "vmap of jit of vmap", "jacfwd", "pmap"], [unrolled, scan, while_loop]
+    ),
+)
 def test_no_tracer_is_kept(record, loop, name):
     with jax.checking_leaks():
         check(record, loop, name)
@@ -187,8 +190,9 @@ def test_no_tracer_is_kept_under_grad(record, name):
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, mc.buffered], ids=["plain", "buffered"])
-@pytest.mark.parametrize("every", [1, 10])
-@pytest.mark.parametrize("name", ["jit", "jit of vmap", "pmap", "sharded jit"])
+@pytest.mark.parametrize(
+    ("name", "every"), combinations(["jit", "jit of vmap", "pmap", "sharded jit"], [1, 10])
+)
 def test_recording_the_carry_of_an_inexact_loop_changes_no_bit(record, name, every, wrap):
     def langevin(watch, x):
         def step(x, i):

@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import monitor_client as mc
 
+from harness.cases import combinations
 from harness.stored import assert_same_bits
 
 X = jnp.array([0.3, 1.7])
@@ -51,8 +52,7 @@ LOOPS = {
 }
 
 
-@pytest.mark.parametrize("outer", [lambda f: f, jax.jit], ids=["eager", "jit"])
-@pytest.mark.parametrize("kind", LOOPS)
+@pytest.mark.parametrize(("kind", "outer"), combinations(list(LOOPS), [lambda f: f, jax.jit]))
 def test_the_carry_is_recorded_after_each_nth_iteration(record, server, kind, outer):
     watched = mc.watch(LOOPS[kind], "x", every=3, select=lambda carry: carry[-1])
 
