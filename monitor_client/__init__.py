@@ -57,7 +57,14 @@ if not TYPE_CHECKING:
             return import_module(f"{__name__}.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        value = globals()[name] = getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+        home = f"{__name__}.{_HOMES[name]}"
+        try:
+            value = globals()[name] = getattr(import_module(home), name)
+        except ModuleNotFoundError:
+            if ".reading." not in home:
+                raise
+            # A missing extra is an error only when called, so that help() and import * work.
+            return lambda *args, **kwargs: getattr(import_module(home), name)(*args, **kwargs)
         return value
 
 

@@ -132,3 +132,16 @@ def test_a_wrong_source_says_what_to_pass(server, ragged, tmp_path):
 def test_the_route_serves_nothing_outside_the_run(server, ragged):
     for key in ("..%2F.lock", "%2Fetc%2Fhostname", "x.y", "%00"):
         assert server.http.get(f"/api/runs/{ragged}/zarr/{key}").status_code == 404
+
+
+def test_a_missing_extra_is_named_when_it_is_needed_and_no_sooner(script):
+    client = script("""
+        import sys
+        sys.modules["xarray"] = None
+        from monitor_client import *
+        print("imported")
+        open_run("runs/x")
+    """).finish(1)
+
+    assert "imported" in client.stdout
+    assert 'pip install "jax-monitor[xarray]"' in client.stderr
