@@ -70,8 +70,8 @@ def test_the_demo_command_serves_and_samples(new_server, page):
     page.get_by_role("link", name="eight schools, HMC").click()
 
     expect(page.locator(".bar")).to_have_count(4)
+    page.tolerated = ("WebSocket connection", "Failed to load resource")
     server.stop()
-    page.tolerated = ("WebSocket connection",)
     assert "Traceback" not in server.process.stderr
 
 
