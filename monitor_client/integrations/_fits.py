@@ -12,6 +12,7 @@ import numpy as np
 
 from monitor_client import active, names, runtime
 from monitor_client.recording.packed import Fitter
+from monitor_client.tracing.arguments import is_tracer
 
 _serials = itertools.count()
 
@@ -61,6 +62,11 @@ def restart(series: Iterable[str], chains: Sequence[int] | None = None, wait: bo
                 recorder.fits.restart(name, chains)
 
 
+def is_staged() -> bool:
+    """Whether code here runs later, as under ``jit``. Under a bare ``vmap`` it runs at once."""
+    return is_tracer(jnp.zeros(()) + 0)
+
+
 def for_each_chain(statistics: dict[str, Any], chain: Any) -> dict[str, Any]:
     """With a vector of chains, a statistic that they share is repeated for each."""
     if not np.ndim(chain):
@@ -80,4 +86,4 @@ def aside(tree: Any, due: jax.Array) -> Any:
 
 
 def _is_inexact_tracer(x: Any) -> bool:
-    return isinstance(x, jax.core.Tracer) and jnp.issubdtype(x.dtype, jnp.inexact)
+    return is_tracer(x) and jnp.issubdtype(x.dtype, jnp.inexact)

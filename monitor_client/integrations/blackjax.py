@@ -156,6 +156,7 @@ def _begin(options: Options, chain: Any, state: Any) -> Any:
     mesh = jax.sharding.get_abstract_mesh()
     devices = min(np.prod([mesh.shape[a] for a in mesh.manual_axes]), jax.local_device_count())
     arrivals, guard = itertools.count(), threading.Lock()
+    wait = not _fits.is_staged()
 
     def answer(chains: Array) -> Array:
         with guard:
@@ -165,6 +166,5 @@ def _begin(options: Options, chain: Any, state: Any) -> Any:
                 _fits.restart(series, None, wait)
         return np.ones(1, np.int32)
 
-    wait = not calls.is_traced(jnp.zeros(()) + 0)  # under a bare vmap, the answer comes at once
     known = ask(answer, 1, jnp.ravel(0 if chain is None else chain))[0] != 0
-    return _fits.aside(state, known) if not wait else state
+    return state if wait else _fits.aside(state, known)

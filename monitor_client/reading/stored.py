@@ -8,11 +8,9 @@ from typing import Any
 import numpy as np
 import zarr
 
-from monitor_client.protocol.records import CHAIN, STEP, WALL_TIME, Array, Leaf
+from monitor_client.protocol.layout import FORMAT, INDEX
+from monitor_client.protocol.records import Array, Leaf
 from monitor_client.reading.files import METADATA, ArrayStore, Place
-
-_FORMAT = 1
-_INDEX = (STEP, CHAIN, Leaf(path="attempt", dtype="int32", shape=()), WALL_TIME)
 
 
 @dataclass(frozen=True)
@@ -53,17 +51,17 @@ class StoredRun:
         self.attributes = self._attributes(METADATA)
         if "format" not in self.attributes:
             raise ValueError("That is a Zarr node, but not a run. Pass <store>/<id>.")
-        if self.attributes["format"] != _FORMAT:
+        if self.attributes["format"] != FORMAT:
             raise ValueError(
                 f"The run's format is {self.attributes['format']!r}, and this release reads "
-                f"{_FORMAT}. Upgrade jax-monitor."
+                f"{FORMAT}. Upgrade jax-monitor."
             )
         counts = self.attributes.pop("commit")["series"]
         self.series = [self._series(folder, n["rows"]) for folder, n in counts.items() if n["rows"]]
 
     def _series(self, folder: str, rows: int) -> Series:
         attributes = self._attributes(f"{_inside(folder)}/{METADATA}")
-        index = {leaf.path: Column(self._place, folder, leaf.path, leaf, rows) for leaf in _INDEX}
+        index = {leaf.path: Column(self._place, folder, leaf.path, leaf, rows) for leaf in INDEX}
         leaves = tuple(
             Column(self._place, folder, _inside(leaf["array"]), Leaf.model_validate(leaf), rows)
             for leaf in attributes["leaves"]

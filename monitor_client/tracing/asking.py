@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec
 
 from monitor_client.protocol.records import Array
 from monitor_client.tracing.callbacks import Target
-from monitor_client.tracing.primitive import emit_p
+from monitor_client.tracing.primitive import EFFECTS
 
 Answer = Callable[[Array], Array]
 
@@ -65,7 +65,7 @@ def _lower(ctx: Any, question: Any, answer: Answer, size: int) -> Any:
 
 _ask_p.def_impl(_run_eagerly)
 _ask_p.def_effectful_abstract_eval(
-    lambda _, answer, size: (ShapedArray((size,), np.dtype(np.int32)), emit_p.abstract_eval()[1])
+    lambda _, answer, size: (ShapedArray((size,), np.dtype(np.int32)), EFFECTS)
 )
 batching.primitive_batchers[_ask_p] = _batch
 mlir.register_lowering(_ask_p, _lower, cacheable=False)

@@ -31,7 +31,7 @@ emit_p.multiple_results = True
 
 # The effect of debug.callback is the one that JAX allows in control flow, remat and custom
 # derivatives, and never removes as dead code. It has no public name.
-_EFFECTS = jax.make_jaxpr(lambda: jax.debug.callback(lambda: None))().effects
+EFFECTS = jax.make_jaxpr(lambda: jax.debug.callback(lambda: None))().effects
 
 
 def emit(source: Source, step: Any, chain: Any, keep: Any, leaves: list[Any], stack: bool) -> None:
@@ -126,7 +126,7 @@ def _lower(ctx: Any, *operands: Any, source: Source, numbered: bool, stack: bool
 
 
 emit_p.def_impl(_run_eagerly)
-emit_p.def_effectful_abstract_eval(lambda *_, **__: ([], _EFFECTS))
+emit_p.def_effectful_abstract_eval(lambda *_, **__: ([], EFFECTS))
 batching.primitive_batchers[emit_p] = _batch
 ad.primitive_jvps[emit_p] = _jvp
 ad.primitive_transposes[emit_p] = lambda _, *operands, **__: [None] * len(operands)

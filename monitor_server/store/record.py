@@ -4,10 +4,9 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
+from monitor_client.protocol.layout import FORMAT
 from monitor_client.protocol.messages import Origin
 from monitor_client.protocol.records import Count
-
-FORMAT = 1
 
 Status = Literal["running", "finished", "failed", "stopped", "lost"]
 

@@ -9,7 +9,7 @@ import numpy as np
 import zarr
 from zarr.codecs import BloscCodec, GzipCodec
 
-from monitor_client.protocol import records
+from monitor_client.protocol.layout import INDEX
 from monitor_client.protocol.limits import KIB, MIB
 from monitor_client.protocol.records import Array, Leaf, Series
 from monitor_server.store import groups
@@ -17,12 +17,6 @@ from monitor_server.store.files import Files
 from monitor_server.store.folders import Folders, is_child
 
 _ROW = "row"
-_INDEX = (
-    records.STEP,
-    records.CHAIN,
-    Leaf(path="attempt", dtype="int32", shape=()),
-    records.WALL_TIME,
-)
 STEP, CHAIN, ATTEMPT, WALL_TIME, FIRST_LEAF = range(5)
 
 # Every commit rewrites the last chunk of each array, so a wide series gets smaller chunks.
@@ -42,9 +36,9 @@ class StoredSeries:
     def __init__(self, files: Files, folder: str, series: Series, arrays: Sequence[str]) -> None:
         self.folder = folder
         self.series = series
-        self.columns = (*_INDEX, *series.leaves)
+        self.columns = (*INDEX, *series.leaves)
         self._files = files
-        self._names = (*(leaf.path for leaf in _INDEX), *arrays)
+        self._names = (*(leaf.path for leaf in INDEX), *arrays)
         self._arrays: dict[int, zarr.Array[Any]] = {}
         self._exact_at: int | None = None
         self._shaped: set[int] = set()
@@ -53,7 +47,7 @@ class StoredSeries:
     @classmethod
     def plan(cls, files: Files, folder: str, series: Series) -> Self:
         """A new series. Nothing is written before its first rows."""
-        folders = Folders([_ROW, *(leaf.path for leaf in _INDEX)])
+        folders = Folders([_ROW, *(leaf.path for leaf in INDEX)])
         return cls(files, folder, series, [folders.claim(leaf.path) for leaf in series.leaves])
 
     @classmethod

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from monitor_client import active
-from monitor_client.integrations._fits import Options, new_fitter
+from monitor_client.integrations._fits import Options, is_staged, new_fitter
 from monitor_client.recording.packed import Fitter
 from monitor_client.tracing import stopping
 from monitor_client.tracing.calls import is_traced
@@ -91,6 +90,6 @@ def _mixed(mixin: type, plain: type) -> type:
 def fitting(arguments: Any) -> Iterator[bool]:
     """Gives whether the fit runs now. Under ``jit`` or ``vmap`` it cannot be stopped."""
     active.prepare()
-    now = not is_traced((arguments, jnp.zeros(()) + 0))
+    now = not (is_traced(arguments) or is_staged())
     with stopping.heeded() if now else nullcontext():
         yield now
