@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from monitor_client import integrations
-    from monitor_client.exits import Stopped
+    from monitor_client.lifecycle.exits import Stopped
+    from monitor_client.lifecycle.runs import Run, run
+    from monitor_client.lifecycle.serving import serve
     from monitor_client.reading.inference import to_arviz
     from monitor_client.reading.tree import open_run
-    from monitor_client.runs import Run, run
-    from monitor_client.serving import serve
     from monitor_client.tracing.buffering.marking import buffered
     from monitor_client.tracing.calls import is_traced, progress, snapshot
     from monitor_client.tracing.stopping import should_stop
@@ -36,10 +36,10 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Run": "runs",
-    "run": "runs",
-    "Stopped": "exits",
-    "serve": "serving",
+    "Run": "lifecycle.runs",
+    "run": "lifecycle.runs",
+    "Stopped": "lifecycle.exits",
+    "serve": "lifecycle.serving",
     "open_run": "reading.tree",
     "to_arviz": "reading.inference",
     "watch": "tracing.watching.wrapper",

@@ -9,7 +9,8 @@ from collections.abc import Callable, Sequence
 from importlib import metadata
 from pathlib import Path
 
-from monitor_client import notices, settings, sync
+from monitor_client import notices, settings
+from monitor_client.recording.transport import sync
 from monitor_client.settings import Server
 from monitor_server import commands
 

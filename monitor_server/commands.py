@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from monitor_client import notices, remote, settings
+from monitor_client import notices, settings
+from monitor_client.remote import rest
 from monitor_client.settings import Server
 
 Command = Callable[[argparse.Namespace], int]
@@ -63,8 +64,8 @@ def _where(arguments: argparse.Namespace) -> Server | Path:
     server = settings.server(arguments.server)
     if not (arguments.server or settings.variable("URL")) and Path(_DEFAULT_STORE).is_dir():
         try:
-            remote.request(server, "GET", "api/health")
-        except remote.NoServerError:
+            rest.request(server, "GET", "api/health")
+        except rest.NoServerError:
             notices.say(f"no server answers at {server.url}, so this uses ./{_DEFAULT_STORE}")
             return Path(_DEFAULT_STORE)
     return server
@@ -92,7 +93,7 @@ def _list(arguments: argparse.Namespace) -> None:
 def _served_runs(server: Server) -> Iterator[dict[str, Any]]:
     offset = 0
     while offset is not None:
-        page = json.loads(remote.request(server, "GET", f"api/runs?offset={offset}&limit={_PAGE}"))
+        page = json.loads(rest.request(server, "GET", f"api/runs?offset={offset}&limit={_PAGE}"))
         yield from page["runs"]
         offset = page["next"]
 
@@ -111,8 +112,8 @@ def _stored_runs(store: Path) -> Iterator[dict[str, Any]]:
 
 
 def _stop(arguments: argparse.Namespace) -> None:
-    path = f"{remote.run_path(arguments.run)}/stop"
-    remote.request(settings.server(arguments.server), "POST", path)
+    path = f"{rest.run_path(arguments.run)}/stop"
+    rest.request(settings.server(arguments.server), "POST", path)
     notices.say(f"asked run {arguments.run} to stop.")
 
 
@@ -122,7 +123,7 @@ def _remove(arguments: argparse.Namespace) -> None:
     where = _where(arguments)
     if isinstance(where, Server):
         for run_id in arguments.runs:
-            remote.request(where, "DELETE", remote.run_path(run_id))
+            rest.request(where, "DELETE", rest.run_path(run_id))
             notices.say(f"deleted {run_id}")
         return
     present = {file.parent.name for file in where.glob("*/zarr.json")}

@@ -12,8 +12,9 @@ import time
 import numpy as np
 import pytest
 
-from monitor_client import settings, sync
-from monitor_client.recording import segments
+from monitor_client import settings
+from monitor_client.recording.spool import segments
+from monitor_client.recording.transport import sync
 
 from harness import casualties
 from harness.processes import free_port, until

@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from monitor_client import active, names, runtime
+from monitor_client import names, runtime
+from monitor_client.lifecycle import active
 from monitor_client.recording.packed import Fitter
 from monitor_client.tracing.arguments import is_tracer
 

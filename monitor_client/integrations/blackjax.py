@@ -14,13 +14,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from monitor_client import active, extras, settings
+from monitor_client import extras, settings
 from monitor_client.integrations import _fits
 from monitor_client.integrations._fits import Options
+from monitor_client.lifecycle import active
 from monitor_client.protocol.records import Array
 from monitor_client.recording.packed import Fitter
 from monitor_client.tracing import arguments, calls
-from monitor_client.tracing.asking import ask
+from monitor_client.tracing.primitives.ask import ask
 
 with extras.needed("blackjax"):
     from blackjax.adaptation.base import return_all_adapt_info

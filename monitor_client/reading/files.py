@@ -13,7 +13,8 @@ from urllib.parse import quote, unquote, urlsplit
 from zarr.abc.store import ByteRequest, Store
 from zarr.core.buffer import Buffer, BufferPrototype
 
-from monitor_client import remote, settings
+from monitor_client import settings
+from monitor_client.remote import rest
 from monitor_client.settings import Server
 
 METADATA = "zarr.json"
@@ -38,9 +39,7 @@ class Served:
     run_id: str
 
     def fetch(self, key: str) -> bytes:
-        return remote.request(
-            self.server, "GET", f"{remote.run_path(self.run_id)}/zarr/{quote(key)}"
-        )
+        return rest.request(self.server, "GET", f"{rest.run_path(self.run_id)}/zarr/{quote(key)}")
 
 
 @dataclass(frozen=True)
@@ -60,7 +59,7 @@ def locate(source: object) -> Place:
         )
     text = os.fspath(address)
     if text.startswith("s3://"):
-        from monitor_client import buckets
+        from monitor_client.remote import buckets
 
         return _Bucket(buckets.connect(text))
     if text.startswith("file://"):

@@ -10,7 +10,7 @@ from monitor_client.protocol import limits
 from monitor_client.protocol.records import Array, Ending
 from monitor_client.recording import packed
 from monitor_client.recording.packed import Source
-from monitor_client.recording.patience import POLL_SECONDS, Patience
+from monitor_client.stalls import POLL_SECONDS, Patience
 
 BATCH_BYTES = 4 * limits.MIB
 # How long a row waits for others to share its frame. Each frame takes the GIL from the loop's

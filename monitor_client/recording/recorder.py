@@ -13,13 +13,13 @@ from monitor_client.protocol.records import STOPPED_ON_REQUEST, Array, Ending
 from monitor_client.recording.cost import Path
 from monitor_client.recording.fits import Fits
 from monitor_client.recording.packed import Source
-from monitor_client.recording.patience import POLL_SECONDS, Patience
 from monitor_client.recording.queue import Mark, Queue
-from monitor_client.recording.sender import Sender
-from monitor_client.recording.spool import Label, Spool
-from monitor_client.recording.upload import Upload
+from monitor_client.recording.spool.journal import Label, Spool
+from monitor_client.recording.transport.sender import Sender
+from monitor_client.recording.transport.upload import Upload
 from monitor_client.recording.writer import Writer
 from monitor_client.settings import Server
+from monitor_client.stalls import POLL_SECONDS, Patience
 
 
 class Recorder:

@@ -10,13 +10,13 @@ from monitor_client.protocol import frame, limits
 from monitor_client.protocol.frame import Frame
 from monitor_client.protocol.records import Array, Block, Ending, News, Series
 from monitor_client.recording import packed
-from monitor_client.recording.bars import Bars
 from monitor_client.recording.cost import Cost
 from monitor_client.recording.packed import Source
+from monitor_client.recording.progress.bars import Bars
+from monitor_client.recording.progress.terminal import Terminal
 from monitor_client.recording.queue import BATCH_BYTES, Batch, Item, Queue
-from monitor_client.recording.sender import Sender
-from monitor_client.recording.spool import Spool
-from monitor_client.recording.terminal import Terminal
+from monitor_client.recording.spool.journal import Spool
+from monitor_client.recording.transport.sender import Sender
 
 _JOINED_BYTES = 256 * limits.KIB  # a larger item is a block by itself, which saves a copy
 _LEAF_MANIFEST_BYTES = 100  # roughly, besides its path

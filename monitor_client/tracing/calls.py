@@ -8,10 +8,12 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike
 
-from monitor_client import active, settings
+from monitor_client import settings
+from monitor_client.lifecycle import active
 from monitor_client.recording.packed import Fitter, Kind, Source
-from monitor_client.tracing import arguments, leaves, primitive
+from monitor_client.tracing import arguments, leaves
 from monitor_client.tracing.arguments import is_tracer
+from monitor_client.tracing.primitives import emit
 
 _Tree = TypeVar("_Tree")
 
@@ -184,9 +186,7 @@ def _emit(
         step = (step - offset).astype(np.int32)
     if chains is not None:
         step, keep = _broadcast(step, chains), _broadcast(keep, chains)
-    primitive.emit(
-        Source(kind, name, slots, offset, fitter), step, ids, keep, operands, stack=stack
-    )
+    emit.emit(Source(kind, name, slots, offset, fitter), step, ids, keep, operands, stack=stack)
 
 
 def _broadcast(value: Any, chains: int) -> Any:

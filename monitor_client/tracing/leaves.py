@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from monitor_client import provenance
+from monitor_client.lifecycle import provenance
 from monitor_client.protocol import limits
 from monitor_client.recording.packed import Slot, packed_dtype
 

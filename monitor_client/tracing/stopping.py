@@ -14,10 +14,11 @@ import numpy as np
 from jax import lax
 from jax.experimental import io_callback
 
-from monitor_client import active, notebooks, notices, settings
-from monitor_client.exits import Stopped
+from monitor_client import notices, settings
+from monitor_client.lifecycle import active, notebooks
+from monitor_client.lifecycle.exits import Stopped
 from monitor_client.protocol.records import Array
-from monitor_client.tracing.asking import ask
+from monitor_client.tracing.primitives.ask import ask
 
 _NO_QUESTION = np.zeros(1, np.int32)
 _warn = notices.Once()
@@ -52,7 +53,7 @@ def _is_asked() -> bool:
         asked = recorder.should_stop()
         if asked and first and not recorder.scoped:
             # Otherwise every later cell would stop at once.
-            notebooks.after_this_cell(partial(active.close_run, recorder, None))
+            notebooks.after_this_cell(partial(active.close_recorder, recorder, None))
         return asked
     except Exception as error:
         _warn("fault", f"a request to stop cannot be heard: {error!r}")
@@ -127,7 +128,7 @@ def heeded() -> Iterator[None]:
         if recorder.scoped:
             recorder.flush()
         else:
-            active.close_run(recorder, stopped)
+            active.close_recorder(recorder, stopped)
         raise stopped from None
     finally:
         log.removeFilter(is_news)

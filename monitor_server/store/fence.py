@@ -26,7 +26,7 @@ from zarr.abc.store import ByteRequest
 from zarr.core.buffer import Buffer, BufferPrototype
 from zarr.storage import ObjectStore
 
-from monitor_client import buckets
+from monitor_client.remote import buckets
 from monitor_server.store.files import METADATA, OutageError
 
 if TYPE_CHECKING:

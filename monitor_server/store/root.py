@@ -10,7 +10,7 @@ from typing import IO, TYPE_CHECKING
 
 import platformdirs
 
-from monitor_client import buckets
+from monitor_client.remote import buckets
 from monitor_server.store.disk import DRAFT_PREFIX
 from monitor_server.store.files import Files, StoreError
 from monitor_server.store.folders import is_child

@@ -1,6 +1,7 @@
 import pytest
 
-from monitor_client import provenance, settings
+from monitor_client import settings
+from monitor_client.lifecycle import provenance
 
 
 @pytest.mark.parametrize(

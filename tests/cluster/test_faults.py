@@ -13,7 +13,8 @@ from contextlib import ExitStack, contextmanager
 import numpy as np
 import pytest
 
-from monitor_client import settings, sync
+from monitor_client import settings
+from monitor_client.recording.transport import sync
 
 from harness import casualties
 from harness.browser import chromium

@@ -9,8 +9,8 @@ from typing import Any
 
 import jax
 
-from monitor_client import active
 from monitor_client.integrations._fits import Options, is_staged, new_fitter
+from monitor_client.lifecycle import active
 from monitor_client.recording.packed import Fitter
 from monitor_client.tracing import stopping
 from monitor_client.tracing.calls import is_traced

@@ -14,11 +14,11 @@ from jax.interpreters import mlir
 
 from monitor_client.protocol.limits import KIB
 from monitor_client.recording.packed import WORD_BYTES, Source
-from monitor_client.tracing.asking import ask
 from monitor_client.tracing.buffering import tape as tapes
 from monitor_client.tracing.buffering.rewriting import Rewriter
 from monitor_client.tracing.buffering.tape import State, Tape
-from monitor_client.tracing.primitive import emit_p
+from monitor_client.tracing.primitives.ask import ask
+from monitor_client.tracing.primitives.emit import emit_p
 
 # Together under the size at which io_callback can hang (see callbacks.py).
 _SIZES = [16 * KIB // WORD_BYTES] * 6

@@ -15,10 +15,10 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from monitor_client import notices, settings
-from monitor_client.tracing import jaxprs
 from monitor_client.tracing.buffering import rewriting, sites
 from monitor_client.tracing.buffering.sites import Loop, loop_p
-from monitor_client.tracing.callbacks import Target
+from monitor_client.tracing.jaxpr import walker
+from monitor_client.tracing.primitives.callbacks import Target
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -53,8 +53,8 @@ def buffered(fn: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]
             return fn(*args, **kwargs)
         name = getattr(fn, "__name__", "its function")
         try:
-            jaxpr, rebuild = jaxprs.trace(lambda: fn(*args, **kwargs))
-        except jaxprs.NEEDS_VALUES:
+            jaxpr, rebuild = walker.trace(lambda: fn(*args, **kwargs))
+        except walker.NEEDS_VALUES:
             jaxpr = None
         if jaxpr is None:
             result = fn(*args, **kwargs)
@@ -123,7 +123,7 @@ def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[Any], loop: Loop) 
         )
         return rule(axis, list(fresh), dims, **loop.params)
 
-    jaxpr, rebuild = jaxprs.trace(batched)
+    jaxpr, rebuild = walker.trace(batched)
     outputs, output_dims = rebuild(jaxpr_as_fun(mark(jaxpr))())
     return outputs, output_dims
 

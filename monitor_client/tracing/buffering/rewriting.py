@@ -25,7 +25,6 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun, primitives
 
 from monitor_client import notices
-from monitor_client.tracing import jaxprs
 from monitor_client.tracing.buffering import sites
 from monitor_client.tracing.buffering.sites import Loop
 from monitor_client.tracing.buffering.tape import (
@@ -36,8 +35,9 @@ from monitor_client.tracing.buffering.tape import (
     sizes_for,
     start,
 )
-from monitor_client.tracing.callbacks import Target
-from monitor_client.tracing.primitive import emit_p
+from monitor_client.tracing.jaxpr import walker
+from monitor_client.tracing.primitives.callbacks import Target
+from monitor_client.tracing.primitives.emit import emit_p
 
 _Values = list[Any]
 _Loop = tuple[Any, State]
@@ -76,14 +76,14 @@ class Rewriter:
     def evaluate(
         self, code: Jaxpr | ClosedJaxpr, state: State, *arguments: Any
     ) -> tuple[_Values, State]:
-        ranges = sites.ranges(jaxprs.opened(code))
+        ranges = sites.ranges(walker.opened(code))
 
         def apply(eqn: JaxprEqn, operands: _Values) -> _Values:
             nonlocal state
             outputs, state = self._equation(eqn, operands, state, ranges)
             return outputs
 
-        return jaxprs.interpret(code, arguments, apply), state
+        return walker.interpret(code, arguments, apply), state
 
     def loop(self, loop: Loop, operands: Sequence[Any], state: State) -> tuple[_Values, State]:
         rewrite = self._scan if loop.primitive is primitives.scan_p else self._while
@@ -94,7 +94,7 @@ class Rewriter:
     ) -> tuple[_Values, State]:
         primitive, params = sites.unmarked(eqn)
         if not any(source in self._tape for source in sites.sources(eqn)):
-            return jaxprs.bind(primitive, operands, params), state
+            return walker.bind(primitive, operands, params), state
         if primitive is emit_p:
             return [], self._tape.write(state, params["source"], operands, params["numbered"])
         if loop := Loop.of(eqn, ranges):
@@ -138,7 +138,7 @@ class Rewriter:
 
     def _while(self, loop: Loop, operands: _Values, state: State) -> tuple[_Values, State]:
         params = loop.params
-        for_test, for_body, carry = jaxprs.while_operands(operands, params)
+        for_test, for_body, carry = walker.while_operands(operands, params)
 
         def test(carry: _Values, state: State) -> tuple[tuple[Any, _Values], State]:
             (going,), state = self.evaluate(params["cond_jaxpr"], state, *for_test, *carry)
@@ -147,7 +147,7 @@ class Rewriter:
         def iterate(tested: tuple[Any, _Values], state: State) -> tuple[Any, State]:
             going, old = tested
             new, state = self.evaluate(params["body_jaxpr"], state, *for_body, *old)
-            return test(jaxprs.where_going(going, new, old), state)
+            return test(walker.where_going(going, new, old), state)
 
         unfinished = lambda tested: same_everywhere(jnp.any(tested[0]))
         (_, carry), state = self._repeat(unfinished, iterate, test(carry, state), loop.innermost)
@@ -155,7 +155,7 @@ class Rewriter:
 
     def _scan(self, loop: Loop, operands: _Values, state: State) -> tuple[_Values, State]:
         params = loop.params
-        consts, carry, xs = jaxprs.scan_operands(operands, params)
+        consts, carry, xs = walker.scan_operands(operands, params)
         body, length = params["jaxpr"], params["length"]
         trips, unroll, left_over = sites.unrolling(params)
         ys = [_room_for(aval, length) for aval in body.out_avals[len(carry) :]]

@@ -18,7 +18,7 @@ from jax.extend.core import (
 
 from monitor_client.protocol.limits import KIB
 from monitor_client.recording.packed import WORD_BYTES, Source
-from monitor_client.tracing.primitive import emit_p
+from monitor_client.tracing.primitives.emit import emit_p
 
 loop_p = Primitive("jax_monitor_buffered")
 loop_p.multiple_results = True

@@ -11,13 +11,14 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from monitor_client import active
+from monitor_client.lifecycle import active
 from monitor_client.protocol.limits import KIB, MIB
 from monitor_client.protocol.records import Array
 from monitor_client.recording.packed import KEEP, WORD_BYTES, Source
-from monitor_client.tracing import packing, stopping
-from monitor_client.tracing.asking import Answer
+from monitor_client.tracing import stopping
 from monitor_client.tracing.buffering import pace
+from monitor_client.tracing.primitives import packing
+from monitor_client.tracing.primitives.ask import Answer
 
 BLOCK_BYTES = MIB
 _ALWAYS_PACKED_BYTES = 4 * KIB  # packing this much for nothing costs less than a branch

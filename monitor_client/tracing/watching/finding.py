@@ -8,8 +8,8 @@ from typing import Any
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxprs_in_params, primitives
 
-from monitor_client.tracing import jaxprs
 from monitor_client.tracing.buffering import sites
+from monitor_client.tracing.jaxpr import walker
 
 _SUPPOSED_ITERATIONS = 1_000  # of a while, when loops are compared
 _LEAVES_SHOWN = 100
@@ -48,10 +48,10 @@ class Found:
         """A line for each leaf."""
         primitive, params = sites.unmarked(self.eqn)
         if primitive is primitives.scan_p:
-            body, carry = params["jaxpr"], jaxprs.scan_operands(self.eqn.invars, params)[1]
+            body, carry = params["jaxpr"], walker.scan_operands(self.eqn.invars, params)[1]
         else:
-            body, carry = params["body_jaxpr"], jaxprs.while_operands(self.eqn.invars, params)[2]
-        body = jaxprs.opened(body)
+            body, carry = params["body_jaxpr"], walker.while_operands(self.eqn.invars, params)[2]
+        body = walker.opened(body)
         makers = {var: eqn for eqn in body.eqns for var in eqn.outvars}
         made = [_look_up(makers, var) for var in body.outvars[: len(carry)]]
         places = [list(filter(None, map(_place, each))) for each in made]
@@ -90,7 +90,7 @@ def loops(
     route: tuple[Turn, ...] = (),
 ) -> Iterator[Found]:
     """``arguments`` and ``results`` name the last of the jaxpr's inputs, and its outputs."""
-    jaxpr = jaxprs.opened(code)
+    jaxpr = walker.opened(code)
     starts = _labels(reversed([*jaxpr.constvars, *jaxpr.invars]), reversed(arguments))
     ends = _labels(jaxpr.outvars, results)
     copies = [pair for eqn in jaxpr.eqns for pair in _copies(eqn)]
@@ -111,7 +111,7 @@ def _copies(eqn: JaxprEqn) -> Iterator[tuple[Any, Var]]:
     """The operands that ``eqn`` just hands on, each with the output that it becomes."""
     if eqn.primitive.name in _HANDING_ON:
         yield from zip(eqn.invars, eqn.outvars, strict=False)
-    for body in map(jaxprs.opened, bodies(eqn)):
+    for body in map(walker.opened, bodies(eqn)):
         origins = dict(zip(reversed(body.invars), reversed(eqn.invars), strict=False))
         for original, copy in (pair for inner in body.eqns for pair in _copies(inner)):
             origins.update((copy, origin) for origin in _look_up(origins, original))

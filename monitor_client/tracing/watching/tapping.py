@@ -10,9 +10,9 @@ from jax import lax
 from jax.extend.core import Jaxpr, JaxprEqn, jaxpr_as_fun, primitives
 
 from monitor_client import notices
-from monitor_client.tracing import jaxprs
 from monitor_client.tracing.buffering import sites
-from monitor_client.tracing.jaxprs import Values
+from monitor_client.tracing.jaxpr import walker
+from monitor_client.tracing.jaxpr.walker import Values
 from monitor_client.tracing.watching import finding
 from monitor_client.tracing.watching.finding import Turn
 
@@ -35,11 +35,11 @@ class Tapper:
 
     def run(self, code: Any, route: tuple[Turn, ...], *arguments: Any) -> Values:
         (position, branch), rest = route[0], route[1:]
-        target, ranges = jaxprs.opened(code).eqns[position], sites.ranges(jaxprs.opened(code))
+        target, ranges = walker.opened(code).eqns[position], sites.ranges(walker.opened(code))
 
         def apply(eqn: JaxprEqn, operands: Values) -> Values:
             if eqn is not target:
-                return jaxprs.bind(eqn.primitive, operands, eqn.params)
+                return walker.bind(eqn.primitive, operands, eqn.params)
             if not rest:
                 primitive, params = sites.unmarked(eqn)
                 known = frozenset(
@@ -51,7 +51,7 @@ class Tapper:
                 operands = self._notice_derivative(operands)
             return self._enter(eqn, branch, rest, operands)
 
-        return jaxprs.interpret(code, arguments, apply)
+        return walker.interpret(code, arguments, apply)
 
     def _enter(
         self, eqn: JaxprEqn, branch: int, route: tuple[Turn, ...], operands: Values
@@ -64,7 +64,7 @@ class Tapper:
             return list(jax.shard_map(inside, axis_names=axes, **kept)(*operands))
         bodies[branch] = self._body(bodies[branch], route)
         if eqn.primitive is primitives.cond_p:
-            return jaxprs.bind(eqn.primitive, operands, params | {"branches": tuple(bodies)})
+            return walker.bind(eqn.primitive, operands, params | {"branches": tuple(bodies)})
         if eqn.primitive is primitives.remat_p:  # it takes a jaxpr without constants
             again = jax.checkpoint(
                 jaxpr_as_fun(bodies[0]),
@@ -74,11 +74,11 @@ class Tapper:
             return list(again(*operands))
         if eqn.primitive is primitives.linear_solve_p:
             parts = params["jaxprs"]._replace(solve=bodies[0])
-            return jaxprs.bind(eqn.primitive, operands, params | {"jaxprs": parts})
-        return jaxprs.bind(eqn.primitive, operands, params | {finding.body_key(eqn): bodies[0]})
+            return walker.bind(eqn.primitive, operands, params | {"jaxprs": parts})
+        return walker.bind(eqn.primitive, operands, params | {finding.body_key(eqn): bodies[0]})
 
     def _build_body(self, body: Any, route: tuple[Turn, ...]) -> Any:
-        jaxpr: Jaxpr = jaxprs.opened(body)
+        jaxpr: Jaxpr = walker.opened(body)
         return jax.make_jaxpr(partial(self.run, body, route))(*(var.aval for var in jaxpr.invars))
 
     def _build_loop(self, loop: sites.Loop) -> Callable[..., Any]:
@@ -87,7 +87,7 @@ class Tapper:
 
     def _scan(self, loop: sites.Loop, operands: Values) -> Values:
         params = loop.params
-        consts, carry, xs = jaxprs.scan_operands(operands, params)
+        consts, carry, xs = walker.scan_operands(operands, params)
 
         def iterate(counted: Any, x: Values) -> Any:
             step, old = counted
@@ -111,7 +111,7 @@ class Tapper:
         differentiable.
         """
         params = loop.params
-        for_test, for_body, carry = jaxprs.while_operands(operands, params)
+        for_test, for_body, carry = walker.while_operands(operands, params)
 
         def test(carry: Values) -> Any:
             return jaxpr_as_fun(params["cond_jaxpr"])(*for_test, *carry)[0]
@@ -119,7 +119,7 @@ class Tapper:
         def iterate(counted: Any) -> Any:
             going, step, old = counted
             new = jaxpr_as_fun(params["body_jaxpr"])(*for_body, *old)
-            new = jaxprs.where_going(going, new, old)
+            new = walker.where_going(going, new, old)
             return test(new), step + 1, new
 
         def unfinished(counted: Any) -> Any:

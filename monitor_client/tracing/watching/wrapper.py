@@ -11,8 +11,9 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from monitor_client import notices, settings
-from monitor_client.tracing import arguments, calls, jaxprs
+from monitor_client.tracing import arguments, calls
 from monitor_client.tracing.buffering.marking import mark
+from monitor_client.tracing.jaxpr import walker
 from monitor_client.tracing.watching import finding
 from monitor_client.tracing.watching.finding import Found
 from monitor_client.tracing.watching.tapping import Tapper
@@ -76,8 +77,8 @@ def watch(
             return fn(*args, **kwargs)
         try:
             with jax.disable_jit(False):
-                code, rebuild = jaxprs.trace(lambda: fn(*args, **kwargs))
-        except jaxprs.NEEDS_VALUES as error:
+                code, rebuild = walker.trace(lambda: fn(*args, **kwargs))
+        except walker.NEEDS_VALUES as error:
             raise TypeError(
                 f"watch() could not trace {title}, which needs the value of an array, so its loop "
                 "may be Python's. Wrap only the part that you could pass to jax.jit."

@@ -9,7 +9,7 @@ import pytest
 
 import monitor_client as mc
 from monitor_client.protocol import limits
-from monitor_client.recording import spool as spool_module
+from monitor_client.recording.spool import journal as spool_module
 
 from harness.processes import cli, until
 from harness.stored import Stored

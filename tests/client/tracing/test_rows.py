@@ -158,7 +158,7 @@ def test_each_chain_has_its_own_bar_and_total(record, server):
 
 @pytest.mark.parametrize(("total", "most"), [(100_000, 220), (None, 4_500)])
 def test_by_default_a_long_loop_reports_seldom_but_at_once(record, monkeypatch, total, most):
-    from monitor_client import active
+    from monitor_client.lifecycle import active
 
     steps = []
     monkeypatch.setattr(active, "deliver", lambda _, lines, path: steps.append(int(lines[0, 0])))

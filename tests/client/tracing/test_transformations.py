@@ -229,7 +229,7 @@ def test_a_compiled_function_fires_on_every_call_without_a_retrace(record):
 
 
 def test_a_skipped_step_never_reaches_the_host(record, monkeypatch):
-    from monitor_client import active
+    from monitor_client.lifecycle import active
 
     calls, deliver = [], active.deliver
     monkeypatch.setattr(active, "deliver", lambda *a: calls.append(1) or deliver(*a))

@@ -19,12 +19,13 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from monitor_client import active
+from monitor_client.lifecycle import active
 from monitor_client.protocol import limits
 from monitor_client.recording import packed
 from monitor_client.recording.packed import Source
-from monitor_client.tracing import hosts, packing
-from monitor_client.tracing.callbacks import Target
+from monitor_client.tracing import hosts
+from monitor_client.tracing.primitives import packing
+from monitor_client.tracing.primitives.callbacks import Target
 
 emit_p = Primitive("jax_monitor_emit")
 emit_p.multiple_results = True

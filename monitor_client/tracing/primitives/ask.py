@@ -14,8 +14,8 @@ from jax.interpreters import batching, mlir
 from jax.sharding import PartitionSpec
 
 from monitor_client.protocol.records import Array
-from monitor_client.tracing.callbacks import Target
-from monitor_client.tracing.primitive import EFFECTS
+from monitor_client.tracing.primitives.callbacks import Target
+from monitor_client.tracing.primitives.emit import EFFECTS
 
 Answer = Callable[[Array], Array]
 

@@ -18,7 +18,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from monitor_client import notices, provenance, runtime, settings
+from monitor_client import notices, runtime, settings
+from monitor_client.lifecycle import provenance
 from monitor_client.protocol import limits
 from monitor_client.protocol.records import STOPPED_ON_REQUEST, Ending
 

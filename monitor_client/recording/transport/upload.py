@@ -4,10 +4,10 @@ import math
 import time
 from contextlib import suppress
 
-from monitor_client.recording.patience import POLL_SECONDS, Patience
-from monitor_client.recording.sender import Sender
-from monitor_client.recording.spool import Spool
-from monitor_client.recording.terminal import Meter
+from monitor_client.recording.progress.terminal import Meter
+from monitor_client.recording.spool.journal import Spool
+from monitor_client.recording.transport.sender import Sender
+from monitor_client.stalls import POLL_SECONDS, Patience
 
 _QUIET_SECONDS = 2.0
 

@@ -14,9 +14,9 @@ from monitor_client import notices
 from monitor_client.protocol import frame, limits, messages
 from monitor_client.protocol.frame import ProtocolError
 from monitor_client.protocol.messages import Hello, Receipt
-from monitor_client.recording import connection
-from monitor_client.recording.segments import Entry
-from monitor_client.recording.spool import Spool
+from monitor_client.recording.spool.journal import Spool
+from monitor_client.recording.spool.segments import Entry
+from monitor_client.remote import connection
 from monitor_client.settings import Server
 
 _FIRST_RETRY_SECONDS = 0.1

@@ -6,7 +6,7 @@ from http import HTTPStatus
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from urllib.parse import quote
 
-from monitor_client.recording import connection
+from monitor_client.remote import connection
 from monitor_client.settings import Server
 
 _ANSWER_SECONDS = 60.0

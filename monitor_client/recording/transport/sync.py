@@ -8,9 +8,9 @@ from filelock import Timeout
 
 from monitor_client import settings
 from monitor_client.protocol.frame import ProtocolError
-from monitor_client.recording.sender import Sender
-from monitor_client.recording.spool import LABEL, Spool, read_label
-from monitor_client.recording.upload import Upload
+from monitor_client.recording.spool.journal import LABEL, Spool, read_label
+from monitor_client.recording.transport.sender import Sender
+from monitor_client.recording.transport.upload import Upload
 from monitor_client.settings import Server
 
 

@@ -8,7 +8,9 @@ import threading
 from pathlib import Path
 from typing import Self
 
-from monitor_client import active, notebooks, notices, remote, settings
+from monitor_client import notices, settings
+from monitor_client.lifecycle import active, notebooks
+from monitor_client.remote import rest
 
 _SHUTDOWN_SECONDS = 30.0
 _URL = "JAX_MONITOR_URL"
@@ -35,7 +37,7 @@ class BackgroundServer:
         try:
             for recorder in active.opened():
                 if recorder.url.startswith(f"{self.url}/"):
-                    active.close_run(recorder, error)
+                    active.close_recorder(recorder, error)
         finally:
             self._process = None
             _running.pop(self._store, None)
@@ -62,7 +64,7 @@ class BackgroundServer:
     def _take_runs(self) -> None:
         for recorder in active.opened():  # a run that opened by itself would keep the rows
             if recorder.thread is None and not recorder.url.startswith(f"{self.url}/"):
-                active.close_run(recorder, None)
+                active.close_recorder(recorder, None)
         if os.environ.get(_URL) != self.url:
             self._url_before, os.environ[_URL] = os.environ.get(_URL), self.url
 
@@ -101,7 +103,7 @@ def serve(store: str | os.PathLike[str] = "runs", *, port: int = 0) -> Backgroun
 
 def _start(store: str, port: int) -> "tuple[subprocess.Popen[str], str]":
     """A process of its own, since a thread would compete with the loop's callbacks for the GIL."""
-    home = str(Path(__file__).parents[1])
+    home = str(Path(__file__).parents[2])
     code = f"import sys; sys.path.append({home!r}); from monitor_server.background import main"
     process = subprocess.Popen(
         [sys.executable, "-P", "-c", f"{code}; main()", f"--store={store}", f"--port={port}"],
@@ -117,7 +119,7 @@ def _start(store: str, port: int) -> "tuple[subprocess.Popen[str], str]":
     try:
         for line in process.stderr:
             if match := re.search(r"dashboard at (\S+)", line):
-                remote.request(settings.server(match[1]), "GET", "api/health")
+                rest.request(settings.server(match[1]), "GET", "api/health")
                 notices.say(f"storing runs in {store}, with the dashboard at {match[1]}")
                 threading.Thread(target=_relay, args=(process,), daemon=True).start()
                 return process, match[1]

@@ -4,9 +4,12 @@ import re
 from types import TracebackType
 from typing import Self
 
-from monitor_client import active, names, notebooks, remote, runtime, settings, sync
+from monitor_client import names, runtime, settings
+from monitor_client.lifecycle import active, notebooks
 from monitor_client.protocol.messages import ID_PATTERN
 from monitor_client.recording.recorder import Recorder
+from monitor_client.recording.transport import sync
+from monitor_client.remote import rest
 
 
 class Run:
@@ -50,7 +53,7 @@ class Run:
         traceback: TracebackType | None,
     ) -> None:
         if self._recorder:
-            active.close_run(self._recorder, error)
+            active.close_recorder(self._recorder, error)
 
     def __repr__(self) -> str:
         return f"<Run {self.url or self.id}>"
@@ -93,8 +96,8 @@ def run(
     runtime.wait_for_rows()  # rows of loops dispatched before now belong to the run before
     # When a cell is run again, nothing is left that could close the run that it opened before.
     if (earlier := _in_notebook.pop(name, None)) and not earlier.scoped:
-        active.close_run(earlier, None)
-    recorder = active.open_run(name, config, target, resume)
+        active.close_recorder(earlier, None)
+    recorder = active.open_recorder(name, config, target, resume)
     if notebooks.shell():
         _in_notebook[name] = recorder
     return Run(recorder)
@@ -108,7 +111,7 @@ def _check_resumable(run_id: object, server: settings.Server) -> None:
     spooled = sync.spools(settings.spool_root(), run_id)
     for folder in spooled:
         sync.send(folder, server)
-    if not spooled and remote.lacks_run(server, run_id):
+    if not spooled and rest.lacks_run(server, run_id):
         raise ValueError(
             f"run(): the server at {server.url} has no run with the id {run_id!r} to resume. "
             f"{where} Check the server's --store too."

@@ -11,8 +11,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from monitor_client.recording import spool as spool_module
-from monitor_client.recording.spool import Label, Spool
+from monitor_client.recording.spool import journal as spool_module
+from monitor_client.recording.spool.journal import Label, Spool
 
 from harness import wire
 

@@ -12,7 +12,8 @@ from jax import lax
 from jax.experimental import io_callback
 
 import monitor_client as mc
-from monitor_client import active, notices
+from monitor_client import notices
+from monitor_client.lifecycle import active
 from monitor_client.tracing.buffering import pace, tape
 
 from harness.processes import until

@@ -14,8 +14,8 @@ from filelock import FileLock
 from monitor_client.protocol import frame, limits, messages
 from monitor_client.protocol.messages import Hello
 from monitor_client.protocol.records import Record
-from monitor_client.recording import segments
-from monitor_client.recording.segments import Entry, Segment
+from monitor_client.recording.spool import segments
+from monitor_client.recording.spool.segments import Entry, Segment
 
 LABEL = "writer.json"
 _LOCK = "lock"

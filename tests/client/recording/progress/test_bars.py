@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from monitor_client.recording.bars import Bars
+from monitor_client.recording.progress.bars import Bars
 
 from harness import wire
 

@@ -7,7 +7,8 @@ import threading
 import time
 from collections.abc import Iterable
 
-from monitor_client import exits, jobs, notices, provenance, runtime, settings
+from monitor_client import notices, runtime, settings
+from monitor_client.lifecycle import exits, multihost, provenance
 from monitor_client.protocol.messages import Hello, Process
 from monitor_client.protocol.records import Array, Ending
 from monitor_client.recording.cost import Path
@@ -40,7 +41,7 @@ def prepare() -> None:
     exits.watch(_close_all)
 
 
-def open_run(
+def open_recorder(
     name: str | None, config: object, server: Server, resume: str | None, by_hand: bool = True
 ) -> Recorder:
     writer, index = secrets.token_hex(8), runtime.process_index()
@@ -51,7 +52,7 @@ def open_run(
         name=name or (None if resume else provenance.script_name()),
         resumed=resume is not None,
         origin=provenance.origin(config, server.token, process),
-        ticket=jobs.ticket(server, resume, by_hand) if process else None,
+        ticket=multihost.ticket(server, resume, by_hand) if process else None,
     )
     exits.watch(_close_all)
     with _state.lock:
@@ -72,7 +73,7 @@ def _meet_devices(hello: Hello) -> tuple[str, ...]:
     return runtime.devices()
 
 
-def close_run(recorder: Recorder, error: BaseException | None) -> None:
+def close_recorder(recorder: Recorder, error: BaseException | None) -> None:
     ending = exits.ending_for(error)
     try:
         if ending.status == "stopped" and not isinstance(error, exits.Stopped):
@@ -119,7 +120,7 @@ def current() -> Recorder | None:
         if time.monotonic() - _state.interrupted_at < _INTERRUPTED_SECONDS:
             _state.warn("interrupted", "rows of a loop that runs on after Ctrl-C are not recorded.")
             return None
-        recorder = open_run(None, None, settings.server(), None, by_hand=False)
+        recorder = open_recorder(None, None, settings.server(), None, by_hand=False)
         recorder.thread = None  # it belongs to no thread in particular
         return recorder
 

@@ -1,0 +1,1 @@
+"""Progress bars: their state, and how the terminal shows them."""

@@ -1,0 +1,1 @@
+"""Reading and rebuilding JAX's traced programs."""
