@@ -7,12 +7,14 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
-from monitor_server import bulletins, ingest, metrics
-from monitor_server.cluster.bus import Bus
-from monitor_server.cluster.calls import Call
+from monitor_server import metrics
+from monitor_server.cluster import replication
+from monitor_server.cluster.leases import Patrol
+from monitor_server.cluster.messaging.bus import Bus
+from monitor_server.cluster.messaging.calls import Call
 from monitor_server.duplex import Duplex
-from monitor_server.patrol import Patrol
-from monitor_server.registry import ElsewhereError, Registry, UnknownRunError
+from monitor_server.ingest import connection
+from monitor_server.runs.registry import ElsewhereError, Registry, UnknownRunError
 from monitor_server.store.files import SupersededError
 from monitor_server.store.root import Store
 from monitor_server.store.run import DamagedRunError
@@ -95,11 +97,11 @@ class Service:
         call, registry = Call.model_validate_json(await tunnel.receive()), self.registry
         with suppress(ElsewhereError, SupersededError, UnknownRunError, DamagedRunError, OSError):
             if call.kind == "ingest":
-                await ingest.serve(tunnel, registry, relayed=True)
+                await connection.serve(tunnel, registry, relayed=True)
             elif call.kind != "follow":
                 await tunnel.send((await registry.answer(call)).model_dump_json())
             elif run := registry.led.get(call.run):
-                await bulletins.tell(tunnel, run, call)
+                await replication.tell(tunnel, run, call)
 
 
 def _report_fault(task: asyncio.Task[None]) -> None:

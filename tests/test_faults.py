@@ -28,7 +28,7 @@ FAULTS = ["kill server"] * 3 + ["cut"] * 2 + ["kill client"] * 2 + ["pause serve
 def forks():
     """Forked from a process that has done the imports, a start takes a tenth as long."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["monitor_client.tracing.calls", "monitor_server.launch"])
+    context.set_forkserver_preload(["monitor_client.tracing.calls", "monitor_server.cli.launch"])
     return context
 
 

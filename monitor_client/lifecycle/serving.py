@@ -104,7 +104,7 @@ def serve(store: str | os.PathLike[str] = "runs", *, port: int = 0) -> Backgroun
 def _start(store: str, port: int) -> "tuple[subprocess.Popen[str], str]":
     """A process of its own, since a thread would compete with the loop's callbacks for the GIL."""
     home = str(Path(__file__).parents[2])
-    code = f"import sys; sys.path.append({home!r}); from monitor_server.background import main"
+    code = f"import sys; sys.path.append({home!r}); from monitor_server.cli.background import main"
     process = subprocess.Popen(
         [sys.executable, "-P", "-c", f"{code}; main()", f"--store={store}", f"--port={port}"],
         stdin=subprocess.PIPE,

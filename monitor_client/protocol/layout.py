@@ -1,7 +1,18 @@
 """What the store's writer, in the server, and its reader, in the client, must agree on."""
 
-from monitor_client.protocol.records import CHAIN, STEP, WALL_TIME, Leaf
+from monitor_client.protocol import records
+from monitor_client.protocol.records import Array, Leaf
 
 FORMAT = 1
-INDEX = (STEP, CHAIN, Leaf(path="attempt", dtype="int32", shape=()), WALL_TIME)
+INDEX = (
+    records.STEP,
+    records.CHAIN,
+    Leaf(path="attempt", dtype="int32", shape=()),
+    records.WALL_TIME,
+)
 """The columns that come before a series' leaves."""
+STEP, CHAIN, ATTEMPT, WALL_TIME, FIRST_LEAF = range(5)
+"""Their places among a stored series' columns."""
+
+Columns = tuple[Array, ...]
+"""Rows, as one array for each column."""

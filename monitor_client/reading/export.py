@@ -9,7 +9,7 @@ import numpy as np
 
 from monitor_client.protocol.limits import MIB
 from monitor_client.protocol.records import Array
-from monitor_client.reading.stored import Column, Series
+from monitor_client.reading.stored import Column, SeriesReader
 
 _SLAB_BYTES = 8 * MIB
 _SLAB_CELLS = 500_000
@@ -17,7 +17,7 @@ _CSV_COLUMNS = 16_384  # the most that spreadsheets take
 _INDEX = ("attempt", "chain", "step", "wall_time")
 
 
-def write(series: Sequence[Series], path: Path) -> None:
+def write(series: Sequence[SeriesReader], path: Path) -> None:
     """The file appears only once it is whole."""
     writers = {".npz": _npz, ".csv": _csv}
     if path.suffix.lower() not in writers:
@@ -32,7 +32,7 @@ def write(series: Sequence[Series], path: Path) -> None:
         draft.unlink(missing_ok=True)
 
 
-def _npz(series: Sequence[Series], path: Path) -> None:
+def _npz(series: Sequence[SeriesReader], path: Path) -> None:
     with zipfile.ZipFile(path, "w") as archive:
         for each in series:
             for column in (*each.index.values(), *each.leaves):
@@ -46,7 +46,7 @@ def _npz(series: Sequence[Series], path: Path) -> None:
                         file.write(column.read(rows).tobytes())
 
 
-def _csv(series: Sequence[Series], path: Path) -> None:
+def _csv(series: Sequence[SeriesReader], path: Path) -> None:
     for each in series:
         if (width := sum(column.leaf.size for column in each.leaves)) > _CSV_COLUMNS:
             raise ValueError(
@@ -71,7 +71,7 @@ def _csv(series: Sequence[Series], path: Path) -> None:
                 table.writerows(cells.tolist())
 
 
-def _headings(series: Series) -> list[str]:
+def _headings(series: SeriesReader) -> list[str]:
     headings, taken = list(_INDEX), {"series", *_INDEX}
     for column in series.leaves:
         for index in np.ndindex(column.leaf.shape):

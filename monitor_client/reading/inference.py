@@ -9,7 +9,7 @@ import numpy as np
 from monitor_client import extras
 from monitor_client.protocol.records import Array
 from monitor_client.reading import files
-from monitor_client.reading.stored import Series, StoredRun
+from monitor_client.reading.stored import RunReader, SeriesReader
 
 with extras.needed("arviz"):
     import arviz
@@ -52,7 +52,7 @@ def to_arviz(
         raise ValueError(
             f"to_arviz(): warmup is {warmup!r}. Pass the number of steps to leave out."
         )
-    run = StoredRun(files.locate(source))
+    run = RunReader(files.locate(source))
     prefix, slash, stem = posterior.rpartition("/")
     prefix += slash
     if (draws := _latest(run, posterior)) is None:
@@ -80,10 +80,10 @@ def to_arviz(
     return xr.DataTree.from_dict(groups)
 
 
-def _latest(run: StoredRun, name: str) -> xr.Dataset | None:
+def _latest(run: RunReader, name: str) -> xr.Dataset | None:
     """Of the siblings with this name, the one that was recorded last."""
 
-    def recency(series: Series) -> tuple[int, float]:
+    def recency(series: SeriesReader) -> tuple[int, float]:
         return series.index["attempt"].read().max(), series.index["wall_time"].read().max()
 
     siblings = [series for series in run.series if series.name == name]

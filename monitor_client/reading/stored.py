@@ -36,7 +36,7 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Series:
+class SeriesReader:
     folder: str
     name: str
     rows: int
@@ -45,7 +45,7 @@ class Series:
     leaves: tuple[Column, ...]
 
 
-class StoredRun:
+class RunReader:
     def __init__(self, place: Place) -> None:
         self._place = place
         self.attributes = self._attributes(METADATA)
@@ -59,14 +59,14 @@ class StoredRun:
         counts = self.attributes.pop("commit")["series"]
         self.series = [self._series(folder, n["rows"]) for folder, n in counts.items() if n["rows"]]
 
-    def _series(self, folder: str, rows: int) -> Series:
+    def _series(self, folder: str, rows: int) -> SeriesReader:
         attributes = self._attributes(f"{_inside(folder)}/{METADATA}")
         index = {leaf.path: Column(self._place, folder, leaf.path, leaf, rows) for leaf in INDEX}
         leaves = tuple(
             Column(self._place, folder, _inside(leaf["array"]), Leaf.model_validate(leaf), rows)
             for leaf in attributes["leaves"]
         )
-        return Series(folder, attributes["name"], rows, index, leaves)
+        return SeriesReader(folder, attributes["name"], rows, index, leaves)
 
     def _attributes(self, key: str) -> dict[str, Any]:
         try:

@@ -8,7 +8,7 @@ import numpy as np
 from monitor_client import extras
 from monitor_client.protocol.records import Array
 from monitor_client.reading import files, grid
-from monitor_client.reading.stored import Column, Series, StoredRun
+from monitor_client.reading.stored import Column, RunReader, SeriesReader
 
 with extras.needed("xarray"):
     import xarray as xr
@@ -34,12 +34,12 @@ def open_run(source: object, *, raw: bool = False) -> xr.DataTree:
         source: The run's folder, its URL, or ``s3://bucket/prefix/<id>``.
         raw: Gives every row as it is stored, along the dimension ``row``.
     """
-    run = StoredRun(files.locate(source))
+    run = RunReader(files.locate(source))
     nodes = {series.folder: (_raw if raw else arranged)(series) for series in run.series}
     return xr.DataTree.from_dict({"/": xr.Dataset(attrs=run.attributes), **nodes})
 
 
-def arranged(series: Series) -> xr.Dataset:
+def arranged(series: SeriesReader) -> xr.Dataset:
     table = grid.arrange(*(series.index[name].read() for name in ("step", "chain", "attempt")))
     axes = ("chain", "step")
     leaves = _leaves(series, axes, table.rows)
@@ -60,12 +60,14 @@ def unused(name: str, taken: Container[str]) -> str:
     return name
 
 
-def _raw(series: Series) -> xr.Dataset:
+def _raw(series: SeriesReader) -> xr.Dataset:
     coords = {name: ("row", _lazy(column, None)) for name, column in series.index.items()}
     return xr.Dataset(_leaves(series, ("row",), None), coords, {"name": series.name})
 
 
-def _leaves(series: Series, axes: tuple[str, ...], rows: Array | None) -> dict[str, xr.Variable]:
+def _leaves(
+    series: SeriesReader, axes: tuple[str, ...], rows: Array | None
+) -> dict[str, xr.Variable]:
     names, leaves = {column.name for column in series.leaves}, {}
     for column in series.leaves:
         leaf = column.leaf

@@ -9,10 +9,11 @@ from fastapi import FastAPI, Request, Response, WebSocket
 from pydantic import BaseModel
 
 from monitor_client.protocol.messages import INGEST_PATH
-from monitor_server import ingest, metrics
+from monitor_server import metrics
 from monitor_server.api import dashboard, pages, runs
-from monitor_server.api.access import ALIVE_PATH, HEALTH_PATH, Access, Policy, may_write
+from monitor_server.api.access.guard import ALIVE_PATH, HEALTH_PATH, Access, Policy, may_write
 from monitor_server.api.sockets import accepted
+from monitor_server.ingest import connection
 from monitor_server.service import Service
 
 _DESCRIPTION = (
@@ -77,7 +78,7 @@ def create_app(service: Service, policy: Policy) -> FastAPI:
     @app.websocket(f"/{INGEST_PATH}")
     async def take_rows(websocket: WebSocket) -> None:
         async with accepted(websocket) as socket:
-            await ingest.serve(socket, registry)
+            await connection.serve(socket, registry)
 
     return app
 

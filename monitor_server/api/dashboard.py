@@ -9,7 +9,6 @@ from weakref import WeakValueDictionary
 from fastapi import FastAPI, Query, WebSocket
 from pydantic import ValidationError
 
-from monitor_server import summaries
 from monitor_server.api import leaves
 from monitor_server.api.sockets import accepted
 from monitor_server.dashboard import search
@@ -22,10 +21,11 @@ from monitor_server.dashboard.health.examiner import Examiner
 from monitor_server.dashboard.health.findings import Report
 from monitor_server.dashboard.search import Found
 from monitor_server.dashboard.views.subjects import Whole
-from monitor_server.open_run import OpenRun
-from monitor_server.registry import Registry, UnknownRunError
+from monitor_server.runs import summaries
+from monitor_server.runs.live import LiveRun
+from monitor_server.runs.registry import Registry, UnknownRunError
+from monitor_server.runs.summaries import RunSummary
 from monitor_server.store.run import DamagedRunError
-from monitor_server.summaries import RunSummary
 
 _PAGE_RUNS = 100
 _QUERY_CHARS = 1000
@@ -36,11 +36,11 @@ class Listing(Found):
 
 
 def add_to(app: FastAPI, registry: Registry) -> None:
-    broadcasts: WeakValueDictionary[OpenRun, Broadcast] = WeakValueDictionary()
+    broadcasts: WeakValueDictionary[LiveRun, Broadcast] = WeakValueDictionary()
     chores = Chores(registry.traffic)
     examiner, digesting = Examiner(chores), Digesting(chores)
 
-    def cache(run: OpenRun) -> Cache:
+    def cache(run: LiveRun) -> Cache:
         return Cache(registry.store.cache(run.id), run.ledger.record.started)
 
     async def report(summary: RunSummary, warmup: int | None = None) -> Report:

@@ -10,6 +10,8 @@ from fastapi import FastAPI, HTTPException, Query, Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
+from monitor_client.analysis.rows import Rows
+from monitor_client.protocol.layout import FIRST_LEAF
 from monitor_client.protocol.records import Array
 from monitor_server.dashboard.sampler import plots, table
 from monitor_server.dashboard.sampler.answers import Answers, OverloadedError
@@ -18,11 +20,9 @@ from monitor_server.dashboard.views import download
 from monitor_server.dashboard.views.picture import unreadable
 from monitor_server.dashboard.views.subjects import Index, SubjectError, Whole
 from monitor_server.dashboard.views.timeline import Timeline
-from monitor_server.open_run import OpenRun
-from monitor_server.registry import Registry
-from monitor_server.rows import Rows
+from monitor_server.runs.live import LiveRun
+from monitor_server.runs.registry import Registry
 from monitor_server.store.files import OutageError
-from monitor_server.store.series import FIRST_LEAF
 
 _FILE_NAME_CHARS = 150
 
@@ -32,7 +32,7 @@ Folder = Annotated[str, Query(description="The series' folder.")]
 def add_to(app: FastAPI, registry: Registry) -> None:
     answers = Answers(registry.traffic)
 
-    async def run_with(run_id: str, folder: str) -> OpenRun:
+    async def run_with(run_id: str, folder: str) -> LiveRun:
         run = await registry.get(run_id)
         if folder not in run.ledger.record.commit.series:
             raise HTTPException(404, f"The run has no series in the folder {folder!r}.")

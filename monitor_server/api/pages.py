@@ -6,7 +6,7 @@ from fastapi import FastAPI, Request
 from fastapi.responses import HTMLResponse, PlainTextResponse, Response
 from fastapi.staticfiles import StaticFiles
 
-from monitor_server.api import login
+from monitor_server.api.access import login
 
 _STATIC = Path(__file__).parent.parent / "static"
 

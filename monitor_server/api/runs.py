@@ -7,12 +7,12 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 
 from monitor_client.protocol.records import Name
-from monitor_server import summaries
-from monitor_server.cluster.bus import BusError
-from monitor_server.registry import BusyRunError, Registry, UnknownRunError
+from monitor_server.cluster.messaging.bus import BusError
+from monitor_server.runs import summaries
+from monitor_server.runs.registry import BusyRunError, Registry, UnknownRunError
+from monitor_server.runs.summaries import RunDetail, RunPage, RunSummary
 from monitor_server.store.files import OutageError
 from monitor_server.store.run import DamagedRunError
-from monitor_server.summaries import RunDetail, RunPage, RunSummary
 
 _STATUS_OF = {
     UnknownRunError: 404,

@@ -7,17 +7,17 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from weakref import WeakValueDictionary
 
-from monitor_server import summaries
+from monitor_client.analysis.rows import Rows
 from monitor_server.dashboard.cache import Cache
-from monitor_server.dashboard.views.lines import Lines
+from monitor_server.dashboard.views.lines.chart import Lines
 from monitor_server.dashboard.views.picture import Picture
-from monitor_server.dashboard.views.planes import Planes
 from monitor_server.dashboard.views.subjects import Plane, Subject, Trace
-from monitor_server.dashboard.views.tiles import Tiles
+from monitor_server.dashboard.views.tensors.planes import Planes
+from monitor_server.dashboard.views.tensors.tiles import Tiles
 from monitor_server.dashboard.views.timeline import Timeline
 from monitor_server.dashboard.views.update import Update
-from monitor_server.open_run import OpenRun
-from monitor_server.rows import Rows
+from monitor_server.runs import summaries
+from monitor_server.runs.live import LiveRun
 from monitor_server.signals import Signal
 
 _TURN_SECONDS = 0.02
@@ -29,7 +29,7 @@ _IDLE_SECONDS = 60.0
 class Broadcast:
     """Takes a turn whenever the run changes, at a cost that does not grow with its viewers."""
 
-    def __init__(self, run: OpenRun, cache: Cache) -> None:
+    def __init__(self, run: LiveRun, cache: Cache) -> None:
         self.run = run
         self.turn = Signal()
         self.parts: dict[str, str] = {}

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from weakref import WeakSet
 
-from monitor_server.open_run import OpenRun
+from monitor_server.runs.live import LiveRun
 from monitor_server.signals import Signal
 from monitor_server.traffic import Traffic
 
@@ -28,12 +28,12 @@ class Chores:
         self._traffic = traffic
         self._jobs: dict[Hashable, Job] = {}
         self._again: dict[Hashable, Callable[[], Job]] = {}
-        self._writing: WeakSet[OpenRun] = WeakSet()
+        self._writing: WeakSet[LiveRun] = WeakSet()
         self._all_ended = Signal()
         self._thread = ThreadPoolExecutor(1, "background")
         self._task: asyncio.Task[None] | None = None
 
-    def notice(self, run: OpenRun) -> None:
+    def notice(self, run: LiveRun) -> None:
         """Call after each commit."""
         if run.status == "running":
             self._writing.add(run)

@@ -5,12 +5,12 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from monitor_client.analysis.rows import Rows
 from monitor_server.dashboard.cache import Cache
 from monitor_server.dashboard.chores import Chores, Job
-from monitor_server.dashboard.views.digest import BLOCK_ROWS, Digest
+from monitor_server.dashboard.views.lines.digest import BLOCK_ROWS, Digest
 from monitor_server.dashboard.views.subjects import CHAINS_AT_ONCE, Trace
-from monitor_server.open_run import OpenRun
-from monitor_server.rows import Rows
+from monitor_server.runs.live import LiveRun
 
 _LEAVES = 24
 """Of a series: as many as its section of the page shows at first."""
@@ -23,7 +23,7 @@ class Digesting:
         self._chores = chores
         self._digested: dict[str, dict[str, int]] = {}
 
-    def notice(self, run: OpenRun, cache: Cache) -> None:
+    def notice(self, run: LiveRun, cache: Cache) -> None:
         """Call after each commit."""
         ended = run.status != "running"
         digested = (self._digested.pop if ended else self._digested.setdefault)(run.id, {})
@@ -32,7 +32,7 @@ class Digesting:
                 digested[folder] = entry.rows
                 self._submit(run, folder, cache)
 
-    def _submit(self, run: OpenRun, folder: str, cache: Cache) -> None:
+    def _submit(self, run: LiveRun, folder: str, cache: Cache) -> None:
         def start() -> Job:
             ranges = run.ledger.record.commit.series[folder].chains
             chains = (chain for first, last in ranges for chain in range(first, last + 1))

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field, JsonValue
 
-from monitor_server.summaries import RunSummary
+from monitor_server.runs.summaries import RunSummary
 
 _COLUMNS = 4
 _SETTINGS = 256

@@ -11,13 +11,13 @@ from typing import IO, TYPE_CHECKING
 import platformdirs
 
 from monitor_client.remote import buckets
-from monitor_server.store.disk import DRAFT_PREFIX
+from monitor_server.store.backends.disk import DRAFT_PREFIX
+from monitor_server.store.backends.local import InUseError, LocalRoot
 from monitor_server.store.files import Files, StoreError
 from monitor_server.store.folders import is_child
-from monitor_server.store.local import InUseError, LocalRoot
 
 if TYPE_CHECKING:
-    from monitor_server.store.bucket import BucketRoot
+    from monitor_server.store.backends.bucket import BucketRoot
 
 __all__ = ["Store", "StoreError"]
 
@@ -88,7 +88,7 @@ def _open_bucket(url: str) -> "BucketRoot":
         bucket = buckets.connect(url)
     except (ImportError, ValueError) as error:
         raise StoreError(f"--store: {error}") from None
-    from monitor_server.store.bucket import BucketRoot  # it needs the extra
+    from monitor_server.store.backends.bucket import BucketRoot  # it needs the extra
 
     return BucketRoot(bucket, url.rstrip("/"))
 

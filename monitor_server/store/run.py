@@ -5,13 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, Self, TypeVar
 
-from monitor_client.protocol.layout import FORMAT
+from monitor_client.protocol.layout import FORMAT, Columns
 from monitor_client.protocol.records import Series
 from monitor_server.store import groups
 from monitor_server.store.files import Files, OutageError
 from monitor_server.store.folders import Folders
 from monitor_server.store.record import RunRecord
-from monitor_server.store.series import Columns, StoredSeries
+from monitor_server.store.series import StoredSeries
 
 _SERIES_AT_ONCE = 8
 _Result = TypeVar("_Result")

@@ -9,7 +9,7 @@ import numpy as np
 import zarr
 from zarr.codecs import BloscCodec, GzipCodec
 
-from monitor_client.protocol.layout import INDEX
+from monitor_client.protocol.layout import FIRST_LEAF, INDEX, STEP, Columns
 from monitor_client.protocol.limits import KIB, MIB
 from monitor_client.protocol.records import Array, Leaf, Series
 from monitor_server.store import groups
@@ -17,7 +17,6 @@ from monitor_server.store.files import Files
 from monitor_server.store.folders import Folders, is_child
 
 _ROW = "row"
-STEP, CHAIN, ATTEMPT, WALL_TIME, FIRST_LEAF = range(5)
 
 # Every commit rewrites the last chunk of each array, so a wide series gets smaller chunks.
 _OPEN_CHUNKS_BYTES = 8 * MIB
@@ -27,9 +26,6 @@ _CHUNK_ROWS = 65_536
 _SPLIT_ROW_BYTES = 4 * MIB
 _NARROW_COLUMNS = 32
 _THREADS = 8  # so that a wide series waits for several syncs at once
-
-Columns = tuple[Array, ...]
-"""Rows, as one array for each column."""
 
 
 class StoredSeries:

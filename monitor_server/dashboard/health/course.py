@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from monitor_client.analysis.rows import Rows
+from monitor_client.protocol.layout import CHAIN, FIRST_LEAF, STEP, WALL_TIME
 from monitor_server.dashboard.health.findings import Evidence, Finding
-from monitor_server.rows import Rows
-from monitor_server.store.series import CHAIN, FIRST_LEAF, STEP, WALL_TIME
 
 _ENDS = 64
 """How many rows to read at either end of a series."""

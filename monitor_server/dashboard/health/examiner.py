@@ -8,6 +8,7 @@ from typing import get_args
 import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
+from monitor_client.analysis.rows import Rows
 from monitor_server.dashboard.cache import Cache
 from monitor_server.dashboard.chores import Chores, Job
 from monitor_server.dashboard.health import course, sampling, scan
@@ -15,10 +16,9 @@ from monitor_server.dashboard.health.findings import Finding, Kind, Report
 from monitor_server.dashboard.health.scan import Scan
 from monitor_server.dashboard.sampler.draws import Source
 from monitor_server.dashboard.views.picture import unreadable
-from monitor_server.open_run import OpenRun
-from monitor_server.rows import Rows
+from monitor_server.runs.live import LiveRun
+from monitor_server.runs.summaries import RunSummary
 from monitor_server.store.files import OutageError
-from monitor_server.summaries import RunSummary
 
 _KEPT = 4096
 _SAVE_SECONDS = 5.0
@@ -77,7 +77,7 @@ class Examiner:
             return case.report, False
         return case.report.model_copy(update={"complete": False}), idle
 
-    def examine(self, run: OpenRun, summary: RunSummary, warmup: int | None, cache: Cache) -> None:
+    def examine(self, run: LiveRun, summary: RunSummary, warmup: int | None, cache: Cache) -> None:
         case = self._cases[run.id, warmup] = self._cases.pop((run.id, warmup), _Case())
         if len(self._cases) > _KEPT:
             del self._cases[next(iter(self._cases))]
@@ -91,7 +91,7 @@ def _job_name(run_id: str, warmup: int | None) -> str:
     return f"the examination of run {run_id} from step {warmup}"
 
 
-def _moment(run: OpenRun, summary: RunSummary, case: _Case) -> _Moment:
+def _moment(run: LiveRun, summary: RunSummary, case: _Case) -> _Moment:
     record, series = run.ledger.record, run.ledger.stored.series
     rows = {folder: run.ledger.rows(folder) for folder in record.commit.series}
     latest = {series[folder].series.name: folder for folder in rows}

@@ -5,6 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from pydantic import BaseModel, Field
 
+from monitor_client.analysis.rows import Rows
+from monitor_client.protocol.layout import ATTEMPT, CHAIN, FIRST_LEAF, STEP
 from monitor_client.protocol.limits import MIB
 from monitor_client.protocol.records import Array, Leaf
 from monitor_server.dashboard.chores import Job
@@ -12,8 +14,6 @@ from monitor_server.dashboard.health.findings import Evidence, Finding
 from monitor_server.dashboard.sampler.draws import element_name
 from monitor_server.dashboard.views import values
 from monitor_server.dashboard.views.timeline import note_first_steps, replaced
-from monitor_server.rows import Rows
-from monitor_server.store.series import ATTEMPT, CHAIN, FIRST_LEAF, STEP
 
 _SCAN_ROWS = 1 << 18
 _COST_OF_A_READ = MIB // 2

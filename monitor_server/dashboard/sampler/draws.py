@@ -7,13 +7,13 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
+from monitor_client.analysis.rows import Rows
+from monitor_client.protocol.layout import FIRST_LEAF, WALL_TIME
 from monitor_client.protocol.limits import GIB
 from monitor_client.protocol.records import Array, Leaf, Series
 from monitor_server.dashboard.views import values
 from monitor_server.dashboard.views.timeline import Standing, Timeline
-from monitor_server.open_run import OpenRun
-from monitor_server.rows import Rows
-from monitor_server.store.series import FIRST_LEAF, WALL_TIME
+from monitor_server.runs.live import LiveRun
 
 ELEMENTS = 500
 """How many are judged at once."""
@@ -65,7 +65,7 @@ class Source:
     """Whether its warm-up is recorded apart."""
 
     @classmethod
-    def of(cls, run: OpenRun, folder: str) -> Self:
+    def of(cls, run: LiveRun, folder: str) -> Self:
         """Call it on the event loop."""
         rows = run.ledger.rows(folder)
         prefix, slash, last = rows.stored.series.name.rpartition("/")

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from monitor_client.protocol.layout import FIRST_LEAF
 from monitor_client.protocol.records import Array
 from monitor_server.dashboard.sampler.draws import Source
 from monitor_server.dashboard.views import values
 from monitor_server.dashboard.views.timeline import Standing, Timeline
-from monitor_server.store.series import FIRST_LEAF
 
 _MOST_ROWS = 4_000_000
 _DIVERGING = ("diverging", "is_divergent")

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.lib import format as npy
 
+from monitor_client.analysis.rows import Rows
 from monitor_client.protocol.records import Array
 from monitor_server.dashboard.views import values
-from monitor_server.rows import Rows
 
 
 def pieces(rows: Rows, column: int, indices: Array) -> Iterator[bytes]:

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
+from monitor_client.analysis.rows import Rows
 from monitor_client.protocol.records import Array
 from monitor_server.dashboard.views.subjects import SubjectError
 from monitor_server.dashboard.views.update import Update, View
-from monitor_server.rows import Rows
 from monitor_server.store.files import OutageError
 
 _log = logging.getLogger(__name__)

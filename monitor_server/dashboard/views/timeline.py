@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from monitor_client.analysis.rows import Rows
+from monitor_client.protocol.layout import ATTEMPT, CHAIN, STEP
 from monitor_client.protocol.records import Array
-from monitor_server.rows import Rows
-from monitor_server.store.series import ATTEMPT, CHAIN, STEP
 
 _SCAN_ROWS = 1 << 19
 

@@ -6,8 +6,8 @@ import struct
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from monitor_client.analysis.rows import Rows
 from monitor_client.protocol.records import Array
-from monitor_server.rows import Rows
 
 
 @dataclass(frozen=True)

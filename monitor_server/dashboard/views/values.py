@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from monitor_client.analysis.rows import Rows
+from monitor_client.protocol.layout import FIRST_LEAF
 from monitor_client.protocol.limits import MIB
 from monitor_client.protocol.records import Array
 from monitor_server.dashboard.views.subjects import Part, SubjectError, Trace
-from monitor_server.rows import Rows
-from monitor_server.store.series import FIRST_LEAF
 
 BATCH_BYTES = 16 * MIB
 """How much of a leaf to hold at once, where its rows are not larger."""

@@ -1,7 +1,7 @@
 import pytest
 
 from monitor_server.dashboard.search import search
-from monitor_server.summaries import RunSummary
+from monitor_server.runs.summaries import RunSummary
 
 RUNS = [
     RunSummary(id=id_, name=name, status=status, started=0, updated=0, config=config)

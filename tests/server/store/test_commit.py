@@ -14,13 +14,13 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
 from monitor_client.protocol.frame import Frame
+from monitor_client.protocol.layout import ATTEMPT
 from monitor_client.protocol.records import News
-from monitor_server.ledger import Ledger, first_record
+from monitor_server.runs.ledger import Ledger, first_record
 from monitor_server.store import series as series_module
-from monitor_server.store.disk import Disk
-from monitor_server.store.local import LocalFiles
+from monitor_server.store.backends.disk import Disk
+from monitor_server.store.backends.local import LocalFiles
 from monitor_server.store.run import StoredRun
-from monitor_server.store.series import ATTEMPT
 
 from harness import strategies, wire
 from harness.stored import assert_same_bits

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 from monitor_client.protocol.frame import Frame
+from monitor_client.protocol.layout import FIRST_LEAF
 from monitor_client.protocol.records import News
-from monitor_server.ledger import Ledger, first_record
+from monitor_server.runs.ledger import Ledger, first_record
 from monitor_server.store import series as series_module
-from monitor_server.store.disk import Disk
-from monitor_server.store.local import LocalFiles
+from monitor_server.store.backends.disk import Disk
+from monitor_server.store.backends.local import LocalFiles
 from monitor_server.store.run import DamagedRunError, StoredRun
-from monitor_server.store.series import FIRST_LEAF
 
 from harness import wire
 from harness.stored import Stored

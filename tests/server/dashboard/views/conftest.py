@@ -3,9 +3,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from monitor_client.analysis.rows import Rows
 from monitor_client.protocol.records import Leaf, Series
 from monitor_server.dashboard.views.picture import Picture
-from monitor_server.rows import Rows
 
 
 class Table:

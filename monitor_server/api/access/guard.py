@@ -1,0 +1,176 @@
+"""Who may talk to the server: the checks of Host, Origin and token, before any route."""
+
+import hashlib
+import hmac
+import ipaddress
+import re
+from dataclasses import dataclass
+from urllib.parse import parse_qs, quote, urlsplit
+
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.requests import HTTPConnection, Request
+from starlette.responses import HTMLResponse, PlainTextResponse, RedirectResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from monitor_server.api.access import login
+
+HEALTH_PATH = "/api/health"
+ALIVE_PATH = "/api/alive"
+_LIVE_FEED = re.compile(r"/api/runs/[^/]+/live")
+_READ_ONLY = "This token may only read. To record or to change runs, use the server's main token"
+_COOKIE_SECONDS = 30 * 24 * 3600
+_FORM_BYTES = 4096
+_CONTENT_POLICY = (
+    f"default-src 'self'; style-src 'self' {login.STYLE_HASH}; img-src 'self' data:; "
+    "object-src 'none'; base-uri 'self'; form-action 'self'"
+)
+# A notebook on the user's own machine may show the page in a frame. A foreign page may not.
+_NOTEBOOKS = "'self' localhost:* 127.0.0.1:* vscode-webview: vscode-file:"
+_SAFETY_HEADERS = {
+    "X-Content-Type-Options": "nosniff",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Referrer-Policy": "same-origin",
+}
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
+
+
+def hostname(authority: str) -> str:
+    try:
+        return urlsplit(authority if "//" in authority else f"//{authority}").hostname or ""
+    except ValueError:
+        return ""
+
+
+@dataclass(frozen=True)
+class Policy:
+    token: str | None = None
+    hosts: frozenset[str] = frozenset()
+    """Names by which a proxy's users reach the server."""
+    read_token: str | None = None
+
+    def objection(self, headers: Headers) -> str | None:
+        """Why this request may come from a foreign page."""
+        host = headers.get("host", "").lower()
+        # A foreign page can point its own name at 127.0.0.1, but that never gets it the token.
+        name = hostname(host)
+        if not (is_loopback(name) or name in self.hosts or (self.token and not self.hosts)):
+            return (
+                f"This server does not answer to the name {name!r}. Open it as localhost, "
+                "or start it with --allow-host for that name"
+            )
+        if (origin := headers.get("origin")) is None:
+            return None
+        forwarded = headers.get("x-forwarded-host", "").split(",")[0].strip().lower()
+        authority = origin.lower().partition("://")[2]
+        if authority and authority in (host, forwarded):
+            return None
+        if hostname(authority) in self.hosts:
+            return None
+        return (
+            "Pages from other addresses may not use this server. If a proxy is in front of it, "
+            "start it with --allow-host for the proxy's name"
+        )
+
+
+def may_write(request: Request) -> bool:
+    return bool(request.scope["may_write"])
+
+
+class Access:
+    def __init__(self, app: ASGIApp, policy: Policy) -> None:
+        self._app = app
+        self._policy = policy
+        hosts = "".join(f" {h}:*" for h in sorted(policy.hosts) if re.fullmatch(r"[a-z0-9.-]+", h))
+        content_policy = f"{_CONTENT_POLICY}; frame-ancestors {_NOTEBOOKS}{hosts}"
+        self._headers = {"Content-Security-Policy": content_policy, **_SAFETY_HEADERS}
+        self._tokens = [token for token in (policy.token, policy.read_token) if token]
+        # A cookie is not its token, and its name differs between servers on one host.
+        self._cookie_name = f"jax-monitor-{_digest(policy.token or '', 'name')[:8]}"
+        self._cookies = {token: _digest(token, "cookie") for token in self._tokens}
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_safely(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                MutableHeaders(scope=message).update(self._headers)
+            await send(message)
+
+        response = None if scope["type"] == "lifespan" else await self._intercept(scope, receive)
+        await (response or self._app)(scope, receive, send_safely)
+
+    async def _intercept(self, scope: Scope, receive: Receive) -> Response | None:
+        connection, path = HTTPConnection(scope), scope["path"]
+        if path in (HEALTH_PATH, ALIVE_PATH):
+            return None
+        if objection := self._policy.objection(connection.headers):
+            return PlainTextResponse(objection, 403)
+        scope["may_write"] = True
+        if not self._tokens:
+            return None
+        page = scope["type"] == "http" and not path.startswith("/api/")
+        if page and (scope["method"] == "POST" or "token" in connection.query_params):
+            return await self._log_in(Request(scope, receive))
+        if token := self._token_of(connection):
+            scope["may_write"] = token == self._policy.token
+            allowed = scope["may_write"] or _only_reads(scope)
+            return None if allowed else PlainTextResponse(_READ_ONLY, 403)
+        challenge = {"WWW-Authenticate": "Bearer"}
+        if page:
+            return HTMLResponse(login.page(path, wrong=False), 401, challenge)
+        return PlainTextResponse("Send the token as Authorization: Bearer.", 401, challenge)
+
+    def _token_of(self, connection: HTTPConnection) -> str | None:
+        scheme, _, bearer = connection.headers.get("authorization", "").partition(" ")
+        if scheme.lower() == "bearer" and (token := self._match(bearer)):
+            return token
+        cookie = connection.cookies.get(self._cookie_name, "")
+        return next((token for token, known in self._cookies.items() if _same(cookie, known)), None)
+
+    async def _log_in(self, request: Request) -> Response:
+        path, fields = request.scope["path"], dict(request.query_params)
+        if request.method == "POST":
+            body = b""
+            async for chunk in request.stream():
+                if len(body := body + chunk) > _FORM_BYTES:
+                    break
+            fields = {k: v[0] for k, v in parse_qs(body.decode(errors="replace")).items()}
+        target = str(fields.get("next", path))
+        if not (token := self._match(fields.get("token", ""))):
+            return HTMLResponse(login.page(path, wrong=True, target=target), 401)
+        if root := login.to_root(path).removeprefix("./"):
+            # Set from the root with no Path, the cookie covers our sub-path and nothing above it.
+            query = f"token={quote(fields['token'], safe='')}&next={quote(target, safe='')}"
+            return RedirectResponse(f"{root}?{query}", 303)
+        response = RedirectResponse(f"./{quote(target.lstrip('/'))}", 303)
+        secure = request.headers.get("x-forwarded-proto", request.url.scheme) == "https"
+        response.set_cookie(
+            self._cookie_name,
+            self._cookies[token],
+            _COOKIE_SECONDS,
+            path=None,
+            httponly=True,
+            secure=secure,
+        )
+        return response
+
+    def _match(self, text: str) -> str | None:
+        return next((token for token in self._tokens if _same(text.strip(), token)), None)
+
+
+def _only_reads(scope: Scope) -> bool:
+    if scope["type"] == "websocket":
+        return bool(_LIVE_FEED.fullmatch(scope["path"]))
+    return scope["method"] in ("GET", "HEAD")
+
+
+def _same(given: str, secret: str) -> bool:
+    return hmac.compare_digest(given.encode(), secret.encode())
+
+
+def _digest(token: str, purpose: str) -> str:
+    return hmac.new(token.encode(), purpose.encode(), hashlib.sha256).hexdigest()

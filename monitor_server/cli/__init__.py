@@ -1,0 +1,5 @@
+"""The ``jax-monitor`` command."""
+
+from monitor_server.cli.entry import main
+
+__all__ = ["main"]

@@ -1,0 +1,164 @@
+"""The commands that act on runs: through a server, or straight on a store."""
+
+import argparse
+import functools
+import json
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from monitor_client import notices, settings
+from monitor_client.remote import rest
+from monitor_client.settings import Server
+
+Command = Callable[[argparse.Namespace], int]
+
+_DEFAULT_STORE = "runs"
+_PAGE = 1_000
+
+
+def add_to(add: Callable[[str, Command, str], argparse.ArgumentParser]) -> None:
+    listing = add("runs", _reported(_list), "List the runs, newest first.")
+    listing.add_argument("--json", action="store_true", help="print JSON, for programs")
+    stop = add("stop", _reported(_stop), "Ask a run to stop, if it listens for that.")
+    stop.add_argument("run", metavar="ID")
+    remove = add("rm", _reported(_remove), "Delete runs that are not running, for good.")
+    remove.add_argument("runs", metavar="ID", nargs="+")
+    export = add("export", _reported(_export), "Write all of a run's rows to an NPZ or a CSV file.")
+    export.add_argument("run", metavar="RUN", help="its id, folder or URL")
+    export.add_argument("file", metavar="FILE", type=Path, help="ending in .npz or .csv")
+    export.add_argument(
+        "--series", action="append", metavar="NAME", help="default: all; may be repeated"
+    )
+    for sub in (listing, stop, remove, export):
+        where = sub.add_mutually_exclusive_group()
+        where.add_argument("--server", metavar="URL", help="default: JAX_MONITOR_URL")
+        if sub is not stop:
+            about = "a store's folder, with no server; default: ./runs if no server answers"
+            where.add_argument("--store", metavar="DIR", help=about)
+
+
+def _reported(action: Callable[[argparse.Namespace], None]) -> Command:
+    @functools.wraps(action)
+    def command(arguments: argparse.Namespace) -> int:
+        try:
+            action(arguments)
+        except BrokenPipeError:  # as under `| head`
+            return 0
+        except (OSError, ValueError, ImportError) as error:
+            notices.say(f"error: {error}")
+            return 1
+        return 0
+
+    return command
+
+
+def _where(arguments: argparse.Namespace) -> Server | Path:
+    if arguments.store:
+        if "://" in arguments.store:
+            raise ValueError("--store takes a folder here. For a bucket, pass its --server.")
+        if not (store := Path(arguments.store).expanduser()).is_dir():
+            raise FileNotFoundError(f"{store} is not a folder. Pass the server's --store.")
+        return store
+    server = settings.server(arguments.server)
+    if not (arguments.server or settings.variable("URL")) and Path(_DEFAULT_STORE).is_dir():
+        try:
+            rest.request(server, "GET", "api/health")
+        except rest.NoServerError:
+            notices.say(f"no server answers at {server.url}, so this uses ./{_DEFAULT_STORE}")
+            return Path(_DEFAULT_STORE)
+    return server
+
+
+def _list(arguments: argparse.Namespace) -> None:
+    where = _where(arguments)
+    runs = list(_served_runs(where) if isinstance(where, Server) else _stored_runs(where))
+    runs.sort(key=lambda run: (run["started"], run["id"]), reverse=True)
+    if arguments.json:
+        print(json.dumps(runs, indent=1))
+        return
+    table = [("ID", "STATUS", "STARTED", "ROWS", "NAME")]
+    for run in runs:
+        started = time.strftime("%Y-%m-%d %H:%M", time.localtime(run["started"]))
+        status = "damaged" if run["trouble"] and not run["started"] else run["status"]
+        # A name is anyone's text, and must not steer the terminal.
+        name = "".join(c if c.isprintable() else repr(c)[1:-1] for c in run["name"])
+        table.append((run["id"], status, started, f"{run['rows']:,}", name))
+    a, b, c, d = (max(len(line[n]) for line in table) for n in range(4))
+    for line in table:
+        print(f"{line[0]:<{a}}  {line[1]:<{b}}  {line[2]:<{c}}  {line[3]:>{d}}  {line[4]}")
+
+
+def _served_runs(server: Server) -> Iterator[dict[str, Any]]:
+    offset = 0
+    while offset is not None:
+        page = json.loads(rest.request(server, "GET", f"api/runs?offset={offset}&limit={_PAGE}"))
+        yield from page["runs"]
+        offset = page["next"]
+
+
+def _stored_runs(store: Path) -> Iterator[dict[str, Any]]:
+    """Takes no lock, so it works beside a server."""
+    from monitor_server.runs import summaries
+    from monitor_server.store.record import RunRecord
+
+    for file in store.glob("*/zarr.json"):
+        try:
+            record = RunRecord.model_validate(json.loads(file.read_bytes())["attributes"])
+            yield summaries.of_record(file.parent.name, record).model_dump()
+        except (OSError, ValueError, KeyError, TypeError):
+            yield summaries.of_damaged(file.parent.name, f"{file} cannot be read").model_dump()
+
+
+def _stop(arguments: argparse.Namespace) -> None:
+    path = f"{rest.run_path(arguments.run)}/stop"
+    rest.request(settings.server(arguments.server), "POST", path)
+    notices.say(f"asked run {arguments.run} to stop.")
+
+
+def _remove(arguments: argparse.Namespace) -> None:
+    from monitor_server.store.root import Store, StoreError
+
+    where = _where(arguments)
+    if isinstance(where, Server):
+        for run_id in arguments.runs:
+            rest.request(where, "DELETE", rest.run_path(run_id))
+            notices.say(f"deleted {run_id}")
+        return
+    present = {file.parent.name for file in where.glob("*/zarr.json")}
+    if absent := [run_id for run_id in arguments.runs if run_id not in present]:
+        raise FileNotFoundError(
+            f"{where} has no run with the id {absent[0]}. `jax-monitor runs` lists the ids."
+        )
+    try:
+        store = Store(where)
+    except StoreError as error:
+        raise OSError(f"{error} To go through a server, pass --server.") from None
+    try:
+        for run_id in dict.fromkeys(arguments.runs):
+            store.delete(run_id)
+            notices.say(f"deleted {run_id}")
+    finally:
+        store.close()
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    from monitor_client.reading import export, files
+    from monitor_client.reading.stored import RunReader
+
+    if "/" in arguments.run or Path(arguments.run, files.METADATA).exists():
+        place = files.locate(arguments.run)
+    elif isinstance(where := _where(arguments), Server):
+        place = files.Served(where, arguments.run)
+    else:
+        place = files.locate(where / arguments.run)
+    series = RunReader(place).series
+    if wanted := arguments.series:
+        known = {name for each in series for name in (each.name, each.folder)}
+        if unknown := [name for name in wanted if name not in known]:
+            names = sorted({each.name for each in series})
+            raise ValueError(f"The run has no series {unknown[0]!r}. Choose from {names}.")
+        series = [each for each in series if each.name in wanted or each.folder in wanted]
+    export.write(series, arguments.file)
+    notices.say(f"wrote {sum(each.rows for each in series):,} rows to {arguments.file}")

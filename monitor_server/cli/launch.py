@@ -1,0 +1,139 @@
+"""Starting uvicorn on a store, with errors that come before anything has started."""
+
+import errno
+import logging
+import secrets
+import socket
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from dataclasses import dataclass
+from urllib.parse import quote
+
+import uvicorn
+
+from monitor_client import notices, settings
+from monitor_client.protocol import limits
+from monitor_client.settings import Server
+from monitor_server.api.access.guard import Policy, hostname, is_loopback
+from monitor_server.api.app import create_app
+from monitor_server.cli import logs
+from monitor_server.cluster.messaging.bus import Bus, BusError
+from monitor_server.service import Service
+from monitor_server.store.root import Store
+
+_log = logging.getLogger(__name__)
+
+_SHUTDOWN_SECONDS = 3
+_EVERY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+class LaunchError(Exception):
+    """The message says what to do."""
+
+
+@dataclass(frozen=True)
+class Options:
+    store: str
+    host: str
+    port: int
+    token: str | None
+    read_token: str | None
+    allowed_hosts: Sequence[str]
+    valkey: str | None
+    json_logs: bool
+
+
+class _DrainingServer(uvicorn.Server):
+    """Drains while the connections are still open, so that writers get their last receipts."""
+
+    def __init__(self, config: uvicorn.Config, service: Service) -> None:
+        super().__init__(config)
+        self._service = service
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await self._service.drain()
+        await super().shutdown(sockets)
+
+
+def serve(options: Options, on_listening: Callable[[Server], None] = lambda _: None) -> None:
+    """Serves until SIGINT or SIGTERM."""
+    logs.configure(options.json_logs)
+    say = _log.info if options.json_logs else notices.say
+    with _listen(options.host, options.port) as listener:
+        bound, port = listener.getsockname()[:2]
+        token = options.token or _make_token(options, bound)
+        if options.valkey and "://" not in options.store:
+            raise LaunchError(
+                "--valkey is for servers that share a bucket, and a folder has one server. "
+                "Pass --store s3://bucket/prefix, or leave --valkey out."
+            )
+        with closing(Store(options.store)) as store:
+            service = Service(store, _join(options.valkey, store) if options.valkey else None)
+            server = Server(_EVERY_ADDRESS.get(bound, options.host), port, token=token)
+            say(f"storing runs in {store.location}")
+            if token != options.token:
+                say(f"dashboard at {server.url}/?token={quote(token or '')}")
+                say(f"recording needs the token, so set JAX_MONITOR_TOKEN={token}")
+            else:
+                say(f"dashboard at {server.url}")
+            if port != settings.DEFAULT_PORT:
+                say(f"to record to it, set JAX_MONITOR_URL={server.url}")
+
+            hosts = frozenset(map(hostname, options.allowed_hosts))
+            config = uvicorn.Config(
+                create_app(service, Policy(token, hosts, options.read_token)),
+                log_config=None,
+                access_log=False,  # it would show tokens in addresses
+                server_header=False,
+                ws_max_size=limits.MESSAGE_BYTES,
+                ws_per_message_deflate=False,
+                ws_ping_interval=None,  # both websockets have beats of their own
+                timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+            )
+            on_listening(server)
+            _DrainingServer(config, service).run([listener])
+
+
+def _make_token(options: Options, address: str) -> str | None:
+    if is_loopback(address) and not options.read_token:
+        return None
+    if options.valkey or options.json_logs:  # each server's would differ, or lie in a log
+        flag = "--valkey" if options.valkey else "--log-format json"
+        raise LaunchError(
+            f"this server needs a token, and with {flag} it makes none. Pass --token."
+        )
+    return secrets.token_urlsafe(24)
+
+
+def _join(url: str, store: Store) -> Bus:
+    try:
+        from monitor_server.cluster.messaging.valkey_bus import ValkeyBus
+    except ImportError:
+        raise LaunchError("--valkey needs a client: pip install 'jax-monitor[cluster]'") from None
+    try:
+        return ValkeyBus(url if "://" in url else f"valkey://{url}", store.location)
+    except BusError as error:
+        raise LaunchError(f"{error}.") from None
+    except (ValueError, TypeError):
+        raise LaunchError(
+            "--valkey is not a Valkey's address. Write it as valkey://[:password@]host:6379."
+        ) from None
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+        family, *_, address = min(found, key=lambda each: each[0])  # IPv4 first
+        listener = socket.create_server(address, family=family, backlog=1024)
+    except (OSError, UnicodeError) as error:
+        if getattr(error, "errno", None) == errno.EADDRINUSE:
+            raise LaunchError(
+                f"port {port} is already in use, perhaps by another jax-monitor server. "
+                "Use that one, stop it, or choose another port with --port."
+            ) from None
+        raise LaunchError(
+            f"cannot listen on {host} port {port} ({error}). Check --host and --port."
+        ) from None
+    # asyncio sets this only on sockets that it has made. Connections inherit it.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

@@ -1,0 +1,1 @@
+"""How the servers of one bucket reach each other."""

@@ -1,0 +1,103 @@
+"""A trace against its step or time: the extremes of each bin, so that no spike is lost."""
+
+import numpy as np
+
+from monitor_client.analysis.rows import Rows
+from monitor_client.protocol.records import Array
+from monitor_server.dashboard.cache import Cache
+from monitor_server.dashboard.views.lines import spans
+from monitor_server.dashboard.views.lines.digest import Digest
+from monitor_server.dashboard.views.lines.spans import NO_SPANS, Spans
+from monitor_server.dashboard.views.subjects import Trace
+from monitor_server.dashboard.views.update import Bins, Update
+
+_BLOCKS_IN_A_TURN = 4
+_NARROWEST = {"step": 1.0, "time": 2.0**-14}
+_MARGIN_BINS = 2
+"""A span may overhang its bin, so those just outside a window can have points inside it."""
+
+
+class Lines:
+    """Starts from the digest, reads the blocks where that is too coarse, then follows the rows."""
+
+    key_fields = 4
+
+    def __init__(self, trace: Trace, cache: Cache) -> None:
+        self._trace = trace
+        self._cache = cache
+        self._digest: Digest | None = None
+        self._cursor: int | None = None
+        """None until the digest is complete."""
+        self._coarse: list[tuple[int, Spans]] = []
+        self._bins = self._first_bins()
+        self._cells = NO_SPANS
+
+    def behind(self, rows: Rows) -> bool:
+        return self._cursor is None or bool(self._coarse) or self._cursor < rows.count
+
+    def advance(self, rows: Rows) -> Update:
+        reset = self._cursor is None
+        new: list[Spans] = []
+        digest = self._digest = self._digest or Digest(self._trace, rows, self._cache)
+        if self._cursor is None:
+            while digest.due(rows) and len(new) < _BLOCKS_IN_A_TURN:
+                new.append(digest.extend(rows))
+            if digest.due(rows):
+                return self._update(new, reset, digest.rows, loading=True)
+            new, self._cursor = [self._start_from(digest)], digest.rows
+        for _ in range(_BLOCKS_IN_A_TURN):
+            if self._coarse:
+                new.append(digest.revisited(rows, *self._coarse.pop()))
+            elif self._cursor < rows.count:
+                start, self._cursor = self._cursor, min(self._cursor + digest.block, rows.count)
+                new.append(digest.following(rows, start, self._cursor))
+        return self._update(new, reset, self._cursor, loading=self.behind(rows))
+
+    def _first_bins(self) -> Bins:
+        bins = Bins(self._trace.bins, _NARROWEST[self._trace.axis])
+        bins.cover(np.array(self._trace.window or ()))
+        return bins
+
+    def _start_from(self, digest: Digest) -> Spans:
+        """The digest's spans, less those of the blocks that have to be read again."""
+        self._bins, self._cells, known = self._first_bins(), NO_SPANS, digest.spans
+        self._cover(known)
+        wide = known.last_x - known.first_x > self._bins.width
+        if window := self._trace.window:
+            wide &= (known.last_x >= window[0]) & (known.first_x <= window[1])
+        if not wide.any():
+            return known
+        blocks = np.searchsorted(digest.edges, known.row, side="right") - 1
+        coarse = np.unique(blocks[wide])
+        # The digest lists its blocks in order, so each is a slice.
+        ends = np.searchsorted(blocks, [coarse, coarse + 1]).T.tolist()
+        self._coarse = [
+            (block, known.only(np.arange(*own)))
+            for block, own in zip(coarse.tolist(), ends, strict=True)
+        ]
+        return known.only(~np.isin(blocks, coarse))
+
+    def _cover(self, new: Spans) -> bool:
+        """Says whether the bins had to widen."""
+        if self._trace.window or not new.size:
+            return False
+        return self._bins.cover(np.array([new.first_x.min(), new.last_x.max()]))
+
+    def _binned(self, new: Spans) -> Spans:
+        bins: Array = np.floor((new.first_x + new.last_x) / (2 * self._bins.width))
+        if self._trace.window:
+            first, last = np.floor(np.divide(self._trace.window, self._bins.width))
+            bins = np.clip(bins, first - _MARGIN_BINS, last + _MARGIN_BINS)
+        return spans.merged(new._replace(bin=bins))
+
+    def _update(self, parts: list[Spans], reset: bool, rows: int, loading: bool) -> Update:
+        reset = any([reset, *map(self._cover, parts)])
+        new = spans.joined(NO_SPANS, *map(self._binned, parts))
+        touched = reset | np.isin(self._cells.bin, new.bin)
+        changed = self._binned(spans.joined(self._cells.only(touched), new))
+        self._cells = spans.joined(self._cells.only(~touched), changed)
+        if folded := spans.with_old_lines_folded(self._cells):
+            self._cells = changed = spans.merged(folded)
+            reset = True
+        fields = {"kind": "lines", "rows": rows, "width": self._bins.width, "loading": loading}
+        return Update(fields, np.column_stack(changed), reset)

@@ -1,0 +1,1 @@
+"""Heatmaps, histograms and images of a tensor."""

@@ -1,0 +1,112 @@
+"""One row of a tensor as a heatmap or an image: sliced, cropped and shrunk to fit."""
+
+import numpy as np
+
+from monitor_client.analysis.rows import Rows
+from monitor_client.protocol.layout import FIRST_LEAF
+from monitor_client.protocol.records import Array, Leaf
+from monitor_server.dashboard.views import values
+from monitor_server.dashboard.views.subjects import Plane, SubjectError
+from monitor_server.dashboard.views.tensors.pooling import group_size, pooled
+from monitor_server.dashboard.views.timeline import Timeline
+from monitor_server.dashboard.views.update import Update
+
+_CHANNELS = 4
+_STRIP_ELEMENTS = 1 << 23
+
+
+class Planes:
+    key_fields = 1
+
+    def __init__(self, plane: Plane, leaf: Leaf, timeline: Timeline) -> None:
+        self._plane = plane
+        self._leaf = leaf
+        self._timeline = timeline
+        self._axes = [
+            axis for axis in (plane.down, plane.across, plane.channel) if axis is not None
+        ]
+        self._seen = -1
+        self._shown: list[int] = []
+
+    def behind(self, rows: Rows) -> bool:
+        return self._seen < rows.count
+
+    def advance(self, rows: Rows) -> Update:
+        plane, (top, bottom, left, right) = self._plane, self._box()
+        self._timeline.scan(rows)
+        self._seen, standing = self._timeline.cursor, self._timeline.standing
+        down, across = (group_size(size, plane.cells) for size in (bottom - top, right - left))
+        channels = 1 if plane.channel is None else self._leaf.shape[plane.channel]
+        shape = [-(-(bottom - top) // down), -(-(right - left) // across), channels]
+        loading = self.behind(rows)
+        fields: dict[str, object] = {
+            "kind": "plane",
+            "rows": self._seen,
+            "loading": loading,
+            "box": [top, bottom, left, right],
+            "group": [down, across],
+            "shape": shape,
+        }
+        cells = np.empty((0, 1 + int(np.prod(shape))))
+        if loading or not len(steps := standing.step):
+            self._shown = []
+            return Update(fields, cells, reset=True)
+
+        places = [self._place(plane.step)]
+        if plane.versus is not None:
+            places.append(self._place(plane.versus))
+            fields["versus"] = int(steps[places[1]])
+        nearby = np.clip(
+            [0, places[0] - 1, places[0], places[0] + 1, len(steps)], 0, len(steps) - 1
+        )
+        names = ("first", "previous", "step", "next", "last")
+        fields |= dict(zip(names, steps[nearby].tolist(), strict=True))
+        shown = standing.row[places].tolist()
+        if shown != self._shown:
+            height = down * max(1, _STRIP_ELEMENTS // (down * (right - left) * channels))
+            boxes = (
+                (at, min(at + height, bottom), left, right) for at in range(top, bottom, height)
+            )
+            strips = (
+                pooled(self._values(rows, shown, box), down, across, plane.pooling) for box in boxes
+            )
+            cells = np.concatenate([[0], *(strip.ravel() for strip in strips)])[np.newaxis]
+            self._shown = shown
+        return Update(fields, cells, reset=False)
+
+    def _place(self, step: int | None) -> int:
+        steps = self._timeline.standing.step
+        found = len(steps) if step is None else int(np.searchsorted(steps, step, side="right"))
+        return max(found - 1, 0)
+
+    def _box(self) -> tuple[int, int, int, int]:
+        plane, shape = self._plane, self._leaf.shape
+        if (
+            len(set(self._axes)) < len(self._axes)
+            or max(self._axes) >= len(shape)
+            or (plane.channel is not None and shape[plane.channel] > _CHANNELS)
+            or any(at >= size for at, size in zip(plane.index, shape, strict=False))
+        ):
+            raise SubjectError(f"This leaf's shape is {list(shape)}. Choose a slice that it has.")
+        height, width = 1 if plane.down is None else shape[plane.down], shape[plane.across]
+        top, bottom, left, right = plane.box or (0, height, 0, width)
+        bottom, right = min(bottom, height), min(right, width)
+        if top >= bottom or left >= right:
+            raise SubjectError(f"This slice has {height} by {width} elements. Reset the zoom.")
+        return top, bottom, left, right
+
+    def _values(self, rows: Rows, shown: list[int], box: tuple[int, int, int, int]) -> Array:
+        """With the axes down, across and channel."""
+        plane, rank = self._plane, len(self._leaf.shape)
+        top, bottom, left, right = box
+        cuts = {plane.down: slice(top, bottom), plane.across: slice(left, right)}
+        cuts[plane.channel] = slice(None)
+        index = (*plane.index, *[0] * rank)
+        region = tuple(cuts.get(at, slice(index[at], index[at] + 1)) for at in range(rank))
+        found, *other = (
+            values.take(rows, FIRST_LEAF + plane.leaf, np.array([row]), region)[0] for row in shown
+        )
+        if other:
+            found = np.subtract(found, other[0], dtype=np.result_type(found, float))
+        found = np.moveaxis(values.real(found, plane.part), self._axes, range(len(self._axes)))
+        return found.reshape(bottom - top, right - left, -1)

@@ -1,0 +1,125 @@
+"""Heatmaps of one chain against its step: a column for the last row in each bin of steps."""
+
+from typing import Any
+
+import numpy as np
+
+from monitor_client.analysis.rows import Rows
+from monitor_client.protocol.layout import FIRST_LEAF
+from monitor_client.protocol.limits import MIB
+from monitor_client.protocol.records import Array, Leaf
+from monitor_server.dashboard.views import values
+from monitor_server.dashboard.views.subjects import Histogram, SubjectError, Sweep
+from monitor_server.dashboard.views.tensors.pooling import group_size, pooled
+from monitor_server.dashboard.views.timeline import Timeline
+from monitor_server.dashboard.views.update import Bins, Update
+
+_MOST_BINS = 512
+_FEWEST_BINS = 16
+_HISTORY_BYTES = 512 * MIB
+_SWEEP_CELLS = 256
+_HISTOGRAM_BINS = 64
+
+
+class Tiles:
+    """Finds its rows from the timeline alone, and reads only those that it shows."""
+
+    key_fields = 1
+
+    def __init__(self, subject: Sweep | Histogram, leaf: Leaf, timeline: Timeline) -> None:
+        self._subject = subject
+        self._leaf = leaf
+        self._timeline = timeline
+        self._most = min(max(_HISTORY_BYTES // leaf.nbytes, _FEWEST_BINS), _MOST_BINS)
+        self._batch = max(1, values.BATCH_BYTES // leaf.nbytes)
+        self._seen = -1
+        self._width = 0.0
+        self._sent: dict[float, int] = {}  # bin: row
+        self._loading = True
+
+    def behind(self, rows: Rows) -> bool:
+        return self._loading or self._seen < rows.count
+
+    def advance(self, rows: Rows) -> Update:
+        self._timeline.scan(rows)
+        self._seen = self._timeline.cursor
+        width, chosen = self._choose()
+        reset = width != self._width or not self._sent.keys() <= chosen.keys()
+        if reset:
+            self._width, self._sent = width, {}
+        due = sorted((*found, bin_) for bin_, found in chosen.items())
+        due = [each for each in due if self._sent.get(each[2]) != each[0]]
+        batch = due[-self._batch :] if self._seen >= rows.count else []
+        self._loading = len(batch) < len(due) or self._seen < rows.count
+        self._sent |= {bin_: row for row, _, bin_ in batch}
+        indices, steps, bins = (np.array([each[field] for each in batch]) for field in range(3))
+        fields, columns = self._columns(rows, indices.astype(int))
+        fields |= {"rows": self._seen, "width": width, "loading": self._loading}
+        fields["skips"] = len(chosen) < self._within().stop - self._within().start
+        return Update(fields, np.column_stack([bins, steps, columns]), reset)
+
+    def _within(self) -> slice:
+        steps, window = self._timeline.standing.step, self._subject.window
+        if not window:
+            return slice(0, len(steps))
+        limit = float(np.nextafter(2.0**63, 0))
+        start, stop = np.searchsorted(
+            steps, np.clip(window, -limit, limit).astype(np.int64), "right"
+        )
+        return slice(max(int(start) - 1, 0), int(stop))
+
+    def _choose(self) -> tuple[float, dict[float, tuple[int, int]]]:
+        """The width of a bin, and each bin's row and step."""
+        standing, within = self._timeline.standing, self._within()
+        steps, indices = standing.step[within], standing.row[within]
+        if not len(steps):
+            return 1.0, {}
+        bins = Bins(self._most)
+        bins.cover(steps[[0, -1]])
+        width = int(bins.width)
+        starts = range((int(steps[0]) // width + 1) * width, int(steps[-1]) + 1, width)
+        lasts = np.append(np.searchsorted(steps, np.array(starts, np.int64)), len(steps)) - 1
+        found = zip(indices[lasts].tolist(), steps[lasts].tolist(), strict=True)
+        return bins.width, {float(step // width): (row, step) for row, step in found}
+
+    def _columns(self, rows: Rows, indices: Array) -> tuple[dict[str, Any], Array]:
+        subject = self._subject
+        found = values.take(rows, FIRST_LEAF + subject.leaf, indices)
+        found = found.reshape(len(indices), self._leaf.size)
+        if isinstance(subject, Histogram):
+            if subject.bounds:
+                return {"kind": "histogram"}, _counted(rows, subject.bounds, indices, found)
+            return {"kind": "histogram"}, _count(found, subject)
+        start, stop = subject.elements or (0, self._leaf.size)
+        if not start < (stop := min(stop, self._leaf.size)):
+            raise SubjectError(f"This leaf has {self._leaf.size} elements. Reset the zoom.")
+        group = group_size(stop - start, _SWEEP_CELLS)
+        shown = values.real(found[:, start:stop], subject.part)
+        columns = pooled(shown, 1, group, subject.pooling) if len(indices) else shown[:, ::group]
+        return {"kind": "sweep", "elements": [start, stop], "group": group}, columns
+
+
+def _count(found: Array, subject: Histogram) -> Array:
+    """For each row, its least and greatest finite values and the counts in equal bins between."""
+    counts = np.zeros((len(found), _HISTOGRAM_BINS))
+    if not len(found):
+        return np.empty((0, 2 + _HISTOGRAM_BINS))
+    low, high = values.finite_range(found, subject.part)
+    # Halved, so that the range of two huge values does not overflow.
+    start, extent = low[:, np.newaxis] / 2, (high / 2 - low / 2)[:, np.newaxis]
+    offsets = _HISTOGRAM_BINS * np.arange(len(found))[:, np.newaxis]
+    for strip in values.strips(found):
+        strip = values.real(strip, subject.part).astype(float)
+        shares = np.nan_to_num((strip / 2 - start) / extent, posinf=0, neginf=0)
+        bins = np.minimum((shares * _HISTOGRAM_BINS).astype(int), _HISTOGRAM_BINS - 1) + offsets
+        counts += np.bincount(bins[np.isfinite(strip)], minlength=counts.size).reshape(counts.shape)
+    return np.column_stack([low, high, counts])
+
+
+def _counted(rows: Rows, bounds: tuple[int, int], indices: Array, counts: Array) -> Array:
+    """The same, from a leaf of counts and the two leaves that bound them."""
+    leaves = rows.stored.series.leaves
+    if counts.shape[1] > _MOST_BINS or any(at >= len(leaves) or leaves[at].shape for at in bounds):
+        raise SubjectError(f"Counts need two scalar bounds, and at most {_MOST_BINS} bins.")
+    ends = (values.take(rows, FIRST_LEAF + at, indices) for at in bounds)
+    return np.column_stack([values.real(each) for each in (*ends, counts)])

@@ -1,0 +1,1 @@
+"""Taking in the frames that writers send, and answering them with receipts."""

@@ -1,0 +1,260 @@
+"""A run's state as frames arrive and commits finish. No I/O and no clock."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from monitor_client.analysis.rows import Rows
+from monitor_client.protocol import frame as frames
+from monitor_client.protocol.frame import Frame
+from monitor_client.protocol.layout import STEP, Columns
+from monitor_client.protocol.messages import Hello, Origin, Process
+from monitor_client.protocol.records import Array, Ending, News
+from monitor_server.store.record import BarEntry, RunRecord, SeriesEntry, Status, WriterEntry
+from monitor_server.store.run import StoredRun
+
+# A multi-host run ends as the worst of its processes does. None is one that has not ended.
+_WORST_FIRST = ("failed", "stopped", None, "finished")
+
+
+@dataclass(frozen=True)
+class Pending:
+    """The arguments of a commit, and what it will settle."""
+
+    attributes: dict[str, Any]
+    rows: dict[str, list[Columns]]
+    trim: bool
+    charges: dict[str, int]
+    version: int
+
+
+def first_record(hello: Hello) -> RunRecord:
+    started = hello.origin.started
+    return RunRecord(name=hello.name or hello.run, config={}, started=started, updated=started)
+
+
+class Ledger:
+    """``record`` runs ahead of the disk by the rows in the tail."""
+
+    def __init__(self, stored: StoredRun) -> None:
+        self.stored = stored
+        self.record = RunRecord.model_validate(stored.attributes)
+        self.version = 0
+        self.charges: dict[str, int] = {}
+        """For each writer, what its unacknowledged frames take of its window."""
+        self.urgent = False
+        self.settled_version = 0
+        self._committed = stored.attributes["commit"]
+        self._tails: dict[str, list[Columns]] = {}
+        self._trim = False
+        self._folders = {series.series: name for name, series in stored.series.items()}
+
+    @property
+    def dirty(self) -> bool:
+        return self.version != self.settled_version
+
+    @property
+    def has_tail(self) -> bool:
+        return any(self._tails.values())
+
+    def acked(self, writer: str) -> int:
+        return int(self._committed["writers"].get(writer, {"frame": 0})["frame"])
+
+    def rows(self, folder: str) -> Rows:
+        tail = tuple(self._tails.get(folder, ()))
+        count = self.record.commit.series[folder].rows
+        committed = count - sum(len(part[STEP]) for part in tail)
+        return Rows(self.stored.series[folder], committed, tail, count)
+
+    def greet(self, hello: Hello) -> None:
+        record, writers, origin = self.record, self.record.commit.writers, hello.origin
+        if hello.writer in writers:
+            return
+        if mates := self._job(origin.process):
+            attempt, stop = mates[0].attempt, mates[0].asked_to_stop
+        else:
+            # The first attempt is 0 even if its spool is sent after the run was resumed.
+            latest = max((entry.attempt + entry.fit for entry in writers.values()), default=0)
+            attempt, stop = latest + 1 if hello.resumed else 0, False
+        # A thousand processes must not put a thousand configs in the record.
+        kept = origin.model_copy(update={"config": None}) if mates else origin
+        writers[hello.writer] = WriterEntry(attempt=attempt, origin=kept, asked_to_stop=stop)
+        newest = self._is_newest(hello.writer)
+        speaks = newest and all(_index(mate.origin) > _index(origin) for mate in mates)
+        record.started = min(record.started, origin.started)
+        if hello.name and (speaks or record.name == hello.run):
+            record.name = hello.name
+        if origin.config is not None and (speaks or not record.config):
+            record.config = origin.config
+        if speaks:
+            record.command, record.versions = origin.command, origin.versions
+            record.host = origin.host
+        if newest:
+            record.status = "running"
+            if not mates:
+                record.bars, record.error = {}, None
+        self._change(urgent=True)
+
+    def rename(self, name: str) -> None:
+        self.record.name = name
+        self._change(urgent=True)
+
+    def ask_to_stop(self) -> None:
+        """Asks the latest attempt, and none that resumes the run later."""
+        for entry in self.newest().values():
+            entry.asked_to_stop = True
+        self._change(urgent=True)
+
+    def newest(self) -> dict[str, WriterEntry]:
+        """The writers of the latest attempt: one, or the processes of a multi-host job."""
+        writers = self.record.commit.writers
+        attempt = max((entry.attempt for entry in writers.values()), default=0)
+        return {name: entry for name, entry in writers.items() if entry.attempt == attempt}
+
+    def is_unfinished(self, writer: str) -> bool:
+        """Whether this writer's silence says anything about the run's status."""
+        return self._is_newest(writer) and not self.record.commit.writers[writer].ending
+
+    def set_lost(self, lost: bool) -> None:
+        if self.record.status == ("running" if lost else "lost"):
+            # A run that has ended is briefly running again while an old spool is written into it.
+            self.record.status = (self._worst_ending() or "lost") if lost else "running"
+            self._change(urgent=True)
+
+    def accept(self, writer: str, frame: Frame, nbytes: int) -> None:
+        """Takes a frame in, unless it has been here before."""
+        entry = self.record.commit.writers[writer]
+        if frame.number <= entry.frame:
+            return
+        entry.frame = frame.number
+        self.charges[writer] = self.charges.get(writer, 0) + frames.charge(nbytes)
+        for block in frame.blocks:
+            if (folder := self._folders.get(block.series)) is None:
+                folder = self._folders[block.series] = self.stored.add_series(block.series)
+                self.record.commit.series[folder] = SeriesEntry()
+            step, chain, *rest = block.columns
+            entry.fit = max(entry.fit, block.fit)
+            attempt = np.full(len(block), entry.attempt + block.fit, np.int32)
+            self._tails.setdefault(folder, []).append((step, chain, attempt, *rest))
+            series = self.record.commit.series[folder]
+            series.rows += len(block)
+            series.chains = _with_chains(series.chains, chain)
+            entry.rows += len(block)
+        self._take_news(writer, frame.news)
+
+    def pending(self) -> Pending:
+        rows = {folder: list(tail) for folder, tail in self._tails.items() if tail}
+        attributes = self.record.model_dump(mode="json")
+        pending = Pending(attributes, rows, self._trim, dict(self.charges), self.version)
+        self.urgent = self._trim = False
+        return pending
+
+    def settle(self, pending: Pending) -> None:
+        """Says that ``pending`` is on disk."""
+        for folder, parts in pending.rows.items():
+            del self._tails[folder][: len(parts)]
+        for writer, charge in pending.charges.items():
+            self.charges[writer] -= charge
+        self._committed, self.settled_version = pending.attributes["commit"], pending.version
+
+    def mirror(self, record: RunRecord, news: dict[str, tuple[int, int, Columns]]) -> bool:
+        """Follows another server's ledger, and says whether that has committed more rows.
+
+        ``news`` gives each series' committed rows, its rows in all, and the last of those.
+        """
+        advanced = False
+        for folder, (committed, count, latest) in news.items():
+            before = self.rows(folder).committed if folder in self.record.commit.series else 0
+            tail = _without_first(self._tails.get(folder, []), committed - before)
+            self._tails[folder] = [*tail, latest] if latest else tail
+            record.commit.series[folder].rows = count
+            advanced = advanced or committed > before
+        record.commit.series = {folder: record.commit.series[folder] for folder in news}
+        self.record = record
+        return advanced
+
+    def leads_to(self, later: RunRecord) -> bool:
+        """Whether every row here has the same index in a record that was read from the store."""
+        mine, theirs = self.record.commit, later.commit
+        return (
+            not self.has_tail
+            and mine.writers.keys() <= theirs.writers.keys()
+            and list(mine.series) == list(theirs.series)[: len(mine.series)]
+            and all(entry.rows <= theirs.series[name].rows for name, entry in mine.series.items())
+        )
+
+    def retry(self, pending: Pending) -> None:
+        self._trim = self._trim or pending.trim
+
+    def _take_news(self, writer: str, news: News) -> None:
+        record, entry = self.record, self.record.commit.writers[writer]
+        entry.produced = max(entry.produced, news.produced, entry.rows)
+        dropped = sum(other.produced - other.rows for other in record.commit.writers.values())
+        record.dropped = min(dropped, 2**63 - 1)
+        if self._is_newest(writer):
+            record.updated = max(record.updated, news.time)
+            record.cost = news.cost
+            record.devices = news.devices or record.devices
+            for bar in news.bars:
+                state = BarEntry(done=bar.done, total=bar.total, rate=bar.rate)
+                record.bars.setdefault(bar.name, {})[bar.chain] = state
+        if news.ending:
+            self._end(writer, news.ending)
+        self._trim = self._trim or news.flush
+        self._change(urgent=news.flush or news.ending is not None)
+
+    def _end(self, writer: str, ending: Ending) -> None:
+        record, before = self.record, self._worst_ending()
+        record.commit.writers[writer].ending = ending.status
+        if self._is_newest(writer):
+            worst = self._worst_ending()
+            if worst == ending.status != before:
+                record.error = ending.error
+            if worst and all(entry.ending for entry in self.newest().values()):
+                record.status = worst
+
+    def _worst_ending(self) -> Status | None:
+        endings = (entry.ending for entry in self.newest().values())
+        return min(endings, key=_WORST_FIRST.index, default=None)
+
+    def _job(self, process: Process | None) -> list[WriterEntry]:
+        return [
+            entry
+            for entry in self.record.commit.writers.values()
+            if process and entry.origin.process and entry.origin.process.job == process.job
+        ]
+
+    def _is_newest(self, writer: str) -> bool:
+        writers = self.record.commit.writers
+        return writers[writer].attempt == max(entry.attempt for entry in writers.values())
+
+    def _change(self, urgent: bool) -> None:
+        self.version += 1
+        self.urgent = self.urgent or urgent
+
+
+def _without_first(parts: list[Columns], rows: int) -> list[Columns]:
+    kept = []
+    for part in parts:
+        if rows < len(part[STEP]):
+            kept.append(tuple(column[rows:] for column in part) if rows > 0 else part)
+        rows -= len(part[STEP])
+    return kept
+
+
+def _index(origin: Origin) -> int:
+    return origin.process.index if origin.process else 0
+
+
+def _with_chains(ranges: list[tuple[int, int]], chains: Array) -> list[tuple[int, int]]:
+    low, high = int(chains.min()), int(chains.max())
+    if any(first <= low and high <= last for first, last in ranges):
+        return ranges
+    merged: list[tuple[int, int]] = []
+    for first, last in sorted([*ranges, *((c, c) for c in np.unique(chains).tolist())]):
+        if merged and first <= merged[-1][1] + 1:
+            merged[-1] = (merged[-1][0], max(last, merged[-1][1]))
+        else:
+            merged.append((first, last))
+    return merged

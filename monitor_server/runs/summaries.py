@@ -1,0 +1,159 @@
+"""What the HTTP routes and the live feed say about a run."""
+
+import heapq
+
+from pydantic import BaseModel, Field, JsonValue
+
+from monitor_client.protocol.records import Leaf
+from monitor_server.runs.live import LiveRun, ProcessState
+from monitor_server.store.record import BarEntry, RunRecord, Status
+
+_CHAINS_SHOWN = 64
+
+
+class Progress(BaseModel):
+    """A bar's chain that is furthest behind."""
+
+    done: int
+    total: int | None
+
+
+class ChainBar(BarEntry):
+    chain: int
+
+
+class BarDetail(BaseModel):
+    name: str
+    chain_count: int
+    chains: list[ChainBar] = Field(description=f"The first {_CHAINS_SHOWN}.")
+
+
+class RunSummary(BaseModel):
+    id: str
+    name: str
+    status: Status
+    started: float = Field(description="Seconds since 1970, by the client's clock.")
+    updated: float
+    rows: int = 0
+    dropped: int = Field(default=0, description="Rows for which the client had no room.")
+    progress: dict[str, Progress] = Field(default_factory=dict)
+    trouble: str | None = Field(default=None, description="Why the run cannot be read or written.")
+    config: JsonValue = Field(default=None, exclude=True)
+
+
+class SeriesState(BaseModel):
+    folder: str
+    rows: int
+    chains: list[tuple[int, int]] = Field(description="Ranges [first, last].")
+
+
+class SeriesLayout(BaseModel):
+    folder: str
+    name: str
+    leaves: tuple[Leaf, ...]
+
+
+class RunState(RunSummary):
+    """The part of a run that changes with its rows."""
+
+    cost: float | None = Field(
+        default=None, description="The estimated share of the loop's time spent on monitoring."
+    )
+    stoppable: bool = Field(default=False, description="Whether it listens for a request to stop.")
+    stopping: bool = Field(default=False, description="Whether it was asked to, and still runs.")
+    processes: list[ProcessState] = Field(
+        default_factory=list, description="Empty unless the run is multi-host."
+    )
+    bars: list[BarDetail] = Field(default_factory=list)
+    series: list[SeriesState] = Field(default_factory=list)
+
+
+class RunInfo(BaseModel):
+    config: JsonValue = None
+    error: str | None = None
+    command: tuple[str, ...] = ()
+    versions: dict[str, str] = Field(default_factory=dict)
+    devices: tuple[str, ...] = ()
+    host: str = ""
+    attempts: int = 0
+
+
+class RunDetail(RunState, RunInfo):
+    config: JsonValue = None
+    layouts: list[SeriesLayout] = Field(default_factory=list)
+
+
+class RunPage(BaseModel):
+    runs: list[RunSummary] = Field(description="Newest first.")
+    total: int
+    next: int | None = Field(description="The offset of the next page, if there is one.")
+
+
+def of_record(run_id: str, record: RunRecord) -> RunSummary:
+    slowest = {
+        name: min(chains.values(), key=lambda bar: (bar.done == bar.total, bar.done))
+        for name, chains in record.bars.items()
+        if chains
+    }
+    return RunSummary(
+        id=run_id,
+        name=record.name,
+        status=record.status,
+        started=record.started,
+        updated=record.updated,
+        rows=sum(series.rows for series in record.commit.series.values()),
+        dropped=record.dropped,
+        config=record.config,
+        progress={name: Progress(done=bar.done, total=bar.total) for name, bar in slowest.items()},
+    )
+
+
+def of_damaged(run_id: str, trouble: str) -> RunSummary:
+    return RunSummary(id=run_id, name=run_id, status="lost", started=0, updated=0, trouble=trouble)
+
+
+def summary(run: LiveRun) -> RunSummary:
+    now = {"status": run.status, "trouble": run.trouble}
+    return of_record(run.id, run.ledger.record).model_copy(update=now)
+
+
+def state(run: LiveRun) -> RunState:
+    record = run.ledger.record
+    bars = [
+        BarDetail(
+            name=name,
+            chain_count=len(chains),
+            chains=[
+                ChainBar(chain=chain, **dict(chains[chain]))
+                for chain in heapq.nsmallest(_CHAINS_SHOWN, chains)
+            ],
+        )
+        for name, chains in record.bars.items()
+    ]
+    series = [
+        SeriesState(folder=name, **dict(entry)) for name, entry in record.commit.series.items()
+    ]
+    return RunState(
+        **dict(summary(run)),
+        cost=record.cost,
+        stoppable=run.stoppable,
+        stopping=run.stopping,
+        processes=run.processes,
+        bars=bars,
+        series=series,
+    )
+
+
+def info(run: LiveRun) -> RunInfo:
+    record = run.ledger.record
+    attempts = len({writer.attempt for writer in record.commit.writers.values()})
+    return RunInfo(**{**dict(record), "attempts": attempts})
+
+
+def layouts(run: LiveRun, skip: int = 0) -> list[SeriesLayout]:
+    stored = list(run.ledger.stored.series.items())[skip:]
+    return [SeriesLayout(folder=folder, **dict(series.series)) for folder, series in stored]
+
+
+def detail(run: LiveRun) -> RunDetail:
+    return RunDetail(**(dict(state(run)) | dict(info(run))), layouts=layouts(run))

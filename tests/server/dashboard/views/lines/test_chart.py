@@ -1,0 +1,165 @@
+import tempfile
+from pathlib import Path
+from unittest.mock import patch
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from monitor_server.dashboard.cache import Cache
+from monitor_server.dashboard.views.lines import digest
+from monitor_server.dashboard.views.lines.chart import Lines
+from monitor_server.dashboard.views.lines.laps import Laps
+from monitor_server.dashboard.views.lines.spans import Spans
+from monitor_server.dashboard.views.subjects import SubjectError, Trace
+
+stretch = st.tuples(
+    st.integers(-50, 900),
+    st.integers(0, 2),
+    st.integers(0, 1),
+    st.lists(st.floats(width=32), min_size=1, max_size=40),
+)
+windows = st.none() | st.tuples(st.integers(-60, 900), st.integers(1, 500)).map(
+    lambda pair: (pair[0], sum(pair))
+)
+
+
+def lines(folder, **fields):
+    return Lines(Trace(**{"folder": "x", "leaf": 0, "chains": (0,), **fields}), Cache(folder, 0))
+
+
+def spans_of(found):
+    return Spans(
+        *np.reshape([[*key, *rest] for key, rest in sorted(found.cells.items())], (-1, 18)).T
+    )
+
+
+@given(st.lists(stretch, min_size=1, max_size=7), windows, st.integers(1, 100), st.integers(0, 9))
+def test_each_row_counts_once_and_lies_within_a_span_at_its_place(
+    table, follow, stretches, window, instalment, fresh
+):
+    rows = [(s + i, c, a, v) for s, c, a, values in stretches for i, v in enumerate(values)]
+    step, chain, attempt, value = map(np.array, zip(*rows, strict=True))
+    series, shown = table(step, chain, attempt, value), chain != 1
+    lap = Laps().number(chain, attempt, step)
+    growing = [series.rows(n, fresh) for n in range(instalment, len(step), instalment)]
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        patch.multiple(digest, BLOCK_ROWS=16, _SPANS_IN_A_BLOCK=4),
+    ):
+        # As it grows; then from the digest that this left, made whole; then from the whole digest.
+        for moments in ([*growing, series.rows()], [series.rows()], [series.rows()]):
+            found = follow(lines(Path(folder), chains=(0, 2), window=window, bins=16), moments)
+            spans = spans_of(found)
+
+            low, high = window or (-np.inf, np.inf)
+            inside = shown & (low <= step) & (step <= high)
+            for counts, counted in ((spans.rows, True), (spans.non_finite, ~np.isfinite(value))):
+                assert (inside & counted).sum() <= counts.sum() <= (shown & counted).sum()
+            for at in np.flatnonzero(inside):
+                line = (spans.chain == chain[at]) & (spans.attempt == attempt[at])
+                own = spans.only(line & (spans.lap == lap[at]) & (spans.first_x <= step[at]))
+                own = own.only(
+                    (step[at] <= own.last_x) & (own.last_x - own.first_x <= 2 * found.width)
+                )
+                holds = (own.low <= value[at]) & (value[at] <= own.high)
+                assert (holds if np.isfinite(value[at]) else own.non_finite).any()
+            points = set(zip(step.tolist(), value.tolist(), strict=True))
+            for x, y in (
+                (spans.low_x, spans.low),
+                (spans.high_x, spans.high),
+                (spans.last_x, spans.last),
+            ):
+                assert set(zip(x[~np.isnan(y)], y[~np.isnan(y)], strict=True)) <= points
+
+
+@pytest.mark.parametrize(
+    ("steps", "laps"),
+    [
+        ([0, 1, 2, 0, 1, 2], [0, 0, 0, 1, 1, 1]),
+        ([0, 2, 1, 3, 5, 4], [0] * 6),
+        ([5, 4, 3, 2], [0] * 4),
+        ([7, 7, 8, 8], [0] * 4),
+        ([*range(100), 30, 31], [0] * 100 + [1, 1]),
+    ],
+    ids=["epochs", "out of order", "backwards", "twice each", "restart"],
+)
+def test_a_lap_begins_only_where_steps_come_round_again(steps, laps):
+    state, zero = Laps(), np.zeros(1, int)
+
+    assert [state.number(zero, zero, np.array([step]))[0] for step in steps] == laps
+    assert Laps().number(*np.zeros((2, len(steps)), int), np.array(steps)).tolist() == laps
+
+
+def test_of_thousands_of_laps_the_last_stay_apart_and_the_rest_keep_their_spike(
+    table, follow, tmp_path
+):
+    values = np.repeat(np.arange(20_000.0), 10)
+    values[1234] = -9
+
+    spans = spans_of(
+        follow(lines(tmp_path), [table(np.tile(range(10), 20_000), 0, 0, values).rows()])
+    )
+
+    assert set(spans.lap) == set(range(19_992, 20_000))
+    assert spans.low[spans.lap == 19_999].tolist() == [19_999] * 10
+    assert (spans.low.min(), spans.low_x[spans.low.argmin()], spans.rows.sum()) == (-9, 4, 200_000)
+
+
+def test_with_a_digest_a_view_reads_only_the_blocks_that_it_zooms_into(table, follow, tmp_path):
+    values = np.zeros(1_000_000)
+    values[777_777] = 5
+    series = table(np.arange(len(values)), 0, 0, values)
+    follow(lines(tmp_path), [series.rows()])
+
+    for window, most in [(None, 0), ((100, 900_000), 0), ((777_770, 777_780), digest.BLOCK_ROWS)]:
+        series.values_read = 0
+        spans = spans_of(follow(lines(tmp_path, window=window), [series.rows()]))
+
+        assert series.values_read <= most
+        assert (spans.high.max(), spans.high_x[spans.high.argmax()]) == (5, 777_777)
+        assert spans.last_x.max() == 999_999
+
+
+def test_a_zoom_between_two_rows_has_both(table, follow, tmp_path):
+    series = table(100 * np.arange(9), 0, 0, np.arange(9.0))
+
+    spans = spans_of(follow(lines(tmp_path, window=(410, 420)), [series.rows()]))
+
+    assert (spans.last[0], spans.first[1]) == (4, 5)
+
+
+def test_a_damaged_digest_is_made_anew(table, follow, tmp_path):
+    series = table(np.arange(70_000), 0, 0, np.arange(70_000.0))
+    before = follow(lines(tmp_path), [series.rows()])
+    (file,) = tmp_path.iterdir()
+    file.write_bytes(file.read_bytes()[:1000])
+
+    np.testing.assert_equal(follow(lines(tmp_path), [series.rows()]).cells, before.cells)
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({"measure": "norm"}, [5, 5e300, np.nan]),
+        ({"measure": "min"}, [-4, 0, 1]),
+        ({"measure": "max"}, [3, 4e300, 2]),
+        ({"measure": "non_finite"}, [0, 0, 2]),
+        ({"element": 2}, [-4, 4e300, 2]),
+    ],
+)
+def test_a_tensor_is_traced_by_a_measure_of_each_row(table, follow, tmp_path, fields, expected):
+    values = np.array([[3, 0, -4, 0], [3e300, 0, 4e300, 0], [1, np.nan, 2, np.inf]])
+
+    found = follow(
+        lines(tmp_path, **fields), [table(range(3), 0, 0, values.reshape(3, 2, 2)).rows()]
+    )
+
+    np.testing.assert_allclose(spans_of(found).last, expected)
+
+
+def test_an_element_that_is_not_there_is_refused(table, follow, tmp_path):
+    with pytest.raises(SubjectError, match="has 2 elements"):
+        follow(lines(tmp_path, element=2), [table([0], 0, 0, np.ones((1, 2))).rows()])
