@@ -4,13 +4,15 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
+from contextlib import contextmanager
 
 from pydantic import BaseModel, Field
 
 from monitor_client.protocol import limits
 from monitor_server import metrics
+from monitor_server.runs.frozen import FrozenRun
 from monitor_server.runs.lags import Lags
 from monitor_server.runs.ledger import Ledger
 from monitor_server.signals import Signal
@@ -133,6 +135,19 @@ class LiveRun:
     def waited(self) -> float:
         """For how many seconds something has been waiting for a commit."""
         return 0.0 if self._dirty_since is None else time.monotonic() - self._dirty_since
+
+    def freeze(self) -> FrozenRun:
+        return FrozenRun.of(self.id, self.status, self.ledger)
+
+    @contextmanager
+    def viewer(self) -> Iterator[None]:
+        """Counts a browser that has the run open."""
+        self.viewers += 1
+        self.committed.fire()  # so that its writers hear of it
+        try:
+            yield
+        finally:
+            self.viewers -= 1
 
     def watch_from_afar(self, follower: object, watching: bool) -> None:
         before = self.watched

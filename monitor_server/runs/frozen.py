@@ -1,0 +1,40 @@
+"""A run as it stood at one moment. Charts, downloads and diagnostics read this, on any thread."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Self
+
+from monitor_client.analysis.rows import Rows
+from monitor_server.runs.ledger import Ledger
+from monitor_server.store.record import BarEntry, Status
+
+
+@dataclass(frozen=True)
+class FrozenRun:
+    id: str
+    status: Status
+    started: float
+    updated: float
+    last_attempt: int
+    """No row has a higher attempt."""
+    rows: Mapping[str, Rows]
+    """By the folder of their series, oldest series first."""
+    chains: Mapping[str, Sequence[tuple[int, int]]]
+    """For each folder, the chains that have rows, as ranges [first, last]."""
+    bars: tuple[BarEntry, ...]
+    """Of every name and chain."""
+
+    @classmethod
+    def of(cls, run_id: str, status: Status, ledger: Ledger) -> Self:
+        record, commit = ledger.record, ledger.record.commit
+        return cls(
+            id=run_id,
+            status=status,
+            started=record.started,
+            updated=record.updated,
+            last_attempt=max((w.attempt + w.fit for w in commit.writers.values()), default=0),
+            rows=MappingProxyType({folder: ledger.rows(folder) for folder in commit.series}),
+            chains=MappingProxyType({f: tuple(entry.chains) for f, entry in commit.series.items()}),
+            bars=tuple(bar for chains in record.bars.values() for bar in chains.values()),
+        )
