@@ -5,16 +5,13 @@ from typing import Annotated, TypeVar
 
 from pydantic import AfterValidator, Field, JsonValue, ValidationError
 
-from monitor_client.protocol import limits
+from monitor_client.protocol import compatibility, limits
+from monitor_client.protocol.controls import Heartbeat
 from monitor_client.protocol.frame import VERSION, VersionError, invalid
 from monitor_client.protocol.records import Count, Name, Record, Seconds
 
 INGEST_PATH = "api/ingest"
 ID_PATTERN = r"[a-z0-9][a-z0-9_-]{0,63}"
-BEAT = "beat"
-"""What a writer sends each second, between frames."""
-LISTENING_BEAT = "listening"
-"""Sent in its place while the writer's loop would heed a request to stop."""
 BEAT_SECONDS = 1.0
 
 
@@ -73,8 +70,13 @@ class Hello(Record):
     ticket: Ticket | None = None
 
 
-class Receipt(Record):
-    """The server's only message: the answer to Hello, then on each change and at every beat."""
+class Receipt(Record, compatibility.CarriesControls):
+    """The server's only message: the answer to Hello, then on each change and at every beat.
+
+    Its ``controls`` are all that has been asked of the writer's loop so far.
+    """
+
+    stop_flag = "stop"
 
     run: Id | None = None
     """Where the frames go, which for a writer with a ticket may not be the run that it named."""
@@ -84,8 +86,6 @@ class Receipt(Record):
     """Changes while the server advances on this run, so that slow is not taken for stalled."""
     watched: bool = False
     """Whether a browser has the run open."""
-    stop: bool = False
-    """Whether someone has asked the run to stop."""
     trouble: str | None = None
     """Why the server cannot write just now."""
     refusal: str | None = None
@@ -106,3 +106,12 @@ def parse(kind: type[_Message], text: str | bytes) -> _Message:
         return kind.model_validate_json(text)
     except ValidationError as error:
         raise invalid(f"the message {kind.__name__}", error) from None
+
+
+def encode_heartbeat(heartbeat: Heartbeat, receipt: Receipt) -> str:
+    """In the form that the server which sent ``receipt`` understands."""
+    return compatibility.to_word(heartbeat) if receipt.flag_only else heartbeat.model_dump_json()
+
+
+def parse_heartbeat(text: str) -> Heartbeat:
+    return compatibility.from_word(text) or parse(Heartbeat, text)

@@ -6,6 +6,7 @@ from fastapi import FastAPI, HTTPException, Query, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 
+from monitor_client.protocol.controls import Controls
 from monitor_client.protocol.records import Name
 from monitor_server.cluster.messaging.bus import BusError
 from monitor_server.runs import summaries
@@ -67,7 +68,7 @@ def add_to(app: FastAPI, registry: Registry) -> None:
     @app.post("/api/runs/{run_id}/stop", status_code=202, responses=_REFUSED)
     async def stop_run(run_id: str) -> None:
         """Makes should_stop() true in a run that listens for it."""
-        await registry.stop(run_id)
+        await registry.control(run_id, Controls(stop=True))
 
     @app.get("/api/runs/{run_id}/zarr/{key:path}", responses=_MISSING, response_class=Response)
     async def read_file(run_id: str, key: str) -> Response:

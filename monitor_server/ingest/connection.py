@@ -87,7 +87,7 @@ class _Connection:
                 self._assembly.close()
             _log.info("a writer left", extra={"event": "left", "run": run.id, "writer": writer})
             run.connections[writer] -= 1
-            run.listeners.discard(self)
+            run.heeds.pop(self, None)
             if not +run.connections and writer in run.ledger.newest():
                 run.expect_within(limits.DISCONNECTED_SECONDS if self._hello.live else 0)
             run.touch()
@@ -107,8 +107,8 @@ class _Connection:
             self._heard()
             if isinstance(message, bytes):
                 await self._take_piece(message)
-            elif (message == messages.LISTENING_BEAT) != (self in self._run.listeners):
-                self._run.listeners ^= {self}
+            elif (heeds := messages.parse_heartbeat(message).heeds) != self._run.heeds.get(self):
+                self._run.heeds[self] = heeds
                 self._run.touch()
 
     async def _take_piece(self, piece: bytes) -> None:
@@ -137,18 +137,18 @@ class _Connection:
     async def _send_receipts(self) -> None:
         run, writer = self._run, self._hello.writer
         while True:
-            acked, stop = run.ledger.acked(writer), run.should_stop(writer)
+            acked, controls = run.ledger.acked(writer), run.controls_of(writer)
             work = self._pieces + run.ledger.stored.files.writes
             receipt = Receipt(
                 run=run.id,
                 acked=acked,
                 work=work,
                 watched=run.watched,
-                stop=stop,
+                controls=controls,
                 trouble=run.trouble,
             )
             await self._socket.send(receipt.model_dump_json())
-            if (acked, stop) == (run.ledger.acked(writer), run.should_stop(writer)):
+            if (acked, controls) == (run.ledger.acked(writer), run.controls_of(writer)):
                 if run.superseded:
                     return
                 await run.committed.wait(messages.BEAT_SECONDS)

@@ -7,6 +7,7 @@ import numpy as np
 
 from monitor_client.analysis.rows import Rows
 from monitor_client.protocol import frame as frames
+from monitor_client.protocol.controls import Controls
 from monitor_client.protocol.frame import Frame
 from monitor_client.protocol.layout import STEP, Columns
 from monitor_client.protocol.messages import Hello, Origin, Process
@@ -72,14 +73,14 @@ class Ledger:
         if hello.writer in writers:
             return
         if mates := self._job(origin.process):
-            attempt, stop = mates[0].attempt, mates[0].asked_to_stop
+            attempt, controls = mates[0].attempt, mates[0].controls
         else:
             # The first attempt is 0 even if its spool is sent after the run was resumed.
             latest = max((entry.attempt + entry.fit for entry in writers.values()), default=0)
-            attempt, stop = latest + 1 if hello.resumed else 0, False
+            attempt, controls = latest + 1 if hello.resumed else 0, Controls()
         # A thousand processes must not put a thousand configs in the record.
         kept = origin.model_copy(update={"config": None}) if mates else origin
-        writers[hello.writer] = WriterEntry(attempt=attempt, origin=kept, asked_to_stop=stop)
+        writers[hello.writer] = WriterEntry(attempt=attempt, origin=kept, controls=controls)
         newest = self._is_newest(hello.writer)
         speaks = newest and all(_index(mate.origin) > _index(origin) for mate in mates)
         record.started = min(record.started, origin.started)
@@ -100,10 +101,10 @@ class Ledger:
         self.record.name = name
         self._change(urgent=True)
 
-    def ask_to_stop(self) -> None:
+    def ask(self, controls: Controls) -> None:
         """Asks the latest attempt, and none that resumes the run later."""
         for entry in self.newest().values():
-            entry.asked_to_stop = True
+            entry.controls |= controls
         self._change(urgent=True)
 
     def newest(self) -> dict[str, WriterEntry]:

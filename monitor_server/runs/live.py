@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pydantic import BaseModel, Field
 
 from monitor_client.protocol import limits
+from monitor_client.protocol.controls import Controls
 from monitor_server import metrics
 from monitor_server.runs.frozen import FrozenRun
 from monitor_server.runs.lags import Lags
@@ -41,8 +42,7 @@ class Standing(BaseModel):
 
     status: Status
     trouble: str | None
-    stoppable: bool
-    stopping: bool
+    heeded: frozenset[str]
     processes: list[ProcessState]
 
 
@@ -69,8 +69,8 @@ class LiveRun:
         self.connections: Counter[str] = Counter()
         """How many each writer has."""
         self.viewers = 0
-        self.listeners: set[object] = set()
-        """The connections whose loop would heed a request to stop."""
+        self.heeds: dict[object, frozenset[str]] = {}
+        """For each connection, the controls that its loop would heed."""
         self._executor = executor
         self._on_change = on_change
         self._on_commit = on_commit
@@ -96,15 +96,16 @@ class LiveRun:
         return bool(+self.connections or self.ledger.dirty or self.status == "running")
 
     @property
-    def stoppable(self) -> bool:
+    def heeded(self) -> frozenset[str]:
         if self._mirrored:
-            return self._mirrored.stoppable
-        return bool(self.listeners) and self.status == "running"
+            return self._mirrored.heeded
+        return frozenset().union(*self.heeds.values() if self.status == "running" else ())
 
     @property
-    def stopping(self) -> bool:
-        asked = (each.asked_to_stop and not each.ending for each in self.ledger.newest().values())
-        return self.status == "running" and any(asked)
+    def controls(self) -> Controls:
+        """What has been asked of the writers that still run."""
+        writers = self.ledger.newest().values() if self.status == "running" else ()
+        return next((each.controls for each in writers if not each.ending), Controls())
 
     @property
     def processes(self) -> list[ProcessState]:
@@ -193,13 +194,13 @@ class LiveRun:
             _log.warning("another server has taken over run %s", self.id, extra=details)
             self.supersede()
 
-    def ask_to_stop(self) -> None:
-        self.ledger.ask_to_stop()
+    def ask(self, controls: Controls) -> None:
+        self.ledger.ask(controls)
         self.committed.fire()  # so that its writers hear of it
         self.touch()
 
-    def should_stop(self, writer: str) -> bool:
-        return self.ledger.record.commit.writers[writer].asked_to_stop
+    def controls_of(self, writer: str) -> Controls:
+        return self.ledger.record.commit.writers[writer].controls
 
     def expect_within(self, seconds: float) -> None:
         self._lost_at = time.monotonic() + seconds

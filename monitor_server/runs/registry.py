@@ -15,6 +15,7 @@ from weakref import WeakValueDictionary
 from pydantic import BaseModel
 
 from monitor_client.protocol import limits
+from monitor_client.protocol.controls import Controls
 from monitor_client.protocol.messages import Hello
 from monitor_server.cluster.follower import Follower
 from monitor_server.cluster.messaging.bus import Bus, BusError, LocalBus
@@ -151,8 +152,8 @@ class Registry:
         assert summary is not None
         return summary
 
-    async def stop(self, run_id: str) -> None:
-        await self._call(Call(kind="stop", run=run_id))
+    async def control(self, run_id: str, controls: Controls) -> None:
+        await self._call(Call(kind="control", run=run_id, controls=controls))
 
     async def delete(self, run_id: str) -> None:
         await self._call(Call(kind="delete", run=run_id))
@@ -167,10 +168,10 @@ class Registry:
                 await self._delete(call.run)
                 return Answer()
             run = await self.lead(call.run)
-            if call.kind == "stop":
+            if call.kind == "control":
                 run.touch()
-                _check_stoppable(run)
-                run.ask_to_stop()
+                _check_heeded(run, call.controls)
+                run.ask(call.controls)
             else:
                 run.ledger.rename(call.name)
                 await run.drain()
@@ -330,11 +331,10 @@ class Registry:
             self.rested.fire()
 
 
-def _check_stoppable(run: LiveRun) -> None:
-    if run.status != "running":
-        raise BusyRunError(f"Run {run.id} is {run.status}, so there is nothing to stop.")
-    if not run.stoppable:
-        raise BusyRunError(
-            f"Run {run.id} does not listen for a request to stop. Have its loop test "
-            "mc.should_stop(), or end its process with Ctrl-C or SIGTERM, which keeps its rows."
-        )
+def _check_heeded(run: LiveRun, controls: Controls) -> None:
+    for name in controls.asked:
+        if run.status != "running":
+            raise BusyRunError(f"Run {run.id} is {run.status}, so there is nothing to {name}.")
+        if name not in run.heeded:
+            advice = Controls.model_fields[name].description
+            raise BusyRunError(f"Run {run.id} does not listen for a request to {name}. {advice}")

@@ -4,6 +4,7 @@ import heapq
 
 from pydantic import BaseModel, Field, JsonValue
 
+from monitor_client.protocol.controls import STOP
 from monitor_client.protocol.records import Leaf
 from monitor_server.runs.live import LiveRun, ProcessState
 from monitor_server.store.record import BarEntry, RunRecord, Status
@@ -136,8 +137,8 @@ def state(run: LiveRun) -> RunState:
     return RunState(
         **dict(summary(run)),
         cost=record.cost,
-        stoppable=run.stoppable,
-        stopping=run.stopping,
+        stoppable=STOP in run.heeded,
+        stopping=run.controls.stop,
         processes=run.processes,
         bars=bars,
         series=series,

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
+from monitor_client.protocol.compatibility import CarriesControls
 from monitor_client.protocol.layout import FORMAT
 from monitor_client.protocol.messages import Origin
 from monitor_client.protocol.records import Count
@@ -17,7 +18,9 @@ class SeriesEntry(BaseModel):
     """The chains that have rows, as rising ranges [first, last]."""
 
 
-class WriterEntry(BaseModel):
+class WriterEntry(CarriesControls):
+    stop_flag = "asked_to_stop"
+
     attempt: Count
     origin: Origin
     fit: Count = 0
@@ -26,7 +29,6 @@ class WriterEntry(BaseModel):
     rows: Count = 0
     produced: Count = 0
     ending: Status | None = None
-    asked_to_stop: bool = False
 
 
 class Commit(BaseModel):

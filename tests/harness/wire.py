@@ -7,6 +7,7 @@ import numpy as np
 from websockets.sync.client import connect
 
 from monitor_client.protocol import frame, limits, messages
+from monitor_client.protocol.controls import Heartbeat
 from monitor_client.protocol.messages import Hello, Origin, Process, Receipt, Ticket
 from monitor_client.protocol.records import Block, Ending, Leaf, News, Series
 
@@ -65,6 +66,9 @@ class Wire:
 
     def send(self, number, *blocks, **news):
         self.send_bytes(encode(number, *blocks, **news))
+
+    def beat(self, *heeds):
+        self.socket.send(messages.encode_heartbeat(Heartbeat(heeds=heeds), self.welcome))
 
     def send_bytes(self, data):
         for start in range(0, len(data), limits.PIECE_BYTES):

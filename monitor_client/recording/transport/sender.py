@@ -12,6 +12,7 @@ from websockets.exceptions import ConnectionClosedOK
 
 from monitor_client import notices
 from monitor_client.protocol import frame, limits, messages
+from monitor_client.protocol.controls import STOP, Heartbeat
 from monitor_client.protocol.frame import ProtocolError
 from monitor_client.protocol.messages import Hello, Receipt
 from monitor_client.recording.spool.journal import Spool
@@ -51,7 +52,8 @@ class Sender:
         self.failures = 0
         self.changed = threading.Event()
         self._work = 0
-        self._beat = messages.BEAT
+        self._heeds: frozenset[str] = frozenset()
+        self._receipt = Receipt()
         self._fruitless = 0
         self._spool = spool
         self._hello = hello
@@ -73,8 +75,8 @@ class Sender:
 
     def listen(self, listening: bool) -> None:
         """Says whether the loop would heed a request to stop."""
-        if (beat := messages.LISTENING_BEAT if listening else messages.BEAT) != self._beat:
-            self._beat = beat
+        if (heeds := frozenset([STOP] if listening else [])) != self._heeds:
+            self._heeds = heeds
             self.wake()
 
     def hurry(self) -> None:
@@ -151,7 +153,8 @@ class Sender:
         if receipt.acked and self._hello.ticket:  # the run's own record now has this writer
             self._hello = self._hello.model_copy(update={"run": self.run, "ticket": None})
         self.watched = receipt.watched
-        self.asked_to_stop |= receipt.stop
+        self.asked_to_stop |= receipt.controls.stop
+        self._receipt = receipt
         self._spool.release(receipt.acked)
         stored = receipt.acked > self.acked
         self._fruitless = 0 if stored else self._fruitless
@@ -170,12 +173,12 @@ class Sender:
         unacked: deque[tuple[int, int]] = deque()  # number, charge
         charged = 0
         entry: Entry | None = None
-        sent, beat, beaten_at = self.acked, messages.BEAT, self._loop.time()
+        sent, heeds, beaten_at = self.acked, frozenset[str](), self._loop.time()
         while True:
             self._wake.clear()
-            if beat != self._beat or self._loop.time() - beaten_at >= messages.BEAT_SECONDS:
-                beat, beaten_at = self._beat, self._loop.time()
-                await socket.send(beat)
+            if heeds != self._heeds or self._loop.time() - beaten_at >= messages.BEAT_SECONDS:
+                heeds, beaten_at = self._heeds, self._loop.time()
+                await socket.send(messages.encode_heartbeat(Heartbeat(heeds=heeds), self._receipt))
             while unacked and unacked[0][0] <= self.acked:
                 charged -= unacked.popleft()[1]
             try:

@@ -4,10 +4,14 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
+from monitor_client.protocol.controls import Controls
+
 
 class Call(BaseModel):
-    kind: Literal["ingest", "follow", "stop", "rename", "delete"]
+    kind: Literal["ingest", "follow", "control", "rename", "delete"]
     run: str
+    controls: Controls = Controls()
+    """To control."""
     name: str = ""
     """To rename."""
     owner: str | None = None

@@ -9,7 +9,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 
 import monitor_client as mc
-from monitor_client.protocol import limits, messages
+from monitor_client.protocol import limits
 
 from harness import wire
 from harness.processes import Server, cli, free_port, until
@@ -109,10 +109,10 @@ def test_stop_rename_read_and_delete_work_through_the_other_server(a, b, shared)
         assert b.http.patch(path, json={"name": "live"}).json()["name"] == "live"
         assert mc.open_run(f"{b.url}/runs/{writer.id}")["x"]["value"].values.tolist() == [[0, 0.5]]
 
-        writer.socket.send(messages.LISTENING_BEAT)
+        writer.beat("stop")
         b.await_run(writer.id, stoppable=True)
         assert b.http.post(f"{path}/stop").status_code == 202
-        writer.receipt(lambda receipt: receipt.stop)
+        writer.receipt(lambda receipt: receipt.controls.stop)
         b.await_run(writer.id, stopping=True, name="live")
         writer.commit(2, ending=wire.FINISHED)
 

@@ -4,7 +4,6 @@ from contextlib import ExitStack
 
 import pytest
 
-from monitor_client.protocol import messages
 from monitor_client.protocol.records import Ending
 
 from harness import wire
@@ -84,9 +83,9 @@ def test_a_job_runs_until_all_have_ended_and_ends_as_the_worst(server, endings, 
 def test_a_stop_reaches_a_process_that_connects_later(server):
     ticket = wire.ticket()
     with Wire(server, job_hello(0, ticket)) as early:
-        early.socket.send(messages.LISTENING_BEAT)
+        early.beat("stop")
         server.await_run(early.id, stoppable=True)
         server.http.post(f"/api/runs/{early.id}/stop").raise_for_status()
 
         with Wire(server, job_hello(1, ticket)) as late:
-            assert late.welcome.stop
+            assert late.welcome.controls.stop
