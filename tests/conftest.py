@@ -1,5 +1,6 @@
 import itertools
 import os
+import socket
 import textwrap
 
 import jax
@@ -24,6 +25,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+NOWHERE = pytest.StashKey[str]()
+
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="also run the cases marked thorough")
@@ -34,6 +37,18 @@ def pytest_collection_modifyitems(config, items):
         left_out = [item for item in items if item.get_closest_marker("thorough")]
         items[:] = [item for item in items if not item.get_closest_marker("thorough")]
         config.hook.pytest_deselected(items=left_out)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """Fails a test that opened a run with no server: its rows would only have been spooled."""
+    report = yield
+    url = item.config.stash.get(NOWHERE, None)
+    said = "".join(text for _, text in report.get_sections(f"Captured stderr {report.when}"))
+    if report.passed and f"recording to {url}/" in said:
+        report.outcome = "failed"
+        report.longrepr = "This test opened a run, but has no server. Ask for the fixture `server`."
+    return report
 
 
 @pytest.fixture(scope="session")
@@ -59,14 +74,30 @@ def new_server(tmp_path):
         server.kill()
 
 
+@pytest.fixture(scope="session", autouse=True)
+def nowhere(tmp_path_factory, pytestconfig):
+    """An address with no server. Its port is held, so that nothing else can answer there.
+
+    It and a spare spool replace the user's own settings, also for fixtures of a wider scope.
+    """
+    with socket.socket() as held, pytest.MonkeyPatch.context() as patch:
+        held.bind(("127.0.0.1", 0))
+        url = pytestconfig.stash[NOWHERE] = f"http://127.0.0.1:{held.getsockname()[1]}"
+        for name in [name for name in os.environ if name.startswith("JAX_MONITOR_")]:
+            patch.delenv(name)
+        patch.setenv("JAX_MONITOR_URL", url)
+        patch.setenv("JAX_MONITOR_SPOOL", str(tmp_path_factory.mktemp("spool")))
+        yield url
+
+
 @pytest.fixture(autouse=True)
-def spool(tmp_path, monkeypatch, server):
-    """Keeps every test away from the user's own spool and server."""
-    for name in [name for name in os.environ if name.startswith("JAX_MONITOR_")]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("JAX_MONITOR_URL", server.url)
-    monkeypatch.setenv("JAX_MONITOR_SPOOL", str(tmp_path / "spool"))
-    return tmp_path / "spool"
+def spool(request, tmp_path, monkeypatch):
+    """The test's own spool. Its runs go to ``server`` if it, or a fixture of its, asks for it."""
+    folder = tmp_path / "spool"
+    monkeypatch.setenv("JAX_MONITOR_SPOOL", str(folder))
+    if "server" in request.fixturenames:
+        monkeypatch.setenv("JAX_MONITOR_URL", request.getfixturevalue("server").url)
+    return folder
 
 
 @pytest.fixture

@@ -123,6 +123,7 @@ PUBLIC = [name for name in mc.__all__ if name.islower() and name != "integration
 ]
 
 
+@pytest.mark.usefixtures("server")
 @pytest.mark.parametrize("name", PUBLIC)
 def test_each_public_function_has_an_example_that_runs(name):
     (test,) = doctest.DocTestFinder().find(operator.attrgetter(name)(mc), globs={})

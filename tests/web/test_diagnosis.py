@@ -98,6 +98,7 @@ def test_the_centred_eight_schools_are_found_wanting_and_the_evidence_agrees_wit
     expect(ranks.legend).to_have_text([str(count) for count in above.sum(axis=1)])
 
 
+@pytest.mark.usefixtures("server")
 def test_the_non_centred_eight_schools_are_healthy(page):
     run, _ = sample(centred=False, acceptance=0.99)
 
@@ -107,6 +108,7 @@ def test_the_non_centred_eight_schools_are_healthy(page):
 
 
 @pytest.mark.parametrize("rate", [0.1, 3.0])
+@pytest.mark.usefixtures("server")
 def test_only_a_learning_rate_that_blows_up_is_reported_and_the_link_leads_to_its_step(page, rate):
     optimiser = monitored_optax.monitor(optax.sgd(rate), every=10)
 

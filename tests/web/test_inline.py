@@ -1,11 +1,13 @@
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+import pytest
 from playwright.sync_api import expect
 
 import monitor_client as mc
 
 
+@pytest.mark.usefixtures("server")
 def test_a_notebook_on_this_machine_can_show_a_run_in_a_frame(page):
     with mc.run("inline") as run:
         mc.snapshot("loss", 0.5, 0)

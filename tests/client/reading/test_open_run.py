@@ -88,6 +88,7 @@ def test_a_live_run_reads_up_to_its_commit_record(server):
         assert (tree.attrs["status"], tree["x"]["leaf7"].values.tolist()) == ("running", [[1] * 3])
 
 
+@pytest.mark.usefixtures("server")
 def test_a_resumed_run_and_a_widened_dtype_read_back():
     with mc.run() as run:
         for step in range(5):

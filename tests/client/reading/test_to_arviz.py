@@ -81,6 +81,7 @@ def test_statistics_that_cannot_be_aligned_are_left_out_with_a_warning(convert):
     assert not hasattr(data, "sample_stats")
 
 
+@pytest.mark.usefixtures("server")
 def test_of_two_models_the_later_fit_is_taken():
     with mc.run() as run:
         mc.snapshot("posterior", {"old": 1.0}, 0)
