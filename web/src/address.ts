@@ -1,6 +1,6 @@
 // The view lives in the address's fragment, which survives a login and never reaches a log.
 
-import type { Range } from "./live/subjects";
+import type { Range } from "./api";
 import { Store, useStore } from "./store";
 import { throttled } from "./throttled";
 

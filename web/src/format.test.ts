@@ -13,7 +13,7 @@ test("durations and rates use the unit that suits them", () => {
 });
 
 test("a leaf's type is the one in the user's program", () => {
-  const leaf = { path: "", dtype: "uint32", shape: [3, 2] };
+  const leaf = { path: "", dtype: "uint32" as const, shape: [3, 2] };
   expect(format.leafType({ ...leaf, original: null })).toBe("uint32[3,2]");
   expect(format.leafType({ ...leaf, original: "key<fry>" })).toBe("key<fry>[3]");
 });

@@ -1,7 +1,8 @@
 import { expect, test } from "vitest";
+import type { Leaf } from "./api";
 import { imageAxes, ravel, unravel } from "./leaves";
 
-const channelOf = (shape: number[], path = "x", dtype = "float32") => {
+const channelOf = (shape: number[], path = "x", dtype: Leaf["dtype"] = "float32") => {
   const axes = imageAxes({ path, dtype, shape, original: null });
   return axes && (axes.channel ?? "grey");
 };

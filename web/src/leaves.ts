@@ -1,7 +1,13 @@
 // A run's leaves, and the view that suits each.
 
-import type { Layout, Leaf } from "./api";
-import type { Axes, Range } from "./live/subjects";
+import type { Leaf, Range, SeriesLayout } from "./api";
+
+/** The axes of a leaf that a plane shows. */
+export interface Axes {
+  down?: number;
+  across: number;
+  channel?: number;
+}
 
 export interface Entry extends Leaf {
   id: string;
@@ -19,7 +25,7 @@ export const leafId = (folder: string, index: number) => `${folder}:${index}`;
 
 const MOST_COUNTS = 512;
 
-export function entriesOf({ folder, name, leaves }: Layout): Entry[] {
+export function entriesOf({ folder, name, leaves }: SeriesLayout): Entry[] {
   const scalars = new Map(leaves.flatMap((leaf, i) => (leaf.shape.length ? [] : [[leaf.path, i]])));
   return leaves.map((leaf, index) => {
     const stem = leaf.path.match(/^(.*\/|)histogram$/)?.[1];

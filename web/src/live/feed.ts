@@ -1,6 +1,12 @@
-import { type Layout, type RunInfo, type RunState, runRoute } from "../api";
+import {
+  type RunInfo,
+  type RunState,
+  runRoute,
+  type SeriesLayout,
+  type Subject,
+  type Subscription,
+} from "../api";
 import { decode, type Update } from "./cells";
-import type { Subject } from "./subjects";
 
 export interface Absence {
   kind: "missing" | "damaged";
@@ -9,7 +15,7 @@ export interface Absence {
 
 export interface RunView {
   connection: "connecting" | "open" | "broken";
-  layouts: Layout[];
+  layouts: SeriesLayout[];
   state?: RunState;
   info?: RunInfo;
   absence?: Absence;
@@ -49,7 +55,7 @@ export class Feed {
     const socket = new WebSocket(url);
     this.socket = socket;
     socket.binaryType = "arraybuffer";
-    let layouts: Layout[] = [];
+    let layouts: SeriesLayout[] = [];
     socket.onopen = () => this.subscribe();
     socket.onclose = () => this.retry();
     socket.onmessage = ({ data }) => {
@@ -94,7 +100,7 @@ export class Feed {
       this.subscribing = false;
       if (this.socket?.readyState !== WebSocket.OPEN) return;
       const panels = [...this.watchers].map(([id, { subject }]) => ({ id, subject }));
-      this.socket.send(JSON.stringify({ panels }));
+      this.socket.send(JSON.stringify({ panels } satisfies Subscription));
     });
   }
 

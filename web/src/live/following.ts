@@ -1,10 +1,10 @@
 // Hooks that keep a component in step with runs and with pictures of their leaves.
 
 import { useLayoutEffect, useMemo, useState } from "preact/hooks";
+import type { Subject } from "../api";
 import { throttled } from "../throttled";
 import { Cells, type Head, type Picture } from "./cells";
 import { Feed } from "./feed";
-import type { Subject } from "./subjects";
 
 /** The browser often shares its cores with the loop, and nobody reads faster. */
 const REDRAW_MS = 150;
@@ -25,24 +25,25 @@ export function useFeeds(ids: string[]): Feed[] {
   return feeds;
 }
 
-export interface Source<S extends Subject = Subject> {
+/** A subject, and the feed of the run that has it. */
+export interface Topic<S extends Subject = Subject> {
   feed: Feed;
   subject: S;
 }
 
 export interface Followed<H extends Head> {
-  /** One for each source. They show the earlier subjects until the new ones arrive. */
+  /** One for each topic. They show the earlier subjects until the new ones arrive. */
   pictures: (Picture<H> | undefined)[];
   problem?: string;
   busy: boolean;
 }
 
-export function usePictures<H extends Head>(sources: Source[]): Followed<H> {
-  const key = JSON.stringify(sources.map(({ feed, subject }) => [feed.runId, subject]));
+export function usePictures<H extends Head>(topics: Topic[]): Followed<H> {
+  const key = JSON.stringify(topics.map(({ feed, subject }) => [feed.runId, subject]));
   const [found, setFound] = useState<Followed<H> & { key?: string }>({ pictures: [], busy: true });
 
   useLayoutEffect(() => {
-    const copies = sources.map(() => ({ cells: new Cells(), head: undefined as H | undefined }));
+    const copies = topics.map(() => ({ cells: new Cells(), head: undefined as H | undefined }));
     function show(): void {
       const pictures = copies.map(({ head, cells }) => head && { head, cells: cells.all() });
       const busy = copies.some(({ head }) => !head || head.loading);
@@ -54,7 +55,7 @@ export function usePictures<H extends Head>(sources: Source[]): Followed<H> {
     }
     const redraw = throttled(show, REDRAW_MS);
     const stops = copies.map((copy, i) => {
-      const { feed, subject } = sources[i] as Source;
+      const { feed, subject } = topics[i] as Topic;
       return feed.watch({
         subject,
         onFailure: (problem) => setFound({ pictures: [], problem, busy: false, key }),

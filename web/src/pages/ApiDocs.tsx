@@ -36,7 +36,7 @@ function typeOf(schema: Schema = {}): string {
   return schema.type ?? "any";
 }
 
-function Entry(props: { title: string; about?: string; fields: [string, Schema][] }) {
+function Definition(props: { title: string; about?: string; fields: [string, Schema][] }) {
   return (
     <section>
       <h2>
@@ -71,7 +71,7 @@ export function ApiDocs() {
       <p>{api.info.description}</p>
       {Object.entries(api.paths).flatMap(([path, methods]) =>
         Object.entries(methods).map(([method, { description, parameters = [], responses }]) => (
-          <Entry
+          <Definition
             key={method + path}
             title={`${method.toUpperCase()} ${path}`}
             about={description}
@@ -85,7 +85,7 @@ export function ApiDocs() {
       {Object.entries(api.components.schemas).map(
         ([name, { description, properties }]) =>
           properties && (
-            <Entry
+            <Definition
               key={name}
               title={name}
               about={description}

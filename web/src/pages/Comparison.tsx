@@ -5,7 +5,7 @@ import { CHAINS_AT_ONCE, chainColour } from "../chains";
 import { type Entry, matching, sizeOf } from "../leaves";
 import type { Feed } from "../live/feed";
 import { useFeeds } from "../live/following";
-import type { LineSource } from "../panels/LineChart";
+import type { LineTopic } from "../panels/LineChart";
 import { TracePanel } from "../panels/TracePanel";
 import { Disconnected, Notice, StatusBadge } from "../parts/Notice";
 import { Some } from "../parts/Some";
@@ -31,7 +31,7 @@ export function Comparison({ ids }: { ids: string[] }) {
     ({ view }) => view.state && seriesOf(view.state, address.whole("chain")),
   );
 
-  function sourcesOf(entries: Map<Feed, Entry>): LineSource[] {
+  function topicsOf(entries: Map<Feed, Entry>): LineTopic[] {
     return [...entries].map(([feed, entry]) => {
       const at = feeds.indexOf(feed);
       const chains = [series[at]?.(entry.folder).chain ?? 0];
@@ -70,7 +70,7 @@ export function Comparison({ ids }: { ids: string[] }) {
           noun="leaves"
         >
           {({ fullName, entries }) => (
-            <TracePanel key={fullName} id={fullName} name={fullName} sources={sourcesOf(entries)} />
+            <TracePanel key={fullName} id={fullName} name={fullName} topics={topicsOf(entries)} />
           )}
         </Some>
       </div>

@@ -1,9 +1,9 @@
 import { useCallback, useMemo, useState } from "preact/hooks";
+import type { Range, Trace } from "../api";
 import { chainColour } from "../chains";
 import * as format from "../format";
 import type { LinesHead } from "../live/cells";
-import { type Source, usePictures } from "../live/following";
-import type { Range, Trace } from "../live/subjects";
+import { type Topic, usePictures } from "../live/following";
 import { extent, padded } from "../plot/axes";
 import { type Draw, Plot } from "../plot/Plot";
 import { Blank } from "./Blank";
@@ -11,7 +11,7 @@ import { type Drawn, drawLines } from "./drawLines";
 import { type AxisName, pointAt, useCursor, useTimeline, zoomTo } from "./timeline";
 import { heights, linesOf, pathOf, type Span, smoothed, spanAt, within } from "./traces";
 
-export interface LineSource extends Source<Trace> {
+export interface LineTopic extends Topic<Trace> {
   /** Otherwise each line has its chain's. */
   name?: string;
   colour?: string;
@@ -19,7 +19,7 @@ export interface LineSource extends Source<Trace> {
 
 interface Props {
   label: string;
-  sources: LineSource[];
+  topics: LineTopic[];
   log?: boolean;
   wide?: boolean;
   /** A step to point out. */
@@ -27,7 +27,7 @@ interface Props {
   onStep?(step: number): void;
 }
 
-/** One chain of one source: its attempts and laps, oldest first. */
+/** One chain of one topic: its attempts and laps, oldest first. */
 interface Family {
   key: string;
   name: string;
@@ -38,19 +38,19 @@ interface Family {
 const BINS = { card: 512, wide: 1024 };
 const SLACK = 0.01;
 
-export function LineChart({ label, sources, log, wide, mark, onStep }: Props) {
+export function LineChart({ label, topics, log, wide, mark, onStep }: Props) {
   const { axis, window, smoothing } = useTimeline();
   const bins = wide ? BINS.wide : BINS.card;
   const { pictures, problem, busy } = usePictures<LinesHead>(
-    sources.map(({ feed, subject }) => ({ feed, subject: { ...subject, axis, window, bins } })),
+    topics.map(({ feed, subject }) => ({ feed, subject: { ...subject, axis, window, bins } })),
   );
   const [alone, setAlone] = useState<string>();
   const cursor = useCursor(axis);
 
   const families = useMemo(
     () =>
-      sources.flatMap((source, i) =>
-        familiesOf(source, i, pictures[i]?.cells ?? [], smoothing, window?.[0]),
+      topics.flatMap((topic, i) =>
+        familiesOf(topic, i, pictures[i]?.cells ?? [], smoothing, window?.[0]),
       ),
     [pictures, smoothing],
   );
@@ -73,7 +73,7 @@ export function LineChart({ label, sources, log, wide, mark, onStep }: Props) {
   if (!lines.length) return <Blank problem={problem} busy={busy} />;
   const bySteps = axis === "step";
   // A reading under the cursor is long, and the colour says whose it is.
-  const cramped = families.length > 2 && !sources[0]?.name;
+  const cramped = families.length > 2 && !topics[0]?.name;
   const named = families.length > 1 && !(cramped && cursor !== undefined);
   return (
     <>
@@ -108,7 +108,7 @@ export function LineChart({ label, sources, log, wide, mark, onStep }: Props) {
 }
 
 function familiesOf(
-  source: LineSource,
+  topic: LineTopic,
   at: number,
   cells: Float64Array[],
   smoothing: number,
@@ -117,7 +117,7 @@ function familiesOf(
   const families = new Map<number, Family>();
   linesOf(cells).forEach((line, i, all) => {
     const { chain } = line;
-    const { name = String(chain), colour = chainColour(chain) } = source;
+    const { name = String(chain), colour = chainColour(chain) } = topic;
     const family = families.get(chain) ?? { key: `${at} ${chain}`, name, colour, lines: [] };
     families.set(chain, family);
     const smooth = smoothing ? smoothed(line, smoothing, from) : undefined;

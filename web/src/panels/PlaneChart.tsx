@@ -1,9 +1,9 @@
 import { useCallback, useMemo, useState } from "preact/hooks";
+import type { Box, Plane, Range } from "../api";
 import { chainColour } from "../chains";
 import * as format from "../format";
 import type { Entry } from "../leaves";
 import type { Picture, PlaneHead } from "../live/cells";
-import type { Plane, Range } from "../live/subjects";
 import { extent, padded } from "../plot/axes";
 import { ColourBar } from "../plot/ColourBar";
 import { canvasOf, heatPixels, imagePixels, imageRange, PHASES, rampFor } from "../plot/colours";
@@ -17,7 +17,7 @@ interface Props {
   picture: Picture<PlaneHead>;
   busy: boolean;
   asImage: boolean;
-  onBox(box?: number[]): void;
+  onBox(box?: Box): void;
   onPick?(index: number[]): void;
 }
 
@@ -26,7 +26,7 @@ export function PlaneChart({ entry, plane, picture, busy, asImage, onBox, onPick
   const { head } = picture;
   const [top, bottom, left, right] = head.box;
   const [[down, across], [height, width, channels]] = [head.group, head.shape];
-  const flat = plane.down === undefined;
+  const flat = plane.down == null;
   const [point, setPoint] = useState<Point>();
 
   const { values, ramp, image, odd } = useMemo(() => {
@@ -70,7 +70,7 @@ export function PlaneChart({ entry, plane, picture, busy, asImage, onBox, onPick
       Math.floor((x - left) / across),
     ];
     const index = entry.shape.map((_, axis) => plane.index?.[axis] ?? 0);
-    if (plane.down !== undefined) index[plane.down] = top + row * down;
+    if (plane.down != null) index[plane.down] = top + row * down;
     index[plane.across] = left + column * across;
     return { index, cell: (row * width + column) * channels };
   }
@@ -85,7 +85,7 @@ export function PlaneChart({ entry, plane, picture, busy, asImage, onBox, onPick
   }
 
   function zoom(x?: Range, y: Range = [top, bottom]): void {
-    const whole = ([from, to]: Range) => [
+    const whole = ([from, to]: Range): Range => [
       Math.max(Math.floor(from), 0),
       Math.max(Math.ceil(to), 1),
     ];

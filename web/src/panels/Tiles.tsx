@@ -1,11 +1,11 @@
 // A tensor against its step: every element, or how their values are spread.
 
 import { useCallback, useMemo, useState } from "preact/hooks";
+import type { Histogram, Range, Sweep } from "../api";
 import * as format from "../format";
 import { type Entry, sizeOf, unravel } from "../leaves";
 import type { SweepHead, TilesHead } from "../live/cells";
-import { type Source, usePictures } from "../live/following";
-import type { Histogram, Range, Sweep } from "../live/subjects";
+import { type Topic, usePictures } from "../live/following";
 import type { Axis } from "../plot/axes";
 import { ColourBar } from "../plot/ColourBar";
 import { canvasOf, heatPixels, PHASES, type Ramp, rampFor } from "../plot/colours";
@@ -22,7 +22,7 @@ import {
 } from "./columns";
 import { pointAt, useCursor, useTimeline, zoomTo } from "./timeline";
 
-interface Props<S extends Sweep | Histogram> extends Source<S> {
+interface Props<S extends Sweep | Histogram> extends Topic<S> {
   entry: Entry;
   mark?: number;
   onPick?(step: number, element?: number): void;
@@ -30,7 +30,7 @@ interface Props<S extends Sweep | Histogram> extends Source<S> {
 
 const HISTOGRAM_ROWS = 96;
 
-function useColumns<H extends TilesHead>({ feed, subject }: Source<Sweep | Histogram>) {
+function useColumns<H extends TilesHead>({ feed, subject }: Topic<Sweep | Histogram>) {
   const timeline = useTimeline();
   const window = timeline.axis === "step" ? timeline.window : undefined;
   const { pictures, ...status } = usePictures<H>([{ feed, subject: { ...subject, window } }]);

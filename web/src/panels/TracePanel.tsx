@@ -1,12 +1,12 @@
 import type { ComponentChildren } from "preact";
-import { LineChart, type LineSource } from "./LineChart";
+import { LineChart, type LineTopic } from "./LineChart";
 import { Panel, useSwitch } from "./Panel";
 
 interface Props {
   /** Names it in the address. */
   id: string;
   name: string;
-  sources: LineSource[];
+  topics: LineTopic[];
   heading?: ComponentChildren;
   tools?: ComponentChildren;
   size?: "wide" | "large";
@@ -14,11 +14,11 @@ interface Props {
   onStep?(step: number): void;
 }
 
-export function TracePanel({ id, name, sources, heading, tools, size, mark, onStep }: Props) {
+export function TracePanel({ id, name, topics, heading, tools, size, mark, onStep }: Props) {
   const [log, logButton] = useSwitch("log", id, "Logarithmic scale");
   return (
     <Panel {...{ name, heading, size }} tools={[logButton, tools]}>
-      <LineChart label={name} wide={!!size} {...{ sources, log, mark, onStep }} />
+      <LineChart label={name} wide={!!size} {...{ topics, log, mark, onStep }} />
     </Panel>
   );
 }

@@ -1,6 +1,6 @@
 // Heatmaps over time: one column for each cell, from its bin's start to the next cell's.
 
-import type { Range } from "../live/subjects";
+import type { Range } from "../api";
 import { extent, padded, type Scale } from "../plot/axes";
 
 const VALUES_FROM = 2;

@@ -1,4 +1,4 @@
-import type { Range } from "../live/subjects";
+import type { Range } from "../api";
 import type { Scale } from "../plot/axes";
 import { dot, type Path, pen, stroke } from "../plot/strokes";
 import { ink } from "../theme";

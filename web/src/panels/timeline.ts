@@ -1,7 +1,7 @@
 // What all charts over time share: their axis, zoom, smoothing and cursor.
 
 import { adjust, useAddress } from "../address";
-import type { Range } from "../live/subjects";
+import type { Range } from "../api";
 import { Store, useStore } from "../store";
 
 export type AxisName = "step" | "time";

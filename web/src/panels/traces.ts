@@ -1,9 +1,8 @@
 // From a trace's cells to the points of its lines. docs/formats/feed.md lists a cell's fields.
 
-import type { Range } from "../live/subjects";
+import type { Range } from "../api";
+import type { Point } from "../plot/Plot";
 import type { Path } from "../plot/strokes";
-
-type Point = [x: number, y: number];
 
 export interface Span {
   rows: number;

@@ -1,5 +1,5 @@
 import { useState } from "preact/hooks";
-import type { Bar, Progress, RunState } from "../api";
+import type { BarDetail, Progress, RunState } from "../api";
 import { chainColour } from "../chains";
 import * as format from "../format";
 
@@ -15,7 +15,7 @@ export const fraction = ({ done, total }: Progress) =>
 /** Such as a notebook's frame, which has no room to spare. */
 const SHORT_PAGE = 640;
 
-const isDone = ({ chains }: Bar) => chains.every(({ done, total }) => done === total);
+const isDone = ({ chains }: BarDetail) => chains.every(({ done, total }) => done === total);
 
 /** Each bar's slowest chain, above all the chains, which are folded away once the run has ended. */
 export function Progresses({ state }: { state: RunState }) {
@@ -37,7 +37,7 @@ export function Progresses({ state }: { state: RunState }) {
   );
 }
 
-function Bars({ bars, running }: { bars: Bar[]; running: boolean }) {
+function Bars({ bars, running }: { bars: BarDetail[]; running: boolean }) {
   return (
     // biome-ignore lint/a11y/noNoninteractiveTabindex: it scrolls
     <section class="bars" aria-label="Progress" tabIndex={0}>

@@ -1,5 +1,5 @@
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
-import type { Range } from "../live/subjects";
+import type { Range } from "../api";
 import { useStore } from "../store";
 import { ink, theme } from "../theme";
 import { type Axis, type Scale, scaleOf, type Tick, ticksOf } from "./axes";

@@ -1,5 +1,5 @@
 import { expect, test } from "vitest";
-import type { Range } from "../live/subjects";
+import type { Range } from "../api";
 import { type Axis, padded, scaleOf, ticksOf } from "./axes";
 
 const labels = (axis: Axis) => ticksOf(axis, 3).map((tick) => tick.label);

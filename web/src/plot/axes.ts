@@ -1,8 +1,8 @@
 // Scales, and the ticks and labels along them.
 
 import { type ScaleContinuousNumeric, scaleLinear, scaleLog } from "d3-scale";
+import type { Range } from "../api";
 import * as format from "../format";
-import type { Range } from "../live/subjects";
 
 export type Scale = ScaleContinuousNumeric<number, number>;
 

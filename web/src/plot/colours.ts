@@ -3,7 +3,7 @@
 import { rgb } from "d3-color";
 import { interpolateRgbBasisClosed } from "d3-interpolate";
 import { interpolateRdBu, interpolateViridis } from "d3-scale-chromatic";
-import type { Range } from "../live/subjects";
+import type { Range } from "../api";
 import { extent } from "./axes";
 
 export interface Ramp {

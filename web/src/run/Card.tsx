@@ -1,10 +1,10 @@
 import { useState } from "preact/hooks";
 import { linkTo, useAddress } from "../address";
+import type { Box, Part, Plane } from "../api";
 import * as format from "../format";
 import { type Entry, imageAxes, isComplex, longAxes, matrixAxes, sizeOf } from "../leaves";
 import type { PlaneHead } from "../live/cells";
-import { type Source, usePictures } from "../live/following";
-import type { Part, Plane } from "../live/subjects";
+import { type Topic, usePictures } from "../live/following";
 import { Blank } from "../panels/Blank";
 import { Panel, useSwitch } from "../panels/Panel";
 import { PlaneChart } from "../panels/PlaneChart";
@@ -47,11 +47,11 @@ export function Card({ run, entry, name, wide }: Props) {
   );
   const tools = [isComplex(entry) && phaseButton, pinButton];
   if (size === 1) {
-    const sources = [{ feed, subject: { kind: "lines" as const, ...leaf, chains } }];
+    const topics = [{ feed, subject: { kind: "lines" as const, ...leaf, chains } }];
     return (
       <TracePanel
         id={entry.id}
-        {...{ name, heading, tools, sources }}
+        {...{ name, heading, tools, topics }}
         size={wide ? "wide" : undefined}
       />
     );
@@ -90,8 +90,8 @@ function Newest({
   subject,
   entry,
   asImage,
-}: Source<Plane> & { entry: Entry; asImage: boolean }) {
-  const [box, onBox] = useState<number[]>();
+}: Topic<Plane> & { entry: Entry; asImage: boolean }) {
+  const [box, onBox] = useState<Box>();
   const plane = { ...subject, box };
   const { pictures, problem, busy } = usePictures<PlaneHead>([{ feed, subject: plane }]);
   const [picture] = pictures;

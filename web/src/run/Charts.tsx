@@ -47,7 +47,7 @@ export function Charts({ run }: { run: Run }) {
       )}
       <Some items={sections} first={SERIES_AT_FIRST} noun="series">
         {(section) => (
-          <Series key={section.folder} {...{ run, section }} alone={section === alone} />
+          <SectionView key={section.folder} {...{ run, section }} alone={section === alone} />
         )}
       </Some>
       {!sections.length && <p class="blank">No leaf has all those words in its name.</p>}
@@ -55,7 +55,7 @@ export function Charts({ run }: { run: Run }) {
   );
 }
 
-function Series({ run, section, alone }: { run: Run; section: Section; alone: boolean }) {
+function SectionView({ run, section, alone }: { run: Run; section: Section; alone: boolean }) {
   const { name, entries } = section;
   const { rows, count, chains } = run.series(section.folder);
   return (

@@ -1,11 +1,10 @@
 import { useMemo } from "preact/hooks";
 import { adjust, useAddress } from "../address";
-import { runRoute, withQuery } from "../api";
+import { type Part, type Plane, runRoute, type Trace, withQuery } from "../api";
 import * as format from "../format";
 import { type Entry, isComplex, ravel, sizeOf, unravel } from "../leaves";
 import type { PlaneHead } from "../live/cells";
 import { usePictures } from "../live/following";
-import type { Part, Plane, Trace } from "../live/subjects";
 import { Blank } from "../panels/Blank";
 import { Panel, useSwitch } from "../panels/Panel";
 import { PlaneChart } from "../panels/PlaneChart";
@@ -50,7 +49,7 @@ export function LeafView({ run, entry }: Props) {
             name={entry.title + suffix}
             size="large"
             mark={mark}
-            sources={[{ feed, subject: { ...trace, part } }]}
+            topics={[{ feed, subject: { ...trace, part } }]}
           />
         ))}
     </div>
@@ -155,7 +154,7 @@ function History({ run, entry, mark }: Props & { mark?: number }) {
   const element = elementOf(address, entry);
   const index = unravel(element, entry.shape);
   const leaf = { folder: entry.folder, leaf: entry.index };
-  const source = (asked: Partial<Trace>) => ({
+  const topic = (asked: Partial<Trace>) => ({
     feed,
     subject: { kind: "lines" as const, ...leaf, chains, ...asked },
   });
@@ -194,22 +193,22 @@ function History({ run, entry, mark }: Props & { mark?: number }) {
           id={`${entry.id}:${part}`}
           name={`Element${suffix}`}
           heading={[<span class="title">Element{suffix}</span>, indexFields]}
-          sources={[source({ element, part })]}
+          topics={[topic({ element, part })]}
           {...traces}
         />,
       ])}
       <TracePanel
         id={`${entry.id}:norm`}
         name="Norm"
-        sources={[source({ measure: "norm" })]}
+        topics={[topic({ measure: "norm" })]}
         {...traces}
       />
       <TracePanel
         id={`${entry.id}:range`}
         name="Range"
         tools={ofChain}
-        sources={(["min", "max"] as const).map((measure) => ({
-          ...source({ measure, chains: [chain] }),
+        topics={(["min", "max"] as const).map((measure) => ({
+          ...topic({ measure, chains: [chain] }),
           name: measure,
         }))}
         {...traces}
@@ -217,7 +216,7 @@ function History({ run, entry, mark }: Props & { mark?: number }) {
       <TracePanel
         id={`${entry.id}:count`}
         name="Values not finite"
-        sources={[source({ measure: "non_finite" })]}
+        topics={[topic({ measure: "non_finite" })]}
         {...traces}
       />
     </div>

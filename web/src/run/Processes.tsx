@@ -1,10 +1,10 @@
-import type { Process } from "../api";
+import type { ProcessState } from "../api";
 import * as format from "../format";
 
 const LAGGING_SECONDS = 2;
 
 /** The processes of a run on several hosts. */
-export function Processes({ processes, running }: { processes: Process[]; running: boolean }) {
+export function Processes({ processes, running }: { processes: ProcessState[]; running: boolean }) {
   return (
     // biome-ignore lint/a11y/noNoninteractiveTabindex: it scrolls
     <ul class="processes" aria-label="Processes" tabIndex={0}>

@@ -1,7 +1,7 @@
 // What the parts of a run's page need to know of it.
 
 import { useMemo } from "preact/hooks";
-import type { ChainRanges, Layout, RunState } from "../api";
+import type { ChainRanges, RunState, SeriesLayout } from "../api";
 import { chainAt, chainsAround, countChains, positionOf } from "../chains";
 import { type Entry, entriesOf, naturally, sizeOf } from "../leaves";
 import type { Feed } from "../live/feed";
@@ -30,8 +30,8 @@ export interface Run {
 }
 
 /** A lone scalar, such as a loss, is what one looks at first. */
-export function sectionsOf(layouts: Layout[]): Section[] {
-  const lone = ({ leaves }: Layout) =>
+export function sectionsOf(layouts: SeriesLayout[]): Section[] {
+  const lone = ({ leaves }: SeriesLayout) =>
     +(leaves.length === 1 && leaves.every((l) => sizeOf(l) === 1));
   return layouts
     .toSorted((a, b) => lone(b) - lone(a) || naturally(a.name, b.name))

@@ -1,14 +1,14 @@
 // Which plane of a tensor the address asks for, and the controls that change it.
 
 import { type Address, adjust } from "../address";
-import { type Entry, imageAxes, longAxes, matrixAxes, sizeOf, unravel } from "../leaves";
-import type { Axes, Pooling } from "../live/subjects";
+import type { Box, Pooling } from "../api";
+import { type Axes, type Entry, imageAxes, longAxes, matrixAxes, sizeOf, unravel } from "../leaves";
 import { Choice } from "../parts/Choice";
 import { NumberField } from "../parts/NumberField";
 
 export interface Slicing extends Axes {
   index: number[];
-  box?: number[];
+  box?: Box;
   pooling: Pooling;
 }
 
@@ -26,7 +26,7 @@ export function slicingOf(address: Address, entry: Entry): { slicing: Slicing; a
   const box = address.indices("box");
   const pooling = image || address.text("pool") === "mean" ? "mean" : "extreme";
   return {
-    slicing: { ...axes, index, box: box?.length === 4 ? box : undefined, pooling },
+    slicing: { ...axes, index, box: box?.length === 4 ? (box as Box) : undefined, pooling },
     asImage: !!image,
   };
 }

@@ -3,7 +3,7 @@ import { Address } from "../address";
 import type { Finding } from "../api";
 import { evidenceOf } from "./views";
 
-const link = (kind: string, fields: Partial<Finding["evidence"]>) => {
+const link = (kind: Finding["kind"], fields: Partial<Finding["evidence"]>) => {
   const none = { leaf: null, element: null, chain: null, step: null, until: null };
   const evidence = { folder: "f", ...none, ...fields };
   const before = new Address("#view=leaf&leaf=g:9&box=0,1,0,1&zoom=5,6&q=w&pin=g:9");

@@ -1,14 +1,13 @@
 // The density, autocorrelation and rank plots: one shape for each chain.
 
 import { useCallback, useState } from "preact/hooks";
+import type { ChainPlots, Range } from "../api";
 import { chainColour } from "../chains";
 import * as format from "../format";
-import type { Range } from "../live/subjects";
 import { type Axis, extent, padded } from "../plot/axes";
 import { type Draw, Plot, type Point } from "../plot/Plot";
 import { pen, stroke } from "../plot/strokes";
 import { ink } from "../theme";
-import type { ChainPlots } from "./api";
 
 interface Props {
   chains: ChainPlots[];

@@ -1,14 +1,16 @@
 import { useMemo } from "preact/hooks";
 import { useAddress } from "../address";
+import type { Estimate, Table } from "../api";
 import * as format from "../format";
 import { matching, naturally } from "../leaves";
 import { SortHeader } from "../parts/SortHeader";
-import type { Estimate, Figure, Table } from "./api";
 
 const R_HAT = 1.01;
 const enoughEss = (chains: number) => Math.min(100 * chains, 400);
 
 const rounded = (value: number) => format.count(Math.round(value));
+type Figure = Exclude<keyof Estimate, "name" | "leaf" | "element">;
+
 const COLUMNS: [Figure, text: string, title: string, show?: (value: number) => string][] = [
   ["mean", "Mean", "Mean of all draws"],
   ["sd", "SD", "Standard deviation"],

@@ -1,11 +1,11 @@
 import { useCallback, useMemo, useState } from "preact/hooks";
+import type { Plots, Points } from "../api";
 import { chainColour } from "../chains";
 import * as format from "../format";
 import { type Axis, extent, padded, scaleOf } from "../plot/axes";
 import { type Draw, Plot, type Point } from "../plot/Plot";
 import { dot, pen } from "../plot/strokes";
 import { ink } from "../theme";
-import type { Plots, Points } from "./api";
 
 interface Props {
   plots: Plots;

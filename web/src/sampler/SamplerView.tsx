@@ -1,6 +1,6 @@
 import type { ComponentChildren } from "preact";
 import { adjust, useAddress } from "../address";
-import { runRoute, withQuery } from "../api";
+import { type Estimate, type Plots, runRoute, type Table, withQuery } from "../api";
 import { useFetched } from "../fetched";
 import * as format from "../format";
 import { type Entry, isComplex, leafId, sizeOf, unravel } from "../leaves";
@@ -12,12 +12,14 @@ import { NumberField } from "../parts/NumberField";
 import { Pager } from "../parts/Pager";
 import type { Run, Section } from "../run/context";
 import { elementOf } from "../run/slicing";
-import { type Estimate, PAGE_ELEMENTS, type Plots, type Table } from "./api";
 import { Autocorrelation, Density, Ranks } from "./Curves";
 import { Estimates } from "./Estimates";
 import { Pairs } from "./Pairs";
 
 const AGAIN_MS = 1500;
+
+/** As many as the server puts in one table. */
+const PAGE_ELEMENTS = 500;
 
 type Element = Pick<Estimate, "name" | "leaf" | "element">;
 
@@ -184,7 +186,7 @@ function ElementPlots({ run, folder, warmup, x, y, estimates }: PlotsProps) {
         id={leafId(folder, leaf)}
         name={`Trace of ${x.name}`}
         mark={warmup}
-        sources={[{ feed: run.feed, subject: { kind: "lines", folder, leaf, element, chains } }]}
+        topics={[{ feed: run.feed, subject: { kind: "lines", folder, leaf, element, chains } }]}
       />
       <Panel name={`Density of ${x.name}`}>{curves ? <Density {...curves} /> : blank}</Panel>
       <Panel

@@ -1,0 +1,17 @@
+// What the page and the server say to each other. The types are generated from the server's
+// models; the names below are for parts of those that have none there.
+
+import type { PanelRequest, Plane, RunSummary, SeriesState, Sweep, Trace } from "./types";
+
+export * from "./requests";
+export type * from "./types";
+
+export type Status = RunSummary["status"];
+export type ChainRanges = SeriesState["chains"];
+export type Subject = PanelRequest["subject"];
+export type Part = NonNullable<Subject["part"]>;
+export type Pooling = NonNullable<Sweep["pooling"]>;
+/** Top, bottom, left and right. */
+export type Box = NonNullable<Plane["box"]>;
+/** From low to high. */
+export type Range = NonNullable<Trace["window"]>;

@@ -1,0 +1,451 @@
+// Generated from the server's models. Do not edit; run `.venv/bin/python -m web.generate_types`.
+
+export type JsonValue = unknown;
+
+export interface BarDetail {
+  name: string;
+  chain_count: number;
+  /**
+   * The first 64.
+   */
+  chains: ChainBar[];
+}
+export interface ChainBar {
+  done: number;
+  total: number | null;
+  rate: number | null;
+  chain: number;
+}
+export interface ChainPlots {
+  chain: number;
+  grid: number[];
+  /**
+   * For whole numbers, the share of each.
+   */
+  density: number[];
+  /**
+   * Counts in equal bins of the rank among all chains.
+   */
+  ranks: number[];
+  /**
+   * From lag 0.
+   */
+  autocorrelation: number[];
+}
+/**
+ * Of one element. What cannot be estimated is null.
+ */
+export interface Estimate {
+  name: string;
+  leaf: number;
+  /**
+   * Its index in the flattened leaf.
+   */
+  element: number;
+  mean: number | null;
+  sd: number | null;
+  q5: number | null;
+  q50: number | null;
+  q95: number | null;
+  /**
+   * Of the mean.
+   */
+  mcse: number | null;
+  r_hat: number | null;
+  ess_bulk: number | null;
+  ess_tail: number | null;
+  /**
+   * Of the bulk.
+   */
+  ess_per_second: number | null;
+}
+export interface Evidence {
+  folder: string;
+  leaf: number | null;
+  element: number | null;
+  chain: number | null;
+  step: number | null;
+  /**
+   * The last step, if it is a stretch.
+   */
+  until: number | null;
+}
+export interface Finding {
+  kind:
+    | "non_finite"
+    | "blow_up"
+    | "stuck"
+    | "divergences"
+    | "r_hat"
+    | "ess"
+    | "bfmi"
+    | "stalled"
+    | "unreadable";
+  title: string;
+  text: string;
+  advice: string;
+  evidence: Evidence | null;
+}
+export interface FoundRun {
+  id: string;
+  name: string;
+  status: "running" | "finished" | "failed" | "stopped" | "lost";
+  /**
+   * Seconds since 1970, by the client's clock.
+   */
+  started: number;
+  updated: number;
+  rows: number;
+  /**
+   * Rows for which the client had no room.
+   */
+  dropped: number;
+  progress: {
+    [k: string]: Progress;
+  };
+  /**
+   * Why the run cannot be read or written.
+   */
+  trouble: string | null;
+  /**
+   * Its config's values for the page's columns.
+   */
+  settings: {
+    [k: string]: string;
+  };
+}
+/**
+ * A bar's chain that is furthest behind.
+ */
+export interface Progress {
+  done: number;
+  total: number | null;
+}
+/**
+ * How the leaf's values are spread, against its step.
+ */
+export interface Histogram {
+  folder: string;
+  leaf: number;
+  part?: "modulus" | "phase";
+  window?: [number, number] | null;
+  kind: "histogram";
+  chain: number;
+  bounds?: [number, number] | null;
+}
+export interface Leaf {
+  path: string;
+  dtype:
+    | "bool"
+    | "int8"
+    | "int16"
+    | "int32"
+    | "int64"
+    | "uint8"
+    | "uint16"
+    | "uint32"
+    | "uint64"
+    | "float16"
+    | "float32"
+    | "float64"
+    | "complex64"
+    | "complex128";
+  shape: number[];
+  original: string | null;
+}
+export interface Listing {
+  runs: FoundRun[];
+  /**
+   * Settings that were asked about, or in which runs differ.
+   */
+  columns: string[];
+  matches: number;
+  total: number;
+  health: {
+    [k: string]: Report;
+  };
+}
+export interface Report {
+  /**
+   * The gravest first.
+   */
+  findings: Finding[];
+  /**
+   * False until the examination has ended; ask again.
+   */
+  complete: boolean;
+  /**
+   * What was not judged.
+   */
+  notes: string[];
+}
+export interface PageOfRuns {
+  /**
+   * Newest first.
+   */
+  runs: RunSummary[];
+  total: number;
+  /**
+   * The offset of the next page, if there is one.
+   */
+  next: number | null;
+}
+export interface RunSummary {
+  id: string;
+  name: string;
+  status: "running" | "finished" | "failed" | "stopped" | "lost";
+  /**
+   * Seconds since 1970, by the client's clock.
+   */
+  started: number;
+  updated: number;
+  rows: number;
+  /**
+   * Rows for which the client had no room.
+   */
+  dropped: number;
+  progress: {
+    [k: string]: Progress;
+  };
+  /**
+   * Why the run cannot be read or written.
+   */
+  trouble: string | null;
+}
+export interface PanelRequest {
+  id: number;
+  subject: Trace | Sweep | Histogram | Plane;
+}
+/**
+ * One number for each row, as lines.
+ */
+export interface Trace {
+  folder: string;
+  leaf: number;
+  part?: "modulus" | "phase";
+  window?: [number, number] | null;
+  kind: "lines";
+  chains: number[];
+  measure?: "element" | "norm" | "min" | "max" | "non_finite";
+  element?: number;
+  axis?: "step" | "time";
+  bins?: number;
+}
+/**
+ * The flattened leaf against its step.
+ */
+export interface Sweep {
+  folder: string;
+  leaf: number;
+  part?: "modulus" | "phase";
+  window?: [number, number] | null;
+  kind: "sweep";
+  chain: number;
+  elements?: [number, number] | null;
+  pooling?: "extreme" | "mean";
+}
+/**
+ * Up to three axes of one row, or of the difference between two.
+ */
+export interface Plane {
+  folder: string;
+  leaf: number;
+  part?: "modulus" | "phase";
+  kind: "plane";
+  chain: number;
+  step?: number | null;
+  versus?: number | null;
+  down?: number | null;
+  across: number;
+  channel?: number | null;
+  index?: number[];
+  box?: [number, number, number, number] | null;
+  pooling?: "extreme" | "mean";
+  cells?: number;
+}
+export interface Plots {
+  /**
+   * Up to 8.
+   */
+  chains: ChainPlots[];
+  /**
+   * In all chains.
+   */
+  draws: number;
+  pair: Points;
+  divergent: Points;
+  divergences: number;
+}
+export interface Points {
+  x: number[];
+  y: number[];
+  chain: number[];
+  step: number[];
+}
+export interface ProcessState {
+  index: number;
+  host: string;
+  rows: number;
+  connected: boolean;
+  /**
+   * Seconds behind the most advanced process.
+   */
+  lag: number;
+}
+export interface Renaming {
+  name: string;
+}
+export interface Rights {
+  write: boolean;
+}
+export interface RunDetail {
+  config: JsonValue;
+  error: string | null;
+  command: string[];
+  versions: {
+    [k: string]: string;
+  };
+  devices: string[];
+  host: string;
+  attempts: number;
+  id: string;
+  name: string;
+  status: "running" | "finished" | "failed" | "stopped" | "lost";
+  /**
+   * Seconds since 1970, by the client's clock.
+   */
+  started: number;
+  updated: number;
+  rows: number;
+  /**
+   * Rows for which the client had no room.
+   */
+  dropped: number;
+  progress: {
+    [k: string]: Progress;
+  };
+  /**
+   * Why the run cannot be read or written.
+   */
+  trouble: string | null;
+  /**
+   * The estimated share of the loop's time spent on monitoring.
+   */
+  cost: number | null;
+  /**
+   * Whether it listens for a request to stop.
+   */
+  stoppable: boolean;
+  /**
+   * Whether it was asked to, and still runs.
+   */
+  stopping: boolean;
+  /**
+   * Empty unless the run is multi-host.
+   */
+  processes: ProcessState[];
+  bars: BarDetail[];
+  series: SeriesState[];
+  layouts: SeriesLayout[];
+}
+export interface SeriesState {
+  folder: string;
+  rows: number;
+  /**
+   * Ranges [first, last].
+   */
+  chains: [number, number][];
+}
+export interface SeriesLayout {
+  folder: string;
+  name: string;
+  leaves: Leaf[];
+}
+export interface RunInfo {
+  config: JsonValue;
+  error: string | null;
+  command: string[];
+  versions: {
+    [k: string]: string;
+  };
+  devices: string[];
+  host: string;
+  attempts: number;
+}
+/**
+ * The part of a run that changes with its rows.
+ */
+export interface RunState {
+  id: string;
+  name: string;
+  status: "running" | "finished" | "failed" | "stopped" | "lost";
+  /**
+   * Seconds since 1970, by the client's clock.
+   */
+  started: number;
+  updated: number;
+  rows: number;
+  /**
+   * Rows for which the client had no room.
+   */
+  dropped: number;
+  progress: {
+    [k: string]: Progress;
+  };
+  /**
+   * Why the run cannot be read or written.
+   */
+  trouble: string | null;
+  /**
+   * The estimated share of the loop's time spent on monitoring.
+   */
+  cost: number | null;
+  /**
+   * Whether it listens for a request to stop.
+   */
+  stoppable: boolean;
+  /**
+   * Whether it was asked to, and still runs.
+   */
+  stopping: boolean;
+  /**
+   * Empty unless the run is multi-host.
+   */
+  processes: ProcessState[];
+  bars: BarDetail[];
+  series: SeriesState[];
+}
+export interface ServerHealth {
+  status: string;
+}
+/**
+ * The browser's only message: all the panels that it has on screen.
+ */
+export interface Subscription {
+  panels: PanelRequest[];
+}
+export interface Table {
+  estimates: Estimate[];
+  /**
+   * In the series. A page has 500.
+   */
+  elements: number;
+  chains: number;
+  /**
+   * In each chain.
+   */
+  draws: number;
+  /**
+   * Whether only evenly spaced steps were used.
+   */
+  thinned: boolean;
+  /**
+   * Draws by which the chains were ragged.
+   */
+  left_out: number;
+  /**
+   * Whether the warm-up is a series of its own.
+   */
+  marked: boolean;
+  divergences: number | null;
+}
