@@ -1,9 +1,10 @@
 """The JSON part of a frame, and the rows that it describes."""
 
 import math
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Annotated, Any, Literal, Self, TypeAlias
+from typing import Annotated, Any, Literal, Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -107,6 +108,32 @@ class Bar(Record):
     total: Count | None
     rate: Seconds | None
     """Iterations a second."""
+    pass_number: Count = 0
+    """Rises each time that the writer's loop of this name is run again."""
+
+
+class _BarState(Protocol):
+    @property
+    def done(self) -> int: ...
+
+    @property
+    def total(self) -> int | None: ...
+
+    @property
+    def pass_number(self) -> int: ...
+
+
+_State = TypeVar("_State", bound=_BarState)
+
+
+def since_pass(chains: Mapping[int, _State], pass_number: int) -> dict[int, _State]:
+    """A name's bars once a pass has begun. It may have fewer chains, so the earlier ones all go."""
+    return {chain: bar for chain, bar in chains.items() if bar.pass_number >= pass_number}
+
+
+def furthest_behind(bars: Iterable[_State]) -> _State:
+    """The one that stands for all the chains of a name."""
+    return min(bars, key=lambda bar: (bar.done == bar.total, bar.done))
 
 
 class Ending(Record):

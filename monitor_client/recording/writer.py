@@ -80,7 +80,7 @@ class Writer:
                 times = _wall_times(group, lines[0].nbytes)
                 block = packed.unpack(source, lines, times, group[0].fit)
                 if source.kind == "progress":
-                    self._bars.update(block)
+                    self._bars.update(block, source.fitter)
                     self._hidden_bars[source.name] = bool(source.fitter and source.fitter.has_bar)
                 elif self._admit(block.series):
                     yield block

@@ -31,7 +31,9 @@ class Lags:
             track = (block.series.name, block.fit)
             self._reach(writer, track, int(step[last]), float(wall_time[last]) + skew)
         for bar in frame.news.bars:
-            self._reach(writer, bar.name, bar.done, frame.news.time + skew)
+            self._reach(
+                writer, ("bar", bar.name, bar.pass_number), bar.done, frame.news.time + skew
+            )
 
     def of(self, writer: str) -> float:
         lag = 0.0

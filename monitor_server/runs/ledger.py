@@ -11,7 +11,7 @@ from monitor_client.protocol.controls import Controls
 from monitor_client.protocol.frame import Frame
 from monitor_client.protocol.layout import STEP, Columns
 from monitor_client.protocol.messages import Hello, Origin, Process
-from monitor_client.protocol.records import Array, Ending, News
+from monitor_client.protocol.records import Array, Bar, Ending, News, since_pass
 from monitor_server.store.record import BarEntry, RunRecord, SeriesEntry, Status, WriterEntry
 from monitor_server.store.run import StoredRun
 
@@ -198,12 +198,22 @@ class Ledger:
             record.cost = news.cost
             record.devices = news.devices or record.devices
             for bar in news.bars:
-                state = BarEntry(done=bar.done, total=bar.total, rate=bar.rate)
-                record.bars.setdefault(bar.name, {})[bar.chain] = state
+                self._take_bar(entry, bar)
         if news.ending:
             self._end(writer, news.ending)
         self._trim = self._trim or news.flush
         self._change(urgent=news.flush or news.ending is not None)
+
+    def _take_bar(self, entry: WriterEntry, bar: Bar) -> None:
+        """The processes of a job begin a pass one by one, and those that are behind still show."""
+        chains = self.record.bars.setdefault(bar.name, {})
+        if bar.pass_number > entry.passes.get(bar.name, 0):
+            entry.passes[bar.name] = bar.pass_number
+            chains = self.record.bars[bar.name] = since_pass(chains, bar.pass_number)
+        if bar.chain not in chains or chains[bar.chain].pass_number <= bar.pass_number:
+            chains[bar.chain] = BarEntry(
+                done=bar.done, total=bar.total, rate=bar.rate, pass_number=bar.pass_number
+            )
 
     def _end(self, writer: str, ending: Ending) -> None:
         record, before = self.record, self._worst_ending()

@@ -5,9 +5,9 @@ import heapq
 from pydantic import BaseModel, Field, JsonValue
 
 from monitor_client.protocol.controls import STOP
-from monitor_client.protocol.records import Leaf
+from monitor_client.protocol.records import Count, Leaf, furthest_behind
 from monitor_server.runs.live import LiveRun, ProcessState
-from monitor_server.store.record import BarEntry, RunRecord, Status
+from monitor_server.store.record import RunRecord, Status
 
 _CHAINS_SHOWN = 64
 
@@ -19,7 +19,10 @@ class Progress(BaseModel):
     total: int | None
 
 
-class ChainBar(BarEntry):
+class ChainBar(BaseModel):
+    done: Count
+    total: Count | None
+    rate: float | None
     chain: int
 
 
@@ -92,9 +95,7 @@ class RunPage(BaseModel):
 
 def of_record(run_id: str, record: RunRecord) -> RunSummary:
     slowest = {
-        name: min(chains.values(), key=lambda bar: (bar.done == bar.total, bar.done))
-        for name, chains in record.bars.items()
-        if chains
+        name: furthest_behind(chains.values()) for name, chains in record.bars.items() if chains
     }
     return RunSummary(
         id=run_id,

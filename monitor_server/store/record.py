@@ -29,6 +29,8 @@ class WriterEntry(CarriesControls):
     rows: Count = 0
     produced: Count = 0
     ending: Status | None = None
+    passes: dict[str, Count] = Field(default_factory=dict)
+    """The latest pass of each bar that the writer has run more than once."""
 
 
 class Commit(BaseModel):
@@ -46,6 +48,7 @@ class BarEntry(BaseModel):
     done: Count
     total: Count | None
     rate: float | None
+    pass_number: Count = 0
 
 
 class RunRecord(BaseModel):

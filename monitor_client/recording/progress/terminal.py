@@ -45,8 +45,8 @@ class Terminal:
                 meter = self._meters[bar.name] = Meter(
                     desc=label, total=bar.total, initial=bar.done
                 )
-            if chains > 1:
-                meter.set_postfix_str(f"slowest of {chains} chains", refresh=False)
+            postfix = f"slowest of {chains} chains" if chains > 1 else ""
+            meter.set_postfix_str(postfix, refresh=False)
             meter.update(bar.done - meter.n)
             if bar.done == bar.total:
                 self._meters.pop(bar.name).close()

@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
 
+from monitor_client.recording.packed import Fitter
 from monitor_client.recording.progress.bars import Bars
+from monitor_client.recording.progress.terminal import Terminal
 
 from harness import wire
 
@@ -29,3 +31,61 @@ def test_a_bar_goes_back_only_when_its_loop_starts_again(steps, done):
 
 def test_the_rate_is_iterations_a_second():
     assert [bar.rate for bar in readings([0, 10, 30, 70], 100)] == [None, 1, 1, 1]
+
+
+def report(bars, chains, steps, total=3, fitter=None, in_turn=False):
+    pairs = [(step, chain) for step in steps for chain in chains]
+    for step, chain in sorted(pairs, key=lambda pair: pair[1]) if in_turn else pairs:
+        bars.update(wire.block([step], np.array([total]), chain=chain), fitter)
+
+
+def shown(bars):
+    assert bars.slowest("x")[1] == len(bars.news())
+    return {bar.chain: (bar.pass_number, bar.done) for bar in bars.news()}
+
+
+@pytest.mark.parametrize("in_turn", [False, True])
+@pytest.mark.parametrize("totals", [(3, 3, 3), (3, 5, 2), (1, 1, 1)])
+@pytest.mark.parametrize("counts", [(4, 2, 1), (1, 4, 2), (2, 2, 2)])
+def test_a_loop_that_is_run_again_has_only_its_own_chains(counts, totals, in_turn):
+    bars = Bars()
+    for number, (count, total) in enumerate(zip(counts, totals, strict=True)):
+        report(bars, range(count), range(total), total, in_turn=in_turn)
+        assert shown(bars) == dict.fromkeys(range(count), (number, total))
+
+
+def test_chains_that_restart_out_of_step_share_a_pass_and_late_reports_join_none():
+    bars = Bars()
+    report(bars, range(4), [0, 1])
+    report(bars, [0], [2, 0, 1])
+    report(bars, [1, 2, 3], [2])
+    assert shown(bars) == {0: (1, 2)}
+
+    report(bars, [1], [0])
+    assert shown(bars) == {0: (1, 2), 1: (1, 1)}
+
+
+def test_an_iteration_that_is_reported_twice_begins_no_pass():
+    bars = Bars()
+    report(bars, range(2), [0, 0, 1, 1, 2, 2], in_turn=True)
+    assert shown(bars) == {0: (0, 3), 1: (0, 3)}
+
+
+def test_a_new_fit_begins_a_pass_though_its_chains_have_other_numbers():
+    bars = Bars()
+    report(bars, range(4, 8), range(3), fitter=Fitter(0, all_chains=True))
+    report(bars, range(2, 4), range(2), fitter=Fitter(1, all_chains=True))
+    assert shown(bars) == {2: (1, 2), 3: (1, 2)}
+
+
+def test_the_terminal_stops_counting_chains_when_one_is_left(capsys):
+    bars, terminal = Bars(), Terminal()
+    report(bars, range(4), [0])
+    terminal.draw(*bars.slowest("x"))
+    report(bars, range(4), [1])
+    report(bars, [0], range(3))
+    terminal.draw(*bars.slowest("x"))
+
+    last = capsys.readouterr().err.splitlines()[-1]
+    assert "3/3" in last
+    assert "chains" not in last

@@ -1,0 +1,61 @@
+"""The bars of a refit, from the loop to the server's answer and the terminal."""
+
+from collections import namedtuple
+
+import jax
+import jax.numpy as jnp
+import pytest
+from numpyro.infer import MCMC
+from numpyro.infer.mcmc import MCMCKernel
+
+import monitor_client as mc
+from monitor_client.integrations.numpyro import monitor
+
+Count = namedtuple("Count", "x")
+
+
+class Counting(MCMCKernel):
+    """NumPyro compiles for each sequential chain, and its own kernels take seconds."""
+
+    sample_field = "x"
+
+    def init(self, rng_key, num_warmup, init_params, model_args, model_kwargs):
+        return Count(jnp.zeros(rng_key.shape))
+
+    def sample(self, state, model_args, model_kwargs):
+        return Count(state.x + 1)
+
+
+def bars(server, run):
+    run.flush()
+    found = server.run(run.id)["bars"]
+    assert all(bar["chain_count"] == len(bar["chains"]) for bar in found)
+    return {bar["name"]: [(each["chain"], each["done"]) for each in bar["chains"]] for bar in found}
+
+
+@pytest.mark.parametrize("method", ["sequential", "vectorized", "parallel"])
+def test_a_refit_with_fewer_chains_has_fewer_bars(server, method):
+    with mc.run("refit") as run:
+        for chains in (4, 2, 1):
+            options = {"num_chains": chains, "chain_method": method, "progress_bar": False}
+            monitor(MCMC(Counting(), num_warmup=3, num_samples=5, **options)).run(jax.random.key(0))
+
+            assert bars(server, run) == {
+                "warmup": [(chain, 3) for chain in range(chains)],
+                "sampling": [(chain, 5) for chain in range(chains)],
+            }
+
+
+def test_a_loop_of_the_users_that_is_run_again_with_fewer_chains_has_fewer_bars(server, capsys):
+    with mc.run("again") as run:
+        for chains in (4, 2):
+            capsys.readouterr()
+            for chain in range(chains):
+                for step in range(5):
+                    mc.progress(step, 5, chain=chain)
+            assert bars(server, run) == {"progress": [(chain, 5) for chain in range(chains)]}
+
+    terminal = capsys.readouterr().err
+    assert "slowest of 2 chains" in terminal
+    assert "slowest of 4 chains" not in terminal
+    assert server.run(run.id)["bars"][0]["chains"][0].keys() == {"chain", "done", "total", "rate"}

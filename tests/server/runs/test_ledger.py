@@ -1,0 +1,113 @@
+import itertools
+
+import pytest
+
+from monitor_client.protocol.controls import Controls
+from monitor_client.protocol.frame import Frame
+from monitor_client.protocol.layout import ATTEMPT, STEP
+from monitor_client.protocol.messages import Origin, Process
+from monitor_client.protocol.records import Bar, Ending, News
+from monitor_server.store.record import WriterEntry
+
+from harness import wire
+
+STOP = Controls(stop=True)
+
+
+def greet(ledger, index=None, **fields):
+    """With an index, as that process of one job."""
+    process = None if index is None else Process(job="job", index=index)
+    hello = wire.hello("run", **fields)
+    ledger.greet(hello.model_copy(update={"origin": Origin(started=0, process=process)}))
+    return hello.writer
+
+
+def send(ledger, writer, *blocks, **news):
+    number = ledger.record.commit.writers[writer].frame + 1
+    ledger.accept(writer, Frame(number, blocks, News(**news)), 0)
+
+
+def report(ledger, writer, chains, pass_number):
+    state = {"name": "x", "done": 1, "total": 2, "rate": None, "pass_number": pass_number}
+    send(ledger, writer, bars=[Bar(chain=chain, **state) for chain in chains])
+
+
+def passes(ledger):
+    return {chain: bar.pass_number for chain, bar in ledger.record.bars["x"].items()}
+
+
+def test_a_frame_counts_once_and_is_acknowledged_only_when_its_commit_has_settled(ledger):
+    writer, frame = greet(ledger), Frame(1, (wire.block([0, 1]),), News())
+    ledger.accept(writer, frame, 0)
+    ledger.accept(writer, frame, 0)
+    pending = ledger.pending()
+    send(ledger, writer, wire.block([2]))
+    assert ledger.acked(writer) == 0
+    assert ledger.rows("x").between(STEP, 0, 3).tolist() == [0, 1, 2]
+
+    ledger.settle(pending)
+
+    rows = ledger.rows("x")
+    assert (ledger.acked(writer), rows.committed, rows.count, ledger.dirty) == (1, 2, 3, True)
+
+
+def test_a_resumed_run_has_a_later_attempt_and_the_earlier_writer_cannot_end_it(ledger):
+    first, second = greet(ledger), greet(ledger, resumed=True)
+    send(ledger, second, wire.block([0]))
+    send(ledger, first, wire.block([0]), ending=wire.FINISHED)
+
+    assert ledger.rows("x").between(ATTEMPT, 0, 2).tolist() == [1, 0]
+    assert ledger.record.status == "running"
+
+
+def test_a_job_ends_when_all_its_processes_have_and_as_the_worst_of_them(ledger):
+    first, second = greet(ledger, 0), greet(ledger, 1)
+    send(ledger, first, ending=Ending(status="failed", error="why"))
+    assert ledger.record.status == "running"
+
+    send(ledger, second, ending=wire.FINISHED)
+    assert (ledger.record.status, ledger.record.error) == ("failed", "why")
+
+
+def test_controls_reach_a_process_that_comes_late_but_not_a_writer_that_resumes(ledger):
+    early = greet(ledger, 0)
+    ledger.ask(STOP)
+    late, resuming = greet(ledger, 1), greet(ledger, resumed=True)
+
+    found = [ledger.record.commit.writers[each].controls for each in (early, late, resuming)]
+    assert found == [STOP, STOP, Controls()]
+
+
+def test_a_record_of_the_first_release_keeps_its_request_to_stop():
+    stored = {"attempt": 0, "origin": {"started": 0}, "asked_to_stop": True}
+    entry = WriterEntry.model_validate(stored)
+    assert entry.controls == STOP
+    assert entry.model_dump()["asked_to_stop"] is True
+
+
+def test_a_later_pass_drops_the_bars_of_earlier_ones(ledger):
+    writer = greet(ledger)
+    report(ledger, writer, range(4), 0)
+    report(ledger, writer, [0], 2)
+    report(ledger, writer, [1], 2)
+    assert passes(ledger) == {0: 2, 1: 2}
+
+
+@pytest.mark.parametrize("order", sorted(set(itertools.permutations([0, 0, 1, 1]))))
+@pytest.mark.parametrize("counts", [(4, 2), (2, 4)])
+def test_a_jobs_refit_has_its_own_bars_in_whatever_order_the_frames_come(ledger, counts, order):
+    writers = [greet(ledger, index) for index in range(2)]
+    fits = [enumerate(counts) for _ in writers]
+    for index in order:
+        number, count = next(fits[index])
+        report(ledger, writers[index], range(index * count, (index + 1) * count), number)
+
+    assert passes(ledger) == dict.fromkeys(range(2 * counts[1]), 1)
+
+
+def test_a_process_that_has_made_fewer_passes_keeps_its_bar(ledger):
+    ahead, behind = greet(ledger, 0), greet(ledger, 1)
+    report(ledger, ahead, [0], 1)
+    report(ledger, behind, [1], 0)
+    report(ledger, ahead, [0], 1)
+    assert passes(ledger) == {0: 1, 1: 0}
