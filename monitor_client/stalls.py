@@ -10,13 +10,15 @@ POLL_SECONDS = 0.05
 _LONGEST_GAP_SECONDS = 0.5
 
 
-class Patience:
+class StallTimer:
+    """Starts again whenever a marker of progress changes."""
+
     def __init__(self, marker: object, idle: float = 0.0) -> None:
         self._marker = marker
         self._looked = time.monotonic()
         self._idle = idle
 
-    def spent(self, marker: object) -> bool:
+    def expired(self, marker: object) -> bool:
         """Whether ``marker`` has stayed the same for too long."""
         now = time.monotonic()
         gap = min(now - self._looked, _LONGEST_GAP_SECONDS)

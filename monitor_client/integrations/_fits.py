@@ -12,14 +12,14 @@ import numpy as np
 
 from monitor_client import names, runtime
 from monitor_client.lifecycle import active
-from monitor_client.recording.packed import Fitter
+from monitor_client.recording.packed import MonitorTag
 from monitor_client.tracing.arguments import is_tracer
 
 _serials = itertools.count()
 
 
-def new_fitter(all_chains: bool = True) -> Fitter:
-    return Fitter(next(_serials), all_chains)
+def new_tag(all_chains: bool = True) -> MonitorTag:
+    return MonitorTag(next(_serials), all_chains)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from monitor_client.integrations import _fits
 from monitor_client.integrations._fits import Options
 from monitor_client.lifecycle import active
 from monitor_client.protocol.records import Array
-from monitor_client.recording.packed import Fitter
+from monitor_client.recording.packed import MonitorTag
 from monitor_client.tracing import arguments, calls
 from monitor_client.tracing.primitives.ask import ask
 
@@ -67,14 +67,14 @@ def monitor(
     if settings.disabled():
         return algorithm
     chain = None if chain is None else arguments.chain("monitor()", chain)
-    fitter, step_size = _fits.new_fitter(all_chains=chain is None), _step_size(algorithm.step)
+    tag, step_size = _fits.new_tag(all_chains=chain is None), _step_size(algorithm.step)
 
     def init(*args: Any, **kwargs: Any) -> Any:
         return _begin(options, chain, algorithm.init(*args, **kwargs))
 
     def step(*args: Any, **kwargs: Any) -> Any:
         state, info = result = algorithm.step(*args, **kwargs)
-        _record(fitter, options, chain, state, info, kwargs.get("step_size", step_size), False)
+        _record(tag, options, chain, state, info, kwargs.get("step_size", step_size), False)
         return result
 
     return SamplingAlgorithm(init, step)
@@ -107,18 +107,18 @@ def adaptation_info(
     if settings.disabled():
         return inform
     chain = None if chain is None else arguments.chain("adaptation_info()", chain)
-    fitter = _fits.new_fitter(all_chains=chain is None)
+    tag = _fits.new_tag(all_chains=chain is None)
 
     def record(state: Any, info: Any, adaptation_state: Any) -> Any:
         step_size = getattr(adaptation_state, "step_size", None)
-        _record(fitter, options, chain, state, info, step_size, True)
+        _record(tag, options, chain, state, info, step_size, True)
         return inform(state, info, adaptation_state)
 
     return record
 
 
 def _record(
-    fitter: Fitter,
+    tag: MonitorTag,
     options: Options,
     chain: Any,
     state: Any,
@@ -130,10 +130,10 @@ def _record(
     found |= {"lp": getattr(state, "logdensity", None), "step_size": step_size}
     statistics = {name: jnp.asarray(value) for name, value in found.items() if value is not None}
     draw = getattr(state, "position", state)
-    calls.record(fitter, options.draws(warmup), draw, every=options.every, chain=chain)
+    calls.record(tag, options.draws(warmup), draw, every=options.every, chain=chain)
     if statistics:
         statistics = _fits.for_each_chain(statistics, chain)
-        calls.record(fitter, options.statistics(warmup), statistics, chain=chain)
+        calls.record(tag, options.statistics(warmup), statistics, chain=chain)
 
 
 def _step_size(step: Callable[..., Any]) -> Any:

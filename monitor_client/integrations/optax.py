@@ -68,9 +68,9 @@ def monitor(
         )
     if isinstance(optimizer, optax.MultiSteps):  # its update takes extra arguments too
         optimizer = optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
-    inner, fitter, warn = (
+    inner, tag, warn = (
         optax.with_extra_args_support(optimizer),
-        _fits.new_fitter(),
+        _fits.new_tag(),
         notices.Once(),
     )
 
@@ -101,7 +101,7 @@ def monitor(
                 tree = _arrays(trees[series])
                 tree = tree if series == "params" else _fits.aside(tree, due)
                 tree = _summaries(tree, due) if reduce else tree
-                calls.record(fitter, options.prefix + series, tree, step, when=due)
+                calls.record(tag, options.prefix + series, tree, step, when=due)
         return updates, MonitoredState(optax.safe_increment(step), inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)

@@ -11,8 +11,8 @@ from monitor_client import notices, runtime, settings
 from monitor_client.lifecycle import exits, multihost, provenance
 from monitor_client.protocol.messages import Hello, Process
 from monitor_client.protocol.records import Array, Ending
-from monitor_client.recording.cost import Path
-from monitor_client.recording.packed import Source
+from monitor_client.recording.cost import Delivery
+from monitor_client.recording.packed import CallSite
 from monitor_client.recording.recorder import Recorder
 from monitor_client.settings import Server
 
@@ -88,13 +88,13 @@ def close_recorder(recorder: Recorder, error: BaseException | None) -> None:
         _close([recorder], ending, math.inf)
 
 
-def deliver(source: Source, lines: Array, path: Path, span: float = 0.0) -> None:
+def deliver(site: CallSite, lines: Array, delivery: Delivery, span: float = 0.0) -> None:
     """Called from inside the user's loop, so no fault of ours may escape it."""
     try:
-        while (recorder := current()) and not recorder.record(source, lines, path, span):
+        while (recorder := current()) and not recorder.record(site, lines, delivery, span):
             _forget(recorder)
     except Exception as error:
-        _state.warn("fault", f"rows of {source.name!r} could not be recorded: {error!r}")
+        _state.warn("fault", f"rows of {site.name!r} could not be recorded: {error!r}")
         return
     if recorder is None and _state.exit:
         _state.exit.meet_late_row(_state.warn)

@@ -11,7 +11,7 @@ from monitor_client.protocol import limits
 from monitor_client.protocol.records import Array
 from monitor_client.recording import packed
 from monitor_client.recording.counting import CallCounter
-from monitor_client.recording.packed import Fitter, Source
+from monitor_client.recording.packed import CallSite, MonitorTag
 
 
 @dataclass
@@ -44,22 +44,22 @@ class Fits:
                 state.latest = min(state.latest + 1, limits.FITS)
             self._counter.reset(name, chains)
 
-    def label(self, source: Source, lines: Array) -> Iterable[tuple[int, Array]]:
+    def label(self, site: CallSite, lines: Array) -> Iterable[tuple[int, Array]]:
         """``lines`` in parts, each with its fit, and with steps if they had none."""
-        name = source.name
-        if source.kind == "progress":
+        name = site.name
+        if site.kind == "progress":
             return [(0, lines)]
-        if source.fitter is None and name not in self._names:
-            return [(0, self._counter.number(name, lines) if source.kind == "counted" else lines)]
+        if site.tag is None and name not in self._names:
+            return [(0, self._counter.number(name, lines) if site.kind == "counted" else lines)]
         if not (keep := lines[:, packed.KEEP]).all():
             lines = lines[keep != 0]
         with self._guard:
             state = self._names.setdefault(name, _Name())
-            if source.fitter:
-                self._meet(name, source.fitter, lines)
-            if source.kind == "counted":
+            if site.tag:
+                self._meet(name, site.tag, lines)
+            if site.kind == "counted":
                 return _join(state, self._counter.number(name, lines))
-            if source.fitter is None or packed.steps(lines).all():
+            if site.tag is None or packed.steps(lines).all():
                 return _join(state, lines)
             parts = []
             for part in _laps(lines):
@@ -68,15 +68,15 @@ class Fits:
                 parts += _join(state, part)
             return parts
 
-    def _meet(self, name: str, fitter: Fitter, lines: Array) -> None:
+    def _meet(self, name: str, tag: MonitorTag, lines: Array) -> None:
         state = self._names[name]
-        if not fitter.all_chains:
+        if not tag.all_chains:
             chains = set(packed.chains(lines).tolist())
-            if new := [c for c in chains if state.serials.get(c, state.serial) < fitter.serial]:
-                state.serials.update(dict.fromkeys(new, fitter.serial))
+            if new := [c for c in chains if state.serials.get(c, state.serial) < tag.serial]:
+                state.serials.update(dict.fromkeys(new, tag.serial))
                 self.restart(name, new)
-        elif fitter.serial > state.serial:
-            state.serial = fitter.serial
+        elif tag.serial > state.serial:
+            state.serial = tag.serial
             self.restart(name, None)
 
 

@@ -20,7 +20,7 @@ WORD_BYTES = 4
 HEADER_WORDS = 4
 STEP, CHAIN, KEEP = slice(0, 2), 2, 3
 
-Kind: TypeAlias = Literal["rows", "counted", "progress"]
+CallKind: TypeAlias = Literal["rows", "counted", "progress"]
 """``counted`` rows have no step yet: they carry ``every`` in its place."""
 
 _STORED = frozenset(map(np.dtype, get_args(StoredDtype)))
@@ -60,11 +60,11 @@ class Slot:
         return Leaf(path=self.path, dtype=dtype, shape=self.shape, original=original)
 
 
-class Fitter(NamedTuple):
-    """An integration's wrapper, whose rows begin a fresh fit when it is new or is at step 0."""
+class MonitorTag(NamedTuple):
+    """Says which ``monitor()`` made a row. A new tag, or step 0, begins a fresh fit."""
 
     serial: int
-    """Rises with each wrapper that the process makes."""
+    """Rises with each monitor that the process makes."""
     all_chains: bool
     """False if the user names its chains, so that others may belong to the same fit."""
     stoppable: bool = False
@@ -74,19 +74,19 @@ class Fitter(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Source:
+class CallSite:
     """All that is static about a call to ``snapshot`` or ``progress``."""
 
-    kind: Kind
+    kind: CallKind
     name: str
     slots: tuple[Slot, ...]
     step_offset: int = 0
     """The part of a Python step that does not fit in JAX's default 32 bits."""
-    fitter: Fitter | None = None
+    tag: MonitorTag | None = None
 
     @cached_property
     def key(self) -> tuple[bool, str]:
-        """Sources with the same key must keep their order."""
+        """Call sites with the same key must keep their order."""
         return self.kind == "progress", self.name
 
     @cached_property
@@ -99,7 +99,7 @@ class Source:
 
     @cached_property
     def _hash(self) -> int:
-        return hash((self.kind, self.name, self.slots, self.step_offset, self.fitter))
+        return hash((self.kind, self.name, self.slots, self.step_offset, self.tag))
 
     def __hash__(self) -> int:
         return self._hash
@@ -128,37 +128,37 @@ def chains(lines: Array) -> Array:
     return lines[:, CHAIN].view(np.int32)
 
 
-def count_rows(source: Source, lines: Array) -> int:
-    return 0 if source.kind == "progress" else int(np.count_nonzero(lines[:, KEEP]))
+def count_rows(site: CallSite, lines: Array) -> int:
+    return 0 if site.kind == "progress" else int(np.count_nonzero(lines[:, KEEP]))
 
 
-def pack(source: Source, step: Array, chain: Array, keep: Array, leaves: Sequence[Array]) -> Array:
+def pack(site: CallSite, step: Array, chain: Array, keep: Array, leaves: Sequence[Array]) -> Array:
     """Lines from arrays on the host. Each leaf holds the bytes of its slot, lane after lane."""
-    lines = np.zeros((keep.size, source.words), np.uint32)
+    lines = np.zeros((keep.size, site.words), np.uint32)
     steps(lines)[:] = step.ravel()
     chains(lines)[:] = chain.ravel()
     lines[:, KEEP] = keep.ravel()
-    for slot, place, leaf in zip(source.slots, _places(source, lines), leaves, strict=True):
+    for slot, place, leaf in zip(site.slots, _places(site, lines), leaves, strict=True):
         place[:] = np.ravel(leaf).view(np.uint8).reshape(keep.size, slot.nbytes)
     return lines
 
 
-def unpack(source: Source, lines: Array, wall_time: Array, fit: int) -> Block:
+def unpack(site: CallSite, lines: Array, wall_time: Array, fit: int) -> Block:
     """The rows of the lanes that were kept."""
     if not (keep := lines[:, KEEP] != 0).all():
         lines, wall_time = lines[keep], wall_time[keep]
-    columns = [steps(lines) + source.step_offset, chains(lines), wall_time]
-    places = _places(source, lines)
-    for slot, leaf, place in zip(source.slots, source.series.leaves, places, strict=True):
+    columns = [steps(lines) + site.step_offset, chains(lines), wall_time]
+    places = _places(site, lines)
+    for slot, leaf, place in zip(site.slots, site.series.leaves, places, strict=True):
         values = place.view(slot.dtype).reshape(len(lines), *slot.shape)
         with np.errstate(invalid="ignore"):  # widening a signalling NaN
             columns.append(values.astype(leaf.dtype, copy=False))
-    return Block(source.series, tuple(columns), fit)
+    return Block(site.series, tuple(columns), fit)
 
 
-def _places(source: Source, lines: Array) -> list[Array]:
+def _places(site: CallSite, lines: Array) -> list[Array]:
     data, start, places = lines.view(np.uint8), HEADER_WORDS * WORD_BYTES, []
-    for slot in source.slots:
+    for slot in site.slots:
         places.append(data[:, start : start + slot.nbytes])
         start += slot.words * WORD_BYTES
     return places

@@ -9,8 +9,8 @@ from monitor_client import notices
 from monitor_client.protocol import limits
 from monitor_client.protocol.records import Array, Ending
 from monitor_client.recording import packed
-from monitor_client.recording.packed import Source
-from monitor_client.stalls import POLL_SECONDS, Patience
+from monitor_client.recording.packed import CallSite
+from monitor_client.stalls import POLL_SECONDS, StallTimer
 
 BATCH_BYTES = 4 * limits.MIB
 # How long a row waits for others to share its frame. Each frame takes the GIL from the loop's
@@ -22,7 +22,7 @@ _NOTICEABLE_SECONDS = 1.0
 
 
 class Item(NamedTuple):
-    source: Source
+    site: CallSite
     lines: bytes
     wall_time: float
     span: float
@@ -64,7 +64,7 @@ class Queue:
         self._waited = 0.0
         self._warn = notices.Once()
 
-    def put(self, source: Source, lines: Array, span: float, fit: int = 0) -> bool:
+    def put(self, site: CallSite, lines: Array, span: float, fit: int = 0) -> bool:
         """Copies ``lines`` in, first waiting for room. False if the queue is closed."""
         size = lines.nbytes + _ITEM_OVERHEAD_BYTES
         with self._changed:
@@ -72,9 +72,9 @@ class Queue:
             if self._closed:
                 return False
             if not room:
-                self._refused += packed.count_rows(source, lines)
+                self._refused += packed.count_rows(site, lines)
                 return True
-            self._items.append(Item(source, lines.tobytes(), time.time(), span, fit))
+            self._items.append(Item(site, lines.tobytes(), time.time(), span, fit))
             self._bytes += size
             if self._first_untaken is None:
                 self._first_untaken = time.monotonic()
@@ -125,9 +125,9 @@ class Queue:
         )
 
     def _wait_for_room(self, size: int) -> bool:
-        started, patience = time.monotonic(), Patience(self.advances)
+        started, stall = time.monotonic(), StallTimer(self.advances)
         while not (self._closed or self._has_room(size)):
-            if self._stalled_at == self.advances or patience.spent(self.advances):
+            if self._stalled_at == self.advances or stall.expired(self.advances):
                 self._stalled_at = self.advances
                 self._warn(
                     "stalled",

@@ -10,16 +10,16 @@ from monitor_client import notices, settings
 from monitor_client.protocol import limits
 from monitor_client.protocol.messages import Hello
 from monitor_client.protocol.records import STOPPED_ON_REQUEST, Array, Ending
-from monitor_client.recording.cost import Path
+from monitor_client.recording.cost import Delivery
 from monitor_client.recording.fits import Fits
-from monitor_client.recording.packed import Source
+from monitor_client.recording.packed import CallSite
 from monitor_client.recording.queue import Mark, Queue
 from monitor_client.recording.spool.journal import Label, Spool
 from monitor_client.recording.transport.sender import Sender
 from monitor_client.recording.transport.upload import Upload
 from monitor_client.recording.writer import Writer
 from monitor_client.settings import Server
-from monitor_client.stalls import POLL_SECONDS, Patience
+from monitor_client.stalls import POLL_SECONDS, StallTimer
 
 
 class Recorder:
@@ -60,15 +60,15 @@ class Recorder:
         """Gives the server a moment to say which run the processes of this job share."""
         self._announced.wait(limits.STALL_SECONDS)
 
-    def record(self, source: Source, lines: Array, path: Path, span: float) -> bool:
+    def record(self, site: CallSite, lines: Array, delivery: Delivery, span: float) -> bool:
         """Takes a copy of ``lines``. False if the run has ended."""
         entered = time.perf_counter()
         if self._writer.devices is None:
             self._writer.devices = self._devices()
         taken = True
-        for fit, part in self.fits.label(source, lines):
-            taken = not len(part) or self._queue.put(source, part, span, fit)
-        self._writer.cost.add(source.kind, source.name, path, entered, time.perf_counter())
+        for fit, part in self.fits.label(site, lines):
+            taken = not len(part) or self._queue.put(site, part, span, fit)
+        self._writer.cost.add(site.kind, site.name, delivery, entered, time.perf_counter())
         return taken
 
     def should_stop(self) -> bool:
@@ -95,8 +95,8 @@ class Recorder:
         """After ``end``, waits for the upload and lets go of the spool."""
         if self._last_mark is None or self._pid != os.getpid():
             return
-        patience = -1 if deadline == math.inf else max(0.0, deadline - time.monotonic())
-        if not self._closing.acquire(timeout=patience):
+        timeout = -1 if deadline == math.inf else max(0.0, deadline - time.monotonic())
+        if not self._closing.acquire(timeout=timeout):
             return
         try:
             if not self._closed:
@@ -117,9 +117,9 @@ class Recorder:
             notices.warn(f"{dropped:,} rows of run {self.id} were dropped{besides}.")
 
     def _deliver(self, mark: Mark, deadline: float) -> None:
-        patience = Patience(self._queue.advances)
+        stall = StallTimer(self._queue.advances)
         while not mark.spooled.wait(POLL_SECONDS):
-            if patience.spent(self._queue.advances) or time.monotonic() > deadline:
+            if stall.expired(self._queue.advances) or time.monotonic() > deadline:
                 notices.warn(
                     f"the disk of {self._spool.folder} does not answer, so the latest rows are "
                     "not saved yet. Set JAX_MONITOR_SPOOL to a folder on a local disk."

@@ -11,7 +11,7 @@ from monitor_client.protocol.frame import Frame
 from monitor_client.protocol.records import Array, Block, Ending, News, Series
 from monitor_client.recording import packed
 from monitor_client.recording.cost import Cost
-from monitor_client.recording.packed import Source
+from monitor_client.recording.packed import CallSite
 from monitor_client.recording.progress.bars import Bars
 from monitor_client.recording.progress.terminal import Terminal
 from monitor_client.recording.queue import BATCH_BYTES, Batch, Item, Queue
@@ -73,22 +73,22 @@ class Writer:
             mark.spooled.set()
 
     def _blocks(self, items: list[Item]) -> Iterator[Block]:
-        for source, group in _groups(items):
+        for site, group in _groups(items):
             lines = np.frombuffer(b"".join(item.lines for item in group), np.uint32)
-            lines = lines.reshape(-1, source.words)
+            lines = lines.reshape(-1, site.words)
             try:
                 times = _wall_times(group, lines[0].nbytes)
-                block = packed.unpack(source, lines, times, group[0].fit)
-                if source.kind == "progress":
-                    self._bars.update(block, source.fitter)
-                    self._hidden_bars[source.name] = bool(source.fitter and source.fitter.has_bar)
+                block = packed.unpack(site, lines, times, group[0].fit)
+                if site.kind == "progress":
+                    self._bars.update(block, site.tag)
+                    self._hidden_bars[site.name] = bool(site.tag and site.tag.has_bar)
                 elif self._admit(block.series):
                     yield block
                 else:
                     self._drop(len(block))
             except Exception as error:  # out of memory, most likely
-                self._drop(packed.count_rows(source, lines))
-                self._warn("fault", f"rows of {source.name!r} were dropped and counted: {error!r}")
+                self._drop(packed.count_rows(site, lines))
+                self._warn("fault", f"rows of {site.name!r} were dropped and counted: {error!r}")
 
     def _admit(self, series: Series) -> bool:
         known = self._series.get(series.name, set())
@@ -134,16 +134,16 @@ class Writer:
         self._number += 1
         try:
             parts = frame.encode(Frame(self._number, tuple(blocks), news))
-            place = self._spool.append(self._number, parts, self._queue.advance)
+            medium = self._spool.append(self._number, parts, self._queue.advance)
         except Exception as error:  # out of memory, most likely
-            place, self._spool.trouble = None, f"a frame could not be written ({error!r})"
-        if place == "disk":
+            medium, self._spool.trouble = None, f"a frame could not be written ({error!r})"
+        if medium == "disk":
             self._bars.changed.clear()
             self._devices_spooled = self._devices_spooled or devices is not None
         else:
             self._number += 1
             self._spool.leave_note(self._number, frame.encode(Frame(self._number, (), news)))
-            if place == "memory":
+            if medium == "memory":
                 self._warn(
                     "memory",
                     f"{self._spool.trouble}. Rows wait in memory for the server instead, as far "
@@ -170,16 +170,16 @@ def _wall_times(items: list[Item], line_bytes: int) -> Array:
     return times
 
 
-def _groups(items: list[Item]) -> list[tuple[Source, list[Item]]]:
-    """Items of one source and fit together, but never out of their order within a name."""
-    groups: list[tuple[Source, list[Item]]] = []
-    latest: dict[tuple[bool, str], tuple[Source, list[Item]]] = {}
+def _groups(items: list[Item]) -> list[tuple[CallSite, list[Item]]]:
+    """Items of one site and fit together, but never out of their order within a name."""
+    groups: list[tuple[CallSite, list[Item]]] = []
+    latest: dict[tuple[bool, str], tuple[CallSite, list[Item]]] = {}
     for item in items:
-        source = item.source
-        group = latest.get(source.key)
+        site = item.site
+        group = latest.get(site.key)
         apart = len(item.lines) > _JOINED_BYTES or (group and group[1][0].fit != item.fit)
-        if group is None or apart or (group[0] is not source and group[0] != source):
-            group = latest[source.key] = (source, [])
+        if group is None or apart or (group[0] is not site and group[0] != site):
+            group = latest[site.key] = (site, [])
             groups.append(group)
         group[1].append(item)
     return groups

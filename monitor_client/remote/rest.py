@@ -20,13 +20,13 @@ def run_path(run_id: str) -> str:
     return f"api/runs/{quote(run_id, safe='')}"
 
 
-def request(server: Server, method: str, path: str, patience: float = _ANSWER_SECONDS) -> bytes:
+def request(server: Server, method: str, path: str, timeout: float = _ANSWER_SECONDS) -> bytes:
     """The answer's body. Raises FileNotFoundError for what the server lacks, or another OSError."""
     kind = HTTPSConnection if server.secure else HTTPConnection
     http = kind(server.host, server.port, timeout=connection.CONNECT_SECONDS)
     try:
         http.connect()
-        http.sock.settimeout(patience)
+        http.sock.settimeout(timeout)
         http.request(method, f"{server.prefix}/{path}", headers=server.headers)
         response = http.getresponse()
         status, body = response.status, response.read()

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 
 from monitor_client import settings
 from monitor_client.lifecycle import active
-from monitor_client.recording.packed import Fitter, Kind, Source
+from monitor_client.recording.packed import CallKind, CallSite, MonitorTag
 from monitor_client.tracing import arguments, leaves
 from monitor_client.tracing.arguments import is_tracer
 from monitor_client.tracing.primitives import emit
@@ -58,7 +58,7 @@ def snapshot(
 
 
 def record(
-    fitter: Fitter | None,
+    tag: MonitorTag | None,
     name: str,
     value: Any,
     step: Any = None,
@@ -80,11 +80,11 @@ def record(
     stride = arguments.every(call, every)
     keep = arguments.when(call, when, chains)
     if step is None:
-        _emit(call, "counted", name, value, stride, keep, ids, bool(stack), fitter)
+        _emit(call, "counted", name, value, stride, keep, ids, bool(stack), tag)
     else:
         index = arguments.step(call, step, chains)
         keep = _both(keep, _multiple(index, stride))
-        _emit(call, "rows", name, value, index, keep, ids, bool(stack), fitter)
+        _emit(call, "rows", name, value, index, keep, ids, bool(stack), tag)
 
 
 def progress(
@@ -120,7 +120,7 @@ def progress(
 
 
 def report(
-    fitter: Fitter | None,
+    tag: MonitorTag | None,
     name: str,
     step: Any,
     total: Any,
@@ -142,7 +142,7 @@ def report(
         last = _last(index, count)
         keep = keep | last
         value["total"] = count if chains is None else _broadcast(count, chains)
-    _emit(call, "progress", name, value, index, _both(keep, when), ids, False, fitter)
+    _emit(call, "progress", name, value, index, _both(keep, when), ids, False, tag)
 
 
 def is_traced(tree: object) -> bool:
@@ -165,14 +165,14 @@ def _chains(call: str, chain: Any) -> tuple[Any, int | None]:
 
 def _emit(
     call: str,
-    kind: Kind,
+    kind: CallKind,
     name: str,
     value: Any,
     step: Any,
     keep: Any,
     ids: Any,
     stack: bool,
-    fitter: Fitter | None,
+    tag: MonitorTag | None,
 ) -> None:
     chains = None if ids is None or ids.ndim == 0 else len(ids)
     slots, operands = leaves.flatten(call, value, chains)
@@ -186,7 +186,7 @@ def _emit(
         step = (step - offset).astype(np.int32)
     if chains is not None:
         step, keep = _broadcast(step, chains), _broadcast(keep, chains)
-    emit.emit(Source(kind, name, slots, offset, fitter), step, ids, keep, operands, stack=stack)
+    emit.emit(CallSite(kind, name, slots, offset, tag), step, ids, keep, operands, stack=stack)
 
 
 def _broadcast(value: Any, chains: int) -> Any:

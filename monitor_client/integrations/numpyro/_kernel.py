@@ -12,8 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from monitor_client.integrations._fits import for_each_chain
-from monitor_client.integrations.numpyro._monitored import Settings, State
-from monitor_client.recording.packed import Fitter
+from monitor_client.integrations.numpyro._monitored import Settings, WrappedState
+from monitor_client.recording.packed import MonitorTag
 from monitor_client.tracing import calls, hosts, stopping
 from monitor_client.tracing.buffering import carried, tape
 
@@ -33,7 +33,7 @@ class Plan:
     """All that the traced code depends on. It is part of the state's type, so JAX sees a change."""
 
     settings: Settings
-    fitter: Fitter
+    tag: MonitorTag
     method: str
     chains: int
     postprocess: Callable[[Any], Any] | None
@@ -42,15 +42,15 @@ class Plan:
     @property
     def buffered(self) -> bool:
         """A tape cannot be sent from under ``vmap``, where both branches of a ``cond`` run."""
-        return self.fitter.stoppable and self.method != "mapped"
+        return self.tag.stoppable and self.method != "mapped"
 
 
-class _Tally(NamedTuple):
+class _Counters(NamedTuple):
     done: jax.Array
     chain: jax.Array
     lengths: jax.Array
     """Warm-up, sampling and thinning. Traced, so that ``warmup`` and ``run`` can share code."""
-    tape: tape.State | None
+    tape: tape.TapeState | None
 
 
 class Kernel:
@@ -61,34 +61,36 @@ class Kernel:
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_inner"), name)
 
-    def wrap(self, inner: Any, chain: Any) -> State:
+    def wrap(self, inner: Any, chain: Any) -> WrappedState:
         blank = carried.start() if self._plan.buffered else None
-        tally = _Tally(jnp.int32(0), jnp.int32(chain), jnp.array(self._lengths, np.int32), blank)
-        return State(inner, tally, self._plan)
+        counters = _Counters(
+            jnp.int32(0), jnp.int32(chain), jnp.array(self._lengths, np.int32), blank
+        )
+        return WrappedState(inner, counters, self._plan)
 
-    def init(self, rng_key: Any, *args: Any, **kwargs: Any) -> State:
+    def init(self, rng_key: Any, *args: Any, **kwargs: Any) -> WrappedState:
         state = self.wrap(self._inner.init(rng_key, *args, **kwargs), next(self._chains))
         if self._plan.method == "mapped":  # a count that is mapped too gives each chain a bar
             zero = (0 * jax.random.key_data(rng_key)[0]).astype(np.int32)
-            state = State(state.inner, state.tally._replace(done=zero), state.plan)
+            state = WrappedState(state.inner, state.counters._replace(done=zero), state.plan)
         return state
 
-    def sample(self, state: State, model_args: Any, model_kwargs: Any) -> State:
-        plan, tally = state.plan, state.tally
+    def sample(self, state: WrappedState, model_args: Any, model_kwargs: Any) -> WrappedState:
+        plan, counters = state.plan, state.counters
         inner = self._inner.sample(state.inner, model_args, model_kwargs)
         constrain = plan.postprocess or self._inner.postprocess_fn(model_args, model_kwargs)
         draw = _draw(plan, constrain, attrgetter(self._inner.sample_field)(inner))
-        record = partial(_record, plan, tally, draw, _statistics(inner))
-        if tally.tape is not None:
-            last = tally.done + 1 == tally.lengths[0] + tally.lengths[1]
-            tally = tally._replace(tape=carried.record(tally.tape, record, last))
+        record = partial(_record, plan, counters, draw, _statistics(inner))
+        if counters.tape is not None:
+            last = counters.done + 1 == counters.lengths[0] + counters.lengths[1]
+            counters = counters._replace(tape=carried.record(counters.tape, record, last))
         else:
             record()
-            if plan.fitter.stoppable:
+            if plan.tag.stoppable:
                 stopping.poll()
-        return State(inner, tally._replace(done=tally.done + 1), plan)
+        return WrappedState(inner, counters._replace(done=counters.done + 1), plan)
 
-    def get_diagnostics_str(self, state: State) -> Any:
+    def get_diagnostics_str(self, state: WrappedState) -> Any:
         return self._inner.get_diagnostics_str(state.inner)
 
 
@@ -116,23 +118,23 @@ def _statistics(state: Any) -> dict[str, Any]:
     return found
 
 
-def _record(plan: Plan, tally: _Tally, draw: Any, statistics: dict[str, Any]) -> None:
-    options, fitter = plan.settings.options, plan.fitter
-    chain = {"sequential": tally.chain, "vectorized": np.arange(plan.chains)}.get(plan.method)
+def _record(plan: Plan, counters: _Counters, draw: Any, statistics: dict[str, Any]) -> None:
+    options, tag = plan.settings.options, plan.tag
+    chain = {"sequential": counters.chain, "vectorized": np.arange(plan.chains)}.get(plan.method)
     if chain is not None:  # in a multi-host job, each process has chains of its own
         chain = hosts.number(np.int32(0)) * plan.chains + chain
     statistics = for_each_chain(statistics, chain)
-    warmup_length, sampling_length, thinning = tally.lengths
+    warmup_length, sampling_length, thinning = counters.lengths
     for warmup, index, length in (
-        (True, tally.done, warmup_length),
-        (False, tally.done - warmup_length, sampling_length),
+        (True, counters.done, warmup_length),
+        (False, counters.done - warmup_length, sampling_length),
     ):
         inside = (index >= 0) & (index < length)
         # NumPyro keeps the last of each group, and leaves the odd iterations out at the start.
         step, rest = jnp.divmod(index - length % thinning, thinning)
         where = {"when": inside & (step >= 0) & (rest == thinning - 1), "chain": chain}
-        calls.record(fitter, options.draws(warmup), draw, step, every=options.every, **where)
+        calls.record(tag, options.draws(warmup), draw, step, every=options.every, **where)
         if statistics:
-            calls.record(fitter, options.statistics(warmup), statistics, step, **where)
+            calls.record(tag, options.statistics(warmup), statistics, step, **where)
         bar = options.prefix + ("warmup" if warmup else "sampling")
-        calls.report(fitter, bar, index, length, when=inside, chain=chain)
+        calls.report(tag, bar, index, length, when=inside, chain=chain)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from monitor_client.integrations import _fits
 from monitor_client.integrations.numpyro._kernel import Kernel, Plan
-from monitor_client.integrations.numpyro._monitored import Monitored, State, fitting
+from monitor_client.integrations.numpyro._monitored import Monitored, WrappedState, fitting
 from monitor_client.tracing import stopping
 
 
@@ -46,7 +46,7 @@ class MonitoredMCMC(Monitored):
             self.sampler = kernel
             try:
                 if warm is not None:
-                    self.post_warmup_state = self._with_tallies(kernel, warm)
+                    self.post_warmup_state = self._with_counters(kernel, warm)
                 super().run(rng_key, *args, extra_fields=extra_fields, **kwargs)  # type: ignore[misc]
             finally:
                 self.sampler, self.post_warmup_state = sampler, warm
@@ -58,22 +58,22 @@ class MonitoredMCMC(Monitored):
         removal = f"~{self.sampler.sample_field}."
         return Plan(
             settings=settings,
-            fitter=settings.fitter._replace(stoppable=now, has_bar=bool(self.progress_bar)),
+            tag=settings.tag._replace(stoppable=now, has_bar=bool(self.progress_bar)),
             method=method if isinstance(method, str) else "mapped",
             chains=self.num_chains,
             postprocess=self.postprocess_fn,
             removed=tuple(f.removeprefix(removal) for f in extra_fields if f.startswith(removal)),
         )
 
-    def _with_tallies(self: Any, kernel: Kernel, states: Any) -> State:
+    def _with_counters(self: Any, kernel: Kernel, states: Any) -> WrappedState:
         if self.num_chains == 1 or self.chain_method == "vectorized":
             return kernel.wrap(states, 0)
         each = jax.vmap(lambda chain: kernel.wrap(None, chain))(jnp.arange(self.num_chains))
-        return State(states, each.tally, each.plan)
+        return WrappedState(states, each.counters, each.plan)
 
     def _plain(self, state: dict[str, Any]) -> dict[str, Any]:
         return {key: _unwrapped(value) for key, value in state.items()}
 
 
 def _unwrapped(state: Any) -> Any:
-    return state.inner if isinstance(state, State) else state
+    return state.inner if isinstance(state, WrappedState) else state

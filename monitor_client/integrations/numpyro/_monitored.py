@@ -9,9 +9,9 @@ from typing import Any
 
 import jax
 
-from monitor_client.integrations._fits import Options, is_staged, new_fitter
+from monitor_client.integrations._fits import Options, is_staged, new_tag
 from monitor_client.lifecycle import active
-from monitor_client.recording.packed import Fitter
+from monitor_client.recording.packed import MonitorTag
 from monitor_client.tracing import stopping
 from monitor_client.tracing.calls import is_traced
 
@@ -20,7 +20,7 @@ from monitor_client.tracing.calls import is_traced
 class Settings:
     options: Options
     sites: tuple[str, ...] | None
-    fitter: Fitter
+    tag: MonitorTag
 
     def choose(self, values: Any) -> Any:
         if self.sites is None:
@@ -36,11 +36,11 @@ class Settings:
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class State:
+class WrappedState:
     """One of NumPyro's states, which it passes for, with what we add to the loop's carry."""
 
     inner: Any
-    tally: Any
+    counters: Any
     plan: Any = dataclasses.field(metadata={"static": True})
 
     def __getattr__(self, name: str) -> Any:
@@ -51,8 +51,8 @@ class State:
     def __getitem__(self, key: Any) -> Any:
         return self.inner[key]
 
-    def _replace(self, **fields: Any) -> "State":
-        return State(self.inner._replace(**fields), self.tally, self.plan)
+    def _replace(self, **fields: Any) -> "WrappedState":
+        return WrappedState(self.inner._replace(**fields), self.counters, self.plan)
 
 
 class Monitored:
@@ -69,7 +69,7 @@ class Monitored:
         vars(inference).update(inference.__getstate__())
         if not isinstance(inference, cls):
             inference.__class__ = _mixed(cls, type(inference))  # type: ignore[arg-type]
-        inference._monitoring = Settings(options, sites, new_fitter())
+        inference._monitoring = Settings(options, sites, new_tag())
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle is of the plain object, which loads without this package."""

@@ -7,7 +7,7 @@ name's passes are numbered, and only the chains of the latest pass have a bar.
 from dataclasses import dataclass, field
 
 from monitor_client.protocol.records import Bar, Block, furthest_behind, since_pass
-from monitor_client.recording.packed import Fitter
+from monitor_client.recording.packed import MonitorTag
 
 _RATE_SECONDS = 10.0
 _REMEMBERED_STEPS = 32
@@ -61,7 +61,7 @@ class _Passes:
     """Those of earlier passes too, to tell their late reports from a restart."""
     serial: int = -1
 
-    def meet(self, fitter: Fitter) -> None:
+    def meet(self, fitter: MonitorTag) -> None:
         """A new fit begins a pass even if it shares no chain with the last, as on a job's hosts."""
         if fitter.all_chains and fitter.serial > self.serial:
             self.serial = fitter.serial
@@ -86,7 +86,7 @@ class Bars:
         self._names: dict[str, _Passes] = {}
         self.changed: set[tuple[str, int]] = set()
 
-    def update(self, block: Block, fitter: Fitter | None = None) -> None:
+    def update(self, block: Block, fitter: MonitorTag | None = None) -> None:
         if not len(block):
             return
         name = block.series.name

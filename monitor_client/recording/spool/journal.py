@@ -25,7 +25,7 @@ _SEGMENT_BYTES = 8 * limits.MIB
 _NOTE_BYTES = 16 * limits.KIB
 _WRITE_BYTES = 4 * limits.MIB
 
-Place = Literal["disk", "memory"]
+Medium = Literal["disk", "memory"]
 
 
 class Label(Record):
@@ -56,7 +56,7 @@ class Spool:
         self._segments: deque[Segment] = deque()
         self._growing: Segment | None = None
         self._note: Segment | None = None
-        self._bytes: dict[Place, int] = {"disk": 0, "memory": 0}
+        self._bytes: dict[Medium, int] = {"disk": 0, "memory": 0}
         self._acked = 0
         self._synced = 0
 
@@ -100,7 +100,7 @@ class Spool:
 
     def append(
         self, number: int, parts: Sequence[memoryview], advance: Callable[[], None] = lambda: None
-    ) -> Place | None:
+    ) -> Medium | None:
         """Keeps a frame and says where; None if there is no room, and then ``trouble`` says why."""
         size = sum(map(len, parts))
         if self._bytes["disk"] + size > self._limit:
@@ -240,7 +240,7 @@ class Spool:
     def _add(self, segment: Segment, growing: bool = False) -> None:
         with self._guard:
             self._segments.append(segment)
-            self._bytes[_place(segment)] += segment.end - segment.start
+            self._bytes[_medium(segment)] += segment.end - segment.start
             self._growing, self._note = segment if growing else None, None
 
     def _replace(self, path: Path, sound: list[Segment]) -> None:
@@ -250,7 +250,7 @@ class Spool:
                 self._growing = None
             kept = [*(s for s in self._segments if s.home != path), *sound]
             self._segments = deque(sorted(kept, key=lambda segment: segment.last))
-            self._bytes["disk"] = sum(s.end - s.start for s in kept if _place(s) == "disk")
+            self._bytes["disk"] = sum(s.end - s.start for s in kept if _medium(s) == "disk")
 
     def _stop_growing(self) -> None:
         self._growing = None
@@ -258,7 +258,7 @@ class Spool:
 
     def _remove_first(self) -> None:
         segment = self._segments.popleft()
-        self._bytes[_place(segment)] -= segment.end - segment.start
+        self._bytes[_medium(segment)] -= segment.end - segment.start
         shared = self._segments and self._segments[0].home == segment.home
         if isinstance(segment.home, Path) and not shared:
             with suppress(OSError):
@@ -271,7 +271,7 @@ class Spool:
             path.unlink()
 
 
-def _place(segment: Segment) -> Place:
+def _medium(segment: Segment) -> Medium:
     return "disk" if isinstance(segment.home, Path) else "memory"
 
 

@@ -7,7 +7,7 @@ from contextlib import suppress
 from monitor_client.recording.progress.terminal import Meter
 from monitor_client.recording.spool.journal import Spool
 from monitor_client.recording.transport.sender import Sender
-from monitor_client.stalls import POLL_SECONDS, Patience
+from monitor_client.stalls import POLL_SECONDS, StallTimer
 
 _QUIET_SECONDS = 2.0
 
@@ -22,7 +22,7 @@ class Upload:
         self._failures = sender.failures
         # Runs that close together are awaited in turn, but a stall is sat out only once.
         idle = max(0.0, time.monotonic() - max(since, sender.advanced_at))
-        self._patience = Patience(sender.advanced_at, idle)
+        self._stall = StallTimer(sender.advanced_at, idle)
         self._started = time.monotonic()
         self._bytes = spool.nbytes
         self._meter: Meter | None = None
@@ -42,7 +42,7 @@ class Upload:
             while not self.delivered and time.monotonic() < deadline:
                 # A server that was here may be restarting; one that never was is not awaited.
                 absent = not sender.reached and sender.failures > self._failures
-                if absent or self._patience.spent(sender.advanced_at):
+                if absent or self._stall.expired(sender.advanced_at):
                     return
                 self._draw()
                 sender.changed.wait(POLL_SECONDS)

@@ -13,10 +13,10 @@ from jax.extend.core import Primitive, jaxpr_as_fun
 from jax.interpreters import mlir
 
 from monitor_client.protocol.limits import KIB
-from monitor_client.recording.packed import WORD_BYTES, Source
+from monitor_client.recording.packed import WORD_BYTES, CallSite
 from monitor_client.tracing.buffering import tape as tapes
 from monitor_client.tracing.buffering.rewriting import Rewriter
-from monitor_client.tracing.buffering.tape import State, Tape
+from monitor_client.tracing.buffering.tape import Tape, TapeState
 from monitor_client.tracing.primitives.ask import ask
 from monitor_client.tracing.primitives.emit import emit_p
 
@@ -24,11 +24,11 @@ from monitor_client.tracing.primitives.emit import emit_p
 _SIZES = [16 * KIB // WORD_BYTES] * 6
 
 
-def start() -> State:
+def start() -> TapeState:
     return tapes.start(_SIZES)
 
 
-def record(state: State, calls: Callable[[], None], last: Any) -> State:
+def record(state: TapeState, calls: Callable[[], None], last: Any) -> TapeState:
     """One iteration's ``calls``: the same each time, and each under a name of its own.
 
     Rows that do not fit the tape take the plain path. The tape is sent when ``last`` holds.
@@ -39,20 +39,20 @@ def record(state: State, calls: Callable[[], None], last: Any) -> State:
     return jax.tree.unflatten(jax.tree.structure(state), outputs)  # type: ignore[no-any-return]
 
 
-def _record(state: State, calls: Callable[[], None], last: Any) -> State:
+def _record(state: TapeState, calls: Callable[[], None], last: Any) -> TapeState:
     code = jax.make_jaxpr(calls)()
-    lines: Counter[Source] = Counter()
+    lines: Counter[CallSite] = Counter()
     for eqn in code.eqns:
         if eqn.primitive is emit_p:
-            lines[eqn.params["source"]] += eqn.invars[2].aval.size
-    small = [(source, n) for source, n in lines.items() if 0 < n * source.words <= _SIZES[0]]
+            lines[eqn.params["site"]] += eqn.invars[2].aval.size
+    small = [(site, n) for site, n in lines.items() if 0 < n * site.words <= _SIZES[0]]
     bursts = dict(small[: len(_SIZES)])
-    used, spare = state.lines[: len(bursts)], state.lines[len(bursts) :]
+    used, spare = state.tracks[: len(bursts)], state.tracks[len(bursts) :]
     tape = Tape(bursts, _SIZES[: len(bursts)], ask)
-    _, state = Rewriter(tape).evaluate(code, state._replace(lines=used))
+    _, state = Rewriter(tape).evaluate(code, state._replace(tracks=used))
     state = state._replace(done=state.done + 1)
     state = lax.cond(tape.has_room(state) & ~last, lambda state: state, tape.send, state)
-    return state._replace(lines=state.lines + spare)
+    return state._replace(tracks=state.tracks + spare)
 
 
 class _Code:

@@ -8,7 +8,7 @@ Every loop that records, at any depth, becomes two::
 
 The inner one has no callback. That matters: even one that never fires can double a tiny step.
 
-On CPU the innermost loop gets a third level, which iterates on a scrap of tape until a line is
+On CPU the innermost loop gets a third level, which iterates on a small scratch tape until a line is
 kept. XLA runs a computation's operations in plain sequence only if all their buffers are small;
 next to the tape, a tiny step goes through its concurrent scheduler, at 1.4 to 3 times the time.
 A call or a branch would also keep them apart, but XLA moves constants into loops only, and out of
@@ -28,8 +28,8 @@ from monitor_client import notices
 from monitor_client.tracing.buffering import sites
 from monitor_client.tracing.buffering.sites import Loop
 from monitor_client.tracing.buffering.tape import (
-    State,
     Tape,
+    TapeState,
     rewound,
     same_everywhere,
     sizes_for,
@@ -40,7 +40,7 @@ from monitor_client.tracing.primitives.callbacks import Target
 from monitor_client.tracing.primitives.emit import emit_p
 
 _Values = list[Any]
-_Loop = tuple[Any, State]
+_Loop = tuple[Any, TapeState]
 
 
 def run(target: Target, loop: Loop, *operands: Any) -> _Values:
@@ -52,7 +52,7 @@ def run(target: Target, loop: Loop, *operands: Any) -> _Values:
     def rewritten(*operands: Any) -> _Values:
         sizes = sizes_for(bursts, loop.params.get("length") if loop.innermost else None)
         tape = Tape(bursts, sizes, target.exchange)
-        rewriter = Rewriter(tape, use_scrap=target.on_cpu and tape.has_small_lines)
+        rewriter = Rewriter(tape, use_scratch=target.on_cpu and tape.has_small_lines)
         outputs, state = rewriter.loop(loop, operands, start(sizes))
         tape.send(state)
         return outputs
@@ -69,13 +69,13 @@ def run(target: Target, loop: Loop, *operands: Any) -> _Values:
 
 
 class Rewriter:
-    def __init__(self, tape: Tape, use_scrap: bool = False) -> None:
+    def __init__(self, tape: Tape, use_scratch: bool = False) -> None:
         self._tape = tape
-        self._use_scrap = use_scrap
+        self._use_scratch = use_scratch
 
     def evaluate(
-        self, code: Jaxpr | ClosedJaxpr, state: State, *arguments: Any
-    ) -> tuple[_Values, State]:
+        self, code: Jaxpr | ClosedJaxpr, state: TapeState, *arguments: Any
+    ) -> tuple[_Values, TapeState]:
         ranges = sites.ranges(walker.opened(code))
 
         def apply(eqn: JaxprEqn, operands: _Values) -> _Values:
@@ -85,18 +85,20 @@ class Rewriter:
 
         return walker.interpret(code, arguments, apply), state
 
-    def loop(self, loop: Loop, operands: Sequence[Any], state: State) -> tuple[_Values, State]:
+    def loop(
+        self, loop: Loop, operands: Sequence[Any], state: TapeState
+    ) -> tuple[_Values, TapeState]:
         rewrite = self._scan if loop.primitive is primitives.scan_p else self._while
         return rewrite(loop, list(operands), state)
 
     def _equation(
-        self, eqn: JaxprEqn, operands: _Values, state: State, ranges: set[Any]
-    ) -> tuple[_Values, State]:
+        self, eqn: JaxprEqn, operands: _Values, state: TapeState, ranges: set[Any]
+    ) -> tuple[_Values, TapeState]:
         primitive, params = sites.unmarked(eqn)
-        if not any(source in self._tape for source in sites.sources(eqn)):
+        if not any(site in self._tape for site in sites.call_sites(eqn)):
             return walker.bind(primitive, operands, params), state
         if primitive is emit_p:
-            return [], self._tape.write(state, params["source"], operands, params["numbered"])
+            return [], self._tape.write(state, params["site"], operands, params["numbered"])
         if loop := Loop.of(eqn, ranges):
             return self.loop(loop, operands, state)
         if primitive is primitives.cond_p:
@@ -107,9 +109,9 @@ class Rewriter:
     def _repeat(
         self,
         unfinished: Callable[[Any], Any],
-        iterate: Callable[[Any, State], tuple[Any, State]],
+        iterate: Callable[[Any, TapeState], tuple[Any, TapeState]],
         first: _Loop,
-        may_use_scrap: bool,
+        may_use_scratch: bool,
     ) -> _Loop:
         tape = self._tape
 
@@ -121,30 +123,30 @@ class Rewriter:
             return unfinished(loop[0]) & tape.has_room(loop[1])
 
         def until_a_line(loop: Any) -> Any:
-            carry, state, scrap = loop
+            carry, state, scratch = loop
             idle = lambda loop: unfinished(loop[0]) & tape.is_idle(loop[1])
-            afresh = lambda loop: iteration((loop[0], loop[1]._replace(lines=tape.scrap())))
-            carry, written = lax.while_loop(idle, afresh, (carry, rewound(state, scrap)))
-            return carry, tape.append(state, written), written.lines
+            afresh = lambda loop: iteration((loop[0], loop[1]._replace(tracks=tape.scratch())))
+            carry, written = lax.while_loop(idle, afresh, (carry, rewound(state, scratch)))
+            return carry, tape.append(state, written), written.tracks
 
         def block(loop: _Loop) -> _Loop:
             carry, state = loop
             state = lax.cond(tape.has_room(state), lambda state: state, tape.send, state)
-            if may_use_scrap and self._use_scrap:
-                return lax.while_loop(going, until_a_line, (carry, state, tape.scrap()))[:2]
+            if may_use_scratch and self._use_scratch:
+                return lax.while_loop(going, until_a_line, (carry, state, tape.scratch()))[:2]
             return lax.while_loop(going, iteration, (carry, state))
 
         return lax.while_loop(lambda loop: unfinished(loop[0]), block, first)
 
-    def _while(self, loop: Loop, operands: _Values, state: State) -> tuple[_Values, State]:
+    def _while(self, loop: Loop, operands: _Values, state: TapeState) -> tuple[_Values, TapeState]:
         params = loop.params
         for_test, for_body, carry = walker.while_operands(operands, params)
 
-        def test(carry: _Values, state: State) -> tuple[tuple[Any, _Values], State]:
+        def test(carry: _Values, state: TapeState) -> tuple[tuple[Any, _Values], TapeState]:
             (going,), state = self.evaluate(params["cond_jaxpr"], state, *for_test, *carry)
             return (going, carry), state
 
-        def iterate(tested: tuple[Any, _Values], state: State) -> tuple[Any, State]:
+        def iterate(tested: tuple[Any, _Values], state: TapeState) -> tuple[Any, TapeState]:
             going, old = tested
             new, state = self.evaluate(params["body_jaxpr"], state, *for_body, *old)
             return test(walker.where_going(going, new, old), state)
@@ -153,7 +155,7 @@ class Rewriter:
         (_, carry), state = self._repeat(unfinished, iterate, test(carry, state), loop.innermost)
         return carry, state
 
-    def _scan(self, loop: Loop, operands: _Values, state: State) -> tuple[_Values, State]:
+    def _scan(self, loop: Loop, operands: _Values, state: TapeState) -> tuple[_Values, TapeState]:
         params = loop.params
         consts, carry, xs = walker.scan_operands(operands, params)
         body, length = params["jaxpr"], params["length"]
@@ -166,7 +168,7 @@ class Rewriter:
                 return index.astype(operands[position].dtype)
             return lax.dynamic_index_in_dim(operands[position], index, keepdims=False, **along)
 
-        def steps(count: int, at: Any, state: State) -> _Loop:
+        def steps(count: int, at: Any, state: TapeState) -> _Loop:
             done, carry, ys = at
             for _ in range(count):
                 index = length - 1 - done if params["reverse"] else done

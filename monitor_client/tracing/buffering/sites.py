@@ -17,7 +17,7 @@ from jax.extend.core import (
 )
 
 from monitor_client.protocol.limits import KIB
-from monitor_client.recording.packed import WORD_BYTES, Source
+from monitor_client.recording.packed import WORD_BYTES, CallSite
 from monitor_client.tracing.primitives.emit import emit_p
 
 loop_p = Primitive("jax_monitor_buffered")
@@ -72,8 +72,8 @@ class Loop:
         return self.primitive.bind(*operands, **self.params)
 
 
-class _Site(NamedTuple):
-    source: Source
+class _Use(NamedTuple):
+    site: CallSite
     lines: int
     reachable: bool
 
@@ -84,12 +84,12 @@ def unmarked(eqn: JaxprEqn) -> tuple[Primitive, dict[str, Any]]:
     return eqn.primitive, eqn.params
 
 
-def sources(code: Jaxpr | ClosedJaxpr | JaxprEqn) -> Iterator[Source]:
-    return (eqn.params["source"] for eqn in _effectful(code) if eqn.primitive is emit_p)
+def call_sites(code: Jaxpr | ClosedJaxpr | JaxprEqn) -> Iterator[CallSite]:
+    return (eqn.params["site"] for eqn in _effectful(code) if eqn.primitive is emit_p)
 
 
 def records(code: Jaxpr | ClosedJaxpr | JaxprEqn) -> bool:
-    return any(sources(code))
+    return any(call_sites(code))
 
 
 def ranges(jaxpr: Jaxpr) -> set[Var]:
@@ -108,37 +108,37 @@ def unrolling(params: dict[str, Any]) -> tuple[int, int, int]:
     return (length // unroll, unroll, length % unroll) if unroll else (0, 0, length)
 
 
-def bursts(loop: Loop) -> dict[Source, int]:
-    """The sources to buffer, each with the most lines it can write between two iterations."""
-    lines: Counter[Source] = Counter()
-    by_name: dict[tuple[bool, str], list[_Site]] = {}
-    for site in _sites(loop.primitive, loop.params, 1, True):
-        lines[site.source] += site.lines
-        by_name.setdefault(site.source.key, []).append(site)
+def bursts(loop: Loop) -> dict[CallSite, int]:
+    """The call sites to buffer, each with the most lines it can write between two iterations."""
+    lines: Counter[CallSite] = Counter()
+    by_name: dict[tuple[bool, str], list[_Use]] = {}
+    for use in _uses(loop.primitive, loop.params, 1, True):
+        lines[use.site] += use.lines
+        by_name.setdefault(use.site.key, []).append(use)
 
-    def bufferable(found: list[_Site]) -> bool:
+    def bufferable(found: list[_Use]) -> bool:
         """Calls under one name must keep their order, unless they make different series."""
-        sources = {site.source for site in found}
-        apart = len({source.series for source in sources if source.kind == "rows"}) == len(sources)
-        small = all(lines[s] * s.words * WORD_BYTES <= _LARGEST_BYTES for s in sources)
-        return small and (apart or len(sources) == 1) and all(site.reachable for site in found)
+        call_sites = {use.site for use in found}
+        apart = len({site.series for site in call_sites if site.kind == "rows"}) == len(call_sites)
+        small = all(lines[s] * s.words * WORD_BYTES <= _LARGEST_BYTES for s in call_sites)
+        return small and (apart or len(call_sites) == 1) and all(use.reachable for use in found)
 
     chosen = {key for key, found in by_name.items() if bufferable(found)}
-    return {source: count for source, count in lines.items() if count and source.key in chosen}
+    return {site: count for site, count in lines.items() if count and site.key in chosen}
 
 
-def _sites(
+def _uses(
     primitive: Primitive, params: dict[str, Any], times: int, reachable: bool
-) -> Iterator[_Site]:
+) -> Iterator[_Use]:
     if primitive is primitives.scan_p:
         times *= sum(unrolling(params)[1:])
     reachable = reachable and primitive in (*LOOPS, *CALLS, primitives.cond_p)
     for jaxpr in jaxprs_in_params(params):
         for eqn in jaxpr.eqns:
             if eqn.primitive is emit_p:
-                yield _Site(eqn.params["source"], times * eqn.invars[2].aval.size, reachable)  # type: ignore[attr-defined]
+                yield _Use(eqn.params["site"], times * eqn.invars[2].aval.size, reachable)  # type: ignore[attr-defined]
             elif eqn.effects:
-                yield from _sites(*unmarked(eqn), times, reachable and _is_plain(eqn))
+                yield from _uses(*unmarked(eqn), times, reachable and _is_plain(eqn))
 
 
 def _is_plain(eqn: JaxprEqn) -> bool:

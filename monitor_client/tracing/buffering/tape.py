@@ -1,4 +1,4 @@
-"""The buffer that a rewritten loop carries: for each source, an array of lines."""
+"""The buffer that a rewritten loop carries: for each call site, a track of lines."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,27 +14,27 @@ from jax.interpreters import mlir
 from monitor_client.lifecycle import active
 from monitor_client.protocol.limits import KIB, MIB
 from monitor_client.protocol.records import Array
-from monitor_client.recording.packed import KEEP, WORD_BYTES, Source
+from monitor_client.recording.packed import KEEP, WORD_BYTES, CallSite
 from monitor_client.tracing import stopping
 from monitor_client.tracing.buffering import pace
 from monitor_client.tracing.primitives import packing
-from monitor_client.tracing.primitives.ask import Answer
+from monitor_client.tracing.primitives.ask import Responder
 
 BLOCK_BYTES = MIB
 _ALWAYS_PACKED_BYTES = 4 * KIB  # packing this much for nothing costs less than a branch
 
 
-Exchange = Callable[[Answer, int, jax.Array], Any]
+RoundTrip = Callable[[Responder, int, jax.Array], Any]
 
 
-class Lines(NamedTuple):
+class Track(NamedTuple):
     words: jax.Array
     end: jax.Array
     """Where the next line goes."""
 
 
-class State(NamedTuple):
-    lines: tuple[Lines, ...]
+class TapeState(NamedTuple):
+    tracks: tuple[Track, ...]
     done: jax.Array
     """Iterations in this block, of loops at any depth."""
     allowed: jax.Array
@@ -42,38 +42,40 @@ class State(NamedTuple):
 
 
 class Tape:
-    def __init__(self, bursts: dict[Source, int], sizes: list[int], exchange: Exchange) -> None:
-        """``bursts`` has each source's most lines in an iteration, and ``sizes`` its words."""
+    def __init__(self, bursts: dict[CallSite, int], sizes: list[int], exchange: RoundTrip) -> None:
+        """``bursts`` has each site's most lines in an iteration, and ``sizes`` its words."""
         self._exchange = exchange
-        self._sources = {source: index for index, source in enumerate(bursts)}
-        self._bursts = [lines * source.words for source, lines in bursts.items()]
+        self._sites = {site: index for index, site in enumerate(bursts)}
+        self._bursts = [lines * site.words for site, lines in bursts.items()]
         self._sizes = sizes
-        self._stoppable = any(source.fitter and source.fitter.stoppable for source in bursts)
+        self._stoppable = any(site.tag and site.tag.stoppable for site in bursts)
 
-    def __contains__(self, source: Source) -> bool:
-        return source in self._sources
+    def __contains__(self, site: CallSite) -> bool:
+        return site in self._sites
 
-    def has_room(self, state: State) -> jax.Array:
+    def has_room(self, state: TapeState) -> jax.Array:
         """Whether the block may take one more iteration."""
         room = state.done < state.allowed
-        for lines, size, burst in zip(state.lines, self._sizes, self._bursts, strict=True):
-            room &= lines.end <= size - burst
+        for track, size, burst in zip(state.tracks, self._sizes, self._bursts, strict=True):
+            room &= track.end <= size - burst
         return room
 
-    def count(self, state: State) -> State:
+    def count(self, state: TapeState) -> TapeState:
         """Adds an iteration, by a detour that makes the addition wait for the iteration's lines.
 
         When over eight operations are ready at once, XLA on CPU hands some to another thread,
         which takes longer than a tiny step. So none of ours may be ready when the step begins.
         """
-        return state._replace(done=state.done + (state.lines[0].end >= 0).astype(np.int32))
+        return state._replace(done=state.done + (state.tracks[0].end >= 0).astype(np.int32))
 
-    def write(self, state: State, source: Source, operands: list[Any], numbered: bool) -> State:
+    def write(
+        self, state: TapeState, site: CallSite, operands: list[Any], numbered: bool
+    ) -> TapeState:
         step, chain, keep, *leaves = operands
-        index, size = self._sources[source], keep.size * source.words
+        index, size = self._sites[site], keep.size * site.words
         if not size:
             return state
-        kept, (words, end) = same_everywhere(packing.any_kept(keep)), state.lines[index]
+        kept, (words, end) = same_everywhere(packing.any_kept(keep)), state.tracks[index]
 
         def put(words: jax.Array) -> jax.Array:
             return _put(
@@ -82,71 +84,74 @@ class Tape:
 
         if size * WORD_BYTES <= _ALWAYS_PACKED_BYTES:
             words = put(words)  # the next line overwrites one that was not kept
-            kept = _any_kept(words, end, keep.size, source.words)
+            kept = _any_kept(words, end, keep.size, site.words)
         else:
             words = lax.cond(kept, put, lambda words: words, words)
-        lines = Lines(words, end + size * kept.astype(np.int32))
-        return state._replace(lines=(*state.lines[:index], lines, *state.lines[index + 1 :]))
+        track = Track(words, end + size * kept.astype(np.int32))
+        return state._replace(tracks=(*state.tracks[:index], track, *state.tracks[index + 1 :]))
 
     @property
     def has_small_lines(self) -> bool:
         return max(self._bursts) * WORD_BYTES <= _ALWAYS_PACKED_BYTES
 
-    def scrap(self) -> tuple[Lines, ...]:
+    def scratch(self) -> tuple[Track, ...]:
         """Room for the lines of one iteration."""
         return _blank(self._bursts)
 
-    def is_idle(self, state: State) -> jax.Array:
+    def is_idle(self, state: TapeState) -> jax.Array:
         """Whether the block may go on, and nothing has been written."""
         idle = state.done < state.allowed
-        for lines in state.lines:
-            idle &= lines.end == 0
+        for track in state.tracks:
+            idle &= track.end == 0
         return idle
 
-    def append(self, state: State, written: State) -> State:
-        pairs = zip(state.lines, written.lines, strict=True)
-        lines = (Lines(_put(a.words, b.words, a.end), a.end + b.end) for a, b in pairs)
-        return state._replace(lines=tuple(lines), done=written.done)
+    def append(self, state: TapeState, written: TapeState) -> TapeState:
+        pairs = zip(state.tracks, written.tracks, strict=True)
+        tracks = (Track(_put(a.words, b.words, a.end), a.end + b.end) for a, b in pairs)
+        return state._replace(tracks=tuple(tracks), done=written.done)
 
-    def send(self, state: State) -> State:
+    def send(self, state: TapeState) -> TapeState:
         """Hands the block to the host, which says how long the next may be."""
-        header = jnp.stack([state.done, state.stamp, *(lines.end for lines in state.lines)])
-        parts = [lax.bitcast_convert_type(header, np.uint32), *(each.words for each in state.lines)]
+        header = jnp.stack([state.done, state.stamp, *(each.end for each in state.tracks)])
+        parts = [
+            lax.bitcast_convert_type(header, np.uint32),
+            *(each.words for each in state.tracks),
+        ]
         allowed, stamp = self._exchange(self._receive, 2, jnp.concatenate(parts))
-        return rewound(State((), jnp.int32(0), allowed, stamp), state.lines)
+        return rewound(TapeState((), jnp.int32(0), allowed, stamp), state.tracks)
 
     def _receive(self, words: Array) -> Array:
-        start = 2 + len(self._sources)
+        start = 2 + len(self._sites)
         done, stamp, *ends = words[:start].view(np.int32).tolist()
         seconds = pace.seconds_since(stamp)
-        for source, size, end in zip(self._sources, self._sizes, ends, strict=True):
+        for site, size, end in zip(self._sites, self._sizes, ends, strict=True):
             if end:
-                lines = words[start : start + end].reshape(-1, source.words)
-                active.deliver(source, lines, "block", seconds or 0.0)
+                lines = words[start : start + end].reshape(-1, site.words)
+                active.deliver(site, lines, "block", seconds or 0.0)
             start += size
         if self._stoppable:
             stopping.end_loop_if_asked()
         return np.array([pace.next_block(done, seconds), pace.stamp()], np.int32)
 
 
-def sizes_for(bursts: dict[Source, int], iterations: int | None) -> list[int]:
+def sizes_for(bursts: dict[CallSite, int], iterations: int | None) -> list[int]:
     """``iterations`` bounds the loop, if anything does, so a short one gets a short tape."""
     share = BLOCK_BYTES // WORD_BYTES // len(bursts)
-    words = (lines * source.words for source, lines in bursts.items())
+    words = (lines * site.words for site, lines in bursts.items())
     return [burst * max(min(share // burst, iterations or share), 1) for burst in words]
 
 
-def start(sizes: list[int]) -> State:
-    return State(_blank(sizes), jnp.int32(0), jnp.int32(1), jnp.int32(pace.UNTIMED))
+def start(sizes: list[int]) -> TapeState:
+    return TapeState(_blank(sizes), jnp.int32(0), jnp.int32(1), jnp.int32(pace.UNTIMED))
 
 
-def rewound(state: State, used: tuple[Lines, ...]) -> State:
+def rewound(state: TapeState, used: tuple[Track, ...]) -> TapeState:
     """``state``, about to write over ``used``."""
-    return state._replace(lines=tuple(Lines(lines.words, jnp.int32(0)) for lines in used))
+    return state._replace(tracks=tuple(Track(each.words, jnp.int32(0)) for each in used))
 
 
-def _blank(sizes: list[int]) -> tuple[Lines, ...]:
-    return tuple(Lines(jnp.zeros(size, np.uint32), jnp.int32(0)) for size in sizes)
+def _blank(sizes: list[int]) -> tuple[Track, ...]:
+    return tuple(Track(jnp.zeros(size, np.uint32), jnp.int32(0)) for size in sizes)
 
 
 def _any_kept(words: jax.Array, start: jax.Array, lanes: int, width: int) -> Any:

@@ -17,12 +17,12 @@ from monitor_client.protocol.records import Array
 from monitor_client.tracing.primitives.callbacks import Target
 from monitor_client.tracing.primitives.emit import EFFECTS
 
-Answer = Callable[[Array], Array]
+Responder = Callable[[Array], Array]
 
 _ask_p = Primitive("jax_monitor_ask")
 
 
-def ask(answer: Answer, size: int, question: Any) -> jax.Array:
+def ask(answer: Responder, size: int, question: Any) -> jax.Array:
     """``answer(question)``, which must be ``size`` int32 values.
 
     The lanes of ``vmap`` ask together, their questions joined in one vector, and share the answer.
@@ -30,16 +30,16 @@ def ask(answer: Answer, size: int, question: Any) -> jax.Array:
     return _ask_p.bind(question, answer=answer, size=size)  # type: ignore[no-any-return]
 
 
-def _run_eagerly(question: Any, answer: Answer, size: int) -> jax.Array:
+def _run_eagerly(question: Any, answer: Responder, size: int) -> jax.Array:
     with jax.transfer_guard("allow"):
         return jnp.asarray(answer(np.asarray(question)))
 
 
-def _batch(operands: Sequence[Any], axes: Sequence[int], answer: Answer, size: int) -> Any:
+def _batch(operands: Sequence[Any], axes: Sequence[int], answer: Responder, size: int) -> Any:
     return ask(answer, size, jnp.moveaxis(operands[0], axes[0], 0).ravel()), None
 
 
-def _lower(ctx: Any, question: Any, answer: Answer, size: int) -> Any:
+def _lower(ctx: Any, question: Any, answer: Responder, size: int) -> Any:
     target = Target.of(ctx)
 
     def call(question: jax.Array) -> Any:

@@ -14,7 +14,7 @@ from jax.sharding import AbstractMesh, PartitionSpec
 
 from monitor_client import settings
 from monitor_client.protocol.records import Array
-from monitor_client.recording.cost import Path
+from monitor_client.recording.cost import Delivery
 
 # On CPU, io_callback has XLA's thread pool copy an operand of this size or more. If the loop
 # holds every thread of the pool (one core, or as many devices as cores), that copy never starts
@@ -42,16 +42,16 @@ class Target:
         axes = tuple(axis for axis in context.mesh.axis_names if axis not in context.manual_axes)
         return cls(on_cpu, bool(axes), context.mesh.size, axes)
 
-    def path(self, words: jax.Array) -> Path:
+    def delivery(self, words: jax.Array) -> Delivery:
         large = words.nbytes >= _POOLED_COPY_BYTES
         return "buffer" if self.on_cpu and (large or settings.callback() == "buffer") else "io"
 
     def send(self, receive: Callable[[Array], None], words: jax.Array) -> None:
         """Calls ``receive`` once with all of ``words``. It must not keep that view."""
-        path = self.path(words)
+        delivery = self.delivery(words)
 
         def call(words: jax.Array) -> None:
-            if path == "io":
+            if delivery == "io":
                 io_callback(lambda words: receive(np.asarray(words)), None, words)
             else:
                 direct = lambda _, __, words: receive(np.asarray(words))
@@ -59,7 +59,7 @@ class Target:
 
         if self.automatic_axes:
             _on_first_device(call, words, None, self.automatic_axes)
-        elif self.partitioned and path == "buffer":  # io_callback sees to this itself
+        elif self.partitioned and delivery == "buffer":  # io_callback sees to this itself
             mesh = jax.sharding.get_abstract_mesh()
             mesh = jax.typeof(words).sharding.mesh if mesh.empty else mesh
             mesh = AbstractMesh((self.devices,), ("device",)) if mesh.empty else mesh
@@ -70,7 +70,7 @@ class Target:
     def exchange(self, answer: Callable[[Array], Array], size: int, words: jax.Array) -> Any:
         """As ``send``, returning ``size`` int32 values. Not for partitioned code."""
         result = jax.ShapeDtypeStruct((size,), np.int32)
-        if self.path(words) == "io":
+        if self.delivery(words) == "io":
             return io_callback(lambda words: answer(np.asarray(words)), result, words)
 
         def direct(_: Any, output: Any, words: Any) -> None:

@@ -22,7 +22,7 @@ from jax.interpreters import ad, batching, mlir
 from monitor_client.lifecycle import active
 from monitor_client.protocol import limits
 from monitor_client.recording import packed
-from monitor_client.recording.packed import Source
+from monitor_client.recording.packed import CallSite
 from monitor_client.tracing import hosts
 from monitor_client.tracing.primitives import packing
 from monitor_client.tracing.primitives.callbacks import Target
@@ -35,37 +35,37 @@ emit_p.multiple_results = True
 EFFECTS = jax.make_jaxpr(lambda: jax.debug.callback(lambda: None))().effects
 
 
-def emit(source: Source, step: Any, chain: Any, keep: Any, leaves: list[Any], stack: bool) -> None:
+def emit(site: CallSite, step: Any, chain: Any, keep: Any, leaves: list[Any], stack: bool) -> None:
     """With ``chain`` None the lanes are numbered in order, device after device."""
     numbered = chain is None
     if numbered:
         axes = jax.sharding.get_abstract_mesh().manual_axes
         chain = hosts.number(lax.axis_index(axes) if axes else np.int32(0))
-    _bind((step, chain, keep, *leaves), source, numbered, stack)
+    _bind((step, chain, keep, *leaves), site, numbered, stack)
 
 
-def _bind(operands: Sequence[Any], source: Source, numbered: bool, stack: bool) -> None:
-    _check_limits(source, math.prod(np.shape(operands[2])))
-    emit_p.bind(*operands, source=source, numbered=numbered, stack=stack)
+def _bind(operands: Sequence[Any], site: CallSite, numbered: bool, stack: bool) -> None:
+    _check_limits(site, math.prod(np.shape(operands[2])))
+    emit_p.bind(*operands, site=site, numbered=numbered, stack=stack)
 
 
-def _check_limits(source: Source, lanes: int) -> None:
-    call = "progress()" if source.kind == "progress" else f"snapshot({source.name!r})"
+def _check_limits(site: CallSite, lanes: int) -> None:
+    call = "progress()" if site.kind == "progress" else f"snapshot({site.name!r})"
     if lanes > limits.CHAINS:
         raise ValueError(
             f"{call}: {lanes:,} chains are over the limit of {limits.CHAINS:,}. If the lanes of "
             "vmap are a batch and not chains, pass stack=True to snapshot()."
         )
-    if (rank := max((len(slot.shape) for slot in source.slots), default=0)) > limits.RANK:
+    if (rank := max((len(slot.shape) for slot in site.slots), default=0)) > limits.RANK:
         raise ValueError(f"{call}: a leaf has {rank} axes. Reshape it to {limits.RANK} or fewer.")
-    if (size := sum(slot.stored_bytes for slot in source.slots)) > limits.ROW_BYTES:
+    if (size := sum(slot.stored_bytes for slot in site.slots)) > limits.ROW_BYTES:
         raise ValueError(
             f"{call}: a row takes {size:,} bytes, over the limit of {limits.ROW_BYTES:,}. Record "
             "a slice or a summary, or parts of the tree under different names."
         )
 
 
-def _run_eagerly(*operands: Any, source: Source, numbered: bool, stack: bool) -> list[Any]:
+def _run_eagerly(*operands: Any, site: CallSite, numbered: bool, stack: bool) -> list[Any]:
     """Packs on the host, so that eager code compiles nothing."""
     with jax.transfer_guard("allow"):
         if (whole := hosts.gather(operands)) is None:
@@ -79,12 +79,12 @@ def _run_eagerly(*operands: Any, source: Source, numbered: bool, stack: bool) ->
         ]
     if numbered:
         chain = chain.ravel() * keep.size + np.arange(keep.size)
-    active.deliver(source, packed.pack(source, step, chain, keep, leaves), "eager")
+    active.deliver(site, packed.pack(site, step, chain, keep, leaves), "eager")
     return []
 
 
 def _batch(
-    operands: Sequence[Any], axes: Sequence[int | None], source: Source, numbered: bool, stack: bool
+    operands: Sequence[Any], axes: Sequence[int | None], site: CallSite, numbered: bool, stack: bool
 ) -> tuple[list[Any], list[Any]]:
     """JAX calls this only if an operand is mapped, so ``jacfwd`` does not multiply rows."""
     size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
@@ -97,9 +97,9 @@ def _batch(
         if axes[2] is not None:
             keep = jnp.any(mapped[2], axis=0)
         mapped = [step, chain, keep, *(jnp.moveaxis(x, 0, np.ndim(keep)) for x in mapped[3:])]
-        slots = (dataclasses.replace(slot, shape=(size, *slot.shape)) for slot in source.slots)
-        source = dataclasses.replace(source, slots=tuple(slots))
-    _bind(mapped, source, numbered, stack)
+        slots = (dataclasses.replace(slot, shape=(size, *slot.shape)) for slot in site.slots)
+        site = dataclasses.replace(site, slots=tuple(slots))
+    _bind(mapped, site, numbered, stack)
     return [], []
 
 
@@ -107,7 +107,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tupl
     return emit_p.bind(*primals, **params), []
 
 
-def _lower(ctx: Any, *operands: Any, source: Source, numbered: bool, stack: bool) -> Any:
+def _lower(ctx: Any, *operands: Any, site: CallSite, numbered: bool, stack: bool) -> Any:
     target = Target.of(ctx)
 
     def program(step: Any, chain: Any, keep: Any, *leaves: Any) -> list[Any]:
@@ -116,8 +116,8 @@ def _lower(ctx: Any, *operands: Any, source: Source, numbered: bool, stack: bool
             # makes one operation of the whole test, and a skipped step is that much cheaper.
             kept = keep if keep.size > 1 else np.ones(keep.shape, bool)
             lines = packing.pack(step, chain, kept, leaves, numbered)
-            path = target.path(lines)
-            target.send(lambda lines: active.deliver(source, lines, path), lines)
+            delivery = target.delivery(lines)
+            target.send(lambda lines: active.deliver(site, lines, delivery), lines)
 
         if keep.size:
             lax.cond(packing.any_kept(keep), send, lambda: None)

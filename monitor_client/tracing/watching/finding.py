@@ -24,7 +24,7 @@ _Labels = dict[Var, str]
 
 
 @dataclass(frozen=True)
-class Found:
+class FoundLoop:
     eqn: JaxprEqn
     route: tuple[Turn, ...]
     """From the top to the loop. The last turn is the loop itself."""
@@ -88,7 +88,7 @@ def loops(
     arguments: Sequence[str | None],
     results: Sequence[str | None],
     route: tuple[Turn, ...] = (),
-) -> Iterator[Found]:
+) -> Iterator[FoundLoop]:
     """``arguments`` and ``results`` name the last of the jaxpr's inputs, and its outputs."""
     jaxpr = walker.opened(code)
     starts = _labels(reversed([*jaxpr.constvars, *jaxpr.invars]), reversed(arguments))
@@ -100,7 +100,7 @@ def loops(
         ends |= _labels([original], _look_up(ends, copy))
     for position, eqn in enumerate(jaxpr.eqns):
         if sites.unmarked(eqn)[0] in sites.LOOPS:
-            yield Found(eqn, (*route, (position, 0)), starts, ends)
+            yield FoundLoop(eqn, (*route, (position, 0)), starts, ends)
         for branch, body in enumerate(bodies(eqn)):
             operands = [next(iter(_look_up(starts, var)), None) for var in eqn.invars]
             outputs = [ends.get(var) for var in eqn.outvars]

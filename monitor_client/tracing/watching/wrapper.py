@@ -15,7 +15,7 @@ from monitor_client.tracing import arguments, calls
 from monitor_client.tracing.buffering.marking import mark
 from monitor_client.tracing.jaxpr import walker
 from monitor_client.tracing.watching import finding
-from monitor_client.tracing.watching.finding import Found
+from monitor_client.tracing.watching.finding import FoundLoop
 from monitor_client.tracing.watching.tapping import Tapper
 
 _Arguments = ParamSpec("_Arguments")
@@ -119,7 +119,7 @@ def _names(fn: Any, args: Any, kwargs: Any, code: Any, rebuild: Any) -> tuple[li
     return [paths.get(id(x)) for x in code.consts], [paths.get(id(x)) for x in tokens]
 
 
-def _choose(found: list[Found], loop: int | None, title: str) -> Found:
+def _choose(found: list[FoundLoop], loop: int | None, title: str) -> FoundLoop:
     if loop is None:
         return max(reversed(found), key=lambda each: each.work)
     if not isinstance(loop, int) or not 0 <= loop < len(found):
@@ -127,7 +127,9 @@ def _choose(found: list[Found], loop: int | None, title: str) -> Found:
     return found[loop]
 
 
-def _describe(found: list[Found], chosen: Found, title: str, leaves: bool, others: bool) -> str:
+def _describe(
+    found: list[FoundLoop], chosen: FoundLoop, title: str, leaves: bool, others: bool
+) -> str:
     parts = []
     if others and len(found) > 1:
         index = next(n for n, each in enumerate(found) if each is chosen)
@@ -140,5 +142,5 @@ def _describe(found: list[Found], chosen: Found, title: str, leaves: bool, other
     return "\n".join(parts)
 
 
-def _listing(found: list[Found]) -> str:
+def _listing(found: list[FoundLoop]) -> str:
     return "\n".join(f"  loop={n}  {each.title}" for n, each in enumerate(found))

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from monitor_client.recording.packed import Fitter
+from monitor_client.recording.packed import MonitorTag
 from monitor_client.recording.progress.bars import Bars
 from monitor_client.recording.progress.terminal import Terminal
 
@@ -73,8 +73,8 @@ def test_an_iteration_that_is_reported_twice_begins_no_pass():
 
 def test_a_new_fit_begins_a_pass_though_its_chains_have_other_numbers():
     bars = Bars()
-    report(bars, range(4, 8), range(3), fitter=Fitter(0, all_chains=True))
-    report(bars, range(2, 4), range(2), fitter=Fitter(1, all_chains=True))
+    report(bars, range(4, 8), range(3), fitter=MonitorTag(0, all_chains=True))
+    report(bars, range(2, 4), range(2), fitter=MonitorTag(1, all_chains=True))
     assert shown(bars) == {2: (1, 2), 3: (1, 2)}
 
 
