@@ -16,6 +16,7 @@ from jax.interpreters import mlir
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from monitor_client import runtime
+from monitor_client.tracing.jaxpr.versions import Placement
 
 # Which kind of program it is shows only when it is lowered.
 _number_p = Primitive("jax_monitor_number")
@@ -47,12 +48,8 @@ def _replicate(x: Any) -> Any:
 
 
 def _lower(ctx: Any, device: Any) -> Any:
-    context = ctx.module_context.axis_context
-    if isinstance(context, mlir.SPMDAxisContext):
-        mesh, devices = context.mesh, context.mesh.size
-        chains = math.prod(mesh.shape[axis] for axis in context.manual_axes)
-    else:
-        mesh, devices, chains = None, context.num_devices, 1
+    _, devices, mesh, manual_axes = Placement.of(ctx)
+    chains = math.prod(mesh.shape[axis] for axis in manual_axes)
     spans = mesh.is_multi_process if isinstance(mesh, Mesh) else devices > jax.local_device_count()
     before = 0 if spans else chains * jax.process_index()
     shift = lambda device: lax.add(device, lax.full_like(device, before))

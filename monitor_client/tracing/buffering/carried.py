@@ -17,6 +17,7 @@ from monitor_client.recording.packed import WORD_BYTES, CallSite
 from monitor_client.tracing.buffering import tape as tapes
 from monitor_client.tracing.buffering.rewriting import Rewriter
 from monitor_client.tracing.buffering.tape import Tape, TapeState
+from monitor_client.tracing.jaxpr import versions
 from monitor_client.tracing.primitives.ask import ask
 from monitor_client.tracing.primitives.emit import emit_p
 
@@ -49,7 +50,7 @@ def _record(state: TapeState, calls: Callable[[], None], last: Any) -> TapeState
     bursts = dict(small[: len(_SIZES)])
     used, spare = state.tracks[: len(bursts)], state.tracks[len(bursts) :]
     tape = Tape(bursts, _SIZES[: len(bursts)], ask)
-    _, state = Rewriter(tape).evaluate(code, state._replace(tracks=used))
+    _, state = Rewriter(tape).run(code, state._replace(tracks=used))
     state = state._replace(done=state.done + 1)
     state = lax.cond(tape.has_room(state) & ~last, lambda state: state, tape.send, state)
     return state._replace(tracks=state.tracks + spare)
@@ -60,10 +61,10 @@ class _Code:
 
     def __init__(self, code: Any) -> None:
         self.outputs = list(code.out_avals)
-        self._jaxpr = code.replace(consts=[None] * len(code.consts))  # they are tracers
+        self._jaxpr = versions.with_constants(code, [None] * len(code.consts))  # they are tracers
 
     def __call__(self, *operands: Any) -> Any:
-        return jaxpr_as_fun(self._jaxpr.replace(consts=list(operands)))()
+        return jaxpr_as_fun(versions.with_constants(self._jaxpr, operands))()
 
 
 # A jitted function with effects is dispatched in Python, at about 50 µs for each of its arrays.

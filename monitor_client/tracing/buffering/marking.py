@@ -1,4 +1,4 @@
-"""``buffered`` itself: it marks the loops that record, and they are rewritten when compiled.
+"""This module holds ``buffered``. It marks the loops that record, to be rewritten when compiled.
 
 A marked loop is one primitive that stands for a ``scan`` or a ``while``. Waiting for the lowering
 lets transformations from outside still see the loop that the user wrote: ``vmap`` batches and
@@ -11,13 +11,14 @@ from typing import Any, ParamSpec, TypeVar
 from weakref import WeakKeyDictionary
 
 import jax
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, jaxpr_as_fun
+from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from monitor_client import notices, settings
 from monitor_client.tracing.buffering import rewriting, sites
-from monitor_client.tracing.buffering.sites import Loop, loop_p
-from monitor_client.tracing.jaxpr import walker
+from monitor_client.tracing.jaxpr import loops, staging, versions
+from monitor_client.tracing.jaxpr.loops import Loop, marked_p
+from monitor_client.tracing.jaxpr.versions import Code
 from monitor_client.tracing.primitives.callbacks import Target
 
 _Arguments = ParamSpec("_Arguments")
@@ -53,8 +54,8 @@ def buffered(fn: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]
             return fn(*args, **kwargs)
         name = getattr(fn, "__name__", "its function")
         try:
-            jaxpr, rebuild = walker.trace(lambda: fn(*args, **kwargs))
-        except walker.NEEDS_VALUES:
+            jaxpr, rebuild = staging.trace(lambda: fn(*args, **kwargs))
+        except staging.NEEDS_VALUES:
             jaxpr = None
         if jaxpr is None:
             result = fn(*args, **kwargs)
@@ -80,56 +81,48 @@ def buffered(fn: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]
 _marked: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
 
-def mark(value: Any) -> Any:
-    """A jaxpr, or a parameter that holds some, with its outermost recording loops marked."""
-    if type(value) is tuple:
-        items = tuple(map(mark, value))
-        return value if all(a is b for a, b in zip(items, value, strict=True)) else items
-    if not isinstance(value, Jaxpr | ClosedJaxpr) or not sites.records(value):
-        return value
-    if value not in _marked:
-        if not isinstance(value, Jaxpr):  # later releases of JAX have one class for both
-            inner = mark(value.jaxpr)
-            changed = None if inner is value.jaxpr else value.replace(jaxpr=inner)
-        else:
-            ranges = sites.ranges(value)
-            eqns = [_mark_equation(eqn, ranges) for eqn in value.eqns]
-            same = all(a is b for a, b in zip(eqns, value.eqns, strict=True))
-            changed = None if same else value.replace(eqns=eqns)
-        _marked[value] = changed  # None, since a value that is its own key would never be freed
-    return _marked[value] or value
+def mark(code: Code) -> Any:
+    """``code``, with its outermost recording loops marked."""
+    if not sites.records(code):
+        return code
+    if code not in _marked:
+        changed = _mark_open(code) if versions.is_open(code) else versions.with_opened(code, mark)
+        # None, since a value that is its own key would never be freed.
+        _marked[code] = None if changed is code else changed
+    return _marked[code] or code
 
 
-def _mark_equation(eqn: JaxprEqn, ranges: set[Any]) -> Any:
-    if loop := Loop.of(eqn, ranges):
-        return eqn.replace(primitive=loop_p, params={"loop": loop})
-    params = {key: mark(value) for key, value in eqn.params.items()}
-    same = all(params[key] is value for key, value in eqn.params.items())
-    return eqn if same else eqn.replace(params=params)
+def _mark_open(jaxpr: Jaxpr) -> Any:
+    ranges = loops.ranges_in(jaxpr)
+    eqns = [_mark_equation(eqn, ranges) for eqn in jaxpr.eqns]
+    same = all(new is old for new, old in zip(eqns, jaxpr.eqns, strict=True))
+    return jaxpr if same else jaxpr.replace(eqns=eqns)
+
+
+def _mark_equation(eqn: JaxprEqn, ranges: frozenset[Var]) -> Any:
+    if (loop := Loop.of(eqn, ranges)) and sites.records(eqn) and sites.is_plain(eqn):
+        return eqn.replace(primitive=marked_p, params={"loop": loop})
+    params = versions.with_inner_code(eqn.params, mark)
+    return eqn if params is eqn.params else eqn.replace(params=params)
 
 
 @functools.lru_cache(_COMPILED_LOOPS)
 def _compiled(loop: Loop) -> Any:
-    return jax.jit(lambda *operands: loop_p.bind(*operands, loop=loop))
+    return jax.jit(lambda *operands: marked_p.bind(*operands, loop=loop))
 
 
 def _batch(axis: Any, operands: Sequence[Any], dims: Sequence[Any], loop: Loop) -> tuple[Any, Any]:
-    rule = batching.fancy_primitive_batchers[loop.primitive]
-
     def batched() -> Any:
-        # Made anew in here, ranges are recognised again when the result is marked.
-        fresh = (
-            jax.lax.iota(x.dtype, len(x)) if n in loop.ranges else x for n, x in enumerate(operands)
-        )
-        return rule(axis, list(fresh), dims, **loop.params)
+        fresh = loop.with_fresh_ranges(operands)
+        return versions.batch(loop.primitive, axis, fresh, dims, loop.params)
 
-    jaxpr, rebuild = walker.trace(batched)
+    jaxpr, rebuild = staging.trace(batched)
     outputs, output_dims = rebuild(jaxpr_as_fun(mark(jaxpr))())
     return outputs, output_dims
 
 
 def _jvp(primals: Sequence[Any], tangents: Sequence[Any], loop: Loop) -> Any:
-    return ad.primitive_jvps[loop.primitive](primals, tangents, **loop.params)
+    return versions.jvp(loop.primitive, primals, tangents, loop.params)
 
 
 def _lower(ctx: Any, *operands: Any, loop: Loop) -> Any:
@@ -137,10 +130,10 @@ def _lower(ctx: Any, *operands: Any, loop: Loop) -> Any:
     return mlir.lower_fun(program, multiple_results=True)(ctx, *operands)
 
 
-loop_p.def_impl(lambda *operands, loop: _compiled(loop)(*operands))
-loop_p.def_effectful_abstract_eval(
+marked_p.def_impl(lambda *operands, loop: _compiled(loop)(*operands))
+marked_p.def_effectful_abstract_eval(
     lambda *avals, loop: loop.primitive.abstract_eval(*avals, **loop.params)
 )
-batching.fancy_primitive_batchers[loop_p] = _batch
-ad.primitive_jvps[loop_p] = _jvp
-mlir.register_lowering(loop_p, _lower, cacheable=False)
+batching.fancy_primitive_batchers[marked_p] = _batch
+ad.primitive_jvps[marked_p] = _jvp
+mlir.register_lowering(marked_p, _lower, cacheable=False)

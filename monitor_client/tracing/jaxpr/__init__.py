@@ -1,1 +1,1 @@
-"""Reading and rebuilding JAX's traced programs."""
+"""This package reads JAX's traced programs and runs them with changes. It knows nothing of rows."""

@@ -14,8 +14,8 @@ from jax.interpreters import batching, mlir
 from jax.sharding import PartitionSpec
 
 from monitor_client.protocol.records import Array
+from monitor_client.tracing.jaxpr.versions import CALLBACK_EFFECTS
 from monitor_client.tracing.primitives.callbacks import Target
-from monitor_client.tracing.primitives.emit import EFFECTS
 
 Responder = Callable[[Array], Array]
 
@@ -65,7 +65,7 @@ def _lower(ctx: Any, question: Any, answer: Responder, size: int) -> Any:
 
 _ask_p.def_impl(_run_eagerly)
 _ask_p.def_effectful_abstract_eval(
-    lambda _, answer, size: (ShapedArray((size,), np.dtype(np.int32)), EFFECTS)
+    lambda _, answer, size: (ShapedArray((size,), np.dtype(np.int32)), CALLBACK_EFFECTS)
 )
 batching.primitive_batchers[_ask_p] = _batch
 mlir.register_lowering(_ask_p, _lower, cacheable=False)

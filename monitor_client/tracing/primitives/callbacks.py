@@ -9,12 +9,12 @@ import numpy as np
 from jax import lax
 from jax.experimental import io_callback
 from jax.experimental.buffer_callback import buffer_callback
-from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, PartitionSpec
 
 from monitor_client import settings
 from monitor_client.protocol.records import Array
 from monitor_client.recording.cost import Delivery
+from monitor_client.tracing.jaxpr.versions import Placement
 
 # On CPU, io_callback has XLA's thread pool copy an operand of this size or more. If the loop
 # holds every thread of the pool (one core, or as many devices as cores), that copy never starts
@@ -35,12 +35,12 @@ class Target:
 
     @classmethod
     def of(cls, lowering_context: Any) -> Self:
-        module = lowering_context.module_context
-        on_cpu, context = tuple(module.platforms) == ("cpu",), module.axis_context
-        if not isinstance(context, mlir.SPMDAxisContext):
-            return cls(on_cpu, context.num_devices > 1, context.num_devices)
-        axes = tuple(axis for axis in context.mesh.axis_names if axis not in context.manual_axes)
-        return cls(on_cpu, bool(axes), context.mesh.size, axes)
+        platforms, devices, mesh, manual_axes = Placement.of(lowering_context)
+        on_cpu = platforms == ("cpu",)
+        if mesh is None:
+            return cls(on_cpu, devices > 1, devices)
+        axes = tuple(axis for axis in mesh.axis_names if axis not in manual_axes)
+        return cls(on_cpu, bool(axes), devices, axes)
 
     def delivery(self, words: jax.Array) -> Delivery:
         large = words.nbytes >= _POOLED_COPY_BYTES

@@ -24,15 +24,12 @@ from monitor_client.protocol import limits
 from monitor_client.recording import packed
 from monitor_client.recording.packed import CallSite
 from monitor_client.tracing import hosts
+from monitor_client.tracing.jaxpr.versions import CALLBACK_EFFECTS
 from monitor_client.tracing.primitives import packing
 from monitor_client.tracing.primitives.callbacks import Target
 
 emit_p = Primitive("jax_monitor_emit")
 emit_p.multiple_results = True
-
-# The effect of debug.callback is the one that JAX allows in control flow, remat and custom
-# derivatives, and never removes as dead code. It has no public name.
-EFFECTS = jax.make_jaxpr(lambda: jax.debug.callback(lambda: None))().effects
 
 
 def emit(site: CallSite, step: Any, chain: Any, keep: Any, leaves: list[Any], stack: bool) -> None:
@@ -127,7 +124,7 @@ def _lower(ctx: Any, *operands: Any, site: CallSite, numbered: bool, stack: bool
 
 
 emit_p.def_impl(_run_eagerly)
-emit_p.def_effectful_abstract_eval(lambda *_, **__: ([], EFFECTS))
+emit_p.def_effectful_abstract_eval(lambda *_, **__: ([], CALLBACK_EFFECTS))
 batching.primitive_batchers[emit_p] = _batch
 ad.primitive_jvps[emit_p] = _jvp
 ad.primitive_transposes[emit_p] = lambda _, *operands, **__: [None] * len(operands)

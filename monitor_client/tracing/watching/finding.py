@@ -1,15 +1,15 @@
-"""Finding a function's outermost loops, and saying what their carries hold."""
+"""This module finds a function's outermost loops, and says what their carries hold."""
 
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Var, jaxprs_in_params, primitives
+from jax.extend.core import JaxprEqn, Var
 
-from monitor_client.tracing.buffering import sites
-from monitor_client.tracing.jaxpr import walker
+from monitor_client.tracing.jaxpr import versions
+from monitor_client.tracing.jaxpr.loops import Loop, unmarked
+from monitor_client.tracing.jaxpr.versions import Code
 
 _SUPPOSED_ITERATIONS = 1_000  # of a while, when loops are compared
 _LEAVES_SHOWN = 100
@@ -18,40 +18,34 @@ _HANDING_ON = {
     *("nonbatchable", "nondifferentiable", "nondifferentiable_backward"),  # Equinox's
 }
 
-Turn = tuple[int, int]
-"""An equation's position in its jaxpr, and which of its bodies to enter."""
+Turn = tuple[JaxprEqn, int]
+"""An equation, and which of its bodies to enter."""
 _Labels = dict[Var, str]
 
 
 @dataclass(frozen=True)
 class FoundLoop:
     eqn: JaxprEqn
+    loop: Loop
     route: tuple[Turn, ...]
     """From the top to the loop. The last turn is the loop itself."""
     starts: _Labels
     ends: _Labels
 
     @property
-    def length(self) -> int | None:
-        return sites.unmarked(self.eqn)[1].get("length")
-
-    @property
     def work(self) -> int:
-        return _equations(self.eqn) * (_SUPPOSED_ITERATIONS if self.length is None else self.length)
+        length = self.loop.length
+        return _equations(self.eqn) * (_SUPPOSED_ITERATIONS if length is None else length)
 
     @property
     def title(self) -> str:
-        kind = "a while_loop" if self.length is None else f"a loop of {self.length:,} iterations"
+        length = self.loop.length
+        kind = "a while_loop" if length is None else f"a loop of {length:,} iterations"
         return f"{kind} at {place}" if (place := _place(self.eqn)) else kind
 
     def carry(self) -> list[str]:
         """A line for each leaf."""
-        primitive, params = sites.unmarked(self.eqn)
-        if primitive is primitives.scan_p:
-            body, carry = params["jaxpr"], walker.scan_operands(self.eqn.invars, params)[1]
-        else:
-            body, carry = params["body_jaxpr"], walker.while_operands(self.eqn.invars, params)[2]
-        body = walker.opened(body)
+        body, carry = versions.opened(self.loop.body), self.loop.carry(self.eqn.invars)
         makers = {var: eqn for eqn in body.eqns for var in eqn.outvars}
         made = [_look_up(makers, var) for var in body.outvars[: len(carry)]]
         places = [list(filter(None, map(_place, each))) for each in made]
@@ -68,50 +62,35 @@ class FoundLoop:
         return lines
 
 
-def bodies(eqn: JaxprEqn) -> Sequence[Any]:
-    """The jaxprs that ``eqn`` just runs, with its last operands as their arguments."""
-    if eqn.primitive is primitives.cond_p:
-        return eqn.params["branches"]  # type: ignore[no-any-return]
-    if eqn.primitive is primitives.linear_solve_p:
-        return [eqn.params["jaxprs"].solve]
-    if eqn.primitive in sites.CALLS or eqn.primitive.name == "shard_map":
-        return [eqn.params[body_key(eqn)]]
-    return []
-
-
-def body_key(eqn: JaxprEqn) -> str:
-    return "jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"
-
-
 def loops(
-    code: Jaxpr | ClosedJaxpr,
+    code: Code,
     arguments: Sequence[str | None],
     results: Sequence[str | None],
     route: tuple[Turn, ...] = (),
 ) -> Iterator[FoundLoop]:
     """``arguments`` and ``results`` name the last of the jaxpr's inputs, and its outputs."""
-    jaxpr = walker.opened(code)
-    starts = _labels(reversed([*jaxpr.constvars, *jaxpr.invars]), reversed(arguments))
+    jaxpr = versions.opened(code)
+    starts = _labels(reversed(versions.inputs(code)), reversed(arguments))
     ends = _labels(jaxpr.outvars, results)
     copies = [pair for eqn in jaxpr.eqns for pair in _copies(eqn)]
     for original, copy in copies:
         starts |= _labels([copy], _look_up(starts, original))
     for original, copy in reversed(copies):
         ends |= _labels([original], _look_up(ends, copy))
-    for position, eqn in enumerate(jaxpr.eqns):
-        if sites.unmarked(eqn)[0] in sites.LOOPS:
-            yield FoundLoop(eqn, (*route, (position, 0)), starts, ends)
-        for branch, body in enumerate(bodies(eqn)):
+    for eqn in jaxpr.eqns:
+        if loop := Loop.of(eqn):
+            yield FoundLoop(eqn, loop, (*route, (eqn, 0)), starts, ends)
+        for branch, body in enumerate(versions.bodies(eqn)):
             operands = [next(iter(_look_up(starts, var)), None) for var in eqn.invars]
             outputs = [ends.get(var) for var in eqn.outvars]
-            yield from loops(body, operands, outputs, (*route, (position, branch)))
+            yield from loops(body, operands, outputs, (*route, (eqn, branch)))
 
 
 def _copies(eqn: JaxprEqn) -> Iterator[tuple[Any, Var]]:
     """The operands that ``eqn`` just hands on, each with the output that it becomes."""
     if eqn.primitive.name in _HANDING_ON:
         yield from zip(eqn.invars, eqn.outvars, strict=False)
-    for body in map(walker.opened, bodies(eqn)):
+    for body in map(versions.opened, versions.bodies(eqn)):
         origins = dict(zip(reversed(body.invars), reversed(eqn.invars), strict=False))
         for original, copy in (pair for inner in body.eqns for pair in _copies(inner)):
             origins.update((copy, origin) for origin in _look_up(origins, original))
@@ -120,8 +99,7 @@ def _copies(eqn: JaxprEqn) -> Iterator[tuple[Any, Var]]:
 
 
 def _place(eqn: JaxprEqn) -> str:
-    """Empty for code inside JAX."""
-    return os.path.basename(source_info_util.summarize(eqn.source_info))
+    return os.path.basename(versions.source_line(eqn))
 
 
 def _labels(atoms: Any, labels: Any) -> _Labels:
@@ -134,5 +112,5 @@ def _look_up(table: dict[Var, Any], atom: Any) -> list[Any]:
 
 
 def _equations(eqn: JaxprEqn) -> int:
-    inside = jaxprs_in_params(sites.unmarked(eqn)[1])
+    inside = versions.inner_jaxprs(unmarked(eqn)[1])
     return 1 + sum(_equations(inner) for jaxpr in inside for inner in jaxpr.eqns)

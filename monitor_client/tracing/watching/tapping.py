@@ -1,138 +1,103 @@
-"""Rebuilding a function with a call to record at the end of one loop's body."""
+"""This module rebuilds a function with a call to record at the end of one loop's body."""
 
 from collections.abc import Callable
-from functools import lru_cache, partial
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn, jaxpr_as_fun, primitives
+from jax.extend.core import JaxprEqn, Var
 
 from monitor_client import notices
-from monitor_client.tracing.buffering import sites
-from monitor_client.tracing.jaxpr import walker
-from monitor_client.tracing.jaxpr.walker import Values
-from monitor_client.tracing.watching import finding
+from monitor_client.tracing.jaxpr.loops import Loop
+from monitor_client.tracing.jaxpr.versions import CUSTOM_DERIVATIVES, ScanForm, Values
+from monitor_client.tracing.jaxpr.walker import REMEMBERED, Walker
 from monitor_client.tracing.watching.finding import Turn
 
 Tap = Callable[[Values, Any, Any, int | None], None]
 """Takes the carry, the step, whether the iteration counts, and the loop's length."""
 
-_REMEMBERED = 32
-_CUSTOM_RULES = (primitives.custom_jvp_call_p, primitives.custom_vjp_call_p)
+_Route = tuple[Turn, ...]
 
 
-class Tapper:
-    """It remembers what it has built, since JAX finds compiled code by a jaxpr's identity."""
+class _Counted(NamedTuple):
+    going: Any
+    step: jax.Array
+    carry: Values
+
+
+class Tapper(Walker[_Route]):
+    """Follows a route down to the loop, and leaves all that it passes as it is."""
 
     def __init__(self, tap: Tap, every: Any, name: str) -> None:
-        self._tap = tap
-        self._every = every
-        self._loop = lru_cache(_REMEMBERED)(self._build_loop)
-        self._body = lru_cache(_REMEMBERED)(self._build_body)
+        self._tapped = lru_cache(REMEMBERED)(_TappedLoop(tap, every).build)
         self._notice_derivative = _derivative_alarm(name)
 
-    def run(self, code: Any, route: tuple[Turn, ...], *arguments: Any) -> Values:
-        (position, branch), rest = route[0], route[1:]
-        target, ranges = walker.opened(code).eqns[position], sites.ranges(walker.opened(code))
+    def equation(
+        self, eqn: JaxprEqn, operands: Values, route: _Route, ranges: frozenset[Var]
+    ) -> tuple[Values, _Route]:
+        (target, branch), rest = route[0], route[1:]
+        if eqn is not target:
+            return self.operation(eqn, operands, route)
+        if loop := Loop.of(eqn, ranges):
+            return list(self._tapped(loop)(*operands)), route
+        if eqn.primitive in CUSTOM_DERIVATIVES:
+            operands = self._notice_derivative(operands)
+        return self.in_place(eqn, branch, operands, rest), route
 
-        def apply(eqn: JaxprEqn, operands: Values) -> Values:
-            if eqn is not target:
-                return walker.bind(eqn.primitive, operands, eqn.params)
-            if not rest:
-                primitive, params = sites.unmarked(eqn)
-                known = frozenset(
-                    n for n, x in enumerate(eqn.invars) if any(x is r for r in ranges)
-                )
-                loop = sites.Loop(primitive, tuple(params.items()), known)
-                return list(self._loop(loop)(*operands))
-            if eqn.primitive in _CUSTOM_RULES:
-                operands = self._notice_derivative(operands)
-            return self._enter(eqn, branch, rest, operands)
 
-        return walker.interpret(code, arguments, apply)
+class _TappedLoop(Walker[jax.Array]):
+    """Rebuilds the loop itself. Its state is the number of the iteration."""
 
-    def _enter(
-        self, eqn: JaxprEqn, branch: int, route: tuple[Turn, ...], operands: Values
-    ) -> Values:
-        params, bodies = eqn.params, list(finding.bodies(eqn))
-        if eqn.primitive.name == "shard_map":  # its body can be traced only inside its mesh
-            inside: Any = lambda *operands: tuple(self.run(bodies[0], route, *operands))
-            kept = {key: params[key] for key in ("mesh", "in_specs", "out_specs", "check_vma")}
-            axes = params["newly_manual_axes"]
-            return list(jax.shard_map(inside, axis_names=axes, **kept)(*operands))
-        bodies[branch] = self._body(bodies[branch], route)
-        if eqn.primitive is primitives.cond_p:
-            return walker.bind(eqn.primitive, operands, params | {"branches": tuple(bodies)})
-        if eqn.primitive is primitives.remat_p:  # it takes a jaxpr without constants
-            again = jax.checkpoint(
-                jaxpr_as_fun(bodies[0]),
-                prevent_cse=bool(params["prevent_cse"]),
-                policy=params["policy"],
-            )
-            return list(again(*operands))
-        if eqn.primitive is primitives.linear_solve_p:
-            parts = params["jaxprs"]._replace(solve=bodies[0])
-            return walker.bind(eqn.primitive, operands, params | {"jaxprs": parts})
-        return walker.bind(eqn.primitive, operands, params | {finding.body_key(eqn): bodies[0]})
+    def __init__(self, tap: Tap, every: Any) -> None:
+        self._tap = tap
+        self._every = every
 
-    def _build_body(self, body: Any, route: tuple[Turn, ...]) -> Any:
-        jaxpr: Jaxpr = walker.opened(body)
-        return jax.make_jaxpr(partial(self.run, body, route))(*(var.aval for var in jaxpr.invars))
+    def build(self, loop: Loop) -> Callable[..., Any]:
+        return jax.jit(lambda *operands: self.loop(loop, operands, jnp.int32(0))[0], inline=True)
 
-    def _build_loop(self, loop: sites.Loop) -> Callable[..., Any]:
-        rebuild = self._scan if loop.primitive is primitives.scan_p else self._while
-        return jax.jit(lambda *operands: rebuild(loop, list(operands)), inline=True)
+    def enters(self, eqn: JaxprEqn) -> bool:
+        return False
 
-    def _scan(self, loop: sites.Loop, operands: Values) -> Values:
-        params = loop.params
-        consts, carry, xs = walker.scan_operands(operands, params)
+    def scan_step(
+        self, form: ScanForm, consts: Values, carry: Values, x: Values, step: jax.Array
+    ) -> tuple[Values, Values, jax.Array]:
+        carry, y, step = super().scan_step(form, consts, carry, x, step)
+        self._tap(carry, step, True, form.length)
+        return carry, y, step + 1
 
-        def iterate(counted: Any, x: Values) -> Any:
-            step, old = counted
-            outputs = jaxpr_as_fun(params["jaxpr"])(*consts, *old, *x)
-            new, y = outputs[: len(old)], outputs[len(old) :]
-            self._tap(new, step, True, params["length"])
-            return (step + 1, new), y
-
-        # Made anew in here, a range is still known for one when the loop is buffered.
-        numbered = enumerate(xs, len(operands) - len(xs))
-        xs = [lax.iota(x.dtype, len(x)) if n in loop.ranges else x for n, x in numbered]
-        options = {key: params[key] for key in ("length", "reverse", "unroll")}
-        (_, carry), ys = lax.scan(iterate, (jnp.int32(0), carry), xs, **options)
-        return [*carry, *ys]
-
-    def _while(self, loop: sites.Loop, operands: Values) -> Values:
+    def repeat(
+        self,
+        loop: Loop,
+        unfinished: Callable[[Any], Any],
+        iterate: Callable[[Any, jax.Array], tuple[Any, jax.Array]],
+        tested: tuple[Any, Values],
+        step: jax.Array,
+    ) -> tuple[Any, jax.Array]:
         """The body runs in an inner loop with nothing of ours but a count.
 
         On CPU, XLA may compile a loop as one kernel, which rounds differently, but not with a
-        callback or a tape in it. A scan cannot be split so, for it must stay
-        differentiable.
+        callback or a tape in it. A scan cannot be split so, for it must stay differentiable.
         """
-        params = loop.params
-        for_test, for_body, carry = walker.while_operands(operands, params)
 
-        def test(carry: Values) -> Any:
-            return jaxpr_as_fun(params["cond_jaxpr"])(*for_test, *carry)[0]
+        def counting(at: _Counted) -> _Counted:
+            (going, carry), step = iterate((at.going, at.carry), at.step)
+            return _Counted(going, step + 1, carry)
 
-        def iterate(counted: Any) -> Any:
-            going, step, old = counted
-            new = jaxpr_as_fun(params["body_jaxpr"])(*for_body, *old)
-            new = walker.where_going(going, new, old)
-            return test(new), step + 1, new
+        def going_on(at: _Counted) -> Any:
+            return unfinished((at.going, at.carry))
 
-        def unfinished(counted: Any) -> Any:
-            return jnp.any(counted[0])
-
-        def up_to_a_row(counted: Any) -> Any:
-            last = counted[1] + -counted[1] % self._every
-            after = lax.while_loop(lambda c: unfinished(c) & (c[1] <= last), iterate, counted)
+        def up_to_a_row(at: _Counted) -> _Counted:
+            last = at.step + -at.step % self._every
+            after = lax.while_loop(lambda at: going_on(at) & (at.step <= last), counting, at)
             # Under an outer vmap, this leaves out the lanes that had finished.
-            self._tap(after[2], after[1] - 1, unfinished(counted), None)
+            self._tap(after.carry, after.step - 1, going_on(at), None)
             return after
 
-        return list(lax.while_loop(unfinished, up_to_a_row, (test(carry), jnp.int32(0), carry))[2])
+        first = _Counted(tested[0], step, tested[1])
+        going, step, carry = lax.while_loop(going_on, up_to_a_row, first)
+        return (going, carry), step
 
 
 def _derivative_alarm(name: str) -> Callable[[Values], Values]:

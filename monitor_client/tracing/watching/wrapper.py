@@ -13,7 +13,7 @@ from jax.extend.core import jaxpr_as_fun
 from monitor_client import notices, settings
 from monitor_client.tracing import arguments, calls
 from monitor_client.tracing.buffering.marking import mark
-from monitor_client.tracing.jaxpr import walker
+from monitor_client.tracing.jaxpr import staging
 from monitor_client.tracing.watching import finding
 from monitor_client.tracing.watching.finding import FoundLoop
 from monitor_client.tracing.watching.tapping import Tapper
@@ -77,8 +77,8 @@ def watch(
             return fn(*args, **kwargs)
         try:
             with jax.disable_jit(False):
-                code, rebuild = walker.trace(lambda: fn(*args, **kwargs))
-        except walker.NEEDS_VALUES as error:
+                code, rebuild = staging.trace(lambda: fn(*args, **kwargs))
+        except staging.NEEDS_VALUES as error:
             raise TypeError(
                 f"watch() could not trace {title}, which needs the value of an array, so its loop "
                 "may be Python's. Wrap only the part that you could pass to jax.jit."
@@ -96,7 +96,7 @@ def watch(
         if story and story not in told:
             told.add(story)
             notices.say(story)
-        tapped = jax.make_jaxpr(lambda: tapper.run(code, chosen.route))()
+        tapped = jax.make_jaxpr(lambda: tapper.run(code, chosen.route)[0])()
         return rebuild(jaxpr_as_fun(mark(tapped))())  # type: ignore[no-any-return]
 
     return call

@@ -1,0 +1,245 @@
+"""This module holds all that depends on JAX's version, so a new release is met in one file.
+
+JAX promises nothing about the parameters of its primitives, the order of their operands, or what
+a lowering rule is told. The rest of ``tracing`` asks here, and reads none of them itself.
+"""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, TypeAlias, TypeGuard
+
+import jax
+from jax import lax
+from jax.extend import source_info_util
+from jax.extend.core import (
+    ClosedJaxpr,
+    Jaxpr,
+    JaxprEqn,
+    Primitive,
+    Var,
+    jaxpr_as_fun,
+    jaxprs_in_params,
+    primitives,
+)
+from jax.interpreters import ad, batching, mlir
+
+Code: TypeAlias = Jaxpr | ClosedJaxpr
+"""After 0.10, JAX has one class for both."""
+Params: TypeAlias = dict[str, Any]
+Values: TypeAlias = list[Any]
+
+CUSTOM_DERIVATIVES = (primitives.custom_jvp_call_p, primitives.custom_vjp_call_p)
+CALLS = (primitives.jit_p, primitives.closed_call_p, primitives.remat_p, *CUSTOM_DERIVATIVES)
+"""Once nothing more will be differentiated, each of these just runs its one jaxpr."""
+
+# The effect of debug.callback is the one that JAX allows in control flow, remat and custom
+# derivatives, and never removes as dead code. It has no public name.
+CALLBACK_EFFECTS = jax.make_jaxpr(lambda: jax.debug.callback(lambda: None))().effects
+
+
+# Jaxprs
+
+
+def is_open(code: Code) -> TypeGuard[Jaxpr]:
+    """False if it only wraps another jaxpr, with the values of its constants."""
+    return isinstance(code, Jaxpr)
+
+
+def opened(code: Code) -> Any:
+    """``code`` without the values of its constants."""
+    return getattr(code, "jaxpr", code)
+
+
+def inputs(code: Code) -> list[Var]:
+    """The variables of its constants, and then those of its arguments."""
+    return [*opened(code).constvars, *opened(code).invars]
+
+
+def constants(code: Code) -> Values:
+    return list(getattr(code, "consts", []))
+
+
+def with_constants(code: Any, values: Sequence[Any]) -> Any:
+    return code.replace(consts=list(values))
+
+
+def with_opened(code: Any, rewrite: Callable[[Jaxpr], Jaxpr]) -> Any:
+    """``code``, which is not open, around a rewritten jaxpr, or itself if that has not changed."""
+    changed = rewrite(code.jaxpr)
+    return code if changed is code.jaxpr else code.replace(jaxpr=changed)
+
+
+def with_inner_code(params: Params, rewrite: Callable[[Code], Code]) -> Params:
+    """``params`` with each jaxpr rewritten, or themselves if none has changed."""
+
+    def rewritten(value: Any) -> Any:
+        if type(value) is not tuple:
+            return rewrite(value) if isinstance(value, Code) else value
+        items = tuple(map(rewritten, value))
+        return value if all(a is b for a, b in zip(items, value, strict=True)) else items
+
+    changed = {key: rewritten(value) for key, value in params.items()}
+    return params if all(changed[key] is params[key] for key in params) else changed
+
+
+def inner_jaxprs(params: Params) -> Iterator[Jaxpr]:
+    """Every jaxpr among a primitive's parameters, whatever it is for."""
+    return jaxprs_in_params(params)
+
+
+# Equations
+
+
+def bind(primitive: Primitive, operands: Sequence[Any], params: Params) -> Values:
+    outputs = primitive.bind(*operands, **primitive.get_bind_params(params))
+    return list(outputs) if primitive.multiple_results else [outputs]
+
+
+@contextmanager
+def context_of(eqn: JaxprEqn) -> Iterator[None]:
+    """What is bound in here has the settings, the scope and the source line of ``eqn``."""
+    scope = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    line = source_info_util.user_context(eqn.source_info.traceback, name_stack=scope)
+    with line, eqn.ctx.manager:
+        yield
+
+
+def source_line(eqn: JaxprEqn) -> str:
+    """The user's file, line and function. It is empty for code inside JAX."""
+    return source_info_util.summarize(eqn.source_info)
+
+
+def bodies(eqn: JaxprEqn) -> Sequence[Code]:
+    """The jaxprs that ``eqn`` just runs, with its last operands as their arguments."""
+    if eqn.primitive is primitives.cond_p:
+        return eqn.params["branches"]  # type: ignore[no-any-return]
+    if eqn.primitive is primitives.linear_solve_p:
+        return [eqn.params["jaxprs"].solve]
+    if eqn.primitive in CALLS or is_shard_map(eqn):
+        return [eqn.params[_body_key(eqn)]]
+    return []
+
+
+def bind_with_body(eqn: JaxprEqn, index: int, body: Any, operands: Values) -> Values:
+    """``eqn`` with ``body`` in place of one of its ``bodies``. It is not for ``shard_map``."""
+    params = eqn.params
+    if eqn.primitive is primitives.remat_p:  # it takes a jaxpr without constants
+        kept = {"prevent_cse": bool(params["prevent_cse"]), "policy": params["policy"]}
+        return list(jax.checkpoint(jaxpr_as_fun(body), **kept)(*operands))
+    if eqn.primitive is primitives.cond_p:
+        branches = params["branches"]
+        changed = {"branches": (*branches[:index], body, *branches[index + 1 :])}
+    elif eqn.primitive is primitives.linear_solve_p:
+        changed = {"jaxprs": params["jaxprs"]._replace(solve=body)}
+    else:
+        changed = {_body_key(eqn): body}
+    return bind(eqn.primitive, operands, params | changed)
+
+
+def is_shard_map(eqn: JaxprEqn) -> bool:
+    return eqn.primitive.name == "shard_map"  # the primitive has no public name
+
+
+def shard_map_like(eqn: JaxprEqn, body: Callable[..., Values], operands: Values) -> Values:
+    """The ``shard_map`` of ``eqn``, around another function."""
+    kept = {key: eqn.params[key] for key in ("mesh", "in_specs", "out_specs", "check_vma")}
+    inside: Any = lambda *operands: tuple(body(*operands))
+    axes = eqn.params["newly_manual_axes"]
+    return list(jax.shard_map(inside, axis_names=axes, **kept)(*operands))
+
+
+def _body_key(eqn: JaxprEqn) -> str:
+    return "jaxpr" if "jaxpr" in eqn.params else "call_jaxpr"
+
+
+# Loops
+
+
+class ScanForm(NamedTuple):
+    """All of a ``scan`` but its operands."""
+
+    body: Any
+    length: int
+    reverse: bool
+    unroll: int
+    """The steps in each trip round the compiled loop, or 0 if it is unrolled whole."""
+
+    @classmethod
+    def of(cls, params: Params) -> "ScanForm":
+        return cls(params["jaxpr"], params["length"], params["reverse"], params["unroll"])
+
+    @property
+    def trips(self) -> int:
+        return self.length // self.unroll if self.unroll else 0
+
+    @property
+    def left_over(self) -> int:
+        """The steps that follow the last trip."""
+        return self.length - self.trips * self.unroll
+
+
+class WhileForm(NamedTuple):
+    """All of a ``while`` but its operands."""
+
+    test: Any
+    body: Any
+
+    @classmethod
+    def of(cls, params: Params) -> "WhileForm":
+        return cls(params["cond_jaxpr"], params["body_jaxpr"])
+
+
+def scan_operands(operands: Sequence[Any], params: Params) -> list[Values]:
+    """The constants, the carry and the xs."""
+    if "num_consts" in params:  # as in JAX 0.10
+        return _split(operands, params["num_consts"], params["num_carry"])
+    consts, carries, _ = params["ft_in"].unpack()
+    return _split(operands, len(list(consts)), len(list(carries)))
+
+
+def while_operands(operands: Sequence[Any], params: Params) -> list[Values]:
+    """The constants of the test, those of the body, and the carry."""
+    return _split(operands, params["cond_nconsts"], params["body_nconsts"])
+
+
+def empty_stack(aval: Any, length: int) -> Any:
+    """Room for one of a scan's ys, which under ``shard_map`` varies over the same devices."""
+    room = lax.empty((length, *aval.shape), aval.dtype)
+    return lax.pcast(room, tuple(aval.mat.varying), to="varying") if aval.mat.varying else room
+
+
+def _split(values: Sequence[Any], *sizes: int) -> list[Values]:
+    bounds = [0, *itertools.accumulate(sizes), len(values)]
+    return [list(values[start:stop]) for start, stop in itertools.pairwise(bounds)]
+
+
+# Rules
+
+
+def batch(primitive: Primitive, axis: Any, operands: Values, dims: Any, params: Params) -> Any:
+    """Applies JAX's own ``vmap`` rule for a loop."""
+    return batching.fancy_primitive_batchers[primitive](axis, operands, dims, **params)
+
+
+def jvp(primitive: Primitive, primals: Any, tangents: Any, params: Params) -> Any:
+    """Applies JAX's own derivative rule for a loop."""
+    return ad.primitive_jvps[primitive](primals, tangents, **params)
+
+
+class Placement(NamedTuple):
+    """The devices that a lowering rule compiles for."""
+
+    platforms: tuple[str, ...]
+    devices: int
+    mesh: Any = None
+    """It is None outside ``pmap`` and ``shard_map``."""
+    manual_axes: frozenset[Any] = frozenset()
+
+    @classmethod
+    def of(cls, lowering_context: Any) -> "Placement":
+        module = lowering_context.module_context
+        platforms, context = tuple(module.platforms), module.axis_context
+        if isinstance(context, mlir.SPMDAxisContext):
+            return cls(platforms, context.mesh.size, context.mesh, context.manual_axes)
+        return cls(platforms, context.num_devices)
