@@ -8,8 +8,9 @@ from collections.abc import Callable
 
 from monitor_client import notices, settings
 from monitor_client.protocol import limits
+from monitor_client.protocol.controls import Controls
 from monitor_client.protocol.messages import Hello
-from monitor_client.protocol.records import STOPPED_ON_REQUEST, Array, Ending
+from monitor_client.protocol.records import Array, Ending
 from monitor_client.recording.cost import Delivery
 from monitor_client.recording.fits import Fits
 from monitor_client.recording.packed import CallSite
@@ -33,7 +34,8 @@ class Recorder:
         self.thread: threading.Thread | None = threading.current_thread()
         self.scoped = False
         """Whether a ``with`` block will close it."""
-        self.heeded_stop = False
+        self.early_ending: Ending | None = None
+        """How the run ends in place of ``finished``, once a control has cut its loop short."""
         self.fits = Fits()
         self._pid = os.getpid()
         self._devices = devices
@@ -71,14 +73,13 @@ class Recorder:
         self._writer.cost.add(site.kind, site.name, delivery, entered, time.perf_counter())
         return taken
 
-    def should_stop(self) -> bool:
-        """Also tells the server that a loop is listening."""
-        self._sender.listen(True)
-        self.heeded_stop = self._sender.asked_to_stop
-        return self.heeded_stop
+    def heed(self, control: str) -> Controls:
+        """What the server has asked for. It is told that a loop now acts on ``control``."""
+        self._sender.heed(control, True)
+        return self._sender.state.controls
 
-    def stop_listening(self) -> None:
-        self._sender.listen(False)
+    def ignore(self, control: str) -> None:
+        self._sender.heed(control, False)
 
     def flush(self) -> None:
         if self._last_mark is None and self._pid == os.getpid():
@@ -87,8 +88,8 @@ class Recorder:
     def end(self, ending: Ending) -> None:
         """Takes no more rows, and returns at once. The first ending counts."""
         if self._last_mark is None and self._pid == os.getpid():
-            if self.heeded_stop and ending.status == "finished":
-                ending = STOPPED_ON_REQUEST
+            if self.early_ending and ending.status == "finished":
+                ending = self.early_ending
             self._last_mark = self._queue.mark(ending)
 
     def close(self, deadline: float = math.inf) -> None:

@@ -45,7 +45,7 @@ class Writer:
         self._emit([])  # so that a run without rows is in the spool too
         ending = None
         while ending is None:
-            batch = self._queue.take(self._sender.watched)
+            batch = self._queue.take(self._sender.state.watched)
             ending = next((mark.ending for mark in batch.marks if mark.ending), None)
             self._write(batch, ending)
             del batch  # its rows would stay in memory while the queue is empty
@@ -66,7 +66,7 @@ class Writer:
         if ending:
             self._terminal.close()
         # While the server takes them, syncing frames would only write every row to a disk twice.
-        if batch.marks and (self._sender.problem or not self._sender.reached):
+        if batch.marks and (self._sender.state.problem or not self._sender.state.reached):
             self._spool.sync(self._queue.advance)
         for mark in batch.marks:
             mark.number, mark.spooled_at = self._number, time.monotonic()

@@ -1,4 +1,8 @@
-"""Requests to stop: ``should_stop`` for the user's own loops, and ending a library's loop."""
+"""This module alone knows what the control ``stop`` does to a loop.
+
+A user's own loop asks ``should_stop``. A library's loop has a fixed length, so it is ended by an
+exception from a callback, which ``heeded`` turns into ``Stopped``.
+"""
 
 import logging
 import threading
@@ -17,7 +21,8 @@ from jax.experimental import io_callback
 from monitor_client import notices, settings
 from monitor_client.lifecycle import active, notebooks
 from monitor_client.lifecycle.exits import Stopped
-from monitor_client.protocol.records import Array
+from monitor_client.protocol.controls import STOP
+from monitor_client.protocol.records import STOPPED_ON_REQUEST, Array
 from monitor_client.tracing.primitives.ask import ask
 
 _NO_QUESTION = np.zeros(1, np.int32)
@@ -47,14 +52,13 @@ def should_stop() -> jax.Array:
 def _is_asked() -> bool:
     """Called from inside the user's loop, so no fault of ours may escape it."""
     try:
-        if (recorder := active.current()) is None:
+        if (recorder := active.current()) is None or not recorder.heed(STOP).stop:
             return False
-        first = not recorder.heeded_stop
-        asked = recorder.should_stop()
-        if asked and first and not recorder.scoped:
-            # Otherwise every later cell would stop at once.
-            notebooks.after_this_cell(partial(active.close_recorder, recorder, None))
-        return asked
+        if recorder.early_ending is None:
+            recorder.early_ending = STOPPED_ON_REQUEST
+            if not recorder.scoped:  # otherwise every later cell would stop at once
+                notebooks.after_this_cell(partial(active.close_recorder, recorder, None))
+        return True
     except Exception as error:
         _warn("fault", f"a request to stop cannot be heard: {error!r}")
         return False
@@ -133,7 +137,7 @@ def heeded() -> Iterator[None]:
     finally:
         log.removeFilter(is_news)
         if recorder:
-            recorder.stop_listening()
+            recorder.ignore(STOP)
 
 
 def wait_for(results: Any) -> None:

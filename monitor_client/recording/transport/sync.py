@@ -46,7 +46,7 @@ def send(folder: Path, server: Server | None = None) -> Outcome:
         spool.close()
     if not upload.delivered:
         return Outcome("failed", upload.problem)
-    url = f"{server.url}/runs/{sender.run}"
+    url = f"{server.url}/runs/{sender.state.run}"
     if spool.damaged:
         return Outcome(
             "damaged", f"the sound frames went to {url}; the files with others are kept in {folder}"

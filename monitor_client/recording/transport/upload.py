@@ -19,10 +19,10 @@ class Upload:
         self._sender = sender
         self._spool = spool
         self._number = number
-        self._failures = sender.failures
+        self._failures = sender.state.failures
         # Runs that close together are awaited in turn, but a stall is sat out only once.
-        idle = max(0.0, time.monotonic() - max(since, sender.advanced_at))
-        self._stall = StallTimer(sender.advanced_at, idle)
+        idle = max(0.0, time.monotonic() - max(since, sender.state.advanced_at))
+        self._stall = StallTimer(sender.state.advanced_at, idle)
         self._started = time.monotonic()
         self._bytes = spool.nbytes
         self._meter: Meter | None = None
@@ -30,19 +30,19 @@ class Upload:
 
     @property
     def delivered(self) -> bool:
-        return self._sender.acked >= self._number
+        return self._sender.state.acked >= self._number
 
     @property
     def problem(self) -> str:
-        return self._sender.problem or "the server has stalled. Check its log and its disk"
+        return self._sender.state.problem or "the server has stalled. Check its log and its disk"
 
     def wait(self, deadline: float = math.inf) -> None:
         sender = self._sender
         try:
             while not self.delivered and time.monotonic() < deadline:
                 # A server that was here may be restarting; one that never was is not awaited.
-                absent = not sender.reached and sender.failures > self._failures
-                if absent or self._stall.expired(sender.advanced_at):
+                absent = not sender.state.reached and sender.state.failures > self._failures
+                if absent or self._stall.expired(sender.state.advanced_at):
                     return
                 self._draw()
                 sender.changed.wait(POLL_SECONDS)
