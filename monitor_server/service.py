@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 from monitor_server import metrics
-from monitor_server.cluster import replication
+from monitor_server.cluster.following import replication
 from monitor_server.cluster.leases import Patrol
 from monitor_server.cluster.messaging.bus import Bus
 from monitor_server.cluster.messaging.calls import Call
@@ -41,7 +41,7 @@ class Service:
         led = self.registry.led
         metrics.RUNS.set_function(lambda: len(led))
         metrics.UNACKED.set_function(lambda: max((run.waited for run in led.values()), default=0))
-        jobs = (self._patrol.run(), self.registry.exchange.serve(self._answer))
+        jobs = (self._patrol.run(), self.registry.multiplexer.serve(self._answer))
         self._tasks = [asyncio.create_task(job) for job in jobs]
         for task in self._tasks:
             task.add_done_callback(_report_fault)
@@ -78,7 +78,7 @@ class Service:
         with suppress(TimeoutError):
             async with asyncio.timeout(_PARTING_SECONDS):
                 await self._patrol.hand_back()
-                await self.registry.exchange.flush()
+                await self.registry.multiplexer.flush()
 
     async def close(self) -> None:
         for task in self._tasks:

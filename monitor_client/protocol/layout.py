@@ -4,6 +4,8 @@ from monitor_client.protocol import records
 from monitor_client.protocol.records import Array, Leaf
 
 FORMAT = 1
+METADATA = "zarr.json"
+"""The file that holds a Zarr group's or array's attributes."""
 INDEX = (
     records.STEP,
     records.CHAIN,

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from monitor_client import notices, settings
+from monitor_client.protocol.layout import METADATA
 from monitor_client.remote import rest
 from monitor_client.settings import Server
 
@@ -103,7 +104,7 @@ def _stored_runs(store: Path) -> Iterator[dict[str, Any]]:
     from monitor_server.runs import summaries
     from monitor_server.store.record import RunRecord
 
-    for file in store.glob("*/zarr.json"):
+    for file in store.glob(f"*/{METADATA}"):
         try:
             record = RunRecord.model_validate(json.loads(file.read_bytes())["attributes"])
             yield summaries.of_record(file.parent.name, record).model_dump()
@@ -126,7 +127,7 @@ def _remove(arguments: argparse.Namespace) -> None:
             rest.request(where, "DELETE", rest.run_path(run_id))
             notices.say(f"deleted {run_id}")
         return
-    present = {file.parent.name for file in where.glob("*/zarr.json")}
+    present = {file.parent.name for file in where.glob(f"*/{METADATA}")}
     if absent := [run_id for run_id in arguments.runs if run_id not in present]:
         raise FileNotFoundError(
             f"{where} has no run with the id {absent[0]}. `jax-monitor runs` lists the ids."
@@ -147,7 +148,7 @@ def _export(arguments: argparse.Namespace) -> None:
     from monitor_client.reading import export, files
     from monitor_client.reading.stored import RunReader
 
-    if "/" in arguments.run or Path(arguments.run, files.METADATA).exists():
+    if "/" in arguments.run or Path(arguments.run, METADATA).exists():
         place = files.locate(arguments.run)
     elif isinstance(where := _where(arguments), Server):
         place = files.Served(where, arguments.run)

@@ -29,7 +29,7 @@ async def serve(socket: Duplex, registry: Registry, relayed: bool = False) -> No
         await _Connection(socket, registry, run, hello).serve()
 
     async def there(holder: str) -> None:
-        async with registry.exchange.open(holder) as tunnel:
+        async with registry.multiplexer.open(holder) as tunnel:
             await tunnel.send(Call(kind="ingest", run=hello.run).model_dump_json())
             await tunnel.send(hello.model_dump_json())
             welcome = await tunnel.receive()

@@ -9,7 +9,7 @@ from monitor_client.protocol import limits
 from monitor_client.protocol.messages import Hello, Ticket
 from monitor_server.store.root import Store
 
-_KEPT_SEATS = 8_192
+_KEPT_MEMBERS = 8_192
 _KEPT_JOBS = 256
 
 
@@ -19,8 +19,8 @@ class _Job(BaseModel):
     alive: tuple[float, float]
     """When all its processes so far were alive."""
     contacts: list[str]
-    seats: dict[int, tuple[str, bool]] = Field(default_factory=dict)
-    """For each process, its writer, and whether it opened the run by hand."""
+    members: dict[int, tuple[str, bool]] = Field(default_factory=dict, alias="seats")
+    """For each process, its writer, and whether it opened the run by hand. Stores have the alias."""
 
     def admits(self, index: int, ticket: Ticket) -> bool:
         born, seen = max(self.alive[0], ticket.alive[0]), min(self.alive[1], ticket.alive[1])
@@ -30,60 +30,60 @@ class _Job(BaseModel):
         # Often only process 0 calls run(), and the first row opens the run in the others.
         alike = all(
             by_hand == ticket.by_hand or (other if by_hand else index) == 0
-            for other, (_, by_hand) in self.seats.items()
+            for other, (_, by_hand) in self.members.items()
         )
         together = born <= seen + limits.CLOCK_SKEW_SECONDS
-        return index not in self.seats and together and bool(acquainted) and alike
+        return index not in self.members and together and bool(acquainted) and alike
 
-    def seat(self, index: int, writer: str, ticket: Ticket) -> None:
-        self.seats[index] = writer, ticket.by_hand
+    def add(self, index: int, writer: str, ticket: Ticket) -> None:
+        self.members[index] = writer, ticket.by_hand
         self.alive = max(self.alive[0], ticket.alive[0]), min(self.alive[1], ticket.alive[1])
         self.contacts = list(dict.fromkeys([*self.contacts, *ticket.contacts]))[
             : 4 * limits.CONTACTS
         ]
 
 
-class _Plan(BaseModel):
+class _Recent(BaseModel):
     """The latest jobs whose tickets have one key, oldest first."""
 
     jobs: list[_Job] = Field(default_factory=list)
 
 
-def seat(store: Store, hello: Hello) -> Hello:
+def join_job(store: Store, hello: Hello) -> Hello:
     """``hello``, with the run and the job of its fellow processes. It blocks."""
     ticket, process = hello.ticket, hello.origin.process
     if ticket is None or process is None:
         return hello
 
-    def find(plan: _Plan) -> _Job | None:
+    def find(recent: _Recent) -> _Job | None:
         mine = (hello.writer, ticket.by_hand)
-        return next((job for job in plan.jobs if job.seats.get(process.index) == mine), None)
+        return next((job for job in recent.jobs if job.members.get(process.index) == mine), None)
 
     def revise(stored: bytes | None) -> bytes | None:
-        if find(plan := _read(stored)):
+        if find(recent := _read(stored)):
             return None
-        job = next((job for job in plan.jobs if job.admits(process.index, ticket)), None)
+        job = next((job for job in recent.jobs if job.admits(process.index, ticket)), None)
         if job is None:
             job = _Job(id=hello.writer, run=hello.run, alive=ticket.alive, contacts=[])
-            plan.jobs = [*_latest(plan.jobs), job]
-        job.seat(process.index, hello.writer, ticket)
-        return plan.model_dump_json().encode()
+            recent.jobs = [*_latest(recent.jobs), job]
+        job.add(process.index, hello.writer, ticket)
+        return recent.model_dump_json(by_alias=True).encode()
 
-    job = find(_read(store.revise_plan(ticket.key, revise)))
+    job = find(_read(store.revise_jobs(ticket.key, revise)))
     assert job is not None
     origin = hello.origin.model_copy(update={"process": process.model_copy(update={"job": job.id})})
     return hello.model_copy(update={"run": job.run, "origin": origin, "ticket": None})
 
 
-def _read(stored: bytes | None) -> _Plan:
+def _read(stored: bytes | None) -> _Recent:
     try:
-        return _Plan.model_validate_json(stored or "{}")
+        return _Recent.model_validate_json(stored or "{}")
     except ValidationError:  # to refuse every such job from now on would be worse
-        return _Plan()
+        return _Recent()
 
 
 def _latest(jobs: list[_Job]) -> list[_Job]:
     jobs = jobs[-_KEPT_JOBS:]
-    while sum(len(job.seats) for job in jobs[1:]) > _KEPT_SEATS:
+    while sum(len(job.members) for job in jobs[1:]) > _KEPT_MEMBERS:
         jobs = jobs[1:]
     return jobs

@@ -14,8 +14,8 @@ from monitor_client.protocol import limits
 from monitor_client.protocol.controls import Controls
 from monitor_server import metrics
 from monitor_server.runs.frozen import FrozenRun
-from monitor_server.runs.lags import Lags
 from monitor_server.runs.ledger import Ledger
+from monitor_server.runs.writing.lags import Lags
 from monitor_server.signals import Signal
 from monitor_server.store.files import SupersededError
 from monitor_server.store.record import Status
@@ -37,7 +37,7 @@ class ProcessState(BaseModel):
     lag: float = Field(description="Seconds behind the most advanced process.")
 
 
-class Standing(BaseModel):
+class Activity(BaseModel):
     """What only the server that leads a run knows of it."""
 
     status: Status
@@ -74,7 +74,7 @@ class LiveRun:
         self._executor = executor
         self._on_change = on_change
         self._on_commit = on_commit
-        self._mirrored: Standing | None = None
+        self._mirrored: Activity | None = None
         self._watching_servers: set[object] = set()
         self._dirty_since: float | None = None
         self._lost_at = 0.0
@@ -125,8 +125,8 @@ class LiveRun:
         return sorted(found, key=lambda process: process.index)
 
     @property
-    def standing(self) -> Standing:
-        return Standing(**{name: getattr(self, name) for name in Standing.model_fields})
+    def activity(self) -> Activity:
+        return Activity(**{name: getattr(self, name) for name in Activity.model_fields})
 
     @property
     def watched(self) -> bool:
@@ -160,10 +160,10 @@ class LiveRun:
         self.leading = True
         self.expect_within(limits.DISCONNECTED_SECONDS)
 
-    def mirror(self, standing: Standing | None, committed: bool) -> None:
+    def mirror(self, activity: Activity | None, committed: bool) -> None:
         """Call after the ledger has followed another server's, or with None the store."""
-        ended = self._mirrored and standing and self._mirrored.status != standing.status
-        self._mirrored, self.trouble = standing, standing.trouble if standing else None
+        ended = self._mirrored and activity and self._mirrored.status != activity.status
+        self._mirrored, self.trouble = activity, activity.trouble if activity else None
         if committed or ended:
             self._tell_of_commit()
         self.changed.fire()

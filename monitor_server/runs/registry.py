@@ -17,10 +17,10 @@ from pydantic import BaseModel
 from monitor_client.protocol import limits
 from monitor_client.protocol.controls import Controls
 from monitor_client.protocol.messages import Hello
-from monitor_server.cluster.follower import Follower
+from monitor_server.cluster.following.follower import Follower
 from monitor_server.cluster.messaging.bus import Bus, BusError, LocalBus
 from monitor_server.cluster.messaging.calls import Call
-from monitor_server.cluster.messaging.tunnels import Exchange
+from monitor_server.cluster.messaging.tunnels import Multiplexer
 from monitor_server.duplex import Closed
 from monitor_server.ingest import multihost
 from monitor_server.runs import ledger, summaries
@@ -55,7 +55,7 @@ class ElsewhereError(Exception):
         self.holder = holder
 
 
-class Answer(BaseModel):
+class Reply(BaseModel):
     """To a call that stops, renames or deletes."""
 
     summary: RunSummary | None = None
@@ -66,7 +66,7 @@ class Registry:
     def __init__(self, store: Store, bus: Bus | None = None) -> None:
         self.store = store
         self.bus = bus or LocalBus()
-        self.exchange = Exchange(self.bus)
+        self.multiplexer = Multiplexer(self.bus)
         self.catalog = Catalog(store)
         self.traffic = Traffic()
         self.on_commit: list[Callable[[LiveRun], None]] = []
@@ -125,7 +125,7 @@ class Registry:
     async def seat(self, hello: Hello) -> Hello:
         """Points a process of a multi-host job to the run that it shares with the others."""
         async with self._seating:
-            return await asyncio.to_thread(multihost.seat, self.store, hello)
+            return await asyncio.to_thread(multihost.join_job, self.store, hello)
 
     async def anywhere(
         self, here: Callable[[], Awaitable[_Result]], there: Callable[[str], Awaitable[_Result]]
@@ -161,12 +161,12 @@ class Registry:
         if run := self._open.get(run_id):
             run.supersede()
 
-    async def answer(self, call: Call) -> Answer:
+    async def answer(self, call: Call) -> Reply:
         """Carries out a stop, a rename or a delete on this server."""
         try:
             if call.kind == "delete":
                 await self._delete(call.run)
-                return Answer()
+                return Reply()
             run = await self.lead(call.run)
             if call.kind == "control":
                 run.touch()
@@ -176,10 +176,10 @@ class Registry:
                 run.ledger.rename(call.name)
                 await run.drain()
         except BusyRunError as error:
-            return Answer(refusal=str(error))
+            return Reply(refusal=str(error))
         if run.superseded:
             raise SupersededError
-        return Answer(summary=summaries.summary(run))
+        return Reply(summary=summaries.summary(run))
 
     def notice(self, run_id: str | None) -> None:
         """Says that another server has changed a run or, with None, may have changed any."""
@@ -213,10 +213,10 @@ class Registry:
         await self.bus.close()
 
     async def _call(self, call: Call) -> RunSummary | None:
-        async def ask(holder: str) -> Answer:
-            async with self.exchange.open(holder) as tunnel:
+        async def ask(holder: str) -> Reply:
+            async with self.multiplexer.open(holder) as tunnel:
                 await tunnel.send(call.model_dump_json())
-                return Answer.model_validate_json(await tunnel.receive())
+                return Reply.model_validate_json(await tunnel.receive())
 
         await self._check_known(call.run)
         answer = await self.anywhere(lambda: self.answer(call), ask)
@@ -315,7 +315,7 @@ class Registry:
             if self._followers.get(run.id) is follower:
                 del self._followers[run.id]
 
-        follower = self._followers[run.id] = Follower(run, self.bus, self.exchange, reload)
+        follower = self._followers[run.id] = Follower(run, self.bus, self.multiplexer, reload)
         follower.task.add_done_callback(leave)
 
     def _file(self, run: LiveRun) -> None:

@@ -4,8 +4,6 @@ from typing import Protocol
 
 from zarr.abc.store import Store as ZarrStore
 
-METADATA = "zarr.json"
-
 
 class StoreError(Exception):
     """The store cannot be used; the message says what to do."""

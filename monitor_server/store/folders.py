@@ -6,6 +6,8 @@ import unicodedata
 from collections.abc import Iterable
 from pathlib import PurePath
 
+from monitor_client.protocol.layout import METADATA
+
 _LONGEST_BYTES = 80
 _NAME_BYTES = 255  # what file systems allow
 _RESERVED_ON_WINDOWS = re.compile(r"(con|prn|aux|nul|com[\d¹²³]|lpt[\d¹²³])(\.|$)", re.IGNORECASE)
@@ -15,7 +17,7 @@ class Folders:
     """Hands out the names within one group."""
 
     def __init__(self, taken: Iterable[str] = ()) -> None:
-        self._taken = {_key(name) for name in ("zarr.json", *taken)}
+        self._taken = {_key(name) for name in (METADATA, *taken)}
         self._suffixes: dict[str, itertools.count[int]] = {}
 
     def claim(self, text: str) -> str:

@@ -3,7 +3,8 @@
 import json
 from typing import Any
 
-from monitor_server.store.files import METADATA, Files
+from monitor_client.protocol.layout import METADATA
+from monitor_server.store.files import Files
 
 
 def key(folder: str) -> str:

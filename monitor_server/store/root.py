@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 __all__ = ["Store", "StoreError"]
 
 _CACHE = ".cache"
-_PLANS = ".jobs"
+_JOBS = ".jobs"
 
 
 class Store:
@@ -66,9 +66,9 @@ class Store:
         self.drop_cache(run_id)
         self._root.delete(run_id)
 
-    def revise_plan(self, key: str, revise: Callable[[bytes | None], bytes | None]) -> bytes | None:
-        """Changes a seating plan, whatever other servers do, unless ``revise`` returns None."""
-        return self._root.revise(f"{_PLANS}/{key}", revise)
+    def revise_jobs(self, key: str, revise: Callable[[bytes | None], bytes | None]) -> bytes | None:
+        """Changes a list of multi-host jobs atomically, unless ``revise`` returns None."""
+        return self._root.revise(f"{_JOBS}/{key}", revise)
 
     def scratch_file(self) -> IO[bytes]:
         """Not in the system's temporary folder, which is often memory."""

@@ -44,7 +44,7 @@ class Bus(Protocol):
 
 
 @dataclass
-class Board:
+class Broker:
     """What Valkey would hold."""
 
     leases: dict[str, tuple[str, float]] = field(default_factory=dict)
@@ -55,45 +55,45 @@ class Board:
 
 
 class LocalBus:
-    def __init__(self, board: Board | None = None) -> None:
+    def __init__(self, broker: Broker | None = None) -> None:
         self.address = secrets.token_hex(8)
-        self._board = board or Board()
+        self._broker = broker or Broker()
 
     async def lease(self, run_ids: Sequence[str]) -> list[str]:
         holders = [await self.holder(run_id) or self.address for run_id in run_ids]
         for run_id, holder in zip(run_ids, holders, strict=True):
             if holder == self.address:
-                self._board.leases[run_id] = holder, time.monotonic() + limits.LEASE_SECONDS
+                self._broker.leases[run_id] = holder, time.monotonic() + limits.LEASE_SECONDS
         return holders
 
     async def holder(self, run_id: str) -> str | None:
-        holder, end = self._board.leases.get(run_id, (None, 0.0))
+        holder, end = self._broker.leases.get(run_id, (None, 0.0))
         return holder if time.monotonic() < end else None
 
     async def release(self, run_id: str) -> None:
         if await self.holder(run_id) in (None, self.address):
-            self._board.leases.pop(run_id, None)
+            self._broker.leases.pop(run_id, None)
 
     async def send(self, address: str, messages: Sequence[bytes]) -> None:
         for message in messages:
-            self._board.inboxes[address].put_nowait(message)
+            self._broker.inboxes[address].put_nowait(message)
 
     async def receive(self) -> list[bytes]:
-        return [await self._board.inboxes[self.address].get()]
+        return [await self._broker.inboxes[self.address].get()]
 
     async def announce(self, message: bytes) -> None:
-        for listener in self._board.listeners:
+        for listener in self._broker.listeners:
             listener.put_nowait(message)
 
     async def listen(self) -> AsyncGenerator[bytes | None, None]:
         heard: asyncio.Queue[bytes] = asyncio.Queue()
-        self._board.listeners.add(heard)
+        self._broker.listeners.add(heard)
         try:
             yield None
             while True:
                 yield await heard.get()
         finally:
-            self._board.listeners.discard(heard)
+            self._broker.listeners.discard(heard)
 
     async def close(self) -> None:
-        self._board.inboxes.pop(self.address, None)
+        self._broker.inboxes.pop(self.address, None)

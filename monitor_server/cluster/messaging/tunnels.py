@@ -87,7 +87,7 @@ class Tunnel:
         raise Closed
 
 
-class Exchange:
+class Multiplexer:
     """One server's ends of its tunnels."""
 
     def __init__(self, bus: Bus) -> None:

@@ -9,8 +9,9 @@ import obstore
 from obstore.store import S3Store
 from zarr.core.sync import sync
 
+from monitor_client.protocol.layout import METADATA
 from monitor_server.store.backends.fence import FencedStore, put_if, reaching, unique_json
-from monitor_server.store.files import METADATA, OutageError, StoreError, SupersededError
+from monitor_server.store.files import OutageError, StoreError, SupersededError
 from monitor_server.store.folders import is_child
 
 _REVISIONS = 32

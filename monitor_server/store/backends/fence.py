@@ -26,8 +26,9 @@ from zarr.abc.store import ByteRequest
 from zarr.core.buffer import Buffer, BufferPrototype
 from zarr.storage import ObjectStore
 
+from monitor_client.protocol.layout import METADATA
 from monitor_client.remote import buckets
-from monitor_server.store.files import METADATA, OutageError
+from monitor_server.store.files import OutageError
 
 if TYPE_CHECKING:
     from obstore import PutMode

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from monitor_client.protocol.layout import METADATA
 from monitor_server.store.backends.disk import DRAFT_PREFIX, Disk, DurableStore, sync_folder
-from monitor_server.store.files import METADATA, StoreError
+from monitor_server.store.files import StoreError
 
 _LOCK = ".lock"
 

@@ -4,7 +4,7 @@ import secrets
 import pytest
 from zarr.storage import ObjectStore
 
-from monitor_server.cluster.messaging.bus import Board, LocalBus
+from monitor_server.cluster.messaging.bus import Broker, LocalBus
 from monitor_server.cluster.messaging.valkey_bus import ValkeyBus
 
 from harness.services import BUCKET, Seaweed, Valkey
@@ -27,7 +27,7 @@ def valkey(tmp_path_factory):
 def join(request):
     """Makes one server's bus."""
     if request.param == "local":
-        return functools.partial(LocalBus, Board())
+        return functools.partial(LocalBus, Broker())
     return functools.partial(ValkeyBus, request.getfixturevalue("valkey").url, secrets.token_hex())
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from monitor_client.protocol import limits
 from monitor_server.cluster.messaging.bus import BusError
-from monitor_server.cluster.messaging.tunnels import Exchange
+from monitor_server.cluster.messaging.tunnels import Multiplexer
 from monitor_server.duplex import Closed
 
 
@@ -34,13 +34,15 @@ async def aclosing_buses(*buses):
 @asynccontextmanager
 async def tunnel(a, b):
     """Both ends of one, and the task that serves the far one."""
-    near, arrived = Exchange(a), asyncio.Queue()
+    near, arrived = Multiplexer(a), asyncio.Queue()
 
     async def answer(end):
         arrived.put_nowait(end)
         await asyncio.Event().wait()
 
-    tasks = [asyncio.create_task(exchange.serve(answer)) for exchange in (near, Exchange(b))]
+    tasks = [
+        asyncio.create_task(multiplexer.serve(answer)) for multiplexer in (near, Multiplexer(b))
+    ]
     try:
         async with near.open(b.address) as end:
             yield end, await arrived.get(), tasks[1]
@@ -136,5 +138,5 @@ async def test_a_tunnel_to_a_server_that_has_died_closes_and_no_new_one_opens(a,
         with pytest.raises(Closed):
             await near.receive()
         with pytest.raises(Closed):
-            async with Exchange(a).open(b.address):
+            async with Multiplexer(a).open(b.address):
                 pass

@@ -9,7 +9,7 @@ import numpy as np
 from monitor_client.protocol.frame import Frame
 from monitor_client.protocol.layout import FIRST_LEAF, STEP
 from monitor_client.protocol.records import News
-from monitor_server.cluster import replication
+from monitor_server.cluster.following import replication
 from monitor_server.runs import live
 from monitor_server.service import Service
 from monitor_server.store.root import Store

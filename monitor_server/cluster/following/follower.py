@@ -5,9 +5,9 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from monitor_server.cluster import replication
+from monitor_server.cluster.following import replication
 from monitor_server.cluster.messaging.bus import Bus, BusError
-from monitor_server.cluster.messaging.tunnels import Exchange
+from monitor_server.cluster.messaging.tunnels import Multiplexer
 from monitor_server.duplex import Closed
 from monitor_server.runs.live import LiveRun
 
@@ -21,11 +21,15 @@ class Follower:
     """Lives while the run has viewers, and for a while after it was last asked for."""
 
     def __init__(
-        self, run: LiveRun, bus: Bus, exchange: Exchange, reload: Callable[[], Awaitable[None]]
+        self,
+        run: LiveRun,
+        bus: Bus,
+        multiplexer: Multiplexer,
+        reload: Callable[[], Awaitable[None]],
     ) -> None:
         self.run = run
         self._bus = bus
-        self._exchange = exchange
+        self._multiplexer = multiplexer
         self._reload = reload
         self._wanted_at = time.monotonic()
         self._current = asyncio.Event()
@@ -77,7 +81,7 @@ class Follower:
             return self._wanted()
 
         with suppress(Closed):
-            async with self._exchange.open(holder) as tunnel:
+            async with self._multiplexer.open(holder) as tunnel:
                 await replication.follow(tunnel, self.run, go_on)
         if not self._mirroring:
             self._current.set()

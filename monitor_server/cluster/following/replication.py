@@ -1,6 +1,6 @@
 """The live feed between servers: a run's record, and the rows that are not in the store yet.
 
-The follower asks for each bulletin, so a slow one gets fewer. Rows that do not fit are left out,
+The follower asks for each update, so a slow one gets fewer. Rows that do not fit are left out,
 and the follower finds them in the store after their commit.
 """
 
@@ -17,11 +17,11 @@ from monitor_client.protocol import limits
 from monitor_client.protocol.records import Series
 from monitor_server.cluster.messaging.calls import Call
 from monitor_server.duplex import Duplex
-from monitor_server.runs.live import LiveRun, Standing
+from monitor_server.runs.live import Activity, LiveRun
 from monitor_server.store.record import RunRecord
 
 _SERIES_BYTES = 2 * limits.MIB
-_BULLETIN_BYTES = 8 * limits.MIB
+_UPDATE_BYTES = 8 * limits.MIB
 _BYTES_PER_SECOND = 16 * limits.MIB
 _TURN_SECONDS = 0.05
 _REST_PER_WORK = 4
@@ -31,7 +31,7 @@ _WATCHED, _UNWATCHED = "watched", "unwatched"
 
 
 class _Span(BaseModel):
-    """A series has ``committed`` rows in the store, and the bulletin has ``start`` to ``stop``."""
+    """A series has ``committed`` rows in the store, and the update has ``start`` to ``stop``."""
 
     committed: int
     start: int
@@ -44,7 +44,7 @@ class _Head(BaseModel):
     """Followed by each span's columns."""
 
     record: RunRecord
-    standing: Standing
+    activity: Activity
     spans: dict[str, _Span]
     same_config: bool
 
@@ -62,14 +62,14 @@ async def tell(tunnel: Duplex, run: LiveRun, call: Call) -> None:
             head = _head(run, spans, same_config)
             config = run.ledger.record.config
             sent |= {folder: span.stop for folder, span in spans.items()}
-            bulletin = await asyncio.to_thread(_encode, head, rows, spans)
+            update = await asyncio.to_thread(_encode, head, rows, spans)
             work = time.monotonic() - started
-            await tunnel.send(bulletin)
+            await tunnel.send(update)
             if last:
                 return
             run.watch_from_afar(tunnel, await tunnel.receive() == _WATCHED)
             await asyncio.sleep(
-                max(_TURN_SECONDS, _REST_PER_WORK * work, len(bulletin) / _BYTES_PER_SECOND)
+                max(_TURN_SECONDS, _REST_PER_WORK * work, len(update) / _BYTES_PER_SECOND)
             )
             cut_short = any(span.start < span.stop < rows[f].count for f, span in spans.items())
             if run.changed.count == seen and not cut_short:
@@ -79,25 +79,25 @@ async def tell(tunnel: Duplex, run: LiveRun, call: Call) -> None:
 
 
 async def follow(tunnel: Duplex, run: LiveRun, go_on: Callable[[], bool]) -> None:
-    """Keeps ``run``, as just read from the store, like the leader's. Asks after each bulletin."""
+    """Keeps ``run``, as just read from the store, like the leader's. Asks after each update."""
     ledger, commit = run.ledger, run.ledger.record.commit
     rows = {folder: entry.rows for folder, entry in commit.series.items()}
     await tunnel.send(
         Call(kind="follow", run=run.id, owner=commit.owner, rows=rows).model_dump_json()
     )
     while True:
-        bulletin = await tunnel.receive()
-        assert isinstance(bulletin, bytes)
+        update = await tunnel.receive()
+        assert isinstance(update, bytes)
         if run.ledger is not ledger:  # the store was read again meanwhile
             return
-        _apply(run, bulletin)
+        _apply(run, update)
         if not go_on():
             return
         await tunnel.send(_WATCHED if run.viewers else _UNWATCHED)
 
 
 def _spans(series: dict[str, Rows], sent: dict[str, int]) -> dict[str, _Span]:
-    spans, room = {}, _BULLETIN_BYTES
+    spans, room = {}, _UPDATE_BYTES
     for folder, rows in series.items():
         start = max(sent.get(folder, 0), rows.committed)
         row_bytes = sum(leaf.nbytes for leaf in rows.stored.columns) if start < rows.count else 1
@@ -112,7 +112,7 @@ def _spans(series: dict[str, Rows], sent: dict[str, int]) -> dict[str, _Span]:
 
 def _head(run: LiveRun, spans: dict[str, _Span], same_config: bool) -> bytes:
     record = run.ledger.record
-    head = _Head(record=record, standing=run.standing, spans=spans, same_config=same_config)
+    head = _Head(record=record, activity=run.activity, spans=spans, same_config=same_config)
     origins = {"writers": {"__all__": {"origin": {"config", "command", "versions"}}}}
     bulky = {"commit": origins} | ({"config": True} if same_config else {})
     return head.model_dump_json(exclude={"record": bulky}).encode()
@@ -127,9 +127,9 @@ def _encode(head: bytes, series: dict[str, Rows], spans: dict[str, _Span]) -> by
     return b"".join(parts)
 
 
-def _apply(run: LiveRun, bulletin: bytes) -> None:
-    ledger, offset = run.ledger, _LENGTH.size + _LENGTH.unpack_from(bulletin)[0]
-    head = _Head.model_validate_json(bulletin[_LENGTH.size : offset])
+def _apply(run: LiveRun, update: bytes) -> None:
+    ledger, offset = run.ledger, _LENGTH.size + _LENGTH.unpack_from(update)[0]
+    head = _Head.model_validate_json(update[_LENGTH.size : offset])
     if head.same_config:
         head.record.config = ledger.record.config
     news = {}
@@ -138,8 +138,8 @@ def _apply(run: LiveRun, bulletin: bytes) -> None:
             ledger.stored.add_series(span.series, folder)
         count, columns = span.stop - span.start, []
         for leaf in ledger.stored.series[folder].columns if count else ():
-            flat = np.frombuffer(bulletin, leaf.dtype, count * leaf.size, offset)
+            flat = np.frombuffer(update, leaf.dtype, count * leaf.size, offset)
             columns.append(flat.reshape(count, *leaf.shape))
             offset += flat.nbytes
         news[folder] = span.committed, span.stop, tuple(columns)
-    run.mirror(head.standing, committed=ledger.mirror(head.record, news))
+    run.mirror(head.activity, committed=ledger.mirror(head.record, news))
