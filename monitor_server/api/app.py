@@ -13,7 +13,6 @@ from monitor_server import metrics
 from monitor_server.api import dashboard, pages, runs
 from monitor_server.api.access.guard import ALIVE_PATH, HEALTH_PATH, Access, Policy, may_write
 from monitor_server.api.sockets import accepted
-from monitor_server.ingest import connection
 from monitor_server.service import Service
 
 _DESCRIPTION = (
@@ -52,7 +51,7 @@ def create_app(service: Service, policy: Policy) -> FastAPI:
     )
     app.add_middleware(Access, policy=policy)
     pages.add_to(app)
-    runs.add_to(app, registry)
+    runs.add_to(app, service)
     dashboard.add_to(app, registry)
 
     @app.get(HEALTH_PATH, responses=_UNAVAILABLE)
@@ -78,7 +77,7 @@ def create_app(service: Service, policy: Policy) -> FastAPI:
     @app.websocket(f"/{INGEST_PATH}")
     async def take_rows(websocket: WebSocket) -> None:
         async with accepted(websocket) as socket:
-            await connection.serve(socket, registry)
+            await service.ingest.serve(socket)
 
     return app
 

@@ -10,8 +10,10 @@ from monitor_client.protocol.controls import Controls
 from monitor_client.protocol.records import Name
 from monitor_server.cluster.messaging.bus import BusError
 from monitor_server.runs import summaries
-from monitor_server.runs.registry import BusyRunError, Registry, UnknownRunError
+from monitor_server.runs.actions import BusyRunError
+from monitor_server.runs.registry import UnknownRunError
 from monitor_server.runs.summaries import RunDetail, RunPage, RunSummary
+from monitor_server.service import Service
 from monitor_server.store.files import OutageError
 from monitor_server.store.run import DamagedRunError
 
@@ -30,7 +32,9 @@ class Renaming(BaseModel):
     name: Name
 
 
-def add_to(app: FastAPI, registry: Registry) -> None:
+def add_to(app: FastAPI, service: Service) -> None:
+    registry, actions = service.registry, service.actions
+
     def refuse(_: Request, error: Exception) -> Response:
         return JSONResponse({"detail": str(error)}, _STATUS_OF[type(error)])
 
@@ -58,17 +62,17 @@ def add_to(app: FastAPI, registry: Registry) -> None:
     @app.patch("/api/runs/{run_id}", responses=_REFUSED)
     async def rename_run(run_id: str, renaming: Renaming) -> RunSummary:
         """Changes a run's name. Its id stays."""
-        return await registry.rename(run_id, renaming.name)
+        return await actions.rename(run_id, renaming.name)
 
     @app.delete("/api/runs/{run_id}", status_code=204, responses=_REFUSED)
     async def delete_run(run_id: str) -> None:
         """Deletes a run that is not running, for good."""
-        await registry.delete(run_id)
+        await actions.delete(run_id)
 
     @app.post("/api/runs/{run_id}/stop", status_code=202, responses=_REFUSED)
     async def stop_run(run_id: str) -> None:
         """Makes should_stop() true in a run that listens for it."""
-        await registry.control(run_id, Controls(stop=True))
+        await actions.control(run_id, Controls(stop=True))
 
     @app.get("/api/runs/{run_id}/zarr/{key:path}", responses=_MISSING, response_class=Response)
     async def read_file(run_id: str, key: str) -> Response:

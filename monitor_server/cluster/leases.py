@@ -1,130 +1,74 @@
-"""What a server does unasked: it keeps its leases, tells the others of its runs, and sees to runs
-whose writer or server has fallen silent."""
+"""A server takes a run's lease before it writes the run, and renews it until it has finished.
+
+Leases only keep servers from wasting effort. It is the store that shuts a stale server out, so
+while the bus is away, runs are written on.
+"""
 
 import asyncio
-import logging
+import math
 import time
-from contextlib import aclosing, suppress
-
-from pydantic import BaseModel
+from collections.abc import Mapping
+from contextlib import suppress
 
 from monitor_client.protocol import limits
-from monitor_server import metrics
-from monitor_server.cluster.messaging.bus import BusError
-from monitor_server.runs import summaries
-from monitor_server.runs.registry import ElsewhereError, Registry, UnknownRunError
-from monitor_server.runs.summaries import RunSummary
-from monitor_server.store.files import SupersededError
-from monitor_server.store.run import DamagedRunError
-
-_log = logging.getLogger(__name__)
+from monitor_server.cluster.following.shared_run import SharedRun
+from monitor_server.cluster.messaging.bus import Bus, BusError
+from monitor_server.signals import Signal
 
 _ROUNDS_PER_LEASE = 10
 
 
-class _Announcement(BaseModel):
-    sender: str
-    writing: list[RunSummary]
-    changed: set[str]
-    """Runs whose record is to be read again."""
+class ElsewhereError(Exception):
+    """Another server holds the run's lease."""
+
+    def __init__(self, holder: str) -> None:
+        self.holder = holder
 
 
-class Patrol:
-    def __init__(self, registry: Registry) -> None:
-        self.bus_trouble: str | None = None
-        self._registry = registry
-        self._changed: set[str] = set()
-        self._adopt_from = 0.0
-        registry.on_commit.append(lambda run: self._changed.add(run.id) if run.leading else None)
+class Leases:
+    def __init__(self, bus: Bus) -> None:
+        self.held: set[str] = set()
+        """Of the runs that are led, about to be, or still to be released."""
+        self.unused = Signal()
+        """Fires when one of them may no longer be needed."""
+        self._bus = bus
+        self._reliable_from = 0.0
 
-    async def run(self) -> None:
-        jobs = [self._keep_leases(), self._report(), self._watch_for_silence(), self._listen()]
-        await asyncio.gather(*jobs)
+    @property
+    def reliable(self) -> bool:
+        """Whether a free lease shows that no server is writing its run."""
+        return time.monotonic() >= self._reliable_from
 
-    async def hand_back(self) -> None:
-        """Releases the runs that are no longer led, and tells the other servers how all stand."""
-        registry = self._registry
-        rested = registry.leased - registry.led.keys()
-        changed, self._changed = self._changed | rested, set()
-        try:
-            for run_id in rested:
-                await registry.release(run_id)
-            if registry.store.shared and (registry.led or changed):
-                writing = [summaries.summary(run) for run in registry.led.values()]
-                news = _Announcement(sender=registry.bus.address, writing=writing, changed=changed)
-                await registry.bus.announce(news.model_dump_json().encode())
-        except BusError:
-            self._changed |= changed
+    def lose_bus(self) -> None:
+        self._reliable_from = math.inf
 
-    async def _report(self) -> None:
+    def regain_bus(self) -> None:
+        """The bus may have lost the leases. Their holders get the time to take them again."""
+        self._reliable_from = time.monotonic() + limits.LEASE_SECONDS
+
+    async def take(self, run_id: str) -> None:
+        if (holder := (await self._bus.lease([run_id]))[0]) != self._bus.address:
+            raise ElsewhereError(holder)
+        self.held.add(run_id)
+
+    async def release(self, run_id: str) -> None:
+        self.held.discard(run_id)
+        await self._bus.release(run_id)
+
+    async def keep(self, led: Mapping[str, SharedRun]) -> None:
+        """Renews them for ever, and cedes a run whose lease has gone to another server."""
         while True:
-            seen = self._registry.rested.count
-            await self.hand_back()
-            if self._registry.rested.count == seen:
-                await self._registry.rested.wait(_round())
-
-    async def _keep_leases(self) -> None:
-        """Without the bus, runs are written on: it is the store that shuts a stale server out."""
-        registry = self._registry
-        while True:
-            await asyncio.sleep(_round())
-            ids, led = list(registry.leased), dict(registry.led)
+            await asyncio.sleep(round_seconds())
+            ids, runs = list(self.held), dict(led)
             with suppress(BusError):
-                holders = await registry.bus.lease(ids) if ids else []
+                holders = await self._bus.lease(ids) if ids else []
                 for run_id, holder in zip(ids, holders, strict=True):
-                    if holder != registry.bus.address and run_id in led:
-                        led[run_id].cede()
-                    elif run_id not in registry.leased:  # released meanwhile, and so taken again
-                        registry.leased.add(run_id)
-
-    async def _watch_for_silence(self) -> None:
-        """Marks silent runs as lost, those that another server left running included."""
-        registry, listed = self._registry, False
-        while True:
-            for run in list(registry.led.values()):
-                run.check_silence()
-            with suppress(OSError):
-                if not listed:
-                    await registry.catalog.scan()
-                    listed = True
-                unattended = await registry.catalog.unattended(registry.led.keys())
-                if time.monotonic() >= self._adopt_from and not self.bus_trouble:
-                    await asyncio.gather(*map(self._adopt, unattended))
-            await asyncio.sleep(_round())
-
-    async def _adopt(self, run_id: str) -> None:
-        with suppress(ElsewhereError, SupersededError, UnknownRunError, DamagedRunError, OSError):
-            (await self._registry.lead(run_id)).touch()
-
-    async def _listen(self) -> None:
-        registry = self._registry
-        while True:
-            try:
-                async with aclosing(registry.bus.listen()) as announcements:
-                    async for message in announcements:
-                        self._hear(message) if message else self._rejoin()
-            except BusError as error:
-                if not self.bus_trouble:
-                    metrics.ERRORS.labels("valkey").inc()
-                    _log.error("%s", error, extra={"event": "valkey away"})
-                self.bus_trouble = str(error)
-                await asyncio.sleep(_round())
-
-    def _rejoin(self) -> None:
-        if self.bus_trouble:
-            _log.warning("Valkey answers again", extra={"event": "valkey back"})
-            # Valkey may have lost the leases. Their holders get the time to take them again.
-            self._adopt_from = time.monotonic() + limits.LEASE_SECONDS
-            self._registry.notice(None)
-        self.bus_trouble = None
-
-    def _hear(self, message: bytes) -> None:
-        news = _Announcement.model_validate_json(message)
-        if news.sender != self._registry.bus.address:
-            self._registry.catalog.hear(news.writing, news.changed)
-            for run_id in news.changed:
-                self._registry.notice(run_id)
+                    if holder != self._bus.address and run_id in runs:
+                        runs[run_id].cede()
+                    else:  # if it was released meanwhile, it has now been taken again
+                        self.held.add(run_id)
 
 
-def _round() -> float:
+def round_seconds() -> float:
+    """How often a server renews its leases and announces its runs."""
     return limits.LEASE_SECONDS / _ROUNDS_PER_LEASE

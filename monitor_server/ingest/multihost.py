@@ -20,7 +20,8 @@ class _Job(BaseModel):
     """When all its processes so far were alive."""
     contacts: list[str]
     members: dict[int, tuple[str, bool]] = Field(default_factory=dict, alias="seats")
-    """For each process, its writer, and whether it opened the run by hand. Stores have the alias."""
+    """For each process, its writer, and whether it opened the run by hand. The alias is its key in
+    the store."""
 
     def admits(self, index: int, ticket: Ticket) -> bool:
         born, seen = max(self.alive[0], ticket.alive[0]), min(self.alive[1], ticket.alive[1])

@@ -7,6 +7,7 @@ import numpy as np
 
 from monitor_client.analysis.rows import Rows
 from monitor_client.protocol import frame as frames
+from monitor_client.protocol import limits
 from monitor_client.protocol.controls import Controls
 from monitor_client.protocol.frame import Frame
 from monitor_client.protocol.layout import STEP, Columns
@@ -56,11 +57,21 @@ class Ledger:
         return self.version != self.settled_version
 
     @property
-    def has_tail(self) -> bool:
-        return any(self._tails.values())
+    def outstanding(self) -> Controls:
+        """What has been asked of the latest attempt, unless all its writers have ended."""
+        writers = self.newest().values()
+        return next((entry.controls for entry in writers if not entry.ending), Controls())
 
     def acked(self, writer: str) -> int:
         return int(self._committed["writers"].get(writer, {"frame": 0})["frame"])
+
+    def controls(self, writer: str) -> Controls:
+        return self.record.commit.writers[writer].controls
+
+    def admits(self, writer: str, number: int) -> bool:
+        """Whether the writer's window lets it start this frame. One sent again takes no room."""
+        known = number <= self.record.commit.writers[writer].frame
+        return known or self.charges.get(writer, 0) < limits.WINDOW_BYTES
 
     def rows(self, folder: str) -> Rows:
         tail = tuple(self._tails.get(folder, ()))
@@ -117,11 +128,14 @@ class Ledger:
         """Whether this writer's silence says anything about the run's status."""
         return self._is_newest(writer) and not self.record.commit.writers[writer].ending
 
-    def set_lost(self, lost: bool) -> None:
-        if self.record.status == ("running" if lost else "lost"):
-            # A run that has ended is briefly running again while an old spool is written into it.
-            self.record.status = (self._worst_ending() or "lost") if lost else "running"
-            self._change(urgent=True)
+    def set_lost(self, lost: bool) -> bool:
+        """Says whether that changed the status."""
+        if self.record.status != ("running" if lost else "lost"):
+            return False
+        # A run that has ended is briefly running again while an old spool is written into it.
+        self.record.status = (self._worst_ending() or "lost") if lost else "running"
+        self._change(urgent=True)
+        return True
 
     def accept(self, writer: str, frame: Frame, nbytes: int) -> None:
         """Takes a frame in, unless it has been here before."""
@@ -158,32 +172,6 @@ class Ledger:
         for writer, charge in pending.charges.items():
             self.charges[writer] -= charge
         self._committed, self.settled_version = pending.attributes["commit"], pending.version
-
-    def mirror(self, record: RunRecord, news: dict[str, tuple[int, int, Columns]]) -> bool:
-        """Follows another server's ledger, and says whether that has committed more rows.
-
-        ``news`` gives each series' committed rows, its rows in all, and the last of those.
-        """
-        advanced = False
-        for folder, (committed, count, latest) in news.items():
-            before = self.rows(folder).committed if folder in self.record.commit.series else 0
-            tail = _without_first(self._tails.get(folder, []), committed - before)
-            self._tails[folder] = [*tail, latest] if latest else tail
-            record.commit.series[folder].rows = count
-            advanced = advanced or committed > before
-        record.commit.series = {folder: record.commit.series[folder] for folder in news}
-        self.record = record
-        return advanced
-
-    def leads_to(self, later: RunRecord) -> bool:
-        """Whether every row here has the same index in a record that was read from the store."""
-        mine, theirs = self.record.commit, later.commit
-        return (
-            not self.has_tail
-            and mine.writers.keys() <= theirs.writers.keys()
-            and list(mine.series) == list(theirs.series)[: len(mine.series)]
-            and all(entry.rows <= theirs.series[name].rows for name, entry in mine.series.items())
-        )
 
     def retry(self, pending: Pending) -> None:
         self._trim = self._trim or pending.trim
@@ -243,15 +231,6 @@ class Ledger:
     def _change(self, urgent: bool) -> None:
         self.version += 1
         self.urgent = self.urgent or urgent
-
-
-def _without_first(parts: list[Columns], rows: int) -> list[Columns]:
-    kept = []
-    for part in parts:
-        if rows < len(part[STEP]):
-            kept.append(tuple(column[rows:] for column in part) if rows > 0 else part)
-        rows -= len(part[STEP])
-    return kept
 
 
 def _index(origin: Origin) -> int:

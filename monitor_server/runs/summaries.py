@@ -6,7 +6,8 @@ from pydantic import BaseModel, Field, JsonValue
 
 from monitor_client.protocol.controls import STOP
 from monitor_client.protocol.records import Count, Leaf, furthest_behind
-from monitor_server.runs.live import LiveRun, ProcessState
+from monitor_server.runs.live import LiveRun
+from monitor_server.runs.writing.writers import ProcessState
 from monitor_server.store.record import RunRecord, Status
 
 _CHAINS_SHOWN = 64
@@ -120,7 +121,7 @@ def summary(run: LiveRun) -> RunSummary:
 
 
 def state(run: LiveRun) -> RunState:
-    record = run.ledger.record
+    record, activity = run.ledger.record, run.activity
     bars = [
         BarDetail(
             name=name,
@@ -138,9 +139,9 @@ def state(run: LiveRun) -> RunState:
     return RunState(
         **dict(summary(run)),
         cost=record.cost,
-        stoppable=STOP in run.heeded,
-        stopping=run.controls.stop,
-        processes=run.processes,
+        stoppable=STOP in activity.heeded,
+        stopping=activity.status == "running" and run.ledger.outstanding.stop,
+        processes=activity.processes,
         bars=bars,
         series=series,
     )

@@ -21,6 +21,13 @@ class DamagedRunError(Exception):
     pass
 
 
+def explain(error: Exception) -> str:
+    """Why the store failed, for a user, without a full stop."""
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.strerror}. Make room in the server's store, or check its permissions"
+    return str(error).rstrip(".") if isinstance(error, DamagedRunError | OSError) else repr(error)
+
+
 def read_record(files: Files) -> RunRecord:
     try:
         attributes = groups.read_attributes(files)

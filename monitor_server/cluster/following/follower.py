@@ -6,10 +6,10 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from monitor_server.cluster.following import replication
+from monitor_server.cluster.following.shared_run import SharedRun
 from monitor_server.cluster.messaging.bus import Bus, BusError
 from monitor_server.cluster.messaging.tunnels import Multiplexer
 from monitor_server.duplex import Closed
-from monitor_server.runs.live import LiveRun
 
 _LINGER_SECONDS = 10.0
 _CURRENT_SECONDS = 1.0
@@ -22,7 +22,7 @@ class Follower:
 
     def __init__(
         self,
-        run: LiveRun,
+        run: SharedRun,
         bus: Bus,
         multiplexer: Multiplexer,
         reload: Callable[[], Awaitable[None]],

@@ -15,9 +15,10 @@ from pydantic import BaseModel
 from monitor_client.analysis.rows import Rows
 from monitor_client.protocol import limits
 from monitor_client.protocol.records import Series
+from monitor_server.cluster.following.shared_run import SharedRun
 from monitor_server.cluster.messaging.calls import Call
 from monitor_server.duplex import Duplex
-from monitor_server.runs.live import Activity, LiveRun
+from monitor_server.runs.live import Activity
 from monitor_server.store.record import RunRecord
 
 _SERIES_BYTES = 2 * limits.MIB
@@ -49,7 +50,7 @@ class _Head(BaseModel):
     same_config: bool
 
 
-async def tell(tunnel: Duplex, run: LiveRun, call: Call) -> None:
+async def tell(tunnel: Duplex, run: SharedRun, call: Call) -> None:
     """Serves a follower for as long as this server leads the run."""
     if call.owner != run.ledger.record.commit.owner:
         return  # one of the two is out of date, and row numbers may differ
@@ -78,7 +79,7 @@ async def tell(tunnel: Duplex, run: LiveRun, call: Call) -> None:
         run.watch_from_afar(tunnel, False)
 
 
-async def follow(tunnel: Duplex, run: LiveRun, go_on: Callable[[], bool]) -> None:
+async def follow(tunnel: Duplex, run: SharedRun, go_on: Callable[[], bool]) -> None:
     """Keeps ``run``, as just read from the store, like the leader's. Asks after each update."""
     ledger, commit = run.ledger, run.ledger.record.commit
     rows = {folder: entry.rows for folder, entry in commit.series.items()}
@@ -110,7 +111,7 @@ def _spans(series: dict[str, Rows], sent: dict[str, int]) -> dict[str, _Span]:
     return spans
 
 
-def _head(run: LiveRun, spans: dict[str, _Span], same_config: bool) -> bytes:
+def _head(run: SharedRun, spans: dict[str, _Span], same_config: bool) -> bytes:
     record = run.ledger.record
     head = _Head(record=record, activity=run.activity, spans=spans, same_config=same_config)
     origins = {"writers": {"__all__": {"origin": {"config", "command", "versions"}}}}
@@ -127,7 +128,7 @@ def _encode(head: bytes, series: dict[str, Rows], spans: dict[str, _Span]) -> by
     return b"".join(parts)
 
 
-def _apply(run: LiveRun, update: bytes) -> None:
+def _apply(run: SharedRun, update: bytes) -> None:
     ledger, offset = run.ledger, _LENGTH.size + _LENGTH.unpack_from(update)[0]
     head = _Head.model_validate_json(update[_LENGTH.size : offset])
     if head.same_config:

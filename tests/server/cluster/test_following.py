@@ -10,7 +10,7 @@ from monitor_client.protocol.frame import Frame
 from monitor_client.protocol.layout import FIRST_LEAF, STEP
 from monitor_client.protocol.records import News
 from monitor_server.cluster.following import replication
-from monitor_server.runs import live
+from monitor_server.runs.writing import committer
 from monitor_server.service import Service
 from monitor_server.store.root import Store
 
@@ -40,7 +40,7 @@ def check(run, expected):
 def test_a_follower_has_each_row_at_the_leaders_index_also_if_some_are_too_large_to_send(
     bucket, join, monkeypatch
 ):
-    monkeypatch.setattr(live, "_COMMIT_SECONDS", 600)
+    monkeypatch.setattr(committer, "_COMMIT_SECONDS", 600)
     monkeypatch.setattr(replication, "_SERIES_BYTES", 200)
     luck, hello = random.Random(0), wire.hello()
     values = {"small": np.arange(300, dtype="i1"), "large": np.arange(9000.0).reshape(300, 30)}
@@ -53,18 +53,16 @@ def test_a_follower_has_each_row_at_the_leaders_index_also_if_some_are_too_large
     async def main():
         async with AsyncExitStack() as stack, asyncio.timeout(120):
             here, there = [await start(stack, bucket, join()) for _ in range(2)]
-            led = await here.lead(hello.run, hello)
-            led.ledger.greet(hello)
-            led.connections[hello.writer] += 1
+            led = await here.acquire(hello.run, hello)
+            writer = stack.enter_context(led.writer(hello))
             await led.drain()
             followed = await there.get(hello.run)
-            followed.viewers += 1
+            stack.enter_context(followed.viewer())
             for number in range(1, 17):
                 name, count = "large" if number % 4 == 0 else "small", luck.randint(1, 20)
                 steps = np.arange(counts[name], counts[name] + count)
                 block = wire.block(steps, values[name][steps], name)
-                led.ledger.accept(hello.writer, Frame(number, (block,), News()), 0)
-                led.touch()
+                led.accept(writer, Frame(number, (block,), News()), 0)
                 counts[name] += count
                 if name == "large":
                     await led.drain()

@@ -16,7 +16,7 @@ from harness.processes import Server, cli, free_port, until
 from harness.wire import Wire, block
 
 UNHURRIED = """
-from monitor_server.runs import live; live._COMMIT_SECONDS = 600
+from monitor_server.runs.writing import committer as c; c._COMMIT_SECONDS = 600
 from monitor_client.protocol import limits; limits.DISCONNECTED_SECONDS = 1
 """
 

@@ -1,0 +1,136 @@
+"""A writer or a request can reach any server. This module takes it to the one that leads its run.
+
+Both ends are here: the classes that forward, and ``answer``, which serves what they send.
+"""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
+
+from pydantic import BaseModel
+
+from monitor_client.protocol import limits
+from monitor_client.protocol.controls import Controls
+from monitor_client.protocol.messages import Hello
+from monitor_server.cluster.following import replication
+from monitor_server.cluster.leases import ElsewhereError
+from monitor_server.cluster.messaging.bus import BusError
+from monitor_server.cluster.messaging.calls import Call
+from monitor_server.cluster.messaging.tunnels import Multiplexer
+from monitor_server.cluster.registry import SharedRegistry
+from monitor_server.duplex import Closed, Duplex, until_one_ends
+from monitor_server.ingest.handshake import Ingest
+from monitor_server.runs.actions import Actions, BusyRunError
+from monitor_server.runs.registry import Registry, UnknownRunError
+from monitor_server.runs.summaries import RunSummary
+from monitor_server.store.files import SupersededError
+from monitor_server.store.run import DamagedRunError
+
+_RETRY_SECONDS = 0.05
+_LEASES_AWAITED = 3
+_Result = TypeVar("_Result")
+
+
+class _Reply(BaseModel):
+    """To a call that controls, renames or deletes."""
+
+    summary: RunSummary | None = None
+    refusal: str | None = None
+
+
+class ForwardingIngest(Ingest):
+    def __init__(self, registry: Registry, multiplexer: Multiplexer) -> None:
+        super().__init__(registry)
+        self._multiplexer = multiplexer
+
+    async def _connect(self, socket: Duplex, hello: Hello) -> None:
+        async def relay(holder: str) -> None:
+            async with self._multiplexer.open(holder) as tunnel:
+                await tunnel.send(Call(kind="ingest", run=hello.run).model_dump_json())
+                await tunnel.send(hello.model_dump_json())
+                welcome = await tunnel.receive()
+                with suppress(Closed):  # from here on it is for the writer to begin again
+                    await socket.send(welcome)
+                    await until_one_ends(_pipe(socket, tunnel), _pipe(tunnel, socket))
+
+        await _at_leader(partial(super()._connect, socket, hello), relay)
+
+
+class ForwardingActions(Actions):
+    def __init__(self, registry: Registry, multiplexer: Multiplexer) -> None:
+        super().__init__(registry)
+        self._multiplexer = multiplexer
+
+    async def rename(self, run_id: str, name: str) -> RunSummary:
+        summary = await self._call(Call(kind="rename", run=run_id, name=name))
+        assert summary is not None
+        return summary
+
+    async def control(self, run_id: str, controls: Controls) -> None:
+        await self._call(Call(kind="control", run=run_id, controls=controls))
+
+    async def delete(self, run_id: str) -> None:
+        await self._call(Call(kind="delete", run=run_id))
+        self._registry.forget(run_id)
+
+    async def _call(self, call: Call) -> RunSummary | None:
+        async def ask(holder: str) -> _Reply:
+            async with self._multiplexer.open(holder) as tunnel:
+                await tunnel.send(call.model_dump_json())
+                return _Reply.model_validate_json(await tunnel.receive())
+
+        reply = await _at_leader(partial(_carry_out, self._registry, call), ask)
+        if reply.refusal:
+            raise BusyRunError(reply.refusal)
+        return reply.summary
+
+
+async def answer(registry: SharedRegistry, tunnel: Duplex) -> None:
+    """Serves another server. If the tunnel just closes, that one tries again for itself."""
+    call = Call.model_validate_json(await tunnel.receive())
+    with suppress(ElsewhereError, SupersededError, UnknownRunError, DamagedRunError, OSError):
+        if call.kind == "ingest":
+            await Ingest(registry).serve(tunnel)
+        elif call.kind != "follow":
+            await tunnel.send((await _carry_out(registry, call)).model_dump_json())
+        elif run := registry.led.get(call.run):
+            await replication.tell(tunnel, run, call)
+
+
+async def _carry_out(registry: Registry, call: Call) -> _Reply:
+    actions = Actions(registry)
+    try:
+        if call.kind == "rename":
+            return _Reply(summary=await actions.rename(call.run, call.name))
+        if call.kind == "control":
+            await actions.control(call.run, call.controls)
+        else:
+            await actions.delete(call.run)
+    except BusyRunError as error:
+        return _Reply(refusal=str(error))
+    return _Reply()
+
+
+async def _at_leader(
+    here: Callable[[], Awaitable[_Result]], there: Callable[[str], Awaitable[_Result]]
+) -> _Result:
+    """Does a thing here, or through the lease's holder. Outwaits a holder that has died."""
+    deadline = time.monotonic() + _LEASES_AWAITED * limits.LEASE_SECONDS
+    while time.monotonic() < deadline:
+        try:
+            return await here()
+        except ElsewhereError as elsewhere:
+            with suppress(Closed):
+                return await there(elsewhere.holder)
+        except SupersededError:
+            pass
+        await asyncio.sleep(_RETRY_SECONDS)
+    raise BusError("the server that writes this run does not answer. Check its log")
+
+
+async def _pipe(source: Duplex, sink: Duplex) -> None:
+    while True:
+        await sink.send(await source.receive())
