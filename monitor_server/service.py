@@ -10,6 +10,9 @@ from contextlib import suppress
 from monitor_server import metrics
 from monitor_server.cluster.messaging.bus import Bus
 from monitor_server.cluster.node import ClusterNode
+from monitor_server.dashboard.digesting import Digesting
+from monitor_server.diagnostics.examiner import Examiner
+from monitor_server.diagnostics.scheduler import Scheduler
 from monitor_server.ingest import watchdog
 from monitor_server.ingest.handshake import Ingest
 from monitor_server.runs.actions import Actions
@@ -28,6 +31,10 @@ class Service:
         self.registry: Registry = node.registry if node else Registry(store)
         self.actions: Actions = node.actions if node else Actions(self.registry)
         self.ingest: Ingest = node.ingest if node else Ingest(self.registry)
+        self.scheduler = Scheduler(self.registry.traffic)
+        self.examiner = Examiner(self.registry, self.scheduler)
+        digesting = Digesting(store, self.scheduler)
+        self.registry.on_commit += [self.scheduler.notice, digesting.notice]
         self._tasks: list[asyncio.Task[None]] = []
 
     def start(self) -> None:
@@ -65,6 +72,7 @@ class Service:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self.scheduler.close()
         await self.registry.close()
         if self._node:
             await self._node.close()

@@ -18,13 +18,13 @@ from pydantic.json_schema import JsonSchemaMode, models_json_schema
 
 from monitor_server.api.access.guard import Policy
 from monitor_server.api.app import create_app
-from monitor_server.dashboard.feed import Subscription
-from monitor_server.runs.summaries import RunInfo, RunState, SeriesLayout
+from monitor_server.dashboard.feed import FeedMessage, Subscription
+from monitor_server.dashboard.views.update import Head
 from monitor_server.service import Service
 from monitor_server.store.root import Store
 
 # OpenAPI does not describe websockets, so the feed's models are listed here.
-FEED_TO_PAGE: list[type[BaseModel]] = [RunState, RunInfo, SeriesLayout]
+FEED_TO_PAGE: list[type[BaseModel]] = [FeedMessage, *Head.__subclasses__()]
 FEED_FROM_PAGE: list[type[BaseModel]] = [Subscription]
 
 # The page has components with these names.
@@ -70,7 +70,7 @@ def _models() -> dict[str, Schema]:
         (_schemas(FEED_FROM_PAGE, "validation"), False),
     ]:
         for name, schema in schemas.items():
-            plain = _simplified(_estimate_with_nulls(name, schema), to_page)
+            plain = _simplified(schema, to_page)
             # Pydantic and FastAPI tell namesakes apart by a prefix or a suffix.
             if "__" in name or "-" in name or found.setdefault(_page_name(name), plain) != plain:
                 raise ValueError(
@@ -108,17 +108,6 @@ def _references(value: object) -> Iterator[str]:
 
 def _page_name(name: str) -> str:
     return _RENAMED.get(name, name)
-
-
-def _estimate_with_nulls(name: str, schema: Schema) -> Schema:
-    """Estimate's model says float, and what cannot be estimated is NaN, which is sent as null."""
-    if name != "Estimate":
-        return schema
-    fields = {
-        key: field | {"type": ["number", "null"]} if field.get("type") == "number" else field
-        for key, field in schema["properties"].items()
-    }
-    return schema | {"properties": fields}
 
 
 def _simplified(schema: Schema, to_page: bool) -> Schema:

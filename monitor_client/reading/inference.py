@@ -1,4 +1,4 @@
-"""``to_arviz``: a run's draws and statistics, aligned, for ArviZ."""
+"""``to_arviz`` gives a run's latest draws and their statistics in ArviZ's own form."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 
 from monitor_client import extras
+from monitor_client.analysis.current import DRAWS, STATISTICS, WARMUP, CurrentSeries
+from monitor_client.analysis.draws import longest_chains, shared_steps
+from monitor_client.analysis.rows import RowIndex
 from monitor_client.protocol.records import Array
 from monitor_client.reading import files
-from monitor_client.reading.stored import RunReader, SeriesReader
+from monitor_client.reading.stored import RunReader
 
 with extras.needed("arviz"):
     import arviz
@@ -30,7 +33,7 @@ def to_arviz(
     """A run's latest fit, as the installed ArviZ's own type. The coordinate ``draw`` is the step.
 
     Ragged chains, as of a run that was killed, are trimmed to the steps that all have, with a
-    warning.
+    warning that also says how to get the draws that the dashboard takes.
 
     >>> import numpy as np, monitor_client as mc
     >>> with mc.run() as run:
@@ -53,25 +56,25 @@ def to_arviz(
             f"to_arviz(): warmup is {warmup!r}. Pass the number of steps to leave out."
         )
     run = RunReader(files.locate(source))
-    prefix, slash, stem = posterior.rpartition("/")
-    prefix += slash
-    if (draws := _latest(run, posterior)) is None:
+    if (draws := run.current.latest(posterior) or run.current.get(posterior)) is None:
         raise ValueError(
             f"to_arviz(): the run has no series {posterior!r} (yet). Pass one of these as "
-            f"posterior: {sorted({series.name for series in run.series})}."
+            f"posterior: {sorted(run.current.names)}."
         )
     ids = _chains(draws, chains)
-    steps = _shared_steps(draws, ids, warmup)
-    early = "warmup_" if stem.startswith("warmup_") else ""
-    statistics = _latest(run, f"{prefix}{early}sample_stats")
-    groups = _aligned(draws, statistics, ids, steps, "")
-    if stem == "posterior" and (before := _latest(run, f"{prefix}warmup_posterior")) is not None:
-        same_fit = set(before.data_vars) == set(draws.data_vars)
-        if same_fit and len(steps := _complete(before, ids)):
-            statistics = _latest(run, f"{prefix}warmup_sample_stats")
-            groups |= _aligned(before, statistics, ids, steps, "warmup_")
+    index = draws.index.only(draws.index.step >= warmup) if warmup else draws.index
+    if not len(steps := shared_steps(index, ids)):
+        raise ValueError(
+            f"to_arviz(): the chains share no step from {warmup} on: {_lengths(index, ids)}. "
+            "Lower warmup, or choose chains with chains=[...]."
+        )
+    groups = _aligned(run, draws, ids, steps, "")
+    if len(steps) < max(_counts(index, ids).values()):
+        warnings.warn(_ragged(index, ids, groups[DRAWS].sizes["step"]), stacklevel=2)
+    if draws.warmup and len(steps := shared_steps(draws.warmup.index, ids)):
+        groups |= _aligned(run, draws.warmup, ids, steps, WARMUP)
 
-    known = set(_variable_names(draws).values())
+    known = set(_variable_names(groups[DRAWS]).values())
     if unknown := sorted(set(dims or {}) - known):
         raise ValueError(f"to_arviz(): dims has {unknown[0]!r}. The variables are {sorted(known)}.")
     groups = {name: _labelled(data, coords or {}, dims or {}) for name, data in groups.items()}
@@ -80,25 +83,8 @@ def to_arviz(
     return xr.DataTree.from_dict(groups)
 
 
-def _latest(run: RunReader, name: str) -> xr.Dataset | None:
-    """Of the siblings with this name, the one that was recorded last."""
-
-    def recency(series: SeriesReader) -> tuple[int, float]:
-        return series.index["attempt"].read().max(), series.index["wall_time"].read().max()
-
-    siblings = [series for series in run.series if series.name == name]
-    siblings = siblings or [series for series in run.series if series.folder == name]
-    if len(siblings) > 1:
-        return tree.arranged(max(siblings, key=recency))
-    return tree.arranged(siblings[0]) if siblings else None
-
-
-def _mask(data: xr.Dataset) -> xr.DataArray:
-    return data[tree.unused("mask", set(map(str, data.data_vars)))]
-
-
-def _chains(draws: xr.Dataset, chains: Sequence[int] | None) -> list[int]:
-    present: list[int] = draws["chain"].values.tolist()
+def _chains(draws: CurrentSeries, chains: Sequence[int] | None) -> list[int]:
+    present: list[int] = np.unique(draws.index.chain).tolist()
     if chains is None:
         return present
     ids: list[int] = np.ravel(chains).tolist()
@@ -107,52 +93,58 @@ def _chains(draws: xr.Dataset, chains: Sequence[int] | None) -> list[int]:
     return ids
 
 
-def _complete(data: xr.Dataset | None, chains: list[int]) -> Array:
-    """The steps that all of ``chains`` have."""
-    if data is None or not np.isin(chains, data["chain"]).all():
-        return np.empty(0, np.int64)
-    return data["step"].values[_mask(data).sel(chain=chains).values.all(axis=0)]
+def _counts(index: RowIndex, chains: list[int]) -> dict[int, int]:
+    found = dict(np.transpose(np.unique(index.chain, return_counts=True)).tolist())
+    return {chain: found.get(chain, 0) for chain in chains}
 
 
-def _shared_steps(draws: xr.Dataset, chains: list[int], warmup: int) -> Array:
-    draws = draws.sel(step=slice(warmup or None, None))
-    steps = _complete(draws, chains)
-    counts = dict(zip(chains, _mask(draws).sel(chain=chains).values.sum(1).tolist(), strict=True))
+def _lengths(index: RowIndex, chains: list[int]) -> str:
+    counts = _counts(index, chains)
     shortest, longest = (pick(counts, key=counts.__getitem__) for pick in (min, max))
-    story = (
+    return (
         f"chain {shortest} has {counts[shortest]:,} draws and chain {longest} has "
         f"{counts[longest]:,}"
     )
-    if not len(steps):
-        raise ValueError(
-            f"to_arviz(): the chains share no step from {warmup} on: {story}. Lower warmup, or "
-            "choose chains with chains=[...]."
-        )
-    if len(steps) < counts[longest]:
-        warnings.warn(
-            f"The chains are ragged ({story}), so all are trimmed to the {len(steps):,} draws that "
-            "they share. To leave short chains out instead, pass chains=[...].",
-            stacklevel=3,
-        )
-    return steps
+
+
+def _ragged(index: RowIndex, chains: list[int], taken: int) -> str:
+    """What was taken, and how to get what the dashboard takes."""
+    said = (
+        f"The chains are ragged ({_lengths(index, chains)}), so all are trimmed to the draws that "
+        f"they share: {_size(chains, taken)}."
+    )
+    longest = longest_chains(index)
+    if longest == sorted(chains) or not len(steps := shared_steps(index, longest)):
+        return f"{said} To leave short chains out instead, pass chains=[...]."
+    return (
+        f"{said} The dashboard leaves the short chains out, and takes "
+        f"{_size(longest, len(steps))}. For those, pass chains={longest}."
+    )
+
+
+def _size(chains: list[int], draws: int) -> str:
+    return f"{len(chains):,} chain{'s' * (len(chains) > 1)} × {draws:,} draw{'s' * (draws > 1)}"
 
 
 def _aligned(
-    draws: xr.Dataset, statistics: xr.Dataset | None, chains: list[int], steps: Array, kind: str
+    run: RunReader, draws: CurrentSeries, chains: list[int], steps: Array, stage: str
 ) -> dict[str, xr.Dataset]:
-    groups = {f"{kind}posterior": draws}
-    if statistics is not None:
-        both = np.intersect1d(steps, _complete(statistics, chains))
+    groups = {stage + DRAWS: draws}
+    if statistics := draws.statistics:
+        both = np.intersect1d(steps, shared_steps(statistics.index, chains))
         # A killed run may have saved its last draws and not their statistics.
         if len(both) and np.array_equal(both, steps[: len(both)]) and 2 * len(both) > len(steps):
-            steps, groups[f"{kind}sample_stats"] = both, statistics
+            steps, groups[stage + STATISTICS] = both, statistics
         else:
             warnings.warn(
-                f"{statistics.attrs['name']} is left out, since it lacks steps or chains that "
-                f"{draws.attrs['name']} has. Record both at the same steps.",
+                f"{statistics.name} is left out, since it lacks steps or chains that "
+                f"{draws.name} has. Record both at the same steps.",
                 stacklevel=3,
             )
-    return {name: data.sel(chain=chains, step=steps) for name, data in groups.items()}
+    return {
+        name: tree.arranged(run, series.folder).sel(chain=chains, step=steps)
+        for name, series in groups.items()
+    }
 
 
 def _variable_names(data: xr.Dataset) -> dict[str, str]:

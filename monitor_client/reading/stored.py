@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 import zarr
 
+from monitor_client.analysis.current import CurrentRun
+from monitor_client.analysis.rows import Region, Rows
 from monitor_client.protocol.layout import FORMAT, INDEX
-from monitor_client.protocol.records import Array, Leaf
+from monitor_client.protocol.records import Array, Leaf, Series
 from monitor_client.reading.files import METADATA, ArrayStore, Place
 
 
@@ -44,6 +46,17 @@ class SeriesReader:
     """``step``, ``chain``, ``attempt`` and ``wall_time``."""
     leaves: tuple[Column, ...]
 
+    @cached_property
+    def series(self) -> Series:
+        return Series(name=self.name, leaves=tuple(column.leaf for column in self.leaves))
+
+    @property
+    def columns(self) -> tuple[Leaf, ...]:
+        return (*INDEX, *self.series.leaves)
+
+    def read(self, column: int, rows: slice | Array, region: Region = ()) -> Array:
+        return (*self.index.values(), *self.leaves)[column].read(rows, region)
+
 
 class RunReader:
     def __init__(self, place: Place) -> None:
@@ -56,8 +69,14 @@ class RunReader:
                 f"The run's format is {self.attributes['format']!r}, and this release reads "
                 f"{FORMAT}. Upgrade jax-monitor."
             )
-        counts = self.attributes.pop("commit")["series"]
-        self.series = [self._series(folder, n["rows"]) for folder, n in counts.items() if n["rows"]]
+        commit = self.attributes.pop("commit")
+        entries = {folder: entry for folder, entry in commit["series"].items() if entry["rows"]}
+        self.series = {folder: self._series(folder, n["rows"]) for folder, n in entries.items()}
+        self.current = CurrentRun(
+            {folder: Rows(each, each.rows, (), each.rows) for folder, each in self.series.items()},
+            {folder: entry["chains"] for folder, entry in entries.items()},
+            max((each["attempt"] + each["fit"] for each in commit["writers"].values()), default=0),
+        )
 
     def _series(self, folder: str, rows: int) -> SeriesReader:
         attributes = self._attributes(f"{_inside(folder)}/{METADATA}")

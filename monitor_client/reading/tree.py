@@ -1,4 +1,4 @@
-"""``open_run``: a run as a lazy xarray tree."""
+"""``open_run`` gives a run as an xarray tree, whose values are read when they are used."""
 
 from collections.abc import Container
 from typing import Any
@@ -7,13 +7,15 @@ import numpy as np
 
 from monitor_client import extras
 from monitor_client.protocol.records import Array
-from monitor_client.reading import files, grid
+from monitor_client.reading import files
 from monitor_client.reading.stored import Column, RunReader, SeriesReader
 
 with extras.needed("xarray"):
     import xarray as xr
     from xarray.backends import BackendArray
     from xarray.core import indexing
+
+_MISSING = -1
 
 
 def open_run(source: object, *, raw: bool = False) -> xr.DataTree:
@@ -22,6 +24,7 @@ def open_run(source: object, *, raw: bool = False) -> xr.DataTree:
     Dimensions are ``(chain, step, ...)``. The coordinate ``mask`` is false where a chain has no
     row for a step; values there are NaN, or zero for a dtype without one. A later attempt
     replaces earlier ones from its first step on, and within one the last row of a step wins.
+    The node of an earlier fit with other shapes has the attribute ``superseded``.
     A live run shows the rows that were in Zarr when it was opened.
 
     >>> import monitor_client as mc
@@ -35,23 +38,31 @@ def open_run(source: object, *, raw: bool = False) -> xr.DataTree:
         raw: Gives every row as it is stored, along the dimension ``row``.
     """
     run = RunReader(files.locate(source))
-    nodes = {series.folder: (_raw if raw else arranged)(series) for series in run.series}
+    nodes = {
+        folder: _raw(series) if raw else arranged(run, folder)
+        for folder, series in run.series.items()
+    }
     return xr.DataTree.from_dict({"/": xr.Dataset(attrs=run.attributes), **nodes})
 
 
-def arranged(series: SeriesReader) -> xr.Dataset:
-    table = grid.arrange(*(series.index[name].read() for name in ("step", "chain", "attempt")))
+def arranged(run: RunReader, folder: str) -> xr.Dataset:
+    """A series' current rows, as a table of chains and steps."""
+    series, current = run.series[folder], run.current[folder]
+    chains, chain_at = np.unique(current.index.chain, return_inverse=True)
+    steps, step_at = np.unique(current.index.step, return_inverse=True)
+    rows = np.full((len(chains), len(steps)), _MISSING)
+    rows[chain_at, step_at] = current.index.row
     axes = ("chain", "step")
-    leaves = _leaves(series, axes, table.rows)
+    leaves = _leaves(series, axes, rows)
     coords = {
-        "chain": table.chains,
-        "step": table.steps,
-        unused("mask", leaves): (axes, table.rows != grid.MISSING),
-        **{
-            name: (axes, _lazy(series.index[name], table.rows)) for name in ("attempt", "wall_time")
-        },
+        "chain": chains,
+        "step": steps,
+        unused("mask", leaves): (axes, rows != _MISSING),
+        **{name: (axes, _lazy(series.index[name], rows)) for name in ("attempt", "wall_time")},
     }
-    return xr.Dataset(leaves, coords, {"name": series.name})
+    # A number, since netCDF has no booleans among its attributes.
+    superseded = {"superseded": 1} if current.superseded else {}
+    return xr.Dataset(leaves, coords, {"name": series.name, **superseded})
 
 
 def unused(name: str, taken: Container[str]) -> str:
@@ -104,7 +115,7 @@ class _Values(BackendArray):
         else:
             rows, region = self._rows[np.ix_(*map(np.ravel, picks[:2]))].ravel(), key[2:]
         values = np.full(shape, np.nan if self.dtype.kind in "fc" else 0, self.dtype)
-        present = rows != grid.MISSING
+        present = rows != _MISSING
         if values.size and present.any():
             wanted, order = np.unique(rows[present], return_inverse=True)
             found = self._column.read(wanted, region).reshape(len(wanted), -1)

@@ -52,7 +52,7 @@ def create_app(service: Service, policy: Policy) -> FastAPI:
     app.add_middleware(Access, policy=policy)
     pages.add_to(app)
     runs.add_to(app, service)
-    dashboard.add_to(app, registry)
+    dashboard.add_to(app, service)
 
     @app.get(HEALTH_PATH, responses=_UNAVAILABLE)
     async def health(response: Response) -> Health:

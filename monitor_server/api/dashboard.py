@@ -1,30 +1,25 @@
 """The routes that only the dashboard uses. They may change with it."""
 
 import asyncio
-import json
-from contextlib import suppress
 from typing import Annotated
 from weakref import WeakValueDictionary
 
 from fastapi import FastAPI, Query, WebSocket
 from pydantic import ValidationError
 
+from monitor_client.diagnostics.findings import Report
 from monitor_server.api import leaves
 from monitor_server.api.sockets import accepted
 from monitor_server.dashboard import search
 from monitor_server.dashboard.broadcast import Broadcast
-from monitor_server.dashboard.cache import Cache
-from monitor_server.dashboard.chores import Chores
-from monitor_server.dashboard.digesting import Digesting
-from monitor_server.dashboard.feed import Feed
-from monitor_server.dashboard.health.examiner import Examiner
-from monitor_server.dashboard.health.findings import Report
+from monitor_server.dashboard.feed import Absence, Feed, FeedMessage
 from monitor_server.dashboard.search import Found
 from monitor_server.dashboard.views.subjects import Whole
+from monitor_server.diagnostics.cache import Cache
 from monitor_server.runs import summaries
 from monitor_server.runs.live import LiveRun
-from monitor_server.runs.registry import Registry, UnknownRunError
-from monitor_server.runs.summaries import RunSummary
+from monitor_server.runs.registry import UnknownRunError
+from monitor_server.service import Service
 from monitor_server.store.run import DamagedRunError
 
 _PAGE_RUNS = 100
@@ -35,24 +30,10 @@ class Listing(Found):
     health: dict[str, Report]
 
 
-def add_to(app: FastAPI, registry: Registry) -> None:
+def add_to(app: FastAPI, service: Service) -> None:
+    registry, report = service.registry, service.examiner.report
     broadcasts: WeakValueDictionary[LiveRun, Broadcast] = WeakValueDictionary()
-    chores = Chores(registry.traffic)
-    examiner, digesting = Examiner(chores), Digesting(chores)
-
-    def cache(run: LiveRun) -> Cache:
-        return Cache(registry.store.cache(run.id), run.ledger.record.started)
-
-    async def report(summary: RunSummary, warmup: int | None = None) -> Report:
-        known, due = examiner.latest(summary, warmup)
-        if due and not summary.trouble:
-            with suppress(UnknownRunError, DamagedRunError):
-                run = await registry.get(summary.id)
-                examiner.examine(run, summaries.summary(run), warmup, cache(run))
-        return known
-
-    registry.on_commit += [chores.notice, lambda run: digesting.notice(run, cache(run))]
-    leaves.add_to(app, registry)
+    leaves.add_to(app, service)
 
     @app.get("/api/search")
     async def search_runs(
@@ -78,9 +59,11 @@ def add_to(app: FastAPI, registry: Registry) -> None:
         async with accepted(websocket) as socket:
             try:
                 run = await registry.get(run_id)
-                await Feed(socket, broadcasts.setdefault(run, Broadcast(run, cache(run)))).serve()
+                broadcast = Broadcast(run, Cache.of(registry.store, run.freeze()))
+                await Feed(socket, broadcasts.setdefault(run, broadcast)).serve()
             except (UnknownRunError, DamagedRunError) as error:
-                kind = "missing" if isinstance(error, UnknownRunError) else "damaged"
-                await socket.send(json.dumps({"absence": {"kind": kind, "problem": str(error)}}))
+                missing = isinstance(error, UnknownRunError)
+                absence = Absence(kind="missing" if missing else "damaged", problem=str(error))
+                await socket.send(FeedMessage(absence=absence).encode())
             except ValidationError:
                 await websocket.close(1008, "That is not a subscription.")

@@ -10,42 +10,49 @@ from fastapi import FastAPI, HTTPException, Query, Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
-from monitor_client.analysis.rows import Rows
+from monitor_client.analysis import Work, finish
+from monitor_client.analysis.current import CurrentSeries
+from monitor_client.analysis.draws import Stretch
+from monitor_client.analysis.timeline import Timeline
+from monitor_client.diagnostics.findings import unreadable
 from monitor_client.protocol.layout import FIRST_LEAF
 from monitor_client.protocol.records import Array
 from monitor_server.dashboard.sampler import plots, table
-from monitor_server.dashboard.sampler.answers import Answers, OverloadedError
-from monitor_server.dashboard.sampler.draws import Source, Stretch
 from monitor_server.dashboard.views import download
-from monitor_server.dashboard.views.picture import unreadable
 from monitor_server.dashboard.views.subjects import Index, SubjectError, Whole
-from monitor_server.dashboard.views.timeline import Timeline
-from monitor_server.runs.live import LiveRun
-from monitor_server.runs.registry import Registry
+from monitor_server.diagnostics.cache import Cache
+from monitor_server.diagnostics.outlines import Outlines
+from monitor_server.diagnostics.scheduler import OverloadedError
+from monitor_server.runs.frozen import FrozenRun
+from monitor_server.service import Service
 from monitor_server.store.files import OutageError
 
 _FILE_NAME_CHARS = 150
 
 Folder = Annotated[str, Query(description="The series' folder.")]
+AllChains = Annotated[
+    bool, Query(description="Keeps chains that have barely begun, and cuts the others to them.")
+]
 
 
-def add_to(app: FastAPI, registry: Registry) -> None:
-    answers = Answers(registry.traffic)
-
-    async def run_with(run_id: str, folder: str) -> LiveRun:
-        run = await registry.get(run_id)
-        if folder not in run.ledger.record.commit.series:
+def add_to(app: FastAPI, service: Service) -> None:
+    async def find(run_id: str, folder: str) -> tuple[FrozenRun, CurrentSeries]:
+        run = (await service.registry.get(run_id)).freeze()
+        if folder not in run.rows:
             raise HTTPException(404, f"The run has no series in the folder {folder!r}.")
-        return run
+        return run, Outlines(Cache.of(service.registry.store, run)).current(run)[folder]
 
     async def diagnose(
-        run_id: str, folder: str, compute: Callable[..., BaseModel], *arguments: object
+        run_id: str, folder: str, compute: Callable[..., Work[BaseModel]], *arguments: object
     ) -> Response:
-        run = await run_with(run_id, folder)
-        source, live = Source.of(run, folder), run.status == "running"
-        key = run.id, run.ledger.record.started, folder, compute, arguments
+        run, series = await find(run_id, folder)
+        key, live = (run.id, run.started, folder, compute, arguments), run.status == "running"
+
+        def as_json() -> Work[str]:
+            return (yield from compute(series, *arguments)).model_dump_json()
+
         try:
-            text = await answers.get(key, source.version, live, lambda: compute(source, *arguments))
+            text = await service.scheduler.answer(key, run.row_count, live, as_json)
         except SubjectError as error:
             raise HTTPException(404, str(error)) from None
         except OverloadedError as error:
@@ -58,10 +65,14 @@ def add_to(app: FastAPI, registry: Registry) -> None:
 
     @app.get("/api/runs/{run_id}/draws/table", response_model=table.Table)
     async def read_table(
-        run_id: str, folder: Folder, warmup: Whole | None = None, offset: Index = 0
+        run_id: str,
+        folder: Folder,
+        warmup: Whole | None = None,
+        offset: Index = 0,
+        all_chains: AllChains = False,
     ) -> Response:
         """Estimates and diagnostics of a series of draws, from the step warmup on."""
-        return await diagnose(run_id, folder, table.summarise, warmup, offset)
+        return await diagnose(run_id, folder, table.summarise, warmup, all_chains, offset)
 
     @app.get("/api/runs/{run_id}/draws/plots", response_model=plots.Plots)
     async def read_plots(
@@ -73,22 +84,23 @@ def add_to(app: FastAPI, registry: Registry) -> None:
         other_element: Index = 0,
         warmup: Whole | None = None,
         first_chain: Whole | None = None,
+        all_chains: AllChains = False,
     ) -> Response:
         """The plots of one element of a series of draws, and its pair plot with another."""
         x = Stretch(leaf, element, element + 1)
         y = Stretch(other_leaf, other_element, other_element + 1)
-        return await diagnose(run_id, folder, plots.plot, warmup, x, y, first_chain)
+        return await diagnose(run_id, folder, plots.plot, warmup, all_chains, x, y, first_chain)
 
     @app.get("/api/runs/{run_id}/leaf.npy", response_class=StreamingResponse)
     async def download_leaf(
         run_id: str, folder: Folder, leaf: Index, chain: Whole = 0, step: Whole | None = None
     ) -> Response:
         """A leaf of one chain at one step, or at all its steps, with those as the first axis."""
-        rows = (await run_with(run_id, folder)).ledger.rows(folder)
-        series = rows.stored.series
+        _, current = await find(run_id, folder)
+        rows, series = current.rows, current.layout
         if leaf >= len(series.leaves):
             raise HTTPException(404, f"The series has {len(series.leaves)} leaves.")
-        indices = await asyncio.to_thread(_indices, rows, chain, step)
+        indices = await asyncio.to_thread(_indices, current, chain, step)
         if not indices.size:
             at = "" if step is None else f" at step {step}"
             raise HTTPException(404, f"The series has no row of chain {chain}{at}.")
@@ -102,6 +114,7 @@ def add_to(app: FastAPI, registry: Registry) -> None:
         )
 
 
-def _indices(rows: Rows, chain: int, step: int | None) -> Array:
-    standing = Timeline(chain).scan_all(rows)
-    return standing.row if step is None else standing.row[standing.step == step].squeeze()
+def _indices(series: CurrentSeries, chain: int, step: int | None) -> Array:
+    finish((timeline := Timeline(chain)).scan_all(series.rows, series.cuts))
+    index = timeline.index
+    return index.row if step is None else index.row[index.step == step].squeeze()

@@ -154,7 +154,7 @@ def _export(arguments: argparse.Namespace) -> None:
         place = files.Served(where, arguments.run)
     else:
         place = files.locate(where / arguments.run)
-    series = RunReader(place).series
+    series = list(RunReader(place).series.values())
     if wanted := arguments.series:
         known = {name for each in series for name in (each.name, each.folder)}
         if unknown := [name for name in wanted if name not in known]:

@@ -1,57 +1,57 @@
-"""Digests of long scalar series, made as their rows are committed, before anyone asks."""
+"""Has long scalar series digested as their rows are committed, before anyone opens their charts."""
 
 import itertools
-from collections.abc import Iterable
+from weakref import WeakKeyDictionary
 
-import numpy as np
-
-from monitor_client.analysis.rows import Rows
-from monitor_server.dashboard.cache import Cache
-from monitor_server.dashboard.chores import Chores, Job
+from monitor_client.analysis import Work
 from monitor_server.dashboard.views.lines.digest import BLOCK_ROWS, Digest
 from monitor_server.dashboard.views.subjects import CHAINS_AT_ONCE, Trace
+from monitor_server.diagnostics.cache import Cache
+from monitor_server.diagnostics.outlines import Outlines
+from monitor_server.diagnostics.scheduler import Scheduler
+from monitor_server.runs.frozen import FrozenRun
 from monitor_server.runs.live import LiveRun
+from monitor_server.store.root import Store
 
 _LEAVES = 24
 """Of a series: as many as its section of the page shows at first."""
-_GROWTH = 1.1
-"""Each digest is written whole, so a running series must have grown by this much."""
+
+
+_Marks = dict[str, tuple[int, bool]]
+"""For each long series, its whole blocks, and whether more may follow."""
 
 
 class Digesting:
-    def __init__(self, chores: Chores) -> None:
-        self._chores = chores
-        self._digested: dict[str, dict[str, int]] = {}
+    def __init__(self, store: Store, scheduler: Scheduler) -> None:
+        self._store = store
+        self._scheduler = scheduler
+        self._digested: WeakKeyDictionary[LiveRun, _Marks] = WeakKeyDictionary()
 
-    def notice(self, run: LiveRun, cache: Cache) -> None:
+    def notice(self, run: LiveRun) -> None:
         """Call after each commit."""
-        ended = run.status != "running"
-        digested = (self._digested.pop if ended else self._digested.setdefault)(run.id, {})
-        for folder, entry in run.ledger.record.commit.series.items():
-            if entry.rows >= max(BLOCK_ROWS, 0 if ended else _GROWTH * digested.get(folder, 0)):
-                digested[folder] = entry.rows
-                self._submit(run, folder, cache)
+        if _marks(run.freeze()) != (digested := self._digested.setdefault(run, {})):
+            key = f"the digests of run {run.id}"
+            self._scheduler.submit(key, lambda: self._digest(run.freeze(), digested))
 
-    def _submit(self, run: LiveRun, folder: str, cache: Cache) -> None:
-        def start() -> Job:
-            ranges = run.ledger.record.commit.series[folder].chains
-            chains = (chain for first, last in ranges for chain in range(first, last + 1))
-            shown = tuple(itertools.islice(chains, CHAINS_AT_ONCE))
-            rows = run.ledger.rows(folder)
-            leaves = (at for at, leaf in enumerate(rows.stored.series.leaves) if leaf.size == 1)
-            traces = [
-                Trace(folder=folder, leaf=at, chains=shown)
-                for at in itertools.islice(leaves, _LEAVES)
-            ]
-            return _digest(traces, rows, cache)
-
-        self._chores.submit(f"the digest of {folder} in run {run.id}", start)
+    def _digest(self, run: FrozenRun, digested: _Marks) -> Work[None]:
+        cache, marks = Cache.of(self._store, run), _marks(run)
+        current = Outlines(cache).current(run)
+        for folder in [folder for folder, mark in marks.items() if digested.get(folder) != mark]:
+            digested[folder], series = marks[folder], current[folder]
+            leaves = (at for at, leaf in enumerate(series.layout.leaves) if leaf.size == 1)
+            for leaf in itertools.islice(leaves, _LEAVES):
+                chains = (c for first, last in series.chains for c in range(first, last + 1))
+                shown = tuple(itertools.islice(chains, CHAINS_AT_ONCE))
+                trace = Trace(folder=folder, leaf=leaf, chains=shown)
+                digest = Digest(trace, series.rows, series.cuts, cache)
+                while digest.due(series.rows):
+                    digest.extend(series.rows)
+                    yield
 
 
-def _digest(traces: Iterable[Trace], rows: Rows, cache: Cache) -> Job:
-    for trace in traces:
-        digest = Digest(trace, rows, cache)
-        while digest.due(rows):
-            with np.errstate(all="ignore"):
-                digest.extend(rows)
-            yield
+def _marks(run: FrozenRun) -> _Marks:
+    return {
+        folder: (rows.committed // BLOCK_ROWS, run.status == "running")
+        for folder, rows in run.rows.items()
+        if rows.committed >= BLOCK_ROWS
+    }

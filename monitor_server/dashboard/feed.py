@@ -4,15 +4,16 @@ Nothing is queued for a viewer. Each time, it is sent whatever is new since the 
 browser gets fewer, larger updates, and ingest never waits for it.
 """
 
-import json
 import time
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from monitor_server.dashboard.broadcast import Broadcast
+from monitor_server.dashboard.roles import Roles
 from monitor_server.dashboard.views.subjects import Subject
 from monitor_server.duplex import Closed, Duplex, until_one_ends
+from monitor_server.runs.summaries import RunInfo, RunState, SeriesLayout
 
 _BEAT_SECONDS = 5.0
 _PANELS = 256
@@ -29,6 +30,30 @@ class Subscription(BaseModel):
     """The browser's only message: all the panels that it has on screen."""
 
     panels: Annotated[tuple[Panel, ...], Field(max_length=_PANELS)]
+
+
+class Failure(BaseModel):
+    panel: int
+    problem: str
+
+
+class Absence(BaseModel):
+    kind: Literal["missing", "damaged"]
+    problem: str
+
+
+class FeedMessage(BaseModel):
+    """The server's text message. It leaves out the parts that have not changed."""
+
+    layouts: list[SeriesLayout] = Field(default_factory=list, description="Of new series.")
+    state: RunState | None = None
+    info: RunInfo | None = None
+    roles: Roles | None = None
+    failure: Failure | None = None
+    absence: Absence | None = None
+
+    def encode(self) -> str:
+        return self.model_dump_json(exclude_unset=True)
 
 
 class Feed:
@@ -73,6 +98,7 @@ class Feed:
             self._said |= parts
             self._layouts_sent += len(layouts)
             self._last_sent = time.monotonic()
+            # A FeedMessage, from parts that were encoded once for all viewers.
             fields = "".join(f',"{key}":{text}' for key, text in parts.items())
             await self._socket.send(f'{{"layouts":[{",".join(layouts)}]{fields}}}')
 
@@ -84,7 +110,7 @@ class Feed:
         if picture.interrupted:
             raise Closed
         if picture.problem:
-            failure = {"panel": panel.id, "problem": picture.problem}
-            await self._socket.send(json.dumps({"failure": failure}))
+            failure = Failure(panel=panel.id, problem=picture.problem)
+            await self._socket.send(FeedMessage(failure=failure).encode())
         else:
             await self._socket.send(picture.since(seen).encode(panel.id))

@@ -25,6 +25,10 @@ class FrozenRun:
     bars: tuple[BarEntry, ...]
     """Of every name and chain."""
 
+    @property
+    def row_count(self) -> int:
+        return sum(rows.count for rows in self.rows.values())
+
     @classmethod
     def of(cls, run_id: str, status: Status, ledger: Ledger) -> Self:
         record, commit = ledger.record, ledger.record.commit

@@ -9,7 +9,7 @@ class StoreError(Exception):
     """The store cannot be used; the message says what to do."""
 
 
-class OutageError(OSError):
+class OutageError(ConnectionError):
     """The store does not answer just now, which says nothing about the run."""
 
 

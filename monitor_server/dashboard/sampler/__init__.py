@@ -1,1 +1,1 @@
-"""Diagnostics of a series of draws, by arviz-stats."""
+"""The Sampler tab: a table of estimates and plots of a series of draws."""

@@ -3,9 +3,10 @@
 import numpy as np
 from pydantic import BaseModel, Field
 
+from monitor_client.analysis import Work, estimates, statistics
+from monitor_client.analysis.current import CurrentSeries
+from monitor_client.analysis.draws import Draws, Stretch, is_real
 from monitor_client.protocol.records import Array
-from monitor_server.dashboard.sampler import estimates, statistics
-from monitor_server.dashboard.sampler.draws import Draws, Source, Stretch, is_real
 from monitor_server.dashboard.views.subjects import CHAINS_AT_ONCE, SubjectError
 
 _RANK_BINS = 20
@@ -39,15 +40,20 @@ class Plots(BaseModel):
 
 
 def plot(
-    source: Source, warmup: int | None, x: Stretch, y: Stretch, first_chain: int | None
-) -> Plots:
-    leaves = source.rows.stored.series.leaves
+    series: CurrentSeries,
+    warmup: int | None,
+    all_chains: bool,
+    x: Stretch,
+    y: Stretch,
+    first_chain: int | None,
+) -> Work[Plots]:
+    leaves = series.layout.leaves
     for leaf, _, stop in (x, y):
         if leaf >= len(leaves) or stop > leaves[leaf].size or not is_real(leaves[leaf]):
             raise SubjectError("This series has no such real element. Choose one from its table.")
-    draws = Draws.of(source.rows, warmup, [x, y])
-    xs, ys = draws.read(x)[0], draws.read(y)[0]
-    divergent = _divergent(source, warmup, draws)
+    draws = yield from Draws.of(series, warmup, [x, y], all_chains)
+    (xs,), (ys,) = (yield from draws.read(x)), (yield from draws.read(y))
+    divergent = yield from _divergent(series, warmup, draws)
 
     def points(chosen: Array) -> Points:
         places = np.flatnonzero(chosen & np.isfinite(xs) & np.isfinite(ys))
@@ -97,10 +103,10 @@ def _density(draws: Array, chain: int) -> tuple[Array, Array]:
     return low + extent * grid, density / extent
 
 
-def _divergent(source: Source, warmup: int | None, draws: Draws) -> Array:
+def _divergent(series: CurrentSeries, warmup: int | None, draws: Draws) -> Work[Array]:
     found = np.zeros(draws.table.step.shape, bool)
-    if diverging := statistics.divergences(source, warmup):
-        marked = diverging.rows.only(diverging.values != 0)
+    if diverging := (yield from statistics.read(series, statistics.DIVERGING, warmup)):
+        marked = diverging.index.only(diverging.values != 0)
         for at, chain in enumerate(draws.chains):
             found[at] = np.isin(draws.table.step[at], marked.step[marked.chain == chain])
     return found

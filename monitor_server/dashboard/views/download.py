@@ -6,9 +6,8 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.lib import format as npy
 
-from monitor_client.analysis.rows import Rows
+from monitor_client.analysis.rows import Rows, batch_rows
 from monitor_client.protocol.records import Array
-from monitor_server.dashboard.views import values
 
 
 def pieces(rows: Rows, column: int, indices: Array) -> Iterator[bytes]:
@@ -21,7 +20,6 @@ def pieces(rows: Rows, column: int, indices: Array) -> Iterator[bytes]:
     yield head.getvalue()
     if not leaf.size:
         return
-    length = max(1, values.BATCH_BYTES // leaf.nbytes)
+    length = batch_rows(leaf)
     for start in range(0, len(flat), length):
-        rising, places = np.unique(flat[start : start + length], return_inverse=True)
-        yield values.take(rows, column, rising)[places].tobytes()
+        yield rows.take(column, flat[start : start + length]).tobytes()

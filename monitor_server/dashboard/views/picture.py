@@ -6,17 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from monitor_client.analysis.rows import Rows
+from monitor_client.analysis.current import CurrentSeries
+from monitor_client.diagnostics.findings import unreadable
 from monitor_client.protocol.records import Array
 from monitor_server.dashboard.views.subjects import SubjectError
 from monitor_server.dashboard.views.update import Update, View
 from monitor_server.store.files import OutageError
 
 _log = logging.getLogger(__name__)
-
-
-def unreadable(error: Exception) -> str:
-    return f"Its arrays cannot be read ({type(error).__name__}). Restore them from a backup."
 
 
 class Picture:
@@ -27,29 +24,32 @@ class Picture:
         """By an outage of the store, after which the view may have lost its place."""
         self.read_at = 0.0
         self._view = view
+        self._seen: int | None = None
+        """The series' version behind the latest update."""
         self._latest: Update | None = None
         self._reset_at = 0
         self._cells: dict[tuple[float, ...], tuple[int, Array]] = {}  # with its version
 
     @property
     def loading(self) -> bool:
-        return not self.problem and (self._latest is None or self._latest.fields["loading"])
+        return not self.problem and (self._latest is None or self._latest.head.loading)
 
-    def behind(self, rows: Rows) -> bool:
-        return not self.problem and self._view.behind(rows)
+    def behind(self, series: CurrentSeries) -> bool:
+        return not self.problem and (self.loading or self._seen != series.version)
 
-    def read(self, rows: Rows) -> Update | Exception:
+    def read(self, series: CurrentSeries) -> Update | Exception:
         """Blocks. A damaged chunk costs this picture alone."""
         try:
             with np.errstate(all="ignore"):
-                return self._view.advance(rows)
+                return self._view.advance(series)
         except (SubjectError, OutageError) as error:
             return error
         except Exception as error:
-            _log.warning("%s cannot be read: %r", rows.stored.series.name, error)
+            _log.warning("%s cannot be read: %r", series.name, error)
             return error
 
-    def apply(self, update: Update | Exception) -> None:
+    def apply(self, update: Update | Exception, series: CurrentSeries) -> None:
+        self._seen = series.version
         self.version += 1
         self.read_at = time.monotonic()
         if isinstance(update, Exception):

@@ -1,27 +1,70 @@
 """What a view sends to the browser, and what all views share."""
 
-import json
 import math
 import struct
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Literal, Protocol
 
-from monitor_client.analysis.rows import Rows
+from pydantic import BaseModel, Field
+
+from monitor_client.analysis.current import CurrentSeries
 from monitor_client.protocol.records import Array
+
+
+class Head(BaseModel):
+    """What goes before the cells of an update. The first three are filled in when it is sent."""
+
+    panel: int = 0
+    reset: bool = False
+    stride: int = Field(default=0, description="The values in a cell.")
+    rows: int = Field(description="How many of the series' rows the view has seen.")
+    loading: bool = Field(description="Whether more history follows.")
+
+
+class LinesHead(Head):
+    kind: Literal["lines"] = "lines"
+    width: float = Field(description="Of a bin, in steps or seconds.")
+
+
+class HistogramHead(Head):
+    kind: Literal["histogram"] = "histogram"
+    width: float = Field(description="Of a bin, in steps.")
+    skips: bool = Field(description="Whether some bin has more rows than the one shown.")
+
+
+class SweepHead(Head):
+    kind: Literal["sweep"] = "sweep"
+    width: float
+    skips: bool
+    elements: tuple[int, int] = Field(description="The first, and the one after the last.")
+    group: int = Field(description="The elements in a value.")
+
+
+class PlaneHead(Head):
+    kind: Literal["plane"] = "plane"
+    box: tuple[int, int, int, int] = Field(description="Top, bottom, left and right.")
+    group: tuple[int, int] = Field(description="The elements in a value, down and across.")
+    shape: tuple[int, int, int] = Field(description="Height, width and channels.")
+    step: int = 0
+    versus: int | None = None
+    first: int = 0
+    previous: int = 0
+    next: int = 0
+    last: int = 0
 
 
 @dataclass(frozen=True)
 class Update:
     """Cells that replace those with the same key; with ``reset``, all earlier ones."""
 
-    fields: dict[str, Any]
+    head: Head
     cells: Array
     reset: bool
 
     def encode(self, panel: int) -> bytes:
         """A length, that much JSON, and the cells as float64: JSON has no NaN."""
-        head = {"panel": panel, "reset": self.reset, "stride": self.cells.shape[1]}
-        text = json.dumps(head | self.fields).encode()
+        sent = {"panel": panel, "reset": self.reset, "stride": self.cells.shape[1]}
+        text = self.head.model_copy(update=sent).model_dump_json().encode()
         text += b" " * (-(4 + len(text)) % 8)
         return struct.pack("<I", len(text)) + text + self.cells.astype("<f8").tobytes()
 
@@ -30,10 +73,11 @@ class View(Protocol):
     key_fields: int
     """How many of a cell's first values are its key."""
 
-    def behind(self, rows: Rows) -> bool: ...
+    def advance(self, series: CurrentSeries) -> Update:
+        """Blocks, but for a bounded time, so that a long history holds up no other panel.
 
-    def advance(self, rows: Rows) -> Update:
-        """Blocks, but for a bounded time, so that a long history holds up no other panel."""
+        It is called again while its head says ``loading``, and whenever the series has changed.
+        """
 
 
 class Bins:

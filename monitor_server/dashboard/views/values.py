@@ -1,45 +1,13 @@
-"""Reading chosen rows of a leaf, and turning them into real numbers."""
+"""Turns rows of a leaf into the real numbers that a chart draws."""
 
 import numpy as np
 
 from monitor_client.analysis.rows import Rows
 from monitor_client.protocol.layout import FIRST_LEAF
-from monitor_client.protocol.limits import MIB
 from monitor_client.protocol.records import Array
 from monitor_server.dashboard.views.subjects import Part, SubjectError, Trace
 
-BATCH_BYTES = 16 * MIB
-"""How much of a leaf to hold at once, where its rows are not larger."""
-
 _STRIP_ELEMENTS = 1 << 20
-_FEW_ROWS = 64
-
-Region = tuple[slice, ...]
-
-
-def take(rows: Rows, column: int, indices: Array, region: Region = ()) -> Array:
-    """The rows at ``indices``, which must rise."""
-    leaf = rows.stored.columns[column]
-    split = int(np.searchsorted(indices, rows.committed))
-    stored, fresh = indices[:split], indices[split:]
-    parts = []
-    if len(stored):
-        start, stop = int(stored[0]), int(stored[-1]) + 1
-        if stop - start == len(stored):
-            parts.append(rows.stored.read(column, slice(start, stop), region))
-        elif (stop - start) * leaf.nbytes <= BATCH_BYTES:  # Zarr is slow to pick rows
-            parts.append(rows.stored.read(column, slice(start, stop), region)[stored - start])
-        else:
-            parts.append(rows.stored.read(column, stored, region))
-    within = (slice(None), *region)
-    if len(fresh) > _FEW_ROWS:
-        start, stop = int(fresh[0]), int(fresh[-1]) + 1
-        parts.append(rows.between(column, start, stop)[within][fresh - start])
-    elif len(fresh):
-        parts.append(rows.at(column, fresh)[within])
-    if not parts:
-        return np.empty((0, *leaf.shape), leaf.dtype)[within]
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 def real(values: Array, part: Part = "modulus") -> Array:
@@ -79,8 +47,8 @@ def measured(rows: Rows, trace: Trace, indices: Array) -> Array:
     if trace.measure == "element":
         place = np.unravel_index(trace.element, leaf.shape) if leaf.shape else ()
         region = tuple(slice(int(at), int(at) + 1) for at in place)
-        return real(take(rows, column, indices, region), trace.part).reshape(-1).astype(float)
-    values = take(rows, column, indices)
+        return real(rows.take(column, indices, region), trace.part).reshape(-1).astype(float)
+    values = rows.take(column, indices)
     if trace.measure == "non_finite":
         return np.sum([(~np.isfinite(strip)).sum(axis=1) for strip in strips(values)], 0, float)  # type: ignore[no-any-return]
     if trace.measure == "norm":

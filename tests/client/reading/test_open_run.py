@@ -3,13 +3,10 @@ import shutil
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 import monitor_client as mc
-from monitor_client.reading import grid
 
-from harness import wire
+from harness import runs, wire
 from harness.stored import assert_same_bits
 
 VALUES = np.arange(5 * 3 * 4, dtype=np.float32).reshape(5, 3, 4)
@@ -102,19 +99,16 @@ def test_a_resumed_run_and_a_widened_dtype_read_back():
     assert values["attempt"].values.tolist() == [[0, 0, 1]]
 
 
-@given(st.lists(st.tuples(st.integers(-2, 5), st.integers(0, 2), st.integers(0, 2)), min_size=1))
-def test_the_rows_that_stand_are_those_of_a_replay(rows):
-    standing = {}
-    for attempt in sorted({row[2] for row in rows}):
-        own = {(c, s): n for n, (s, c, a) in enumerate(rows) if a == attempt}
-        overall = min(s for _, s in own)
-        first = lambda chain: min((s for c, s in own if c == chain), default=overall)  # noqa: B023
-        standing = {(c, s): n for (c, s), n in standing.items() if s < first(c)} | own
+def test_an_earlier_fit_of_another_shape_is_marked_and_keeps_its_rows(server):
+    fits = (runs.rows(range(3), np.ones((3, size)), fit=size) for size in (1, 2))
 
-    table = grid.arrange(*np.array(rows).T)
+    tree = mc.open_run(server.store / runs.store(server, *fits))
 
-    cells = np.ndenumerate(table.rows)
-    assert {(table.chains[c], table.steps[s]): n for (c, s), n in cells if n >= 0} == standing
+    assert [dict(node.attrs) for node in tree.children.values()] == [
+        {"name": "x", "superseded": 1},
+        {"name": "x"},
+    ]
+    assert tree["x"]["value"].shape == (1, 3, 1)
 
 
 def test_a_wrong_source_says_what_to_pass(server, ragged, tmp_path):

@@ -73,6 +73,15 @@ def test_a_run_that_was_killed_halfway_feeds_summary_and_plot_trace(script, serv
     assert mc.to_arviz(url, chains=[0]).posterior.sizes["draw"] > 50
 
 
+def test_ragged_chains_are_told_of_with_the_way_to_the_dashboards_draws(convert):
+    blocks = rows("posterior", [40, 40, 3])
+    said = r"share: 3 chains × 3 draws\. The dashboard .* 2 chains × 40 draws\. .*chains=\[0, 1\]"
+
+    with pytest.warns(UserWarning, match=said):
+        assert convert(blocks).posterior["theta"].shape == (3, 3, 2)
+    assert convert(blocks, chains=[0, 1]).posterior["theta"].shape == (2, 40, 2)
+
+
 def test_statistics_that_cannot_be_aligned_are_left_out_with_a_warning(convert):
     with pytest.warns(UserWarning, match="sample_stats is left out"):
         data = convert(rows("posterior", [40] * 2) + statistics("sample_stats", [40]))

@@ -1,11 +1,12 @@
 import json
-import struct
 
 import numpy as np
 import pytest
 from websockets.exceptions import ConnectionClosed
 
-from harness import wire
+from monitor_server.dashboard.views.lines.spans import Spans
+
+from harness import feeds, wire
 from harness.processes import until
 from harness.wire import Wire, block
 
@@ -15,17 +16,8 @@ def subscribe(socket, leaf=0):
     socket.send(json.dumps({"panels": [{"id": 7, "subject": subject}]}))
 
 
-def cells_until(socket, rows):
-    cells, seen = [], 0
-    while seen < rows:
-        if isinstance(message := socket.recv(60), bytes):
-            (length,) = struct.unpack_from("<I", message)
-            head = json.loads(message[4 : 4 + length])
-            cells += np.frombuffer(message, "<f8", offset=4 + length).reshape(-1, 18).tolist()
-            seen = head["rows"]
-        else:
-            assert "failure" not in json.loads(message), message
-    return cells
+def spans_until(socket, rows):
+    return Spans(*np.concatenate([cells for _, cells in feeds.updates(socket, rows)]).T)
 
 
 def test_a_viewer_gets_history_then_live_rows_with_no_gap_and_no_repeat(server):
@@ -37,9 +29,11 @@ def test_a_viewer_gets_history_then_live_rows_with_no_gap_and_no_repeat(server):
             for step in range(200, 260):
                 (writer.commit if step % 7 == 0 else writer.send)(step, block([step]))
 
-            cells = cells_until(viewer, 260)
+            spans = spans_until(viewer, 260)
 
-    assert [(cell[10], cell[11], cell[5]) for cell in cells] == [(s, s / 2, 1) for s in range(260)]
+    assert np.transpose([spans.last_x, spans.last, spans.rows]).tolist() == [
+        [s, s / 2, 1] for s in range(260)
+    ]
 
 
 def test_a_viewer_that_never_reads_does_not_hold_up_ingest(server):
@@ -84,9 +78,9 @@ def test_a_long_series_is_digested_before_anyone_looks(server):
 
     with wire.open_socket(server, f"api/runs/{run_id}/live") as viewer:
         subscribe(viewer)
-        cells = np.array(cells_until(viewer, 200_000))
+        spans = spans_until(viewer, 200_000)
 
-    assert (cells[:, 5].sum(), cells[:, 15].max()) == (200_000, 199_999 / 2)
+    assert (spans.rows.sum(), spans.high.max()) == (200_000, 199_999 / 2)
 
 
 def test_the_viewers_of_a_deleted_run_are_sent_away(server):

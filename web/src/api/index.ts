@@ -1,7 +1,18 @@
 // What the page and the server say to each other. The types are generated from the server's
 // models; the names below are for parts of those that have none there.
 
-import type { PanelRequest, Plane, RunSummary, SeriesState, Sweep, Trace } from "./types";
+import type {
+  HistogramHead,
+  LinesHead,
+  PanelRequest,
+  Plane,
+  PlaneHead,
+  RunSummary,
+  SeriesState,
+  Sweep,
+  SweepHead,
+  Trace,
+} from "./types";
 
 export * from "./requests";
 export type * from "./types";
@@ -9,6 +20,7 @@ export type * from "./types";
 export type Status = RunSummary["status"];
 export type ChainRanges = SeriesState["chains"];
 export type Subject = PanelRequest["subject"];
+export type Head = LinesHead | SweepHead | HistogramHead | PlaneHead;
 export type Part = NonNullable<Subject["part"]>;
 export type Pooling = NonNullable<Sweep["pooling"]>;
 /** Top, bottom, left and right. */

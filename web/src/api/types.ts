@@ -2,6 +2,10 @@
 
 export type JsonValue = unknown;
 
+export interface Absence {
+  kind: "missing" | "damaged";
+  problem: string;
+}
 export interface BarDetail {
   name: string;
   chain_count: number;
@@ -70,21 +74,164 @@ export interface Evidence {
    */
   until: number | null;
 }
+export interface Failure {
+  panel: number;
+  problem: string;
+}
+/**
+ * The server's text message. It leaves out the parts that have not changed.
+ */
+export interface FeedMessage {
+  /**
+   * Of new series.
+   */
+  layouts: SeriesLayout[];
+  state: RunState | null;
+  info: RunInfo | null;
+  roles: Roles | null;
+  failure: Failure | null;
+  absence: Absence | null;
+}
+export interface SeriesLayout {
+  folder: string;
+  name: string;
+  leaves: Leaf[];
+}
+export interface Leaf {
+  path: string;
+  dtype:
+    | "bool"
+    | "int8"
+    | "int16"
+    | "int32"
+    | "int64"
+    | "uint8"
+    | "uint16"
+    | "uint32"
+    | "uint64"
+    | "float16"
+    | "float32"
+    | "float64"
+    | "complex64"
+    | "complex128";
+  shape: number[];
+  original: string | null;
+}
+/**
+ * The part of a run that changes with its rows.
+ */
+export interface RunState {
+  id: string;
+  name: string;
+  status: "running" | "finished" | "failed" | "stopped" | "lost";
+  /**
+   * Seconds since 1970, by the client's clock.
+   */
+  started: number;
+  updated: number;
+  rows: number;
+  /**
+   * Rows for which the client had no room.
+   */
+  dropped: number;
+  progress: {
+    [k: string]: Progress;
+  };
+  /**
+   * Why the run cannot be read or written.
+   */
+  trouble: string | null;
+  /**
+   * The estimated share of the loop's time spent on monitoring.
+   */
+  cost: number | null;
+  /**
+   * Whether it listens for a request to stop.
+   */
+  stoppable: boolean;
+  /**
+   * Whether it was asked to, and still runs.
+   */
+  stopping: boolean;
+  /**
+   * Empty unless the run is multi-host.
+   */
+  processes: ProcessState[];
+  bars: BarDetail[];
+  series: SeriesState[];
+}
+/**
+ * A bar's chain that is furthest behind.
+ */
+export interface Progress {
+  done: number;
+  total: number | null;
+}
+export interface ProcessState {
+  index: number;
+  host: string;
+  rows: number;
+  connected: boolean;
+  /**
+   * Seconds behind the most advanced process.
+   */
+  lag: number;
+}
+export interface SeriesState {
+  folder: string;
+  rows: number;
+  /**
+   * Ranges [first, last].
+   */
+  chains: [number, number][];
+}
+export interface RunInfo {
+  config: JsonValue;
+  error: string | null;
+  command: string[];
+  versions: {
+    [k: string]: string;
+  };
+  devices: string[];
+  host: string;
+  attempts: number;
+}
+export interface Roles {
+  series: SeriesRole[];
+  /**
+   * The folder that the Sampler tab opens with.
+   */
+  draws: string | null;
+}
+export interface SeriesRole {
+  folder: string;
+  role: ("draws" | "statistics" | "warmup" | "warmup_statistics") | null;
+  /**
+   * Whether a later fit has taken its place.
+   */
+  superseded: boolean;
+  /**
+   * Whether its warm-up is a series too.
+   */
+  warmup_apart: boolean;
+  /**
+   * With current rows, as [first, last].
+   */
+  chains: [number, number][];
+}
 export interface Finding {
-  kind:
-    | "non_finite"
-    | "blow_up"
-    | "stuck"
-    | "divergences"
-    | "r_hat"
-    | "ess"
-    | "bfmi"
-    | "stalled"
-    | "unreadable";
+  /**
+   * The check that made it, such as non_finite or r_hat.
+   */
+  kind: string;
   title: string;
   text: string;
   advice: string;
   evidence: Evidence | null;
+  /**
+   * The view in which the evidence is best seen.
+   */
+  shown_in: "leaf" | "logarithmic_leaf" | "sampler" | "charts_by_time";
 }
 export interface FoundRun {
   id: string;
@@ -115,13 +262,6 @@ export interface FoundRun {
   };
 }
 /**
- * A bar's chain that is furthest behind.
- */
-export interface Progress {
-  done: number;
-  total: number | null;
-}
-/**
  * How the leaf's values are spread, against its step.
  */
 export interface Histogram {
@@ -133,25 +273,51 @@ export interface Histogram {
   chain: number;
   bounds?: [number, number] | null;
 }
-export interface Leaf {
-  path: string;
-  dtype:
-    | "bool"
-    | "int8"
-    | "int16"
-    | "int32"
-    | "int64"
-    | "uint8"
-    | "uint16"
-    | "uint32"
-    | "uint64"
-    | "float16"
-    | "float32"
-    | "float64"
-    | "complex64"
-    | "complex128";
-  shape: number[];
-  original: string | null;
+export interface HistogramHead {
+  panel: number;
+  reset: boolean;
+  /**
+   * The values in a cell.
+   */
+  stride: number;
+  /**
+   * How many of the series' rows the view has seen.
+   */
+  rows: number;
+  /**
+   * Whether more history follows.
+   */
+  loading: boolean;
+  kind: "histogram";
+  /**
+   * Of a bin, in steps.
+   */
+  width: number;
+  /**
+   * Whether some bin has more rows than the one shown.
+   */
+  skips: boolean;
+}
+export interface LinesHead {
+  panel: number;
+  reset: boolean;
+  /**
+   * The values in a cell.
+   */
+  stride: number;
+  /**
+   * How many of the series' rows the view has seen.
+   */
+  rows: number;
+  /**
+   * Whether more history follows.
+   */
+  loading: boolean;
+  kind: "lines";
+  /**
+   * Of a bin, in steps or seconds.
+   */
+  width: number;
 }
 export interface Listing {
   runs: FoundRun[];
@@ -263,6 +429,50 @@ export interface Plane {
   pooling?: "extreme" | "mean";
   cells?: number;
 }
+export interface PlaneHead {
+  panel: number;
+  reset: boolean;
+  /**
+   * The values in a cell.
+   */
+  stride: number;
+  /**
+   * How many of the series' rows the view has seen.
+   */
+  rows: number;
+  /**
+   * Whether more history follows.
+   */
+  loading: boolean;
+  kind: "plane";
+  /**
+   * Top, bottom, left and right.
+   *
+   * @minItems 4
+   * @maxItems 4
+   */
+  box: [number, number, number, number];
+  /**
+   * The elements in a value, down and across.
+   *
+   * @minItems 2
+   * @maxItems 2
+   */
+  group: [number, number];
+  /**
+   * Height, width and channels.
+   *
+   * @minItems 3
+   * @maxItems 3
+   */
+  shape: [number, number, number];
+  step: number;
+  versus: number | null;
+  first: number;
+  previous: number;
+  next: number;
+  last: number;
+}
 export interface Plots {
   /**
    * Up to 8.
@@ -282,15 +492,29 @@ export interface Points {
   chain: number[];
   step: number[];
 }
-export interface ProcessState {
-  index: number;
-  host: string;
-  rows: number;
-  connected: boolean;
+/**
+ * The two ways to make the chains equal, where some are far shorter than others.
+ */
+export interface Ragged {
+  longest: Selection;
+  all: Selection;
+}
+/**
+ * Some chains, cut to the same length.
+ */
+export interface Selection {
   /**
-   * Seconds behind the most advanced process.
+   * Ranges [first, last].
    */
-  lag: number;
+  chains: [number, number][];
+  /**
+   * In each chain.
+   */
+  draws: number;
+  /**
+   * Whether they are at shared steps, as to_arviz's are.
+   */
+  same_steps: boolean;
 }
 export interface Renaming {
   name: string;
@@ -348,73 +572,6 @@ export interface RunDetail {
   series: SeriesState[];
   layouts: SeriesLayout[];
 }
-export interface SeriesState {
-  folder: string;
-  rows: number;
-  /**
-   * Ranges [first, last].
-   */
-  chains: [number, number][];
-}
-export interface SeriesLayout {
-  folder: string;
-  name: string;
-  leaves: Leaf[];
-}
-export interface RunInfo {
-  config: JsonValue;
-  error: string | null;
-  command: string[];
-  versions: {
-    [k: string]: string;
-  };
-  devices: string[];
-  host: string;
-  attempts: number;
-}
-/**
- * The part of a run that changes with its rows.
- */
-export interface RunState {
-  id: string;
-  name: string;
-  status: "running" | "finished" | "failed" | "stopped" | "lost";
-  /**
-   * Seconds since 1970, by the client's clock.
-   */
-  started: number;
-  updated: number;
-  rows: number;
-  /**
-   * Rows for which the client had no room.
-   */
-  dropped: number;
-  progress: {
-    [k: string]: Progress;
-  };
-  /**
-   * Why the run cannot be read or written.
-   */
-  trouble: string | null;
-  /**
-   * The estimated share of the loop's time spent on monitoring.
-   */
-  cost: number | null;
-  /**
-   * Whether it listens for a request to stop.
-   */
-  stoppable: boolean;
-  /**
-   * Whether it was asked to, and still runs.
-   */
-  stopping: boolean;
-  /**
-   * Empty unless the run is multi-host.
-   */
-  processes: ProcessState[];
-  bars: BarDetail[];
-  series: SeriesState[];
-}
 export interface ServerHealth {
   status: string;
 }
@@ -424,12 +581,46 @@ export interface ServerHealth {
 export interface Subscription {
   panels: PanelRequest[];
 }
+export interface SweepHead {
+  panel: number;
+  reset: boolean;
+  /**
+   * The values in a cell.
+   */
+  stride: number;
+  /**
+   * How many of the series' rows the view has seen.
+   */
+  rows: number;
+  /**
+   * Whether more history follows.
+   */
+  loading: boolean;
+  kind: "sweep";
+  width: number;
+  skips: boolean;
+  /**
+   * The first, and the one after the last.
+   *
+   * @minItems 2
+   * @maxItems 2
+   */
+  elements: [number, number];
+  /**
+   * The elements in a value.
+   */
+  group: number;
+}
 export interface Table {
   estimates: Estimate[];
   /**
-   * In the series. A page has 500.
+   * In the series.
    */
   elements: number;
+  /**
+   * The elements on a full page.
+   */
+  page: number;
   chains: number;
   /**
    * In each chain.
@@ -443,9 +634,12 @@ export interface Table {
    * Draws by which the chains were ragged.
    */
   left_out: number;
+  ragged: Ragged | null;
   /**
    * Whether the warm-up is a series of its own.
    */
   marked: boolean;
   divergences: number | null;
+  highest_r_hat: number;
+  enough_ess: number;
 }

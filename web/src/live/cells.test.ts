@@ -1,7 +1,17 @@
 import { expect, test } from "vitest";
-import { Cells, type Head } from "./cells";
+import type { Head } from "../api";
+import { Cells } from "./cells";
 
-const head: Head = { panel: 0, kind: "sweep", rows: 0, reset: false, stride: 3, loading: false };
+const head: Head = {
+  panel: 0,
+  kind: "histogram",
+  width: 1,
+  skips: false,
+  rows: 0,
+  reset: false,
+  stride: 3,
+  loading: false,
+};
 const update = (cells: number[], reset = false) => ({
   head: { ...head, reset },
   cells: Float64Array.from(cells),

@@ -1,38 +1,6 @@
 // A panel's copy of the server's reduction of its leaf. See docs/formats/feed.md.
 
-export interface Head {
-  panel: number;
-  kind: "lines" | "sweep" | "histogram" | "plane";
-  rows: number;
-  reset: boolean;
-  stride: number;
-  loading: boolean;
-}
-
-export interface LinesHead extends Head {
-  width: number;
-}
-
-export interface TilesHead extends LinesHead {
-  skips: boolean;
-}
-
-export interface SweepHead extends TilesHead {
-  elements: [start: number, stop: number];
-  group: number;
-}
-
-export interface PlaneHead extends Head {
-  box: [top: number, bottom: number, left: number, right: number];
-  group: [down: number, across: number];
-  shape: [height: number, width: number, channels: number];
-  step: number;
-  versus?: number;
-  first: number;
-  previous: number;
-  next: number;
-  last: number;
-}
+import type { Head } from "../api";
 
 export interface Picture<H extends Head = Head> {
   head: H;
@@ -50,7 +18,7 @@ export function decode(message: ArrayBuffer): Update {
   return { head, cells: new Float64Array(message, 4 + length) };
 }
 
-const KEY_FIELDS = { lines: 4, sweep: 1, histogram: 1, plane: 1 };
+const KEY_FIELDS = { lines: 5, sweep: 1, histogram: 1, plane: 1 };
 
 /** Bounded by the number of bins, however long the run. */
 export class Cells {

@@ -1,6 +1,5 @@
 import {
-  type RunInfo,
-  type RunState,
+  type FeedMessage,
   runRoute,
   type SeriesLayout,
   type Subject,
@@ -8,17 +7,10 @@ import {
 } from "../api";
 import { decode, type Update } from "./cells";
 
-export interface Absence {
-  kind: "missing" | "damaged";
-  problem: string;
-}
-
-export interface RunView {
+/** The latest of each part that the server has sent. */
+export interface FeedView extends Partial<Omit<FeedMessage, "failure">> {
   connection: "connecting" | "open" | "broken";
   layouts: SeriesLayout[];
-  state?: RunState;
-  info?: RunInfo;
-  absence?: Absence;
 }
 
 export interface Watcher {
@@ -27,17 +19,13 @@ export interface Watcher {
   onFailure(problem: string): void;
 }
 
-interface Message extends Partial<RunView> {
-  failure?: { panel: number; problem: string };
-}
-
 const RETRY_MS = 1000;
 /** The server speaks at least every five seconds. */
 const SILENCE_MS = 30_000;
 
 /** A run's websocket. After a break every panel starts again from its history. */
 export class Feed {
-  view: RunView = { connection: "connecting", layouts: [] };
+  view: FeedView = { connection: "connecting", layouts: [] };
   private socket?: WebSocket;
   private watchers = new Map<number, Watcher>();
   private nextPanel = 0;
@@ -65,7 +53,7 @@ export class Feed {
         this.watchers.get(update.head.panel)?.onUpdate(update);
         return;
       }
-      const { failure, ...message }: Message = JSON.parse(data);
+      const { failure, ...message }: Partial<FeedMessage> = JSON.parse(data);
       if (failure) this.watchers.get(failure.panel)?.onFailure(failure.problem);
       if (message.layouts?.length) layouts = [...layouts, ...message.layouts];
       this.change({ absence: undefined, ...message, layouts, connection: "open" });
@@ -115,7 +103,7 @@ export class Feed {
     this.timer = setTimeout(() => this.connect(), RETRY_MS);
   }
 
-  private change(part: Partial<RunView>): void {
+  private change(part: Partial<FeedView>): void {
     this.view = { ...this.view, ...part };
     this.onChange();
   }

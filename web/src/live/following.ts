@@ -1,9 +1,9 @@
 // Hooks that keep a component in step with runs and with pictures of their leaves.
 
 import { useLayoutEffect, useMemo, useState } from "preact/hooks";
-import type { Subject } from "../api";
+import type { Head, Subject } from "../api";
 import { throttled } from "../throttled";
-import { Cells, type Head, type Picture } from "./cells";
+import { Cells, type Picture } from "./cells";
 import { Feed } from "./feed";
 
 /** The browser often shares its cores with the loop, and nobody reads faster. */

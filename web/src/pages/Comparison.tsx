@@ -10,7 +10,7 @@ import { TracePanel } from "../panels/TracePanel";
 import { Disconnected, Notice, StatusBadge } from "../parts/Notice";
 import { Some } from "../parts/Some";
 import { Search, Toolbar } from "../parts/Toolbar";
-import { sectionsOf, seriesOf } from "../run/context";
+import { chainsIn, sectionsKey, sectionsOf, seriesOf } from "../run/context";
 import { settings } from "../settings";
 
 /** As many as there are colours. */
@@ -25,11 +25,9 @@ export function Comparison({ ids }: { ids: string[] }) {
   const feeds = useFeeds([...new Set(ids)].slice(0, MOST_RUNS));
   const leaves = useMemo(
     () => leavesOf(feeds),
-    [feeds, feeds.map(({ view }) => view.layouts.length).join()],
+    [feeds, feeds.map(({ view }) => sectionsKey(view)).join()],
   );
-  const series = feeds.map(
-    ({ view }) => view.state && seriesOf(view.state, address.whole("chain")),
-  );
+  const series = feeds.map(({ view }) => seriesOf(view, address.whole("chain")));
 
   function topicsOf(entries: Map<Feed, Entry>): LineTopic[] {
     return [...entries].map(([feed, entry]) => {
@@ -59,9 +57,7 @@ export function Comparison({ ids }: { ids: string[] }) {
       <Differences feeds={feeds} />
       <div class="toolbar">
         <Search label="Search leaves" />
-        <Toolbar
-          chains={feeds.flatMap(({ view }) => view.state?.series.map(({ chains }) => chains) ?? [])}
-        />
+        <Toolbar chains={feeds.flatMap(({ view }) => chainsIn(view))} />
       </div>
       <div class="cards overlays">
         <Some
@@ -82,7 +78,9 @@ export function Comparison({ ids }: { ids: string[] }) {
 function leavesOf(feeds: Feed[]) {
   const found = new Map<string, Map<Feed, Entry>>();
   for (const feed of feeds) {
-    for (const entry of sectionsOf(feed.view.layouts).flatMap((section) => section.entries)) {
+    for (const entry of sectionsOf(feed.view).flatMap((each) =>
+      each.superseded ? [] : each.entries,
+    )) {
       if (!sizeOf(entry) || entry.bounds) continue;
       // As the Optax integration names a norm, so that reduced runs overlay the others.
       const name = sizeOf(entry) > 1 ? `${entry.fullName}/norm` : entry.fullName;

@@ -1,9 +1,9 @@
 import { useEffect, useState } from "preact/hooks";
 import { useMayWrite } from "../access";
 import { linkTo, useAddress } from "../address";
-import type { RunInfo, RunState } from "../api";
+import type { Absence, RunInfo, RunState } from "../api";
 import * as format from "../format";
-import type { Absence, Feed } from "../live/feed";
+import type { Feed } from "../live/feed";
 import { useFeeds } from "../live/following";
 import { Delete, Rename, Stop } from "../parts/Actions";
 import { Progresses } from "../parts/Bars";
@@ -11,7 +11,7 @@ import { Details } from "../parts/Details";
 import { Disconnected, Notice, StatusBadge } from "../parts/Notice";
 import { Search, Toolbar } from "../parts/Toolbar";
 import { Charts } from "../run/Charts";
-import { useRun } from "../run/context";
+import { chainsIn, useRun } from "../run/context";
 import { Health } from "../run/Health";
 import { LeafView } from "../run/LeafView";
 import { Processes } from "../run/Processes";
@@ -106,7 +106,7 @@ function Views({ feed, state }: { feed: Feed; state: RunState }) {
           </a>
         </nav>
         <Search label="Search leaves" />
-        <Toolbar chains={state.series.map((series) => series.chains)} />
+        <Toolbar chains={chainsIn(feed.view)} />
       </div>
       {sampler ? (
         <SamplerView run={run} />

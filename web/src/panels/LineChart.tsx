@@ -1,8 +1,7 @@
 import { useCallback, useMemo, useState } from "preact/hooks";
-import type { Range, Trace } from "../api";
+import type { LinesHead, Range, Trace } from "../api";
 import { chainColour } from "../chains";
 import * as format from "../format";
-import type { LinesHead } from "../live/cells";
 import { type Topic, usePictures } from "../live/following";
 import { extent, padded } from "../plot/axes";
 import { type Draw, Plot } from "../plot/Plot";
@@ -121,7 +120,8 @@ function familiesOf(
     const family = families.get(chain) ?? { key: `${at} ${chain}`, name, colour, lines: [] };
     families.set(chain, family);
     const smooth = smoothing ? smoothed(line, smoothing, from) : undefined;
-    const earlier = all[i + 1]?.chain === chain;
+    const earlier =
+      line.replaced || (all[i + 1]?.chain === chain && all[i + 1]?.attempt === line.attempt);
     family.lines.push({ ...line, colour, earlier, path: pathOf(line), smooth });
   });
   return [...families.values()];
@@ -142,9 +142,14 @@ function reading(
   const [line, at] = (cursor === undefined ? [latest, -1] : spanAt(lines, cursor, slack)) ?? [];
   const span = line?.spans.at(at ?? 0);
   if (!span) return "–";
-  const smooth = (line as Drawn).smooth?.ys;
-  const suffix = smooth && !cramped ? ` (${format.number(smooth.at(at ?? 0) ?? 0)})` : "";
-  if (cursor === undefined) return format.number(span.last[1]) + suffix;
+  const smooth = cramped ? undefined : (line as Drawn).smooth?.ys.at(at ?? 0);
+  const text = spanText(span, cursor !== undefined, smooth, cramped);
+  return line?.replaced ? `${text}, replaced` : text;
+}
+
+function spanText(span: Span, pointed: boolean, smooth: number | undefined, cramped: boolean) {
+  const suffix = smooth === undefined ? "" : ` (${format.number(smooth)})`;
+  if (!pointed) return format.number(span.last[1]) + suffix;
   if (span.nonFinite) return format.number(span.odd[1]);
   const [low, high] = [span.low[1], span.high[1]];
   if (low === high) return format.number(low, 7) + suffix;
@@ -165,7 +170,7 @@ function Note({ lines, axis, cursor, log, window, head }: NoteProps) {
     // In a zoom, the outermost spans hold everything beyond it.
     const inside = ({ first, last }: Span) =>
       !window || (window[0] <= last[0] && first[0] <= window[1]);
-    const spans = lines.flatMap((line) => line.spans.filter(inside));
+    const spans = lines.flatMap((line) => (line.replaced ? [] : line.spans.filter(inside)));
     const ends = lines.flatMap((line) => (line.earlier ? [] : [line.spans.at(-1)?.last[0] ?? 0]));
     return {
       rows: spans.reduce((sum, span) => sum + span.rows, 0),
@@ -178,14 +183,17 @@ function Note({ lines, axis, cursor, log, window, head }: NoteProps) {
   const at = cursor ?? last;
   const width = head?.width ?? 1;
   const bin = axis === "step" ? format.plural(width, "step") : `${format.number(width, 2)} s`;
-  const again = lines.some((line) => line.lap) ? "laps" : "attempts";
+  const again = [
+    lines.some((line) => line.replaced) && "attempts",
+    lines.some((line) => line.earlier && !line.replaced) && "laps",
+  ].filter(Boolean);
   return (
     <p class="note">
       {axis === "step" ? `step ${format.count(at)}` : `at ${format.clock(at, 2)}`}
       {!window && [" · ", <span class="rows">{format.plural(rows, "row")}</span>]}
       {head?.loading && " so far"}
       {reduced && ` · min and max of each ${bin}`}
-      {lines.some((line) => line.earlier) && ` · earlier ${again} dashed`}
+      {again.length > 0 && ` · earlier ${again.join(" and ")} dashed`}
       {log && hidden && " · values ≤ 0 left out"}
       {nonFinite > 0 && <span class="bad"> · {format.count(nonFinite)} not finite</span>}
     </p>

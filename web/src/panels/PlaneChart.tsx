@@ -1,9 +1,9 @@
 import { useCallback, useMemo, useState } from "preact/hooks";
-import type { Box, Plane, Range } from "../api";
+import type { Box, Plane, PlaneHead, Range } from "../api";
 import { chainColour } from "../chains";
 import * as format from "../format";
 import type { Entry } from "../leaves";
-import type { Picture, PlaneHead } from "../live/cells";
+import type { Picture } from "../live/cells";
 import { extent, padded } from "../plot/axes";
 import { ColourBar } from "../plot/ColourBar";
 import { canvasOf, heatPixels, imagePixels, imageRange, PHASES, rampFor } from "../plot/colours";
@@ -37,7 +37,7 @@ export function PlaneChart({ entry, plane, picture, busy, asImage, onBox, onPick
       const pixels = imagePixels(values, channels, imageRange(values, entry.dtype));
       return { values, odd, image: canvasOf(pixels, width) };
     }
-    const signed = head.versus !== undefined && !entry.dtype.startsWith("complex");
+    const signed = head.versus !== null && !entry.dtype.startsWith("complex");
     const ramp = plane.part === "phase" ? PHASES : rampFor(values, signed);
     return { values, odd, ramp, image: canvasOf(heatPixels(values, ramp), width) };
   }, [picture, asImage]);
@@ -114,7 +114,7 @@ export function PlaneChart({ entry, plane, picture, busy, asImage, onBox, onPick
       <p class="note">
         <span class="value">
           step {format.count(head.step)}
-          {head.versus !== undefined && ` minus step ${format.count(head.versus)}`}
+          {head.versus !== null && ` minus step ${format.count(head.versus)}`}
           {point && ` · ${reading(point)}`}
         </span>
         {!point && sliceOf(entry, plane)}

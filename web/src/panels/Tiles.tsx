@@ -1,10 +1,9 @@
 // A tensor against its step: every element, or how their values are spread.
 
 import { useCallback, useMemo, useState } from "preact/hooks";
-import type { Histogram, Range, Sweep } from "../api";
+import type { Histogram, HistogramHead, Range, Sweep, SweepHead } from "../api";
 import * as format from "../format";
 import { type Entry, sizeOf, unravel } from "../leaves";
-import type { SweepHead, TilesHead } from "../live/cells";
 import { type Topic, usePictures } from "../live/following";
 import type { Axis } from "../plot/axes";
 import { ColourBar } from "../plot/ColourBar";
@@ -27,6 +26,8 @@ interface Props<S extends Sweep | Histogram> extends Topic<S> {
   mark?: number;
   onPick?(step: number, element?: number): void;
 }
+
+type TilesHead = SweepHead | HistogramHead;
 
 const HISTOGRAM_ROWS = 96;
 
@@ -82,7 +83,7 @@ export function SweepChart({ feed, subject, entry, mark, onPick }: Props<Sweep>)
 
 export function HistogramChart({ feed, subject, entry, mark, onPick }: Props<Histogram>) {
   const [chosen, setChosen] = useState<Range>();
-  const found = useColumns<TilesHead>({ feed, subject });
+  const found = useColumns<HistogramHead>({ feed, subject });
   const { head, columns } = found;
   const { range, image } = useMemo(() => {
     const range = chosen ?? rangeOfHistograms(columns.values);

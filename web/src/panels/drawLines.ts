@@ -6,7 +6,7 @@ import type { Line } from "./traces";
 
 export interface Drawn extends Line {
   colour: string;
-  /** Whether a later attempt or lap of its chain follows. */
+  /** Whether it was replaced, or a later lap follows it. */
   earlier: boolean;
   path: Path;
   smooth?: Path;
@@ -33,7 +33,12 @@ export function drawLines(context: CanvasRenderingContext2D, x: Scale, y: Scale,
     if (smooth) stroke(context, x, y, smooth);
   }
   context.setLineDash([]);
-  markNonFinite(context, x, y, lines);
+  markNonFinite(
+    context,
+    x,
+    y,
+    lines.filter((line) => !line.replaced),
+  );
 }
 
 /** A pale column, with a cross for NaN and an arrow towards an infinity. */

@@ -1,9 +1,8 @@
 import { useState } from "preact/hooks";
 import { linkTo, useAddress } from "../address";
-import type { Box, Part, Plane } from "../api";
+import type { Box, Part, Plane, PlaneHead } from "../api";
 import * as format from "../format";
 import { type Entry, imageAxes, isComplex, longAxes, matrixAxes, sizeOf } from "../leaves";
-import type { PlaneHead } from "../live/cells";
 import { type Topic, usePictures } from "../live/following";
 import { Blank } from "../panels/Blank";
 import { Panel, useSwitch } from "../panels/Panel";

@@ -1,9 +1,9 @@
 import { useMemo } from "preact/hooks";
 import { adjust, useAddress } from "../address";
+import type { PlaneHead } from "../api";
 import { type Part, type Plane, runRoute, type Trace, withQuery } from "../api";
 import * as format from "../format";
 import { type Entry, isComplex, ravel, sizeOf, unravel } from "../leaves";
-import type { PlaneHead } from "../live/cells";
 import { usePictures } from "../live/following";
 import { Blank } from "../panels/Blank";
 import { Panel, useSwitch } from "../panels/Panel";

@@ -1,6 +1,6 @@
 import { useEffect, useState } from "preact/hooks";
 import { adjust } from "../address";
-import type { PlaneHead } from "../live/cells";
+import type { PlaneHead } from "../api";
 import { NumberField } from "../parts/NumberField";
 
 const PAUSE_MS = 120;

@@ -1,19 +1,23 @@
 // What the parts of a run's page need to know of it.
 
 import { useMemo } from "preact/hooks";
-import type { ChainRanges, RunState, SeriesLayout } from "../api";
+import type { ChainRanges, RunState } from "../api";
 import { chainAt, chainsAround, countChains, positionOf } from "../chains";
 import { type Entry, entriesOf, naturally, sizeOf } from "../leaves";
-import type { Feed } from "../live/feed";
+import type { Feed, FeedView } from "../live/feed";
 
 export interface Section {
   folder: string;
+  /** Its series' name, with what tells it from any siblings. */
   name: string;
+  superseded: boolean;
   entries: Entry[];
 }
 
 export interface SeriesNow {
   rows: number;
+  warmupApart: boolean;
+  /** The chains that have current rows. */
   ranges: ChainRanges;
   count: number;
   /** A line chart shows all of these, and other views only `chain`. */
@@ -29,28 +33,59 @@ export interface Run {
   series(folder: string): SeriesNow;
 }
 
-/** A lone scalar, such as a loss, is what one looks at first. */
-export function sectionsOf(layouts: SeriesLayout[]): Section[] {
-  const lone = ({ leaves }: SeriesLayout) =>
-    +(leaves.length === 1 && leaves.every((l) => sizeOf(l) === 1));
-  return layouts
-    .toSorted((a, b) => lone(b) - lone(a) || naturally(a.name, b.name))
-    .map((layout) => ({ ...layout, entries: entriesOf(layout) }));
+const supersededIn = ({ roles }: FeedView) =>
+  roles?.series.flatMap(({ folder, superseded }) => (superseded ? folder : [])) ?? [];
+
+/** Changes whenever a run's sections do. */
+export const sectionsKey = (view: FeedView) => `${view.layouts.length} ${supersededIn(view)}`;
+
+/** A lone scalar, such as a loss, is what one looks at first, and an earlier fit last. */
+export function sectionsOf(view: FeedView): Section[] {
+  const old = new Set(supersededIn(view));
+  const counts = new Map<string, number>();
+  const lone = ({ entries }: Section) =>
+    +(entries.length === 1 && entries.every((entry) => sizeOf(entry) === 1));
+  return view.layouts
+    .map((layout): Section => {
+      const superseded = old.has(layout.folder);
+      const key = `${superseded} ${layout.name}`;
+      const nth = (counts.get(key) ?? 0) + 1;
+      counts.set(key, nth);
+      const marks = [superseded && "earlier fit", nth > 1 && nth].filter(Boolean);
+      const name = marks.length ? `${layout.name} (${marks.join(" ")})` : layout.name;
+      return { folder: layout.folder, name, superseded, entries: entriesOf({ ...layout, name }) };
+    })
+    .sort(
+      (a, b) => +a.superseded - +b.superseded || lone(b) - lone(a) || naturally(a.name, b.name),
+    );
 }
 
-export function seriesOf(state: RunState, chosen: number | undefined): Run["series"] {
-  const byFolder = new Map(state.series.map((series) => [series.folder, series]));
+/** Each series' chains that have current rows. */
+export const chainsIn = ({ roles, state }: FeedView): ChainRanges[] =>
+  (roles?.series.filter((each) => !each.superseded) ?? state?.series ?? []).map(
+    (each) => each.chains,
+  );
+
+export function seriesOf({ state, roles }: FeedView, chosen: number | undefined): Run["series"] {
+  const stored = new Map(state?.series.map((series) => [series.folder, series]));
+  const told = new Map(roles?.series.map((series) => [series.folder, series]));
   return (folder) => {
-    const { rows = 0, chains: ranges = [[0, 0]] } = byFolder.get(folder) ?? {};
+    const { chains: ranges = [[0, 0]] } = told.get(folder) ?? stored.get(folder) ?? {};
     const position = positionOf(ranges, chosen);
-    const [chains, chain] = [chainsAround(ranges, position), chainAt(ranges, position)];
-    return { rows, ranges, count: countChains(ranges), chains, chain };
+    return {
+      rows: stored.get(folder)?.rows ?? 0,
+      warmupApart: told.get(folder)?.warmup_apart ?? false,
+      ranges,
+      count: countChains(ranges),
+      chains: chainsAround(ranges, position),
+      chain: chainAt(ranges, position),
+    };
   };
 }
 
 export function useRun(feed: Feed, state: RunState, chain: number | undefined): Run {
-  const { layouts } = feed.view;
-  const sections = useMemo(() => sectionsOf(layouts), [layouts]);
+  const { view } = feed;
+  const sections = useMemo(() => sectionsOf(view), [view.layouts, sectionsKey(view)]);
   const entries = useMemo(() => sections.flatMap((section) => section.entries), [sections]);
-  return { feed, state, sections, entries, series: seriesOf(state, chain) };
+  return { feed, state, sections, entries, series: seriesOf(view, chain) };
 }

@@ -18,6 +18,7 @@ const OWN = [
   "box",
   "offset",
   "order",
+  "chains",
 ];
 
 export const viewOf = (address: Address, changes: Changes = {}) =>
@@ -25,14 +26,14 @@ export const viewOf = (address: Address, changes: Changes = {}) =>
 
 const STEPS_BEFORE = 50;
 
-export function evidenceOf(address: Address, { kind, evidence }: Finding): Address {
+export function evidenceOf(address: Address, { shown_in, evidence }: Finding): Address {
   if (!evidence) return viewOf(address);
   const { folder, leaf, element, chain, step, until } = evidence;
   const clean = address.with({ zoom: null, x: null, q: null, chain });
-  if (kind === "stalled") return viewOf(clean, { x: "time" });
+  if (shown_in === "charts_by_time") return viewOf(clean, { x: "time" });
   const id = leaf === null ? null : leafId(folder, leaf);
-  if (["non_finite", "blow_up", "bfmi"].includes(kind)) {
-    const log = kind === "blow_up" && id ? [id] : address.list("log");
+  if (shown_in !== "sampler") {
+    const log = shown_in === "logarithmic_leaf" && id ? [id] : address.list("log");
     // With the steps that led up to it, which a long tail of NaN would squeeze out of sight.
     const zoom = step === null ? null : [Math.min(step - 4, 0), step + Math.ceil(step / 10) + 4];
     return viewOf(clean, { view: "leaf", leaf: id, element, step, log, zoom });

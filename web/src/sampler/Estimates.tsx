@@ -5,9 +5,6 @@ import * as format from "../format";
 import { matching, naturally } from "../leaves";
 import { SortHeader } from "../parts/SortHeader";
 
-const R_HAT = 1.01;
-const enoughEss = (chains: number) => Math.min(100 * chains, 400);
-
 const rounded = (value: number) => format.count(Math.round(value));
 type Figure = Exclude<keyof Estimate, "name" | "leaf" | "element">;
 
@@ -46,8 +43,8 @@ export function Estimates({ table, chosen, busy, onChoose }: Props) {
   const [order, query] = [address.text("order") ?? "", address.text("q") ?? ""];
   const fails = (figure: Figure, value: number) =>
     figure === "r_hat"
-      ? value > R_HAT
-      : /bulk|tail/.test(figure) && value < enoughEss(table.chains);
+      ? value > table.highest_r_hat
+      : /bulk|tail/.test(figure) && value < table.enough_ess;
 
   // Hundreds of rows, which change far less often than the page around them.
   const rows = useMemo(() => {

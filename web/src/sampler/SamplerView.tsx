@@ -15,11 +15,9 @@ import { elementOf } from "../run/slicing";
 import { Autocorrelation, Density, Ranks } from "./Curves";
 import { Estimates } from "./Estimates";
 import { Pairs } from "./Pairs";
+import { RaggedChains } from "./RaggedChains";
 
 const AGAIN_MS = 1500;
-
-/** As many as the server puts in one table. */
-const PAGE_ELEMENTS = 500;
 
 type Element = Pick<Estimate, "name" | "leaf" | "element">;
 
@@ -38,8 +36,8 @@ export function SamplerView({ run }: { run: Run }) {
   const sections = run.sections.filter(({ entries }) => entries.some(isReal));
   const section =
     sections.find(({ folder }) => folder === asked) ??
-    sections.findLast(({ name }) => /(^|\/)posterior$/.test(name)) ??
-    sections.find(({ name }) => /(^|\/)warmup_posterior$/.test(name)) ??
+    sections.find(({ folder }) => folder === run.feed.view.roles?.draws) ??
+    // Any series can be taken for draws.
     sections.find(({ folder }) => run.series(folder).count > 1) ??
     sections[0];
   if (!section) return <p class="blank">No series has real numbers that could be draws.</p>;
@@ -64,12 +62,13 @@ function Draws({
   chooser: ComponentChildren;
 }) {
   const address = useAddress();
-  const { folder, name } = section;
-  const marked = name.replace(/[^/]*$/, "warmup_$&");
-  const cuts = !run.sections.some((other) => other.name === marked);
+  const { folder } = section;
+  const cuts = !run.series(folder).warmupApart;
+  const all = address.text("chains") === "all";
   const warmup = cuts ? address.whole("warmup") : undefined;
   const [offset = 0] = address.indices("offset") ?? [];
-  const { data: table, error, stale } = useDraws<Table>(run, "table", { folder, warmup, offset });
+  const choice = { folder, warmup, all_chains: all ? "true" : undefined };
+  const { data: table, error, stale } = useDraws<Table>(run, "table", { ...choice, offset });
   const estimates = table?.estimates ?? [];
 
   const entry = section.entries.find((each) => each.id === address.text("leaf") && isReal(each));
@@ -98,6 +97,9 @@ function Draws({
         )}
         {table && <span class="quiet basis">{basisOf(table)}</span>}
       </div>
+      {table?.ragged && !stale && (
+        <RaggedChains {...{ all, warmup }} ragged={table.ragged} thinned={table.thinned} />
+      )}
       {error && <Notice bad>{error.message}</Notice>}
       {!table && !error && <p class="blank">Computing…</p>}
       {table && !estimates.length && (
@@ -112,8 +114,8 @@ function Draws({
           }
         />
       )}
-      {table && <Pager offset={offset} length={PAGE_ELEMENTS} total={table.elements} />}
-      {x && y && <ElementPlots {...{ run, folder, warmup, x, y, estimates }} />}
+      {table && <Pager offset={offset} length={table.page} total={table.elements} />}
+      {x && y && <ElementPlots {...{ run, choice, x, y, estimates }} />}
     </div>
   );
 }
@@ -145,14 +147,15 @@ function basisOf({ chains, draws, marked, thinned, left_out, divergences }: Tabl
 
 interface PlotsProps {
   run: Run;
-  folder: string;
-  warmup?: number;
+  /** Which draws. */
+  choice: { folder: string; warmup?: number; all_chains?: string };
   x: Element;
   y: Element;
   estimates: Estimate[];
 }
 
-function ElementPlots({ run, folder, warmup, x, y, estimates }: PlotsProps) {
+function ElementPlots({ run, choice, x, y, estimates }: PlotsProps) {
+  const { folder, warmup } = choice;
   const { chains } = run.series(folder);
   const { leaf, element } = x;
   const {
@@ -160,7 +163,7 @@ function ElementPlots({ run, folder, warmup, x, y, estimates }: PlotsProps) {
     error,
     stale: busy,
   } = useDraws<Plots>(run, "plots", {
-    ...{ folder, warmup, leaf, element, first_chain: chains[0] },
+    ...{ ...choice, leaf, element, first_chain: chains[0] },
     ...{ other_leaf: y.leaf, other_element: y.element },
   });
   const [logX, logXButton] = useSwitch("log", "across", "Logarithmic scale across", "log x");

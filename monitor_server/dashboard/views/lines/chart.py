@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from monitor_client.analysis.rows import Rows
+from monitor_client.analysis.current import CurrentSeries
 from monitor_client.protocol.records import Array
-from monitor_server.dashboard.cache import Cache
 from monitor_server.dashboard.views.lines import spans
-from monitor_server.dashboard.views.lines.digest import Digest
+from monitor_server.dashboard.views.lines.digest import BlockSpans, Digest
 from monitor_server.dashboard.views.lines.spans import NO_SPANS, Spans
 from monitor_server.dashboard.views.subjects import Trace
-from monitor_server.dashboard.views.update import Bins, Update
+from monitor_server.dashboard.views.update import Bins, LinesHead, Update
+from monitor_server.diagnostics.cache import Cache
 
 _BLOCKS_IN_A_TURN = 4
 _NARROWEST = {"step": 1.0, "time": 2.0**-14}
@@ -20,25 +20,28 @@ _MARGIN_BINS = 2
 class Lines:
     """Starts from the digest, reads the blocks where that is too coarse, then follows the rows."""
 
-    key_fields = 4
+    key_fields = spans.KEY_FIELDS
 
     def __init__(self, trace: Trace, cache: Cache) -> None:
         self._trace = trace
         self._cache = cache
+        self._start_over()
+
+    def _start_over(self) -> None:
         self._digest: Digest | None = None
         self._cursor: int | None = None
         """None until the digest is complete."""
-        self._coarse: list[tuple[int, Spans]] = []
+        self._coarse: list[BlockSpans] = []
         self._bins = self._first_bins()
         self._cells = NO_SPANS
 
-    def behind(self, rows: Rows) -> bool:
-        return self._cursor is None or bool(self._coarse) or self._cursor < rows.count
-
-    def advance(self, rows: Rows) -> Update:
+    def advance(self, series: CurrentSeries) -> Update:
+        rows, cuts = series.rows, series.cuts.of_chains(self._trace.chains)
+        if self._digest and self._digest.cuts.table() != cuts.table():
+            self._start_over()
         reset = self._cursor is None
         new: list[Spans] = []
-        digest = self._digest = self._digest or Digest(self._trace, rows, self._cache)
+        digest = self._digest = self._digest or Digest(self._trace, rows, cuts, self._cache)
         if self._cursor is None:
             while digest.due(rows) and len(new) < _BLOCKS_IN_A_TURN:
                 new.append(digest.extend(rows))
@@ -51,7 +54,9 @@ class Lines:
             elif self._cursor < rows.count:
                 start, self._cursor = self._cursor, min(self._cursor + digest.block, rows.count)
                 new.append(digest.following(rows, start, self._cursor))
-        return self._update(new, reset, self._cursor, loading=self.behind(rows))
+        return self._update(
+            new, reset, self._cursor, loading=bool(self._coarse) or self._cursor < rows.count
+        )
 
     def _first_bins(self) -> Bins:
         bins = Bins(self._trace.bins, _NARROWEST[self._trace.axis])
@@ -65,17 +70,8 @@ class Lines:
         wide = known.last_x - known.first_x > self._bins.width
         if window := self._trace.window:
             wide &= (known.last_x >= window[0]) & (known.first_x <= window[1])
-        if not wide.any():
-            return known
-        blocks = np.searchsorted(digest.edges, known.row, side="right") - 1
-        coarse = np.unique(blocks[wide])
-        # The digest lists its blocks in order, so each is a slice.
-        ends = np.searchsorted(blocks, [coarse, coarse + 1]).T.tolist()
-        self._coarse = [
-            (block, known.only(np.arange(*own)))
-            for block, own in zip(coarse.tolist(), ends, strict=True)
-        ]
-        return known.only(~np.isin(blocks, coarse))
+        self._coarse, fine = digest.split(wide)
+        return fine
 
     def _cover(self, new: Spans) -> bool:
         """Says whether the bins had to widen."""
@@ -99,5 +95,5 @@ class Lines:
         if folded := spans.with_old_lines_folded(self._cells):
             self._cells = changed = spans.merged(folded)
             reset = True
-        fields = {"kind": "lines", "rows": rows, "width": self._bins.width, "loading": loading}
-        return Update(fields, np.column_stack(changed), reset)
+        head = LinesHead(rows=rows, loading=loading, width=self._bins.width)
+        return Update(head, np.column_stack(changed), reset)

@@ -8,15 +8,16 @@ from contextlib import suppress
 import numpy as np
 from pydantic import BaseModel
 
-from monitor_client.analysis.rows import Rows
+from monitor_client.analysis.current import Cuts
+from monitor_client.analysis.rows import RowIndex, Rows, batch_rows
 from monitor_client.protocol.layout import ATTEMPT, CHAIN, FIRST_LEAF, STEP, WALL_TIME
 from monitor_client.protocol.records import Array
-from monitor_server.dashboard.cache import Cache
 from monitor_server.dashboard.views import values
 from monitor_server.dashboard.views.lines import spans
 from monitor_server.dashboard.views.lines.laps import Laps, groups
 from monitor_server.dashboard.views.lines.spans import NO_SPANS, Spans
 from monitor_server.dashboard.views.subjects import Trace
+from monitor_server.diagnostics.cache import Cache
 
 BLOCK_ROWS = 65_536
 """A narrow series' chunks end where its blocks do."""
@@ -25,8 +26,10 @@ _SPANS_IN_A_BLOCK = 256
 _SHORTEST_SHARE = 8
 _SAVE_SECONDS = 5.0
 
-Numbering = Callable[[Array, Array, Array, Array], Array]
-"""The laps of rows, from their chains, attempts, steps and indices."""
+Numbering = Callable[[RowIndex], Array]
+"""Gives the laps of rows."""
+BlockSpans = tuple[int, Spans]
+"""A block's number, and its spans."""
 
 
 class _Head(BaseModel):
@@ -34,15 +37,17 @@ class _Head(BaseModel):
 
     edges: list[int]
     laps: Laps
+    cuts: list[list[int]]
     checksum: int
 
 
 class Digest:
     """Covers only committed rows, which never change. Every method blocks."""
 
-    def __init__(self, trace: Trace, rows: Rows, cache: Cache) -> None:
+    def __init__(self, trace: Trace, rows: Rows, cuts: Cuts, cache: Cache) -> None:
         leaf = rows.stored.columns[FIRST_LEAF + trace.leaf]
-        self.block = min(max(values.BATCH_BYTES // leaf.nbytes, 1), BLOCK_ROWS)
+        self.block = min(batch_rows(leaf), BLOCK_ROWS)
+        self.cuts = cuts.of_chains(trace.chains)
         self.edges = [0]
         """Where each block starts, and where the last ends."""
         self._laps = Laps()
@@ -50,6 +55,8 @@ class Digest:
         self._cache = cache
         self._key = trace.model_dump_json(exclude={"window", "bins"})
         self._parts: list[Spans] = []
+        self._stale: list[BlockSpans] = []
+        """Blocks that were digested under other cuts."""
         self._saved_at = time.monotonic()
         if rows.committed >= self.block:
             self._load(rows)
@@ -67,22 +74,28 @@ class Digest:
     def due(self, rows: Rows) -> bool:
         """A short series needs no digest, and a few rows at the end are quick to read."""
         waiting = rows.committed - self.rows
-        return rows.committed >= self.block and waiting * _SHORTEST_SHARE >= self.block
+        grown = rows.committed >= self.block and waiting * _SHORTEST_SHARE >= self.block
+        return grown or bool(self._stale)
 
     def extend(self, rows: Rows) -> Spans:
-        """Adds the next block, and returns its spans."""
-        stop = min((self.rows // self.block + 1) * self.block, rows.committed)
-        points = self._read(rows, self.rows, stop, self._count_laps, None)
+        """Adds a block that is missing, and returns its spans."""
+        if self._stale:
+            block, known = self._stale.pop()
+            number, (start, stop) = _as_numbered(known), self.edges[block : block + 2]
+        else:
+            number, start = self._count_laps, self.rows
+            self.edges.append(stop := min((start // self.block + 1) * self.block, rows.committed))
+        points = self._read(rows, start, stop, number, None)
         points = spans.with_old_lines_folded(points) or points
-        length = max(1, -(-points.size * self.block // (_SPANS_IN_A_BLOCK * (stop - self.rows))))
+        length = max(1, -(-points.size * self.block // (_SPANS_IN_A_BLOCK * (stop - start))))
         bins = np.empty(points.size)
         for _, _, places in groups(points.chain, points.attempt):
             bins[places] = np.arange(len(places)) // length
-        self._parts.append(block := spans.merged(points._replace(bin=bins)))
-        self.edges.append(stop)
-        if not self.due(rows) or time.monotonic() - self._saved_at > _SAVE_SECONDS:
+        self._parts.append(found := spans.merged(points._replace(bin=bins)))
+        overdue = time.monotonic() - self._saved_at > _SAVE_SECONDS
+        if not self.due(rows) or (overdue and not self._stale):
             self._save()
-        return block
+        return found
 
     def following(self, rows: Rows, start: int, stop: int) -> Spans:
         """A span for each of the rows that follow those read so far."""
@@ -90,23 +103,22 @@ class Digest:
 
     def revisited(self, rows: Rows, block: int, known: Spans) -> Spans:
         """A span for each row of a block, given that block's spans."""
+        start, stop = self.edges[block : block + 2]
+        return self._read(rows, start, stop, _as_numbered(known), self._trace.window)
 
-        def number(chain: Array, attempt: Array, _: Array, row: Array) -> Array:
-            laps = np.zeros(len(row))
-            for one_chain, one_attempt, places in groups(chain, attempt):
-                own = np.flatnonzero((known.chain == one_chain) & (known.attempt == one_attempt))
-                if known.lap[own].any():
-                    own = own[np.argsort(known.row[own])]
-                    latest = np.searchsorted(known.row[own], row[places], side="right") - 1
-                    laps[places] = known.lap[own[np.maximum(latest, 0)]]
-            return laps
+    def split(self, chosen: Array) -> tuple[list[BlockSpans], Spans]:
+        """The blocks that hold one of the ``chosen`` spans, and the spans of all others."""
+        known = self.spans
+        if not chosen.any():
+            return [], known
+        blocks = np.searchsorted(self.edges, known.row, side="right") - 1
+        taken, order = np.unique(blocks[chosen]), np.argsort(blocks, kind="stable")
+        ends = np.searchsorted(blocks[order], [taken, taken + 1]).T.tolist()
+        own = (known.only(order[start:stop]) for start, stop in ends)
+        return list(zip(taken.tolist(), own, strict=True)), known.only(~np.isin(blocks, taken))
 
-        return self._read(
-            rows, self.edges[block], self.edges[block + 1], number, self._trace.window
-        )
-
-    def _count_laps(self, chain: Array, attempt: Array, step: Array, _: Array) -> Array:
-        return self._laps.number(chain, attempt, step)
+    def _count_laps(self, index: RowIndex) -> Array:
+        return self._laps.number(index.chain, index.attempt, index.step)
 
     def _read(
         self,
@@ -118,18 +130,19 @@ class Digest:
     ) -> Spans:
         chain = rows.between(CHAIN, start, stop)
         shown = np.flatnonzero(np.isin(chain, self._trace.chains))
-        chain, row = chain[shown], start + shown
-        step, attempt = (values.take(rows, column, row) for column in (STEP, ATTEMPT))
-        x = step.astype(float)
+        row = start + shown
+        index = RowIndex(chain[shown], rows.take(ATTEMPT, row), rows.take(STEP, row), row)
+        x = index.step.astype(float)
         if self._trace.axis == "time":
-            x = np.nan_to_num(
-                values.take(rows, WALL_TIME, row) - self._cache.started, False, 0, 0, 0
-            )
-        lap = number(chain, attempt, step, row)
+            x = np.nan_to_num(rows.take(WALL_TIME, row) - self._cache.started, False, 0, 0, 0)
+        lap = number(index)
         if window:
-            near = _near(window, chain, attempt, x)
-            chain, attempt, lap, row, x = (each[near] for each in (chain, attempt, lap, row, x))
-        return spans.of_points(chain, attempt, lap, row, x, values.measured(rows, self._trace, row))
+            near = _near(window, index.chain, index.attempt, x)
+            index, lap, x = index.only(near), lap[near], x[near]
+        replaced = self.cuts.replace(index.chain, index.attempt, index.step)
+        return spans.of_points(
+            index, lap, replaced, x, values.measured(rows, self._trace, index.row)
+        )
 
     def _load(self, rows: Rows) -> None:
         data = self._cache.read(self._key) or b""
@@ -138,15 +151,47 @@ class Digest:
             table = np.frombuffer(data, "<f8", offset=end + 1).reshape(len(Spans._fields), -1)
             if head.edges[-1] <= rows.committed and zlib.crc32(table.data) == head.checksum:
                 self._parts, self.edges, self._laps = [Spans(*table)], head.edges, head.laps
+                self._set_aside(Cuts(*np.array(head.cuts, np.int64)))
+
+    def _set_aside(self, before: Cuts) -> None:
+        """The blocks with rows that have been replaced since they were digested, or come back."""
+        known = self.spans
+        touched = np.zeros(known.size, bool)
+        for moved in (self.cuts.beyond(before), before.beyond(self.cuts)):
+            if len(moved.step):
+                # A folded line has the attempt of its latest part.
+                reaches = self._trace.axis == "time" or known.last_x >= moved.step.min()
+                touched |= (known.attempt >= moved.attempt.min()) & reaches
+        self._stale, rest = self.split(touched)
+        self._parts = [rest]
 
     def _save(self) -> None:
         table = np.array(self.spans, "<f8")
         head = _Head(
-            edges=self.edges, laps=self._laps, checksum=zlib.crc32(table.data)
+            edges=self.edges,
+            laps=self._laps,
+            cuts=self.cuts.table(),
+            checksum=zlib.crc32(table.data),
         ).model_dump_json()
         aligned = head.ljust(len(head) + -(len(head) + 1) % table.itemsize)
         self._cache.write(self._key, f"{aligned}\n".encode() + table.tobytes())
         self._saved_at = time.monotonic()
+
+
+def _as_numbered(known: Spans) -> Numbering:
+    """Gives the rows of a block the laps that its spans have."""
+
+    def number(index: RowIndex) -> Array:
+        laps = np.zeros(len(index.row))
+        for chain, attempt, places in groups(index.chain, index.attempt):
+            own = np.flatnonzero((known.chain == chain) & (known.attempt == attempt))
+            if known.lap[own].any():
+                own = own[np.argsort(known.row[own])]
+                latest = np.searchsorted(known.row[own], index.row[places], side="right") - 1
+                laps[places] = known.lap[own[np.maximum(latest, 0)]]
+        return laps
+
+    return number
 
 
 def _near(window: tuple[float, float], chain: Array, attempt: Array, x: Array) -> Array:

@@ -1,22 +1,28 @@
 """Stretches of a line, each reduced to the few points that a pixel's column can show."""
 
+import itertools
 from typing import NamedTuple
 
 import numpy as np
 
+from monitor_client.analysis.rows import RowIndex
 from monitor_client.protocol.records import Array
+
+KEY_FIELDS = 5
 
 _LINES_OF_A_CHAIN = 8
 _LAPS_OF_AN_ATTEMPT = 2.0**32
 
 
 class Spans(NamedTuple):
-    """Columns of float64. The first four are a span's key."""
+    """Columns of float64. The first five are a span's key."""
 
     chain: Array
     attempt: Array
     lap: Array
     bin: Array
+    replaced: Array
+    """1 for rows that a later attempt has replaced."""
     row: Array
     """The first."""
     rows: Array
@@ -46,10 +52,13 @@ class Spans(NamedTuple):
 NO_SPANS = Spans(*np.empty((len(Spans._fields), 0)))
 
 
-def of_points(chain: Array, attempt: Array, lap: Array, row: Array, x: Array, y: Array) -> Spans:
+def of_points(index: RowIndex, lap: Array, replaced: Array, x: Array, y: Array) -> Spans:
     finite, zero = np.isfinite(y), np.zeros(len(y))
     sound = np.where(finite, y, np.nan)
-    keys = (column.astype(float) for column in (chain, attempt, lap, zero, row))
+    keys = (
+        column.astype(float)
+        for column in (index.chain, index.attempt, lap, zero, replaced, index.row)
+    )
     counts = zero + 1, zero + ~finite, np.where(finite, y, 0)
     points = x, y, x, y, x, sound, x, sound, np.where(finite, np.nan, x), y
     return Spans._make([*keys, *counts, *points])
@@ -63,10 +72,10 @@ def merged(spans: Spans) -> Spans:
     """One span for each key, in the order of the keys."""
     if not spans.size:
         return spans
-    order = np.lexsort(spans[3::-1])
+    order = np.lexsort(spans[:KEY_FIELDS][::-1])
     if (order[1:] < order[:-1]).any():
         spans = spans.only(order)
-    fresh = np.logical_or.reduce([key[1:] != key[:-1] for key in spans[:4]])
+    fresh = np.logical_or.reduce([key[1:] != key[:-1] for key in spans[:KEY_FIELDS]])
     starts = np.flatnonzero(np.concatenate([[True], fresh]))
     sizes, places = np.diff(starts, append=spans.size), np.arange(spans.size)
 
@@ -76,7 +85,7 @@ def merged(spans: Spans) -> Spans:
         return x[chosen], y[chosen]
 
     columns = (
-        *(key[starts] for key in spans[:4]),
+        *(key[starts] for key in spans[:KEY_FIELDS]),
         np.minimum.reduceat(spans.row, starts),
         *(np.add.reduceat(each, starts) for each in (spans.rows, spans.non_finite, spans.total)),
         *point(spans.first_x, spans.first, spans.first_x, np.fmin),
@@ -89,13 +98,16 @@ def merged(spans: Spans) -> Spans:
 
 
 def with_old_lines_folded(spans: Spans) -> Spans | None:
-    """A chain's oldest attempts and laps as one line, or None if no chain has too many."""
+    """A chain's oldest attempts and laps as one line, or None if no chain has too many.
+
+    Rows that were replaced never share a line with the others.
+    """
     line = spans.attempt * _LAPS_OF_AN_ATTEMPT + spans.lap
     if not spans.size or line.min() == line.max():
         return None
     folded = False
-    for chain in np.unique(spans.chain):
-        own = spans.chain == chain
+    for chain, replaced in itertools.product(np.unique(spans.chain), (0, 1)):
+        own = (spans.chain == chain) & (spans.replaced == replaced)
         if len(lines := np.unique(line[own])) > _LINES_OF_A_CHAIN:
             line[own], folded = np.maximum(line[own], lines[-_LINES_OF_A_CHAIN]), True
     attempt, lap = np.divmod(line, _LAPS_OF_AN_ATTEMPT)

@@ -2,14 +2,15 @@
 
 import numpy as np
 
+from monitor_client.analysis.current import CurrentSeries
 from monitor_client.analysis.rows import Rows
+from monitor_client.analysis.timeline import Timeline
 from monitor_client.protocol.layout import FIRST_LEAF
 from monitor_client.protocol.records import Array, Leaf
 from monitor_server.dashboard.views import values
 from monitor_server.dashboard.views.subjects import Plane, SubjectError
 from monitor_server.dashboard.views.tensors.pooling import group_size, pooled
-from monitor_server.dashboard.views.timeline import Timeline
-from monitor_server.dashboard.views.update import Update
+from monitor_server.dashboard.views.update import PlaneHead, Update
 
 _CHANNELS = 4
 _STRIP_ELEMENTS = 1 << 23
@@ -25,43 +26,35 @@ class Planes:
         self._axes = [
             axis for axis in (plane.down, plane.across, plane.channel) if axis is not None
         ]
-        self._seen = -1
         self._shown: list[int] = []
 
-    def behind(self, rows: Rows) -> bool:
-        return self._seen < rows.count
-
-    def advance(self, rows: Rows) -> Update:
-        plane, (top, bottom, left, right) = self._plane, self._box()
-        self._timeline.scan(rows)
-        self._seen, standing = self._timeline.cursor, self._timeline.standing
+    def advance(self, series: CurrentSeries) -> Update:
+        plane, rows, (top, bottom, left, right) = self._plane, series.rows, self._box()
+        self._timeline.scan(rows, series.cuts)
+        index = self._timeline.index
         down, across = (group_size(size, plane.cells) for size in (bottom - top, right - left))
         channels = 1 if plane.channel is None else self._leaf.shape[plane.channel]
-        shape = [-(-(bottom - top) // down), -(-(right - left) // across), channels]
-        loading = self.behind(rows)
-        fields: dict[str, object] = {
-            "kind": "plane",
-            "rows": self._seen,
-            "loading": loading,
-            "box": [top, bottom, left, right],
-            "group": [down, across],
-            "shape": shape,
-        }
-        cells = np.empty((0, 1 + int(np.prod(shape))))
-        if loading or not len(steps := standing.step):
+        head = PlaneHead(
+            rows=self._timeline.cursor,
+            loading=self._timeline.cursor < rows.count,
+            box=(top, bottom, left, right),
+            group=(down, across),
+            shape=(-(-(bottom - top) // down), -(-(right - left) // across), channels),
+        )
+        cells = np.empty((0, 1 + int(np.prod(head.shape))))
+        if head.loading or not len(steps := index.step):
             self._shown = []
-            return Update(fields, cells, reset=True)
+            return Update(head, cells, reset=True)
 
         places = [self._place(plane.step)]
         if plane.versus is not None:
             places.append(self._place(plane.versus))
-            fields["versus"] = int(steps[places[1]])
+            head.versus = int(steps[places[1]])
         nearby = np.clip(
             [0, places[0] - 1, places[0], places[0] + 1, len(steps)], 0, len(steps) - 1
         )
-        names = ("first", "previous", "step", "next", "last")
-        fields |= dict(zip(names, steps[nearby].tolist(), strict=True))
-        shown = standing.row[places].tolist()
+        head.first, head.previous, head.step, head.next, head.last = steps[nearby].tolist()
+        shown = index.row[places].tolist()
         if shown != self._shown:
             height = down * max(1, _STRIP_ELEMENTS // (down * (right - left) * channels))
             boxes = (
@@ -72,10 +65,10 @@ class Planes:
             )
             cells = np.concatenate([[0], *(strip.ravel() for strip in strips)])[np.newaxis]
             self._shown = shown
-        return Update(fields, cells, reset=False)
+        return Update(head, cells, reset=False)
 
     def _place(self, step: int | None) -> int:
-        steps = self._timeline.standing.step
+        steps = self._timeline.index.step
         found = len(steps) if step is None else int(np.searchsorted(steps, step, side="right"))
         return max(found - 1, 0)
 
@@ -104,7 +97,7 @@ class Planes:
         index = (*plane.index, *[0] * rank)
         region = tuple(cuts.get(at, slice(index[at], index[at] + 1)) for at in range(rank))
         found, *other = (
-            values.take(rows, FIRST_LEAF + plane.leaf, np.array([row]), region)[0] for row in shown
+            rows.take(FIRST_LEAF + plane.leaf, np.array([row]), region)[0] for row in shown
         )
         if other:
             found = np.subtract(found, other[0], dtype=np.result_type(found, float))

@@ -4,15 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from monitor_client.analysis.rows import Rows
+from monitor_client.analysis.current import CurrentSeries
+from monitor_client.analysis.rows import Rows, batch_rows
+from monitor_client.analysis.timeline import Timeline
 from monitor_client.protocol.layout import FIRST_LEAF
 from monitor_client.protocol.limits import MIB
 from monitor_client.protocol.records import Array, Leaf
 from monitor_server.dashboard.views import values
 from monitor_server.dashboard.views.subjects import Histogram, SubjectError, Sweep
 from monitor_server.dashboard.views.tensors.pooling import group_size, pooled
-from monitor_server.dashboard.views.timeline import Timeline
-from monitor_server.dashboard.views.update import Bins, Update
+from monitor_server.dashboard.views.update import Bins, Head, HistogramHead, SweepHead, Update
 
 _MOST_BINS = 512
 _FEWEST_BINS = 16
@@ -31,35 +32,31 @@ class Tiles:
         self._leaf = leaf
         self._timeline = timeline
         self._most = min(max(_HISTORY_BYTES // leaf.nbytes, _FEWEST_BINS), _MOST_BINS)
-        self._batch = max(1, values.BATCH_BYTES // leaf.nbytes)
-        self._seen = -1
+        self._batch = batch_rows(leaf)
         self._width = 0.0
         self._sent: dict[float, int] = {}  # bin: row
-        self._loading = True
 
-    def behind(self, rows: Rows) -> bool:
-        return self._loading or self._seen < rows.count
-
-    def advance(self, rows: Rows) -> Update:
-        self._timeline.scan(rows)
-        self._seen = self._timeline.cursor
+    def advance(self, series: CurrentSeries) -> Update:
+        rows = series.rows
+        self._timeline.scan(rows, series.cuts)
+        seen = self._timeline.cursor
         width, chosen = self._choose()
         reset = width != self._width or not self._sent.keys() <= chosen.keys()
         if reset:
             self._width, self._sent = width, {}
         due = sorted((*found, bin_) for bin_, found in chosen.items())
         due = [each for each in due if self._sent.get(each[2]) != each[0]]
-        batch = due[-self._batch :] if self._seen >= rows.count else []
-        self._loading = len(batch) < len(due) or self._seen < rows.count
+        batch = due[-self._batch :] if seen >= rows.count else []
+        loading = len(batch) < len(due) or seen < rows.count
         self._sent |= {bin_: row for row, _, bin_ in batch}
         indices, steps, bins = (np.array([each[field] for each in batch]) for field in range(3))
-        fields, columns = self._columns(rows, indices.astype(int))
-        fields |= {"rows": self._seen, "width": width, "loading": self._loading}
-        fields["skips"] = len(chosen) < self._within().stop - self._within().start
-        return Update(fields, np.column_stack([bins, steps, columns]), reset)
+        skips = len(chosen) < self._within().stop - self._within().start
+        fields = {"rows": seen, "width": width, "loading": loading, "skips": skips}
+        head, columns = self._columns(rows, indices.astype(int), fields)
+        return Update(head, np.column_stack([bins, steps, columns]), reset)
 
     def _within(self) -> slice:
-        steps, window = self._timeline.standing.step, self._subject.window
+        steps, window = self._timeline.index.step, self._subject.window
         if not window:
             return slice(0, len(steps))
         limit = float(np.nextafter(2.0**63, 0))
@@ -70,8 +67,8 @@ class Tiles:
 
     def _choose(self) -> tuple[float, dict[float, tuple[int, int]]]:
         """The width of a bin, and each bin's row and step."""
-        standing, within = self._timeline.standing, self._within()
-        steps, indices = standing.step[within], standing.row[within]
+        index, within = self._timeline.index, self._within()
+        steps, indices = index.step[within], index.row[within]
         if not len(steps):
             return 1.0, {}
         bins = Bins(self._most)
@@ -82,21 +79,21 @@ class Tiles:
         found = zip(indices[lasts].tolist(), steps[lasts].tolist(), strict=True)
         return bins.width, {float(step // width): (row, step) for row, step in found}
 
-    def _columns(self, rows: Rows, indices: Array) -> tuple[dict[str, Any], Array]:
+    def _columns(self, rows: Rows, indices: Array, fields: dict[str, Any]) -> tuple[Head, Array]:
         subject = self._subject
-        found = values.take(rows, FIRST_LEAF + subject.leaf, indices)
+        found = rows.take(FIRST_LEAF + subject.leaf, indices)
         found = found.reshape(len(indices), self._leaf.size)
         if isinstance(subject, Histogram):
             if subject.bounds:
-                return {"kind": "histogram"}, _counted(rows, subject.bounds, indices, found)
-            return {"kind": "histogram"}, _count(found, subject)
+                return HistogramHead(**fields), _counted(rows, subject.bounds, indices, found)
+            return HistogramHead(**fields), _count(found, subject)
         start, stop = subject.elements or (0, self._leaf.size)
         if not start < (stop := min(stop, self._leaf.size)):
             raise SubjectError(f"This leaf has {self._leaf.size} elements. Reset the zoom.")
         group = group_size(stop - start, _SWEEP_CELLS)
         shown = values.real(found[:, start:stop], subject.part)
         columns = pooled(shown, 1, group, subject.pooling) if len(indices) else shown[:, ::group]
-        return {"kind": "sweep", "elements": [start, stop], "group": group}, columns
+        return SweepHead(**fields, elements=(start, stop), group=group), columns
 
 
 def _count(found: Array, subject: Histogram) -> Array:
@@ -121,5 +118,5 @@ def _counted(rows: Rows, bounds: tuple[int, int], indices: Array, counts: Array)
     leaves = rows.stored.series.leaves
     if counts.shape[1] > _MOST_BINS or any(at >= len(leaves) or leaves[at].shape for at in bounds):
         raise SubjectError(f"Counts need two scalar bounds, and at most {_MOST_BINS} bins.")
-    ends = (values.take(rows, FIRST_LEAF + at, indices) for at in bounds)
+    ends = (rows.take(FIRST_LEAF + at, indices) for at in bounds)
     return np.column_stack([values.real(each) for each in (*ends, counts)])

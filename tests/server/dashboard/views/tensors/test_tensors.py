@@ -3,70 +3,40 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from monitor_client.analysis.timeline import Timeline
 from monitor_server.dashboard.views.subjects import Histogram, Plane, SubjectError, Sweep
 from monitor_server.dashboard.views.tensors.planes import Planes
 from monitor_server.dashboard.views.tensors.tiles import Tiles
-from monitor_server.dashboard.views.timeline import Timeline
+
+from harness.memory import Table
 
 LEAF = {"folder": "x", "leaf": 0, "chain": 0}
 row = st.tuples(st.integers(-5, 40) | st.integers(0, 5000), st.integers(0, 1), st.integers(0, 2))
 histories = st.lists(row, min_size=1, max_size=40)
 
 
-def standing(rows):
-    """For each chain and step, the index of its row: the rule, said plainly."""
-    found = {}
-    for attempt in sorted({attempt for *_, attempt in rows}):
-        own = {(c, s): at for at, (s, c, a) in enumerate(rows) if a == attempt}
-        first = min(step for _, step in own)
-        found = {key: at for key, at in found.items() if key[1] < first} | own
-    return found
-
-
 def moments(series, count, instalment):
-    return [series.rows(n, 3) for n in [*range(instalment, count, instalment), count]]
+    return [series.at(n, 3) for n in [*range(instalment, count, instalment), count]]
 
 
 @given(histories, st.integers(1, 40))
-def test_a_later_attempt_replaces_earlier_ones_and_the_last_row_wins(table, rows, instalment):
-    series, timeline = table(*zip(*rows, strict=True), np.zeros(len(rows))), Timeline()
-
-    for moment in moments(series, len(rows), instalment):
-        chain, step, _, index = timeline.scan_all(moment)
-
-    assert list(zip(zip(chain, step, strict=True), index, strict=True)) == sorted(
-        standing(rows).items()
-    )
-
-
-def test_too_many_rows_are_thinned_to_the_same_steps_in_every_chain(table):
-    steps = np.repeat(9 + 10 * np.arange(1000), 2)
-    timeline = Timeline(most=600)
-
-    found = timeline.scan_all(table(steps, np.tile([0, 1], 1000), 0, steps * 1.0).rows())
-
-    assert timeline.thinned
-    assert found.step.tolist() == list(range(9, 10_000, 40)) * 2
-
-
-@given(histories, st.integers(1, 40))
-def test_a_sweep_shows_the_last_row_of_each_bin(table, follow, rows, instalment):
-    series = table(*zip(*rows, strict=True), np.arange(len(rows))[:, None] * [1, -1])
+def test_a_sweep_shows_the_last_row_of_each_bin(follow, rows, instalment):
+    series = Table(*zip(*rows, strict=True), np.arange(len(rows))[:, None] * [1, -1])
     view = Tiles(Sweep(kind="sweep", **LEAF), series.leaf, Timeline(0))
 
     found = follow(view, moments(series, len(rows), instalment))
 
-    own = sorted((step, at) for (chain, step), at in standing(rows).items() if chain == 0)
+    own = [(step, at) for chain, _, step, at in zip(*series.at().index, strict=True) if chain == 0]
     assert found.cells == {(step // found.width,): [step, at, -at] for step, at in own}
 
 
-def test_a_histogram_counts_the_finite_values_as_numpy_does(table, follow):
+def test_a_histogram_counts_the_finite_values_as_numpy_does(follow):
     values = np.random.default_rng(0).normal(size=(3, 50, 20))
     values[1, 0, :2], values[2] = (np.nan, np.inf), 7
-    series = table(range(3), 0, 0, values)
+    series = Table(range(3), 0, 0, values)
 
     found = follow(
-        Tiles(Histogram(kind="histogram", **LEAF), series.leaf, Timeline(0)), [series.rows()]
+        Tiles(Histogram(kind="histogram", **LEAF), series.leaf, Timeline(0)), [series.at()]
     )
 
     for step in range(2):
@@ -77,11 +47,11 @@ def test_a_histogram_counts_the_finite_values_as_numpy_does(table, follow):
 
 
 @pytest.fixture
-def plane(table, follow):
+def plane(follow):
     def show(values, **fields):
-        series = table(10 * np.arange(len(values)), 0, 0, values)
+        series = Table(10 * np.arange(len(values)), 0, 0, values)
         subject = Plane(**{"kind": "plane", "down": 0, "across": 1, **LEAF, **fields})
-        found = follow(Planes(subject, series.leaf, Timeline(0)), [series.rows(fresh=1)])
+        found = follow(Planes(subject, series.leaf, Timeline(0)), [series.at(fresh=1)])
         return found, np.reshape(found.cells[0,], found.shape).squeeze()
 
     return show
@@ -95,7 +65,7 @@ def test_a_large_matrix_keeps_its_outliers_and_zooms_to_exact_values(plane):
     _, means = plane(values, pooling="mean")
     _, zoomed = plane(values, box=(200, 300, 100, 999))
 
-    assert (found.group, extremes.shape) == ([3, 2], (100, 66))
+    assert (found.group, extremes.shape) == ((3, 2), (100, 66))
     np.testing.assert_equal(extremes[[0, 1, -1], [0, 2, -1]], [values[0, :3, :2].max(), np.nan, -7])
     np.testing.assert_allclose(means[-1, -1], values[0, -3:, -1].mean())
     np.testing.assert_equal(zoomed, values[0, 200:, 100:])
@@ -110,11 +80,11 @@ def test_any_two_axes_of_any_step_can_be_shown(plane):
     np.testing.assert_equal(shown, values[1, 1, :, 2, :].T)
 
 
-def test_a_plane_empties_when_a_new_attempt_has_no_row_of_its_chain_yet(table, follow):
-    series = table([0, 0], [0, 1], [0, 1], np.ones((2, 2, 2)))
+def test_a_plane_empties_when_a_new_attempt_has_no_row_of_its_chain_yet(follow):
+    series = Table([0, 0], [0, 1], [0, 1], np.ones((2, 2, 2)))
     subject = Plane(kind="plane", down=0, across=1, **LEAF)
 
-    found = follow(Planes(subject, series.leaf, Timeline(0)), [series.rows(1), series.rows(2)])
+    found = follow(Planes(subject, series.leaf, Timeline(0)), [series.at(1), series.at(2)])
 
     assert found.cells == {}
 

@@ -1,19 +1,24 @@
-"""A series' rows as a sampler's draws: a rectangle of chains by steps. Everything here blocks."""
+"""A series' current rows as a sampler's draws: a rectangle of chains by steps.
+
+Chains can be ragged, as when a sequential fit was stopped. There are then two ways to a rectangle.
+``to_arviz`` takes every chain, at the steps that all have. The dashboard first leaves out chains
+that have barely begun, so that they do not cut the others short. Each offers the other way too.
+"""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from monitor_client.analysis.rows import Rows
+from monitor_client.analysis import Work
+from monitor_client.analysis.current import CurrentSeries
+from monitor_client.analysis.rows import Region, RowIndex, Rows, batch_rows
+from monitor_client.analysis.timeline import Timeline
 from monitor_client.protocol.layout import FIRST_LEAF, WALL_TIME
 from monitor_client.protocol.limits import GIB
 from monitor_client.protocol.records import Array, Leaf, Series
-from monitor_server.dashboard.views import values
-from monitor_server.dashboard.views.timeline import Standing, Timeline
-from monitor_server.runs.live import LiveRun
 
 ELEMENTS = 500
 """How many are judged at once."""
@@ -36,6 +41,10 @@ def is_real(leaf: Leaf) -> bool:
     return not leaf.dtype.startswith("complex") and not (leaf.original or "").startswith("key<")
 
 
+def count_elements(series: Series) -> int:
+    return sum(leaf.size for leaf in series.leaves if is_real(leaf))
+
+
 def stretches(series: Series, offset: int = 0) -> list[Stretch]:
     """One page of the series' real elements. Small leaves come first, so none hides them."""
     found, room = [], ELEMENTS
@@ -53,59 +62,65 @@ def element_name(series: Series, leaf: int, element: int) -> str:
     return f"{path}[{','.join(map(str, np.unravel_index(element, shape)))}]" if shape else path
 
 
-@dataclass(frozen=True)
-class Source:
-    """A series of draws and the series that belong with it, at one moment."""
+def longest_chains(index: RowIndex) -> list[int]:
+    """The chains that give the most draws when all are cut to the shortest of them."""
+    chains, lengths = np.unique(index.chain, return_counts=True)
+    if not len(chains):
+        return []
+    falling = np.sort(lengths)[::-1]
+    areas = falling * np.arange(1, len(falling) + 1)
+    return chains[lengths >= falling[areas == areas.max()][-1]].tolist()  # type: ignore[no-any-return]
 
-    folder: str
-    rows: Rows
-    statistics: tuple[str, Rows] | None
-    """The folder and rows of its sample_stats."""
-    marked: bool
-    """Whether its warm-up is recorded apart."""
 
-    @classmethod
-    def of(cls, run: LiveRun, folder: str) -> Self:
-        """Call it on the event loop."""
-        rows = run.ledger.rows(folder)
-        prefix, slash, last = rows.stored.series.name.rpartition("/")
-        stage = "warmup_" if last.startswith("warmup_") else ""
-        # Of siblings under one name, the latest is kept.
-        folders = {each.series.name: name for name, each in run.ledger.stored.series.items()}
-        beside = folders.get(f"{prefix}{slash}{stage}sample_stats")
-        marked = f"{prefix}{slash}warmup_{last}" in folders
-        return cls(folder, rows, (beside, run.ledger.rows(beside)) if beside else None, marked)
+def shared_steps(index: RowIndex, chains: Sequence[int]) -> Array:
+    """The steps at which every one of ``chains`` has a current row."""
+    steps, counts = np.unique(index.step[np.isin(index.chain, chains)], return_counts=True)
+    return steps.compress(counts == len(set(chains)))
 
-    @property
-    def version(self) -> tuple[int, int, bool]:
-        return self.rows.count, self.statistics[1].count if self.statistics else 0, self.marked
+
+def rectangle(index: RowIndex, chains: Sequence[int]) -> RowIndex:
+    """With the axes chain and draw, at the steps that ``chains`` share.
+
+    If they share few, as when one count of steps runs through them all, it takes the first draws
+    of each.
+    """
+    index = index.only(np.isin(index.chain, chains))
+    _, starts, lengths = np.unique(index.chain, return_index=True, return_counts=True)
+    length = lengths.min() if len(lengths) else 0
+    firsts = index.only(starts[:, np.newaxis] + np.arange(length))
+    if (firsts.step == firsts.step[:1]).all() or 2 * len(
+        steps := shared_steps(index, chains)
+    ) < length:
+        return firsts
+    return index.only(np.flatnonzero(np.isin(index.step, steps)).reshape(len(starts), -1))
 
 
 @dataclass(frozen=True)
 class Draws:
     rows: Rows
-    table: Standing
+    offered: RowIndex
+    """The rows from which the table was chosen."""
+    table: RowIndex
     """Each column with the axes chain and draw."""
     thinned: bool
-    left_out: int
-    """Rows that did not fit the rectangle."""
 
     @classmethod
-    def of(cls, rows: Rows, warmup: int | None, wanted: list[Stretch]) -> Self:
+    def of(
+        cls,
+        series: CurrentSeries,
+        warmup: int | None,
+        wanted: list[Stretch],
+        all_chains: bool = False,
+    ) -> Work[Self]:
         """From the step ``warmup`` on, thinned where ``wanted`` would be too much to read."""
-        leaves = rows.stored.series.leaves
         elements = sum(stop - start for _, start, stop in wanted)
-        nbytes = sum(leaves[stretch.leaf].nbytes for stretch in wanted)
+        nbytes = sum(series.layout.leaves[stretch.leaf].nbytes for stretch in wanted)
         most = min(_MOST_DRAWS, _MOST_VALUES // max(elements, 1), _MOST_BYTES // max(nbytes, 1))
         timeline = Timeline(since=warmup, most=max(most, _FEWEST_DRAWS))
-        standing = timeline.scan_all(rows)
-        _, starts, lengths = np.unique(standing.chain, return_index=True, return_counts=True)
-        # A chain that has barely begun is left out, rather than cutting all others to its length.
-        falling = np.sort(lengths)[::-1]
-        areas = falling * np.arange(1, len(falling) + 1)
-        length = int(falling[areas == areas.max()][-1]) if len(falling) else 0
-        table = standing.only(starts[lengths >= length, np.newaxis] + np.arange(length))
-        return cls(rows, table, timeline.thinned, len(standing.row) - table.row.size)
+        yield from timeline.scan_all(series.rows, series.cuts)
+        index = timeline.index
+        chains = np.unique(index.chain).tolist() if all_chains else longest_chains(index)
+        return cls(series.rows, index, rectangle(index, chains), timeline.thinned)
 
     @property
     def chains(self) -> list[int]:
@@ -115,7 +130,7 @@ class Draws:
     def length(self) -> int:
         return int(self.table.row.shape[1])
 
-    def read(self, stretch: Stretch) -> Array:
+    def read(self, stretch: Stretch) -> Work[Array]:
         """With the axes element, chain and draw."""
         column = FIRST_LEAF + stretch.leaf
         shape = self.rows.stored.columns[column].shape
@@ -125,7 +140,8 @@ class Draws:
         within = slice(stretch.start - top * inner, stretch.stop - top * inner)
         found = np.empty((stretch.stop - stretch.start, self.table.row.size))
         for places, batch in self._batches(column, region):
-            found[:, places] = values.real(batch).reshape(len(batch), -1)[:, within].T
+            found[:, places] = batch.reshape(len(batch), -1)[:, within].T
+            yield
         return found.reshape(len(found), *self.table.row.shape)
 
     def seconds(self) -> float:
@@ -143,10 +159,9 @@ class Draws:
             reached[-1] - begun.min() - np.maximum(begun[order][1:] - reached[:-1], 0).sum()
         )
 
-    def _batches(self, column: int, region: values.Region) -> Iterator[tuple[Array, Array]]:
-        indices = self.table.row.ravel()
-        order = np.argsort(indices)
-        length = max(1, values.BATCH_BYTES // self.rows.stored.columns[column].nbytes)
+    def _batches(self, column: int, region: Region) -> Iterator[tuple[Array, Array]]:
+        rows = self.table.row.ravel()
+        order, length = np.argsort(rows), batch_rows(self.rows.stored.columns[column])
         for start in range(0, len(order), length):
             places = order[start : start + length]
-            yield places, values.take(self.rows, column, indices[places], region)
+            yield places, self.rows.take(column, rows[places], region)

@@ -1,4 +1,7 @@
-"""The estimates of Vehtari et al. (2021), for draws with the axes chain and draw."""
+"""R-hat, ESS and their thresholds, after Vehtari et al. (2021), as arviz-stats computes them.
+
+Draws have the axes chain and draw.
+"""
 
 import functools
 import math
@@ -9,6 +12,9 @@ import numpy as np
 from monitor_client.protocol.records import Array
 
 FEWEST_DRAWS = 4
+HIGHEST_R_HAT = 1.01
+_ESS_OF_A_CHAIN = 100
+_ESS = 400
 _TAILS = (0.05, 0.95)
 
 
@@ -18,6 +24,10 @@ def arviz() -> Any:
     from arviz_stats.base.array import array_stats
 
     return array_stats
+
+
+def enough_ess(chains: int) -> int:
+    return min(_ESS_OF_A_CHAIN * chains, _ESS)
 
 
 class Convergence(NamedTuple):

@@ -7,10 +7,14 @@ import secrets
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
+
+from monitor_server.runs.frozen import FrozenRun
+from monitor_server.store.root import Store
 
 _log = logging.getLogger(__name__)
 
-_VERSION = 1
+_VERSION = 2
 """Raise it when the content of any file changes its meaning."""
 
 
@@ -21,6 +25,10 @@ class Cache:
     folder: Path
     started: float
     """Tells the run from an earlier one that had its id."""
+
+    @classmethod
+    def of(cls, store: Store, run: FrozenRun) -> Self:
+        return cls(store.cache(run.id), run.started)
 
     def read(self, key: str) -> bytes | None:
         try:

@@ -1,0 +1,359 @@
+"""Which of a run's rows are current, and what role each series has.
+
+The store keeps every row, also those of a loop that was resumed from a checkpoint or run again.
+``open_run``, ``to_arviz``, downloads, charts, the Sampler tab and health all ask this module which
+of them count.
+
+1. A later attempt replaces the earlier ones from its first step on. Each chain is cut at its own
+   first step in that attempt. A chain that the attempt lacks is cut at the lowest of those.
+2. Within an attempt, the last row of a chain and step replaces the others.
+3. Siblings, which share a name but not their shapes, share the cuts of rule 1. Within an attempt
+   they stand side by side, unless one had ended when the other started its steps over.
+4. A series that has nothing left is *superseded*. So are the statistics and the warm-up of an
+   earlier fit, if the latest fit has none. Nothing judges such a series or pairs it with another,
+   but whoever asks for it by its folder gets it as it last stood.
+
+Roles follow ArviZ's names: ``posterior`` and ``sample_stats``, perhaps after ``warmup_``. Series
+with the same prefix, such as ``fit/``, belong together.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, Literal, NamedTuple, TypeVar
+
+import numpy as np
+
+from monitor_client.analysis.outline import Outline, Tracks, look_up, track_keys
+from monitor_client.analysis.rows import RowIndex, Rows
+from monitor_client.protocol.records import Array, Series
+
+Role = Literal["draws", "statistics", "warmup", "warmup_statistics"]
+ChainRanges = Sequence[tuple[int, int]]
+"""Rising, each as [first, last]."""
+
+DRAWS = "posterior"
+STATISTICS = "sample_stats"
+WARMUP = "warmup_"
+_DRAWS_IF_SEVERAL_CHAINS = ("draws", "samples", "position")
+
+_Value = TypeVar("_Value")
+
+
+@dataclass(frozen=True, eq=False)
+class Cuts:
+    """The tracks that lose rows to a later attempt, each with the step from which it does."""
+
+    chain: Array
+    attempt: Array
+    step: Array
+
+    def replace(self, chain: Array, attempt: Array, step: Array) -> Array:
+        """Whether they replace each of these rows."""
+        if not len(self.step):
+            return np.zeros(len(step), bool)
+        places, cut = look_up(track_keys(self.chain, self.attempt), track_keys(chain, attempt))
+        return cut & (step >= self.step[places])
+
+    def only(self, chosen: Array) -> "Cuts":
+        return Cuts(self.chain[chosen], self.attempt[chosen], self.step[chosen])
+
+    def of_chains(self, chains: Sequence[int]) -> "Cuts":
+        return self.only(np.isin(self.chain, chains))
+
+    def beyond(self, other: "Cuts") -> "Cuts":
+        """Those that replace rows which ``other`` leaves."""
+        return self.only(~other.replace(self.chain, self.attempt, self.step))
+
+    def table(self) -> list[list[int]]:
+        return [self.chain.tolist(), self.attempt.tolist(), self.step.tolist()]
+
+
+NO_CUTS = Cuts(*np.empty((3, 0), np.int64))
+
+
+def current_rows(index: RowIndex, cuts: Cuts) -> RowIndex:
+    """Those of the rows that rules 1 and 2 leave, by chain, then by attempt, then by step.
+
+    Rows of the same chain, attempt and step must be in order of arrival.
+    """
+    if len(cuts.step):
+        index = index.only(~cuts.replace(index.chain, index.attempt, index.step))
+    keys, step = track_keys(index.chain, index.attempt), index.step
+    if ((keys[1:] > keys[:-1]) | ((keys[1:] == keys[:-1]) & (step[1:] > step[:-1]))).all():
+        return index
+    order = np.lexsort((step, keys))
+    keys, step = keys[order], step[order]
+    return index.only(order[np.append((keys[1:] != keys[:-1]) | (step[1:] != step[:-1]), True)])
+
+
+def _cuts(own: Tracks, siblings: Iterable[Tracks]) -> Cuts:
+    """Rule 1, for the tracks ``own``. They are among ``siblings``."""
+    every = Tracks(*map(np.concatenate, zip(*siblings, strict=True)))
+    if every.attempt.max() == own.attempt.min():
+        return NO_CUTS
+    chains, chain_at = np.unique(every.chain, return_inverse=True)
+    own_at, own_of = np.searchsorted(chains, own.chain), _by_attempt(own)
+    cut_at = np.zeros(len(own.chain), np.int64)
+    later = np.full(len(chains), np.iinfo(np.int64).max)
+    for attempt, places in reversed(_by_attempt(every).items()):
+        if (mine := own_of.get(attempt)) is not None:
+            cut_at[mine] = later[own_at[mine]]
+        steps, present = every.first_step[places], chain_at[places]
+        firsts = np.full(len(chains), steps.min())
+        firsts[present] = steps.max()
+        np.minimum.at(firsts, present, steps)
+        later = np.minimum(later, firsts)
+    bites = (own.attempt < every.attempt.max()) & (cut_at <= own.last_step)
+    return Cuts(own.chain, own.attempt, cut_at).only(bites)
+
+
+def _by_attempt(tracks: Tracks) -> dict[int, Array]:
+    order = np.argsort(tracks.attempt, kind="stable")
+    attempts, starts = np.unique(tracks.attempt[order], return_index=True)
+    return dict(zip(attempts.tolist(), np.split(order, starts[1:]), strict=True))
+
+
+def _uncut(tracks: Tracks, cuts: Cuts) -> Tracks:
+    """Those that keep some row."""
+    return tracks.only(~cuts.replace(tracks.chain, tracks.attempt, tracks.first_step))
+
+
+class _Name(NamedTuple):
+    """``fit/warmup_posterior`` has the prefix ``fit/``, the stage ``warmup_`` and a stem."""
+
+    prefix: str
+    stage: str
+    stem: str
+
+    @classmethod
+    def of(cls, name: str) -> "_Name":
+        prefix, slash, last = name.rpartition("/")
+        stage = WARMUP if last.startswith(WARMUP) else ""
+        return cls(prefix + slash, stage, last.removeprefix(stage))
+
+
+class _lazy(Generic[_Value]):  # noqa: N801
+    """A property of a series that is worked out once.
+
+    Its run keeps the value, and not the series: a cycle between the two would hold rows in memory
+    until the next full collection.
+    """
+
+    def __init__(self, work_out: Callable[[Any], _Value]) -> None:
+        self._work_out = work_out
+
+    def __get__(self, series: "CurrentSeries", _: type) -> _Value:
+        known, key = series._run._known, (series.folder, self._work_out)
+        if key not in known:
+            known[key] = self._work_out(series)
+        return known[key]  # type: ignore[no-any-return]
+
+
+def _outline_afresh(_: str, rows: Rows) -> Outline:
+    return Outline().extended(rows, rows.count)
+
+
+class CurrentRun(Mapping[str, "CurrentSeries"]):
+    """A run's series at one moment, by folder. It reads what a question needs, and may block.
+
+    Args:
+        rows: By the folder of their series, oldest series first. Each has a row.
+        chains: For each folder, the chains that have rows.
+        last_attempt: No row has a higher one. Most runs have only attempt 0, and need no reading.
+        outline: Gives the outline of a folder's rows, for a caller who keeps them.
+    """
+
+    def __init__(
+        self,
+        rows: Mapping[str, Rows],
+        chains: Mapping[str, ChainRanges],
+        last_attempt: int,
+        outline: Callable[[str, Rows], Outline] = _outline_afresh,
+    ) -> None:
+        self.names: dict[str, list[str]] = {}
+        """The folders of the siblings under each name."""
+        for folder, own in rows.items():
+            self.names.setdefault(own.stored.series.name, []).append(folder)
+        self._rows, self._chains, self._outline = rows, chains, outline
+        self._has_attempts = last_attempt > 0
+        self._known: dict[object, Any] = {}
+
+    def __getitem__(self, folder: str) -> "CurrentSeries":
+        return CurrentSeries(self, folder)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def latest(self, name: str) -> "CurrentSeries | None":
+        """Of the siblings with this name, the one that was recorded last."""
+        if len(siblings := [self[folder] for folder in self.names.get(name, ())]) < 2:
+            return siblings[0] if siblings else None
+        return max(
+            (each for each in reversed(siblings) if not each.replaced),
+            key=lambda each: (each.tracks.attempt.max(), each.tracks.end_time.max()),
+            default=siblings[-1],
+        )
+
+    def with_role(self, role: Role) -> list["CurrentSeries"]:
+        """The latest series of each such name. ``posterior`` is first, and then the newest name."""
+        names = (each.name for each in self.values() if each.role == role)
+        found = map(self.latest, reversed(dict.fromkeys(names)))
+        return sorted(
+            (each for each in found if each and each.role == role and not each.superseded),
+            key=lambda each: (_Name.of(each.name).stem != DRAWS, each.name != DRAWS),
+        )
+
+
+class CurrentSeries:
+    """One series of a CurrentRun."""
+
+    def __init__(self, run: CurrentRun, folder: str) -> None:
+        self.folder = folder
+        self.rows = run._rows[folder]
+        self.layout: Series = self.rows.stored.series
+        self.name = self.layout.name
+        self._run = run
+
+    @property
+    def version(self) -> int:
+        """Rises whenever its current rows may have changed."""
+        return sum(each.rows.count for each in self._siblings)
+
+    # Which rows are current.
+
+    @_lazy
+    def cuts(self) -> Cuts:
+        if not self._run._has_attempts:
+            return NO_CUTS
+        if self._keeps_rows:
+            return self._all_cuts
+        last, siblings = self._all_tracks.attempt.max(), (s._all_tracks for s in self._siblings)
+        return _cuts(self._all_tracks, (each.only(each.attempt <= last) for each in siblings))
+
+    @_lazy
+    def index(self) -> RowIndex:
+        """All its current rows, by chain and then by step. ``Timeline`` takes them in parts."""
+        return current_rows(self.rows.index(0, self.rows.count), self.cuts)
+
+    @_lazy
+    def tracks(self) -> Tracks:
+        """Those that have current rows."""
+        return _uncut(self._all_tracks, self.cuts)
+
+    @_lazy
+    def chains(self) -> ChainRanges:
+        """Those that have current rows."""
+        if not len(self.cuts.step):
+            return self._run._chains[self.folder]
+        return chain_ranges(np.unique(self.tracks.chain))
+
+    @_lazy
+    def replaced(self) -> bool:
+        """Whether a sibling has taken its place."""
+        others = [each for each in self._siblings if each.folder != self.folder]
+        return bool(others) and (not self._keeps_rows or any(map(self._gave_way_to, others)))
+
+    @_lazy
+    def superseded(self) -> bool:
+        return self.replaced or (self._run._has_attempts and self._is_of_an_earlier_fit())
+
+    @property
+    def _siblings(self) -> list["CurrentSeries"]:
+        return [self._run[folder] for folder in self._run.names[self.name]]
+
+    @_lazy
+    def _all_tracks(self) -> Tracks:
+        return self._run._outline(self.folder, self.rows).tracks
+
+    @_lazy
+    def _all_cuts(self) -> Cuts:
+        return _cuts(self._all_tracks, (each._all_tracks for each in self._siblings))
+
+    @_lazy
+    def _keeps_rows(self) -> bool:
+        return bool(len(_uncut(self._all_tracks, self._all_cuts).chain))
+
+    def _gave_way_to(self, sibling: "CurrentSeries") -> bool:
+        """Rule 3. A single step is no loop: it may be one layer of a model, or an odd batch."""
+        own, other = self.tracks, sibling.tracks
+        first = own.first_step.min()
+        started_over = (
+            (other.attempt == own.attempt.max())
+            & (other.start_time > own.end_time.max())
+            & (other.first_step <= first)
+            & (other.first_step < other.last_step)
+        )
+        shares_a_chain = started_over.any() and np.isin(other.chain[started_over], own.chain).any()
+        return bool(first < own.last_step.max() and shares_a_chain)
+
+    # Its role, and the series that belong with it.
+
+    @_lazy
+    def role(self) -> Role | None:
+        name = _Name.of(self.name)
+        if name.stem == STATISTICS:
+            return "warmup_statistics" if name.stage else "statistics"
+        holds_draws = name.stem == DRAWS or (
+            name.stem in _DRAWS_IF_SEVERAL_CHAINS and count_chains(self.chains) > 1
+        )
+        if name.stage:
+            return "warmup" if holds_draws or name.prefix + name.stem in self._run.names else None
+        return "draws" if holds_draws else None
+
+    @property
+    def statistics(self) -> "CurrentSeries | None":
+        """What the sampler said of these rows, if they are taken for draws."""
+        found = self._relative(stem=STATISTICS)
+        if not found or self.superseded or found._precedes(self) or self._precedes(found):
+            return None
+        return found
+
+    @property
+    def warmup(self) -> "CurrentSeries | None":
+        """The warm-up that led to these rows."""
+        found = self._relative(stage=WARMUP)
+        if not found or found.name == self.name or self.superseded or self._precedes(found):
+            return None
+        return found if found._has_the_leaves_of(self) else None
+
+    @property
+    def warmup_apart(self) -> bool:
+        """Whether warm-up is recorded under a name of its own, so that none is among its rows."""
+        name = _Name.of(self.name)
+        return not name.stage and "".join(name._replace(stage=WARMUP)) in self._run.names
+
+    def _relative(self, **parts: str) -> "CurrentSeries | None":
+        return self._run.latest("".join(_Name.of(self.name)._replace(**parts)))
+
+    def _has_the_leaves_of(self, other: "CurrentSeries") -> bool:
+        own, theirs = ({(x.path, x.shape) for x in each.layout.leaves} for each in (self, other))
+        return own == theirs
+
+    def _precedes(self, other: "CurrentSeries") -> bool:
+        """Whether it is of an earlier fit. Each name counts its own attempts, so time must tell."""
+        if not self._run._has_attempts or self.tracks.attempt.max() == other.tracks.attempt.max():
+            return False
+        return bool(self.tracks.end_time.max() < other.tracks.start_time.min())
+
+    def _is_of_an_earlier_fit(self) -> bool:
+        if self.role == "warmup":
+            draws = self._relative(stage="")
+            return bool(draws and self._precedes(draws) and not self._has_the_leaves_of(draws))
+        if self.role not in ("statistics", "warmup_statistics"):
+            return False
+        found = (self._relative(stem=stem) for stem in (DRAWS, *_DRAWS_IF_SEVERAL_CHAINS))
+        owners = [each for each in found if each and each.role]
+        return bool(owners) and all(each.superseded or self._precedes(each) for each in owners)
+
+
+def chain_ranges(chains: Array) -> ChainRanges:
+    """Of rising numbers."""
+    runs = np.split(chains, np.flatnonzero(np.diff(chains) > 1) + 1)
+    return [(int(each[0]), int(each[-1])) for each in runs if len(each)]
+
+
+def count_chains(ranges: ChainRanges) -> int:
+    return sum(last - first + 1 for first, last in ranges)

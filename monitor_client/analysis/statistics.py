@@ -1,0 +1,40 @@
+"""What a sampler says about its own transitions: which diverged, and their energies."""
+
+from dataclasses import dataclass
+
+from monitor_client.analysis import Work
+from monitor_client.analysis.current import CurrentSeries
+from monitor_client.analysis.draws import is_real
+from monitor_client.analysis.rows import RowIndex
+from monitor_client.analysis.timeline import Timeline
+from monitor_client.protocol.layout import FIRST_LEAF
+from monitor_client.protocol.records import Array
+
+DIVERGING = ("diverging", "is_divergent")
+ENERGY = ("energy",)
+
+_MOST_ROWS = 4_000_000
+
+
+@dataclass(frozen=True)
+class Statistic:
+    folder: str
+    leaf: int
+    index: RowIndex
+    values: Array
+    thinned: bool
+
+
+def read(
+    draws: CurrentSeries, paths: tuple[str, ...], warmup: int | None
+) -> Work[Statistic | None]:
+    """The statistic with one of these paths, of every chain in full, however ragged they are."""
+    if (series := draws.statistics) is None:
+        return None
+    for at, leaf in enumerate(series.layout.leaves):
+        if leaf.path in paths and leaf.size == 1 and is_real(leaf):
+            timeline = Timeline(since=warmup, most=_MOST_ROWS)
+            yield from timeline.scan_all(series.rows, series.cuts)
+            values = series.rows.take(FIRST_LEAF + at, timeline.index.row).ravel()
+            return Statistic(series.folder, at, timeline.index, values, timeline.thinned)
+    return None

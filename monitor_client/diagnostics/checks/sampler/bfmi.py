@@ -1,0 +1,37 @@
+"""Finds a chain whose energy drifts slowly, by its E-BFMI. The threshold is ArviZ's."""
+
+import numpy as np
+
+from monitor_client.analysis import Work, estimates, statistics
+from monitor_client.diagnostics.findings import Evidence, Finding, Report
+from monitor_client.diagnostics.memo import Memo
+from monitor_client.diagnostics.sampling import EARLY_DRAWS, Sampler, for_each_sampler
+from monitor_client.diagnostics.view import Reports, RunView
+
+RANK = 70
+_LOWEST = 0.3
+
+
+def check(run: RunView, memo: Memo) -> Reports:
+    return for_each_sampler(run, memo, _judge)
+
+
+def _judge(sampler: Sampler) -> Work[Report]:
+    energy = yield from statistics.read(sampler.draws, statistics.ENERGY, sampler.warmup)
+    # E-BFMI compares consecutive energies, so it means nothing once they are thinned.
+    if not energy or energy.thinned:
+        return Report()
+    chains, starts = np.unique(energy.index.chain, return_index=True)
+    each = zip(np.split(energy.values, starts[1:]), chains.tolist(), strict=False)
+    found = [(estimates.bfmi(own), chain) for own, chain in each if len(own) >= EARLY_DRAWS]
+    if not (low := [pair for pair in found if pair[0] < _LOWEST]):
+        return Report()
+    value, chain = min(low)
+    finding = Finding(
+        kind="bfmi",
+        title=f"E-BFMI {value:.2f}",
+        text=f"E-BFMI of chain {chain} of {sampler.draws.name} is {value:.2f}, below {_LOWEST}.",
+        advice="The energy drifts slowly, so the tails are poorly explored. Reparametrise.",
+        evidence=Evidence(folder=energy.folder, leaf=energy.leaf, chain=chain),
+    )
+    return Report(findings=[finding])

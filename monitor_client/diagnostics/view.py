@@ -1,0 +1,43 @@
+"""What a check is given, and what it gives back."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol, TypeAlias
+
+from monitor_client.analysis.current import CurrentRun, CurrentSeries
+from monitor_client.diagnostics.findings import Report
+from monitor_client.diagnostics.memo import Memo
+
+
+class BarView(Protocol):
+    @property
+    def done(self) -> int: ...
+
+    @property
+    def total(self) -> int | None: ...
+
+    @property
+    def rate(self) -> float | None: ...
+
+
+@dataclass(frozen=True)
+class RunView:
+    """A run at one moment. Nothing in it can change the run."""
+
+    current: CurrentRun
+    live: bool = False
+    quiet_seconds: float = 0.0
+    """For how long it has sent no news."""
+    bars: Sequence[BarView] = ()
+    warmup: int | None = None
+    """The step at which the user says that warm-up ends."""
+
+    def series(self) -> Iterator[CurrentSeries]:
+        """Those that are to be judged."""
+        return (each for each in self.current.values() if not each.superseded)
+
+
+Reports: TypeAlias = Iterator[Report | None]
+"""A check yields None to pause, and a report of all that it has found so far. The last counts."""
+
+Check: TypeAlias = Callable[[RunView, Memo], Reports]

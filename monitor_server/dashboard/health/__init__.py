@@ -1,1 +1,0 @@
-"""Whether a run is healthy, and if not, where it went wrong."""

@@ -1,0 +1,66 @@
+"""Tells the page what role each series has and which of its chains are current."""
+
+import time
+from contextlib import suppress
+from typing import Self
+
+from pydantic import BaseModel, Field
+
+from monitor_client.analysis.current import CurrentRun, CurrentSeries, Role
+from monitor_server.runs.frozen import FrozenRun
+
+_TURN_SECONDS = 0.1
+
+
+class SeriesRole(BaseModel):
+    folder: str
+    role: Role | None = None
+    superseded: bool = Field(default=False, description="Whether a later fit has taken its place.")
+    warmup_apart: bool = Field(default=False, description="Whether its warm-up is a series too.")
+    chains: list[tuple[int, int]] = Field(description="With current rows, as [first, last].")
+
+    @classmethod
+    def of(cls, series: CurrentSeries) -> Self:
+        return cls(**{name: getattr(series, name) for name in cls.model_fields})
+
+
+class Roles(BaseModel):
+    series: list[SeriesRole]
+    draws: str | None = Field(description="The folder that the Sampler tab opens with.")
+
+
+class RoleSurvey:
+    """Keeps a run's roles up to date. With thousands of series, that takes several turns."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, tuple[int, SeriesRole]] = {}
+        """Each with the run's count of rows when it was worked out."""
+
+    def behind(self, run: FrozenRun) -> bool:
+        count = run.row_count
+        return any(self._seen(folder) < count for folder in run.rows)
+
+    def advance(self, run: FrozenRun, current: CurrentRun) -> Roles:
+        """Blocks. A series that cannot be read has no role, and its panels say why."""
+        deadline, count, draws = time.monotonic() + _TURN_SECONDS, run.row_count, None
+
+        def plain(folder: str) -> SeriesRole:
+            return SeriesRole(folder=folder, chains=list(run.chains[folder]))
+
+        for folder in sorted(run.rows, key=self._seen):
+            try:
+                self._known[folder] = count, SeriesRole.of(current[folder])
+            except ConnectionError:
+                raise
+            except Exception:
+                self._known[folder] = count, plain(folder)
+            if time.monotonic() > deadline:
+                break
+        with suppress(Exception):
+            found = current.with_role("draws") or current.with_role("warmup")
+            draws = found[0].folder if found else None
+        series = [self._known[f][1] if f in self._known else plain(f) for f in run.rows]
+        return Roles(series=series, draws=draws)
+
+    def _seen(self, folder: str) -> int:
+        return self._known.get(folder, (-1,))[0]

@@ -1,0 +1,1 @@
+"""When the server examines runs and does its other slow reading, and what it keeps of that."""
