@@ -1,1 +1,1 @@
-"""The jax-monitor server. Its public interface is the command line and the HTTP routes."""
+"""This is the jax-monitor server. Its public interface is the command line and the HTTP routes."""

@@ -1,4 +1,4 @@
-"""A websocket, as ingest and the live feed see it."""
+"""A Duplex is a two-way connection, such as a websocket. Ingest and the live feed talk over one."""
 
 import asyncio
 from collections.abc import Coroutine

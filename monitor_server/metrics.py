@@ -1,4 +1,4 @@
-"""What this server counts for Prometheus. docs/deployment.md lists it."""
+"""These are the figures that this server counts for Prometheus. docs/deployment.md lists them."""
 
 from prometheus_client import (
     CollectorRegistry,

@@ -1,4 +1,4 @@
-"""Waking the tasks that wait for something to change."""
+"""A signal wakes the tasks that wait for something to change."""
 
 import asyncio
 from contextlib import suppress

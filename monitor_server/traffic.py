@@ -1,4 +1,4 @@
-"""How fast frames are coming in, so that other work can give way to a burst."""
+"""This module measures how fast frames come in, so that other work can give way to a burst."""
 
 import asyncio
 import math

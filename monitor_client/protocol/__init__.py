@@ -1,1 +1,4 @@
-"""What client and server say to each other. No I/O and no JAX; see docs/formats/frame.md."""
+"""This package defines what client and server say to each other, without I/O or JAX.
+
+docs/formats/frame.md describes it.
+"""

@@ -1,4 +1,7 @@
-"""Frames: numbered, checksummed batches of whole rows, the same in the spool and on the wire."""
+"""A frame is a numbered, checksummed batch of whole rows. This module encodes and decodes it.
+
+It has the same bytes in the spool and on the wire.
+"""
 
 import mmap
 import struct

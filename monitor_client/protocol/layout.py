@@ -1,4 +1,4 @@
-"""What the store's writer, in the server, and its reader, in the client, must agree on."""
+"""The server writes the store and the client reads it. This is what they must agree on."""
 
 from monitor_client.protocol import records
 from monitor_client.protocol.records import Array, Leaf

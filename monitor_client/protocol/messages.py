@@ -1,4 +1,4 @@
-"""The text messages that surround frames on the ingest websocket."""
+"""These text messages surround the frames on the ingest websocket."""
 
 import json
 from typing import Annotated, TypeVar

@@ -1,4 +1,4 @@
-"""The JSON part of a frame, and the rows that it describes."""
+"""These records make up the JSON part of a frame, and describe its rows and progress bars."""
 
 import math
 from collections.abc import Iterable, Mapping

@@ -1,4 +1,4 @@
-"""The dashboard's files."""
+"""These routes serve the dashboard's page and its files."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""The routes that list, read, rename, stop and delete runs."""
+"""These routes list, read, rename, stop and delete runs."""
 
 from typing import Annotated, Any
 

@@ -1,4 +1,4 @@
-"""FastAPI's websocket, as a Duplex."""
+"""This module wraps FastAPI's websocket as a Duplex, which is all that the other packages know."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress

@@ -1,4 +1,4 @@
-"""The ``jax-monitor`` command."""
+"""This package is the ``jax-monitor`` command."""
 
 from monitor_server.cli.entry import main
 

@@ -1,4 +1,4 @@
-"""``jax-monitor serve`` for as long as the parent process lives, which ``mc.serve()`` starts.
+"""``mc.serve()`` starts this module, which serves for as long as its parent process lives.
 
 The parent holds the other end of stdin. However it ends, that closes only after its exit
 handlers have sent their last rows.

@@ -1,4 +1,4 @@
-"""The commands that act on runs: through a server, or straight on a store."""
+"""These commands act on runs, through a server or straight on a store."""
 
 import argparse
 import functools

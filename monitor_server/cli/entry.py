@@ -1,4 +1,4 @@
-"""The jax-monitor command."""
+"""This module parses the command line, and runs the command that it names."""
 
 import argparse
 import os
@@ -106,7 +106,7 @@ def _serve(
     arguments: argparse.Namespace, on_listening: Callable[[Server], None] = lambda _: None
 ) -> int:
     # Imported here, so that sync and --help do not wait for FastAPI and Zarr.
-    from monitor_server.cli.launch import LaunchError, Options, serve
+    from monitor_server.cli.launch import LaunchError, LaunchOptions, serve
     from monitor_server.store.root import StoreError
 
     try:
@@ -118,7 +118,7 @@ def _serve(
         return _fail(error)
     if token and token == read_token:
         return _fail("--read-token is the same as --token, so its holders could write. Change one.")
-    options = Options(
+    options = LaunchOptions(
         store=arguments.store,
         host=arguments.host,
         port=arguments.port,

@@ -1,4 +1,4 @@
-"""Starting uvicorn on a store, with errors that come before anything has started."""
+"""This module starts uvicorn on a store, and reports a bad option before anything has started."""
 
 import errno
 import logging
@@ -32,7 +32,7 @@ class LaunchError(Exception):
 
 
 @dataclass(frozen=True)
-class Options:
+class LaunchOptions:
     store: str
     host: str
     port: int
@@ -55,7 +55,7 @@ class _DrainingServer(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def serve(options: Options, on_listening: Callable[[Server], None] = lambda _: None) -> None:
+def serve(options: LaunchOptions, on_listening: Callable[[Server], None] = lambda _: None) -> None:
     """Serves until SIGINT or SIGTERM."""
     logs.configure(options.json_logs)
     say = _log.info if options.json_logs else notices.say
@@ -94,7 +94,7 @@ def serve(options: Options, on_listening: Callable[[Server], None] = lambda _: N
             _DrainingServer(config, service).run([listener])
 
 
-def _make_token(options: Options, address: str) -> str | None:
+def _make_token(options: LaunchOptions, address: str) -> str | None:
     if is_loopback(address) and not options.read_token:
         return None
     if options.valkey or options.json_logs:  # each server's would differ, or lie in a log

@@ -1,4 +1,4 @@
-"""The server's log: warnings as text for a person, or every event as JSON for a machine."""
+"""The server logs warnings as text for a person, or every event as JSON for a machine."""
 
 import json
 import logging

@@ -1,1 +1,1 @@
-"""Taking in the frames that writers send, and answering them with receipts."""
+"""This package takes in the frames that writers send, and answers them with receipts."""

@@ -1,6 +1,7 @@
-"""Which run a process of a multi-host job belongs in. Its writer comes with an id of its own.
+"""This module decides which writers are the processes of one multi-host job, and so share a run.
 
-The decision is kept in the store, so that it holds on every server, and for a spool sent later.
+They connect one by one, each with a run id of its own. The decision is kept in the store, so that
+it holds on every server, and for a spool sent later.
 """
 
 from pydantic import BaseModel, Field, ValidationError

@@ -1,4 +1,4 @@
-"""Putting a frame together from the pieces in which it crosses the websocket."""
+"""A frame crosses the websocket in pieces. This module puts it together again."""
 
 import mmap
 from collections.abc import Callable

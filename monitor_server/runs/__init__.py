@@ -1,1 +1,1 @@
-"""The runs of a store: which exist, which are open, and the state of those being written."""
+"""This package knows which runs a store has, and holds the state of those that are open."""

@@ -1,4 +1,4 @@
-"""A run as it stood at one moment. Charts, downloads and diagnostics read this, on any thread."""
+"""A frozen run is a run as it stood at one moment. Readers use it, on any thread."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

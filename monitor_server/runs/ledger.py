@@ -1,4 +1,4 @@
-"""A run's state as frames arrive and commits finish. No I/O and no clock."""
+"""The ledger holds a run's state as frames arrive and commits finish. It has no I/O or clock."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -57,7 +57,7 @@ class Ledger:
         return self.version != self.settled_version
 
     @property
-    def outstanding(self) -> Controls:
+    def open_controls(self) -> Controls:
         """What has been asked of the latest attempt, unless all its writers have ended."""
         writers = self.newest().values()
         return next((entry.controls for entry in writers if not entry.ending), Controls())

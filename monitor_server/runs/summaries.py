@@ -1,4 +1,4 @@
-"""What the HTTP routes and the live feed say about a run."""
+"""These models are what the HTTP routes and the live feed say about a run."""
 
 import heapq
 
@@ -140,7 +140,7 @@ def state(run: LiveRun) -> RunState:
         **dict(summary(run)),
         cost=record.cost,
         stoppable=STOP in activity.heeded,
-        stopping=activity.status == "running" and run.ledger.outstanding.stop,
+        stopping=activity.status == "running" and run.ledger.open_controls.stop,
         processes=activity.processes,
         bars=bars,
         series=series,

@@ -1,1 +1,1 @@
-"""The only corner that knows Zarr. Everything here blocks; see docs/formats/store.md."""
+"""Only this package writes Zarr. Everything here blocks; docs/formats/store.md has the layout."""

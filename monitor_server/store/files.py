@@ -1,4 +1,4 @@
-"""One run's files, wherever they lie, and the ways in which reaching them fails."""
+"""This is the interface to one run's files, wherever they lie, with the errors that it raises."""
 
 from typing import Protocol
 

@@ -1,4 +1,4 @@
-"""Folder names for series and leaves: readable, safe everywhere, and distinct in any case."""
+"""This module picks folder names for series and leaves: readable, safe, distinct in any case."""
 
 import itertools
 import re

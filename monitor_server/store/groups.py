@@ -1,4 +1,7 @@
-"""A Zarr group's attributes, as plain JSON: listing thousands of runs through Zarr is slow."""
+"""This module reads and writes a group's attributes as plain JSON.
+
+Listing thousands of runs through Zarr would be slow.
+"""
 
 import json
 from typing import Any

@@ -1,4 +1,4 @@
-"""A run's attributes, its commit record among them. One file, so they change all at once."""
+"""These are a run's attributes, with its commit record. They share a file, so change at once."""
 
 from typing import Literal
 

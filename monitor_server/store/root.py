@@ -1,4 +1,4 @@
-"""The store, in a folder or in a bucket: which runs are in it."""
+"""The store is a folder or a bucket of runs. This module lists them, and finds each one's files."""
 
 import itertools
 import shutil

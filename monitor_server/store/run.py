@@ -1,4 +1,4 @@
-"""One run in the store, and the commit that advances it."""
+"""This module opens one run in the store, and commits rows to it."""
 
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor

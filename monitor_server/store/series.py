@@ -1,4 +1,4 @@
-"""One series on disk: a group with one array for each column."""
+"""A series is stored as a group with an array for each column. This module reads and writes one."""
 
 import math
 from collections.abc import Callable, Sequence

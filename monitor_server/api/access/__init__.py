@@ -1,1 +1,1 @@
-"""Who may use the server, and the page on which a browser enters its token."""
+"""This package decides who may use the server, and asks a browser for its token."""

@@ -1,4 +1,4 @@
-"""Who may talk to the server: the checks of Host, Origin and token, before any route."""
+"""The guard checks a request's Host, Origin and token before it reaches any route."""
 
 import hashlib
 import hmac

@@ -1,4 +1,4 @@
-"""The page that asks for the token. It stands alone, since every other file needs the token."""
+"""This page asks for the token. It stands alone, since every other file needs the token."""
 
 import base64
 import hashlib

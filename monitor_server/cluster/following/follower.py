@@ -1,4 +1,4 @@
-"""Keeping a run current that another server is writing, or may begin to write."""
+"""A follower keeps a run current that another server is writing, or may begin to write."""
 
 import asyncio
 import time

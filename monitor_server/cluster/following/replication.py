@@ -1,4 +1,4 @@
-"""The live feed between servers: a run's record, and the rows that are not in the store yet.
+"""A run's leader sends its followers the record, and the rows that are not in the store yet.
 
 The follower asks for each update, so a slow one gets fewer. Rows that do not fit are left out,
 and the follower finds them in the store after their commit.

@@ -1,1 +1,1 @@
-"""How the servers of one bucket reach each other."""
+"""The servers of one bucket reach each other through this package."""

@@ -1,4 +1,4 @@
-"""Leases and messages between servers: the interface, and the one inside a process."""
+"""A bus carries leases and messages between servers. This is its interface, and one in memory."""
 
 import asyncio
 import secrets

@@ -1,4 +1,4 @@
-"""The first message in a tunnel, which says what is wanted of the server that has a run's lease."""
+"""A call is the first message in a tunnel. It says what is wanted of the run's leader."""
 
 from typing import Literal
 

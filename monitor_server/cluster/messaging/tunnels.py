@@ -1,4 +1,4 @@
-"""Connections between servers, over the bus, so that they need not reach each other.
+"""Tunnels connect servers over the bus, so that they need not reach each other.
 
 A tunnel is like a websocket: messages arrive in order and without gaps, or else it closes.
 """

@@ -1,4 +1,4 @@
-"""The bus on Valkey, and the only module that knows Valkey. Every key expires within seconds."""
+"""This is the bus on Valkey, and the only module that knows it. Every key expires in seconds."""
 
 import asyncio
 import hashlib

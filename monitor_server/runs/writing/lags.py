@@ -1,4 +1,4 @@
-"""How far each process of a multi-host run is behind the most advanced one."""
+"""This module works out how far each process of a multi-host run is behind the most advanced."""
 
 import bisect
 from collections import defaultdict

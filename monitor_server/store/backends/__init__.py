@@ -1,1 +1,1 @@
-"""The two places where a store can lie: a folder on a disk, and an S3 bucket."""
+"""A store lies in a folder on a disk or in an S3 bucket. This package reads and writes both."""

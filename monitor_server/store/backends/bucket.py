@@ -1,4 +1,4 @@
-"""A store in an S3 bucket, which several servers may share."""
+"""This module keeps a store in an S3 bucket, which several servers may share."""
 
 import json
 import secrets

@@ -1,4 +1,4 @@
-"""Writes that survive a power cut. Zarr's own local store never syncs."""
+"""These writes survive a power cut. Zarr's own local store never syncs."""
 
 import asyncio
 import os

@@ -1,4 +1,4 @@
-"""Writes to a bucket that only the owner of a run can land, however late they arrive.
+"""Only a run's owner may write to it in a bucket. The fence stops others' writes, however late.
 
 A lease cannot stop a server that was paused between checking it and writing. So:
 

@@ -1,4 +1,4 @@
-"""A store in a folder, which one server at a time holds."""
+"""This module keeps a store in a folder, which one server at a time holds."""
 
 import os
 import shutil
