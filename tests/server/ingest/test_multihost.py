@@ -1,10 +1,13 @@
 """Multi-host jobs, spoken by hand: who shares a run, and what that run's status is."""
 
-from contextlib import ExitStack
+import json
+from contextlib import ExitStack, closing
 
 import pytest
 
 from monitor_client.protocol.records import Ending
+from monitor_server.ingest import multihost
+from monitor_server.store.root import Store
 
 from harness import wire
 from harness.stored import Stored
@@ -89,3 +92,16 @@ def test_a_stop_reaches_a_process_that_connects_later(server):
 
         with Wire(server, job_hello(1, ticket)) as late:
             assert late.welcome.controls.stop
+
+
+def test_a_process_joins_a_job_that_the_first_release_stored(tmp_path):
+    job = {"id": "w0", "run": "old", "alive": [0, 10], "contacts": [], "seats": {0: ["w0", True]}}
+    ticket = wire.ticket()
+    with closing(Store(tmp_path)) as store:
+        store.revise_jobs(ticket.key, lambda _: json.dumps({"jobs": [job]}).encode())
+
+        joined = [multihost.join_job(store, job_hello(index, ticket)).run for index in (0, 1)]
+
+        stored = json.loads(store.revise_jobs(ticket.key, lambda _: None))
+    assert [run == "old" for run in joined] == [False, True]
+    assert stored["jobs"][0]["seats"].keys() == {"0", "1"}
