@@ -1,6 +1,7 @@
-"""One line that monitors a library's loop: ``numpyro``, ``blackjax`` and ``optax``.
+"""Each module here monitors one library's loop with one line: ``numpyro``, ``blackjax``, ``optax``.
 
-Each module loads on first use, and needs its library: ``pip install "jax-monitor[numpyro]"``.
+A module loads on first use, and needs its library: ``pip install "jax-monitor[numpyro]"``. All are
+written on the interface in ``_monitor.py``, which also gives the shape that they share.
 """
 
 from importlib import import_module

@@ -1,4 +1,4 @@
-"""Monitoring an Optax optimiser."""
+"""This module monitors an Optax optimiser, by wrapping it in another."""
 
 from collections.abc import Iterable
 from functools import partial
@@ -10,9 +10,9 @@ import numpy as np
 from jax import lax
 
 from monitor_client import extras, notices, settings
-from monitor_client.integrations import _fits
-from monitor_client.integrations._fits import Options
-from monitor_client.tracing import calls
+from monitor_client.integrations import _arguments
+from monitor_client.integrations._monitor import Monitor, aside
+from monitor_client.tracing.calls import is_traced
 
 with extras.needed("optax"):
     import optax
@@ -58,7 +58,7 @@ def monitor(
             ``max`` of the others, and their ``histogram`` in 64 equal bins between those two.
         name: Goes before the names of the series, as in ``name/params``.
     """
-    options, wanted = Options.check(every, name), _fits.strings("record", record)
+    monitoring, wanted = Monitor.of(every, name), _arguments.strings("record", record)
     if unknown := [series for series in wanted if series not in _SERIES]:
         raise ValueError(f"monitor(): record has {unknown[0]!r}. Choose from {_SERIES}.")
     if not all(callable(getattr(optimizer, part, None)) for part in ("init", "update")):
@@ -68,11 +68,7 @@ def monitor(
         )
     if isinstance(optimizer, optax.MultiSteps):  # its update takes extra arguments too
         optimizer = optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
-    inner, tag, warn = (
-        optax.with_extra_args_support(optimizer),
-        _fits.new_tag(),
-        notices.Once(),
-    )
+    inner, warn = optax.with_extra_args_support(optimizer), notices.Once()
 
     def init(params: Any) -> MonitoredState:
         return MonitoredState(jnp.zeros((), np.int32), inner.init(params))
@@ -94,17 +90,21 @@ def monitor(
                 "update() was given no params, so they are not recorded. Call update(grads, "
                 "state, params), or pass record=('grads', 'updates') to monitor().",
             )
-        due = (step % options.every == 0) & (step >= 0)  # XLA must not know it, even for every=1
         trees = {"params": params, "grads": grads, "updates": updates}
-        for series in wanted if calls.is_traced(due) or due else ():
-            if trees[series] is not None:
-                tree = _arrays(trees[series])
-                tree = tree if series == "params" else _fits.aside(tree, due)
-                tree = _summaries(tree, due) if reduce else tree
-                calls.record(tag, options.prefix + series, tree, step, when=due)
+        _record(monitoring, {series: trees[series] for series in wanted}, step, reduce)
         return updates, MonitoredState(optax.safe_increment(step), inner_state)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _record(monitoring: Monitor, trees: dict[str, Any], step: jax.Array, reduce: bool) -> None:
+    due = (step % monitoring.every == 0) & (step >= 0)  # XLA must not know it, even for every=1
+    if not (is_traced(due) or due):
+        return
+    for series, given in trees.items():
+        if given is not None:
+            tree = _arrays(given) if series == "params" else aside(_arrays(given), due)
+            monitoring.record(series, _summaries(tree, due) if reduce else tree, step, when=due)
 
 
 def _arrays(tree: Any) -> Any:

@@ -1,10 +1,11 @@
-"""Monitoring NumPyro's MCMC and SVI."""
+"""This package monitors NumPyro's MCMC and SVI."""
 
 from collections.abc import Iterable
 from typing import TypeVar
 
 from monitor_client import extras, settings
-from monitor_client.integrations._fits import Options, strings
+from monitor_client.integrations import _arguments
+from monitor_client.integrations._monitor import Monitor
 
 with extras.needed("numpyro"):
     from numpyro.infer import MCMC, SVI
@@ -42,8 +43,8 @@ def monitor(
         sites: The sites or parameters to record. By default all, deterministic sites included.
         name: Goes before the names of the series and bars, as in ``name/posterior``.
     """
-    options = Options.check(every, name)
-    chosen = None if sites is None else strings("sites", sites)
+    monitoring = Monitor.of(every, name)
+    chosen = None if sites is None else _arguments.strings("sites", sites)
     kind: type[Monitored]
     if isinstance(mcmc_or_svi, MCMC):
         kind = _mcmc.MonitoredMCMC
@@ -55,5 +56,5 @@ def monitor(
             "Write monitor(MCMC(kernel, ...)), and call run on what it returns."
         )
     if not settings.disabled():
-        kind.adopt(mcmc_or_svi, options, chosen)
+        kind.adopt(mcmc_or_svi, monitoring, chosen)
     return mcmc_or_svi

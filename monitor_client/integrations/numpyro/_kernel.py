@@ -1,4 +1,4 @@
-"""A kernel that records another's draws. Its state adds a count and a tape to the other's."""
+"""This kernel records another's draws. Its state adds counters and a tape to the other's."""
 
 import itertools
 from collections.abc import Callable
@@ -11,11 +11,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from monitor_client.integrations._fits import for_each_chain
-from monitor_client.integrations.numpyro._monitored import Settings, WrappedState
-from monitor_client.recording.packed import MonitorTag
-from monitor_client.tracing import calls, hosts, stopping
-from monitor_client.tracing.buffering import carried, tape
+from monitor_client.integrations import _samplers
+from monitor_client.integrations._monitor import CarriedTape, Monitor, across_hosts
+from monitor_client.integrations.numpyro._monitored import WrappedState, choose
 
 _STATISTICS = {
     "diverging": "diverging",
@@ -32,17 +30,12 @@ _NESTED_STATES = ("hmc_state", "inner_state")  # of the Gibbs kernels, and of th
 class Plan:
     """All that the traced code depends on. It is part of the state's type, so JAX sees a change."""
 
-    settings: Settings
-    tag: MonitorTag
+    monitor: Monitor
+    sites: tuple[str, ...] | None
     method: str
     chains: int
     postprocess: Callable[[Any], Any] | None
     removed: tuple[str, ...]
-
-    @property
-    def buffered(self) -> bool:
-        """A tape cannot be sent from under ``vmap``, where both branches of a ``cond`` run."""
-        return self.tag.stoppable and self.method != "mapped"
 
 
 class _Counters(NamedTuple):
@@ -50,7 +43,7 @@ class _Counters(NamedTuple):
     chain: jax.Array
     lengths: jax.Array
     """Warm-up, sampling and thinning. Traced, so that ``warmup`` and ``run`` can share code."""
-    tape: tape.TapeState | None
+    tape: CarriedTape
 
 
 class Kernel:
@@ -62,7 +55,8 @@ class Kernel:
         return getattr(object.__getattribute__(self, "_inner"), name)
 
     def wrap(self, inner: Any, chain: Any) -> WrappedState:
-        blank = carried.start() if self._plan.buffered else None
+        # A tape cannot be sent from under vmap, where both branches of a cond run.
+        blank = None if self._plan.method == "mapped" else self._plan.monitor.new_tape()
         counters = _Counters(
             jnp.int32(0), jnp.int32(chain), jnp.array(self._lengths, np.int32), blank
         )
@@ -72,23 +66,20 @@ class Kernel:
         state = self.wrap(self._inner.init(rng_key, *args, **kwargs), next(self._chains))
         if self._plan.method == "mapped":  # a count that is mapped too gives each chain a bar
             zero = (0 * jax.random.key_data(rng_key)[0]).astype(np.int32)
-            state = WrappedState(state.inner, state.counters._replace(done=zero), state.plan)
+            state = WrappedState(
+                state.inner, state.monitor_counters._replace(done=zero), state.plan
+            )
         return state
 
     def sample(self, state: WrappedState, model_args: Any, model_kwargs: Any) -> WrappedState:
-        plan, counters = state.plan, state.counters
+        plan, counters = state.plan, state.monitor_counters
         inner = self._inner.sample(state.inner, model_args, model_kwargs)
         constrain = plan.postprocess or self._inner.postprocess_fn(model_args, model_kwargs)
         draw = _draw(plan, constrain, attrgetter(self._inner.sample_field)(inner))
         record = partial(_record, plan, counters, draw, _statistics(inner))
-        if counters.tape is not None:
-            last = counters.done + 1 == counters.lengths[0] + counters.lengths[1]
-            counters = counters._replace(tape=carried.record(counters.tape, record, last))
-        else:
-            record()
-            if plan.tag.stoppable:
-                stopping.poll()
-        return WrappedState(inner, counters._replace(done=counters.done + 1), plan)
+        last = counters.done + 1 == counters.lengths[0] + counters.lengths[1]
+        tape = plan.monitor.iteration(counters.tape, record, last)
+        return WrappedState(inner, counters._replace(done=counters.done + 1, tape=tape), plan)
 
     def get_diagnostics_str(self, state: WrappedState) -> Any:
         return self._inner.get_diagnostics_str(state.inner)
@@ -101,7 +92,7 @@ def _draw(plan: Plan, constrain: Callable[[Any], Any], latent: Any) -> Any:
     draw = constrain(latent)
     if plan.removed:
         draw = {site: value for site, value in draw.items() if site not in plan.removed}
-    return plan.settings.choose(draw)
+    return choose(plan.sites, draw)
 
 
 def _statistics(state: Any) -> dict[str, Any]:
@@ -119,11 +110,10 @@ def _statistics(state: Any) -> dict[str, Any]:
 
 
 def _record(plan: Plan, counters: _Counters, draw: Any, statistics: dict[str, Any]) -> None:
-    options, tag = plan.settings.options, plan.tag
+    monitor = plan.monitor
     chain = {"sequential": counters.chain, "vectorized": np.arange(plan.chains)}.get(plan.method)
-    if chain is not None:  # in a multi-host job, each process has chains of its own
-        chain = hosts.number(np.int32(0)) * plan.chains + chain
-    statistics = for_each_chain(statistics, chain)
+    if chain is not None:
+        chain = across_hosts(chain, plan.chains)
     warmup_length, sampling_length, thinning = counters.lengths
     for warmup, index, length in (
         (True, counters.done, warmup_length),
@@ -132,9 +122,7 @@ def _record(plan: Plan, counters: _Counters, draw: Any, statistics: dict[str, An
         inside = (index >= 0) & (index < length)
         # NumPyro keeps the last of each group, and leaves the odd iterations out at the start.
         step, rest = jnp.divmod(index - length % thinning, thinning)
-        where = {"when": inside & (step >= 0) & (rest == thinning - 1), "chain": chain}
-        calls.record(tag, options.draws(warmup), draw, step, every=options.every, **where)
-        if statistics:
-            calls.record(tag, options.statistics(warmup), statistics, step, **where)
-        bar = options.prefix + ("warmup" if warmup else "sampling")
-        calls.report(tag, bar, index, length, when=inside, chain=chain)
+        kept = inside & (step >= 0) & (rest == thinning - 1)
+        _samplers.record(monitor, draw, statistics, step, warmup=warmup, when=kept, chain=chain)
+        bar = "warmup" if warmup else "sampling"
+        monitor.progress(bar, index, length, when=inside, chain=chain)

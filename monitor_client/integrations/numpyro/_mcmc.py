@@ -1,14 +1,14 @@
-"""A monitored MCMC: for the length of a fit, its kernel is replaced by one that records."""
+"""For the length of a fit, a monitored MCMC has its kernel replaced by one that records."""
 
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from monitor_client.integrations import _fits
+from monitor_client.integrations import _samplers
+from monitor_client.integrations._monitor import Monitor
 from monitor_client.integrations.numpyro._kernel import Kernel, Plan
-from monitor_client.integrations.numpyro._monitored import Monitored, WrappedState, fitting
-from monitor_client.tracing import stopping
+from monitor_client.integrations.numpyro._monitored import Monitored, WrappedState
 
 
 class MonitoredMCMC(Monitored):
@@ -35,14 +35,12 @@ class MonitoredMCMC(Monitored):
         )
         # NumPyro finds its compiled loop by the kernel's identity.
         kernel = self._monitoring_kernel = self._monitoring_kernel or Kernel()
-        with fitting((rng_key, args, kwargs, warm)) as now:
-            kernel.prepare(sampler, self._plan(extra_fields, now), lengths, self.thinning)
-            if now:
-                options = self._monitoring.options
+        arguments, has_bar = (rng_key, args, kwargs, warm), bool(self.progress_bar)
+        with self._monitoring.running(arguments, has_bar=has_bar) as monitor:
+            kernel.prepare(sampler, self._plan(monitor, extra_fields), lengths, self.thinning)
+            if monitor.stoppable:  # otherwise it runs later, and its step 0 starts the fit
                 phases = [warmup for warmup, n in zip((True, False), lengths, strict=True) if n]
-                _fits.restart(
-                    name(w) for w in phases for name in (options.draws, options.statistics)
-                )
+                monitor.start_fit(name for w in phases for name in _samplers.series(warmup=w))
             self.sampler = kernel
             try:
                 if warm is not None:
@@ -50,15 +48,14 @@ class MonitoredMCMC(Monitored):
                 super().run(rng_key, *args, extra_fields=extra_fields, **kwargs)  # type: ignore[misc]
             finally:
                 self.sampler, self.post_warmup_state = sampler, warm
-            if now:
-                stopping.wait_for(self.last_state)
+            monitor.wait_for(self.last_state)
 
-    def _plan(self: Any, extra_fields: Any, now: bool) -> Plan:
-        settings, method = self._monitoring, self.chain_method if self.num_chains > 1 else "single"
+    def _plan(self: Any, monitor: Monitor, extra_fields: Any) -> Plan:
+        method = self.chain_method if self.num_chains > 1 else "single"
         removal = f"~{self.sampler.sample_field}."
         return Plan(
-            settings=settings,
-            tag=settings.tag._replace(stoppable=now, has_bar=bool(self.progress_bar)),
+            monitor=monitor,
+            sites=self._monitoring_sites,
             method=method if isinstance(method, str) else "mapped",
             chains=self.num_chains,
             postprocess=self.postprocess_fn,
@@ -69,7 +66,7 @@ class MonitoredMCMC(Monitored):
         if self.num_chains == 1 or self.chain_method == "vectorized":
             return kernel.wrap(states, 0)
         each = jax.vmap(lambda chain: kernel.wrap(None, chain))(jnp.arange(self.num_chains))
-        return WrappedState(states, each.counters, each.plan)
+        return WrappedState(states, each.monitor_counters, each.plan)
 
     def _plain(self, state: dict[str, Any]) -> dict[str, Any]:
         return {key: _unwrapped(value) for key, value in state.items()}

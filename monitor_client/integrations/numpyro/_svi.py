@@ -1,4 +1,4 @@
-"""A monitored SVI: each update records its loss and the parameters that it leaves."""
+"""Each update of a monitored SVI records its loss, and the parameters that it leaves."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,20 +6,17 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from monitor_client.integrations._fits import aside
-from monitor_client.integrations.numpyro._monitored import Monitored, WrappedState, fitting
-from monitor_client.recording.packed import MonitorTag
-from monitor_client.tracing import calls, stopping
-from monitor_client.tracing.buffering import carried, tape
+from monitor_client.integrations._monitor import CarriedTape, Monitor, aside
+from monitor_client.integrations.numpyro._monitored import Monitored, WrappedState, choose
 
 
 class _Counters(NamedTuple):
     done: jax.Array
-    tape: tape.TapeState | None
+    tape: CarriedTape
 
 
 class _Plan(NamedTuple):
-    tag: MonitorTag
+    monitor: Monitor
     total: int
 
 
@@ -46,9 +43,8 @@ class MonitoredSVI(Monitored):
     ) -> Any:
         if init_state is None:
             init_state = self.init(rng_key, *args, init_params=init_params, **kwargs)
-        with fitting((init_state, args, kwargs)) as now:
-            tag = self._monitoring.tag._replace(stoppable=now, has_bar=progress_bar)
-            counters = _Counters(jnp.int32(0), carried.start() if now else None)
+        with self._monitoring.running((init_state, args, kwargs), has_bar=progress_bar) as monitor:
+            counters = _Counters(jnp.int32(0), monitor.new_tape())
             result = super().run(  # type: ignore[misc]
                 rng_key,
                 num_steps,
@@ -56,33 +52,29 @@ class MonitoredSVI(Monitored):
                 progress_bar=progress_bar,
                 stable_update=stable_update,
                 forward_mode_differentiation=forward_mode_differentiation,
-                init_state=WrappedState(init_state, counters, _Plan(tag, num_steps)),
+                init_state=WrappedState(init_state, counters, _Plan(monitor, num_steps)),
                 **kwargs,
             )
-            if now:
-                stopping.wait_for(result)
+            monitor.wait_for(result)
         return result._replace(state=result.state.inner)
 
     def _advance(self, before: Any, update: Callable[[Any], Any]) -> Any:
         if not isinstance(before, WrappedState):  # the user's own loop
             after, loss = update(before)
-            self._record(self._monitoring.tag, before, after, loss)
+            self._record(self._monitoring, before, after, loss)
             return after, loss
-        (after, loss), (done, lines), plan = update(before.inner), before.counters, before.plan
+        after, loss = update(before.inner)
+        (done, tape), (monitor, total) = before.monitor_counters, before.plan
 
         def record() -> None:
-            self._record(plan.tag, before, after, loss)
-            calls.report(plan.tag, f"{self._monitoring.options.prefix}svi", done, plan.total)
+            self._record(monitor, before, after, loss)
+            monitor.progress("svi", done, total)
 
-        if lines is None:
-            record()
-        else:
-            lines = carried.record(lines, record, done + 1 == plan.total)
-        return WrappedState(after, _Counters(done + 1, lines), plan), loss
+        tape = monitor.iteration(tape, record, done + 1 == total)
+        return WrappedState(after, _Counters(done + 1, tape), before.plan), loss
 
-    def _record(self: Any, tag: MonitorTag, before: Any, after: Any, loss: Any) -> None:
-        settings, options = self._monitoring, self._monitoring.options
+    def _record(self: Any, monitor: Monitor, before: Any, after: Any, loss: Any) -> None:
         step = jnp.asarray(before.optim_state[0])  # NumPyro's optimisers all count their steps
-        calls.record(tag, f"{options.prefix}loss", aside(loss, step >= 0), step)
-        params = settings.choose(self.get_params(after))
-        calls.record(tag, f"{options.prefix}params", params, step, every=options.every)
+        monitor.record("loss", aside(loss, step >= 0), step)
+        params = choose(self._monitoring_sites, self.get_params(after))
+        monitor.record("params", params, step, every=monitor.every)

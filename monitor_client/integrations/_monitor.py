@@ -1,0 +1,177 @@
+"""Every integration is written on ``Monitor``, which starts a fit, records and reports progress.
+
+An integration's ``monitor()`` always takes the same four steps:
+
+1. It makes a ``Monitor.of`` its arguments, and checks the library's object.
+2. If monitoring is disabled, it gives that object back, unless its state must keep one form.
+3. It wraps the library's step, and leaves the results as they are.
+4. The wrapped step calls a ``_record`` function, which says what goes in which series.
+
+A fit begins by itself with a new ``Monitor``, and at each step 0. Call ``start_fit`` where neither
+shows it. If the library owns the loop, run that inside ``running``, so that it can be stopped.
+"""
+
+import itertools
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import dataclass, replace
+from typing import Any, Self, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from monitor_client import runtime
+from monitor_client.integrations import _arguments
+from monitor_client.lifecycle import active
+from monitor_client.protocol.records import Array
+from monitor_client.recording.packed import MonitorTag
+from monitor_client.tracing import calls, hosts, stopping
+from monitor_client.tracing.arguments import is_tracer
+from monitor_client.tracing.buffering import carried
+from monitor_client.tracing.buffering.tape import TapeState
+from monitor_client.tracing.primitives.ask import ask
+
+CarriedTape: TypeAlias = TapeState | None
+"""What a library's loop carries for ``Monitor.iteration``. With None, it is not buffered."""
+
+_serials = itertools.count()
+
+
+@dataclass(frozen=True)
+class Monitor:
+    """What one call of ``monitor()`` records with. It is static, so JAX can key code by it."""
+
+    every: int
+    """The user's thinning, for the integration to apply to its larger series."""
+    prefix: str
+    tag: MonitorTag
+
+    @classmethod
+    def of(cls, every: object, name: object, *, all_chains: bool = True) -> Self:
+        """``all_chains`` is False if the user names the chains, and others may share their fit."""
+        tag = MonitorTag(next(_serials), all_chains)
+        return cls(_arguments.every(every), _arguments.prefix(name), tag)
+
+    def start_fit(self, series: Iterable[str], chain: Any = None, state: Any = None) -> Any:
+        """The next rows of ``series`` are of a fresh fit, for ``chain`` or else for all chains.
+
+        Traced code must go on from the returned ``state``, which is ready once the host knows.
+        """
+        active.prepare()
+        names = [self.prefix + each for each in series]
+        if calls.is_traced((state, chain)):
+            return _restart_from_device(names, chain, state)
+        _restart(names, None if chain is None else np.ravel(chain).tolist(), wait=True)
+        return state
+
+    def record(
+        self,
+        series: str,
+        value: Any,
+        step: Any = None,
+        *,
+        every: Any = 1,
+        when: Any = True,
+        chain: Any = None,
+    ) -> None:
+        """As ``snapshot``."""
+        name = self.prefix + series
+        calls.record(self.tag, name, value, step, every=every, when=when, chain=chain)
+
+    def progress(
+        self, bar: str, step: Any, total: Any, *, when: Any = np.True_, chain: Any = None
+    ) -> None:
+        """As ``progress``."""
+        calls.report(self.tag, self.prefix + bar, step, total, when=when, chain=chain)
+
+    @contextmanager
+    def running(self, arguments: Any, *, has_bar: bool) -> Iterator[Self]:
+        """Goes around a library's own loop, and raises ``Stopped`` if a request ends that.
+
+        It gives the monitor for that loop, whose step must go through ``iteration``. The block
+        must end with ``wait_for``. ``has_bar`` says whether the library draws a bar of its own.
+        """
+        active.prepare()
+        now = not (calls.is_traced(arguments) or _is_staged())
+        with stopping.heeded() if now else nullcontext():
+            yield replace(self, tag=self.tag._replace(stoppable=now, has_bar=has_bar))
+
+    @property
+    def stoppable(self) -> bool:
+        """Whether its loop runs now, inside ``running``, and not under ``jit`` or ``vmap``."""
+        return self.tag.stoppable
+
+    def new_tape(self) -> CarriedTape:
+        """A loop that runs later gets none, since nothing would wait for its last rows."""
+        return carried.start() if self.stoppable else None
+
+    def iteration(self, tape: CarriedTape, record: Callable[[], None], last: Any) -> CarriedTape:
+        """Calls ``record``, and hears of a request to stop. Gives the tape to carry on.
+
+        ``record`` makes the same calls each time. ``last`` holds in the loop's last iteration.
+        """
+        if tape is not None:
+            return carried.record(tape, record, last)
+        record()
+        if self.stoppable:
+            stopping.poll()
+        return None
+
+    def wait_for(self, results: Any) -> None:
+        """JAX runs the loop in the background, and a stop shows only in its results."""
+        if self.stoppable:
+            stopping.wait_for(results)
+
+
+def across_hosts(chain: Any, chains: int) -> Any:
+    """The number of ``chain`` in a multi-host job, where each process has ``chains`` of its own."""
+    return hosts.number(np.int32(0)) * chains + chain
+
+
+def aside(tree: Any, due: jax.Array) -> Any:
+    """``tree`` where ``due`` holds, as a copy that XLA computes apart from the original.
+
+    A value that goes straight to a callback must be stored, which changes how XLA fuses the
+    user's operations on it, and so their last bit. For a ``select`` it repeats the work instead.
+    """
+    copy = lambda x: jnp.where(due, x, jnp.zeros_like(x)) if _is_inexact_tracer(x) else x
+    return jax.tree.map(copy, tree)
+
+
+def _is_inexact_tracer(x: Any) -> bool:
+    return is_tracer(x) and jnp.issubdtype(x.dtype, jnp.inexact)
+
+
+def _is_staged() -> bool:
+    """Whether code here runs later, as under ``jit``. Under a bare ``vmap`` it runs at once."""
+    return is_tracer(jnp.zeros(()) + 0)
+
+
+def _restart(names: list[str], chains: Sequence[int] | None, wait: bool) -> None:
+    """In a callback, it must not ``wait`` for the rows that are on their way."""
+    if wait:
+        runtime.wait_for_rows()
+    with suppress(Exception):  # a run that cannot be opened is reported with its first row
+        if recorder := active.current():
+            for name in names:
+                recorder.fits.restart(name, chains)
+
+
+def _restart_from_device(names: list[str], chain: Any, state: Any) -> Any:
+    mesh = jax.sharding.get_abstract_mesh()
+    devices = min(np.prod([mesh.shape[a] for a in mesh.manual_axes]), jax.local_device_count())
+    arrivals, guard = itertools.count(), threading.Lock()
+    wait = not _is_staged()
+
+    def answer(chains: Array) -> Array:
+        with guard:
+            if chain is not None:
+                _restart(names, chains.tolist(), wait)
+            elif next(arrivals) % devices == 0:  # the first device speaks for all
+                _restart(names, None, wait)
+        return np.ones(1, np.int32)
+
+    known = ask(answer, 1, jnp.ravel(0 if chain is None else chain))[0] != 0
+    return state if wait else aside(state, known)

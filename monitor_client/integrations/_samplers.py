@@ -1,0 +1,41 @@
+"""This module records any sampler's draws and statistics, under the names that ArviZ uses."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from monitor_client.integrations._monitor import Monitor
+
+
+def series(*, warmup: bool) -> tuple[str, str]:
+    """The names of the draws and of the statistics."""
+    phase = "warmup_" if warmup else ""
+    return f"{phase}posterior", f"{phase}sample_stats"
+
+
+def record(
+    monitor: Monitor,
+    draw: Any,
+    statistics: dict[str, Any],
+    step: Any = None,
+    *,
+    warmup: bool,
+    when: Any = True,
+    chain: Any = None,
+) -> None:
+    """The draws are thinned, and the statistics are all kept."""
+    for_draws, for_statistics = series(warmup=warmup)
+    monitor.record(for_draws, draw, step, every=monitor.every, when=when, chain=chain)
+    if statistics:
+        statistics = _for_each_chain(statistics, chain)
+        monitor.record(for_statistics, statistics, step, when=when, chain=chain)
+
+
+def _for_each_chain(statistics: dict[str, Any], chain: Any) -> dict[str, Any]:
+    """With a vector of chains, a statistic that they share is repeated for each."""
+    if not np.ndim(chain):
+        return statistics
+    spread = lambda x: x if np.ndim(x) else jnp.broadcast_to(x, np.shape(chain))
+    return jax.tree.map(spread, statistics)  # type: ignore[no-any-return]
