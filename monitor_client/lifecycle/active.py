@@ -38,7 +38,7 @@ def prepare() -> None:
     """Called at trace time, the last moment at which an error does not land in a running loop."""
     if not _state.open:
         settings.check()
-    exits.watch(_close_all)
+    exits.register(_close_all)
 
 
 def open_recorder(
@@ -54,7 +54,7 @@ def open_recorder(
         origin=provenance.origin(config, server.token, process),
         ticket=multihost.ticket(server, resume, by_hand) if process else None,
     )
-    exits.watch(_close_all)
+    exits.register(_close_all)
     with _state.lock:
         recorder = Recorder(hello, server, lambda: _meet_devices(hello))
         _state.open = (*_state.open, recorder)

@@ -155,7 +155,7 @@ def _c_handler(number: int) -> int | None:
 _hooks: _Hooks | None = None
 
 
-def watch(close: Callable[[Exit], None]) -> None:
+def register(close: Callable[[Exit], None]) -> None:
     """Has ``close`` called when this process ends. Cheap to repeat."""
     global _hooks
     if _hooks is None:

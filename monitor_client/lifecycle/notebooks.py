@@ -25,7 +25,7 @@ def after_this_cell(action: Callable[[], None]) -> None:
     ipython.events.register("post_run_cell", once)
 
 
-def frame(url: str) -> str | None:
+def iframe(url: str) -> str | None:
     """With a link, for a browser that cannot reach the address from inside the notebook."""
     if not url:
         return None

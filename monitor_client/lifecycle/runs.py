@@ -59,7 +59,7 @@ class Run:
         return f"<Run {self.url or self.id}>"
 
     def _repr_html_(self) -> str | None:
-        return notebooks.frame(self.url)
+        return notebooks.iframe(self.url)
 
 
 _in_notebook: dict[str | None, Recorder] = {}

@@ -59,7 +59,7 @@ class BackgroundServer:
         return f"<BackgroundServer {self.url or 'disabled'}>"
 
     def _repr_html_(self) -> str | None:
-        return notebooks.frame(self.url)
+        return notebooks.iframe(self.url)
 
     def _take_runs(self) -> None:
         for recorder in active.opened():  # a run that opened by itself would keep the rows

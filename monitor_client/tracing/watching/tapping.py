@@ -13,7 +13,7 @@ from monitor_client import notices
 from monitor_client.tracing.jaxpr.loops import Loop
 from monitor_client.tracing.jaxpr.versions import CUSTOM_DERIVATIVES, ScanForm, Values
 from monitor_client.tracing.jaxpr.walker import REMEMBERED, Walker
-from monitor_client.tracing.watching.finding import Turn
+from monitor_client.tracing.watching.locating import Turn
 
 Tap = Callable[[Values, Any, Any, int | None], None]
 """Takes the carry, the step, whether the iteration counts, and the loop's length."""

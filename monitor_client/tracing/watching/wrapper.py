@@ -14,8 +14,8 @@ from monitor_client import notices, settings
 from monitor_client.tracing import arguments, calls
 from monitor_client.tracing.buffering.marking import mark
 from monitor_client.tracing.jaxpr import staging
-from monitor_client.tracing.watching import finding
-from monitor_client.tracing.watching.finding import FoundLoop
+from monitor_client.tracing.watching import locating
+from monitor_client.tracing.watching.locating import FoundLoop
 from monitor_client.tracing.watching.tapping import Tapper
 
 _Arguments = ParamSpec("_Arguments")
@@ -83,7 +83,7 @@ def watch(
                 f"watch() could not trace {title}, which needs the value of an array, so its loop "
                 "may be Python's. Wrap only the part that you could pass to jax.jit."
             ) from error
-        found = list(finding.loops(code, *_names(fn, args, kwargs, code, rebuild)))
+        found = list(locating.loops(code, *_names(fn, args, kwargs, code, rebuild)))
         if not found:
             warn(
                 "none",
