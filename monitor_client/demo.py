@@ -1,4 +1,4 @@
-"""What ``jax-monitor demo`` runs: HMC on the eight-schools model, then a variational fit of it.
+"""``jax-monitor demo`` runs this: HMC on the eight-schools model, then a variational fit of it.
 
 The data are from D. B. Rubin, "Estimation in parallel randomized experiments", Journal of
 Educational Statistics 6(4), 1981: the effect of coaching on test scores, and its standard error.

@@ -1,4 +1,4 @@
-"""The rule for the names of runs, series and bars: any text, within a length."""
+"""This module checks the name of a run, a series or a bar. It may be any text, within a length."""
 
 from monitor_client.protocol import limits
 

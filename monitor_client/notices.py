@@ -1,4 +1,4 @@
-"""What the client tells the user.
+"""All that the client tells the user goes through this module.
 
 Warnings go through ``logging``, not ``warnings``: under ``-W error`` they would raise into the
 loop, and a blanket ``filterwarnings("ignore")`` would hide that rows are being dropped.

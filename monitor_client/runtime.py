@@ -1,4 +1,4 @@
-"""What a run asks of JAX's runtime. Nothing here imports JAX or starts its backend early."""
+"""This module asks JAX's runtime about a run. It never imports JAX or starts its backend early."""
 
 import sys
 from contextlib import suppress

@@ -1,4 +1,4 @@
-"""The environment variables, read when they are needed and forgiving of how people type them."""
+"""This module reads environment variables when they are needed, however people type them."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""Waiting for as long as something advances, and no longer."""
+"""This module lets a caller wait for as long as something advances, and no longer."""
 
 import time
 

@@ -1,1 +1,1 @@
-"""How runs begin and end: opening and closing them, and the end of the process."""
+"""This package opens and closes runs, and sees that they are saved when the process ends."""

@@ -1,4 +1,4 @@
-"""The runs that are open in this process, and which of them a row goes to."""
+"""This module keeps the runs that are open in this process, and sends each row to one of them."""
 
 import math
 import os

@@ -1,4 +1,4 @@
-"""The ways a process ends, each turned into one call that closes its runs."""
+"""A process can end in many ways. This module turns each into one call that closes its runs."""
 
 import atexit
 import ctypes

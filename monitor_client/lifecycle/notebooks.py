@@ -1,4 +1,4 @@
-"""What a notebook needs: a page shown inline, and cells that can be run again."""
+"""This module shows a page inside a notebook, and lets its cells be run again."""
 
 import html
 import sys

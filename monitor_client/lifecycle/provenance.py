@@ -1,4 +1,4 @@
-"""What a run records about the process: config, command line and versions, as strict JSON."""
+"""This module turns a process's config, command line and versions into strict JSON for its run."""
 
 import argparse
 import dataclasses

@@ -1,4 +1,4 @@
-"""Opening and closing a run by hand."""
+"""This module holds ``run`` and ``Run``, with which a user opens and closes a run by hand."""
 
 import re
 from types import TracebackType

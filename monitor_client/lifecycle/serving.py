@@ -1,4 +1,4 @@
-"""``serve``: a server that lives as long as this process."""
+"""This module holds ``serve``, which starts a server that lives as long as this process."""
 
 import os
 import re

@@ -1,1 +1,1 @@
-"""From packed rows to acknowledged frames: queue, writer, spool and sender."""
+"""This package takes packed rows through a queue, a writer, a spool and a sender to the server."""

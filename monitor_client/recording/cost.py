@@ -1,4 +1,4 @@
-"""What monitoring costs the loop, estimated from its callbacks."""
+"""This module estimates from a loop's callbacks how much of its time monitoring takes."""
 
 from collections import Counter
 from typing import Literal, TypeAlias

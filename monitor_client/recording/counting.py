@@ -1,4 +1,4 @@
-"""Steps for the calls that have none: the host counts them, for each name and chain."""
+"""Some calls give no step. This module numbers them on the host, for each name and chain."""
 
 import threading
 from collections import Counter, defaultdict

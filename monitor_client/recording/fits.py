@@ -1,4 +1,4 @@
-"""Which fit a row belongs to. The server adds that number to the writer's attempt."""
+"""This module numbers the fit that a row belongs to. The server adds that to the attempt."""
 
 import itertools
 import threading

@@ -1,4 +1,4 @@
-"""Packed rows: how a whole pytree crosses from the device to the host in one array.
+"""A whole pytree crosses from the device to the host in one array. This module gives its layout.
 
 Each lane of a call is one line of 32-bit words: a header, then every leaf, padded to a word.
 One operand keeps the callback's cost independent of the number of leaves, and raw words keep

@@ -1,4 +1,4 @@
-"""The queue between the loop and the spool, bounded in bytes and in age."""
+"""Rows wait in this queue between the loop and the spool. It is bounded in bytes and in age."""
 
 import threading
 import time

@@ -1,4 +1,4 @@
-"""One process's part in one run: its queue, writer, spool and sender, from open to close."""
+"""A recorder is one process's part in one run. It owns the queue, writer, spool and sender."""
 
 import math
 import os

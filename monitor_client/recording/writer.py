@@ -1,4 +1,4 @@
-"""The thread that turns the queue's packed rows into frames in the spool."""
+"""The writer is a thread that turns the queue's packed rows into frames in the spool."""
 
 import time
 from collections.abc import Iterator

@@ -1,1 +1,1 @@
-"""Reaching a server or a bucket, with errors that say what to do."""
+"""This package reaches a server or a bucket, and its errors say what to do."""

@@ -1,4 +1,4 @@
-"""Reaching an S3 bucket, with the usual AWS_* settings."""
+"""This module reaches an S3 bucket, with the usual AWS_* settings."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""Reaching a server, and saying in the user's terms why it could not be reached."""
+"""This module opens a writer's websocket, and explains why a server could not be reached."""
 
 import socket
 from http import HTTPStatus

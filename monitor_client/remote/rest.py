@@ -1,4 +1,4 @@
-"""Asking a server over HTTP, with errors that say what to do."""
+"""This module asks a server over HTTP, and its errors say what to do."""
 
 import json
 from contextlib import suppress

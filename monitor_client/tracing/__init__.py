@@ -1,1 +1,1 @@
-"""The only corner that knows JAX: from a call in traced code to packed rows on the host."""
+"""This package knows JAX. It turns a call in traced code into packed rows on the host."""

@@ -1,4 +1,4 @@
-"""Checks of the arguments that may be traced. They run at trace time, where errors are readable.
+"""This module checks arguments that may be traced, at trace time, where errors are readable.
 
 A value that is known at trace time comes back as a Python or NumPy one, so that a skipped step
 of an eager or unrolled loop costs nothing.

@@ -1,4 +1,4 @@
-"""The calls that users put in their loops."""
+"""This module holds ``snapshot`` and ``progress``, the calls that users put in their loops."""
 
 from typing import Any, TypeVar
 

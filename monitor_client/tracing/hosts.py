@@ -1,4 +1,4 @@
-"""Rows in a ``jax.distributed`` job: chains counted over all its processes, each value once.
+"""This module counts chains over all processes of a multi-host job, and records each value once.
 
 A program that spans the processes needs nothing of this, since JAX numbers its devices globally
 and calls back from one of them. A program that each process runs alone does.

@@ -1,4 +1,4 @@
-"""From a user's pytree to operands of the primitive, with an error for what cannot be recorded."""
+"""This module turns a user's pytree into operands, or says why a leaf cannot be recorded."""
 
 from typing import Any
 

@@ -1,1 +1,1 @@
-"""Progress bars: their state, and how the terminal shows them."""
+"""This package keeps the state of progress bars, and draws them in the terminal."""

@@ -1,4 +1,4 @@
-"""Bars on stderr, in a terminal, a notebook or a log file."""
+"""This module draws bars on stderr, in a terminal, a notebook or a log file."""
 
 import sys
 import threading

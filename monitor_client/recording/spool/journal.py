@@ -1,4 +1,4 @@
-"""The spool: one writer's frames, on disk until the server has them. See docs/formats/spool.md."""
+"""This module appends frames to a spool, and frees them. docs/formats/spool.md has the format."""
 
 import errno
 import os

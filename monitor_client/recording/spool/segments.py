@@ -1,4 +1,4 @@
-"""Stretches of whole frames in a spool, and how to find them again in a torn or damaged file."""
+"""A segment is a stretch of whole frames. This module finds them even in a torn or damaged file."""
 
 import mmap
 from collections.abc import Iterator

@@ -1,1 +1,1 @@
-"""Sending a spool to a server, during the run or after its process has ended."""
+"""This package sends a spool to a server, during the run or after its process has ended."""

@@ -1,4 +1,4 @@
-"""Sending the spools that finished or killed processes have left."""
+"""This module sends the spools that finished or killed processes have left."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Waiting for the server to acknowledge a frame, with a meter if that takes a while."""
+"""This module waits for the server to acknowledge a frame, with a meter if that takes a while."""
 
 import math
 import time

@@ -1,1 +1,1 @@
-"""``buffered``: loops rewritten to gather rows on the device and send them in blocks."""
+"""``buffered`` rewrites loops to gather their rows on the device and send them in blocks."""

@@ -1,4 +1,4 @@
-"""Buffering for a loop that we cannot rewrite, but whose carry we can add to.
+"""This module buffers a loop that we cannot rewrite, but whose carry we can add to.
 
 The tape's shape is fixed, since the carry is made before anyone knows what will be recorded.
 """

@@ -1,4 +1,4 @@
-"""How many iterations the next block may take, so that blocks follow the clock."""
+"""This module says how many iterations the next block may take, so that blocks follow the clock."""
 
 import time
 

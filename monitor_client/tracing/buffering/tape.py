@@ -1,4 +1,4 @@
-"""The buffer that a rewritten loop carries: for each call site, a track of lines."""
+"""The tape is the buffer that a rewritten loop carries. Each call site has a track of lines."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple

@@ -1,1 +1,1 @@
-"""The JAX primitives that reach the host from traced code, and how they are lowered."""
+"""This package holds the JAX primitives that reach the host from traced code, and lowers them."""

@@ -1,4 +1,4 @@
-"""The primitive that asks the host a question from inside a loop, and returns its answer."""
+"""This primitive asks the host a question from inside a loop, and returns its answer."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""The call from compiled code to the host, whatever the platform and the sharding."""
+"""This module calls the host from compiled code, whatever the platform and the sharding."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

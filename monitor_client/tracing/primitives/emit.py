@@ -1,4 +1,4 @@
-"""The JAX primitive behind ``snapshot`` and ``progress``, and its transformation rules.
+"""This module holds the primitive behind ``snapshot`` and ``progress``, and its rules.
 
 A bare ``cond`` around ``io_callback`` raises under ``vmap`` and ``grad``. The primitive stays
 whole through every transformation, and becomes that ``cond`` only when it is lowered.

@@ -1,4 +1,4 @@
-"""Packing a call's operands into lines, on the device."""
+"""This module packs a call's operands into lines, on the device."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,1 +1,1 @@
-"""``watch``: recording the carry of a loop in code that cannot be edited."""
+"""``watch`` records the carry of a loop in code that cannot be edited."""

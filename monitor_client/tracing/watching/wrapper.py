@@ -1,4 +1,4 @@
-"""``watch`` itself."""
+"""This module holds ``watch``. It chooses a function's loop, and tells the user what it carries."""
 
 import functools
 import inspect
