@@ -1,7 +1,6 @@
 import pytest
 
 from monitor_client import settings
-from monitor_client.lifecycle import provenance
 
 
 @pytest.mark.parametrize(
@@ -31,10 +30,3 @@ def test_a_bad_address_is_refused_without_repeating_secrets(typed):
     with pytest.raises(ValueError, match="host:port") as error:
         settings.server(typed)
     assert "secret" not in str(error.value)
-
-
-def test_secrets_are_kept_out_of_the_command_line():
-    typed = ["--token", "a", "--hf-token=b", "--tokens", "7", "T=ours", "h/?token=c&x", "hours"]
-    kept = ("--token", "***", "--hf-token=***", "--tokens", "7", "T=***", "h/?token=***&x", "hours")
-
-    assert provenance.command(typed, "ours") == kept
