@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from monitor_client.analysis.current import DRAWS, STATISTICS, WARMUP
 from monitor_client.integrations._monitor import Monitor
 
 
 def series(*, warmup: bool) -> tuple[str, str]:
     """The names of the draws and of the statistics."""
-    phase = "warmup_" if warmup else ""
-    return f"{phase}posterior", f"{phase}sample_stats"
+    stage = WARMUP if warmup else ""
+    return stage + DRAWS, stage + STATISTICS
 
 
 def record(
