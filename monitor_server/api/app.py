@@ -32,8 +32,6 @@ class Rights(BaseModel):
 
 
 def create_app(service: Service, policy: Policy) -> FastAPI:
-    registry = service.registry
-
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
         service.start()
