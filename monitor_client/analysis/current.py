@@ -322,8 +322,8 @@ class CurrentSeries:
     @property
     def warmup_apart(self) -> bool:
         """Whether warm-up is recorded under a name of its own, so that none is among its rows."""
-        name = _Name.of(self.name)
-        return not name.stage and "".join(name._replace(stage=WARMUP)) in self._run.names
+        found = self._relative(stage=WARMUP)
+        return found is not None and found.name != self.name and not found.superseded
 
     def _relative(self, **parts: str) -> "CurrentSeries | None":
         return self._run.latest("".join(_Name.of(self.name)._replace(**parts)))

@@ -1,4 +1,4 @@
-"""A series' current rows as a sampler's draws: a rectangle of chains by steps.
+"""Takes a series' current rows for a sampler's draws: a rectangle of chains by steps.
 
 Chains can be ragged, as when a sequential fit was stopped. There are then two ways to a rectangle.
 ``to_arviz`` takes every chain, at the steps that all have. The dashboard first leaves out chains

@@ -1,4 +1,4 @@
-"""R-hat, ESS and their thresholds, after Vehtari et al. (2021), as arviz-stats computes them.
+"""Computes R-hat and ESS with arviz-stats. The thresholds are those of Vehtari et al. (2021).
 
 Draws have the axes chain and draw.
 """

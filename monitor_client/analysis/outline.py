@@ -1,4 +1,4 @@
-"""A series' history in brief: where and when each attempt of each chain began and ended.
+"""Sums up a series' history: where and when each attempt of each chain began and ended.
 
 That is enough to say which rows are current, and it can be brought up to date without reading the
 old rows again.

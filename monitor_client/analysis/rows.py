@@ -1,4 +1,4 @@
-"""A series' stored rows, in order of arrival: those in Zarr, followed by those still in memory."""
+"""Reads a series' rows in order of arrival: those in Zarr, and then those still in memory."""
 
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol

@@ -1,4 +1,4 @@
-"""What a sampler says about its own transitions: which diverged, and their energies."""
+"""Reads what a sampler says about its own transitions: which diverged, and their energies."""
 
 from dataclasses import dataclass
 

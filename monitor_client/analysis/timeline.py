@@ -1,4 +1,4 @@
-"""A series' current rows, gathered a part at a time and kept up to date as more arrive."""
+"""Gathers a series' current rows a part at a time, and keeps them up to date as more arrive."""
 
 from monitor_client.analysis import Work
 from monitor_client.analysis.current import NO_CUTS, Cuts, current_rows

@@ -1,4 +1,4 @@
-"""What an examination reports: findings, and notes on what it did not judge."""
+"""Defines what an examination reports: findings, and notes on what it did not judge."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""What checks need not work out again. It saves time, and never changes what they find."""
+"""Keeps what checks need not work out again. That saves time, and never changes a finding."""
 
 import json
 from collections.abc import Callable

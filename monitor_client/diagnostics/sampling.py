@@ -1,4 +1,4 @@
-"""What the checks of a sampler share: the series that they look at, and one pass over its draws."""
+"""Picks the series that the checks of a sampler look at, and reads their draws once for all."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""What a check is given, and what it gives back."""
+"""Defines what a check is given, and what it gives back."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""A run's rows as one NPZ or CSV file, written a slab at a time."""
+"""Writes a run's stored rows to one NPZ or CSV file, a part at a time."""
 
 import csv
 import zipfile

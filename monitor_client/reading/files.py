@@ -1,4 +1,4 @@
-"""Where a run's files are, and a Zarr store that fetches them."""
+"""Finds a run's files in a folder, on a server or in a bucket, and lets Zarr fetch them."""
 
 import asyncio
 import builtins
@@ -14,10 +14,9 @@ from zarr.abc.store import ByteRequest, Store
 from zarr.core.buffer import Buffer, BufferPrototype
 
 from monitor_client import settings
+from monitor_client.protocol.layout import METADATA
 from monitor_client.remote import rest
 from monitor_client.settings import Server
-
-METADATA = "zarr.json"
 
 
 class Place(Protocol):

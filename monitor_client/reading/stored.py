@@ -1,4 +1,4 @@
-"""A run as it is stored, cut to its commit record, so that a live one reads like a finished one."""
+"""Reads a stored run up to its commit record, so that a live one reads like a finished one."""
 
 import json
 from dataclasses import dataclass
@@ -10,9 +10,9 @@ import zarr
 
 from monitor_client.analysis.current import CurrentRun
 from monitor_client.analysis.rows import Region, Rows
-from monitor_client.protocol.layout import FORMAT, INDEX
+from monitor_client.protocol.layout import FORMAT, INDEX, METADATA
 from monitor_client.protocol.records import Array, Leaf, Series
-from monitor_client.reading.files import METADATA, ArrayStore, Place
+from monitor_client.reading.files import ArrayStore, Place
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""The only corner that knows FastAPI."""
+"""Serves the HTTP routes and websockets. No other package knows FastAPI."""

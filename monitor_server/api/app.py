@@ -1,4 +1,4 @@
-"""The application: its routes, and what starts and ends with it."""
+"""Puts the routes together into one application, which starts and ends the service."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager

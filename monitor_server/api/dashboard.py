@@ -1,4 +1,4 @@
-"""The routes that only the dashboard uses. They may change with it."""
+"""Serves search, health and the live feed. These routes may change with the dashboard."""
 
 import asyncio
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""The routes that read a series' leaves: a sampler's diagnostics, and downloads."""
+"""Serves what is read from a series' current rows: the Sampler tab, and downloads."""
 
 import asyncio
 import re

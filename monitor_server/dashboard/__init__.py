@@ -1,1 +1,1 @@
-"""What the server computes for the pages. It only reads runs."""
+"""Computes what the pages show. It only reads runs."""

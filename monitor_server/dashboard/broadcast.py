@@ -1,4 +1,4 @@
-"""What all viewers of one run share: its state as JSON, and one view for each panel's subject."""
+"""Works out once what all viewers of a run need: its state, and each panel's picture."""
 
 import asyncio
 import time

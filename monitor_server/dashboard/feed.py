@@ -1,4 +1,4 @@
-"""One browser's live feed of one run.
+"""Keeps one browser up to date with one run, over a websocket.
 
 Nothing is queued for a viewer. Each time, it is sent whatever is new since the last, so a slow
 browser gets fewer, larger updates, and ingest never waits for it.

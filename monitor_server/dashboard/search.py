@@ -1,4 +1,4 @@
-"""Finding and ordering runs by their name, status and config."""
+"""Finds and orders runs by their name, status and config."""
 
 import json
 import math

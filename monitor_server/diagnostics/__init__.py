@@ -1,1 +1,1 @@
-"""When the server examines runs and does its other slow reading, and what it keeps of that."""
+"""Decides when the server examines runs and does other slow reading, and keeps the results."""

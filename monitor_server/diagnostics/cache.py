@@ -1,4 +1,4 @@
-"""Files that save work on a run, and can always be rebuilt from its rows."""
+"""Keeps files that save work on a run. They can always be rebuilt from its rows."""
 
 import hashlib
 import logging

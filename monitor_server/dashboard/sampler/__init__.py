@@ -1,1 +1,1 @@
-"""The Sampler tab: a table of estimates and plots of a series of draws."""
+"""Computes the Sampler tab: a table of estimates, and plots of a series of draws."""

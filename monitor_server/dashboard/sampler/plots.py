@@ -1,4 +1,4 @@
-"""The density, rank, autocorrelation and pair plots of a series of draws."""
+"""Computes the density, rank, autocorrelation and pair plots of a series of draws."""
 
 import numpy as np
 from pydantic import BaseModel, Field

@@ -1,4 +1,4 @@
-"""The summary table of a series of draws, and what it was made from."""
+"""Computes the summary table of a series of draws, and says which draws it took."""
 
 import math
 from typing import Annotated, Self

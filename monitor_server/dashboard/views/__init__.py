@@ -1,1 +1,1 @@
-"""Reductions of a leaf to what fits on a screen, kept up to date as rows arrive."""
+"""Reduces a leaf to what fits on a screen, and keeps that up to date as rows arrive."""

@@ -1,4 +1,4 @@
-"""Rows of a leaf as a .npy file, in pieces, since it may not fit in memory."""
+"""Writes rows of a leaf as a .npy file, in pieces, since it may not fit in memory."""
 
 import io
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""A view's cells so far, from which any number of browsers are brought up to date."""
+"""Holds a view's cells so far, from which any number of browsers are brought up to date."""
 
 import logging
 import time

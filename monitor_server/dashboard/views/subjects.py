@@ -1,4 +1,4 @@
-"""What a panel can ask to see of a leaf."""
+"""Defines what a panel can ask to see of a leaf."""
 
 from typing import Annotated, Literal, Self
 

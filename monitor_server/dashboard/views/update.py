@@ -1,4 +1,4 @@
-"""What a view sends to the browser, and what all views share."""
+"""Defines what a view sends to the browser, and the interface that all views have."""
 
 import math
 import struct

@@ -87,7 +87,7 @@ def test_a_fit_without_statistics_or_warm_up_does_not_get_those_of_the_fit_befor
 
     draws = memory.run(*first, second).latest("posterior")
 
-    assert (draws.statistics, draws.warmup) == (None, None)
+    assert (draws.statistics, draws.warmup, draws.warmup_apart) == (None, None, False)
     assert superseded(*first, second) == list(names)
 
 

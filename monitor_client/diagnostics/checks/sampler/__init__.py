@@ -1,1 +1,1 @@
-"""The checks of a sampler, which look at each series of draws in the run."""
+"""These checks look at each series of draws in a run."""

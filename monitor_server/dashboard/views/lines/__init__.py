@@ -1,1 +1,1 @@
-"""Line charts: one number for each row, against its step or its time."""
+"""Computes line charts, which show one number for each row against its step or its time."""

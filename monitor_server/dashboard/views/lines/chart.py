@@ -1,4 +1,4 @@
-"""A trace against its step or time: the extremes of each bin, so that no spike is lost."""
+"""Reduces a line to the extremes of each bin of steps or time, so that no spike is lost."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""A long trace in brief: a few hundred spans for each block of rows, kept in the cache."""
+"""Sums up a long line in a few hundred spans for each block of rows, and caches them."""
 
 import time
 import zlib

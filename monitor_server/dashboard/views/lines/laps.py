@@ -1,4 +1,4 @@
-"""Where a chain's steps come round again, as they do in each epoch or after a restart."""
+"""Finds where a chain's steps come round again, as they do in each epoch or a loop run twice."""
 
 from collections.abc import Iterator
 

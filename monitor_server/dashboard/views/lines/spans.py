@@ -1,4 +1,4 @@
-"""Stretches of a line, each reduced to the few points that a pixel's column can show."""
+"""Reduces stretches of a line to the few points that one column of pixels can show."""
 
 import itertools
 from typing import NamedTuple

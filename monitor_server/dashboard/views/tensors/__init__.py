@@ -1,1 +1,1 @@
-"""Heatmaps, histograms and images of a tensor."""
+"""Computes heatmaps, histograms and images of a tensor."""

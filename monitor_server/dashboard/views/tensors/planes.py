@@ -1,4 +1,4 @@
-"""One row of a tensor as a heatmap or an image: sliced, cropped and shrunk to fit."""
+"""Slices, crops and shrinks one row of a tensor, to be shown as a heatmap or an image."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Shrinking an array to the cells of a heatmap."""
+"""Shrinks an array to the cells of a heatmap."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""Heatmaps of one chain against its step: a column for the last row in each bin of steps."""
+"""Computes a heatmap of one chain against its step, from the last row in each bin of steps."""
 
 from typing import Any
 
