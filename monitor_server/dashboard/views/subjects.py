@@ -11,7 +11,7 @@ _FARTHEST = 2**63 - 1
 
 Index = Annotated[int, Field(ge=0, le=_FARTHEST)]
 Whole = Annotated[int, Field(ge=-_FARTHEST - 1, le=_FARTHEST)]
-Place = Annotated[float, Field(ge=-2.0 * _FARTHEST, le=2.0 * _FARTHEST)]
+Position = Annotated[float, Field(ge=-2.0 * _FARTHEST, le=2.0 * _FARTHEST)]
 Axis = Annotated[int, Field(ge=0, lt=limits.RANK)]
 Part = Literal["modulus", "phase"]
 Measure = Literal["element", "norm", "min", "max", "non_finite"]
@@ -32,7 +32,7 @@ class _OfLeaf(BaseModel):
 
 
 class _OverTime(_OfLeaf):
-    window: tuple[Place, Place] | None = None
+    window: tuple[Position, Position] | None = None
 
     @model_validator(mode="after")
     def _window_rises(self) -> Self:
