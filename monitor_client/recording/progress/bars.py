@@ -60,6 +60,9 @@ class _Passes:
     chains: dict[int, _ChainPass] = field(default_factory=dict)
     """Those of earlier passes too, to tell their late reports from a restart."""
     serial: int = -1
+    in_turn: int | None = None
+    """A chain that joined the pass after others, and has run alone since. Its turn may have several
+    loops, and those are no reason to forget the chains before it."""
 
     def meet(self, fitter: MonitorTag) -> None:
         """A new fit begins a pass even if it shares no chain with the last, as on a job's hosts."""
@@ -70,8 +73,12 @@ class _Passes:
 
     def report(self, chain: int, step: int, total: int | None, time: float) -> None:
         known = self.chains.get(chain)
+        if chain != self.in_turn:
+            self.in_turn = None
         if known is None or known.is_restarted_by(step, total):
-            if known and known.pass_number == self.latest:
+            if not known or known.pass_number < self.latest:
+                self.in_turn = chain if self.chains else None
+            elif self.in_turn is None:
                 self.latest += 1
             done = max(step + 1, 0)
             self.chains[chain] = _ChainPass(chain, self.latest, total, done, time, [(time, done)])

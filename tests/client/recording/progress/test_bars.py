@@ -65,6 +65,16 @@ def test_chains_that_restart_out_of_step_share_a_pass_and_late_reports_join_none
     assert shown(bars) == {0: (1, 2), 1: (1, 1)}
 
 
+def test_chains_that_each_run_two_loops_in_their_turn_all_keep_their_bar():
+    bars = Bars()
+    for count in (4, 2):
+        for chain in range(count):
+            report(bars, [chain], range(2), total=2)
+            report(bars, [chain], range(3))
+
+        assert {c: done for c, (_, done) in shown(bars).items()} == dict.fromkeys(range(count), 3)
+
+
 def test_an_iteration_that_is_reported_twice_begins_no_pass():
     bars = Bars()
     report(bars, range(2), [0, 0, 1, 1, 2, 2], in_turn=True)
