@@ -233,6 +233,10 @@ class CurrentSeries:
         last, siblings = self._all_tracks.attempt.max(), (s._all_tracks for s in self._siblings)
         return _cuts(self._all_tracks, (each.only(each.attempt <= last) for each in siblings))
 
+    @property
+    def is_cut(self) -> bool:
+        return bool(len(self.cuts.step))
+
     @_lazy
     def index(self) -> RowIndex:
         """All its current rows, by chain and then by step. ``Timeline`` takes them in parts."""
@@ -246,7 +250,7 @@ class CurrentSeries:
     @_lazy
     def chains(self) -> ChainRanges:
         """Those that have current rows."""
-        if not len(self.cuts.step):
+        if not self.is_cut:
             return self._run._chains[self.folder]
         return chain_ranges(np.unique(self.tracks.chain))
 

@@ -16,6 +16,7 @@ class SeriesRole(BaseModel):
     folder: str
     role: Role | None = None
     superseded: bool = Field(default=False, description="Whether a later fit has taken its place.")
+    is_cut: bool = Field(default=False, description="Whether a later attempt replaced some rows.")
     warmup_apart: bool = Field(default=False, description="Whether its warm-up is a series too.")
     chains: list[tuple[int, int]] = Field(description="With current rows, as [first, last].")
 

@@ -211,6 +211,10 @@ export interface SeriesRole {
    */
   superseded: boolean;
   /**
+   * Whether a later attempt replaced some rows.
+   */
+  is_cut: boolean;
+  /**
    * Whether its warm-up is a series too.
    */
   warmup_apart: boolean;

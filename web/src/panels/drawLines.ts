@@ -21,7 +21,8 @@ export function drawLines(context: CanvasRenderingContext2D, x: Scale, y: Scale,
     (a, b) => +b.earlier - +a.earlier,
   )) {
     const alpha = earlier ? 0.55 : lines.length > 1 ? 0.85 : 1;
-    const sparse = path.xs.length * PIXELS_FOR_A_DOT < right - left;
+    const reach = Math.min(x(path.xs.at(-1) ?? 0), right) - Math.max(x(path.xs[0] ?? 0), left);
+    const sparse = (path.xs.length - 1) * PIXELS_FOR_A_DOT <= reach;
     context.setLineDash(earlier ? [4, 3] : []);
     const dense = 4 * path.xs.length > right - left;
     pen(context, ink(colour), dense ? 1 : 1.4, smooth ? alpha / 4 : alpha);

@@ -57,7 +57,7 @@ export function Charts({ run }: { run: Run }) {
 
 function SectionView({ run, section, alone }: { run: Run; section: Section; alone: boolean }) {
   const { name, entries } = section;
-  const { rows, count, chains } = run.series(section.folder);
+  const { rows, isCut, count, chains } = run.series(section.folder);
   return (
     <section class={spanOf(alone ? 3 : entries.length)} aria-label={name}>
       <header>
@@ -66,6 +66,7 @@ function SectionView({ run, section, alone }: { run: Run; section: Section; alon
         </h2>
         <span class="quiet">
           {format.plural(rows, "row")}
+          {isCut && " in all attempts"}
           {count > 1 && ` · ${format.plural(count, "chain")}`}
           {count > CHAINS_AT_ONCE && `, showing ${chains[0]} to ${chains.at(-1)}`}
         </span>

@@ -15,7 +15,9 @@ export interface Section {
 }
 
 export interface SeriesNow {
+  /** As stored. If it `isCut`, some are no longer current. */
   rows: number;
+  isCut: boolean;
   warmupApart: boolean;
   /** The chains that have current rows. */
   ranges: ChainRanges;
@@ -74,6 +76,7 @@ export function seriesOf({ state, roles }: FeedView, chosen: number | undefined)
     const position = positionOf(ranges, chosen);
     return {
       rows: stored.get(folder)?.rows ?? 0,
+      isCut: told.get(folder)?.is_cut ?? false,
       warmupApart: told.get(folder)?.warmup_apart ?? false,
       ranges,
       count: countChains(ranges),

@@ -27,6 +27,7 @@ def _judge(sampler: Sampler) -> Work[Report]:
     if not (low := [pair for pair in found if pair[0] < _LOWEST]):
         return Report()
     value, chain = min(low)
+    value = min(value, _LOWEST - 0.01)  # or it could be rounded up to the threshold
     finding = Finding(
         kind="bfmi",
         title=f"E-BFMI {value:.2f}",
