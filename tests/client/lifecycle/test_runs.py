@@ -169,7 +169,7 @@ def test_any_config_is_kept_readably_as_strict_json(server):
         ({"resume": "20200101-000000-0000"}, "has no run with the id"),
     ],
 )
-def test_a_bad_argument_opens_no_run(arguments, message, spool):
+def test_a_bad_argument_opens_no_run(arguments, message, spool, server):
     with pytest.raises((TypeError, ValueError), match=message):
         mc.run(**arguments)
     assert not spool.exists()
