@@ -1,4 +1,5 @@
 import importlib
+import re
 import sys
 
 import numpy as np
@@ -10,20 +11,12 @@ from monitor_client.diagnostics.memo import Memo
 
 from harness import memory, runs
 from harness.memory import Table
-
-NEW_CHECK = """
-from monitor_client.diagnostics.findings import Finding, Report
-
-RANK = 15
-
-def check(run, memo):
-    names = ", ".join(series.name for series in run.series())
-    yield Report(findings=[Finding(kind="new", title="", text=names, advice="", evidence=None)])
-"""
+from harness.processes import ROOT
 
 
-def test_a_new_finding_takes_one_file(tmp_path, monkeypatch):
-    (tmp_path / "new.py").write_text(NEW_CHECK)
+def test_the_manual_s_new_finding_takes_one_file(tmp_path, monkeypatch):
+    manual = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    (tmp_path / "new.py").write_text(re.search(r"(?s)A finding.*?```python(.*?)```", manual)[1])
     monkeypatch.setattr(checks, "__path__", [*checks.__path__, str(tmp_path)])
     monkeypatch.setattr(examination, "all_checks", examination.all_checks.__wrapped__)
     importlib.invalidate_caches()
@@ -32,7 +25,7 @@ def test_a_new_finding_takes_one_file(tmp_path, monkeypatch):
     found = memory.findings(soaring, runs.rows([0], np.array([np.nan])))
 
     del sys.modules[f"{checks.__name__}.new"]
-    assert (list(found), found["new"].text) == (["non_finite", "new", "blow_up"], "loss, x")
+    assert list(found) == ["non_finite", "blow_up", "lone_row"]
 
 
 def test_the_checks_of_a_sampler_share_one_pass_which_a_saved_memo_spares(monkeypatch):
