@@ -64,10 +64,10 @@ class _Passes:
     """A chain that joined the pass after others, and has run alone since. Its turn may have several
     loops, and those are no reason to forget the chains before it."""
 
-    def meet(self, fitter: MonitorTag) -> None:
+    def meet(self, tag: MonitorTag) -> None:
         """A new fit begins a pass even if it shares no chain with the last, as on a job's hosts."""
-        if fitter.all_chains and fitter.serial > self.serial:
-            self.serial = fitter.serial
+        if tag.all_chains and tag.serial > self.serial:
+            self.serial = tag.serial
             self.latest += bool(self.chains)
             self.chains = {}
 
@@ -93,13 +93,13 @@ class Bars:
         self._names: dict[str, _Passes] = {}
         self.changed: set[tuple[str, int]] = set()
 
-    def update(self, block: Block, fitter: MonitorTag | None = None) -> None:
+    def update(self, block: Block, tag: MonitorTag | None = None) -> None:
         if not len(block):
             return
         name = block.series.name
         passes = self._names.setdefault(name, _Passes())
-        if fitter:
-            passes.meet(fitter)
+        if tag:
+            passes.meet(tag)
         steps, chains, times, *totals = (column.tolist() for column in block.columns)
         for row, (step, chain, time) in enumerate(zip(steps, chains, times, strict=True)):
             passes.report(chain, step, max(totals[0][row], 0) if totals else None, time)

@@ -33,10 +33,10 @@ def test_the_rate_is_iterations_a_second():
     assert [bar.rate for bar in readings([0, 10, 30, 70], 100)] == [None, 1, 1, 1]
 
 
-def report(bars, chains, steps, total=3, fitter=None, in_turn=False):
+def report(bars, chains, steps, total=3, tag=None, in_turn=False):
     pairs = [(step, chain) for step in steps for chain in chains]
     for step, chain in sorted(pairs, key=lambda pair: pair[1]) if in_turn else pairs:
-        bars.update(wire.block([step], np.array([total]), chain=chain), fitter)
+        bars.update(wire.block([step], np.array([total]), chain=chain), tag)
 
 
 def shown(bars):
@@ -83,8 +83,8 @@ def test_an_iteration_that_is_reported_twice_begins_no_pass():
 
 def test_a_new_fit_begins_a_pass_though_its_chains_have_other_numbers():
     bars = Bars()
-    report(bars, range(4, 8), range(3), fitter=MonitorTag(0, all_chains=True))
-    report(bars, range(2, 4), range(2), fitter=MonitorTag(1, all_chains=True))
+    report(bars, range(4, 8), range(3), tag=MonitorTag(0, all_chains=True))
+    report(bars, range(2, 4), range(2), tag=MonitorTag(1, all_chains=True))
     assert shown(bars) == {2: (1, 2), 3: (1, 2)}
 
 
