@@ -39,6 +39,7 @@ class Writer:
         self._hidden_bars: dict[str, bool] = {}
         self._series: dict[str, set[Series]] = {}
         self._series_count = 0
+        self._fits: dict[str, int] = {}
         self._warn = notices.Once()
 
     def run(self) -> None:
@@ -82,7 +83,7 @@ class Writer:
                 if site.kind == "progress":
                     self._bars.update(block, site.tag)
                     self._hidden_bars[site.name] = bool(site.tag and site.tag.has_bar)
-                elif self._admit(block.series):
+                elif self._admit(block):
                     yield block
                 else:
                     self._drop(len(block))
@@ -90,9 +91,11 @@ class Writer:
                 self._drop(packed.count_rows(site, lines))
                 self._warn("fault", f"rows of {site.name!r} were dropped and counted: {error!r}")
 
-    def _admit(self, series: Series) -> bool:
+    def _admit(self, block: Block) -> bool:
+        series = block.series
         known = self._series.get(series.name, set())
         if series in known:
+            self._fits[series.name] = block.fit
             return True
         if self._series_count >= limits.SERIES:
             self._warn(
@@ -102,7 +105,7 @@ class Writer:
                 "number that changes as step= or chain=.",
             )
             return False
-        if known:
+        if self._fits.get(series.name) == block.fit:  # a fresh fit may well be of another model
             self._warn(
                 ("sibling", series.name),
                 f"{series.name!r} was recorded with a new shape, dtype or tree. Nothing is lost: "
@@ -111,6 +114,7 @@ class Writer:
             )
         self._series[series.name] = known | {series}
         self._series_count += 1
+        self._fits[series.name] = block.fit
         return True
 
     def _drop(self, rows: int) -> None:

@@ -65,7 +65,7 @@ def test_after_models_a_b_and_a_everything_is_of_the_last_fit(server, page):
     expect(page.locator(".basis")).to_have_text("4 chains × 200 draws · warm-up left out")
 
 
-def test_a_nan_is_forgotten_after_a_fresh_fit_of_another_shape(server, page):
+def test_a_nan_is_forgotten_after_a_fresh_fit_of_another_shape(server, page, caplog):
     def train(size, gradient):
         optimiser, params = monitored_optax.monitor(optax.sgd(0.1), every=1), jnp.ones(size)
         state = optimiser.init(params)
@@ -81,6 +81,7 @@ def test_a_nan_is_forgotten_after_a_fresh_fit_of_another_shape(server, page):
         train(3, 1.0)
 
     expect(health).to_have_text("No problems found.")
+    assert "new shape" not in caplog.text
     names = ["grads", "params", "updates"]
     expect(page.locator(".series h2")).to_have_text(names + [f"{n} (earlier fit)" for n in names])
 
