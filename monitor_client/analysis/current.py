@@ -7,8 +7,9 @@ of them count.
 1. A later attempt replaces the earlier ones from its first step on. Each chain is cut at its own
    first step in that attempt. A chain that the attempt lacks is cut at the lowest of those.
 2. Within an attempt, the last row of a chain and step replaces the others.
-3. Siblings, which share a name but not their shapes, share the cuts of rule 1. Within an attempt
-   they stand side by side, unless one had ended when the other started its steps over.
+3. Siblings share a name but not their shapes. One that has no rows in a later attempt is cut where
+   the others begin it. Within an attempt they stand side by side, unless one had ended when
+   another started its steps over.
 4. A series that has nothing left is *superseded*. So are the statistics and the warm-up of an
    earlier fit, if the latest fit has none. Nothing judges such a series or pairs it with another,
    but whoever asks for it by its folder gets it as it last stood.
@@ -87,8 +88,9 @@ def current_rows(index: RowIndex, cuts: Cuts) -> RowIndex:
 
 
 def _cuts(own: Tracks, siblings: Iterable[Tracks]) -> Cuts:
-    """Rule 1, for the tracks ``own``. They are among ``siblings``."""
-    every = Tracks(*map(np.concatenate, zip(*siblings, strict=True)))
+    """Rules 1 and 3, for the tracks ``own``."""
+    others = (each.only(~np.isin(each.attempt, own.attempt)) for each in siblings)
+    every = Tracks(*map(np.concatenate, zip(own, *others, strict=True)))
     if every.attempt.max() == own.attempt.min():
         return NO_CUTS
     chains, chain_at = np.unique(every.chain, return_inverse=True)
@@ -220,7 +222,7 @@ class CurrentSeries:
     @property
     def version(self) -> int:
         """Rises whenever its current rows may have changed."""
-        return sum(each.rows.count for each in self._siblings)
+        return self.rows.count + sum(each.rows.count for each in self._siblings)
 
     # Which rows are current.
 
@@ -257,7 +259,7 @@ class CurrentSeries:
     @_lazy
     def replaced(self) -> bool:
         """Whether a sibling has taken its place."""
-        others = [each for each in self._siblings if each.folder != self.folder]
+        others = self._siblings
         return bool(others) and (not self._keeps_rows or any(map(self._gave_way_to, others)))
 
     @_lazy
@@ -266,7 +268,7 @@ class CurrentSeries:
 
     @property
     def _siblings(self) -> list["CurrentSeries"]:
-        return [self._run[folder] for folder in self._run.names[self.name]]
+        return [self._run[each] for each in self._run.names[self.name] if each != self.folder]
 
     @_lazy
     def _all_tracks(self) -> Tracks:

@@ -46,10 +46,11 @@ def replay(rows):
     standing = {}
     for attempt in sorted({row.attempt for row in rows}):
         own = [row for row in rows if row.attempt == attempt]
-        lowest = min(row.step for row in own)
-        for key in list(standing):
-            if key[2] >= min((row.step for row in own if row.chain == key[1]), default=lowest):
-                del standing[key]
+        for form, chain, step in list(standing):
+            later = [row for row in own if row.form == form] or own
+            later = [row for row in later if row.chain == chain] or later
+            if step >= min(row.step for row in later):
+                del standing[form, chain, step]
         standing |= {(row.form, row.chain, row.step): row for row in own}
     return standing
 

@@ -80,6 +80,15 @@ def test_siblings_that_are_recorded_side_by_side_all_stay():
     assert superseded(*layers) == superseded(*one_step) == superseded(*last_batch) == []
 
 
+def test_two_optimisers_under_one_name_keep_their_first_rows():
+    """The second one's step 0 begins an attempt, which the first then joins."""
+    first, second = fit("params", steps=[0]), fit("params", "b", attempt=1, at=1)
+
+    run = memory.run(first, second, fit("params", attempt=1, steps=range(1, 4), at=2))
+
+    assert [(len(each.index.row), each.superseded) for each in run.values()] == [(8, False)] * 2
+
+
 def test_a_fit_without_statistics_or_warm_up_does_not_get_those_of_the_fit_before():
     names = ("warmup_posterior", "warmup_sample_stats", "posterior", "sample_stats")
     first = [fit(name, at=10 * (at // 2)) for at, name in enumerate(names)]
