@@ -8,6 +8,7 @@ from monitor_server.runs import summaries
 from monitor_server.runs.live import LiveRun
 from monitor_server.runs.registry import Registry
 from monitor_server.runs.summaries import RunSummary
+from monitor_server.store.files import ForeignError
 
 
 class BusyRunError(Exception):
@@ -42,8 +43,11 @@ class Actions:
                 if run.status == "running" or run.ledger.dirty:
                     raise BusyRunError(f"Run {run_id} is running. Stop it, and then delete it.")
                 run.supersede()
-            with suppress(FileNotFoundError):
-                await asyncio.to_thread(registry.store.delete, run_id)
+            try:
+                with suppress(FileNotFoundError):
+                    await asyncio.to_thread(registry.store.delete, run_id)
+            except ForeignError as error:
+                raise BusyRunError(str(error)) from None
             registry.forget(run_id)
 
     async def _acquire(self, run_id: str) -> LiveRun:

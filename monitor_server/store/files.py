@@ -9,6 +9,10 @@ class StoreError(Exception):
     """The store cannot be used; the message says what to do."""
 
 
+class ForeignError(OSError):
+    """Files that jax-monitor did not write are in the way, and it leaves them alone."""
+
+
 class OutageError(ConnectionError):
     """The store does not answer just now, which says nothing about the run."""
 
@@ -35,7 +39,8 @@ class Files(Protocol):
     def exists(self) -> bool:
         """Whether the run has a record."""
 
-    def is_empty(self, folder: str = "") -> bool: ...
+    def is_empty(self, folder: str = "") -> bool:
+        """Whether nothing lies at that key or below it."""
 
     def folders(self) -> list[str]: ...
 
@@ -46,8 +51,8 @@ class Files(Protocol):
 
     def array_store(self, key: str) -> ZarrStore: ...
 
-    def discard(self, folder: str) -> None:
-        """Removes a folder, unless the files have an owner: a late deletion cannot be fenced."""
+    def discard(self, key: str) -> None:
+        """Removes a file or a folder, unless there is an owner: a late deletion has no fence."""
 
     def barrier(self) -> None:
         """Returns once all that was written would survive a power cut."""

@@ -28,6 +28,11 @@ class Folders:
         return name
 
 
+def could_hold(name: str, text: str) -> bool:
+    """Whether ``claim(text)`` can give this name."""
+    return bool(re.fullmatch(rf"{re.escape(_safe(text))}(_[0-9]+)?", name))
+
+
 def is_child(name: str) -> bool:
     """Whether ``name``, which may be any text, can only mean an entry of the folder at hand."""
     plain = name.isprintable() and name not in ("", "..") and PurePath(name).name == name

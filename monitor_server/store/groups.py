@@ -4,6 +4,7 @@ Listing thousands of runs through Zarr would be slow.
 """
 
 import json
+from contextlib import suppress
 from typing import Any
 
 from monitor_client.protocol.layout import METADATA
@@ -23,6 +24,14 @@ def read_attributes(files: Files, folder: str = "") -> dict[str, Any]:
         raise ValueError(f"{METADATA} has no attributes")
     attributes: dict[str, Any] = document["attributes"]
     return attributes
+
+
+def is_foreign(files: Files) -> bool:
+    """Whether it is a sound Zarr node, but not a run. A damaged one may be either."""
+    with suppress(ValueError, AttributeError, TypeError):
+        document = json.loads(files.read(METADATA) or "")
+        return "node_type" in document and "commit" not in document.get("attributes", {})
+    return False
 
 
 def write_attributes(files: Files, folder: str, attributes: dict[str, Any]) -> None:

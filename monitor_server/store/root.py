@@ -11,9 +11,10 @@ from typing import IO, TYPE_CHECKING
 import platformdirs
 
 from monitor_client.remote import buckets
+from monitor_server.store import groups
 from monitor_server.store.backends.disk import DRAFT_PREFIX
 from monitor_server.store.backends.local import InUseError, LocalRoot
-from monitor_server.store.files import Files, StoreError
+from monitor_server.store.files import Files, ForeignError, StoreError
 from monitor_server.store.folders import is_child
 
 if TYPE_CHECKING:
@@ -63,6 +64,11 @@ class Store:
 
     def delete(self, run_id: str) -> None:
         """The run goes all at once, so that a crash leaves no part of it in view."""
+        if groups.is_foreign(files := self.files(run_id)):
+            raise ForeignError(
+                f"{files.describe()} is Zarr data that jax-monitor did not write, so it is not "
+                "deleted. Move it out of the store, or delete it yourself."
+            )
         self.drop_cache(run_id)
         self._root.delete(run_id)
 

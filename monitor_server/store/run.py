@@ -55,7 +55,8 @@ class StoredRun:
 
     @classmethod
     def create(cls, files: Files, record: RunRecord) -> Self:
-        if not files.is_empty():
+        # A user may have saved files here already, but series mean that a record was lost.
+        if not files.is_empty() and any(StoredSeries.find(files, name) for name in files.folders()):
             raise _damaged(files, "", FileNotFoundError())
         run = cls(files, record)
         run._sign()
@@ -82,10 +83,10 @@ class StoredRun:
                 self._leftovers.setdefault(leftover.series, leftover)
 
     def add_series(self, series: Series, folder: str | None = None) -> str:
-        """Picks the folder of a new series, unless its owner has. Does not touch the store."""
+        """Picks the folder of a new series, unless its owner has. It writes nothing."""
         if leftover := self._leftovers.pop(series, None):
             folder = leftover.folder
-        name = folder or self._folders.claim(series.name)
+        name = folder or self._free_folder(series.name)
         self.series[name] = StoredSeries.plan(self.files, name, series)
         return name
 
@@ -104,6 +105,15 @@ class StoredRun:
         if self.attributes["status"] == "running":
             self._write_rows(attributes, rows, trim)
         self._write_attributes(attributes)
+
+    def _free_folder(self, name: str) -> str:
+        """A bucket's folders were listed when it was claimed. On a disk, a user may add one."""
+        while True:
+            files, folder = self.files, self._folders.claim(name)
+            with suppress(OSError):  # the commit will meet that too, and say so
+                if not (files.owner or files.is_empty(folder) or StoredSeries.find(files, folder)):
+                    continue
+            return folder
 
     def _write_rows(
         self, attributes: dict[str, Any], rows: Mapping[str, Sequence[Columns]], trim: bool
@@ -152,11 +162,9 @@ class StoredRun:
                 leftover.write(0, (), exact=True)
             return
         for name in set(self.files.folders()) - set(committed):
-            with suppress(OSError, ValueError):
-                if self.files.is_empty(name) or "leaves" in groups.read_attributes(
-                    self.files, name
-                ):
-                    self.files.discard(name)
+            with suppress(OSError):
+                if unfinished := StoredSeries.find(self.files, name):
+                    unfinished.discard()
 
     def _for_each(self, action: Callable[[str], _Result], names: Sequence[str]) -> list[_Result]:
         """A bucket takes long to answer, so its requests overlap."""

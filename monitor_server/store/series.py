@@ -9,12 +9,12 @@ import numpy as np
 import zarr
 from zarr.codecs import BloscCodec, GzipCodec
 
-from monitor_client.protocol.layout import FIRST_LEAF, INDEX, STEP, Columns
+from monitor_client.protocol.layout import FIRST_LEAF, INDEX, METADATA, STEP, Columns
 from monitor_client.protocol.limits import KIB, MIB
 from monitor_client.protocol.records import Array, Leaf, Series
 from monitor_server.store import groups
-from monitor_server.store.files import Files
-from monitor_server.store.folders import Folders, is_child
+from monitor_server.store.files import Files, ForeignError, OutageError
+from monitor_server.store.folders import Folders, could_hold, is_child
 
 _ROW = "row"
 
@@ -56,6 +56,24 @@ class StoredSeries:
         if not all(map(is_child, arrays)):
             raise ValueError(f"{folder} names an array outside itself")
         return cls(files, folder, series, arrays)
+
+    @classmethod
+    def find(cls, files: Files, folder: str) -> Self | None:
+        """The series that was begun in ``folder``. None for a user's files, or their copy of one."""
+        try:
+            found = cls.open(files, folder)
+        except OutageError:
+            raise
+        except (OSError, ValueError, KeyError):
+            return None
+        return found if could_hold(folder, found.series.name) else None
+
+    def discard(self) -> None:
+        """Removes its own files, and leaves any that a user has put beside them."""
+        for name in (*self._names, METADATA):
+            self._files.discard(f"{self.folder}/{name}")
+        if self._files.is_empty(self.folder):
+            self._files.discard(self.folder)
 
     def write(self, start: int, parts: Sequence[Columns], exact: bool) -> None:
         """Puts rows at ``start``, over whatever an unfinished commit left there.
@@ -120,7 +138,8 @@ class StoredSeries:
 
     def _create_group(self) -> None:
         self.forget()
-        self._files.discard(self.folder)
+        if not self._files.owner:
+            self._make_room()
         leaves = [
             {"array": name, **leaf.model_dump(exclude_none=True)}
             for name, leaf in zip(self._names[FIRST_LEAF:], self.series.leaves, strict=True)
@@ -128,6 +147,18 @@ class StoredSeries:
         groups.write_attributes(
             self._files, self.folder, {"name": self.series.name, "leaves": leaves}
         )
+
+    def _make_room(self) -> None:
+        if self._files.is_empty(self.folder):
+            return
+        if unfinished := self.find(self._files, self.folder):
+            unfinished.discard()
+        for name in (METADATA, *self._names):
+            if not self._files.is_empty(key := f"{self.folder}/{name}"):
+                raise ForeignError(
+                    f"{self._files.describe(key)} is not jax-monitor's, and lies where the series "
+                    f"{self.series.name!r} goes. Move it"
+                )
 
     def _create_array(self, column: int, length: int, axes: list[str]) -> None:
         leaf = self.columns[column]

@@ -62,7 +62,7 @@ class BucketFiles:
 
         return FencedStore(self._bucket, f"{self.id}/{key}", confirm, self._count_write)
 
-    def discard(self, folder: str) -> None:
+    def discard(self, key: str) -> None:
         """Leaves it, to be written over."""
 
     def barrier(self) -> None:

@@ -40,7 +40,7 @@ class LocalFiles:
 
     def is_empty(self, folder: str = "") -> bool:
         path = self._folder / folder
-        return not (path.exists() and any(path.iterdir()))
+        return not (any(path.iterdir()) if path.is_dir() else os.path.lexists(path))
 
     def folders(self) -> list[str]:
         return [path.name for path in self._folder.iterdir() if path.is_dir()]
@@ -57,9 +57,9 @@ class LocalFiles:
     def array_store(self, key: str) -> DurableStore:
         return DurableStore(self._folder / key, self._disk)
 
-    def discard(self, folder: str) -> None:
-        if (path := self._folder / folder).exists():
-            shutil.rmtree(path)
+    def discard(self, key: str) -> None:
+        if (path := self._folder / key).exists():
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
             self._disk.changed(path)
 
     def barrier(self) -> None:
