@@ -14,11 +14,12 @@ _log = logging.getLogger(__name__)
 
 
 class Catalog:
-    """A record is read once, and again only if it is damaged."""
+    """A record is read once, and again only if it is damaged or its file has changed."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
         self._stored: dict[str, RunSummary] = {}
+        self._stamps: dict[str, object] = {}
         self._complete = self._failing = False
         self._scanning = asyncio.Lock()
         self._touched: set[str] = set()
@@ -49,7 +50,7 @@ class Catalog:
         await self.scan()
 
     async def scan(self) -> None:
-        """Notices runs that were copied in, repaired or deleted. Keeps what it has if it fails."""
+        """Notices runs that were copied in, changed or deleted. Keeps what it has if it fails."""
         async with self._scanning:
             await self._update(self._damaged(), relist=True)
 
@@ -86,6 +87,9 @@ class Catalog:
         if relist:
             present = self._store.run_ids()
             gone, due = known - present, (due & present) | (present - known)
+            stamps = {run_id: self._store.stamp(run_id) for run_id in present}
+            due |= {id_ for id_, stamp in stamps.items() if stamp != self._stamps.get(id_)}
+            self._stamps = stamps
         found = dict.fromkeys(gone) | dict(zip(due, self._read_each(due), strict=True))
         for run_id in known.intersection(found):
             if found[run_id] is None:

@@ -62,10 +62,14 @@ class LiveRun:
 
     @property
     def status(self) -> Status:
-        """An ending shows only once it is on disk, so that whoever sees it can read the run."""
+        """An ending shows only once it is on disk, so that whoever sees it can read the run.
+
+        One that cannot be written leaves the run lost, with its last rows in the writer's spool.
+        """
         status = self.ledger.record.status
-        written = self.ledger.stored.attributes["status"] == status
-        return status if written or self.trouble else "running"
+        if status in ("running", self.ledger.stored.attributes["status"]):
+            return status
+        return "lost" if self.trouble else "running"
 
     @property
     def trouble(self) -> str | None:

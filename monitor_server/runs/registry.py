@@ -32,7 +32,7 @@ class UnknownRunError(Exception):
 
 
 class Registry:
-    """Takes it that nothing else writes to the store's open runs."""
+    """Takes it that no other server writes to the store."""
 
     def __init__(self, store: Store, catalog: Catalog | None = None) -> None:
         self.store = store
@@ -154,8 +154,10 @@ class Registry:
         return run
 
     def _load(self, files: Files, run: LiveRun | None, to_write: bool) -> StoredRun:
-        """It blocks."""
-        return run.ledger.stored if run and not run.superseded else StoredRun.open(files)
+        """It blocks. A user may have changed a run that is open, or copied another over it."""
+        if run and not run.superseded and run.ledger.stored.is_current():
+            return run.ledger.stored
+        return StoredRun.open(files)
 
     def _keep(self, run: LiveRun, stored: StoredRun, to_write: bool) -> bool:
         """Whether a run that was open already can stand for what has just been loaded."""

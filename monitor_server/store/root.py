@@ -51,6 +51,10 @@ class Store:
         """In a bucket, also of runs that are half copied or half deleted, and have no record."""
         return set(filter(is_child, self._root.names()))
 
+    def stamp(self, run_id: str) -> object:
+        """Changes with a run's record. In a bucket it is always None, since asking is slow."""
+        return self._root.stamp(run_id) if isinstance(self._root, LocalRoot) else None
+
     def read_file(self, run_id: str, key: str) -> bytes | None:
         """A Zarr key of a run that exists. ``key`` may be any text."""
         return self._root.read(run_id, key)

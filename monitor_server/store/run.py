@@ -1,5 +1,6 @@
 """This module opens one run in the store, and commits rows to it."""
 
+import json
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -82,6 +83,11 @@ class StoredRun:
                 leftover = self._open_series(name)
                 self._leftovers.setdefault(leftover.series, leftover)
 
+    def is_current(self) -> bool:
+        """Whether the store still has the record that was last read or committed."""
+        known = RunRecord.model_validate(self.attributes)
+        return read_record(self.files).model_dump_json() == known.model_dump_json()
+
     def add_series(self, series: Series, folder: str | None = None) -> str:
         """Picks the folder of a new series, unless its owner has. It writes nothing."""
         if leftover := self._leftovers.pop(series, None):
@@ -97,14 +103,33 @@ class StoredRun:
 
         If it fails or is cut off at any point, the old record still holds, and it can be repeated.
         """
-        if not self.files.owner and not self.files.exists():
-            raise DamagedRunError(f"{self.files.describe()} was moved or deleted. Put it back")
+        if not self.files.owner:
+            attributes = self._with_outside_changes(attributes)
         if rows and self.attributes["status"] != "running":
             # Only a running run may have arrays that are longer than its record says.
-            self._write_attributes({**self.attributes, "status": "running"})
+            running = {key: self.attributes[key] for key in RunRecord.model_fields}
+            self._write_attributes(attributes | running | {"status": "running"})
         if self.attributes["status"] == "running":
             self._write_rows(attributes, rows, trim)
         self._write_attributes(attributes)
+
+    def _with_outside_changes(self, attributes: dict[str, Any]) -> dict[str, Any]:
+        """With the attributes that a user has on the disk. Raises if that has rows unknown here."""
+        if not self.files.exists():
+            raise DamagedRunError(f"{self.files.describe()} was moved or deleted. Put it back")
+        try:
+            found = read_record(self.files)
+        except DamagedRunError:  # the one in memory is all that is left
+            return attributes
+        known = attributes["commit"]["writers"]
+        for writer, entry in found.commit.writers.items():
+            if writer not in known or entry.frame > known[writer]["frame"]:
+                raise DamagedRunError(
+                    f"{self.files.describe()} was replaced by a copy with other rows while it was "
+                    "being written. Put it back, or restart the server to go on from the copy"
+                )
+        added = found.model_dump_json(exclude=set(RunRecord.model_fields))  # with null for NaN
+        return {**{key: attributes[key] for key in RunRecord.model_fields}, **json.loads(added)}
 
     def _free_folder(self, name: str) -> str:
         """A bucket's folders were listed when it was claimed. On a disk, a user may add one."""

@@ -59,7 +59,7 @@ class StoredSeries:
 
     @classmethod
     def find(cls, files: Files, folder: str) -> Self | None:
-        """The series that was begun in ``folder``. None for a user's files, or their copy of one."""
+        """The series that was begun in ``folder``. None for a user's files or their copy of one."""
         try:
             found = cls.open(files, folder)
         except OutageError:

@@ -102,6 +102,13 @@ class LocalRoot:
         found = os.listdir(self.folder)
         return [name for name in found if os.path.exists(os.path.join(self.folder, name, METADATA))]
 
+    def stamp(self, run_id: str) -> object:
+        try:
+            status = os.stat(os.path.join(self.folder, run_id, METADATA))
+        except OSError:
+            return None
+        return status.st_ino, status.st_ctime_ns, status.st_size
+
     def read(self, run_id: str, key: str) -> bytes | None:
         """Follows no link out of the run."""
         try:

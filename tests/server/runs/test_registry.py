@@ -4,6 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
+import zarr
 
 import monitor_client as mc
 
@@ -102,6 +103,63 @@ def test_attributes_that_a_user_adds_survive_a_resume(server):
     wire.store_run(server, block([1]), run="noted", resumed=True)
 
     assert Stored(server.store / "noted").attrs["note"] == "keep"
+
+
+def test_a_run_that_is_copied_over_an_open_one_keeps_its_rows(server):
+    original = wire.store_run(server, block(range(100)))
+    copy = shutil.copytree(server.store / original, server.store / f"{original}-copy")
+    wire.store_run(server, block(range(100, 300)), run=original, resumed=True)
+    listed = lambda: next(run for run in server.runs() if run["id"] == copy.name)
+
+    with wire.open_socket(server, f"api/runs/{copy.name}/live") as viewer:
+        viewer.recv(60)
+        assert listed()["rows"] == 100
+        shutil.copytree(server.store / original, copy, dirs_exist_ok=True)
+        assert listed()["rows"] == 300
+        server.http.patch(f"/api/runs/{copy.name}", json={"name": "best"}).raise_for_status()
+    wire.store_run(server, block([300]), run=copy.name, resumed=True)
+
+    assert Stored(copy)["x"].step.tolist() == list(range(301))
+
+
+def test_attributes_that_a_user_adds_to_an_open_run_are_kept(server):
+    with Wire(server) as writer, wire.open_socket(server, f"api/runs/{writer.id}/live"):
+        attributes = lambda: zarr.open_group(server.store / writer.id).attrs
+        writer.commit(1, block([0]))
+        attributes()["while live"] = 1
+        writer.commit(2, block([1]), ending=wire.FINISHED)
+        attributes()["afterwards"] = 2
+        server.http.patch(f"/api/runs/{writer.id}", json={"name": "best"}).raise_for_status()
+
+    assert [attributes()[key] for key in ("while live", "afterwards", "name")] == [1, 2, "best"]
+
+
+def test_a_live_run_does_not_write_over_a_copy_that_has_moved_past_it(new_server):
+    server = new_server().start()
+    with Wire(server) as writer:
+        writer.commit(1, block([0]))
+        further = shutil.copytree(server.store / writer.id, server.store / "further")
+        wire.store_run(server, block([1, 2]), run="further", resumed=True)
+        shutil.copytree(further, server.store / writer.id, dirs_exist_ok=True)
+
+        writer.send(2, block([7]), flush=True)
+
+        assert "was replaced" in writer.receipt(lambda receipt: receipt.trouble).trouble
+    assert Stored(server.store / writer.id)["x"].step.tolist() == [0, 1, 2]
+
+
+def test_a_live_run_whose_folder_is_removed_does_not_end_as_finished(new_server, tmp_path):
+    server = new_server().start()
+    with Wire(server) as writer:
+        writer.commit(1, block([0]))
+        away = (server.store / writer.id).rename(tmp_path / "away")
+        writer.send(2, block([1]), ending=wire.FINISHED)
+        writer.receipt(lambda receipt: receipt.trouble)
+
+        (listed,) = server.runs()
+        assert (listed["status"], "moved or deleted" in listed["trouble"]) == ("lost", True)
+        away.rename(server.store / writer.id)
+        server.await_run(writer.id, status="finished", rows=2)
 
 
 @pytest.mark.parametrize("run_id", ["%2e%2e", "..%2Fruns", "%00", "x" * 5000, ".lock"])
