@@ -132,7 +132,8 @@ class Writer:
             cost=self.cost.share,
             bars=bars,
             devices=devices,
-            flush=flush,
+            # The server commits at its leisure, and only that frees the spool.
+            flush=flush or (self._spool.short_of_room and not self._sender.state.problem),
             ending=ending,
         )
         self._number += 1

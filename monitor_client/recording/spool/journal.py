@@ -22,6 +22,7 @@ _LOCK = "lock"
 _NOTE = "note"
 _SUFFIX = ".frames"
 _SEGMENT_BYTES = 8 * limits.MIB
+_SEGMENTS_IN_THE_CAP = 4
 _NOTE_BYTES = 16 * limits.KIB
 _WRITE_BYTES = 4 * limits.MIB
 
@@ -50,7 +51,7 @@ class Spool:
         """Why the last frame did not reach the disk."""
         self.damaged: set[Path] = set()
         self._limit = limit
-        self._segment_bytes = min(_SEGMENT_BYTES, limit // 4)
+        self._segment_bytes = min(_SEGMENT_BYTES, limit // _SEGMENTS_IN_THE_CAP)
         self._owner = FileLock(folder / _LOCK, thread_local=False, blocking=False)
         self._guard = threading.Lock()
         self._segments: deque[Segment] = deque()
@@ -92,6 +93,11 @@ class Spool:
     @property
     def nbytes(self) -> int:
         return sum(self._bytes.values())
+
+    @property
+    def short_of_room(self) -> bool:
+        """Early enough that the rest holds what comes while the server commits."""
+        return self._bytes["disk"] > self._limit // _SEGMENTS_IN_THE_CAP
 
     @property
     def volatile(self) -> bool:

@@ -2,6 +2,7 @@
 
 import shutil
 import threading
+from contextlib import suppress
 from unittest import mock
 
 import numpy as np
@@ -25,6 +26,12 @@ FULL_DISK = """
     import resource
     resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 """
+
+
+def size_of(path):
+    with suppress(FileNotFoundError):
+        return path.stat().st_size
+    return 0
 
 
 def assert_rows_add_up(server, run_id, produced):
@@ -54,6 +61,20 @@ def test_at_the_cap_rows_are_dropped_counted_and_warned_of(script, server, spool
     assert cli("sync", spool=spool, url=server.url).returncode == 0
     assert 10 <= assert_rows_add_up(server, client.run_id, 200) < 20
     assert client.stderr.count("JAX_MONITOR_SPOOL_LIMIT") == 1
+
+
+def test_a_client_that_runs_short_of_room_has_the_server_commit(new_server, spool, monkeypatch):
+    unhurried = "from monitor_server.runs.writing import committer; committer._COMMIT_SECONDS = 600"
+    server = new_server(prelude=unhurried).start()
+    monkeypatch.setenv("JAX_MONITOR_SPOOL_LIMIT", "4M")
+    spooled = lambda: sum(map(size_of, spool.glob("*/*.frames")))
+
+    with mc.run(server=server.url) as run:
+        for i in range(24):
+            mc.snapshot("x", np.full(2**17, i, "f4"), i)
+            until(lambda i=i: server.run(run.id).get("rows") == i + 1 and spooled() < 3 * 2**20)
+
+    assert assert_rows_add_up(server, run.id, 24) == 24
 
 
 def test_with_a_full_disk_and_no_server_the_count_and_the_ending_survive(script, server, spool):
