@@ -5,6 +5,8 @@ import time
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import numpy as np
+
 from monitor_client import notices
 from monitor_client.protocol import limits
 from monitor_client.protocol.records import Array, Ending
@@ -46,6 +48,13 @@ class Batch(NamedTuple):
     marks: list[Mark]
     refused: int
     """Rows that were turned away since the last batch."""
+
+    def count_rows(self) -> int:
+        """Those, and the rows of its items."""
+        return self.refused + sum(
+            packed.count_rows(site, np.frombuffer(lines, np.uint32).reshape(-1, site.words))
+            for site, lines, *_ in self.items
+        )
 
 
 class Queue:

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 
 import numpy as np
 
@@ -48,7 +49,14 @@ class Writer:
         while ending is None:
             batch = self._queue.take(self._sender.state.watched)
             ending = next((mark.ending for mark in batch.marks if mark.ending), None)
-            self._write(batch, ending)
+            produced = self._produced
+            try:
+                self._write(batch, ending)
+            except Exception as error:  # without this thread, no later row would be stored
+                self._recover(produced + batch.count_rows(), ending, error)
+            for mark in batch.marks:
+                mark.number, mark.spooled_at = self._number, time.monotonic()
+                mark.spooled.set()
             del batch  # its rows would stay in memory while the queue is empty
             self._queue.done()
 
@@ -69,9 +77,14 @@ class Writer:
         # While the server takes them, syncing frames would only write every row to a disk twice.
         if batch.marks and (self._sender.state.problem or not self._sender.state.reached):
             self._spool.sync(self._queue.advance)
-        for mark in batch.marks:
-            mark.number, mark.spooled_at = self._number, time.monotonic()
-            mark.spooled.set()
+
+    def _recover(self, produced: int, ending: Ending | None, error: Exception) -> None:
+        """Counts what is left of a batch as dropped. ``produced`` includes the whole batch."""
+        self._drop(produced - self._produced)
+        self._bars = Bars()  # the fault may lie in them
+        self._warn("fault", f"jax-monitor failed, and counts the rows that it lost: {error!r}")
+        with suppress(Exception):
+            self._emit([], flush=True, ending=ending)
 
     def _blocks(self, items: list[Item]) -> Iterator[Block]:
         for site, group in _groups(items):
@@ -123,12 +136,11 @@ class Writer:
 
     def _emit(self, blocks: list[Block], flush: bool = False, ending: Ending | None = None) -> None:
         rows = sum(map(len, blocks))
-        self._produced += rows
         devices = None if self._devices_spooled else self.devices
         bars = self._bars.news()
         news = News(
             time=time.time(),
-            produced=self._produced,
+            produced=self._produced + rows,
             cost=self.cost.share,
             bars=bars,
             devices=devices,
@@ -136,7 +148,7 @@ class Writer:
             flush=flush or (self._spool.short_of_room and not self._sender.state.problem),
             ending=ending,
         )
-        self._number += 1
+        self._produced, self._number = news.produced, self._number + 1
         try:
             parts = frame.encode(Frame(self._number, tuple(blocks), news))
             medium = self._spool.append(self._number, parts, self._queue.advance)
@@ -146,6 +158,7 @@ class Writer:
             self._bars.changed.clear()
             self._devices_spooled = self._devices_spooled or devices is not None
         else:
+            self.dropped += 0 if medium else rows
             self._number += 1
             self._spool.leave_note(self._number, frame.encode(Frame(self._number, (), news)))
             if medium == "memory":
@@ -155,7 +168,6 @@ class Writer:
                     "as they fit. Free some space, or set JAX_MONITOR_SPOOL to another folder.",
                 )
             elif rows:
-                self.dropped += rows
                 self._warn(
                     "dropped",
                     f"{self._spool.trouble}. The loop goes on, and rows are dropped and counted "

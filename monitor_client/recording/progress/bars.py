@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from monitor_client.protocol.records import Bar, Block, furthest_behind, since_pass
 from monitor_client.recording.packed import MonitorTag
 
+_MOST_DONE = 2**63 - 1
 _RATE_SECONDS = 10.0
 _REMEMBERED_STEPS = 32
 
@@ -123,7 +124,7 @@ def _bar(name: str, state: _ChainPass) -> Bar:
     return Bar(
         name=name,
         chain=state.chain,
-        done=state.done,
+        done=min(state.done, _MOST_DONE),
         total=state.total,
         rate=state.rate,
         pass_number=state.pass_number,

@@ -10,6 +10,7 @@ import pytest
 
 import monitor_client as mc
 from monitor_client.protocol import limits
+from monitor_client.recording import writer
 from monitor_client.recording.spool import journal as spool_module
 
 from harness.processes import cli, until
@@ -170,3 +171,34 @@ def test_a_fault_while_writing_a_frame_costs_that_frame_alone(server, monkeypatc
 
     assert assert_rows_add_up(server, run.id, 2) == 1
     assert "MemoryError" in caplog.text
+
+
+def test_a_bar_at_the_last_step_there_is_costs_no_row(record, server, caplog):
+    def loop():
+        mc.progress(2**63 - 1)
+        mc.snapshot("x", 1.0, 0)
+
+    stored = record(loop)
+
+    assert (stored["x"].value.tolist(), caplog.text) == ([1.0], "")
+    assert server.run(stored.id)["progress"]["progress"]["done"] == 2**63 - 1
+
+
+@pytest.mark.parametrize("part", ["_groups", "_split", "News"])
+def test_a_fault_of_the_writer_costs_only_its_batch_and_blames_no_disk(server, caplog, part):
+    sound, faults = getattr(writer, part), [ZeroDivisionError()]
+
+    def once_faulty(*arguments, **fields):
+        if faults:
+            raise faults.pop()
+        return sound(*arguments, **fields)
+
+    with mc.run() as run:
+        run.flush()
+        with mock.patch.object(writer, part, once_faulty):
+            for step in range(2):
+                mc.snapshot("x", np.full(2, step), step)
+                run.flush()
+
+    assert assert_rows_add_up(server, run.id, 2) == 1
+    assert ("ZeroDivisionError" in caplog.text, "disk" in caplog.text) == (True, False)
