@@ -100,6 +100,8 @@ def _integer(call: str, argument: str, value: Any) -> Any:
             fix = _FIX_FOR_FLOAT.get(argument, fix)
         raise TypeError(f"{call}: {argument} is {_describe(value)}, but must be an integer. {fix}")
     if not is_tracer(array):
+        if array.dtype == np.uint64 and (array >= 2**63).any():
+            raise ValueError(f"{call}: {argument} is {value}, but must be below 2**63.")
         return array.astype(np.int64)
     return array.astype(np.int32) if array.dtype.itemsize < 4 else array
 

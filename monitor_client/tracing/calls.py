@@ -183,6 +183,13 @@ def _emit(
     if not is_tracer(step):
         if step.max() >= 2**31 or step.min() < -(2**31):
             offset = int(step.min())
+            if kind == "counted":
+                raise ValueError(f"{call}: every is {step}. Without step, keep it below 2**31.")
+            if int(step.max()) - offset >= 2**31:
+                raise ValueError(
+                    f"{call}: step runs from {offset:,} to {step.max():,}, but the steps of one "
+                    "call must lie within 2**31 of each other. Make a call for each chain."
+                )
         step = (step - offset).astype(np.int32)
     if chains is not None:
         step, keep = _broadcast(step, chains), _broadcast(keep, chains)
