@@ -13,4 +13,9 @@ def check(call: str, name: object) -> str:
         raise ValueError(
             f"{call}(): name has {len(name)} characters. Use between 1 and {limits.NAME_CHARS}."
         )
-    return name.encode(errors="backslashreplace").decode()
+    return valid(name)
+
+
+def valid(text: str) -> str:
+    """``text`` as valid Unicode, which a file's name need not be."""
+    return text.encode(errors="backslashreplace").decode()

@@ -15,6 +15,10 @@ DEFAULT_HOST = "127.0.0.1"
 DEFAULT_PORT = 8765
 _SECURE = {"http": False, "ws": False, "https": True, "wss": True}
 _SIZE_UNITS = {"": 1, "k": limits.KIB, "m": limits.MIB, "g": limits.GIB, "t": 1024 * limits.GIB}
+_YES = ("1", "true", "t", "yes", "y", "on")
+_NO = ("", "0", "false", "f", "no", "n", "off")
+
+_tokens: set[str] = set()
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,13 @@ def variable(name: str) -> str:
 
 
 def disabled() -> bool:
-    return variable("DISABLED").lower() not in ("", "0", "false", "no", "off")
+    return _yes_or_no("DISABLED")
+
+
+def _yes_or_no(name: str) -> bool:
+    if (text := variable(name)).lower() not in (*_YES, *_NO):
+        raise ValueError(f"JAX_MONITOR_{name} is {text!r}. Set it to 1 or 0, or unset it.")
+    return text.lower() in _YES
 
 
 def callback() -> str:
@@ -82,10 +92,20 @@ def check() -> None:
     callback()
 
 
+def tokens() -> set[str]:
+    """Every token that this process has been given for a server, to keep them out of its runs."""
+    return (_tokens | {variable("TOKEN"), variable("READ_TOKEN")}) - {""}
+
+
 def check_token(token: str) -> str:
     if not re.fullmatch(r"[!-~]+", token):
         raise ValueError("The token may hold only printable ASCII characters, and no spaces.")
     return token
+
+
+def token_in(query: str) -> str | None:
+    """The token in an address's query. A token has no spaces, so a ``+`` stands for itself."""
+    return next(iter(parse_qs(query.replace("+", "%2B")).get("token", ())), None)
 
 
 @lru_cache(maxsize=8)
@@ -106,6 +126,7 @@ def _parse_server(address: str, source: str, token: str) -> Server:
     if port is None:
         port = DEFAULT_PORT if bare else 443 if secure else 80
     # The address that the server prints carries its token, and people paste it whole.
-    token = parse_qs(parts.query).get("token", [token])[0]
+    token = token_in(parts.query) or token
+    _tokens.add(token)
     prefix = quote(parts.path.rstrip("/"), safe="/%@:~+")
     return Server(host, port, secure, prefix, check_token(token) if token else None)

@@ -8,7 +8,8 @@ import time
 from collections.abc import Iterable
 
 from monitor_client import notices, runtime, settings
-from monitor_client.lifecycle import exits, multihost, provenance
+from monitor_client.lifecycle import exits, multihost
+from monitor_client.lifecycle.provenance import origin
 from monitor_client.protocol.messages import Hello, Process
 from monitor_client.protocol.records import Array, Ending
 from monitor_client.recording.cost import Delivery
@@ -49,9 +50,9 @@ def open_recorder(
     hello = Hello(
         run=resume or f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}",
         writer=writer,
-        name=name or (None if resume else provenance.script_name()),
+        name=name or (None if resume else origin.script_name()),
         resumed=resume is not None,
-        origin=provenance.origin(config, server.token, process),
+        origin=origin.describe(config, process),
         ticket=multihost.ticket(server, resume, by_hand) if process else None,
     )
     exits.register(_close_all)

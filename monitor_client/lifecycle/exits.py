@@ -18,8 +18,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from monitor_client import notices, runtime, settings
-from monitor_client.lifecycle import provenance
+from monitor_client import notices, runtime
+from monitor_client.lifecycle.provenance import masking
 from monitor_client.protocol import limits
 from monitor_client.protocol.records import STOPPED_ON_REQUEST, Ending
 
@@ -63,8 +63,8 @@ def ending_for(error: BaseException | None) -> Ending:
     wrapped = type(error).__name__ == "JaxRuntimeError" and "KeyboardInterrupt" in str(error)
     if wrapped or isinstance(error, KeyboardInterrupt):
         return Ending(status="stopped", error="Interrupted by Ctrl-C")
-    story = "".join(traceback.format_exception(error))[-_ERROR_CHARS:]
-    return Ending(status="failed", error=provenance.text(story, settings.variable("TOKEN")))
+    story = masking.traceback("".join(traceback.format_exception(error)))
+    return Ending(status="failed", error=story[-_ERROR_CHARS:])
 
 
 class _Hooks:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from monitor_client.lifecycle import provenance
+from monitor_client import names
 from monitor_client.protocol import limits
 from monitor_client.recording.packed import Slot, packed_dtype
 
@@ -22,7 +22,7 @@ def flatten(call: str, value: Any, chains: int | None) -> tuple[tuple[Slot, ...]
         )
     slots, operands = [], []
     for keys, leaf in found:
-        path = provenance.text(jax.tree_util.keystr(keys, simple=True, separator="/"))
+        path = names.valid(jax.tree_util.keystr(keys, simple=True, separator="/"))
         place = f"{call}: the leaf {path!r} of value" if keys else f"{call}: value"
         array, original = _as_array(place, leaf)
         dtype = packed_dtype(array.dtype)

@@ -30,3 +30,24 @@ def test_a_bad_address_is_refused_without_repeating_secrets(typed):
     with pytest.raises(ValueError, match="host:port") as error:
         settings.server(typed)
     assert "secret" not in str(error.value)
+
+
+@pytest.mark.parametrize("typed", ["a+b/c=", "a%2Bb%2Fc%3D"])
+def test_a_token_in_an_address_may_hold_a_plus(typed):
+    assert settings.server(f"http://node7/?token={typed}").token == "a+b/c="
+
+
+@pytest.mark.parametrize(
+    ("spellings", "meaning"), [("1 true T Yes y ON", True), ("0 False f no N off", False)]
+)
+def test_yes_and_no_have_their_usual_spellings(monkeypatch, spellings, meaning):
+    for typed in spellings.split():
+        monkeypatch.setenv("JAX_MONITOR_DISABLED", typed)
+        assert settings.disabled() is meaning
+
+
+def test_a_misspelt_no_does_not_turn_recording_off(monkeypatch):
+    monkeypatch.setenv("JAX_MONITOR_DISABLED", "flase")
+
+    with pytest.raises(ValueError, match=r"JAX_MONITOR_DISABLED is 'flase'\. Set it to 1 or 0"):
+        settings.disabled()

@@ -12,6 +12,7 @@ from starlette.requests import HTTPConnection, Request
 from starlette.responses import HTMLResponse, PlainTextResponse, RedirectResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from monitor_client import settings
 from monitor_server.api.access import login
 
 HEALTH_PATH = "/api/health"
@@ -139,6 +140,8 @@ class Access:
                 if len(body := body + chunk) > _FORM_BYTES:
                     break
             fields = {k: v[0] for k, v in parse_qs(body.decode(errors="replace")).items()}
+        else:
+            fields["token"] = settings.token_in(request.url.query) or ""
         target = str(fields.get("next", path))
         if not (token := self._match(fields.get("token", ""))):
             return HTMLResponse(login.page(path, wrong=True, target=target), 401)

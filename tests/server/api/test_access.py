@@ -170,3 +170,9 @@ def test_pages_carry_a_content_security_policy(server, stranger):
         policy = response.headers["content-security-policy"]
         assert "default-src 'self'" in policy
         assert "unsafe" not in policy
+
+
+def test_a_plus_in_the_address_of_a_page_is_part_of_the_token(stranger):
+    typed = f"/?token={TOKEN.replace('&', '%26')}"
+
+    assert stranger.get(typed, follow_redirects=True).status_code == 200

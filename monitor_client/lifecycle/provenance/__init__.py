@@ -1,0 +1,1 @@
+"""This package describes where a run came from, and keeps secrets out of that."""

@@ -1,0 +1,47 @@
+"""This module gathers a process's config, command line and versions for its run."""
+
+import json
+import os
+import platform
+import sys
+import time
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+
+from monitor_client import names
+from monitor_client.lifecycle.provenance import masking
+from monitor_client.lifecycle.provenance.config import to_json
+from monitor_client.protocol import limits
+from monitor_client.protocol.messages import Origin, Process
+
+_PACKAGES = ("jax-monitor", "jax", "jaxlib", "numpy")
+
+
+def describe(config: object, process: Process | None = None) -> Origin:
+    kept = to_json(config)
+    if (size := len(json.dumps(kept))) > limits.CONFIG_BYTES:
+        raise ValueError(
+            f"run(): config takes {size:,} bytes as JSON, over the limit of "
+            f"{limits.CONFIG_BYTES:,}. Keep settings in config, and record data with snapshot()."
+        )
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return Origin(
+        started=time.time(),
+        config=kept,
+        command=masking.command(sys.orig_argv or sys.argv),
+        versions=versions,
+        host=names.valid(platform.node()),
+        process=process,
+    )
+
+
+def script_name() -> str:
+    if "ipykernel" in sys.modules:
+        return names.valid(Path(os.environ.get("JPY_SESSION_NAME") or "notebook").stem)
+    path = Path(sys.argv[0] if sys.argv else "")
+    name = path.parent.name if path.stem == "__main__" else path.stem
+    return names.valid(name) if name and not name.startswith("-") else "python"
