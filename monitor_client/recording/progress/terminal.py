@@ -15,7 +15,10 @@ _LOG_SECONDS = 10.0
 
 
 class Meter(tqdm):  # type: ignore[type-arg]
-    """A tqdm without its helper thread and its semaphore, neither of which is safe at exit."""
+    """A tqdm without its helper thread and its semaphore, neither of which is safe at exit.
+
+    It draws nothing while stderr is not being read, since the write would never return.
+    """
 
     monitor_interval = 0
 
@@ -23,6 +26,19 @@ class Meter(tqdm):  # type: ignore[type-arg]
         watched = "ipykernel" in sys.modules or (sys.stderr and sys.stderr.isatty())
         interval = _SCREEN_SECONDS if watched else _LOG_SECONDS
         super().__init__(**{"mininterval": interval, "miniters": 1, **options})
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        if notices.may_draw():
+            super().display(msg, pos)
+
+    def clear(self, nolock: bool = False) -> None:
+        if notices.may_draw():
+            super().clear(nolock)
+
+    def close(self) -> None:
+        if notices.may_draw():
+            super().close()
+        self.disable = True
 
 
 Meter.set_lock(threading.RLock())
