@@ -161,7 +161,9 @@ def _labelled(
     data: xr.Dataset, coords: Mapping[str, Any], dims: Mapping[str, Sequence[str]]
 ) -> xr.Dataset:
     variables, labels = {}, {"chain": data["chain"].values, "draw": data["step"].values}
-    for key, name in _variable_names(data).items():
+    names = _variable_names(data)
+    taken = set(names.values())
+    for key, name in names.items():
         values = data[key].values
         own = list(dims.get(name, ()))
         if len(own) > values.ndim - 2:
@@ -169,7 +171,7 @@ def _labelled(
                 f"to_arviz(): dims gives {name!r} the dimensions {own}, but a draw of it has the "
                 f"shape {values.shape[2:]}. Pass a list with a name for each of those axes."
             )
-        own += [f"{name}_dim_{axis}" for axis in range(len(own), values.ndim - 2)]
+        own += [tree.unused(f"{name}_dim_{n}", taken) for n in range(len(own), values.ndim - 2)]
         for dimension, size in zip(own, values.shape[2:], strict=True):
             labels[dimension] = np.asarray(coords.get(dimension, np.arange(size)))
             if len(labels[dimension]) != size:

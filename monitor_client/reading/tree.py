@@ -1,5 +1,6 @@
 """``open_run`` gives a run as an xarray tree, whose values are read when they are used."""
 
+import math
 from collections.abc import Container
 from typing import Any
 
@@ -16,6 +17,7 @@ with extras.needed("xarray"):
     from xarray.core import indexing
 
 _MISSING = -1
+_CELLS_FOR_A_ROW = 4  # an emptier table is not built
 
 
 def open_run(source: object, *, raw: bool = False) -> xr.DataTree:
@@ -50,14 +52,21 @@ def arranged(run: RunReader, folder: str) -> xr.Dataset:
     series, current = run.series[folder], run.current[folder]
     chains, chain_at = np.unique(current.index.chain, return_inverse=True)
     steps, step_at = np.unique(current.index.step, return_inverse=True)
-    rows = np.full((len(chains), len(steps)), _MISSING)
-    rows[chain_at, step_at] = current.index.row
+    shape = len(chains), len(steps)
+    rows: Array | _SparseTable
+    if math.prod(shape) > _CELLS_FOR_A_ROW * len(chain_at):
+        rows = _SparseTable(shape, chain_at, step_at, current.index.row)
+        mask: Any = indexing.LazilyIndexedArray(_Mask(rows))
+    else:
+        rows = np.full(shape, _MISSING)
+        rows[chain_at, step_at] = current.index.row
+        mask = rows != _MISSING
     axes = ("chain", "step")
     leaves = _leaves(series, axes, rows)
     coords = {
         "chain": chains,
         "step": steps,
-        unused("mask", leaves): (axes, rows != _MISSING),
+        unused("mask", leaves): (axes, mask),
         **{name: (axes, _lazy(series.index[name], rows)) for name in ("attempt", "wall_time")},
     }
     # A number, since netCDF has no booleans among its attributes.
@@ -77,7 +86,7 @@ def _raw(series: SeriesReader) -> xr.Dataset:
 
 
 def _leaves(
-    series: SeriesReader, axes: tuple[str, ...], rows: Array | None
+    series: SeriesReader, axes: tuple[str, ...], rows: "Array | _SparseTable | None"
 ) -> dict[str, xr.Variable]:
     names, leaves = {column.name for column in series.leaves}, {}
     for column in series.leaves:
@@ -88,14 +97,14 @@ def _leaves(
     return leaves
 
 
-def _lazy(column: Column, rows: Array | None) -> Any:
+def _lazy(column: Column, rows: "Array | _SparseTable | None") -> Any:
     return indexing.LazilyIndexedArray(_Values(column, rows))
 
 
 class _Values(BackendArray):
     """A column, laid out by a table of its rows if there is one."""
 
-    def __init__(self, column: Column, rows: Array | None) -> None:
+    def __init__(self, column: Column, rows: "Array | _SparseTable | None") -> None:
         self.shape = (*((column.rows,) if rows is None else rows.shape), *column.leaf.shape)
         self.dtype = np.dtype(column.leaf.dtype)
         self._column, self._rows = column, rows
@@ -105,10 +114,7 @@ class _Values(BackendArray):
         return indexing.explicit_indexing_adapter(key, self.shape, support, self._read)
 
     def _read(self, key: tuple[Any, ...]) -> Array:
-        picks = [
-            np.arange(*part.indices(size)) if isinstance(part, slice) else np.asarray(part)
-            for part, size in zip(key, self.shape, strict=True)
-        ]
+        picks = _picks(key, self.shape)
         shape = tuple(size for pick in picks for size in pick.shape)
         if self._rows is None:
             rows, region = picks[0].ravel(), key[1:]
@@ -121,3 +127,39 @@ class _Values(BackendArray):
             found = self._column.read(wanted, region).reshape(len(wanted), -1)
             values.reshape(len(rows), -1)[present] = found[order]
         return values
+
+
+class _SparseTable:
+    """The row at each chain and step. Chains with steps of their own leave most cells empty."""
+
+    def __init__(self, shape: tuple[int, int], chains: Array, steps: Array, rows: Array) -> None:
+        self.shape = shape
+        cells = np.ravel_multi_index((chains, steps), shape)
+        order = np.argsort(cells)
+        self._cells, self._rows = cells[order], rows[order]
+
+    def __getitem__(self, where: tuple[Array, ...]) -> Array:
+        cells = np.ravel_multi_index(where, self.shape)
+        nearest = np.searchsorted(self._cells, cells).clip(max=len(self._cells) - 1)
+        return np.where(self._cells[nearest] == cells, self._rows[nearest], _MISSING)
+
+
+class _Mask(BackendArray):
+    def __init__(self, table: _SparseTable) -> None:
+        self.shape, self.dtype, self._table = table.shape, np.dtype(bool), table
+
+    def __getitem__(self, key: Any) -> Any:
+        support = indexing.IndexingSupport.OUTER
+        return indexing.explicit_indexing_adapter(key, self.shape, support, self._read)
+
+    def _read(self, key: tuple[Any, ...]) -> Array:
+        chains, steps = _picks(key, self.shape)
+        present: Array = self._table[np.ix_(chains.ravel(), steps.ravel())] != _MISSING
+        return present.reshape(chains.shape + steps.shape)
+
+
+def _picks(key: tuple[Any, ...], shape: tuple[int, ...]) -> list[Array]:
+    return [
+        np.arange(*part.indices(size)) if isinstance(part, slice) else np.asarray(part)
+        for part, size in zip(key, shape, strict=True)
+    ]

@@ -1,4 +1,5 @@
 import shutil
+import tracemalloc
 
 import jax.numpy as jnp
 import numpy as np
@@ -140,3 +141,23 @@ def test_a_missing_extra_is_named_when_it_is_needed_and_no_sooner(script):
 
     assert "imported" in client.stdout
     assert 'pip install "jax-monitor[xarray]"' in client.stderr
+
+
+def test_chains_with_steps_of_their_own_cost_memory_only_for_what_is_read(server):
+    steps = np.arange(500 * 50)
+    block = wire.block(steps, steps + 0.5, chain=steps // 50)
+    folder = server.store / wire.store_run(server, block)
+    mc.open_run(folder)  # its imports
+
+    tracemalloc.start()
+    series = mc.open_run(folder)["x"]
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+
+    assert peak < 500 * len(steps)  # not even a byte for each cell
+    corner = series.isel(chain=[-1, -2], step=slice(-51, -49))
+    assert corner["mask"].values.tolist() == [[False, True], [True, False]]
+    np.testing.assert_array_equal(corner["value"], [[np.nan, 24_950.5], [24_949.5, np.nan]])
+    assert series["mask"].sel(chain=3).sum() == 50
+    assert series["mask"][-1, -1].item() is True
+    assert series["value"][-1, -1].item() == 24_999.5

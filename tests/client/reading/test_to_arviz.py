@@ -113,3 +113,10 @@ def test_of_two_models_the_later_fit_is_taken():
 def test_mistakes_name_their_fix(convert, options, advice):
     with pytest.raises(ValueError, match=advice):
         convert(rows("posterior", [40] * 2), **options)
+
+
+def test_a_leaf_may_have_the_name_of_another_s_dimension(convert):
+    data = convert(rows("posterior", [40] * 3, lambda x: {"x": x, "x_dim_0": x[:, 1]}))
+
+    np.testing.assert_array_equal(data.posterior["x"], DRAWS)
+    np.testing.assert_array_equal(data.posterior["x_dim_0"], DRAWS[..., 1])
