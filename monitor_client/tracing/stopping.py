@@ -32,7 +32,7 @@ _warn = notices.Once()
 def should_stop() -> jax.Array:
     """A JAX boolean: whether someone has asked this run to stop.
 
-    They ask with the button on the run's page, or with ``jax-monitor stop ID``. Each call costs a
+    They ask with the button on the run's page, or with ``jax-monitor stop RUN``. Each call costs a
     callback. A run whose loop has seen it true ends as ``stopped``.
 
     >>> import jax, monitor_client as mc

@@ -1,8 +1,11 @@
 """These routes list, read, rename, stop and delete runs."""
 
+import json
 from typing import Annotated, Any
 
 from fastapi import FastAPI, HTTPException, Query, Request, Response
+from fastapi.exception_handlers import request_validation_exception_handler
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 
@@ -40,6 +43,14 @@ def add_to(app: FastAPI, service: Service) -> None:
 
     for kind in _STATUS_OF:
         app.add_exception_handler(kind, refuse)
+
+    @app.exception_handler(RequestValidationError)
+    async def reject(request: Request, error: RequestValidationError) -> Response:
+        try:
+            return await request_validation_exception_handler(request, error)
+        except ValueError:  # it repeats the input, which may be NaN or not valid Unicode
+            faults = [{key: each[key] for key in ("type", "loc", "msg")} for each in error.errors()]
+            return Response(json.dumps({"detail": faults}), 422, media_type="application/json")
 
     @app.get("/api/runs")
     async def list_runs(

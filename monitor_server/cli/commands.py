@@ -3,6 +3,7 @@
 import argparse
 import functools
 import json
+import os
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -17,17 +18,18 @@ Command = Callable[[argparse.Namespace], int]
 
 _DEFAULT_STORE = "runs"
 _PAGE = 1_000
+_RUN_HELP = "its id, folder or URL"
 
 
 def add_to(add: Callable[[str, Command, str], argparse.ArgumentParser]) -> None:
     listing = add("runs", _reported(_list), "List the runs, newest first.")
     listing.add_argument("--json", action="store_true", help="print JSON, for programs")
     stop = add("stop", _reported(_stop), "Ask a run to stop, if it listens for that.")
-    stop.add_argument("run", metavar="ID")
+    stop.add_argument("run", metavar="RUN", help=_RUN_HELP)
     remove = add("rm", _reported(_remove), "Delete runs that are not running, for good.")
-    remove.add_argument("runs", metavar="ID", nargs="+")
+    remove.add_argument("runs", metavar="RUN", nargs="+", help=_RUN_HELP)
     export = add("export", _reported(_export), "Write all of a run's rows to an NPZ or a CSV file.")
-    export.add_argument("run", metavar="RUN", help="its id, folder or URL")
+    export.add_argument("run", metavar="RUN", help=_RUN_HELP)
     export.add_argument("file", metavar="FILE", type=Path, help="ending in .npz or .csv")
     export.add_argument(
         "--series", action="append", metavar="NAME", help="default: all; may be repeated"
@@ -72,6 +74,25 @@ def _where(arguments: argparse.Namespace) -> Server | Path:
     return server
 
 
+def _is_path(run: str) -> bool:
+    return "/" in run or os.sep in run
+
+
+def _find(run: str) -> tuple[Server | Path | None, str]:
+    """The server or store that a run's URL or folder names, and its id. An id alone names none."""
+    if not _is_path(run):
+        return None, run
+    from monitor_client.reading import files
+
+    place = files.locate(run)
+    if isinstance(place, files.Served):
+        return place.server, place.run_id
+    if isinstance(place, files.Folder):
+        folder = Path(os.path.normpath(place.path))
+        return folder.parent, folder.name
+    raise ValueError(f"{run} is in a bucket. Pass the run's id, and its server as --server.")
+
+
 def _list(arguments: argparse.Namespace) -> None:
     where = _where(arguments)
     runs = list(_served_runs(where) if isinstance(where, Server) else _stored_runs(where))
@@ -113,22 +134,31 @@ def _stored_runs(store: Path) -> Iterator[dict[str, Any]]:
 
 
 def _stop(arguments: argparse.Namespace) -> None:
-    path = f"{rest.run_path(arguments.run)}/stop"
-    rest.request(settings.server(arguments.server), "POST", path)
-    notices.say(f"asked run {arguments.run} to stop.")
+    where, run_id = _find(arguments.run)
+    server = where if isinstance(where, Server) else settings.server(arguments.server)
+    rest.request(server, "POST", f"{rest.run_path(run_id)}/stop")
+    notices.say(f"asked run {run_id} to stop.")
 
 
 def _remove(arguments: argparse.Namespace) -> None:
+    places: dict[Server | Path | None, list[str]] = {}
+    for where, run_id in dict.fromkeys(map(_find, arguments.runs)):
+        through_server = isinstance(where, Path) and arguments.server
+        places.setdefault(None if through_server else where, []).append(run_id)
+    for where, run_ids in places.items():
+        _remove_from(where or _where(arguments), run_ids)
+
+
+def _remove_from(where: Server | Path, run_ids: list[str]) -> None:
     from monitor_server.store.root import Store, StoreError
 
-    where = _where(arguments)
     if isinstance(where, Server):
-        for run_id in arguments.runs:
+        for run_id in run_ids:
             rest.request(where, "DELETE", rest.run_path(run_id))
             notices.say(f"deleted {run_id}")
         return
     present = {file.parent.name for file in where.glob(f"*/{METADATA}")}
-    if absent := [run_id for run_id in arguments.runs if run_id not in present]:
+    if absent := [run_id for run_id in run_ids if run_id not in present]:
         raise FileNotFoundError(
             f"{where} has no run with the id {absent[0]}. `jax-monitor runs` lists the ids."
         )
@@ -137,7 +167,7 @@ def _remove(arguments: argparse.Namespace) -> None:
     except StoreError as error:
         raise OSError(f"{error} To go through a server, pass --server.") from None
     try:
-        for run_id in dict.fromkeys(arguments.runs):
+        for run_id in run_ids:
             store.delete(run_id)
             notices.say(f"deleted {run_id}")
     finally:
@@ -148,7 +178,7 @@ def _export(arguments: argparse.Namespace) -> None:
     from monitor_client.reading import export, files
     from monitor_client.reading.stored import RunReader
 
-    if "/" in arguments.run or Path(arguments.run, METADATA).exists():
+    if _is_path(arguments.run) or Path(arguments.run, METADATA).exists():
         place = files.locate(arguments.run)
     elif isinstance(where := _where(arguments), Server):
         place = files.Served(where, arguments.run)

@@ -137,8 +137,11 @@ def _serve(
 
 def _demo(arguments: argparse.Namespace) -> int:
     """The sampler gets a process of its own, as a user's would: the server never imports JAX."""
-    if settings.disabled():
-        return _fail("JAX_MONITOR_DISABLED is set, so the demo would record nothing. Unset it.")
+    try:
+        if settings.disabled():
+            return _fail("JAX_MONITOR_DISABLED is set, so the demo would record nothing. Unset it.")
+    except ValueError as error:
+        return _fail(error)
     samplers: list[subprocess.Popen[bytes]] = []
 
     def start(server: Server) -> None:
@@ -160,6 +163,13 @@ def _sync(arguments: argparse.Namespace) -> int:
     root = arguments.folder or settings.spool_root()
     if arguments.folder and not root.is_dir():
         return _fail(f"{root} is not a folder. Pass the spool that you copied, or nothing.")
+    try:
+        os.listdir(root)
+    except OSError as error:
+        # The usual folder does not exist until a run has been spooled.
+        if not isinstance(error, FileNotFoundError) or settings.variable("SPOOL"):
+            fix = "" if arguments.folder else " Set JAX_MONITOR_SPOOL as it was for the run."
+            return _fail(f"the spool {root} cannot be read ({error.strerror}).{fix}")
     try:
         named = arguments.server or settings.variable("URL")
         server = settings.server(arguments.server) if named else None

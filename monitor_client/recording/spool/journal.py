@@ -119,7 +119,10 @@ class Spool:
             self._write(number, parts, size, advance)
         except OSError as error:
             self._stop_growing()
-            self.trouble = f"the spool in {self.folder.parent} cannot be written ({error.strerror})"
+            self.trouble = (
+                f"the spool in {self.folder.parent} (JAX_MONITOR_SPOOL) cannot be written "
+                f"({error.strerror})"
+            )
             if self._bytes["memory"] + size > limits.SPOOL_MEMORY_BYTES:
                 return None
             self._add(Segment(b"".join(parts), 0, size, number))

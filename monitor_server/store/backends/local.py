@@ -1,5 +1,6 @@
 """This module keeps a store in a folder, which one server at a time holds."""
 
+import errno
 import os
 import shutil
 import tempfile
@@ -118,6 +119,10 @@ class LocalRoot:
             )
         except ValueError:
             return None
+        except OSError as error:
+            if error.errno == errno.ENAMETOOLONG:
+                return None
+            raise
 
     def delete(self, run_id: str) -> None:
         with tempfile.TemporaryDirectory(dir=self.folder, prefix=DRAFT_PREFIX) as trash:

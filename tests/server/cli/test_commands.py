@@ -96,6 +96,40 @@ def test_rm_works_on_a_store_without_a_server(command, server, stored, tmp_path)
     assert not list((tmp_path / "store").glob("**/zarr.json"))
 
 
+def test_rm_takes_addresses_and_folders(command, server, stored, tmp_path, nowhere, monkeypatch):
+    pasted, named = (wire.store_run(server, wire.block([0])) for _ in range(2))
+    copy = shutil.copytree(server.store / stored, tmp_path / "store" / stored)
+    monkeypatch.setenv("JAX_MONITOR_URL", nowhere)
+
+    command("rm", f"{server.url}/runs/{pasted}#tab=sampler", f"{copy}/")
+    assert "pass --server" in command("rm", server.store / named, status=1)
+    command("rm", server.store / named, "--server", server.url)
+
+    assert [path.exists() for path in (server.store / pasted, server.store / named, copy)] == [
+        0
+    ] * 3
+    assert (server.store / stored).exists()
+
+
+@pytest.mark.parametrize("form", ["{id}", "{url}/runs/{id}#log=x:0", "{store}/{id}"])
+def test_stop_takes_an_id_an_address_or_a_folder(command, server, form):
+    with wire.Wire(server) as writer:
+        writer.commit(1, wire.block([0]))
+        writer.beat("stop")
+        server.await_run(writer.id, stoppable=True)
+
+        said = command("stop", form.format(id=writer.id, url=server.url, store=server.store))
+
+        assert f"asked run {writer.id} to stop" in said
+        server.await_run(writer.id, stopping=True)
+
+
+def test_sync_names_the_variable_of_a_spool_that_is_not_there(command, tmp_path, monkeypatch):
+    monkeypatch.setenv("JAX_MONITOR_SPOOL", str(tmp_path / "misspelt"))
+
+    assert "Set JAX_MONITOR_SPOOL" in command("sync", status=1)
+
+
 def test_a_new_name_is_stored(server):
     run_id = wire.store_run(server, wire.block([0]))
 
@@ -104,3 +138,18 @@ def test_a_new_name_is_stored(server):
 
     attributes = json.loads((server.store / run_id / "zarr.json").read_text())["attributes"]
     assert (attributes["name"], attributes["status"]) == ("<b>best</b>", "finished")
+
+
+@pytest.mark.parametrize("body", [b'{"name": "a\\ud800"}', b'{"name": NaN}', b"\xff"])
+def test_a_name_that_is_not_text_is_refused(server, stored, body):
+    headers = {"Content-Type": "application/json"}
+
+    answer = server.http.patch(f"/api/runs/{stored}", content=body, headers=headers)
+
+    assert answer.status_code in (400, 422)
+    assert answer.json()["detail"]
+
+
+@pytest.mark.parametrize("key", ["k" * 300, "loss/" + "é" * 200, "a/" * 3_000 + "b"], ids=len)
+def test_a_key_too_long_for_a_file_is_not_found(server, stored, key):
+    assert server.http.get(f"/api/runs/{stored}/zarr/{key}").status_code == 404
