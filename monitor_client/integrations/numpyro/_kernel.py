@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpyro.infer import HMC, SA
 
 from monitor_client.integrations import _samplers
 from monitor_client.integrations._monitor import CarriedTape, Monitor, across_hosts
@@ -63,6 +64,9 @@ class Kernel:
         return WrappedState(inner, counters, self._plan)
 
     def init(self, rng_key: Any, *args: Any, **kwargs: Any) -> WrappedState:
+        if self._plan.method == "vectorized" and isinstance(self._inner, HMC | SA):
+            # Each init wraps their step in one more vmap, unless they are reset as for a copy.
+            vars(self._inner).update(self._inner.__getstate__())
         state = self.wrap(self._inner.init(rng_key, *args, **kwargs), next(self._chains))
         if self._plan.method == "mapped":  # a count that is mapped too gives each chain a bar
             zero = (0 * jax.random.key_data(rng_key)[0]).astype(np.int32)

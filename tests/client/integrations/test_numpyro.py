@@ -309,3 +309,14 @@ def test_disabled_leaves_the_object_alone(monkeypatch):
     monkeypatch.setenv("JAX_MONITOR_DISABLED", "1")
 
     assert type(monitor(make(Walk()))) is MCMC
+
+
+def test_a_vectorized_fit_can_be_run_again(record):
+    plain, again = (make(HMC(model), num_chains=2, chain_method="vectorized") for _ in range(2))
+    plain.run(KEY, Y)
+
+    def cell_twice():
+        for _ in range(2):
+            monitor(again).run(KEY, Y)
+
+    assert_stored(record(cell_twice), "posterior", plain.get_samples(group_by_chain=True))
