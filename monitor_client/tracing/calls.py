@@ -1,5 +1,6 @@
 """This module holds ``snapshot`` and ``progress``, the calls that users put in their loops."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import jax
@@ -76,15 +77,16 @@ def record(
             f"{call}: stack sets the shape of a row, so it must be True or False at trace time. "
             "If it is an argument of a jitted function, list it in static_argnames."
         )
-    ids, chains = _chains(call, chain)
-    stride = arguments.every(call, every)
-    keep = arguments.when(call, when, chains)
-    if step is None:
-        _emit(call, "counted", name, value, stride, keep, ids, bool(stack), tag)
-    else:
-        index = arguments.step(call, step, chains)
-        keep = _both(keep, _multiple(index, stride))
-        _emit(call, "rows", name, value, index, keep, ids, bool(stack), tag)
+    with _constants_allowed(step, every, when, chain):
+        ids, chains = _chains(call, chain)
+        stride = arguments.every(call, every)
+        keep = arguments.when(call, when, chains)
+        if step is None:
+            _emit(call, "counted", name, value, stride, keep, ids, bool(stack), tag)
+        else:
+            index = arguments.step(call, step, chains)
+            keep = _both(keep, _multiple(index, stride))
+            _emit(call, "rows", name, value, index, keep, ids, bool(stack), tag)
 
 
 def progress(
@@ -132,17 +134,18 @@ def report(
     """``progress``, for an integration."""
     name = arguments.name("progress", name)
     call = "progress()"
-    ids, chains = _chains(call, chain)
-    index = arguments.step(call, step, chains)
-    count = None if total is None else arguments.total(call, total, chains)
-    stride = _default_stride(index, count) if every is None else arguments.every(call, every)
-    keep = _multiple(index, stride)
-    value = {}
-    if count is not None:
-        last = _last(index, count)
-        keep = keep | last
-        value["total"] = count if chains is None else _broadcast(count, chains)
-    _emit(call, "progress", name, value, index, _both(keep, when), ids, False, tag)
+    with _constants_allowed(step, total, every, when, chain):
+        ids, chains = _chains(call, chain)
+        index = arguments.step(call, step, chains)
+        count = None if total is None else arguments.total(call, total, chains)
+        stride = _default_stride(index, count) if every is None else arguments.every(call, every)
+        keep = _multiple(index, stride)
+        value = {}
+        if count is not None:
+            last = _last(index, count)
+            keep = keep | last
+            value["total"] = count if chains is None else _broadcast(count, chains)
+        _emit(call, "progress", name, value, index, _both(keep, when), ids, False, tag)
 
 
 def is_traced(tree: object) -> bool:
@@ -155,6 +158,11 @@ def is_traced(tree: object) -> bool:
     True
     """
     return any(map(is_tracer, jax.tree.leaves(tree)))
+
+
+def _constants_allowed(*given: object) -> AbstractContextManager[object]:
+    """Under an eager ``vmap``, arithmetic on a mapped argument sends our constants to a device."""
+    return jax.transfer_guard("allow") if any(map(is_tracer, given)) else nullcontext()
 
 
 def _chains(call: str, chain: Any) -> tuple[Any, int | None]:

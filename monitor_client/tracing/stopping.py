@@ -40,8 +40,11 @@ def should_stop() -> jax.Array:
     >>> int(jax.lax.while_loop(going, lambda i: i + 1, 0))
     100
     """
-    if settings.disabled():
-        return jnp.asarray(False)
+    with jax.transfer_guard("allow"):  # in eager code the answer goes to the device
+        return jnp.asarray(False) if settings.disabled() else _ask_to_stop()
+
+
+def _ask_to_stop() -> jax.Array:
     active.prepare()
     if not (axes := jax.sharding.get_abstract_mesh().manual_axes):
         return ask(_answer, 1, _NO_QUESTION)[0] != 0

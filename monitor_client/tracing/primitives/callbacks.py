@@ -37,6 +37,8 @@ class Target:
     def of(cls, lowering_context: Any) -> Self:
         platforms, devices, mesh, manual_axes = Placement.of(lowering_context)
         on_cpu = platforms == ("cpu",)
+        if not on_cpu:
+            _check_cpu_backend()
         if mesh is None:
             return cls(on_cpu, devices > 1, devices)
         axes = tuple(axis for axis in mesh.axis_names if axis not in manual_axes)
@@ -77,6 +79,17 @@ class Target:
             np.asarray(output)[:] = answer(np.asarray(words))
 
         return buffer_callback(direct, result, has_side_effect=True)(words)
+
+
+def _check_cpu_backend() -> None:
+    """Without one, io_callback raises at the loop's first row."""
+    try:
+        jax.local_devices(backend="cpu")
+    except RuntimeError:
+        raise RuntimeError(
+            "jax-monitor hands rows to the host through JAX's CPU backend, which is turned off. "
+            "Add cpu to JAX_PLATFORMS, as in JAX_PLATFORMS=cuda,cpu. The first one runs your code."
+        ) from None
 
 
 def _on_first_device(

@@ -80,6 +80,7 @@ def _run_eagerly(*operands: Any, site: CallSite, numbered: bool, stack: bool) ->
     return []
 
 
+@jax.transfer_guard("allow")  # an eager vmap broadcasts what the host knows
 def _batch(
     operands: Sequence[Any], axes: Sequence[int | None], site: CallSite, numbered: bool, stack: bool
 ) -> tuple[list[Any], list[Any]]:
