@@ -62,10 +62,13 @@ def callback() -> str:
     return kind
 
 
+def state_folder() -> Path:
+    return platformdirs.user_state_path("jax-monitor", appauthor=False)
+
+
 def spool_root() -> Path:
     # State, not cache: what waits here exists nowhere else.
-    default = platformdirs.user_state_path("jax-monitor", appauthor=False) / "spool"
-    return Path(variable("SPOOL") or default).expanduser().absolute()
+    return Path(variable("SPOOL") or state_folder() / "spool").expanduser().absolute()
 
 
 def spool_limit() -> int:

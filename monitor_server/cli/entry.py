@@ -54,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
         )
         sub.add_argument(
             "--token",
-            help="default: JAX_MONITOR_TOKEN, or a new one if the host is not loopback",
+            help="default: JAX_MONITOR_TOKEN, or one that it makes if the host is not loopback",
         )
         sub.add_argument(
             "--read-token",

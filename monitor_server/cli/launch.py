@@ -2,7 +2,6 @@
 
 import errno
 import logging
-import secrets
 import socket
 from collections.abc import Callable, Sequence
 from contextlib import closing
@@ -16,7 +15,7 @@ from monitor_client.protocol import limits
 from monitor_client.settings import Server
 from monitor_server.api.access.guard import Policy, hostname, is_loopback
 from monitor_server.api.app import create_app
-from monitor_server.cli import logs
+from monitor_server.cli import logs, tokens
 from monitor_server.cluster.messaging.bus import Bus, BusError
 from monitor_server.service import Service
 from monitor_server.store.root import Store
@@ -61,17 +60,18 @@ def serve(options: LaunchOptions, on_listening: Callable[[Server], None] = lambd
     say = _log.info if options.json_logs else notices.say
     with _listen(options.host, options.port) as listener:
         bound, port = listener.getsockname()[:2]
-        token = options.token or _make_token(options, bound)
+        makes_token = not options.token and _makes_token(options, bound)
         if options.valkey and "://" not in options.store:
             raise LaunchError(
                 "--valkey is for servers that share a bucket, and a folder has one server. "
                 "Pass --store s3://bucket/prefix, or leave --valkey out."
             )
         with closing(Store(options.store)) as store:
+            token = tokens.for_store(store.location) if makes_token else options.token
             service = Service(store, _join(options.valkey, store) if options.valkey else None)
             server = Server(_EVERY_ADDRESS.get(bound, options.host), port, token=token)
             say(f"storing runs in {store.location}")
-            if token != options.token:
+            if makes_token:
                 say(f"dashboard at {server.url}/?token={quote(token or '')}")
                 say(f"recording needs the token, so set JAX_MONITOR_TOKEN={token}")
             else:
@@ -94,15 +94,15 @@ def serve(options: LaunchOptions, on_listening: Callable[[Server], None] = lambd
             _DrainingServer(config, service).run([listener])
 
 
-def _make_token(options: LaunchOptions, address: str) -> str | None:
+def _makes_token(options: LaunchOptions, address: str) -> bool:
     if is_loopback(address) and not options.read_token:
-        return None
+        return False
     if options.valkey or options.json_logs:  # each server's would differ, or lie in a log
         flag = "--valkey" if options.valkey else "--log-format json"
         raise LaunchError(
             f"this server needs a token, and with {flag} it makes none. Pass --token."
         )
-    return secrets.token_urlsafe(24)
+    return True
 
 
 def _join(url: str, store: Store) -> Bus:

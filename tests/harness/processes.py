@@ -137,6 +137,7 @@ class Server:
             *[*self._arguments, "--store", self.store, "--port", self.port],
             spool=self._folder / "spool",
             XDG_CACHE_HOME=self._folder / "cache",
+            XDG_STATE_HOME=self._folder / "state",
             **self._env,
         )
         until(self._healthy)

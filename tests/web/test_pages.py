@@ -122,3 +122,18 @@ def test_it_works_with_a_token_behind_a_proxy_under_a_sub_path(new_server, page,
         ).to_be_visible()
         assert [cookie["path"] for cookie in page.context.cookies()] == ["/user/a/proxy/1"]
         assert proxy.strays == []
+
+
+def test_a_page_says_that_its_token_was_refused(new_server, page):
+    first, page.tolerated = new_server(token="before").start(), OFFLINE
+    with mc.run(server=f"{first.url}/?token=before") as run:
+        mc.snapshot("x", 1.5, 0)
+    page.goto(f"{run.url}?token=before")
+    expect(panel(page, "x")).to_be_visible()
+    second = new_server(token="after", store=first.store)
+    second.port, second.http = first.port, first.http
+
+    first.kill()
+    second.start()
+
+    expect(page.get_by_role("alert")).to_contain_text("refused this browser's token")

@@ -1,4 +1,5 @@
 import json
+import os
 
 import httpx
 import pytest
@@ -132,6 +133,19 @@ def test_a_host_that_is_not_loopback_gets_a_generated_token(new_server, monkeypa
     with mc.run(server=server.process.expect(r"dashboard at (\S+)")[1]) as run:
         assert token not in run.url
     assert until(lambda: Stored(server.store / run.id).attrs["status"] == "finished")
+
+
+def test_a_generated_token_outlives_a_restart_and_only_its_owner_can_read_it(new_server):
+    server = new_server("--read-token", READ_TOKEN).start()
+    with mc.run(server=server.process.expect(r"dashboard at (\S+)")[1]) as run:
+        mc.snapshot("x", 1, 0)
+        run.flush()
+        server.kill()
+        server.start()
+        mc.snapshot("x", 2, 1)
+
+    assert Stored(server.store / run.id)["x"].value.tolist() == [1, 2]
+    assert os.stat(server.process.expect(r"the token in (\S+)\. ")[1]).st_mode & 0o077 == 0
 
 
 @pytest.mark.parametrize("origin", ["http://other.invalid", "http://127.0.0.1:1", "null", ""])

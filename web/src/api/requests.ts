@@ -14,6 +14,9 @@ export const runRoute = (id: string, rest = "") => `api/${runPage(id)}${rest}`;
 /** The server answered, and said why not. */
 export class Refusal extends Error {}
 
+/** The server answered, but does not know this browser's token. */
+export class Unauthorized extends Error {}
+
 const TIMEOUT_MS = 60_000;
 
 export async function request(path: string, method = "GET", body?: unknown): Promise<Response> {
@@ -25,6 +28,7 @@ export async function request(path: string, method = "GET", body?: unknown): Pro
       : {}),
   });
   if (response.ok) return response;
+  if (response.status === 401) throw new Unauthorized("The token was refused. Reload the page.");
   const { detail } = await response.json().catch(() => ({}));
   if (!detail) throw new Error(`The server answered ${response.status}. Reload the page.`);
   throw new Refusal(typeof detail === "string" ? detail : `${detail[0]?.msg}.`);

@@ -1,0 +1,33 @@
+"""A token that the server has made is kept, so that runs and pages outlive a restart.
+
+It lies in the user's state folder and not in the store, which people copy and share.
+"""
+
+import hashlib
+import os
+import secrets
+import tempfile
+from contextlib import suppress
+
+from monitor_client import notices, settings
+
+
+def for_store(location: str) -> str:
+    folder = settings.state_folder() / "tokens"
+    path = folder / hashlib.sha256(os.fsencode(location)).hexdigest()[:16]
+    with suppress(OSError, ValueError):
+        token = settings.check_token(path.read_text())
+        notices.say(f"using the token in {path}. For a new one, delete that file.")
+        return token
+    token = secrets.token_urlsafe(24)
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as draft:  # mode 0600
+            draft.write(token)
+        os.replace(draft.name, path)
+    except OSError as error:
+        notices.warn(
+            f"the token cannot be kept in {folder} ({error.strerror}), so a restart will change "
+            "it. Pass one of your own with --token."
+        )
+    return token
