@@ -142,3 +142,13 @@ def test_chains_that_resume_at_different_steps_are_each_cut_at_their_own(server)
     expected = [*range(7), 107, 108, 109]
     assert mc.open_run(run)["x"]["value"].sel(chain=1).values.tolist() == expected
     assert downloaded(server, run.id, "x")[1] == expected
+
+
+def test_a_busy_server_tells_no_role_that_it_has_not_worked_out(new_server):
+    hurried = "from monitor_server.dashboard import roles; roles._TURN_SECONDS = 0"
+    server = new_server(prelude=hurried).start()
+    fits = [runs.rows(range(5), np.ones((5, size)), "x", 0, size - 1) for size in (1, 2, 3)]
+
+    told = feeds.roles(server, store(server, fits, [False] * 3))
+
+    assert [each["superseded"] for each in told["series"]] == [True, True, False]

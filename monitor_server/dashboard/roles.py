@@ -26,7 +26,7 @@ class SeriesRole(BaseModel):
 
 
 class Roles(BaseModel):
-    series: list[SeriesRole]
+    series: list[SeriesRole] = Field(description="Those whose role has been worked out so far.")
     draws: str | None = Field(description="The folder that the Sampler tab opens with.")
 
 
@@ -44,23 +44,22 @@ class RoleSurvey:
     def advance(self, run: FrozenRun, current: CurrentRun) -> Roles:
         """Blocks. A series that cannot be read has no role, and its panels say why."""
         deadline, count, draws = time.monotonic() + _TURN_SECONDS, run.row_count, None
-
-        def plain(folder: str) -> SeriesRole:
-            return SeriesRole(folder=folder, chains=list(run.chains[folder]))
-
         for folder in sorted(run.rows, key=self._seen):
             try:
                 self._known[folder] = count, SeriesRole.of(current[folder])
             except ConnectionError:
                 raise
             except Exception:
-                self._known[folder] = count, plain(folder)
+                self._known[folder] = (
+                    count,
+                    SeriesRole(folder=folder, chains=list(run.chains[folder])),
+                )
             if time.monotonic() > deadline:
                 break
         with suppress(Exception):
             found = current.with_role("draws") or current.with_role("warmup")
             draws = found[0].folder if found else None
-        series = [self._known[f][1] if f in self._known else plain(f) for f in run.rows]
+        series = [self._known[folder][1] for folder in run.rows if folder in self._known]
         return Roles(series=series, draws=draws)
 
     def _seen(self, folder: str) -> int:

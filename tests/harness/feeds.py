@@ -30,5 +30,8 @@ def cells(server, run_id, **subject):
 
 
 def roles(server, run_id):
+    """Once every series has one. A busy server tells them in several turns."""
+    count = len(server.run(run_id)["series"])
     with wire.open_socket(server, f"api/runs/{run_id}/live") as socket:
-        return next(message["roles"] for message in map(json.loads, socket) if "roles" in message)
+        told = (message["roles"] for message in map(json.loads, socket) if "roles" in message)
+        return next(each for each in told if len(each["series"]) == count)

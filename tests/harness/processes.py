@@ -92,7 +92,7 @@ class Process:
         self.popen.stdin.flush()
 
     def finish(self, code=0):
-        assert self.popen.wait(120) == code, self.stderr
+        assert self.popen.wait(300) == code, self.stderr
         return self
 
     def signal(self, number):

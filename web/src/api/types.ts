@@ -197,6 +197,9 @@ export interface RunInfo {
   attempts: number;
 }
 export interface Roles {
+  /**
+   * Those whose role has been worked out so far.
+   */
   series: SeriesRole[];
   /**
    * The folder that the Sampler tab opens with.
