@@ -25,7 +25,7 @@ class Place(Protocol):
 
 
 @dataclass(frozen=True)
-class Folder:
+class OnDisk:
     path: Path
 
     def fetch(self, key: str) -> bytes:
@@ -73,10 +73,10 @@ def locate(source: object) -> Place:
     return Served(settings.server(match[1] + (match[3] or "")), unquote(match[2]))
 
 
-def _folder(path: Path) -> Folder:
+def _folder(path: Path) -> OnDisk:
     path = path.expanduser().absolute()
     if (path / METADATA).is_file():
-        return Folder(path)
+        return OnDisk(path)
     if inside := sorted(found.parent for found in path.glob(f"*/{METADATA}")):
         raise FileNotFoundError(f"{path} is a store. Pass one of its runs, such as {inside[-1]}.")
     raise FileNotFoundError(

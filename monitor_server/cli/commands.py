@@ -87,7 +87,7 @@ def _find(run: str) -> tuple[Server | Path | None, str]:
     place = files.locate(run)
     if isinstance(place, files.Served):
         return place.server, place.run_id
-    if isinstance(place, files.Folder):
+    if isinstance(place, files.OnDisk):
         folder = Path(os.path.normpath(place.path))
         return folder.parent, folder.name
     raise ValueError(f"{run} is in a bucket. Pass the run's id, and its server as --server.")
