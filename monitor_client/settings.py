@@ -17,6 +17,7 @@ _SECURE = {"http": False, "ws": False, "https": True, "wss": True}
 _SIZE_UNITS = {"": 1, "k": limits.KIB, "m": limits.MIB, "g": limits.GIB, "t": 1024 * limits.GIB}
 _YES = ("1", "true", "t", "yes", "y", "on")
 _NO = ("", "0", "false", "f", "no", "n", "off")
+_ANSWERS = dict.fromkeys(_YES, True) | dict.fromkeys(_NO, False)
 
 _tokens: set[str] = set()
 
@@ -50,9 +51,10 @@ def disabled() -> bool:
 
 
 def _yes_or_no(name: str) -> bool:
-    if (text := variable(name)).lower() not in (*_YES, *_NO):
+    text = variable(name)
+    if (answer := _ANSWERS.get(text.lower())) is None:
         raise ValueError(f"JAX_MONITOR_{name} is {text!r}. Set it to 1 or 0, or unset it.")
-    return text.lower() in _YES
+    return answer
 
 
 def callback() -> str:

@@ -90,7 +90,7 @@ def current_rows(index: RowIndex, cuts: Cuts) -> RowIndex:
 def _cuts(own: Tracks, siblings: Iterable[Tracks]) -> Cuts:
     """Rules 1 and 3, for the tracks ``own``."""
     others = (each.only(~np.isin(each.attempt, own.attempt)) for each in siblings)
-    every = Tracks(*map(np.concatenate, zip(own, *others, strict=True)))
+    every = own.joined(*others)
     if every.attempt.max() == own.attempt.min():
         return NO_CUTS
     chains, chain_at = np.unique(every.chain, return_inverse=True)

@@ -31,6 +31,10 @@ class Tracks(NamedTuple):
     def only(self, chosen: Array | slice) -> "Tracks":
         return Tracks(*(column[chosen] for column in self))
 
+    def joined(self, *others: "Tracks") -> "Tracks":
+        """One after another, and so no longer in the order of their keys."""
+        return Tracks(*map(np.concatenate, zip(self, *others, strict=True)))
+
 
 def track_keys(chain: Array, attempt: Array) -> Array:
     """One number for each track, which sorts by chain and then by attempt."""
@@ -57,7 +61,7 @@ class Outline:
         tracks = self.tracks
         for start in range(self.rows, stop, BATCH_ROWS):
             new = _tracks(rows, rows.index(start, min(start + BATCH_ROWS, stop)))
-            tracks = _merged(Tracks(*map(np.concatenate, zip(tracks, new, strict=True))))
+            tracks = _merged(tracks.joined(new))
         return Outline(max(stop, self.rows), tracks)
 
 

@@ -14,7 +14,8 @@ from monitor_client.protocol import limits
 
 Array: TypeAlias = NDArray[Any]
 Name = Annotated[str, Field(min_length=1, max_length=limits.NAME_CHARS)]
-Count = Annotated[int, Field(ge=0, le=2**63 - 1)]
+HIGHEST_COUNT = 2**63 - 1
+Count = Annotated[int, Field(ge=0, le=HIGHEST_COUNT)]
 Seconds = Annotated[float, Field(allow_inf_nan=False)]
 StoredDtype = Literal[
     "bool",

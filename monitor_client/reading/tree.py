@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from monitor_client import extras
+from monitor_client.analysis.outline import look_up
 from monitor_client.protocol.records import Array
 from monitor_client.reading import files
 from monitor_client.reading.stored import Column, RunReader, SeriesReader
@@ -139,9 +140,8 @@ class _SparseTable:
         self._cells, self._rows = cells[order], rows[order]
 
     def __getitem__(self, where: tuple[Array, ...]) -> Array:
-        cells = np.ravel_multi_index(where, self.shape)
-        nearest = np.searchsorted(self._cells, cells).clip(max=len(self._cells) - 1)
-        return np.where(self._cells[nearest] == cells, self._rows[nearest], _MISSING)
+        places, present = look_up(self._cells, np.ravel_multi_index(where, self.shape))
+        return np.where(present, self._rows[places], _MISSING)
 
 
 class _Mask(BackendArray):

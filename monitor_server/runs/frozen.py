@@ -37,7 +37,7 @@ class FrozenRun:
             status=status,
             started=record.started,
             updated=record.updated,
-            last_attempt=max((w.attempt + w.fit for w in commit.writers.values()), default=0),
+            last_attempt=commit.last_attempt,
             rows=MappingProxyType({folder: ledger.rows(folder) for folder in commit.series}),
             chains=MappingProxyType({f: tuple(entry.chains) for f, entry in commit.series.items()}),
             bars=tuple(bar for chains in record.bars.values() for bar in chains.values()),

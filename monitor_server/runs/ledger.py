@@ -12,7 +12,7 @@ from monitor_client.protocol.controls import Controls
 from monitor_client.protocol.frame import Frame
 from monitor_client.protocol.layout import STEP, Columns
 from monitor_client.protocol.messages import Hello, Origin, Process
-from monitor_client.protocol.records import Array, Bar, Ending, News, since_pass
+from monitor_client.protocol.records import HIGHEST_COUNT, Array, Bar, Ending, News, since_pass
 from monitor_server.store.record import BarEntry, RunRecord, SeriesEntry, Status, WriterEntry
 from monitor_server.store.run import StoredRun
 
@@ -87,7 +87,7 @@ class Ledger:
             attempt, controls = mates[0].attempt, mates[0].controls
         else:
             # The first attempt is 0 even if its spool is sent after the run was resumed.
-            latest = max((entry.attempt + entry.fit for entry in writers.values()), default=0)
+            latest = self.record.commit.last_attempt
             attempt, controls = latest + 1 if hello.resumed else 0, Controls()
         # A thousand processes must not put a thousand configs in the record.
         kept = origin.model_copy(update={"config": None}) if mates else origin
@@ -180,7 +180,7 @@ class Ledger:
         record, entry = self.record, self.record.commit.writers[writer]
         entry.produced = max(entry.produced, news.produced, entry.rows)
         dropped = sum(other.produced - other.rows for other in record.commit.writers.values())
-        record.dropped = min(dropped, 2**63 - 1)
+        record.dropped = min(dropped, HIGHEST_COUNT)
         if self._is_newest(writer):
             record.updated = max(record.updated, news.time)
             record.cost = news.cost

@@ -43,6 +43,11 @@ class Commit(BaseModel):
     owner: str | None = None
     """Drawn at random for each epoch, since a deleted run's epochs can come round again."""
 
+    @property
+    def last_attempt(self) -> int:
+        """No row has a higher one."""
+        return max((entry.attempt + entry.fit for entry in self.writers.values()), default=0)
+
 
 class BarEntry(BaseModel):
     done: Count

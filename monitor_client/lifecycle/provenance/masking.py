@@ -25,7 +25,7 @@ _PIECE_OF_TEXT = re.compile(
 _PLACE_IN_A_VOCABULARY = re.compile(r"[a-z][-_]?token=\d{1,6}$", re.IGNORECASE)
 # name=value, name = "value" or "name": "value". A name's length is bounded, to keep this linear.
 _LABEL = re.compile(r"""(?<![\w-])([\w-]{1,80})(?:=(?!=)|["']?(?: ?= ?|: ?)(?=b?["']))""")
-_VALUE = re.compile(r"""(b?["'])(.+?)["'](?!\w)|()([^\s&,)"']+)""")
+_VALUE = re.compile(r"""b?["'](.+?)["'](?!\w)|([^\s&,)"']+)""")
 _LOGIN = re.compile(r"(://[^\s/:@]*:)[^\s/]+(?=@)")
 _NO_VALUE = ("", "none", "null", "true", "false")
 _SHORTEST_ELSEWHERE = 6  # hiding a shorter value wherever it occurs would garble a traceback
@@ -53,8 +53,8 @@ def text(value: str) -> str:
     value, kept, position = _LOGIN.sub(rf"\1{HIDDEN}", value), [], 0
     for label in _LABEL.finditer(value):
         given = _VALUE.match(value, label.end())
-        if label.start() >= position and given and hide(label[1], given[2] or given[4]):
-            start, end = given.span(2 if given[2] else 4)
+        if label.start() >= position and given and hide(label[1], given[1] or given[2]):
+            start, end = given.span(1 if given[1] else 2)
             kept += [value[position:start], HIDDEN]
             position = end
     return names.valid(_without("".join([*kept, value[position:]]), settings.tokens()))

@@ -6,10 +6,9 @@ name's passes are numbered, and only the chains of the latest pass have a bar.
 
 from dataclasses import dataclass, field
 
-from monitor_client.protocol.records import Bar, Block, furthest_behind, since_pass
+from monitor_client.protocol.records import HIGHEST_COUNT, Bar, Block, furthest_behind, since_pass
 from monitor_client.recording.packed import MonitorTag
 
-_MOST_DONE = 2**63 - 1
 _RATE_SECONDS = 10.0
 _REMEMBERED_STEPS = 32
 
@@ -124,7 +123,7 @@ def _bar(name: str, state: _ChainPass) -> Bar:
     return Bar(
         name=name,
         chain=state.chain,
-        done=min(state.done, _MOST_DONE),
+        done=min(state.done, HIGHEST_COUNT),
         total=state.total,
         rate=state.rate,
         pass_number=state.pass_number,
