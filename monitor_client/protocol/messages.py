@@ -1,27 +1,19 @@
 """These text messages surround the frames on the ingest websocket."""
 
-import json
 from typing import Annotated, TypeVar
 
-from pydantic import AfterValidator, Field, JsonValue, ValidationError
+from pydantic import Field, ValidationError
 
 from monitor_client.protocol import compatibility, limits
 from monitor_client.protocol.controls import Alert, Converged, Convergence, Heartbeat
 from monitor_client.protocol.frame import VERSION, VersionError, invalid
-from monitor_client.protocol.records import Count, Name, Record, Seconds
+from monitor_client.protocol.records import Count, Name, Record, Seconds, StrictJson
 
 INGEST_PATH = "api/ingest"
 ID_PATTERN = r"[a-z0-9][a-z0-9_-]{0,63}"
 BEAT_SECONDS = 1.0
 
-
-def _strict(value: JsonValue) -> JsonValue:
-    json.dumps(value, allow_nan=False)
-    return value
-
-
 Id = Annotated[str, Field(pattern=f"^{ID_PATTERN}$")]
-StrictJson = Annotated[JsonValue, AfterValidator(_strict)]
 
 
 class Process(Record):

@@ -1,5 +1,6 @@
 """These records make up the JSON part of a frame, and describe its rows and progress bars."""
 
+import json
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -8,7 +9,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Protocol, Self, TypeAlia
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, model_validator
 
 from monitor_client.protocol import limits
 
@@ -35,6 +36,14 @@ StoredDtype = Literal[
     "complex64",
     "complex128",
 ]
+
+
+def _strict(value: JsonValue) -> JsonValue:
+    json.dumps(value, allow_nan=False)
+    return value
+
+
+StrictJson = Annotated[JsonValue, AfterValidator(_strict)]
 
 
 class Record(BaseModel):
@@ -266,6 +275,16 @@ class Cause(Record):
         return f"{self.text}\n{self.file}:{self.line}: {self.code}" if self.file else self.text
 
 
+class Revision(Record):
+    """What a program has said of its run since opening it. None leaves a field as it was."""
+
+    time: Seconds = 0.0
+    config: StrictJson = None
+    """Settings to add."""
+    tags: Annotated[tuple[Name, ...], Field(max_length=limits.TAGS)] | None = None
+    note: Annotated[str, Field(max_length=limits.NOTE_CHARS)] | None = None
+
+
 class Ending(Record):
     status: Literal["finished", "failed", "stopped"]
     error: str | None = None
@@ -289,6 +308,8 @@ class News(Record):
     described: dict[Name, Description] = Field(default_factory=dict)
     """What has been said of each series since the last frame."""
     causes: Annotated[tuple[Cause, ...], Field(max_length=2 * limits.CAUSES)] = ()
+    revisions: tuple[Revision, ...] = ()
+    """In the order in which they were made."""
     devices: tuple[str, ...] | None = None
     flush: bool = False
     ending: Ending | None = None

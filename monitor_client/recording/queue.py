@@ -9,14 +9,14 @@ import itertools
 import threading
 import time
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from monitor_client import notices
 from monitor_client.interrupts.bell import Bell
 from monitor_client.protocol import limits
-from monitor_client.protocol.records import Array, Cause, Description, Ending
+from monitor_client.protocol.records import Array, Cause, Description, Ending, Revision
 from monitor_client.recording import packed
 from monitor_client.recording.packed import CallSite
 from monitor_client.stalls import POLL_SECONDS, StallTimer
@@ -47,6 +47,10 @@ class Statement(NamedTuple):
     description: Description
 
 
+Remark: TypeAlias = Statement | Cause | Revision
+"""All that travels with the rows, and is not one."""
+
+
 @dataclass
 class Mark:
     """A request to put all rows before it on disk, from ``flush`` or, with an ending, ``close``."""
@@ -71,6 +75,7 @@ class Batch(NamedTuple):
     marks: list[Mark]
     statements: list[Statement]
     causes: list[Cause]
+    revisions: list[Revision]
     refused: int
     """Rows that were turned away since the last batch."""
 
@@ -87,7 +92,7 @@ class Queue:
         self.advances = 0
         self.last: Mark | None = None
         """The mark with the ending, once the queue is closed."""
-        self._entries: dict[int, Item | Mark | Statement | Cause] = {}
+        self._entries: dict[int, Item | Mark | Remark] = {}
         self._keys = itertools.count()
         self._arrival, self._room = Bell(), Bell()
         self._marked = False
@@ -118,9 +123,11 @@ class Queue:
             self._arrival.ring()
         return True
 
-    def say(self, statement: Statement | Cause) -> None:
-        self._add(statement)
+    def say(self, remark: Remark) -> bool:
+        """False if the queue is closed."""
+        added = self._add(remark)
         self._arrival.ring()
+        return added
 
     def mark(self, ending: Ending | None = None) -> Mark:
         """An ending closes the queue, and from then on is the answer to every request."""
@@ -151,6 +158,7 @@ class Queue:
             [entry for entry in entries if isinstance(entry, Mark)],
             [entry for entry in entries if isinstance(entry, Statement)],
             [entry for entry in entries if isinstance(entry, Cause)],
+            [entry for entry in entries if isinstance(entry, Revision)],
             self._reported - reported,
         )
 
@@ -163,7 +171,7 @@ class Queue:
         self.advance()
         self._room.ring()
 
-    def _add(self, entry: Item | Mark | Statement | Cause) -> bool:
+    def _add(self, entry: Item | Mark | Remark) -> bool:
         if self.last:
             return False
         self._entries[key := next(self._keys)] = entry

@@ -17,6 +17,7 @@ from monitor_client.protocol.records import (
     Cause,
     Description,
     Ending,
+    Revision,
 )
 from monitor_client.recording.cost import Delivery
 from monitor_client.recording.feedback import alerts
@@ -91,6 +92,10 @@ class Recorder:
 
     def describe(self, name: str, description: Description) -> None:
         self._queue.say(Statement(name, description))
+
+    def revise(self, revision: Revision) -> bool:
+        """False if the run has ended."""
+        return self._queue.say(revision)
 
     def heed(self, control: str) -> Controls:
         """What the server has asked for. It is told that a loop now acts on ``control``."""

@@ -9,7 +9,15 @@ import numpy as np
 from monitor_client import notices
 from monitor_client.protocol import frame, limits
 from monitor_client.protocol.frame import Frame
-from monitor_client.protocol.records import Array, Block, Cause, Description, Ending, News
+from monitor_client.protocol.records import (
+    Array,
+    Block,
+    Cause,
+    Description,
+    Ending,
+    News,
+    Revision,
+)
 from monitor_client.recording import packed
 from monitor_client.recording.admission import Admission
 from monitor_client.recording.cost import Cost
@@ -44,6 +52,8 @@ class Writer:
         """What has been said since the last frame that reached the disk."""
         self._causes: list[Cause] = []
         """Likewise."""
+        self._revisions: list[Revision] = []
+        """Likewise."""
         self._gradients: set[str] = set()
         """The series that snapshot(grad=True) has promised."""
         self._warn = notices.Once()
@@ -70,6 +80,7 @@ class Writer:
         for name, description in batch.statements:
             self._describe(name, description)
         self._causes += batch.causes
+        self._revisions += batch.revisions
         frames = list(map(self._within_limits, _split(self._blocks(batch.items)))) or [[]]
         if batch.marks:
             self._bars.catch_up()
@@ -189,6 +200,7 @@ class Writer:
             bars=bars,
             described=self._unspooled,
             causes=tuple(self._causes),
+            revisions=tuple(self._revisions),
             devices=devices,
             # The server commits at its leisure, and only that frees the spool.
             flush=flush or (self._spool.short_of_room and not self._sender.state.problem),
@@ -202,7 +214,7 @@ class Writer:
             medium, self._spool.trouble = None, f"a frame could not be written ({error!r})"
         if medium == "disk":
             self._bars.changed.clear()
-            self._unspooled, self._causes = {}, []
+            self._unspooled, self._causes, self._revisions = {}, [], []
             self._devices_spooled = self._devices_spooled or devices is not None
         else:
             self.dropped += 0 if medium else rows
