@@ -1,9 +1,13 @@
-"""``jax-monitor demo`` runs this: HMC on the eight-schools model, then a variational fit of it.
+"""``jax-monitor demo`` runs this: a healthy sampler, one that diverges, a NaN and a sweep.
+
+All four fit the eight-schools model, and need only JAX.
 
 The data are from D. B. Rubin, "Estimation in parallel randomized experiments", Journal of
 Educational Statistics 6(4), 1981: the effect of coaching on test scores, and its standard error.
 """
 
+import functools
+import itertools
 import time
 from typing import Any, NamedTuple
 
@@ -22,8 +26,13 @@ ERRORS = (15.0, 10.0, 16.0, 11.0, 9.0, 11.0, 10.0, 18.0)
 CHAINS = 4
 STEP_SIZE = 0.3
 LEAPFROG_STEPS = 12
+RATES = (0.001, 0.005, 0.025)
+RECKLESS_RATE = 0.5
+SEEDS = (0, 1)
+_PAUSE_SECONDS = 0.02
 _DIMENSIONS = 2 + len(EFFECTS)
 _PARTICLES = 16
+_FIT_STEPS = 300
 _DIVERGENT_ENERGY = 1000
 
 
@@ -33,28 +42,32 @@ class Draw(NamedTuple):
     theta: jax.Array
 
 
-def constrain(position: jax.Array) -> Draw:
-    """The non-centred form: a position is mu, log tau, and each school's standardised effect."""
+def constrain(position: jax.Array, centred: bool) -> Draw:
+    """A position is mu, log tau, and each school's effect: itself if centred, or standardised."""
     mu, tau = position[0], jnp.exp(position[1])
-    return Draw(mu, tau, mu + tau * position[2:])
+    return Draw(mu, tau, position[2:] if centred else mu + tau * position[2:])
 
 
-def log_density(position: jax.Array) -> jax.Array:
-    mu, tau, theta = constrain(position)
-    prior = norm.logpdf(mu, 0, 5) + cauchy.logpdf(tau, 0, 5) + norm.logpdf(position[2:]).sum()
+def log_density(position: jax.Array, centred: bool = False) -> jax.Array:
+    """The centred form has a funnel at small tau, in which HMC diverges."""
+    mu, tau, theta = constrain(position, centred)
+    schools = norm.logpdf(theta, mu, tau) if centred else norm.logpdf(position[2:])
+    prior = norm.logpdf(mu, 0, 5) + cauchy.logpdf(tau, 0, 5) + schools.sum()
     likelihood = norm.logpdf(jnp.array(EFFECTS), theta, jnp.array(ERRORS)).sum()
     return prior + likelihood + position[1]  # the last is the Jacobian of exp
 
 
-def hmc(key: jax.Array, position: jax.Array) -> tuple[jax.Array, dict[str, jax.Array]]:
+def hmc(
+    key: jax.Array, position: jax.Array, centred: bool
+) -> tuple[jax.Array, dict[str, jax.Array]]:
     def energy(q: jax.Array, p: jax.Array) -> jax.Array:
-        return p @ p / 2 - log_density(q)
+        return p @ p / 2 - log_density(q, centred)
 
     def leapfrog(_: int, state: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
         q, p = state
-        p += size / 2 * jax.grad(log_density)(q)
+        p += size / 2 * jax.grad(log_density)(q, centred)
         q += size * p
-        return q, p + size / 2 * jax.grad(log_density)(q)
+        return q, p + size / 2 * jax.grad(log_density)(q, centred)
 
     for_momentum, for_size, for_choice = jax.random.split(key, 3)
     size = STEP_SIZE * jax.random.uniform(for_size, minval=0.5, maxval=1.5)
@@ -66,20 +79,20 @@ def hmc(key: jax.Array, position: jax.Array) -> tuple[jax.Array, dict[str, jax.A
     accepted = jax.random.uniform(for_choice) < acceptance
     position = jnp.where(accepted, proposal[0], position)
     return position, {
-        "lp": log_density(position),
+        "lp": log_density(position, centred),
         "acceptance_rate": acceptance,
         "energy": jnp.where(accepted, before - gain, before),
         "diverging": ~(gain > -_DIVERGENT_ENERGY),
     }
 
 
-def sample(draws: int, pause: float, seed: int = 0) -> tuple[Draw, dict[str, jax.Array]]:
+def sample(draws: int, pause: float, centred: bool = False) -> tuple[Draw, dict[str, jax.Array]]:
     """Draws and statistics, with axes (chain, draw, ...)."""
 
     def run_chain(chain: jax.Array, key: jax.Array) -> Any:
         def step(position: jax.Array, i: jax.Array) -> tuple[jax.Array, Any]:
-            position, stats = hmc(jax.random.fold_in(key, i + 1), position)
-            draw = mc.snapshot("posterior", constrain(position), i)
+            position, stats = hmc(jax.random.fold_in(key, i + 1), position, centred)
+            draw = mc.snapshot("posterior", constrain(position, centred), i)
             mc.snapshot("sample_stats", stats, i)
             mc.progress(i, draws, name="sampling", chain=chain)
             _dawdle(pause)
@@ -88,45 +101,65 @@ def sample(draws: int, pause: float, seed: int = 0) -> tuple[Draw, dict[str, jax
         start = jax.random.normal(jax.random.fold_in(key, 0), (_DIMENSIONS,))
         return lax.scan(step, start, jnp.arange(draws))[1]
 
-    keys = jax.random.split(jax.random.key(seed), CHAINS)
+    keys = jax.random.split(jax.random.key(0), CHAINS)
     return jax.jit(jax.vmap(run_chain))(jnp.arange(CHAINS), keys)  # type: ignore[no-any-return]
 
 
-def fit(steps: int, pause: float, seed: int = 0) -> jax.Array:
-    """Adam on the negative ELBO of a full-rank Gaussian. Returns the loss of each step."""
-    init, update, read = optimizers.adam(0.02)
+def negative_elbo(params: dict[str, jax.Array], key: jax.Array) -> jax.Array:
+    """Of a full-rank Gaussian. Nothing keeps its diagonal positive: that is the demo's NaN."""
+    scale = jnp.tril(params["scale"])
+    noise = jax.random.normal(key, (_PARTICLES, _DIMENSIONS))
+    entropy = jnp.log(jnp.diag(scale)).sum()
+    return -jax.vmap(log_density)(params["mean"] + noise @ scale.T).mean() - entropy
 
-    def loss(params: dict[str, jax.Array], key: jax.Array) -> jax.Array:
-        scale = jnp.tril(params["scale"])
-        noise = jax.random.normal(key, (_PARTICLES, _DIMENSIONS))
-        entropy = jnp.log(jnp.abs(jnp.diag(scale))).sum()
-        return -jax.vmap(log_density)(params["mean"] + noise @ scale.T).mean() - entropy
 
-    def step(state: Any, i: Any) -> tuple[Any, jax.Array]:
+@functools.partial(jax.jit, static_argnames=("steps", "pause"))
+def fit(steps: int, pause: float, rate: float, seed: int = 0) -> jax.Array:
+    """A variational fit by Adam. Returns the loss of each step."""
+    init, update, read = optimizers.adam(rate)
+
+    @mc.trace_nans
+    def descend(state: Any, i: Any) -> tuple[Any, jax.Array]:
         key = jax.random.fold_in(jax.random.key(seed), i)
-        value, grads = jax.value_and_grad(loss)(read(state), key)
-        mc.snapshot("loss", value, i)
+        loss, grads = jax.value_and_grad(negative_elbo)(read(state), key)
+        return update(i, grads, state), loss
+
+    def step(state: Any, i: jax.Array) -> tuple[Any, jax.Array]:
         mc.snapshot("params", read(state), i, every=5)
+        state, loss = descend(state, i)
+        mc.snapshot("loss", loss, i)
         mc.progress(i, steps, name="fitting")
         _dawdle(pause)
-        return update(i, grads, state), value
+        return state, loss
 
     start = init({"mean": jnp.full(_DIMENSIONS, -2.0), "scale": 0.1 * jnp.eye(_DIMENSIONS)})
-    return jax.jit(lambda state: lax.scan(step, state, jnp.arange(steps))[1])(start)  # type: ignore[no-any-return]
+    return lax.scan(step, start, jnp.arange(steps))[1]
 
 
 def _dawdle(seconds: float) -> None:
-    """Both loops would otherwise end before anyone could open a browser."""
+    """The loops would otherwise end before anyone could open a browser."""
     if seconds:
         io_callback(lambda: time.sleep(seconds), None)
 
 
-def main() -> None:
+def main(pause: float = _PAUSE_SECONDS) -> None:
     settings = {"chains": CHAINS, "step_size": STEP_SIZE, "leapfrog_steps": LEAPFROG_STEPS}
-    with mc.run("eight schools, HMC", config={**settings, "draws": 1500}):
-        sample(1500, pause=0.025)
-    with mc.run("eight schools, variational fit", config={"optimiser": "adam", "steps": 800}):
-        fit(800, pause=0.025)
+    notices.say("demo 1 of 4: a healthy sampler. Watch its Sampler tab, and its verdict.")
+    with mc.run("eight schools, HMC", config={**settings, "centred": False}):
+        sample(1500, pause)
+
+    notices.say("demo 2 of 4: the same model, centred. It diverges; click the finding.")
+    with mc.run("eight schools, centred", config={**settings, "centred": True}):
+        sample(750, pause, centred=True)
+
+    notices.say("demo 3 of 4: an optimiser whose loss turns NaN. The finding names the line.")
+    with mc.run("eight schools, with a NaN", config={"rate": RECKLESS_RATE, "seed": 0}):
+        fit(_FIT_STEPS, pause / 2, RECKLESS_RATE, 0)
+
+    notices.say("demo 4 of 4: a sweep of that optimiser. Tick its runs in the list to compare.")
+    for rate, seed in itertools.product(RATES, SEEDS):
+        with mc.run("sweep", config={"rate": rate, "seed": seed}):
+            fit(_FIT_STEPS, pause / 2, rate, seed)
     notices.say("the demo has ended. The server goes on until Ctrl-C.")
 
 

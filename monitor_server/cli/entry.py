@@ -41,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
 
     for sub in (
         add("serve", _serve, "Store runs, and serve the dashboard."),
-        add("demo", _demo, "Serve, and run a sampler and an optimiser to watch."),
+        add("demo", _demo, "Serve, and record samplers, a NaN and a sweep to watch."),
     ):
         sub.add_argument(
             "--store",

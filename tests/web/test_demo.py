@@ -1,11 +1,13 @@
 """The whole path: a real sampler on real data, a real server, and a real browser."""
 
+import linecache
 import re
 
 import numpy as np
 import xarray
 from playwright.sync_api import expect
 
+import monitor_client as mc
 from monitor_client import demo
 
 from harness.stored import Stored, assert_same_bits
@@ -75,8 +77,19 @@ def test_the_demo_command_serves_and_samples(new_server, page):
     assert "Traceback" not in server.process.stderr
 
 
-def test_the_demos_optimiser_lowers_its_loss(record):
-    stored = record(demo.fit, 300, 0)
+def test_the_demo_shows_a_green_sampler_a_finding_a_traced_nan_and_a_sweep(tmp_path):
+    with mc.serve(tmp_path / "runs"):
+        demo.main(pause=0)
 
-    assert_same_bits(stored["loss"].value, stored.result)
-    assert stored.result[-20:].mean() < stored.result[0] - 30
+    runs = {folder: mc.open_run(folder) for folder in (tmp_path / "runs").glob("2*")}
+    found = {run.attrs["name"]: mc.findings(folder) for folder, run in runs.items()}
+    assert found["eight schools, HMC"] == found["sweep"] == []
+    assert found["eight schools, centred"][0].kind == "divergences"
+    (nan,) = found["eight schools, with a NaN"]
+    assert "jnp.log(jnp.diag(scale))" in linecache.getline(nan.file, nan.line)
+    losses = {rate: [] for rate in demo.RATES}
+    for run in (run for run in runs.values() if run.attrs["name"] == "sweep"):
+        losses[run.attrs["config"]["rate"]].append(run["loss"]["value"].values[0, -1])
+    slow, middling, fast = losses.values()
+    assert len(fast) == len(demo.SEEDS)
+    assert max(fast) < min(middling) <= max(middling) < min(slow)

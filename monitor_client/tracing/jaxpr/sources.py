@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn
 
-_CORE = ("jax", "jaxlib", "numpy", "monitor_client")
+_CORE = ("jax", "jaxlib", "numpy", "monitor_client.tracing", "monitor_client.integrations")
 _LIBRARIES = ("flax", "equinox", "optax", "blackjax", "numpyro")
 _TRACING = "trace_to_jaxpr"
 """How the function begins in which JAX traces a jitted one. From 0.10 on, stacks end before it."""
