@@ -25,6 +25,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
+from monitor_client.analysis.labels import axes
 from monitor_client.analysis.outline import Outline, Tracks, look_up, track_keys
 from monitor_client.analysis.rows import RowIndex, Rows
 from monitor_client.protocol.records import Array, Description, Series
@@ -35,7 +36,7 @@ ChainRanges = Sequence[tuple[int, int]]
 
 DRAWS = "posterior"
 STATISTICS = "sample_stats"
-WARMUP = "warmup_"
+WARMUP = axes.WARMUP
 AMBIGUOUS = "position"
 """Optimisers use this name too."""
 _DRAWS_IF_SEVERAL_CHAINS = ("draws", "samples", AMBIGUOUS)
@@ -231,6 +232,11 @@ class CurrentSeries:
     def version(self) -> int:
         """Rises whenever its current rows may have changed."""
         return self.rows.count + sum(each.rows.count for each in self._siblings)
+
+    @_lazy
+    def labels(self) -> axes.Labelling:
+        inherited = self._run._described.get(axes.origin(self.name), _UNDESCRIBED)
+        return axes.labelling(self.layout, inherited, self.description)
 
     # Which rows are current.
 

@@ -16,6 +16,7 @@ import numpy as np
 from monitor_client.analysis import Work
 from monitor_client.analysis.current import CurrentSeries
 from monitor_client.analysis.estimates import Estimator
+from monitor_client.analysis.labels.axes import Labelling
 from monitor_client.analysis.rows import Region, RowIndex, Rows, batch_rows
 from monitor_client.analysis.timeline import Timeline
 from monitor_client.protocol.layout import FIRST_LEAF, WALL_TIME
@@ -70,25 +71,12 @@ class Elements:
             return None
         return int(self.starts[self.leaves.index(leaf)]) + element
 
-    def name(self, position: int) -> str:
-        return element_name(self.series, *self.locate(position))
-
     def by_leaf(self, positions: Array) -> Iterator[tuple[int, Array, Array]]:
         """Each leaf, where its elements are among ``positions``, and their indices in it."""
         nths = np.searchsorted(self.starts, positions, side="right") - 1
         for nth in np.unique(nths):
             places = np.flatnonzero(nths == nth)
             yield self.leaves[nth], places, positions[places] - self.starts[nth]
-
-
-def element_name(series: Series, leaf: int, element: int) -> str:
-    path, shape = series.leaves[leaf].path or series.name, series.leaves[leaf].shape
-    return path + subscript(element, shape)
-
-
-def subscript(element: int, shape: tuple[int, ...]) -> str:
-    """Such as ``[2,1]``, for an index in the flattened array. A scalar has none."""
-    return f"[{','.join(map(str, np.unravel_index(element, shape)))}]" if shape else ""
 
 
 def longest_chains(index: RowIndex) -> list[int]:
@@ -132,6 +120,7 @@ class Draws:
     table: RowIndex
     """Each column with the axes chain and draw."""
     thinned: bool
+    labels: Labelling
 
     @classmethod
     def of(
@@ -153,7 +142,7 @@ class Draws:
         yield from timeline.scan_all(series.rows, series.cuts)
         index = timeline.index
         chains = np.unique(index.chain).tolist() if all_chains else longest_chains(index)
-        return cls(series.rows, index, rectangle(index, chains), timeline.thinned)
+        return cls(series.rows, index, rectangle(index, chains), timeline.thinned, series.labels)
 
     @property
     def chains(self) -> list[int]:
@@ -166,6 +155,9 @@ class Draws:
     @cached_property
     def elements(self) -> Elements:
         return Elements(self.rows.stored.series)
+
+    def name(self, position: int) -> str:
+        return self.labels.name(*self.elements.locate(position))
 
     def only(self, chains: Array | slice, draws: Array | slice) -> Self:
         return replace(self, table=RowIndex(*(each[chains][:, draws] for each in self.table)))

@@ -13,23 +13,25 @@ shows it. If the library owns the loop, run that inside ``running``, so that it 
 
 import itertools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias, TypeVar
+from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from monitor_client import runtime
+from monitor_client.analysis.labels import given
 from monitor_client.integrations import _arguments
 from monitor_client.integrations._finishing import Finish
 from monitor_client.interrupts.handlers import suppress
 from monitor_client.lifecycle import active
-from monitor_client.protocol.records import Array
+from monitor_client.protocol.records import Array, Description, Labels
 from monitor_client.recording.packed import MonitorTag
-from monitor_client.tracing import calls, hosts, stopping
+from monitor_client.tracing import calls, describing, hosts, stopping
 from monitor_client.tracing.arguments import is_tracer
 from monitor_client.tracing.buffering import carried
 from monitor_client.tracing.buffering.tape import TapeState
@@ -38,7 +40,10 @@ from monitor_client.tracing.primitives.ask import ask
 CarriedTape: TypeAlias = TapeState | None
 """What a library's loop carries for ``Monitor.iteration``. With None, it is not buffered."""
 
+_Kept = TypeVar("_Kept")
+
 _serials = itertools.count()
+_kept: WeakKeyDictionary[object, dict[object, Any]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,13 @@ class Monitor:
         _restart(names, None if chain is None else np.ravel(chain).tolist(), wait=True)
         return state
 
+    def of_this_run(self, kind: Callable[[], _Kept]) -> _Kept:
+        """One object for each name and run, which outlives a monitor, such as a count of draws."""
+        active.prepare()
+        if (recorder := active.current()) is None:
+            return kind()
+        return _kept.setdefault(recorder, {}).setdefault((self.prefix, kind), kind())  # type: ignore[no-any-return]
+
     def record(
         self,
         series: str,
@@ -83,6 +95,13 @@ class Monitor:
         """As ``snapshot``."""
         name = self.prefix + series
         calls.record(self.tag, name, value, step, every=every, when=when, chain=chain)
+
+    def label(self, series: str, dims: Mapping[str, Any], coords: Mapping[str, Any]) -> None:
+        """Gives ``series`` the labels of this fit's model. What the user describes wins."""
+        labels = Labels(
+            dims=given.dims("monitor()", dims), coords=given.coords("monitor()", coords)
+        )
+        describing.say(self.prefix + series, Description(implied=labels))
 
     def progress(
         self,

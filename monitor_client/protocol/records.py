@@ -9,7 +9,18 @@ from typing import Annotated, Any, Literal, NamedTuple, Protocol, Self, TypeAlia
 
 import numpy as np
 from numpy.typing import NDArray
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    JsonValue,
+    StrictBool,
+    StrictFloat,
+    StrictInt,
+    StrictStr,
+    model_validator,
+)
 
 from monitor_client.protocol import limits
 
@@ -19,6 +30,7 @@ NON_FINITE = "non_finite"
 """The one kind of finding that a client can make too."""
 HIGHEST_COUNT = 2**63 - 1
 Count = Annotated[int, Field(ge=0, le=HIGHEST_COUNT)]
+Step = Annotated[int, Field(ge=-HIGHEST_COUNT, le=HIGHEST_COUNT)]
 Seconds = Annotated[float, Field(allow_inf_nan=False)]
 StoredDtype = Literal[
     "bool",
@@ -213,17 +225,51 @@ def _added_up(queue: Mapping[int, _BarState]) -> Standing:
     )
 
 
-class Description(Record):
-    """What a user has said of the series with some name. None is what they have not said."""
+Coordinate: TypeAlias = (
+    StrictBool
+    | Annotated[StrictInt, Field(ge=-HIGHEST_COUNT, le=HIGHEST_COUNT)]
+    | Annotated[StrictFloat, Field(allow_inf_nan=False)]
+    | Annotated[StrictStr, Field(max_length=limits.NAME_CHARS)]
+)
+_IfSaid = Field(exclude_if=lambda value: value is None)
+
+
+class Labels(Record):
+    """Names for the axes of a series' leaves, and for the positions along them, as in ArviZ."""
+
+    dims: Annotated[dict[str, tuple[Name | None, ...]] | None, _IfSaid] = None
+    """By the path of a leaf."""
+    coords: Annotated[dict[Name, tuple[Coordinate, ...]] | None, _IfSaid] = None
+    """By the name of a dimension."""
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.model_dump_json().encode())
+
+
+class Description(Labels):
+    """What has been said of the series with some name. None is what nobody has said."""
 
     draws: bool | None = None
     """Whether its rows are a sampler's draws."""
-    warmup: Annotated[int, Field(ge=-HIGHEST_COUNT, le=HIGHEST_COUNT)] | None = None
+    warmup: Step | None = None
     """The first step after its warm-up."""
+    implied: Annotated[Labels | None, _IfSaid] = None
+    """The labels that the latest fit's model gives. The user's own win over them."""
 
     def __or__(self, later: Self) -> Self:
-        """All that either says. Where both speak, ``later`` wins."""
-        return self.model_copy(update=later.model_dump(exclude_none=True))
+        """All that either says. Where both speak of one thing, ``later`` wins."""
+        said = {name: value for name, value in later if value is not None}
+        for name in said.keys() & Labels.model_fields.keys():
+            said[name] = (getattr(self, name) or {}) | said[name]
+        return self.model_construct(**dict(self) | said)
+
+    @property
+    def has_labels(self) -> bool:
+        return bool(self.dims or self.coords or (self.implied and self.implied.dims))
+
+    def __hash__(self) -> int:
+        return hash((self.draws, self.warmup))
 
 
 class Scope(Record):

@@ -5,14 +5,16 @@ Every row is written. Those of a series whose warm-up was stated also say whethe
 
 import csv
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from monitor_client.analysis.current import CurrentRun
+from monitor_client.analysis.labels.axes import Labelling, subscript
 from monitor_client.protocol.limits import MIB
 from monitor_client.protocol.records import Array, Leaf
 from monitor_client.reading.stored import Column, SeriesReader
@@ -34,7 +36,8 @@ class _InWarmup(Column):
 
 def write(run: CurrentRun, series: Sequence[SeriesReader], path: Path) -> None:
     """The file appears only once it is whole."""
-    writers = {".npz": _npz, ".csv": _csv}
+    writers: dict[str, Callable[[Sequence[SeriesReader], Path], None]]
+    writers = {".npz": _npz, ".csv": partial(_csv, run)}
     if path.suffix.lower() not in writers:
         raise ValueError(f"{path} says no format that is known. End its name in .npz or .csv.")
     if not path.parent.is_dir():
@@ -72,14 +75,14 @@ def _npz(series: Sequence[SeriesReader], path: Path) -> None:
                         file.write(column.read(rows).tobytes())
 
 
-def _csv(series: Sequence[SeriesReader], path: Path) -> None:
+def _csv(run: CurrentRun, series: Sequence[SeriesReader], path: Path) -> None:
     for each in series:
         if (width := sum(column.leaf.size for column in each.leaves)) > _CSV_COLUMNS:
             raise ValueError(
                 f"A row of {each.name!r} has {width:,} values, and a CSV may have {_CSV_COLUMNS:,} "
                 "columns. Export to .npz, or choose other series with --series."
             )
-    headings = [_headings(each) for each in series]
+    headings = [_headings(each, run[each.folder].labels) for each in series]
     places = {text: n for n, text in enumerate(dict.fromkeys(t for own in headings for t in own))}
     # With the byte order mark, spreadsheets read the names as UTF-8.
     plain = all(text.isascii() for text in (*places, *(each.name for each in series)))
@@ -97,13 +100,12 @@ def _csv(series: Sequence[SeriesReader], path: Path) -> None:
                 table.writerows(cells.tolist())
 
 
-def _headings(series: SeriesReader) -> list[str]:
+def _headings(series: SeriesReader, labels: Labelling) -> list[str]:
     headings, taken = list(_INDEX), {"series", *_INDEX}
-    for column in series.leaves:
-        for index in np.ndindex(column.leaf.shape):
-            text = (column.leaf.path or "value") + (
-                f"[{','.join(map(str, index))}]" if index else ""
-            )
+    for at, column in enumerate(series.leaves):
+        leaf, axes = column.leaf, labels.leaves.get(at, ())
+        for element in range(leaf.size):
+            text = (leaf.path or "value") + subscript(element, leaf.shape, axes)
             while text in taken:
                 text += "_"
             taken.add(text)

@@ -9,6 +9,7 @@ import numpy as np
 from monitor_client import extras
 from monitor_client.analysis.current import DRAWS, STATISTICS, WARMUP, CurrentRun, CurrentSeries
 from monitor_client.analysis.draws import longest_chains, shared_steps
+from monitor_client.analysis.labels.axes import LabelledAxis, Labelling
 from monitor_client.analysis.rows import RowIndex
 from monitor_client.protocol.records import Array
 from monitor_client.reading import files
@@ -56,8 +57,8 @@ def to_arviz(
         warmup: Leaves out the steps below this. By default, those of a warm-up that was stated
             with ``describe`` go to the warm-up groups.
         chains: The chains to take. By default, all.
-        coords: Labels, for each dimension.
-        dims: The names of each variable's own dimensions.
+        coords: Labels, for each dimension. By default, those stored with the run.
+        dims: The names of each variable's own dimensions. By default, those stored with the run.
     """
     if not isinstance(warmup, int | np.integer) or warmup < 0:
         raise ValueError(
@@ -76,20 +77,20 @@ def to_arviz(
         )
     groups = _aligned(run, draws, ids, steps, "")
     if len(steps) < max(_counts(index, ids).values()):
-        warnings.warn(_ragged(index, ids, groups[DRAWS].sizes["step"]), stacklevel=2)
+        warnings.warn(_ragged(index, ids, groups[DRAWS][0].sizes["step"]), stacklevel=2)
     if stored is not None:
         if len(steps := shared_steps(draws.index.only(draws.index.step < stored), ids)):
             groups |= _aligned(run, draws, ids, steps, WARMUP)
     elif draws.warmup and len(steps := shared_steps(draws.warmup.index, ids)):
         groups |= _aligned(run, draws.warmup, ids, steps, WARMUP)
 
-    known = set(_variable_names(groups[DRAWS]).values())
+    known = set(_variable_names(groups[DRAWS][0]).values())
     if unknown := sorted(set(dims or {}) - known):
         raise ValueError(f"to_arviz(): dims has {unknown[0]!r}. The variables are {sorted(known)}.")
-    groups = {name: _labelled(data, coords or {}, dims or {}) for name, data in groups.items()}
+    datasets = {name: _labelled(*each, coords or {}, dims or {}) for name, each in groups.items()}
     if arviz.__version__.startswith("0."):
-        return arviz.InferenceData(**groups)
-    return xr.DataTree.from_dict(groups)
+        return arviz.InferenceData(**datasets)
+    return xr.DataTree.from_dict(datasets)
 
 
 def _draws(run: CurrentRun, name: str) -> CurrentSeries:
@@ -149,7 +150,7 @@ def _size(chains: list[int], draws: int) -> str:
 
 def _aligned(
     run: RunReader, draws: CurrentSeries, chains: list[int], steps: Array, stage: str
-) -> dict[str, xr.Dataset]:
+) -> dict[str, tuple[xr.Dataset, Labelling]]:
     groups = {stage + DRAWS: draws}
     if statistics := draws.statistics:
         both = np.intersect1d(steps, shared_steps(statistics.index, chains))
@@ -163,7 +164,7 @@ def _aligned(
                 stacklevel=3,
             )
     return {
-        name: tree.arranged(run, series.folder).sel(chain=chains, step=steps)
+        name: (tree.arranged(run, series.folder).sel(chain=chains, step=steps), series.labels)
         for name, series in groups.items()
     }
 
@@ -179,12 +180,15 @@ def _variable_names(data: xr.Dataset) -> dict[str, str]:
 
 
 def _labelled(
-    data: xr.Dataset, coords: Mapping[str, Any], dims: Mapping[str, Sequence[str]]
+    data: xr.Dataset,
+    stored: Labelling,
+    coords: Mapping[str, Any],
+    dims: Mapping[str, Sequence[str]],
 ) -> xr.Dataset:
     variables, labels = {}, {"chain": data["chain"].values, "draw": data["step"].values}
     names = _variable_names(data)
-    taken = set(names.values())
-    for key, name in names.items():
+    dimensions = tree.Dimensions({"chain", "draw", *names.values()})
+    for at, (key, name) in enumerate(names.items()):
         values = data[key].values
         own = list(dims.get(name, ()))
         if len(own) > values.ndim - 2:
@@ -192,13 +196,19 @@ def _labelled(
                 f"to_arviz(): dims gives {name!r} the dimensions {own}, but a draw of it has the "
                 f"shape {values.shape[2:]}. Pass a list with a name for each of those axes."
             )
-        own += [tree.unused(f"{name}_dim_{n}", taken) for n in range(len(own), values.ndim - 2)]
-        for dimension, size in zip(own, values.shape[2:], strict=True):
-            labels[dimension] = np.asarray(coords.get(dimension, np.arange(size)))
-            if len(labels[dimension]) != size:
-                raise ValueError(
-                    f"to_arviz(): coords has {len(labels[dimension])} labels for {dimension!r}, "
-                    f"along which {name!r} has {size} elements. Pass one for each."
-                )
-        variables[name] = (("chain", "draw", *own), values)
-    return xr.Dataset(variables, labels)
+        axes, shape = list(stored.axes(at)), values.shape[2:]
+        for n, (axis, size) in enumerate(zip(axes, shape, strict=True)):
+            default = f"{name}_dim_{n}"
+            dimension = own[n] if n < len(own) else default if default in coords else axis.dimension
+            if dimension != axis.dimension:
+                axes[n] = LabelledAxis(dimension)
+            if dimension in coords:
+                axes[n] = LabelledAxis(dimension, given := coords[dimension or ""])
+                if len(given) != size:
+                    raise ValueError(
+                        f"to_arviz(): coords has {len(given)} labels for {dimension!r}, along "
+                        f"which {name!r} has {size} elements. Pass one for each."
+                    )
+        variables[name] = (("chain", "draw", *dimensions.of(name, shape, axes)), values)
+    positions = {dimension: np.arange(size) for dimension, size in dimensions.sizes.items()}
+    return xr.Dataset(variables, labels | positions | dimensions.coords)

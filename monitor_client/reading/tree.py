@@ -1,12 +1,13 @@
 """``open_run`` gives a run as an xarray tree, whose values are read when they are used."""
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Sequence
 from typing import Any
 
 import numpy as np
 
 from monitor_client import extras
+from monitor_client.analysis.labels.axes import LabelledAxis, Labelling
 from monitor_client.analysis.outline import look_up
 from monitor_client.protocol.records import Array
 from monitor_client.reading import files
@@ -28,6 +29,7 @@ def open_run(source: object, *, raw: bool = False) -> xr.DataTree:
     row for a step; values there are NaN, or zero for a dtype without one. A later attempt
     replaces earlier ones from its first step on, and within one the last row of a step wins.
     The node of an earlier fit with other shapes has the attribute ``superseded``.
+    A leaf's own dimensions have the names and labels given to ``describe``, or by the model.
     A live run shows the rows that were in Zarr when it was opened.
 
     >>> import monitor_client as mc
@@ -41,10 +43,7 @@ def open_run(source: object, *, raw: bool = False) -> xr.DataTree:
         raw: Gives every row as it is stored, along the dimension ``row``.
     """
     run = RunReader(files.locate(source))
-    nodes = {
-        folder: _raw(series) if raw else arranged(run, folder)
-        for folder, series in run.series.items()
-    }
+    nodes = {folder: (_raw if raw else arranged)(run, folder) for folder in run.series}
     return xr.DataTree.from_dict({"/": xr.Dataset(attrs=run.attributes), **nodes})
 
 
@@ -63,8 +62,9 @@ def arranged(run: RunReader, folder: str) -> xr.Dataset:
         rows[chain_at, step_at] = current.index.row
         mask = rows != _MISSING
     axes = ("chain", "step")
-    leaves = _leaves(series, axes, rows)
+    leaves, labels = _leaves(series, current.labels, axes, rows)
     coords = {
+        **labels,
         "chain": chains,
         "step": steps,
         unused("mask", leaves): (axes, mask),
@@ -81,21 +81,55 @@ def unused(name: str, taken: Container[str]) -> str:
     return name
 
 
-def _raw(series: SeriesReader) -> xr.Dataset:
+class Dimensions:
+    """Names the dimensions of one dataset as its labels do, as far as xarray allows that."""
+
+    def __init__(self, taken: Container[str]) -> None:
+        self.coords: dict[str, Any] = {}
+        self.sizes: dict[str, int] = {}
+        self._taken = taken
+        self._meanings: dict[str, object] = {}
+
+    def of(self, variable: str, shape: Sequence[int], axes: Sequence[LabelledAxis]) -> list[str]:
+        own: list[str] = []
+        for at, (size, (dimension, labels)) in enumerate(zip(shape, axes, strict=True)):
+            name = dimension.replace("/", ".") if dimension else f"{variable}_dim_{at}"
+            meaning = dimension or name, size
+            while (
+                name in self._taken
+                or name in own
+                or self._meanings.setdefault(name, meaning) != meaning
+            ):
+                name += "_"
+            own.append(name)
+            self.sizes[name] = size
+            if labels is not None and name not in self.coords:
+                self.coords[name] = np.asarray(labels)
+        return own
+
+
+def _raw(run: RunReader, folder: str) -> xr.Dataset:
+    series = run.series[folder]
     coords = {name: ("row", _lazy(column, None)) for name, column in series.index.items()}
-    return xr.Dataset(_leaves(series, ("row",), None), coords, {"name": series.name})
+    leaves, labels = _leaves(series, run.current[folder].labels, ("row",), None)
+    return xr.Dataset(leaves, coords | labels, {"name": series.name})
 
 
 def _leaves(
-    series: SeriesReader, axes: tuple[str, ...], rows: "Array | _SparseTable | None"
-) -> dict[str, xr.Variable]:
+    series: SeriesReader,
+    labels: Labelling,
+    axes: tuple[str, ...],
+    rows: "Array | _SparseTable | None",
+) -> tuple[dict[str, xr.Variable], dict[str, Any]]:
+    """The variables, and the labels of their dimensions."""
     names, leaves = {column.name for column in series.leaves}, {}
-    for column in series.leaves:
+    dimensions = Dimensions({*names, *series.index, "row", unused("mask", names)})
+    for at, column in enumerate(series.leaves):
         leaf = column.leaf
-        own = (unused(f"{column.name}_dim_{n}", names) for n in range(len(leaf.shape)))
+        own = dimensions.of(column.name, leaf.shape, labels.axes(at))
         attributes = {"path": leaf.path} | ({"dtype": leaf.original} if leaf.original else {})
         leaves[column.name] = xr.Variable((*axes, *own), _lazy(column, rows), attributes)
-    return leaves
+    return leaves, dimensions.coords
 
 
 def _lazy(column: Column, rows: "Array | _SparseTable | None") -> Any:

@@ -21,6 +21,9 @@ class Admission:
     def has_rows(self, name: str) -> bool:
         return name in self._fits
 
+    def forms(self, name: str) -> list[Series]:
+        return [series for series in self._chains if series.name == name]
+
     def sort(self, block: Block) -> Iterator[Block]:
         """Its rows by the series that they join, but for those over the limit."""
         for form, rows in self._forms.sort(block):

@@ -7,6 +7,7 @@ from contextlib import suppress
 import numpy as np
 
 from monitor_client import notices
+from monitor_client.analysis.labels import axes
 from monitor_client.protocol import frame, limits
 from monitor_client.protocol.frame import Frame
 from monitor_client.protocol.records import (
@@ -49,6 +50,7 @@ class Writer:
         self._admission = Admission()
         self._described: dict[str, Description] = {}
         self._unspooled: dict[str, Description] = {}
+        self._heeded: dict[str, Description] = {}
         """What has been said since the last frame that reached the disk."""
         self._causes: list[Cause] = []
         """Likewise."""
@@ -155,19 +157,38 @@ class Writer:
                 f"{name!r} and of other new ones is not stored. Describe only those it records.",
             )
             return
+        if said.has_labels:
+            whole = self._described | {name: self._described.get(name, Description()) | said}
+            if sum(each.nbytes for each in whole.values() if each.has_labels) > limits.LABEL_BYTES:
+                self._warn(
+                    "labels",
+                    f"this run's labels would take over {limits.LABEL_BYTES // limits.MIB} MiB, "
+                    f"the limit, so those of {name!r} are not stored. Leave the longest "
+                    "dimensions out of coords.",
+                )
+                said = Description(draws=said.draws, warmup=said.warmup)
         for kept in (self._described, self._unspooled):
             kept[name] = kept.get(name, Description()) | said
 
     def _heed_legend(self, site: CallSite) -> None:
         """It only adds to what has been said in this run."""
         if site.legend and site.legend.description is not Legend.description:
+            if self._heeded.get(site.name) is site.legend.description:
+                return
+            self._heeded[site.name] = site.legend.description
             known = self._described.get(site.name, Description())
             if (whole := site.legend.description | known) != known:
                 self._describe(site.name, whole)
 
     def _check_described(self) -> None:
         hello = self._spool.label.hello
-        unknown = [name for name in self._described if not self._admission.has_rows(name)]
+        unknown = []
+        for name, said in self._described.items():
+            if not self._admission.has_rows(name):
+                unknown += [name] * (said != Description(implied=said.implied))
+            elif said.dims or said.coords:
+                for misfit in axes.misfits(self._admission.forms(name), said):
+                    notices.warn(f"describe({name!r}) has labels that are not used: {misfit}")
         # An earlier attempt, or another process of the job, may have recorded it.
         if unknown and not hello.resumed and not hello.origin.process:
             notices.warn(

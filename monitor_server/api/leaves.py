@@ -50,7 +50,8 @@ def add_to(app: FastAPI, service: Service) -> None:
         *arguments: object,
     ) -> Response:
         run, series = await find(run_id, folder)
-        key = run.id, run.started, folder, compute, warmup, series.description, arguments
+        said = series.description, series.labels.digest
+        key = run.id, run.started, folder, compute, warmup, said, arguments
         live = run.status == "running"
 
         def as_json() -> Work[str]:

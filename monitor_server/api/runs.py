@@ -10,7 +10,7 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel, Field
 
 from monitor_client.protocol.controls import Controls
-from monitor_client.protocol.records import Description, Name, Scope
+from monitor_client.protocol.records import Description, Name, Scope, Step
 from monitor_server.cluster.messaging.bus import BusError
 from monitor_server.diagnostics.scheduler import OverloadedError
 from monitor_server.runs import summaries
@@ -38,10 +38,12 @@ class Renaming(BaseModel):
     name: Name
 
 
-class Describing(Description):
-    """All that is said of a series. What is null or left out is no longer said."""
+class Describing(BaseModel):
+    """What is null or left out is no longer said of the series. Its labels stay."""
 
     series: Name = Field(description="Its name.")
+    draws: bool | None = None
+    warmup: Step | None = None
 
 
 class Muting(Scope):
@@ -93,7 +95,9 @@ def add_to(app: FastAPI, service: Service) -> None:
     @app.post("/api/runs/{run_id}/describe", status_code=204, responses=_REFUSED)
     async def describe_series(run_id: str, describing: Describing) -> None:
         """Says whether a series is a sampler's draws, and at which step its warm-up ends."""
-        described = {describing.series: Description(**dict(describing))}
+        described = {
+            describing.series: Description(draws=describing.draws, warmup=describing.warmup)
+        }
         await actions.amend(run_id, Amendment(described=described))
 
     @app.post("/api/runs/{run_id}/mute", status_code=204, responses=_REFUSED)

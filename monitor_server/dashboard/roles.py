@@ -3,15 +3,25 @@
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import lru_cache
 from typing import Self
 
 from pydantic import BaseModel, Field
 
 from monitor_client.analysis.current import CurrentRun, CurrentSeries, Role
+from monitor_client.analysis.labels.axes import Labelling
 from monitor_client.protocol.records import Description
 from monitor_server.runs.frozen import FrozenRun
 
 _TURN_SECONDS = 0.1
+
+
+class SeriesLabels(BaseModel):
+    """Those that fit the leaves of a series, as text."""
+
+    dims: dict[int, list[str | None]] = Field(description="By the leaf's place in the series.")
+    coords: dict[str, list[str]]
+    digest: str = Field(description="Changes whenever they do.")
 
 
 class SeriesRole(BaseModel):
@@ -21,10 +31,22 @@ class SeriesRole(BaseModel):
     is_cut: bool = Field(default=False, description="Whether a later attempt replaced some rows.")
     warmup_apart: bool = Field(default=False, description="Whether its warm-up is a series too.")
     chains: list[tuple[int, int]] = Field(description="With current rows, as [first, last].")
+    labels: SeriesLabels | None = None
 
     @classmethod
     def of(cls, series: CurrentSeries) -> Self:
-        return cls(**{name: getattr(series, name) for name in cls.model_fields})
+        fields = {name: getattr(series, name) for name in cls.model_fields}
+        fields["labels"] = _as_text(series.labels) if series.labels.leaves else None
+        return cls(**fields)
+
+
+@lru_cache(maxsize=64)
+def _as_text(labels: Labelling) -> SeriesLabels:
+    return SeriesLabels(
+        dims={at: [axis.dimension for axis in axes] for at, axes in labels.leaves.items()},
+        coords={name: list(map(str, own)) for name, own in labels.coords.items()},
+        digest=labels.digest,
+    )
 
 
 class Roles(BaseModel):

@@ -140,7 +140,10 @@ class Ledger:
 
     def amend(self, amendment: Amendment) -> None:
         record = self.record
-        described = record.described | amendment.described
+        described = dict(record.described)
+        for name, said in amendment.described.items():
+            known = described.get(name, Description())
+            described[name] = known.model_copy(update={"draws": None, "warmup": None}) | said
         record.described = {name: each for name, each in described.items() if each != Description()}
         muted = dict.fromkeys([*record.muted_findings, amendment.mute])
         record.muted_findings = [each for each in muted if each and each != amendment.unmute]

@@ -89,6 +89,6 @@ class Amendment(BaseModel):
     """What a user says of a run through the server."""
 
     described: dict[Name, Description] = Field(default_factory=dict)
-    """Each replaces all that was said of its series."""
+    """Each replaces all that was said of its series, but only adds to its labels."""
     mute: Scope | None = None
     unmute: Scope | None = None

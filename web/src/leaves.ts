@@ -1,6 +1,6 @@
 // A run's leaves, and the view that suits each.
 
-import type { Leaf, Range, SeriesLayout } from "./api";
+import type { Leaf, Range, SeriesLabels, SeriesLayout } from "./api";
 
 /** The axes of a leaf that a plane shows. */
 export interface Axes {
@@ -19,13 +19,24 @@ export interface Entry extends Leaf {
   fullName: string;
   /** If it holds a histogram's counts, the leaves with the ends of their range. */
   bounds?: Range;
+  /** For each axis, its name and the labels of its positions, where the run has them. */
+  dims?: (Dimension | undefined)[];
+}
+
+export interface Dimension {
+  name: string;
+  labels?: string[];
 }
 
 export const leafId = (folder: string, index: number) => `${folder}:${index}`;
 
 const MOST_COUNTS = 512;
 
-export function entriesOf({ folder, name, leaves }: SeriesLayout): Entry[] {
+export function entriesOf(
+  { folder, name, leaves }: SeriesLayout,
+  labels?: SeriesLabels | null,
+): Entry[] {
+  const coords = new Map(Object.entries(labels?.coords ?? {}));
   const scalars = new Map(leaves.flatMap((leaf, i) => (leaf.shape.length ? [] : [[leaf.path, i]])));
   return leaves.map((leaf, index) => {
     const stem = leaf.path.match(/^(.*\/|)histogram$/)?.[1];
@@ -40,6 +51,9 @@ export function entriesOf({ folder, name, leaves }: SeriesLayout): Entry[] {
       title: leaf.path || name,
       fullName: leaf.path ? `${name}/${leaf.path}` : name,
       bounds: counts && low !== undefined && high !== undefined ? [low, high] : undefined,
+      dims: labels?.dims[index]?.map((name) =>
+        name === null ? undefined : { name, labels: coords.get(name) },
+      ),
     };
   });
 }
@@ -88,11 +102,46 @@ export function unravel(element: number, shape: number[]): number[] {
 export const ravel = (index: number[], shape: number[]) =>
   shape.reduce((flat, size, axis) => flat * size + (index[axis] ?? 0), 0);
 
-/** Every word must be somewhere in the leaf's full name. */
-export function matching<T extends { fullName: string }>(entries: T[], query: string): T[] {
+/** What a position along an axis is called: its label, or else its number. */
+export const labelAt = ({ dims }: Pick<Entry, "dims">, axis: number, at: number) =>
+  dims?.[axis]?.labels?.[at] ?? `${at}`;
+
+/** The labels of an element, given by its index in the flattened leaf. */
+export const labelsOf = (entry: Entry, element: number) =>
+  unravel(element, entry.shape).map((at, axis) => labelAt(entry, axis, at));
+
+/** Such as `z[Aitkin]`, as the server names it. */
+export const elementName = (entry: Entry, element: number) =>
+  entry.shape.length ? `${entry.title}[${labelsOf(entry, element)}]` : entry.title;
+
+/** For a chart's axis that runs along one axis of a leaf, or without `axis` along all its elements. */
+export function tickLabels(entry: Entry, axis?: number): ((at: number) => string) | undefined {
+  const dims = entry.dims?.filter((_, at) => axis === undefined || at === axis);
+  if (!dims?.some((each) => each?.labels)) return undefined;
+  return (at) => (axis === undefined ? `${labelsOf(entry, at)}` : labelAt(entry, axis, at));
+}
+
+export const axisName = ({ dims }: Entry, axis: number) => dims?.[axis]?.name ?? `axis ${axis}`;
+
+const searched = new WeakMap<string[], string>();
+
+function mentions({ name, labels }: Dimension, word: string): boolean {
+  if (labels && !searched.has(labels)) searched.set(labels, labels.join(" ").toLowerCase());
+  return name.toLowerCase().includes(word) || !!(labels && searched.get(labels)?.includes(word));
+}
+
+/** Every word must be somewhere in the leaf's full name, or in the names or labels of its axes. */
+export function matching<T extends Pick<Entry, "fullName" | "dims">>(
+  entries: T[],
+  query: string,
+): T[] {
   const words = query.toLowerCase().split(/\s+/).filter(Boolean);
   if (!words.length) return entries;
-  return entries.filter(({ fullName }) => words.every((w) => fullName.toLowerCase().includes(w)));
+  return entries.filter(({ fullName, dims = [] }) =>
+    words.every(
+      (word) => fullName.toLowerCase().includes(word) || dims.some((d) => d && mentions(d, word)),
+    ),
+  );
 }
 
 export const naturally = new Intl.Collator(undefined, { numeric: true }).compare;

@@ -12,7 +12,6 @@ from functools import cached_property
 import numpy as np
 
 from monitor_client.analysis.current import CurrentSeries
-from monitor_client.analysis.draws import element_name
 from monitor_client.diagnostics.findings import Evidence, Link
 from monitor_client.diagnostics.nans.sightings import Searched, Sighting, is_a_count
 
@@ -50,7 +49,7 @@ class Seen:
         if self._is_reduced:
             own = self.path.rpartition("/")[0]
             return f"{own} in {self.series.name}" if own else self.series.name
-        own = element_name(self.series.layout, self.at.leaf, self.at.element)
+        own = self.series.labels.name(self.at.leaf, self.at.element)
         return f"{own} in {self.series.name}" if self.path else own
 
     @property

@@ -123,7 +123,7 @@ def _sum_up(
             at = places[np.argmax(sign * values[places])]
             leaf, element = draws.elements.locate(order[at])
             table[key] = Extreme(
-                name=draws.elements.name(order[at]),
+                name=draws.name(order[at]),
                 leaf=leaf,
                 element=element,
                 value=values[at],

@@ -44,7 +44,7 @@ class Sampler:
 
     @property
     def version(self) -> object:
-        return self.draws.version, self.warmup, self.draws.warmup_apart
+        return self.draws.version, self.warmup, self.draws.warmup_apart, self.draws.labels.digest
 
     @property
     def about_warmup(self) -> str:

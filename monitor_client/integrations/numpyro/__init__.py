@@ -24,12 +24,13 @@ def monitor(
     every: int = 1,
     sites: Iterable[str] | None = None,
     name: str | None = None,
+    extend: bool = False,
 ) -> _Inference:
     """Makes an ``MCMC`` or an ``SVI`` record its fits, and returns it. Its results are unchanged.
 
     An ``MCMC`` records ``posterior`` and ``sample_stats``, and ``warmup_posterior`` and
-    ``warmup_sample_stats``. An ``SVI`` records ``loss`` and ``params``. ``run`` raises
-    ``Stopped`` if someone asks the run to stop.
+    ``warmup_sample_stats``. An ``SVI`` records ``loss`` and ``params``. Axes are named
+    after the model's plates. ``run`` raises ``Stopped`` if someone asks the run to stop.
 
     >>> import jax, numpyro, numpyro.distributions as dist
     >>> from monitor_client.integrations.numpyro import monitor
@@ -42,6 +43,9 @@ def monitor(
             all kept.
         sites: The sites or parameters to record. By default all, deterministic sites included.
         name: Goes before the names of the series and bars, as in ``name/posterior``.
+        extend: Makes a ``run`` that goes on from ``post_warmup_state`` add its draws to the latest
+            fit, also in a new process with ``run(resume=...)``. Otherwise each ``run`` is a fresh
+            fit, which takes the place of the last.
     """
     monitoring = Monitor.of(every, name)
     chosen = None if sites is None else _arguments.strings("sites", sites)
@@ -55,6 +59,13 @@ def monitor(
             f"monitor() takes NumPyro's MCMC or SVI, not {type(mcmc_or_svi).__name__}. "
             "Write monitor(MCMC(kernel, ...)), and call run on what it returns."
         )
+    if not isinstance(extend, bool):
+        raise TypeError(f"monitor(): extend is {extend!r}, but must be True or False.")
+    if extend and kind is _svi.MonitoredSVI:
+        raise TypeError(
+            "monitor(): extend is for an MCMC. Leave it out: an SVI that is run with init_state "
+            "goes on from its last step by itself."
+        )
     if not settings.disabled():
-        kind.adopt(mcmc_or_svi, monitoring, chosen)
+        kind.adopt(mcmc_or_svi, monitoring, chosen, extend)
     return mcmc_or_svi

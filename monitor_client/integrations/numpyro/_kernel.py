@@ -1,7 +1,7 @@
 """This kernel records another's draws. Its state adds counters and a tape to the other's."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from operator import attrgetter
@@ -13,10 +13,12 @@ import numpy as np
 from jax import lax
 from numpyro.infer import HMC, SA
 
+from monitor_client.analysis.current import DRAWS
 from monitor_client.integrations import _samplers
 from monitor_client.integrations._finishing import Allowance, Finish
 from monitor_client.integrations._monitor import CarriedTape, Monitor, across_hosts
 from monitor_client.integrations.numpyro._monitored import WrappedState, choose
+from monitor_client.integrations.numpyro._plates import Plates
 from monitor_client.protocol.records import Array
 
 _STATISTICS = {
@@ -48,21 +50,28 @@ class _Counters(NamedTuple):
     done: jax.Array
     chain: jax.Array
     lengths: jax.Array
-    """Warm-up, sampling and thinning. Traced, so that ``warmup`` and ``run`` can share code."""
+    """Warm-up, sampling, thinning and the first draw's step. Traced, so that fits share code."""
     tape: CarriedTape
     allowance: Allowance | None
 
 
 class Kernel:
+    def __init__(self) -> None:
+        self._dims: Mapping[str, Any] = {}
+
     def prepare(
-        self, inner: Any, plan: Plan, lengths: tuple[int, int], thinning: int, finish: Finish | None
+        self, inner: Any, plan: Plan, lengths: tuple[Any, ...], finish: Finish | None
     ) -> None:
         self._finish = finish
-        self._inner, self._plan, self._lengths = inner, plan, (*lengths, thinning)
+        self._inner, self._plan, self._lengths = inner, plan, lengths
         self._chains = itertools.count()  # sequential chains are started in order
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_inner"), name)
+
+    def label(self) -> None:
+        """A fit that goes on from a state is not set up again, and keeps the labels of the last."""
+        self._plan.monitor.label(DRAWS, self._dims, {})
 
     def wrap(self, inner: Any, chain: Any) -> WrappedState:
         # A tape cannot be sent from under vmap, where both branches of a cond run.
@@ -77,7 +86,11 @@ class Kernel:
         if self._plan.method == "vectorized" and isinstance(self._inner, HMC | SA):
             # Each init wraps their step in one more vmap, unless they are reset as for a copy.
             vars(self._inner).update(self._inner.__getstate__())
-        state = self.wrap(self._inner.init(rng_key, *args, **kwargs), next(self._chains))
+        with (plates := Plates()):
+            state = self.wrap(self._inner.init(rng_key, *args, **kwargs), next(self._chains))
+        if plates.dims != self._dims:
+            self._dims = plates.dims
+            self.label()
         if self._plan.method == "mapped":  # a count that is mapped too gives each chain a bar
             zero = (0 * jax.random.key_data(rng_key)[0]).astype(np.int32)
             state = WrappedState(
@@ -128,10 +141,15 @@ def _draw(plan: Plan, constrain: Callable[[Any], Any], latent: Any) -> Any:
     return choose(plan.sites, draw)
 
 
+def holders(state: Any) -> list[Any]:
+    """A kernel's state, and any inside it."""
+    return [state, *(getattr(state, name, None) for name in _NESTED_STATES)]
+
+
 def _statistics(state: Any) -> dict[str, Any]:
     """Those that the kernel has, under ArviZ's names."""
     found = {}
-    for holder in (state, *(getattr(state, name, None) for name in _NESTED_STATES)):
+    for holder in holders(state):
         for name, field in _STATISTICS.items():
             try:
                 value = attrgetter(field)(holder)
@@ -153,15 +171,16 @@ def _record(plan: Plan, counters: _Counters, draw: Any, statistics: dict[str, An
     chain = {"sequential": counters.chain, "vectorized": np.arange(plan.chains)}.get(plan.method)
     if chain is not None:
         chain = across_hosts(chain, plan.chains)
-    warmup_length, sampling_length, thinning = counters.lengths
-    for warmup, index, length in (
-        (True, counters.done, warmup_length),
-        (False, counters.done - warmup_length, sampling_length),
+    warmup_length, sampling_length, thinning, first_step = counters.lengths
+    for warmup, index, length, first in (
+        (True, counters.done, warmup_length, 0),
+        (False, counters.done - warmup_length, sampling_length, first_step),
     ):
         inside = (index >= 0) & (index < length)
         # NumPyro keeps the last of each group, and leaves the odd iterations out at the start.
         step, rest = jnp.divmod(index - length % thinning, thinning)
         kept = inside & (step >= 0) & (rest == thinning - 1)
+        step, index, length = first + step, first * thinning + index, first * thinning + length
         _samplers.record(monitor, draw, statistics, step, warmup=warmup, when=kept, chain=chain)
         bar = "warmup" if warmup else "sampling"
         # A stopped bar catches up with its rows' steps, but thinned ones are not iterations.

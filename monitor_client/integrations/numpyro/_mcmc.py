@@ -9,6 +9,7 @@ import numpy as np
 from monitor_client.integrations import _samplers
 from monitor_client.integrations._finishing import Finish
 from monitor_client.integrations._monitor import Monitor
+from monitor_client.integrations.numpyro._batches import Batches, traced_start
 from monitor_client.integrations.numpyro._kernel import Kernel, Plan
 from monitor_client.integrations.numpyro._monitored import Monitored, WrappedState
 
@@ -53,10 +54,16 @@ class MonitoredMCMC(Monitored):
             if finish:  # NumPyro's bar would go through every skipped iteration in Python
                 monitor = monitor.with_our_bar()
             plan = self._plan(monitor, extra_fields, finish is not None)
-            kernel.prepare(sampler, plan, lengths, self.thinning, finish)
-            if monitor.stoppable:  # otherwise it runs later, and its step 0 starts the fit
+            if monitor.stoppable:
+                batches = monitor.of_this_run(Batches)
+                start = batches.begin(self, rng_key, self._monitoring_extends)
                 phases = [warmup for warmup, n in zip((True, False), lengths, strict=True) if n]
-                monitor.start_fit(name for w in phases for name in _samplers.series(warmup=w))
+                begun = (name for w in phases for name in _samplers.series(warmup=w))
+                monitor.start_fit(begun if start.afresh else ())
+            else:  # it runs later, and its step 0 starts the fit
+                start = traced_start(self, self._monitoring_extends)
+            kernel.prepare(sampler, plan, (*lengths, self.thinning, start.step), finish)
+            kernel.label()
             self.sampler, self.progress_bar = kernel, own_bar and not finish
             try:
                 if warm is not None:
@@ -68,8 +75,10 @@ class MonitoredMCMC(Monitored):
         if finish and finish.draws:
             self._keep(finish.draws)
             # A bar with work left would have the run taken for stalled.
-            done, chains = finish.end - lengths[0], np.arange(self.num_chains)
-            monitor.progress("sampling", done - 1, done, chain=chains)
+            done = start.step * self.thinning + finish.end - lengths[0]
+            monitor.progress("sampling", done - 1, done, chain=np.arange(self.num_chains))
+        if monitor.stoppable:
+            batches.end((finish and finish.draws) or lengths[1] // self.thinning)
 
     @property
     def _method(self: Any) -> str:

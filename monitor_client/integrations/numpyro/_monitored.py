@@ -57,14 +57,18 @@ class Monitored:
 
     _monitoring: Monitor
     _monitoring_sites: tuple[str, ...] | None
+    _monitoring_extends: bool
 
     @classmethod
-    def adopt(cls, inference: Any, monitor: Monitor, sites: tuple[str, ...] | None) -> None:
+    def adopt(
+        cls, inference: Any, monitor: Monitor, sites: tuple[str, ...] | None, extends: bool
+    ) -> None:
         # As for a copy: NumPyro then drops the functions that it has compiled without us.
         vars(inference).update(inference.__getstate__())
         if not isinstance(inference, cls):
             inference.__class__ = _mixed(cls, type(inference))  # type: ignore[arg-type]
         inference._monitoring, inference._monitoring_sites = monitor, sites
+        inference._monitoring_extends = extends
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or a pickle is of the plain object, which loads without this package."""

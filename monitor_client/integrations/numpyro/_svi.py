@@ -8,6 +8,7 @@ import jax.numpy as jnp
 
 from monitor_client.integrations._monitor import CarriedTape, Monitor, aside
 from monitor_client.integrations.numpyro._monitored import Monitored, WrappedState, choose
+from monitor_client.integrations.numpyro._plates import Plates
 
 
 class _Counters(NamedTuple):
@@ -21,6 +22,12 @@ class _Plan(NamedTuple):
 
 
 class MonitoredSVI(Monitored):
+    def init(self, *args: Any, **kwargs: Any) -> Any:
+        with (plates := Plates()):
+            state = super().init(*args, **kwargs)  # type: ignore[misc]
+        self._monitoring.label("params", plates.dims, {})
+        return state
+
     def update(self, svi_state: Any, *args: Any, **kwargs: Any) -> Any:
         plain = super().update  # type: ignore[misc]
         return self._advance(svi_state, lambda state: plain(state, *args, **kwargs))

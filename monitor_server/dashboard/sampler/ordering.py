@@ -9,7 +9,7 @@ from contextlib import suppress
 import numpy as np
 
 from monitor_client.analysis import Work, estimates
-from monitor_client.analysis.draws import ELEMENTS, Draws, Elements
+from monitor_client.analysis.draws import ELEMENTS, Draws
 from monitor_client.analysis.estimates import Estimator
 from monitor_client.protocol.records import Array
 from monitor_server.dashboard.search import ranked
@@ -44,19 +44,19 @@ _IN_STEP_WITH = {"ess_per_second": "ess_bulk"}
 ORDERS = rf"^(-?({'|'.join(['name', *FIGURES, *_IN_STEP_WITH])}))?$"
 
 
-def matching(elements: Elements, query: str) -> Work[Array]:
+def matching(draws: Draws, query: str) -> Work[Array]:
     """The positions of those whose names have all its words."""
-    found = [np.empty(0, int)]
+    elements, found = draws.elements, [np.empty(0, int)]
     for leaf, start, stop in zip(
         elements.leaves, elements.starts, elements.starts[1:], strict=False
     ):
         path = (elements.series.leaves[leaf].path or elements.series.name).casefold()
         if not (words := [word for word in query.casefold().split() if word not in path]):
             found.append(np.arange(start, stop))
-        elif all(_INDEX_CHARACTERS.intersection(word) for word in words):
+        elif leaf in draws.labels.leaves or all(map(_INDEX_CHARACTERS.intersection, words)):
             for first in range(start, stop, _NAMES_AT_ONCE):
                 some = range(first, min(first + _NAMES_AT_ONCE, stop))
-                names = ((at, elements.name(at).casefold()) for at in some)
+                names = ((at, draws.name(at).casefold()) for at in some)
                 found.append(np.array([at for at, n in names if all(w in n for w in words)], int))
                 yield
     return np.concatenate(found)
@@ -76,6 +76,10 @@ def sort(
         series = draws.elements.series
         parts = {leaf: positions[places] for leaf, places, _ in draws.elements.by_leaf(positions)}
         leaves = sorted(parts, key=lambda leaf: ranked(series.leaves[leaf].path))
+        for leaf in leaves:
+            if any(axis.labels for axis in draws.labels.axes(leaf)):
+                parts[leaf] = _by_label(draws, leaf, parts[leaf])
+                yield
         return np.concatenate([parts[leaf] for leaf in leaves])[::sign]
     figure = _IN_STEP_WITH.get(figure, figure)
     key = f"{figure} of {key}"
@@ -85,6 +89,16 @@ def sort(
             np.savez(file := io.BytesIO(), version=version, values=values)
             cache.write(key, file.getvalue())
     return positions[np.argsort(sign * values, kind="stable")]
+
+
+def _by_label(draws: Draws, leaf: int, positions: Array) -> Array:
+    first, shape = draws.elements.position(leaf, 0), draws.elements.series.leaves[leaf].shape
+    keys = list(np.unravel_index(positions - first, shape))
+    for at, (_, labels) in enumerate(draws.labels.axes(leaf)):
+        if labels:
+            ranks = [ranked(str(label)) for label in labels]
+            keys[at] = np.argsort(sorted(range(len(ranks)), key=ranks.__getitem__))[keys[at]]
+    return positions[np.lexsort(keys[::-1])]
 
 
 def _load(cache: Cache, key: str, version: str) -> Array | None:

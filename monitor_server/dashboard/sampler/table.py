@@ -94,12 +94,12 @@ def summarise(
 ) -> Work[Table]:
     draws = yield from Draws.of(series, warmup, all_chains=all_chains)
     positions, offset = (
-        (yield from ordering.matching(draws.elements, excerpt.query)),
+        (yield from ordering.matching(draws, excerpt.query)),
         excerpt.offset,
     )
     found = []
     if draws.length:
-        version = repr((series.version, warmup, all_chains, excerpt.query))
+        version = repr((series.version, warmup, all_chains, excerpt.query, series.labels.digest))
         positions = yield from ordering.sort(
             draws, positions, excerpt.order, cache, series.folder, version
         )
@@ -137,7 +137,7 @@ def _estimates(draws: Draws, positions: Array) -> Work[list[Estimate]]:
         figures = dict(zip(FIGURES, row, strict=True))
         figures["ess_per_second"] = figures["ess_bulk"] / seconds if seconds > 0 else math.nan
         leaf, element = draws.elements.locate(position)
-        name = draws.elements.name(position)
+        name = draws.name(position)
         found.append(Estimate(name=name, leaf=leaf, element=element, **figures))
     return found
 

@@ -47,22 +47,40 @@ export interface ChainPlots {
   autocorrelation: number[];
 }
 /**
- * All that is said of a series. What is null or left out is no longer said.
+ * What is null or left out is no longer said of the series. Its labels stay.
  */
 export interface Describing {
-  draws?: boolean | null;
-  warmup?: number | null;
   /**
    * Its name.
    */
   series: string;
+  draws?: boolean | null;
+  warmup?: number | null;
 }
 /**
- * What a user has said of the series with some name. None is what they have not said.
+ * What has been said of the series with some name. None is what nobody has said.
  */
 export interface Description {
+  dims: {
+    [k: string]: (string | null)[];
+  } | null;
+  coords: {
+    [k: string]: (boolean | number | string)[];
+  } | null;
   draws: boolean | null;
   warmup: number | null;
+  implied: Labels | null;
+}
+/**
+ * Names for the axes of a series' leaves, and for the positions along them, as in ArviZ.
+ */
+export interface Labels {
+  dims: {
+    [k: string]: (string | null)[];
+  } | null;
+  coords: {
+    [k: string]: (boolean | number | string)[];
+  } | null;
 }
 /**
  * The worst figures of a series of draws. Each is null if no element has one.
@@ -290,6 +308,25 @@ export interface SeriesRole {
    * With current rows, as [first, last].
    */
   chains: [number, number][];
+  labels: SeriesLabels | null;
+}
+/**
+ * Those that fit the leaves of a series, as text.
+ */
+export interface SeriesLabels {
+  /**
+   * By the leaf's place in the series.
+   */
+  dims: {
+    [k: string]: (string | null)[];
+  };
+  coords: {
+    [k: string]: string[];
+  };
+  /**
+   * Changes whenever they do.
+   */
+  digest: string;
 }
 export interface Finding {
   /**

@@ -2,7 +2,7 @@ import { useCallback, useMemo, useState } from "preact/hooks";
 import type { Box, Plane, PlaneHead, Range } from "../api";
 import { chainColour } from "../chains";
 import * as format from "../format";
-import type { Entry } from "../leaves";
+import { type Entry, labelAt, tickLabels } from "../leaves";
 import type { Picture } from "../live/cells";
 import { extent, padded } from "../plot/axes";
 import { ColourBar } from "../plot/ColourBar";
@@ -77,7 +77,9 @@ export function PlaneChart({ entry, plane, picture, busy, asImage, onBox, onPick
 
   function reading(point: Point): string {
     const { index, cell } = locate(point);
-    const place = index.map((at, axis) => (axis === plane.channel ? ":" : at)).join(", ");
+    const place = index
+      .map((at, axis) => (axis === plane.channel ? ":" : labelAt(entry, axis, at)))
+      .join(", ");
     const shown = [...values.subarray(cell, cell + channels)];
     if (down * across > 1)
       return `from [${place}]: ${shown.map((v) => format.number(v)).join(", ")}`;
@@ -99,8 +101,12 @@ export function PlaneChart({ entry, plane, picture, busy, asImage, onBox, onPick
       <div class="heatmap">
         <Plot
           label={`${entry.title} at one step`}
-          x={{ range: [left, right], kind: "index" }}
-          y={bars ? { range: bars } : { range: [bottom, top], kind: "index" }}
+          x={{ range: [left, right], kind: "index", labelAt: tickLabels(entry, plane.across) }}
+          y={
+            bars
+              ? { range: bars }
+              : { range: [bottom, top], kind: "index", labelAt: tickLabels(entry, plane.down ?? 0) }
+          }
           {...{ draw, busy }}
           aspect={asImage ? (right - left) / (bottom - top) : undefined}
           cursor={point?.[0]}
@@ -125,8 +131,12 @@ export function PlaneChart({ entry, plane, picture, busy, asImage, onBox, onPick
   );
 }
 
-function sliceOf({ shape }: Entry, { down, across, channel, index }: Plane): string {
+function sliceOf(entry: Entry, { down, across, channel, index }: Plane): string {
+  const { shape } = entry;
   const shown = (axis: number) => [down, across, channel].includes(axis);
   if (shape.every((size, axis) => size === 1 || shown(axis))) return "";
-  return ` · slice [${shape.map((_, axis) => (shown(axis) ? ":" : (index?.[axis] ?? 0))).join(", ")}]`;
+  const place = shape.map((_, axis) =>
+    shown(axis) ? ":" : labelAt(entry, axis, index?.[axis] ?? 0),
+  );
+  return ` · slice [${place.join(", ")}]`;
 }

@@ -3,7 +3,7 @@
 import { useCallback, useMemo, useState } from "preact/hooks";
 import type { Histogram, HistogramHead, Range, Sweep, SweepHead } from "../api";
 import * as format from "../format";
-import { type Entry, sizeOf, unravel } from "../leaves";
+import { type Entry, labelsOf, sizeOf, tickLabels } from "../leaves";
 import { type Topic, usePictures } from "../live/following";
 import type { Axis } from "../plot/axes";
 import { ColourBar } from "../plot/ColourBar";
@@ -63,11 +63,11 @@ export function SweepChart({ feed, subject, entry, mark, onPick }: Props<Sweep>)
     <Heatmap
       {...{ ...found, head, image, ramp, mark }}
       label={`${entry.title} over time`}
-      y={{ range: [stop, start], kind: "index" }}
+      y={{ range: [stop, start], kind: "index", labelAt: tickLabels(entry) }}
       ends={[start, start + group * image.height]}
       remark={group > 1 ? ` · ${subject.pooling ?? "extreme"} of each ${format.count(group)}` : ""}
       read={(column, y) => {
-        const index = unravel(start + row(y) * group, entry.shape).join(", ");
+        const index = labelsOf(entry, start + row(y) * group).join(", ");
         const value = column[row(y)] ?? Number.NaN;
         return group > 1
           ? `from [${index}]: ${format.number(value)}`

@@ -64,6 +64,7 @@ export function Plot(props: Props) {
       Math.min(wide, Math.round(tall * aspect)),
       Math.min(tall, Math.round(wide / aspect)),
     ];
+  const xTicks = ticksOf(props.x, Math.max(wide / TICK_GAP.x, 2));
   const x = scaleOf(props.x, [left, left + wide]);
   const y = scaleOf(props.y, [top + tall, top]);
 
@@ -73,12 +74,12 @@ export function Plot(props: Props) {
     context.canvas.width = Math.round(width * devicePixelRatio);
     context.canvas.height = Math.round(height * devicePixelRatio);
     context.scale(devicePixelRatio, devicePixelRatio);
-    drawAxes(context, x, y, ticksOf(props.x, Math.max(wide / TICK_GAP.x, 2)), yTicks);
+    drawAxes(context, x, y, xTicks, yTicks);
     context.beginPath();
     context.rect(left - 3, top - 3, wide + 6, tall + 6); // room for the dots at the ends
     context.clip();
     draw(context, x, y);
-  }, [draw, width, height, scheme, aspect, JSON.stringify([props.x, props.y])]);
+  }, [draw, width, height, scheme, aspect, JSON.stringify([props.x, props.y, xTicks, yTicks])]);
 
   const at = ([right, down]: Place): Point => [
     x.invert(left + right * wide),

@@ -13,6 +13,8 @@ export interface Axis {
   kind?: "value" | "log" | "whole" | "index" | "time";
   /** For an `index` axis, in place of its numbers. */
   names?: string[];
+  /** For an `index` axis that may be long: the label of a cell that gets a tick. */
+  labelAt?(at: number): string;
 }
 
 export interface Tick {
@@ -23,6 +25,8 @@ export interface Tick {
 const LARGEST = Number.MAX_VALUE / 4;
 /** Below this, the gap between two ticks has no inverse, and d3 throws. */
 const NARROWEST = 1e-300;
+const LABELS_FOR_A_TICK = 3;
+const LONGEST_LABEL = 14;
 const compact = new Intl.NumberFormat("en-US", { notation: "compact", maximumFractionDigits: 3 });
 
 export const scaleOf = ({ range, kind }: Axis, pixels: Range): Scale =>
@@ -53,9 +57,10 @@ export function padded(range: Range | undefined, log = false, share = 0.05): Ran
   return [low - room, high + room];
 }
 
-export function ticksOf({ range, kind, names }: Axis, count: number): Tick[] {
+export function ticksOf({ range, kind, names, labelAt }: Axis, count: number): Tick[] {
   if (names) return names.map((label, at) => ({ at: at + 0.5, label }));
   const [low, high] = range.toSorted((a, b) => a - b) as Range;
+  if (labelAt) return labelledTicks(low, high, count, labelAt);
   if (kind === "log" && high / low >= 10) {
     const scale = scaleLog().domain(range);
     const label = scale.tickFormat(count, ((at: number) => format.number(at, 3)) as never);
@@ -75,6 +80,17 @@ export function ticksOf({ range, kind, names }: Axis, count: number): Tick[] {
     return format.number(at, digits);
   }
   return places.map((at) => ({ at: kind === "index" ? at + 0.5 : at, label: label(at) }));
+}
+
+/** Labels cannot be interpolated, so there are as many as there is room for. */
+function labelledTicks(low: number, high: number, count: number, labelAt: (at: number) => string) {
+  const stride = Math.ceil((high - low) / (LABELS_FOR_A_TICK * count));
+  return Array.from({ length: Math.ceil((high - low) / stride) }, (_, i) => {
+    const letters = [...labelAt(low + i * stride)];
+    const label =
+      letters.length > LONGEST_LABEL ? [...letters.slice(0, LONGEST_LABEL - 1), "…"] : letters;
+    return { at: low + i * stride + 0.5, label: label.join("") };
+  });
 }
 
 const linearTicks = (low: number, high: number, count: number) =>

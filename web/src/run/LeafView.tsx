@@ -10,10 +10,9 @@ import { Panel, useSwitch } from "../panels/Panel";
 import { PlaneChart } from "../panels/PlaneChart";
 import { HistogramChart, SweepChart } from "../panels/Tiles";
 import { TracePanel } from "../panels/TracePanel";
-import { NumberField } from "../parts/NumberField";
 import type { Run } from "./context";
 import { Player } from "./Player";
-import { elementOf, Slicer, slicingOf } from "./slicing";
+import { elementOf, PositionField, Slicer, slicingOf } from "./slicing";
 
 interface Props {
   run: Run;
@@ -167,14 +166,13 @@ function History({ run, entry, mark }: Props & { mark?: number }) {
   ];
   const ofChain = count > 1 && <span class="quiet">chain {chain}</span>;
   const indexFields = index.map((at, axis) => (
-    <NumberField
+    <PositionField
       key={axis}
       label={`Element's index ${axis}`}
       text=""
-      min={0}
-      max={(entry.shape[axis] ?? 1) - 1}
+      {...{ entry, axis }}
       value={at}
-      onValue={(to) => adjust({ element: ravel(index.with(axis, to ?? 0), entry.shape) })}
+      onValue={(to) => adjust({ element: ravel(index.with(axis, to), entry.shape) })}
     />
   ));
 

@@ -17,7 +17,7 @@ export interface Section {
 export interface SeriesNow {
   name: string;
   role: SeriesRole["role"];
-  description: Description;
+  description: Pick<Description, "draws" | "warmup">;
   /** As stored. If it `isCut`, some are no longer current. */
   rows: number;
   isCut: boolean;
@@ -42,11 +42,13 @@ const supersededIn = ({ roles }: FeedView) =>
   roles?.series.flatMap(({ folder, superseded }) => (superseded ? folder : [])) ?? [];
 
 /** Changes whenever a run's sections do. */
-export const sectionsKey = (view: FeedView) => `${view.layouts.length} ${supersededIn(view)}`;
+export const sectionsKey = (view: FeedView) =>
+  `${view.layouts.length} ${supersededIn(view)} ${view.roles?.series.map((each) => each.labels?.digest).join("")}`;
 
 /** A lone scalar, such as a loss, is what one looks at first, and an earlier fit last. */
 export function sectionsOf(view: FeedView): Section[] {
   const old = new Set(supersededIn(view));
+  const labels = new Map(view.roles?.series.map((each) => [each.folder, each.labels]));
   const counts = new Map<string, number>();
   const lone = ({ entries }: Section) =>
     +(entries.length === 1 && entries.every((entry) => sizeOf(entry) === 1));
@@ -58,7 +60,8 @@ export function sectionsOf(view: FeedView): Section[] {
       counts.set(key, nth);
       const marks = [superseded && "earlier fit", nth > 1 && nth].filter(Boolean);
       const name = marks.length ? `${layout.name} (${marks.join(" ")})` : layout.name;
-      return { folder: layout.folder, name, superseded, entries: entriesOf({ ...layout, name }) };
+      const entries = entriesOf({ ...layout, name }, labels.get(layout.folder));
+      return { folder: layout.folder, name, superseded, entries };
     })
     .sort(
       (a, b) => +a.superseded - +b.superseded || lone(b) - lone(a) || naturally(a.name, b.name),
@@ -71,7 +74,7 @@ export const chainsIn = ({ roles, state }: FeedView): ChainRanges[] =>
     (each) => each.chains,
   );
 
-const UNDESCRIBED: Description = { draws: null, warmup: null };
+const UNDESCRIBED = { draws: null, warmup: null };
 
 export function seriesOf(
   { state, info, roles, layouts }: FeedView,

@@ -2,7 +2,16 @@
 
 import { type Address, adjust } from "../address";
 import type { Box, Pooling } from "../api";
-import { type Axes, type Entry, imageAxes, longAxes, matrixAxes, sizeOf, unravel } from "../leaves";
+import {
+  type Axes,
+  axisName,
+  type Entry,
+  imageAxes,
+  longAxes,
+  matrixAxes,
+  sizeOf,
+  unravel,
+} from "../leaves";
 import { Choice } from "../parts/Choice";
 import { NumberField } from "../parts/NumberField";
 
@@ -36,6 +45,35 @@ function heatmapAxes(entry: Entry): Axes {
   return { down, across };
 }
 
+const MOST_CHOICES = 2000;
+
+interface PositionProps {
+  entry: Entry;
+  axis: number;
+  label: string;
+  text?: string;
+  value: number;
+  onValue(at: number): void;
+}
+
+/** Chooses a position along one axis of a leaf: by its label, or else by its number. */
+export function PositionField({ entry, axis, onValue, ...field }: PositionProps) {
+  const { name = "", labels } = entry.dims?.[axis] ?? {};
+  if (labels && labels.length <= MOST_CHOICES) {
+    const options = labels.map((label, at) => [at, label] as const);
+    return (
+      <Choice label={name} value={field.value} {...{ options }} onValue={(at) => onValue(+at)} />
+    );
+  }
+  const max = (entry.shape[axis] ?? 1) - 1;
+  return (
+    <>
+      <NumberField {...field} min={0} max={max} onValue={(at) => onValue(at ?? 0)} />
+      {labels && <bdi class="quiet">{labels[field.value]}</bdi>}
+    </>
+  );
+}
+
 interface Props {
   entry: Entry;
   slicing: Slicing;
@@ -46,7 +84,9 @@ interface Props {
 export function Slicer({ entry, slicing, asImage, reduced }: Props) {
   const { down = 0, across, channel, index, box, pooling } = slicing;
   const axes = longAxes(entry);
-  const options = axes.map((axis) => [axis, `axis ${axis} (${entry.shape[axis]})`] as const);
+  const options = axes.map(
+    (axis) => [axis, `${axisName(entry, axis)} (${entry.shape[axis]})`] as const,
+  );
   const show = (...axes: number[]) => adjust({ axes, box: null });
   return (
     <div class="controls">
@@ -80,13 +120,12 @@ export function Slicer({ entry, slicing, asImage, reduced }: Props) {
       {axes
         .filter((axis) => ![slicing.down, across, channel].includes(axis))
         .map((axis) => (
-          <NumberField
+          <PositionField
             key={axis}
-            label={`Index on axis ${axis}`}
-            min={0}
-            max={(entry.shape[axis] ?? 1) - 1}
-            value={index[axis]}
-            onValue={(at) => adjust({ index: index.with(axis, at ?? 0) })}
+            label={`Index on ${axisName(entry, axis)}`}
+            {...{ entry, axis }}
+            value={index[axis] ?? 0}
+            onValue={(at) => adjust({ index: index.with(axis, at) })}
           />
         ))}
       {reduced && !asImage && (

@@ -4,13 +4,13 @@ import { adjust, useAddress } from "../address";
 import { type Estimate, type Plots, runRoute, type Table, withQuery } from "../api";
 import { type Fetched, useFetched } from "../fetched";
 import * as format from "../format";
-import { type Entry, isComplex, leafId, sizeOf, unravel } from "../leaves";
+import { type Entry, elementName, isComplex, leafId, sizeOf } from "../leaves";
 import { Panel, useSwitch } from "../panels/Panel";
 import { TracePanel } from "../panels/TracePanel";
 import { Choice } from "../parts/Choice";
 import { Notice } from "../parts/Notice";
 import { Pager } from "../parts/Pager";
-import type { Run, Section } from "../run/context";
+import { type Run, type Section, sectionsKey } from "../run/context";
 import { elementOf } from "../run/slicing";
 import { AT_ELEMENT } from "../run/views";
 import { Autocorrelation, Density, Ranks } from "./Curves";
@@ -31,7 +31,8 @@ const isReal = (entry: Entry) =>
 function useDraws<T>(run: Run, route: string | undefined, fields: Parameters<typeof withQuery>[1]) {
   const running = run.state.status === "running";
   const path = route && withQuery(runRoute(run.state.id, `/draws/${route}`), fields);
-  return useFetched<T>(path, () => (running ? AGAIN_MS : undefined), running || run.state.rows);
+  const version = `${running || run.state.rows} ${sectionsKey(run.feed.view)}`;
+  return useFetched<T>(path, () => (running ? AGAIN_MS : undefined), version);
 }
 
 export function SamplerView({ run }: { run: Run }) {
@@ -155,12 +156,8 @@ function Draws({
 
 const same = (a: Element, b?: Element) => a.leaf === b?.leaf && a.element === b.element;
 
-function elementIn({ title, shape, index }: Entry, element: number): Element {
-  return {
-    name: shape.length ? `${title}[${unravel(element, shape)}]` : title,
-    leaf: index,
-    element,
-  };
+function elementIn(entry: Entry, element: number): Element {
+  return { name: elementName(entry, element), leaf: entry.index, element };
 }
 
 /** A funnel shows against an element that it holds, and those are in the largest leaf. */

@@ -1,6 +1,6 @@
 import { useMayWrite } from "../access";
 import { adjust, useAddress } from "../address";
-import type { Description } from "../api";
+import type { Describing } from "../api";
 import { NumberField } from "../parts/NumberField";
 import { useAmending } from "../run/amending";
 import type { Run } from "../run/context";
@@ -18,8 +18,8 @@ export function Statement({ run, folder }: { run: Run; folder: string }) {
   const [describe, failure] = useAmending(run.state.id, "describe");
   const { name, role, description, warmupApart } = run.series(folder);
   const warmup = useWarmup(run, folder);
-  const say = (changes: Partial<Description>) =>
-    describe({ series: name, ...description, ...changes });
+  const say = (changes: Partial<Describing>) =>
+    describe({ series: name, draws: description.draws, warmup: description.warmup, ...changes });
   const store = (step?: number) =>
     say({ warmup: step ?? null }).then((stored) => stored && adjust({ warmup: null }));
 

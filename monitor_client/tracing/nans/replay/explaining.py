@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from monitor_client.analysis.draws import subscript
+from monitor_client.analysis.labels.axes import subscript
 from monitor_client.lifecycle.provenance import masking
 from monitor_client.protocol.records import Cause
 from monitor_client.tracing.jaxpr import sources
