@@ -105,6 +105,8 @@ class _Passes:
 
     def meet(self, tag: MonitorTag) -> None:
         """A new fit begins a pass even if it shares no chain with the last, as on a job's hosts."""
+        if tag.all_chains:  # a library's chain has one loop a turn
+            self.in_turn = None
         if tag.all_chains and tag.serial > self.serial:
             self.serial = tag.serial
             self.latest += bool(self.chains)

@@ -28,6 +28,7 @@ interface Props {
 
 const FONT = "11px system-ui, sans-serif";
 const CHARACTER = 6.6;
+const LETTER = 7.6;
 const MARGIN = { top: 8, right: 14, bottom: 22 };
 const TICK_GAP = { x: 85, y: 42 };
 const KEY_STOPS = 100;
@@ -57,7 +58,8 @@ export function Plot(props: Props) {
   const { top } = MARGIN;
   let tall = Math.max(height - top - MARGIN.bottom, 1);
   const yTicks = ticksOf(props.y, Math.max(tall / TICK_GAP.y, 2));
-  const left = Math.ceil(10 + CHARACTER * Math.max(5, ...yTicks.map(({ label }) => label.length)));
+  const letter = props.y.labelAt ? LETTER : CHARACTER;
+  const left = Math.ceil(10 + letter * Math.max(5, ...yTicks.map(({ label }) => label.length)));
   let wide = Math.max(width - left - MARGIN.right, 1);
   if (aspect)
     [wide, tall] = [
