@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Coroutine
 from typing import Any, Protocol
 
+from monitor_server.tasks import cancel_all
+
 
 class Closed(Exception):  # noqa: N818 - the usual way for a connection to end, not an error
     pass
@@ -24,6 +26,4 @@ async def until_one_ends(*jobs: Coroutine[Any, Any, None]) -> None:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         done.pop().result()
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all(tasks)

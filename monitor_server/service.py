@@ -20,6 +20,7 @@ from monitor_server.notices.outbox import Outbox
 from monitor_server.runs.actions import Actions
 from monitor_server.runs.registry import Registry
 from monitor_server.store.root import Store
+from monitor_server.tasks import cancel_all
 
 _log = logging.getLogger(__name__)
 
@@ -76,9 +77,7 @@ class Service:
                 await asyncio.wait_for(self._node.leave(), _PARTING_SECONDS)
 
     async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await cancel_all(self._tasks)
         if self._notifier:
             await self._notifier.close()
         await self.examiner.close()

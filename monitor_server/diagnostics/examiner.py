@@ -26,6 +26,7 @@ from monitor_server.runs.registry import Registry, UnknownRunError
 from monitor_server.runs.summaries import RunSummary
 from monitor_server.runs.writing.diagnosis import Diagnosis
 from monitor_server.store.run import DamagedRunError
+from monitor_server.tasks import Background
 
 _ROUND_SECONDS = 0.2
 _REST_PER_ROUND = 100
@@ -43,14 +44,13 @@ class Examiner:
         """Of the runs that this server writes, or has written and still holds."""
         self._asked_for: dict[object, Case] = {}
         self._attended: WeakSet[LiveRun] = WeakSet()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Background()
 
     def attend(self, run: LiveRun) -> None:
         """Call when the server begins to write a run."""
         if run not in self._attended:
             self._attended.add(run)
-            self._tasks.add(task := asyncio.create_task(self._attend(run)))
-            task.add_done_callback(self._tasks.discard)
+            self._tasks.start(self._attend(run))
 
     async def report(self, summary: RunSummary, warmup: int | None = None) -> Report:
         """What is known so far. Unless that is final, the run is examined again."""
@@ -83,9 +83,7 @@ class Examiner:
         return Diagnosis()
 
     async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._tasks.close()
 
     async def _attend(self, run: LiveRun) -> None:
         """A run that is only renamed, say, is not examined for that."""

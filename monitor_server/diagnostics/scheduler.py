@@ -28,6 +28,7 @@ from monitor_client.analysis import Work
 from monitor_client.diagnostics.examination import Lane
 from monitor_server.runs.live import LiveRun
 from monitor_server.signals import Signal
+from monitor_server.tasks import cancel_all
 from monitor_server.traffic import Traffic
 
 _log = logging.getLogger(__name__)
@@ -178,9 +179,7 @@ class Scheduler:
     async def close(self) -> None:
         tasks: list[asyncio.Task[Any]] = [answer.text for answer in self._answers.values()]
         tasks += [worker.task for worker in self._workers.values() if worker.task]
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all(tasks)
         for worker in self._workers.values():
             worker.thread.shutdown(wait=False, cancel_futures=True)
 

@@ -23,6 +23,7 @@ from monitor_server.runs.registry import Registry, UnknownRunError
 from monitor_server.runs.summaries import RunInfo, RunSummary
 from monitor_server.runs.writing.diagnosis import Diagnosis
 from monitor_server.store.run import DamagedRunError
+from monitor_server.tasks import Background
 
 _AWAITED = "awaited"
 _ROUND_SECONDS = 1.0
@@ -41,15 +42,14 @@ class Notifier:
         self._examiner = examiner
         self._outbox = outbox
         self._following: set[str] = set()
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = Background()
         self._listing = asyncio.Lock()
 
     def attend(self, run: LiveRun, mark: str | None = None) -> None:
         """Call when the server begins to write a run. ``mark`` is its entry among the awaited."""
         if run.id not in self._following:
             self._following.add(run.id)
-            self._tasks.add(task := asyncio.create_task(self._see_through(run, mark)))
-            task.add_done_callback(self._tasks.discard)
+            self._tasks.start(self._see_through(run, mark))
 
     async def sweep(self) -> None:
         """Takes up the awaited runs that have ended, or have letters waiting, for ever."""
@@ -64,9 +64,7 @@ class Notifier:
             await asyncio.sleep(_SWEEP_SECONDS)
 
     async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
-        await asyncio.gather(*self._tasks, return_exceptions=True)
+        await self._tasks.close()
         await self._outbox.close()
 
     async def _see_through(self, run: LiveRun, mark: str | None) -> None:

@@ -22,6 +22,7 @@ from monitor_server import metrics
 from monitor_server.notices.recipients import SEND_SECONDS, Recipient, UndeliveredError
 from monitor_server.notices.wording import Notice
 from monitor_server.store.root import Store
+from monitor_server.tasks import cancel_all
 
 _log = logging.getLogger(__name__)
 
@@ -135,9 +136,7 @@ class Outbox:
         """Gives the sends under way a moment, since the next server would repeat them."""
         if tasks := list(self._couriers.values()):
             await asyncio.wait(tasks, timeout=_PARTING_SECONDS)
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_all(tasks)
 
     async def _carry(self, run_id: str, recipient: Recipient) -> None:
         """A run's letters go to a recipient in their order."""
