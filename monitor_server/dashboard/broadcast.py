@@ -11,9 +11,10 @@ from monitor_client.analysis.current import CurrentRun, CurrentSeries
 from monitor_client.analysis.timeline import Timeline
 from monitor_client.protocol.records import Series
 from monitor_server.dashboard.roles import RoleSurvey
+from monitor_server.dashboard.views.lines.bands import ChainBand
 from monitor_server.dashboard.views.lines.chart import Lines
 from monitor_server.dashboard.views.picture import Picture
-from monitor_server.dashboard.views.subjects import Plane, Subject, Trace
+from monitor_server.dashboard.views.subjects import Band, Plane, Subject, Trace
 from monitor_server.dashboard.views.tensors.planes import Planes
 from monitor_server.dashboard.views.tensors.tiles import Tiles
 from monitor_server.dashboard.views.update import Update
@@ -79,6 +80,8 @@ class Broadcast:
             return None
         if isinstance(subject, Trace):
             return Picture(Lines(subject, self._cache))
+        if isinstance(subject, Band):
+            return Picture(ChainBand(subject, self._cache.started))
         timeline = self._timelines.setdefault(
             (subject.folder, subject.chain), Timeline(subject.chain)
         )

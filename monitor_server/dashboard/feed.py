@@ -15,7 +15,7 @@ from monitor_server.dashboard.views.subjects import Subject
 from monitor_server.duplex import Closed, Duplex, until_one_ends
 from monitor_server.runs.summaries import RunInfo, RunState, SeriesLayout
 
-_BEAT_SECONDS = 5.0
+_BEAT_SECONDS = 2.0
 _PANELS = 256
 
 
@@ -38,7 +38,7 @@ class Failure(BaseModel):
 
 
 class Absence(BaseModel):
-    kind: Literal["missing", "damaged"]
+    kind: Literal["missing", "deleted", "damaged"]
     problem: str
 
 

@@ -62,11 +62,11 @@ def test_each_leaf_gets_the_view_for_its_shape_with_its_values(server, page):
     )
     page.goto(f"{server.url}/runs/{wire.store_run(server, block(steps, tree), other_chain)}")
 
-    types = ["float64[]", "int64[2]", "float64[2,3]", "complex128[]", "bool[0]"]
+    types = ["float64[]", "complex128[]", "int64[2]", "float64[2,3]", "bool[0]"]
     expect(page.locator(".type")).to_have_text(types)
     expect(panel(page, "scalar").locator(".legend .value")).to_have_text(["4.5", "0"])
     expect(panel(page, "scalar")).to_contain_text("2 not finite")
-    expect(panel(page, "complex").locator(".legend .value")).to_have_text(["5", "0"])
+    expect(panel(page, "complex").locator(".legend .value")).to_have_text(["3", "0"])
     expect(panel(page, "empty")).to_contain_text("no elements")
     for name, reading in [("vector", "step 0 · [1] = 1"), ("matrix", "step 3 · [1, 0] = 303")]:
         Chart(page, name).hover(0.5, 1.5)

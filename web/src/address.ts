@@ -58,7 +58,7 @@ export class Address {
   }
 
   get fragment(): string {
-    const text = this.fields.toString().replace(/%(2C|2F|3A)/g, decodeURIComponent);
+    const text = this.fields.toString().replace(/%(2C|2F|3A|40)/g, decodeURIComponent);
     return text && `#${text}`;
   }
 }
@@ -66,7 +66,11 @@ export class Address {
 const current = new Store(new Address());
 const here = (address: Address) => location.pathname + address.fragment;
 // Browsers refuse a page that rewrites its address many times a second.
-const record = throttled(() => history.replaceState(null, "", here(current.value)), 350);
+const record = throttled(recordNow, 350);
+
+function recordNow(): void {
+  if (location.hash !== current.value.fragment) history.replaceState(null, "", here(current.value));
+}
 
 function show(address: Address): void {
   current.set(address);
@@ -77,6 +81,13 @@ function show(address: Address): void {
 export function followAddress(): void {
   const read = () => show(new Address(location.hash));
   addEventListener("popstate", read);
+  // The latest adjustment may still be waiting when a link or a reload takes the page away.
+  addEventListener("beforeunload", recordNow);
+  addEventListener(
+    "click",
+    ({ target }) => (target as Element).closest?.("a") && recordNow(),
+    true,
+  );
   read();
 }
 
@@ -93,6 +104,35 @@ export function toggle(name: string, item: string): void {
   adjust({ [name]: items.includes(item) ? items.filter((i) => i !== item) : [...items, item] });
 }
 
+/** What the address says of one of many parts of the page, as a field `name=key@text`. */
+export function useKept(name: string, key: string) {
+  const own = (item: string) => item.startsWith(`${key}@`);
+  const text = useAddress()
+    .list(name)
+    .find(own)
+    ?.slice(key.length + 1);
+  function keep(value: string | number | number[] | undefined): void {
+    const others = current.value.list(name).filter((item) => !own(item));
+    adjust({ [name]: value === undefined ? others : [...others, `${key}@${value}`] });
+  }
+  return [text, keep] as const;
+}
+
+/** The same, with the text as the only field, `value`, of an address that can parse it. */
+export function useKeptField(name: string, key: string) {
+  const [value, keep] = useKept(name, key);
+  return [new Address().with({ value }), keep] as const;
+}
+
+/** Returns the function that undoes all adjustments from now on. */
+export function rememberView(): () => void {
+  const address = current.value;
+  return () => {
+    current.set(address);
+    record();
+  };
+}
+
 /** A new view begins at the element with the id "view", which may be far off the screen. */
 function reveal(): void {
   const start = document.getElementById("view");
@@ -107,7 +147,7 @@ export function linkTo(address: Address) {
     onClick(event: MouseEvent): void {
       if (event.ctrlKey || event.metaKey || event.shiftKey) return;
       event.preventDefault();
-      history.replaceState(null, "", here(current.value));
+      recordNow();
       history.pushState(null, "", here(address));
       show(address);
       reveal();

@@ -19,9 +19,20 @@ export function number(value: number, digits = 4): string {
   return String(Number(value.toPrecision(digits)));
 }
 
-/** The fewest digits that give the stored value back. */
+export const isWhole = (dtype: string) => /^(u?int|bool)/.test(dtype);
+
+/** With enough digits to tell the two apart. */
+export function between(low: number, high: number, dtype?: string): string {
+  if (dtype && isWhole(dtype)) return `${exact(low, dtype)} to ${exact(high, dtype)}`;
+  let digits = 4;
+  while (digits < 17 && number(low, digits) === number(high, digits)) digits++;
+  return `${number(low, digits)} to ${number(high, digits)}`;
+}
+
+/** The fewest digits that give the stored value back. An integer beyond 2⁵³ arrives rounded. */
 export function exact(value: number, dtype: string): string {
   if (!Number.isFinite(value)) return number(value);
+  if (isWhole(dtype) && Math.abs(value) > Number.MAX_SAFE_INTEGER) return `≈${number(value, 15)}`;
   if (dtype === "float32" || dtype === "complex64") {
     for (let digits = 1; digits <= 9; digits++) {
       const short = Number(value.toPrecision(digits));

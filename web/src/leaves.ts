@@ -1,6 +1,6 @@
 // A run's leaves, and the view that suits each.
 
-import type { Leaf, Range, SeriesLabels, SeriesLayout } from "./api";
+import type { Leaf, Part, Range, SeriesLabels, SeriesLayout } from "./api";
 
 /** The axes of a leaf that a plane shows. */
 export interface Axes {
@@ -30,6 +30,9 @@ export interface Dimension {
 
 export const leafId = (folder: string, index: number) => `${folder}:${index}`;
 
+export const fullNameOf = ({ name }: { name: string }, { path }: Leaf) =>
+  path ? `${name}/${path}` : name;
+
 const MOST_COUNTS = 512;
 
 export function entriesOf(
@@ -49,7 +52,7 @@ export function entriesOf(
       index,
       series: name,
       title: leaf.path || name,
-      fullName: leaf.path ? `${name}/${leaf.path}` : name,
+      fullName: fullNameOf({ name }, leaf),
       bounds: counts && low !== undefined && high !== undefined ? [low, high] : undefined,
       dims: labels?.dims[index]?.map((name) =>
         name === null ? undefined : { name, labels: coords.get(name) },
@@ -63,10 +66,22 @@ export const isComplex = ({ dtype }: Leaf) => dtype.startsWith("complex");
 export const longAxes = ({ shape }: Leaf) =>
   shape.flatMap((size, axis) => (size > 1 ? [axis] : []));
 
+/** The first is shown unless another is asked for. An energy is real; a wave function is not. */
+export function partsOf(leaf: Leaf): [Part, ...Part[]] {
+  if (!isComplex(leaf)) return ["real"];
+  return sizeOf(leaf) === 1
+    ? ["real", "imaginary", "modulus", "phase"]
+    : ["modulus", "phase", "real", "imaginary"];
+}
+
+/** As in `[Aitkin, 2, :]`. A text stands for itself. */
+export const subscript = (entry: Entry, index: (number | string)[]) =>
+  `[${index.map((at, axis) => (typeof at === "number" ? labelAt(entry, axis, at) : at)).join(", ")}]`;
+
 const SMALLEST_IMAGE = 8;
 
 /** Channels last or first, beside two axes that are too long for a convolution's kernel. */
-export function imageAxes(leaf: Leaf): Axes | undefined {
+export function imageAxes(leaf: Leaf & { fullName?: string }): Axes | undefined {
   const { shape, dtype } = leaf;
   if (dtype !== "uint8" && (!dtype.startsWith("float") || /kernel|weight/i.test(leaf.path)))
     return undefined;
@@ -79,7 +94,14 @@ export function imageAxes(leaf: Leaf): Axes | undefined {
   // Flax keeps a 3 × 3 convolution's kernel in the shape of three images with their channels first.
   const first = sized(last - 2, 3) && (dtype === "uint8" || !sized(last - 3, 3));
   if (first && long(last - 1, last)) return { down: last - 1, across: last, channel: last - 2 };
-  return dtype === "uint8" && long(last - 1, last) ? { down: last - 1, across: last } : undefined;
+  const grey = dtype === "uint8" || /(^|[/_])(image|img)s?$/i.test(leaf.fullName ?? leaf.path);
+  return grey && long(last - 1, last) ? { down: last - 1, across: last } : undefined;
+}
+
+/** Of a batch of images, the axis that counts them. */
+export function batchAxis(leaf: Leaf): number | undefined {
+  const image = imageAxes(leaf);
+  return image && longAxes(leaf).findLast((axis) => !Object.values(image).includes(axis));
 }
 
 export function matrixAxes(leaf: Leaf): Axes {

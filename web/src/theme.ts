@@ -37,5 +37,9 @@ export function switchTheme(): void {
   show(other);
 }
 
-/** The value of a custom property, for a canvas. */
-export const ink = (name: string) => getComputedStyle(document.body).getPropertyValue(name);
+/** For a canvas: the value of a custom property, or any other colour as it is. */
+export const ink = (colour: string) =>
+  colour.startsWith("--") ? getComputedStyle(document.body).getPropertyValue(colour) : colour;
+
+/** The same for a style. */
+export const cssColour = (colour: string) => (colour.startsWith("--") ? `var(${colour})` : colour);

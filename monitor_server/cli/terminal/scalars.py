@@ -61,7 +61,7 @@ class Scalars:
             name = "/".join(filter(None, [series.name, leaf.path]))
             values = series.rows.take(FIRST_LEAF + at, np.append(sample.row, last_rows)).ravel()
             if np.iscomplexobj(values):
-                name, values = f"|{name}|", np.abs(values)
+                name, values = f"Re {name}", values.real
             lasts = values[len(sample.row) :]
             yield Scalar(
                 name=name,

@@ -13,9 +13,11 @@ Index = Annotated[int, Field(ge=0, le=_FARTHEST)]
 Whole = Annotated[int, Field(ge=-_FARTHEST - 1, le=_FARTHEST)]
 Position = Annotated[float, Field(ge=-2.0 * _FARTHEST, le=2.0 * _FARTHEST)]
 Axis = Annotated[int, Field(ge=0, lt=limits.RANK)]
-Part = Literal["modulus", "phase"]
+Part = Literal["real", "imaginary", "modulus", "phase"]
 Measure = Literal["element", "norm", "min", "max", "non_finite"]
 Pooling = Literal["extreme", "mean"]
+Smoothing = Annotated[float, Field(ge=0, lt=1)]
+"""The weight of the past in an exponential average."""
 
 
 class SubjectError(Exception):
@@ -27,7 +29,7 @@ class _OfLeaf(BaseModel):
 
     folder: str
     leaf: Index
-    part: Part = "modulus"
+    part: Part = "real"
     """Of a complex leaf."""
 
 
@@ -41,15 +43,25 @@ class _OverTime(_OfLeaf):
         return self
 
 
-class Trace(_OverTime):
+class _OfElement(_OverTime):
+    element: Index = 0
+    axis: Literal["step", "time"] = "step"
+    bins: Annotated[int, Field(ge=16, le=2048)] = 1024
+    smoothing: Smoothing = 0
+
+
+class Trace(_OfElement):
     """One number for each row, as lines."""
 
     kind: Literal["lines"] = "lines"
     chains: Annotated[tuple[Whole, ...], Field(min_length=1, max_length=CHAINS_AT_ONCE)]
     measure: Measure = "element"
-    element: Index = 0
-    axis: Literal["step", "time"] = "step"
-    bins: Annotated[int, Field(ge=16, le=2048)] = 1024
+
+
+class Band(_OfElement):
+    """One element's mean over all chains, with the least and the greatest of them."""
+
+    kind: Literal["band"]
 
 
 class Sweep(_OverTime):
@@ -81,6 +93,8 @@ class Plane(_OfLeaf):
     down: Axis | None = None
     across: Axis
     channel: Axis | None = None
+    batch: Axis | None = None
+    """Several planes along this axis are shown, from its index on."""
     index: Annotated[tuple[Index, ...], Field(max_length=limits.RANK)] = ()
     """Where to slice each of the other axes."""
     box: tuple[Index, Index, Index, Index] | None = None
@@ -89,4 +103,4 @@ class Plane(_OfLeaf):
     cells: Annotated[int, Field(ge=16, le=512)] = 128
 
 
-Subject = Trace | Sweep | Histogram | Plane
+Subject = Trace | Band | Sweep | Histogram | Plane

@@ -10,6 +10,9 @@ from pydantic import BaseModel, Field
 from monitor_client.analysis.current import CurrentSeries
 from monitor_client.protocol.records import Array
 
+NARROWEST = {"step": 1.0, "time": 2.0**-14}
+"""Of a line's bins."""
+
 
 class Head(BaseModel):
     """What goes before the cells of an update. The first three are filled in when it is sent."""
@@ -26,6 +29,11 @@ class LinesHead(Head):
     width: float = Field(description="Of a bin, in steps or seconds.")
 
 
+class BandHead(Head):
+    kind: Literal["band"] = "band"
+    thinned: bool = Field(description="Whether it is of evenly spaced steps only.")
+
+
 class HistogramHead(Head):
     kind: Literal["histogram"] = "histogram"
     width: float = Field(description="Of a bin, in steps.")
@@ -38,6 +46,7 @@ class SweepHead(Head):
     skips: bool
     elements: tuple[int, int] = Field(description="The first, and the one after the last.")
     group: int = Field(description="The elements in a value.")
+    placed: bool = Field(description="Whether each value is followed by its place in its group.")
 
 
 class PlaneHead(Head):
@@ -45,8 +54,11 @@ class PlaneHead(Head):
     box: tuple[int, int, int, int] = Field(description="Top, bottom, left and right.")
     group: tuple[int, int] = Field(description="The elements in a value, down and across.")
     shape: tuple[int, int, int] = Field(description="Height, width and channels.")
+    placed: bool = Field(description="Whether each value is followed by its place in its group.")
+    planes: int = Field(description="How many of a batch follow one another.")
     step: int = 0
     versus: int | None = None
+    around_versus: tuple[int, int] = Field(default=(0, 0), description="The steps on each side.")
     first: int = 0
     previous: int = 0
     next: int = 0

@@ -1,20 +1,28 @@
 """Turns rows of a leaf into the real numbers that a chart draws."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from monitor_client.analysis.rows import Rows
 from monitor_client.protocol.layout import FIRST_LEAF
 from monitor_client.protocol.records import Array
-from monitor_server.dashboard.views.subjects import Part, SubjectError, Trace
+from monitor_server.dashboard.views.subjects import Band, Part, SubjectError, Trace
 
 _STRIP_ELEMENTS = 1 << 20
+_PARTS: dict[Part, Callable[[Array], Array]] = {
+    "real": np.real,
+    "imaginary": np.imag,
+    "modulus": np.abs,
+    "phase": np.angle,
+}
 
 
 def real(values: Array, part: Part = "modulus") -> Array:
     """Complex values by their ``part``, and booleans as 0 and 1."""
     if np.iscomplexobj(values):
         with np.errstate(all="ignore"):
-            return np.asarray(np.abs(values) if part == "modulus" else np.angle(values))
+            return np.asarray(_PARTS[part](values))
     return values.view(np.uint8) if values.dtype == bool else values
 
 
@@ -36,19 +44,29 @@ def finite_range(values: Array, part: Part) -> tuple[Array, Array]:
     return low, high
 
 
+def seconds(wall_times: Array, started: float) -> Array:
+    """Since the run's start."""
+    return np.nan_to_num(wall_times - started, False, 0, 0, 0)
+
+
+def element(rows: Rows, subject: Trace | Band, indices: Array) -> Array:
+    """The element that ``subject`` names, of each of these rows."""
+    column = FIRST_LEAF + subject.leaf
+    leaf = rows.stored.columns[column]
+    if subject.element >= leaf.size:
+        raise SubjectError(f"This leaf has {leaf.size} elements. Choose one of them.")
+    place = np.unravel_index(subject.element, leaf.shape) if leaf.shape else ()
+    region = tuple(slice(int(at), int(at) + 1) for at in place)
+    return real(rows.take(column, indices, region), subject.part).reshape(-1).astype(float)
+
+
 def measured(rows: Rows, trace: Trace, indices: Array) -> Array:
     """The number that ``trace`` draws for each of these rows."""
-    column = FIRST_LEAF + trace.leaf
-    leaf = rows.stored.columns[column]
-    if trace.measure == "element" and trace.element >= leaf.size:
-        raise SubjectError(f"This leaf has {leaf.size} elements. Choose one of them.")
+    if trace.measure == "element":
+        return element(rows, trace, indices)
     if not len(indices):
         return np.empty(0)
-    if trace.measure == "element":
-        place = np.unravel_index(trace.element, leaf.shape) if leaf.shape else ()
-        region = tuple(slice(int(at), int(at) + 1) for at in place)
-        return real(rows.take(column, indices, region), trace.part).reshape(-1).astype(float)
-    values = rows.take(column, indices)
+    values = rows.take(FIRST_LEAF + trace.leaf, indices)
     if trace.measure == "non_finite":
         return np.sum([(~np.isfinite(strip)).sum(axis=1) for strip in strips(values)], 0, float)  # type: ignore[no-any-return]
     if trace.measure == "norm":

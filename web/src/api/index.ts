@@ -2,6 +2,7 @@
 // models; the names below are for parts of those that have none there.
 
 import type {
+  BandHead,
   HistogramHead,
   LinesHead,
   PanelRequest,
@@ -20,7 +21,7 @@ export type * from "./types";
 export type Status = RunSummary["status"];
 export type ChainRanges = SeriesState["chains"];
 export type Subject = PanelRequest["subject"];
-export type Head = LinesHead | SweepHead | HistogramHead | PlaneHead;
+export type Head = LinesHead | BandHead | SweepHead | HistogramHead | PlaneHead;
 export type Part = NonNullable<Subject["part"]>;
 export type Pooling = NonNullable<Sweep["pooling"]>;
 /** Top, bottom, left and right. */

@@ -3,8 +3,43 @@
 export type JsonValue = unknown;
 
 export interface Absence {
-  kind: "missing" | "damaged";
+  kind: "missing" | "deleted" | "damaged";
   problem: string;
+}
+/**
+ * One element's mean over all chains, with the least and the greatest of them.
+ */
+export interface Band {
+  folder: string;
+  leaf: number;
+  part?: "real" | "imaginary" | "modulus" | "phase";
+  window?: [number, number] | null;
+  element?: number;
+  axis?: "step" | "time";
+  bins?: number;
+  smoothing?: number;
+  kind: "band";
+}
+export interface BandHead {
+  panel: number;
+  reset: boolean;
+  /**
+   * The values in a cell.
+   */
+  stride: number;
+  /**
+   * How many of the series' rows the view has seen.
+   */
+  rows: number;
+  /**
+   * Whether more history follows.
+   */
+  loading: boolean;
+  kind: "band";
+  /**
+   * Whether it is of evenly spaced steps only.
+   */
+  thinned: boolean;
 }
 export interface BarDetail {
   name: string;
@@ -402,7 +437,7 @@ export interface FoundRun {
 export interface Histogram {
   folder: string;
   leaf: number;
-  part?: "modulus" | "phase";
+  part?: "real" | "imaginary" | "modulus" | "phase";
   window?: [number, number] | null;
   kind: "histogram";
   chain: number;
@@ -550,7 +585,7 @@ export interface RunSummary {
 }
 export interface PanelRequest {
   id: number;
-  subject: Trace | Sweep | Histogram | Plane;
+  subject: Trace | Band | Sweep | Histogram | Plane;
 }
 /**
  * One number for each row, as lines.
@@ -558,14 +593,15 @@ export interface PanelRequest {
 export interface Trace {
   folder: string;
   leaf: number;
-  part?: "modulus" | "phase";
+  part?: "real" | "imaginary" | "modulus" | "phase";
   window?: [number, number] | null;
-  kind: "lines";
-  chains: number[];
-  measure?: "element" | "norm" | "min" | "max" | "non_finite";
   element?: number;
   axis?: "step" | "time";
   bins?: number;
+  smoothing?: number;
+  kind: "lines";
+  chains: number[];
+  measure?: "element" | "norm" | "min" | "max" | "non_finite";
 }
 /**
  * The flattened leaf against its step.
@@ -573,7 +609,7 @@ export interface Trace {
 export interface Sweep {
   folder: string;
   leaf: number;
-  part?: "modulus" | "phase";
+  part?: "real" | "imaginary" | "modulus" | "phase";
   window?: [number, number] | null;
   kind: "sweep";
   chain: number;
@@ -586,7 +622,7 @@ export interface Sweep {
 export interface Plane {
   folder: string;
   leaf: number;
-  part?: "modulus" | "phase";
+  part?: "real" | "imaginary" | "modulus" | "phase";
   kind: "plane";
   chain: number;
   step?: number | null;
@@ -594,6 +630,7 @@ export interface Plane {
   down?: number | null;
   across: number;
   channel?: number | null;
+  batch?: number | null;
   index?: number[];
   box?: [number, number, number, number] | null;
   pooling?: "extreme" | "mean";
@@ -636,8 +673,23 @@ export interface PlaneHead {
    * @maxItems 3
    */
   shape: [number, number, number];
+  /**
+   * Whether each value is followed by its place in its group.
+   */
+  placed: boolean;
+  /**
+   * How many of a batch follow one another.
+   */
+  planes: number;
   step: number;
   versus: number | null;
+  /**
+   * The steps on each side.
+   *
+   * @minItems 2
+   * @maxItems 2
+   */
+  around_versus: [number, number];
   first: number;
   previous: number;
   next: number;
@@ -802,6 +854,10 @@ export interface SweepHead {
    * The elements in a value.
    */
   group: number;
+  /**
+   * Whether each value is followed by its place in its group.
+   */
+  placed: boolean;
 }
 export interface Table {
   estimates: Estimate[];

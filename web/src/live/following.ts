@@ -38,15 +38,17 @@ export interface Followed<H extends Head> {
   busy: boolean;
 }
 
-export function usePictures<H extends Head>(topics: Topic[]): Followed<H> {
-  const key = JSON.stringify(topics.map(({ feed, subject }) => [feed.runId, subject]));
+const NO_PICTURES: never[] = [];
+
+export function usePictures<H extends Head>(topics: (Topic | undefined)[]): Followed<H> {
+  const key = JSON.stringify(topics.map((topic) => topic && [topic.feed.runId, topic.subject]));
   const [found, setFound] = useState<Followed<H> & { key?: string }>({ pictures: [], busy: true });
 
   useLayoutEffect(() => {
     const copies = topics.map(() => ({ cells: new Cells(), head: undefined as H | undefined }));
     function show(): void {
       const pictures = copies.map(({ head, cells }) => head && { head, cells: cells.all() });
-      const busy = copies.some(({ head }) => !head || head.loading);
+      const busy = copies.some(({ head }, i) => topics[i] && (!head || head.loading));
       setFound((old) => ({
         pictures: pictures.map((p, i) => (busy && !p?.cells.length ? old.pictures[i] : p)),
         busy,
@@ -55,9 +57,9 @@ export function usePictures<H extends Head>(topics: Topic[]): Followed<H> {
     }
     const redraw = throttled(show, REDRAW_MS);
     const stops = copies.map((copy, i) => {
-      const { feed, subject } = topics[i] as Topic;
-      return feed.watch({
-        subject,
+      const topic = topics[i];
+      return topic?.feed.watch({
+        subject: topic.subject,
         onFailure: (problem) => setFound({ pictures: [], problem, busy: false, key }),
         onUpdate(update) {
           copy.cells.apply(update);
@@ -69,9 +71,10 @@ export function usePictures<H extends Head>(topics: Topic[]): Followed<H> {
     });
     return () => {
       redraw.cancel();
-      for (const stop of stops) stop();
+      for (const stop of stops) stop?.();
     };
-  }, [key]);
+  }, [key, ...topics.map((topic) => topic?.feed)]);
 
-  return { ...found, busy: found.busy || found.key !== key };
+  if (!topics.some(Boolean)) return { pictures: NO_PICTURES, busy: false };
+  return found.key === key ? found : { pictures: found.pictures, busy: true };
 }

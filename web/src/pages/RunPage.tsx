@@ -1,4 +1,4 @@
-import { useEffect, useState } from "preact/hooks";
+import { useEffect, useMemo, useState } from "preact/hooks";
 import { useMayWrite } from "../access";
 import { linkTo, useAddress } from "../address";
 import type { Absence, RunInfo, RunState } from "../api";
@@ -11,7 +11,7 @@ import { Details } from "../parts/Details";
 import { Disconnected, Notice, StatusBadge } from "../parts/Notice";
 import { Search, Toolbar } from "../parts/Toolbar";
 import { Charts } from "../run/Charts";
-import { chainsIn, useRun } from "../run/context";
+import { chainsIn, scalarNames, useRun } from "../run/context";
 import { Health } from "../run/Health";
 import { LeafView } from "../run/LeafView";
 import { Processes } from "../run/Processes";
@@ -92,6 +92,7 @@ function Views({ feed, state }: { feed: Feed; state: RunState }) {
   const [wide] = useState(() => matchMedia(WIDE).matches);
   const view = address.text("view");
   const entry = view === "leaf" && run.entries.find(({ id }) => id === address.text("leaf"));
+  const scalars = useMemo(() => scalarNames(run.sections), [run.sections]);
   const sampler = view === "sampler";
   return (
     <>
@@ -106,7 +107,7 @@ function Views({ feed, state }: { feed: Feed; state: RunState }) {
           </a>
         </nav>
         <Search label="Search leaves" />
-        <Toolbar chains={chainsIn(feed.view)} />
+        <Toolbar chains={chainsIn(feed.view)} scalars={scalars} />
       </div>
       {sampler ? (
         <SamplerView run={run} />

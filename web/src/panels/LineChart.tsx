@@ -1,22 +1,32 @@
-import { useCallback, useMemo, useState } from "preact/hooks";
+import { useCallback, useMemo } from "preact/hooks";
+import { useKept } from "../address";
 import type { LinesHead, Range, Trace } from "../api";
-import { chainColour } from "../chains";
 import * as format from "../format";
 import { type Topic, usePictures } from "../live/following";
 import { extent, padded } from "../plot/axes";
-import { type Draw, Plot } from "../plot/Plot";
-import { Blank } from "./Blank";
-import { type Drawn, drawLines } from "./drawLines";
-import { type AxisName, pointAt, useCursor, useTimeline, zoomTo } from "./timeline";
-import { heights, linesOf, pathOf, type Span, smoothed, spanAt, within } from "./traces";
+import { type Draw, Plot, type Point } from "../plot/Plot";
+import { type Placed, scalarBeside, stepNear, stepsFor } from "./against";
+import { Blank, EMPTY_ZOOM } from "./Blank";
+import { drawLines, drawnOf } from "./drawLines";
+import { dtypeOf, type Family, familiesOf, type LineTopic } from "./families";
+import { Legend } from "./Legend";
+import {
+  lastReading,
+  placesOf,
+  placeText,
+  type Reading,
+  readingAt,
+  samePlace,
+  valueText,
+} from "./readings";
+import { BINS, pointAt, reachOf, useCursor, useTimeline, zoomTo } from "./timeline";
+import { heights, type Line, pathOf, type Span } from "./traces";
 
-export interface LineTopic extends Topic<Trace> {
-  /** Otherwise each line has its chain's. */
-  name?: string;
-  colour?: string;
-}
+export type { LineTopic };
 
 interface Props {
+  /** Names it in the address. */
+  id: string;
   label: string;
   topics: LineTopic[];
   log?: boolean;
@@ -26,176 +36,205 @@ interface Props {
   onStep?(step: number): void;
 }
 
-/** One chain of one topic: its attempts and laps, oldest first. */
-interface Family {
-  key: string;
-  name: string;
-  colour: string;
-  lines: Drawn[];
-}
+const EVERYWHERE: Range = [Number.NEGATIVE_INFINITY, Number.POSITIVE_INFINITY];
 
-const BINS = { card: 512, wide: 1024 };
-const SLACK = 0.01;
-
-export function LineChart({ label, topics, log, wide, mark, onStep }: Props) {
-  const { axis, window, smoothing } = useTimeline();
-  const bins = wide ? BINS.wide : BINS.card;
-  const { pictures, problem, busy } = usePictures<LinesHead>(
-    topics.map(({ feed, subject }) => ({ feed, subject: { ...subject, axis, window, bins } })),
+/** Follows the topics, and with them whatever else the address asks to have drawn. */
+function useFamilies(topics: LineTopic[], bins: number) {
+  const { axis, window, smoothing, against } = useTimeline();
+  const useLines = (wanted: (Topic<Trace> | undefined)[], more: Partial<Trace> = {}) =>
+    usePictures<LinesHead>(
+      wanted.map(
+        (topic) =>
+          topic && { ...topic, subject: { ...topic.subject, axis, window, bins, ...more } },
+      ),
+    );
+  const scalars = topics.map((topic) => (against ? scalarBeside(topic, against) : undefined));
+  const values = useLines(topics);
+  const smoothed = useLines(smoothing ? topics : [], { smoothing });
+  const errors = useLines(
+    topics.map(
+      ({ feed, subject: { chains }, error }) =>
+        error && { feed, subject: { kind: "lines", ...error, chains } },
+    ),
   );
-  const [alone, setAlone] = useState<string>();
-  const cursor = useCursor(axis);
-
+  const across = useLines(scalars);
+  const all = [values, smoothed, errors, across];
   const families = useMemo(
     () =>
       topics.flatMap((topic, i) =>
-        familiesOf(topic, i, pictures[i]?.cells ?? [], smoothing, window?.[0]),
+        familiesOf(topic, i, {
+          values: values.pictures[i]?.cells,
+          smoothed: smoothed.pictures[i]?.cells,
+          errors: errors.pictures[i]?.cells,
+          across: against ? (across.pictures[i]?.cells ?? []) : undefined,
+        }),
       ),
-    [pictures, smoothing],
+    [
+      ...all.map(({ pictures }) => pictures),
+      against,
+      topics.map(({ name, colour }) => [name, colour]).join(),
+    ],
   );
-  const { lines, x, y } = useMemo(() => {
+  const scalar = scalars.find(Boolean);
+  return {
+    families,
+    head: values.pictures.find(Boolean)?.head,
+    busy: all.some(({ busy }) => busy),
+    problem:
+      against && !scalar
+        ? `There is no scalar named ${against}. Choose another axis.`
+        : all.find(({ problem }) => problem)?.problem,
+    acrossDtype: scalar && dtypeOf(scalar),
+  };
+}
+
+export function LineChart({ id, label, topics, log, wide, mark, onStep }: Props) {
+  const { axis, window, against } = useTimeline();
+  const { families, head, busy, problem, acrossDtype } = useFamilies(
+    topics,
+    wide ? BINS.wide : BINS.card,
+  );
+  const [alone, setAlone] = useKept("only", id);
+  const cursor = useCursor(axis);
+
+  const { shown, lines, reach, placed, x, y } = useMemo(() => {
     const chosen = families.find(({ key }) => key === alone);
-    const all = chosen ? chosen.lines : families.flatMap((family) => family.lines);
-    const x = window ?? reach(all);
-    const lines = all.map((line) => ({ ...line, path: within(line.path, x) }));
-    return {
-      lines,
-      x,
-      y: extent(
-        lines.flatMap(({ path }) => heights(path, x)),
-        log,
-      ),
-    };
+    const shown = chosen ? [chosen] : families;
+    const ends = ({ spans }: Line) => spans.flatMap(({ first, last }) => [first[0], last[0]]);
+    const reach = window ?? reachOf(shown.flatMap(({ lines }) => lines.flatMap(ends)));
+    const lines = shown.flatMap((family) => drawnOf(family, reach));
+    const placed = (against ? lines : []).flatMap((line) => {
+      const { xs, ys } = pathOf(line);
+      return xs
+        .map((step, i): Placed => [line.placing(step), ys[i] ?? 0, step])
+        .filter(([x, , step]) => Number.isFinite(x) && reach[0] <= step && step <= reach[1]);
+    });
+    const x = against ? padded(extent(placed.map(([x]) => x)), false, 0) : reach;
+    const paths = lines.flatMap(({ path, edges = [] }) => [path, ...edges]);
+    const y = extent(
+      paths.flatMap((path) => heights(path, x)),
+      log,
+    );
+    return { shown, lines, reach, placed, x, y: padded(y, log) };
   }, [families, alone, log, window?.join()]);
   const draw = useCallback<Draw>((...canvas) => drawLines(...canvas, lines), [lines]);
 
-  if (!lines.length) return <Blank problem={problem} busy={busy} />;
-  const bySteps = axis === "step";
-  // A reading under the cursor is long, and the colour says whose it is.
-  const cramped = families.length > 2 && !topics[0]?.name;
-  const named = families.length > 1 && !(cramped && cursor !== undefined);
+  if (problem || !lines.length) return <Blank problem={problem} busy={busy} />;
+  const read = (lines: Line[], at = cursor) =>
+    at === undefined ? lastReading(lines, window ?? EVERYWHERE) : readingAt(lines, at, reach);
+  const readings = families.map(({ lines }) => read(lines));
+  const { place, text, aside } = placesOf(readings, axis, cursor);
+  const pointed = cursor !== undefined;
+
+  function textOf({ dtype, smoothed, errors }: Family, reading?: Reading): string {
+    if (!reading) return "–";
+    const beside = (lines: Line[]) => {
+      const found = read(lines);
+      return found && samePlace(found, reading) && Number.isFinite(found.low) ? found : undefined;
+    };
+    const [smooth, error] = [beside(smoothed), beside(errors)];
+    return [
+      valueText(reading, dtype, pointed),
+      error && reading.from === reading.to ? ` ± ${valueText(error)}` : "",
+      smooth ? ` (${valueText(smooth)})` : "",
+      reading.replaced ? ", replaced" : "",
+    ].join("");
+  }
+
+  const scalar = shown.find(({ across }) => across?.lines.length)?.across;
+  const onAxis = (at?: number) => (at === undefined || !against ? at : scalar?.placing(at));
+  const stepOf = (point: Point) => (against ? stepNear(placed, point, x, y) : point[0]);
+  const there = scalar && place && read(scalar.lines, place.to);
+  const empty =
+    !busy && (against ? !placed.length : shown.every(({ lines }) => !lastReading(lines, reach)));
   return (
     <>
       <Plot
         label={label}
-        x={{ range: x, kind: bySteps ? "whole" : "time" }}
-        y={{ range: padded(y, log), kind: log ? "log" : "value" }}
-        {...{ draw, busy, cursor }}
-        mark={bySteps ? mark : undefined}
-        onPoint={(point) => pointAt(axis, point?.[0])}
-        onPick={([step]) => bySteps && onStep?.(Math.round(step))}
-        onZoom={(range) => zoomTo(axis, range)}
+        x={{ range: x, kind: against ? "value" : axis === "step" ? "whole" : "time" }}
+        y={{ range: y, kind: log ? "log" : "value" }}
+        {...{ draw, busy }}
+        cursor={onAxis(pointed && place && place.from === place.to ? place.from : cursor)}
+        mark={axis === "step" ? onAxis(mark) : undefined}
+        empty={empty && (window ? EMPTY_ZOOM : `${against} has no rows at these steps.`)}
+        onPoint={(point) => pointAt(axis, point && stepOf(point))}
+        onPick={(point) => {
+          const at = stepOf(point);
+          const { place } = placesOf(
+            shown.map(({ lines }) => read(lines, at)),
+            axis,
+            at,
+          );
+          if (axis === "step" && place)
+            onStep?.(Math.min(Math.max(Math.round(at), place.from), place.to));
+        }}
+        onZoom={(range) => {
+          if (!range) setAlone(undefined);
+          zoomTo(axis, range && against ? stepsFor(placed, range, x, reach) : range);
+        }}
       />
-      <div class="legend">
-        {families.map(({ key, name, colour, lines }) => (
-          <button
-            type="button"
-            key={key}
-            title={`Show only ${/^-?\d+$/.test(name) ? `chain ${name}` : name}`}
-            aria-pressed={key === alone}
-            onClick={() => setAlone(key === alone ? undefined : key)}
-          >
-            <i style={{ background: `var(${colour})` }} />
-            {named && <bdi class="quiet">{name}:</bdi>}
-            <span class="value">{reading(lines, cursor, SLACK * (x[1] - x[0]), cramped)}</span>
-          </button>
-        ))}
-      </div>
-      <Note {...{ lines, axis, cursor, log }} window={window} head={pictures.find(Boolean)?.head} />
+      <Legend
+        {...{ pointed, alone }}
+        onAlone={setAlone}
+        items={families.map((family, i) => ({
+          ...family,
+          value: textOf(family, readings[i]),
+          aside: aside(readings[i]),
+        }))}
+      >
+        <span class="place">{text ?? (pointed ? "no row here" : "no rows")}</span>
+        {there && place && (
+          <>
+            {" · "}
+            <bdi>{against}</bdi> {valueText(there, acrossDtype, pointed)}
+            {!samePlace(there, place) && ` (${placeText(there, axis)})`}
+          </>
+        )}
+        <Remarks families={shown} {...{ head, log, pointed }} />
+      </Legend>
     </>
   );
 }
 
-function familiesOf(
-  topic: LineTopic,
-  at: number,
-  cells: Float64Array[],
-  smoothing: number,
-  from?: number,
-) {
-  const families = new Map<number, Family>();
-  linesOf(cells).forEach((line, i, all) => {
-    const { chain } = line;
-    const { name = String(chain), colour = chainColour(chain) } = topic;
-    const family = families.get(chain) ?? { key: `${at} ${chain}`, name, colour, lines: [] };
-    families.set(chain, family);
-    const smooth = smoothing ? smoothed(line, smoothing, from) : undefined;
-    const earlier =
-      line.replaced || (all[i + 1]?.chain === chain && all[i + 1]?.attempt === line.attempt);
-    family.lines.push({ ...line, colour, earlier, path: pathOf(line), smooth });
-  });
-  return [...families.values()];
-}
-
-function reach(lines: Drawn[]): Range {
-  const [low, high] = extent(lines.flatMap(({ path }) => extent(path.xs) ?? [])) ?? [0, 0];
-  return low < high ? [low, high] : [low - 1, high + 1];
-}
-
-function reading(
-  lines: Drawn[],
-  cursor: number | undefined,
-  slack: number,
-  cramped: boolean,
-): string {
-  const latest = lines.at(-1);
-  const [line, at] = (cursor === undefined ? [latest, -1] : spanAt(lines, cursor, slack)) ?? [];
-  const span = line?.spans.at(at ?? 0);
-  if (!span) return "–";
-  const smooth = cramped ? undefined : (line as Drawn).smooth?.ys.at(at ?? 0);
-  const text = spanText(span, cursor !== undefined, smooth, cramped);
-  return line?.replaced ? `${text}, replaced` : text;
-}
-
-function spanText(span: Span, pointed: boolean, smooth: number | undefined, cramped: boolean) {
-  const suffix = smooth === undefined ? "" : ` (${format.number(smooth)})`;
-  if (!pointed) return format.number(span.last[1]) + suffix;
-  if (span.nonFinite) return format.number(span.odd[1]);
-  const [low, high] = [span.low[1], span.high[1]];
-  if (low === high) return format.number(low, 7) + suffix;
-  return `${format.number(low, 3)}${cramped ? "…" : " to "}${format.number(high, 3)}`;
-}
-
-interface NoteProps {
-  lines: Drawn[];
-  axis: AxisName;
-  cursor?: number;
-  log?: boolean;
-  window?: Range;
+interface RemarksProps {
+  families: Family[];
   head?: LinesHead;
+  log?: boolean;
+  pointed: boolean;
 }
 
-function Note({ lines, axis, cursor, log, window, head }: NoteProps) {
-  const { rows, nonFinite, reduced, hidden, last } = useMemo(() => {
+function Remarks({ families, head, log, pointed }: RemarksProps) {
+  const { axis, window } = useTimeline();
+  const { rows, nonFinite, reduced, hidden, again } = useMemo(() => {
     // In a zoom, the outermost spans hold everything beyond it.
     const inside = ({ first, last }: Span) =>
       !window || (window[0] <= last[0] && first[0] <= window[1]);
-    const spans = lines.flatMap((line) => (line.replaced ? [] : line.spans.filter(inside)));
-    const ends = lines.flatMap((line) => (line.earlier ? [] : [line.spans.at(-1)?.last[0] ?? 0]));
+    const spansOf = ({ lines }: Family) =>
+      lines.flatMap((line) => (line.replaced ? [] : line.spans.filter(inside)));
+    const spans = families.flatMap(spansOf);
+    const sources = new Map(families.map((family) => [family.source, family]));
+    const lines = families.flatMap((family) => family.lines);
     return {
-      rows: spans.reduce((sum, span) => sum + span.rows, 0),
+      rows: [...sources.values()].flatMap(spansOf).reduce((sum, span) => sum + span.rows, 0),
       nonFinite: spans.reduce((sum, span) => sum + span.nonFinite, 0),
       reduced: spans.some((span) => span.rows > 1),
       hidden: spans.some((span) => span.low[1] <= 0),
-      last: Math.max(...ends),
+      again: [
+        lines.some((line) => line.replaced) && "attempts",
+        lines.some((line) => line.earlier && !line.replaced) && "laps",
+      ].filter(Boolean),
     };
-  }, [lines]);
-  const at = cursor ?? last;
+  }, [families]);
   const width = head?.width ?? 1;
   const bin = axis === "step" ? format.plural(width, "step") : `${format.number(width, 2)} s`;
-  const again = [
-    lines.some((line) => line.replaced) && "attempts",
-    lines.some((line) => line.earlier && !line.replaced) && "laps",
-  ].filter(Boolean);
   return (
-    <p class="note">
-      {axis === "step" ? `step ${format.count(at)}` : `at ${format.clock(at, 2)}`}
+    <>
       {!window && [" · ", <span class="rows">{format.plural(rows, "row")}</span>]}
       {head?.loading && " so far"}
-      {reduced && ` · min and max of each ${bin}`}
+      {reduced && !pointed && ` · min and max of each ${bin}`}
       {again.length > 0 && ` · earlier ${again.join(" and ")} dashed`}
       {log && hidden && " · values ≤ 0 left out"}
       {nonFinite > 0 && <span class="bad"> · {format.count(nonFinite)} not finite</span>}
-    </p>
+    </>
   );
 }

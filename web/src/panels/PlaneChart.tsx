@@ -2,7 +2,7 @@ import { useCallback, useMemo, useState } from "preact/hooks";
 import type { Box, Plane, PlaneHead, Range } from "../api";
 import { chainColour } from "../chains";
 import * as format from "../format";
-import { type Entry, labelAt, tickLabels } from "../leaves";
+import { type Entry, isComplex, subscript, tickLabels } from "../leaves";
 import type { Picture } from "../live/cells";
 import { extent, padded } from "../plot/axes";
 import { ColourBar } from "../plot/ColourBar";
@@ -10,6 +10,7 @@ import { canvasOf, heatPixels, imagePixels, imageRange, PHASES, rampFor } from "
 import { type Draw, Plot, type Point } from "../plot/Plot";
 import { pen } from "../plot/strokes";
 import { ink } from "../theme";
+import { unplaced } from "./groups";
 
 interface Props {
   entry: Entry;
@@ -29,17 +30,20 @@ export function PlaneChart({ entry, plane, picture, busy, asImage, onBox, onPick
   const flat = plane.down == null;
   const [point, setPoint] = useState<Point>();
 
-  const { values, ramp, image, odd } = useMemo(() => {
-    const values = picture.cells[0]?.subarray(1) ?? new Float64Array();
+  const { values, places } = useMemo(
+    () => unplaced(picture.cells[0]?.subarray(1) ?? new Float64Array(), head.placed),
+    [picture],
+  );
+  const { ramp, image, odd } = useMemo(() => {
     const odd = !values.every(Number.isFinite);
-    if (flat) return { values, odd };
+    if (flat) return { odd };
     if (asImage || channels > 1) {
       const pixels = imagePixels(values, channels, imageRange(values, entry.dtype));
-      return { values, odd, image: canvasOf(pixels, width) };
+      return { odd, image: canvasOf(pixels, width) };
     }
-    const signed = head.versus !== null && !entry.dtype.startsWith("complex");
+    const signed = head.versus !== null && !(isComplex(entry) && plane.part === "modulus");
     const ramp = plane.part === "phase" ? PHASES : rampFor(values, signed);
-    return { values, odd, ramp, image: canvasOf(heatPixels(values, ramp), width) };
+    return { odd, ramp, image: canvasOf(heatPixels(values, ramp), width) };
   }, [picture, asImage]);
 
   const draw = useCallback<Draw>(
@@ -63,27 +67,33 @@ export function PlaneChart({ entry, plane, picture, busy, asImage, onBox, onPick
     [values, image],
   );
 
-  /** The cell under a point, and the index of its first element. */
+  /** The cell under a point, and the element that it shows, or else the one under the point. */
   function locate([x, y]: Point) {
-    const [row, column] = [
-      flat ? 0 : Math.floor((y - top) / down),
-      Math.floor((x - left) / across),
-    ];
+    let [row, column] = [flat ? 0 : Math.floor(y - top), Math.floor(x - left)];
+    const corner = [row - (row % down), column - (column % across)] as const;
+    const cell = (corner[0] / down) * width + corner[1] / across;
+    const place = places?.[cell];
+    if (place !== undefined)
+      [row, column] = [corner[0] + Math.floor(place / across), corner[1] + (place % across)];
     const index = entry.shape.map((_, axis) => plane.index?.[axis] ?? 0);
-    if (plane.down != null) index[plane.down] = top + row * down;
-    index[plane.across] = left + column * across;
-    return { index, cell: (row * width + column) * channels };
+    if (plane.down != null) index[plane.down] = top + row;
+    index[plane.across] = left + column;
+    return { index, cell, corner };
   }
 
   function reading(point: Point): string {
-    const { index, cell } = locate(point);
-    const place = index
-      .map((at, axis) => (axis === plane.channel ? ":" : labelAt(entry, axis, at)))
-      .join(", ");
-    const shown = [...values.subarray(cell, cell + channels)];
-    if (down * across > 1)
-      return `from [${place}]: ${shown.map((v) => format.number(v)).join(", ")}`;
-    return `[${place}] = ${shown.map((value) => format.exact(value, entry.dtype)).join(", ")}`;
+    const { index, cell, corner } = locate(point);
+    const shown = [...values.subarray(cell * channels, (cell + 1) * channels)];
+    const named: (number | string)[] = index.map((at, axis) => (axis === plane.channel ? ":" : at));
+    if (places || down * across === 1) {
+      const text = shown.map((value) => format.exact(value, entry.dtype)).join(", ");
+      return `${subscript(entry, named)} = ${text}`;
+    }
+    const slice = (from: number, size: number, end: number) =>
+      `${from}:${Math.min(from + size, end)}`;
+    if (plane.down != null) named[plane.down] = slice(top + corner[0], down, bottom);
+    named[plane.across] = slice(left + corner[1], across, right);
+    return `mean of ${subscript(entry, named)} = ${shown.map((v) => format.number(v)).join(", ")}`;
   }
 
   function zoom(x?: Range, y: Range = [top, bottom]): void {
@@ -135,8 +145,8 @@ function sliceOf(entry: Entry, { down, across, channel, index }: Plane): string 
   const { shape } = entry;
   const shown = (axis: number) => [down, across, channel].includes(axis);
   if (shape.every((size, axis) => size === 1 || shown(axis))) return "";
-  const place = shape.map((_, axis) =>
-    shown(axis) ? ":" : labelAt(entry, axis, index?.[axis] ?? 0),
-  );
-  return ` · slice [${place.join(", ")}]`;
+  return ` · slice ${subscript(
+    entry,
+    shape.map((_, axis) => (shown(axis) ? ":" : (index?.[axis] ?? 0))),
+  )}`;
 }

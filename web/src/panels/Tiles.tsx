@@ -1,9 +1,10 @@
 // A tensor against its step: every element, or how their values are spread.
 
 import { useCallback, useMemo, useState } from "preact/hooks";
+import { useKeptField } from "../address";
 import type { Histogram, HistogramHead, Range, Sweep, SweepHead } from "../api";
 import * as format from "../format";
-import { type Entry, labelsOf, sizeOf, tickLabels } from "../leaves";
+import { type Entry, sizeOf, subscript, tickLabels, unravel } from "../leaves";
 import { type Topic, usePictures } from "../live/following";
 import type { Axis } from "../plot/axes";
 import { ColourBar } from "../plot/ColourBar";
@@ -19,9 +20,12 @@ import {
   rebinned,
   sideBySide,
 } from "./columns";
+import { unplaced } from "./groups";
 import { pointAt, useCursor, useTimeline, zoomTo } from "./timeline";
 
 interface Props<S extends Sweep | Histogram> extends Topic<S> {
+  /** Names it in the address. */
+  id: string;
   entry: Entry;
   mark?: number;
   onPick?(step: number, element?: number): void;
@@ -40,15 +44,17 @@ function useColumns<H extends TilesHead>({ feed, subject }: Topic<Sweep | Histog
     () => columnsOf(picture?.cells ?? [], picture?.head.width ?? 1),
     [picture],
   );
-  return { head: columns.values.length ? picture?.head : undefined, columns, window, status };
+  const head = columns.values.length ? picture?.head : undefined;
+  return { head, columns, window, status: { ...status, zoomed: !!window } };
 }
 
-export function SweepChart({ feed, subject, entry, mark, onPick }: Props<Sweep>) {
-  const [elements, setElements] = useState<Range>();
+export function SweepChart({ id, feed, subject, entry, mark, onPick }: Props<Sweep>) {
+  const [crop, setCrop] = useKeptField("crop", id);
+  const elements = crop.indices("value") && crop.range("value");
   const found = useColumns<SweepHead>({ feed, subject: { ...subject, elements } });
   const { head, columns } = found;
   const { ramp, image } = useMemo(() => {
-    const values = sideBySide(columns.values);
+    const values = sideBySide(columns.values.map((each) => unplaced(each, !!head?.placed).values));
     const ramp = subject.part === "phase" ? PHASES : rampFor(values);
     return { ramp, image: head && canvasOf(heatPixels(values, ramp), columns.values.length) };
   }, [columns]);
@@ -56,9 +62,20 @@ export function SweepChart({ feed, subject, entry, mark, onPick }: Props<Sweep>)
   if (!head || !image) return <Blank {...found.status} />;
   const {
     group,
+    placed,
     elements: [start, stop],
   } = head;
-  const row = (y: number) => Math.floor((y - start) / group);
+  const nameOf = (element: number) => subscript(entry, unravel(element, entry.shape));
+
+  /** The cell at a height, and the element that it shows, or else the one at that height. */
+  function locate(column: Float64Array, y: number) {
+    const { values, places } = unplaced(column, placed);
+    const row = Math.floor((y - start) / group);
+    const first = start + row * group;
+    const element = places ? first + (places[row] ?? 0) : Math.floor(y);
+    return { first, element, value: values[row] ?? Number.NaN };
+  }
+
   return (
     <Heatmap
       {...{ ...found, head, image, ramp, mark }}
@@ -67,22 +84,22 @@ export function SweepChart({ feed, subject, entry, mark, onPick }: Props<Sweep>)
       ends={[start, start + group * image.height]}
       remark={group > 1 ? ` · ${subject.pooling ?? "extreme"} of each ${format.count(group)}` : ""}
       read={(column, y) => {
-        const index = labelsOf(entry, start + row(y) * group).join(", ");
-        const value = column[row(y)] ?? Number.NaN;
-        return group > 1
-          ? `from [${index}]: ${format.number(value)}`
-          : `[${index}] = ${format.exact(value, entry.dtype)}`;
+        const { first, element, value } = locate(column, y);
+        return placed || group === 1
+          ? `${nameOf(element)} = ${format.exact(value, entry.dtype)}`
+          : `mean of ${nameOf(first)} to ${nameOf(Math.min(first + group, stop) - 1)} = ${format.number(value)}`;
       }}
-      onPick={([step, y]) => onPick?.(step, Math.floor(y))}
+      onPick={(step, column, y) => onPick?.(step, locate(column, y).element)}
       onZoom={(y) =>
-        setElements(y && [Math.max(Math.floor(y[0]), 0), Math.min(Math.ceil(y[1]), sizeOf(entry))])
+        setCrop(y && [Math.max(Math.floor(y[0]), 0), Math.min(Math.ceil(y[1]), sizeOf(entry))])
       }
     />
   );
 }
 
-export function HistogramChart({ feed, subject, entry, mark, onPick }: Props<Histogram>) {
-  const [chosen, setChosen] = useState<Range>();
+export function HistogramChart({ id, feed, subject, entry, mark, onPick }: Props<Histogram>) {
+  const [crop, setCrop] = useKeptField("crop", id);
+  const chosen = crop.range("value");
   const found = useColumns<HistogramHead>({ feed, subject });
   const { head, columns } = found;
   const { range, image } = useMemo(() => {
@@ -95,7 +112,7 @@ export function HistogramChart({ feed, subject, entry, mark, onPick }: Props<His
       if (value === 0) pixels[4 * i + 3] = 0;
     });
     return { range, image: head && canvasOf(pixels, shares.length) };
-  }, [columns, chosen]);
+  }, [columns, chosen?.join()]);
 
   if (!head || !image) return <Blank {...found.status} />;
   return (
@@ -113,8 +130,8 @@ export function HistogramChart({ feed, subject, entry, mark, onPick }: Props<His
         const count = counts[bin] ?? counts.reduce((a, b) => a + b);
         return `${format.count(count)} from ${ends.map((end) => format.number(end, 3)).join(" to ")}`;
       }}
-      onPick={([step]) => onPick?.(step)}
-      onZoom={setChosen}
+      onPick={(step) => onPick?.(step)}
+      onZoom={setCrop}
     />
   );
 }
@@ -133,12 +150,13 @@ interface HeatmapProps {
   remark: string;
   mark?: number;
   read(column: Float64Array, y: number): string;
-  onPick(point: Point): void;
+  onPick(step: number, column: Float64Array, y: number): void;
   onZoom(y?: Range): void;
 }
 
 function Heatmap(props: HeatmapProps) {
-  const { head, columns, image, ramp, ends } = props;
+  const { head, columns, image, ramp, ends, window } = props;
+  const { axis, against } = useTimeline();
   const { edges, steps, values } = columns;
   const cursor = useCursor("step");
   const [point, setPoint] = useState<Point>();
@@ -151,12 +169,13 @@ function Heatmap(props: HeatmapProps) {
   const at = place === undefined ? undefined : columnAt(columns, place);
   const column = values[at ?? -1];
   const stepAt = (x: number) => steps[columnAt(columns, x) ?? -1] ?? Math.floor(x);
+  const step = place === undefined ? steps.at(-1) : steps[at ?? -1];
   return (
     <>
       <div class="heatmap">
         <Plot
           label={props.label}
-          x={{ range: props.window ?? [edges[0] ?? 0, edges.at(-1) ?? 1], kind: "whole" }}
+          x={{ range: window ?? [edges[0] ?? 0, edges.at(-1) ?? 1], kind: "whole" }}
           {...{ y: props.y, mark: props.mark, busy: props.status.busy, draw }}
           cursor={point?.[0] ?? cursor}
           zoomsBothWays
@@ -164,7 +183,10 @@ function Heatmap(props: HeatmapProps) {
             setPoint(point);
             pointAt("step", point && stepAt(point[0]));
           }}
-          onPick={([step, y]) => props.onPick([stepAt(step), y])}
+          onPick={([x, y]) => {
+            const column = values[columnAt(columns, x) ?? -1];
+            if (column) props.onPick(stepAt(x), column, y);
+          }}
           onZoom={(x, y) => {
             zoomTo("step", x);
             if (y || !x) props.onZoom(y);
@@ -174,11 +196,14 @@ function Heatmap(props: HeatmapProps) {
       </div>
       <p class="note">
         <span class="value">
-          step {format.count(steps[at ?? values.length - 1] ?? 0)}
+          {step === undefined ? "no row here" : `step ${format.count(step)}`}
           {point && column && ` · ${props.read(column, point[1])}`}
         </span>
         {!point && head.skips && ` · last row of each ${format.plural(head.width, "step")}`}
         {!point && props.remark}
+        {(axis === "time" || against) && (
+          <span class="warn"> · against the step, not {against ?? "time"}</span>
+        )}
         {odd && <span class="bad"> · pink is not finite</span>}
       </p>
     </>

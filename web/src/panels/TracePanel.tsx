@@ -1,6 +1,9 @@
 import type { ComponentChildren } from "preact";
+import { countChains } from "../chains";
+import { ChainBands } from "./BandChart";
 import { LineChart, type LineTopic } from "./LineChart";
 import { Panel, useSwitch } from "./Panel";
+import { useTimeline } from "./timeline";
 
 interface Props {
   /** Names it in the address. */
@@ -15,6 +18,12 @@ interface Props {
   onStep?(step: number): void;
 }
 
+const hasChains = ({ feed, subject }: LineTopic) =>
+  (subject.measure ?? "element") === "element" &&
+  feed.view.state?.series.some(
+    ({ folder, chains }) => folder === subject.folder && countChains(chains) > 1,
+  );
+
 export function TracePanel({
   id,
   name,
@@ -27,9 +36,11 @@ export function TracePanel({
   onStep,
 }: Props) {
   const [log, logButton] = useSwitch("log", id, "Logarithmic scale");
+  const chart = { id, label: name, wide: !!size, topics, log };
+  const banded = useTimeline().banded && topics.some(hasChains);
   return (
     <Panel {...{ name, heading, size, marked }} tools={[logButton, tools]}>
-      <LineChart label={name} wide={!!size} {...{ topics, log, mark, onStep }} />
+      {banded ? <ChainBands {...chart} /> : <LineChart {...{ ...chart, mark, onStep }} />}
     </Panel>
   );
 }

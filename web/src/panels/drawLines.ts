@@ -1,15 +1,40 @@
 import type { Range } from "../api";
 import type { Scale } from "../plot/axes";
-import { dot, type Path, pen, stroke } from "../plot/strokes";
+import { band, dot, type Path, pen, stroke } from "../plot/strokes";
 import { ink } from "../theme";
-import type { Line } from "./traces";
+import { moved, type Placing } from "./against";
+import type { Family } from "./families";
+import { bandOf, type Line, pathOf, within } from "./traces";
 
 export interface Drawn extends Line {
   colour: string;
-  /** Whether it was replaced, or a later lap follows it. */
-  earlier: boolean;
+  placing: Placing;
   path: Path;
   smooth?: Path;
+  /** The lower and the upper edge of its error. */
+  edges?: Path[];
+}
+
+/** A family's lines, cut to the `window` of steps or seconds. */
+export function drawnOf(
+  { lines, smoothed, errors, colour, across }: Family,
+  window: Range,
+): Drawn[] {
+  const shown = (path: Path) =>
+    across ? moved(within(path, window), across.placing) : within(path, window);
+  return lines.map((line) => {
+    const [smooth, error] = [smoothed, errors].map((all) =>
+      all.find(({ key }) => key === line.key),
+    );
+    return {
+      ...line,
+      colour,
+      placing: across?.placing ?? ((at) => at),
+      path: shown(pathOf(line)),
+      smooth: smooth && shown(pathOf(smooth)),
+      edges: error && !line.earlier ? bandOf(line, error).map(shown) : undefined,
+    };
+  });
 }
 
 const PIXELS_FOR_A_DOT = 10;
@@ -17,12 +42,15 @@ const MARK = 4;
 
 export function drawLines(context: CanvasRenderingContext2D, x: Scale, y: Scale, lines: Drawn[]) {
   const [left, right] = x.range() as Range;
+  for (const { colour, edges: [low, high] = [] } of lines) {
+    if (low && high) band(context, x, y, ink(colour), low.xs, low.ys, high.ys);
+  }
   for (const { colour, earlier, path, smooth } of lines.toSorted(
     (a, b) => +b.earlier - +a.earlier,
   )) {
     const alpha = earlier ? 0.55 : lines.length > 1 ? 0.85 : 1;
     const reach = Math.min(x(path.xs.at(-1) ?? 0), right) - Math.max(x(path.xs[0] ?? 0), left);
-    const sparse = (path.xs.length - 1) * PIXELS_FOR_A_DOT <= reach;
+    const sparse = (path.xs.length - 1) * PIXELS_FOR_A_DOT <= Math.abs(reach);
     context.setLineDash(earlier ? [4, 3] : []);
     const dense = 4 * path.xs.length > right - left;
     pen(context, ink(colour), dense ? 1 : 1.4, smooth ? alpha / 4 : alpha);
@@ -34,34 +62,44 @@ export function drawLines(context: CanvasRenderingContext2D, x: Scale, y: Scale,
     if (smooth) stroke(context, x, y, smooth);
   }
   context.setLineDash([]);
-  markNonFinite(
-    context,
-    x,
-    y,
-    lines.filter((line) => !line.replaced),
-  );
+  const current = lines.filter((line) => !line.replaced);
+  markNonFinite(context, x, y, current.map(oddsOf));
 }
 
+/** A value that is not finite, and how far such values go on from it. */
+export type Odd = [from: number, to: number, value: number];
+
+const oddsOf = ({ spans, placing }: Drawn) =>
+  spans.flatMap(({ nonFinite, odd, last }, i): Odd[] => {
+    if (!nonFinite) return [];
+    const next = spans[i + 1];
+    const goesOn = !Number.isFinite(last[1]) && next && !Number.isFinite(next.first[1]);
+    return [[placing(odd[0]), placing(goesOn ? next.first[0] : odd[0]), odd[1]]];
+  });
+
 /** A pale column, with a cross for NaN and an arrow towards an infinity. */
-function markNonFinite(context: CanvasRenderingContext2D, x: Scale, y: Scale, lines: Drawn[]) {
+export function markNonFinite(
+  context: CanvasRenderingContext2D,
+  x: Scale,
+  y: Scale,
+  lines: Odd[][],
+) {
   const [bottom, top] = y.range() as Range;
   const [columns, marks] = [new Path2D(), new Path2D()];
-  for (const { spans } of lines) {
+  for (const odds of lines) {
     let marked = Number.NEGATIVE_INFINITY;
-    spans.forEach(({ nonFinite, odd, last }, i) => {
-      if (!nonFinite) return;
-      const [at, next] = [x(odd[0]), spans[i + 1]];
-      const goesOn = !Number.isFinite(last[1]) && next && !Number.isFinite(next.first[1]);
-      columns.rect(at - 1, top, (goesOn ? x(next.first[0]) - at : 0) + 2, bottom - top);
-      if (at - marked < 3 * MARK) return;
+    for (const [from, to, value] of odds) {
+      const at = x(from);
+      columns.rect(at - 1, top, x(to) - at + 2, bottom - top);
+      if (Math.abs(at - marked) < 3 * MARK) continue;
       marked = at;
-      const [tip, base] = odd[1] < 0 ? [bottom, bottom - 2 * MARK] : [top, top + 2 * MARK];
-      const spread = Number.isNaN(odd[1]) ? MARK : 0;
+      const [tip, base] = value < 0 ? [bottom, bottom - 2 * MARK] : [top, top + 2 * MARK];
+      const spread = Number.isNaN(value) ? MARK : 0;
       for (const side of [-1, 1]) {
         marks.moveTo(at - side * spread, tip);
         marks.lineTo(at + side * MARK, base);
       }
-    });
+    }
   }
   pen(context, ink("--bad"), 1.5, 0.14);
   context.fill(columns);

@@ -2,9 +2,12 @@
 
 import { adjust, useAddress } from "../address";
 import type { Range } from "../api";
+import { extent } from "../plot/axes";
 import { Store, useStore } from "../store";
 
 export type AxisName = "step" | "time";
+
+export const BINS = { card: 512, wide: 1024 };
 
 const NARROWEST = { step: 4, time: 1e-3 };
 const cursor = new Store<{ axis: AxisName; at: number } | undefined>(undefined);
@@ -15,9 +18,19 @@ export function useTimeline() {
   const [smoothing = 0] = address.numbers("smooth") ?? [];
   return {
     axis,
+    /** The full name of the scalar that is drawn across in place of the step. */
+    against: axis === "step" ? address.text("against") : undefined,
+    /** Whether a line chart shows the mean of its chains in place of each. */
+    banded: address.text("mean") === "chains",
     window: address.range("zoom"),
     smoothing: Math.min(Math.max(smoothing, 0), 0.999),
   };
+}
+
+/** The range of an axis that has these places, when it is not zoomed. */
+export function reachOf(places: number[]): Range {
+  const [low, high] = extent(places) ?? [0, 0];
+  return low < high ? [low, high] : [low - 1, high + 1];
 }
 
 export function zoomTo(axis: AxisName, range?: Range): void {

@@ -16,22 +16,25 @@ export interface Span {
 }
 
 export interface Line {
+  key: string;
   chain: number;
   attempt: number;
   lap: number;
   /** Whether a later attempt has replaced its rows. */
   replaced: boolean;
+  /** Whether it was replaced, or a later lap follows it. */
+  earlier: boolean;
   spans: Span[];
 }
 
 /** By chain, with those that were replaced first, and then from old to new. */
 export function linesOf(cells: Float64Array[]): Line[] {
-  const found = new Map<string, Line>();
+  const found = new Map<string, Omit<Line, "earlier">>();
   for (const cell of cells) {
     const [chain = 0, attempt = 0, lap = 0, , replaced, , rows = 0, nonFinite = 0, total = 0] =
       cell;
     const key = `${chain},${attempt},${lap},${replaced}`;
-    const line = found.get(key) ?? { chain, attempt, lap, replaced: !!replaced, spans: [] };
+    const line = found.get(key) ?? { key, chain, attempt, lap, replaced: !!replaced, spans: [] };
     found.set(key, line);
     const point = (at: number): Point => [cell[at] ?? 0, cell[at + 1] ?? 0];
     const [first, last, low, high, odd] = [point(9), point(11), point(13), point(15), point(17)];
@@ -47,10 +50,15 @@ export function linesOf(cells: Float64Array[]): Line[] {
     });
   }
   for (const line of found.values()) line.spans.sort((a, b) => a.first[0] - b.first[0]);
-  return [...found.values()].sort(
-    (a, b) =>
-      a.chain - b.chain || +b.replaced - +a.replaced || a.attempt - b.attempt || a.lap - b.lap,
-  );
+  return [...found.values()]
+    .sort(
+      (a, b) =>
+        a.chain - b.chain || +b.replaced - +a.replaced || a.attempt - b.attempt || a.lap - b.lap,
+    )
+    .map((line, i, all) => {
+      const lapped = all[i + 1]?.chain === line.chain && all[i + 1]?.attempt === line.attempt;
+      return { ...line, earlier: line.replaced || lapped };
+    });
 }
 
 /** Each span's extremes, and its ends unless the next span adjoins. NaN or infinity is a gap. */
@@ -93,28 +101,17 @@ export function heights({ xs, ys }: Path, [from, to]: Range): number[] {
   return inside.length || ys.length < 2 ? inside : ys;
 }
 
-/** A debiased exponential average in which each row has the same weight, however it is binned. */
-export function smoothed({ spans }: Line, weight: number, from = Number.NEGATIVE_INFINITY): Path {
-  let [sum, mass] = [0, 0];
-  const ys = spans.map(({ rows, nonFinite, mean, last }) => {
-    // Before a zoom, one span stands for all the history, whose mean says little of its end.
-    if (!Number.isFinite(mean) || last[0] < from) return Number.NaN;
-    const kept = weight ** (rows - nonFinite);
-    [sum, mass] = [kept * sum + (1 - kept) * mean, kept * mass + (1 - kept)];
-    return sum / mass;
+/** The lower and the upper edge of a line give or take its `error`, span by span. */
+export function bandOf({ spans }: Line, error: Line): Path[] {
+  let at = 0;
+  const errors = spans.map(({ first, last }) => {
+    while ((error.spans[at]?.last[0] ?? first[0]) < first[0]) at++;
+    const span = error.spans[at];
+    return span && span.first[0] <= last[0] ? span.mean : Number.NaN;
   });
-  return { xs: spans.map(({ first, last }) => (first[0] + last[0]) / 2), ys };
-}
-
-const distance = ({ first, last }: Span, x: number) => Math.max(first[0] - x, x - last[0], 0);
-
-/** Of one chain's lines, the latest that reaches `x`, give or take `slack`, and its span there. */
-export function spanAt(lines: Line[], x: number, slack: number): [Line, number] | undefined {
-  const line = lines.findLast(
-    ({ spans }) =>
-      (spans[0]?.first[0] ?? 0) - slack <= x && x <= (spans.at(-1)?.last[0] ?? 0) + slack,
-  );
-  if (!line) return undefined;
-  const distances = line.spans.map((span) => distance(span, x));
-  return [line, distances.indexOf(Math.min(...distances))];
+  const xs = spans.map(({ first, last }) => (first[0] + last[0]) / 2);
+  return [
+    { xs, ys: spans.map(({ low }, i) => low[1] - (errors[i] ?? 0)) },
+    { xs, ys: spans.map(({ high }, i) => high[1] + (errors[i] ?? 0)) },
+  ];
 }

@@ -1,14 +1,16 @@
 interface Props {
   label: string;
+  /** The words before it, if not its label. */
+  text?: string;
   value: string | number;
   options: (readonly [value: string | number, text: string])[];
   onValue(value: string): void;
 }
 
-export function Choice({ label, value, options, onValue }: Props) {
+export function Choice({ label, text = label, value, options, onValue }: Props) {
   return (
     <label class="field">
-      {label}
+      {text}
       <select
         aria-label={label}
         value={value}

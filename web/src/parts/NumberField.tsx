@@ -1,3 +1,4 @@
+import type { TargetedEvent } from "preact";
 import { useState } from "preact/hooks";
 
 interface Props {
@@ -9,12 +10,22 @@ interface Props {
   min?: number;
   max?: number;
   fractions?: boolean;
+  /** Where its arrows lead, down and up, if not to the next whole numbers. */
+  neighbours?: [number, number];
   onValue(value: number | undefined): void;
 }
 
-/** Takes effect on Enter or on leaving it; a live page never overwrites what is being typed. */
-export function NumberField({ label, text = label, value, fractions, onValue, ...limits }: Props) {
-  const [typed, setTyped] = useState<string>();
+/** Whether input came from the field's own buttons with arrows. Only Firefox gives it a type. */
+const isStepping = (event: Event) =>
+  !(event instanceof InputEvent) || event.inputType === "insertReplacementText";
+
+/** Takes effect on Enter or on leaving it. While the user is in it, a live page leaves it alone. */
+export function NumberField(props: Props) {
+  const { label, text = label, value, fractions, neighbours, onValue, ...limits } = props;
+  const [held, setHeld] = useState<string>();
+  const shown = held ?? value ?? "";
+  const hold = ({ currentTarget }: TargetedEvent<HTMLInputElement>) => setHeld(currentTarget.value);
+  const isArrow = (event: KeyboardEvent) => ["ArrowDown", "ArrowUp"].includes(event.key);
   return (
     <label class="field">
       {text}
@@ -23,13 +34,25 @@ export function NumberField({ label, text = label, value, fractions, onValue, ..
         aria-label={label}
         step={fractions ? "any" : 1}
         {...limits}
-        value={typed ?? value ?? ""}
-        onInput={({ currentTarget }) => setTyped(currentTarget.value)}
-        onBlur={() => setTyped(undefined)}
+        value={shown}
+        onFocus={hold}
+        onKeyDown={(event) => {
+          if (!neighbours || !isArrow(event)) return;
+          event.preventDefault();
+          setHeld(undefined);
+          onValue(neighbours[+(event.key === "ArrowUp")]);
+        }}
+        onInput={(event) => {
+          const input = event.currentTarget;
+          if (neighbours && isStepping(event))
+            input.valueAsNumber = neighbours[input.valueAsNumber > +shown ? 1 : 0];
+          hold(event);
+        }}
+        onBlur={() => setHeld(undefined)}
         onChange={({ currentTarget: input }) => {
           if (!input.reportValidity()) return;
           onValue(input.value ? input.valueAsNumber : undefined);
-          setTyped(undefined);
+          if (input.value) setHeld(undefined);
         }}
       />
     </label>

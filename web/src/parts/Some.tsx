@@ -1,8 +1,10 @@
 import type { ComponentChildren } from "preact";
-import { useState } from "preact/hooks";
+import { useKeptField } from "../address";
 import * as format from "../format";
 
 interface Props<T> {
+  /** Names it in the address, where a page has several lists of one noun. */
+  id?: string;
   items: T[];
   first: number;
   /** So many are shown in any case. */
@@ -14,9 +16,9 @@ interface Props<T> {
 }
 
 /** The first few of a list that may be very long, and a button for more. */
-export function Some<T>({ items, first, least = 0, noun, within: Within, children }: Props<T>) {
-  const [asked, setShown] = useState(first);
-  const shown = Math.max(asked, least);
+export function Some<T>({ id, items, first, least = 0, noun, within: Within, children }: Props<T>) {
+  const [asked, setShown] = useKeptField("more", id ?? noun);
+  const shown = Math.max(asked.whole("value") ?? 0, first, least);
   const hidden = items.length - shown;
   const more = (
     <button type="button" class="more" onClick={() => setShown(2 * shown)}>

@@ -21,10 +21,24 @@ export function Search({ label, placeholder = label }: { label: string; placehol
   );
 }
 
-/** The settings that all charts over time share. `chains` are those of the series with most. */
-export function Toolbar({ chains }: { chains: ChainRanges[] }) {
-  const { axis, window, smoothing } = useTimeline();
-  const chain = useAddress().whole("chain");
+/** The fields of the address that narrow or lengthen what the page shows. */
+const RESETTABLE = ["zoom", "crop", "box", "only", "more"];
+/** Sets the name of a scalar apart from the axes "step" and "time". */
+const SCALAR = "scalar ";
+
+interface Props {
+  /** Of each series. The slider has those of the one with most. */
+  chains: ChainRanges[];
+  /** The full names of those that can be the x axis. */
+  scalars?: string[];
+}
+
+/** The settings that all charts over time share. */
+export function Toolbar({ chains, scalars = [] }: Props) {
+  const { axis, against, banded, window, smoothing } = useTimeline();
+  const address = useAddress();
+  const chain = address.whole("chain");
+  const names = against && !scalars.includes(against) ? [against, ...scalars] : scalars;
   const ranges = chains.reduce((a, b) => (countChains(b) > countChains(a) ? b : a), []);
   const position = positionOf(ranges, chain);
   const [half, setHalf] = useState<(number | undefined)[]>([]);
@@ -36,21 +50,33 @@ export function Toolbar({ chains }: { chains: ChainRanges[] }) {
     adjust({ zoom: whole ? [from ?? 0, to] : null });
   }
 
+  function reset(): void {
+    setHalf([]);
+    adjust(Object.fromEntries(RESETTABLE.map((name) => [name, null])));
+  }
+
+  function chooseAxis(chosen: string): void {
+    const x = chosen === "time" ? chosen : null;
+    adjust({ x, against: chosen.startsWith(SCALAR) ? chosen.slice(SCALAR.length) : null });
+    if ((x ?? "step") !== axis) zoom();
+  }
+
   return (
     <div class="controls">
       <Choice
         label="Axis"
-        value={axis}
+        value={against ? SCALAR + against : axis}
         options={[
           ["step", "step"],
           ["time", "time"],
+          ...names.map((name) => [SCALAR + name, name] as const),
         ]}
-        onValue={(x) => adjust({ x: x === "time" ? x : null, zoom: null })}
+        onValue={chooseAxis}
       />
       <span class="field">
         <NumberField
           label="Zoom from"
-          text="Zoom"
+          text={against ? "Steps" : "Zoom"}
           fractions
           value={from}
           onValue={(at) => zoom(at, to)}
@@ -62,7 +88,12 @@ export function Toolbar({ chains }: { chains: ChainRanges[] }) {
           value={to}
           onValue={(at) => zoom(from, at)}
         />
-        <button type="button" disabled={!window} onClick={() => zoom()}>
+        <button
+          type="button"
+          title="Undo every zoom, show every line, and shorten every list"
+          disabled={!RESETTABLE.some((name) => address.text(name)) && (from ?? to) === undefined}
+          onClick={reset}
+        >
           Reset
         </button>
       </span>
@@ -95,6 +126,16 @@ export function Toolbar({ chains }: { chains: ChainRanges[] }) {
           />
           <span class="reading">{chainAt(ranges, position)}</span>
         </label>
+      )}
+      {countChains(ranges) > 1 && (
+        <button
+          type="button"
+          title="Draw the mean of all chains, with a band from the least to the greatest"
+          aria-pressed={banded}
+          onClick={() => adjust({ mean: banded ? null : "chains" })}
+        >
+          Mean
+        </button>
       )}
     </div>
   );

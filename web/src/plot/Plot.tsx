@@ -19,6 +19,8 @@ interface Props {
   aspect?: number;
   cursor?: number;
   mark?: number;
+  /** Why there is nothing to see. */
+  empty?: string | false;
   zoomsBothWays?: boolean;
   onPoint?(point: Point | undefined): void;
   onPick?(point: Point): void;
@@ -57,7 +59,7 @@ export function Plot(props: Props) {
 
   const { top } = MARGIN;
   let tall = Math.max(height - top - MARGIN.bottom, 1);
-  const yTicks = ticksOf(props.y, Math.max(tall / TICK_GAP.y, 2));
+  const yTicks = ticksOf(props.y, Math.max(tall / TICK_GAP.y, 3));
   const letter = props.y.labelAt ? LETTER : CHARACTER;
   const left = Math.ceil(10 + letter * Math.max(5, ...yTicks.map(({ label }) => label.length)));
   let wide = Math.max(width - left - MARGIN.right, 1);
@@ -121,6 +123,7 @@ export function Plot(props: Props) {
         style={{ left: `${left}px`, top: `${top}px`, width: `${wide}px`, height: `${tall}px` }}
         {...handlers}
       >
+        {props.empty && <p class="empty">{props.empty}</p>}
         {rule(props.mark, "mark")}
         {rule(props.cursor, "cursor")}
         {selection && <i class="selection" style={{ inset: insetOf(...selection) }} />}

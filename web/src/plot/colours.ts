@@ -13,7 +13,6 @@ export interface Ramp {
 
 const NOT_FINITE = [226, 120, 214, 255];
 const SHADES = 256;
-const BALANCE = 1.6;
 
 const diverging = (share: number) => interpolateRdBu(1 - share);
 // Told apart by lightness and by blue against orange, which colour-blind readers can do too.
@@ -21,13 +20,14 @@ const cyclic = interpolateRgbBasisClosed(["#0a0a14", "#0060e0", "#ffffff", "#f07
 export const PHASES: Ramp = { range: [-Math.PI, Math.PI], colour: cyclic };
 const SHARES: Ramp = { range: [0, 1], colour: interpolateViridis };
 
-/** Centred on zero for a difference, or for values that reach well to both sides of it. */
+/** For a difference, or if any value is negative: blue below zero, and red above it. */
 export function rampFor(values: Iterable<number>, centred = false): Ramp | undefined {
   const range = extent(values);
   if (!range) return undefined;
   const size = Math.max(-range[0], range[1]);
-  const balanced = size > 0 && BALANCE * Math.min(-range[0], range[1]) >= size;
-  return centred || balanced ? { range: [-size, size], colour: diverging } : { ...SHARES, range };
+  return centred || range[0] < 0
+    ? { range: [-size, size], colour: diverging }
+    : { ...SHARES, range };
 }
 
 const tables = new Map<Ramp["colour"], number[][]>();

@@ -2,6 +2,7 @@
 
 import type { TargetedKeyboardEvent, TargetedPointerEvent } from "preact";
 import { useRef, useState } from "preact/hooks";
+import { rememberView } from "../address";
 
 export type Place = [right: number, down: number];
 
@@ -37,6 +38,8 @@ function placeOf({ clientX, clientY, currentTarget }: Pointer): Place {
 export function useGestures(responses: Responses) {
   const pressed = useRef<Place>(undefined);
   const keyed = useRef<Place>([0.5, 0.5]);
+  /** Ways back to the view as it was before each of the last two presses. */
+  const undos = useRef<(() => void)[]>([]);
   const [selection, setSelection] = useState<[Place, Place]>();
 
   /** The corners of the drag so far, if it is one, and whether it has a height. */
@@ -63,6 +66,7 @@ export function useGestures(responses: Responses) {
     onPointerDown(event: Pointer) {
       if (event.button) return;
       event.currentTarget.setPointerCapture(event.pointerId);
+      undos.current = [...undos.current.slice(-1), rememberView()];
       pressed.current = placeOf(event);
       responses.point(pressed.current);
     },
@@ -81,7 +85,10 @@ export function useGestures(responses: Responses) {
     onPointerLeave({ pointerType }: Pointer) {
       if (pointerType === "mouse") responses.point(undefined); // a finger has to lift to read
     },
-    onDblClick: responses.reset,
+    onDblClick() {
+      undos.current[0]?.(); // its two clicks were not meant to pick anything
+      responses.reset();
+    },
     onBlur: () => responses.point(undefined),
     onKeyDown(event: TargetedKeyboardEvent<HTMLElement>) {
       if (event.ctrlKey || event.metaKey || event.altKey) return;

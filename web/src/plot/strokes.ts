@@ -41,6 +41,37 @@ export function stroke(
   context.stroke(line);
 }
 
+const BAND_ALPHA = 0.18;
+
+/** Broken where an edge is not finite. Below a logarithmic scale's reach, it goes to the floor. */
+export function band(
+  context: CanvasRenderingContext2D,
+  x: Scale,
+  y: Scale,
+  colour: string,
+  xs: number[],
+  lows: number[],
+  highs: number[],
+): void {
+  const shape = new Path2D();
+  const height = (value = 0) =>
+    Number.isFinite(y(value))
+      ? Math.max(-FARTHEST_PIXEL, Math.min(y(value), FARTHEST_PIXEL))
+      : FARTHEST_PIXEL;
+  let start = 0;
+  for (let end = 0; end <= xs.length; end++) {
+    if (Number.isFinite(lows[end]) && Number.isFinite(highs[end])) continue;
+    const [left, top] = [x(xs[start] ?? 0), height(highs[start])];
+    if (end - start === 1) shape.rect(left - 2, top, 4, height(lows[start]) - top);
+    shape.moveTo(left, top);
+    for (let i = start; i < end; i++) shape.lineTo(x(xs[i] ?? 0), height(highs[i]));
+    for (let i = end - 1; i >= start; i--) shape.lineTo(x(xs[i] ?? 0), height(lows[i]));
+    start = end + 1;
+  }
+  pen(context, colour, 1, BAND_ALPHA);
+  context.fill(shape);
+}
+
 export function pen(context: CanvasRenderingContext2D, colour: string, width = 1, alpha = 1): void {
   Object.assign(context, {
     strokeStyle: colour,

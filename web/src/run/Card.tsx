@@ -1,56 +1,88 @@
-import { useState } from "preact/hooks";
-import { linkTo, useAddress } from "../address";
-import type { Box, Part, Plane, PlaneHead } from "../api";
+import { linkTo, useAddress, useKept, useKeptField } from "../address";
+import type { Plane, PlaneHead } from "../api";
+import { chainColour } from "../chains";
 import * as format from "../format";
-import { type Entry, imageAxes, isComplex, longAxes, matrixAxes, sizeOf } from "../leaves";
+import {
+  batchAxis,
+  type Entry,
+  imageAxes,
+  isComplex,
+  longAxes,
+  matrixAxes,
+  partsOf,
+  sizeOf,
+} from "../leaves";
 import { type Topic, usePictures } from "../live/following";
 import { Blank } from "../panels/Blank";
+import { ImageGrid } from "../panels/ImageGrid";
+import type { LineTopic } from "../panels/LineChart";
 import { Panel, useSwitch } from "../panels/Panel";
 import { PlaneChart } from "../panels/PlaneChart";
 import { HistogramChart, SweepChart } from "../panels/Tiles";
 import { TracePanel } from "../panels/TracePanel";
-import type { Run } from "./context";
+import { Choice } from "../parts/Choice";
+import { Path } from "../parts/Path";
+import { type Run, topicOf } from "./context";
+import type { Chart } from "./overview";
+import { boxIn, GRID_CELLS } from "./slicing";
 import { viewOf } from "./views";
 
 interface Props {
   run: Run;
-  entry: Entry;
-  name: string;
+  chart: Chart;
+  /** Its name as it is written, if that is shorter. */
+  title?: string;
   wide?: boolean;
+  marked?: boolean;
 }
 
-/** One leaf, in the view that suits its shape and dtype. */
-export function Card({ run, entry, name, wide }: Props) {
+/** One leaf, in the view that suits its shape and dtype, or one scalar of several splits. */
+export function Card({ run, chart: { name, members }, title = name, wide, marked }: Props) {
   const address = useAddress();
-  const [, pinButton] = useSwitch("pin", entry.id, "Keep at the top");
-  const [phase, phaseButton] = useSwitch("phase", entry.id, "Phase in place of modulus");
+  const [[, entry]] = members as [[string, Entry]];
+  const { id } = entry;
+  const [, pinButton] = useSwitch("pin", id, "Keep at the top");
+  const [asked, setPart] = useKept("part", id);
   const { feed } = run;
-  const { chains, chain, count } = run.series(entry.folder);
+  const { chain, count } = run.series(entry.folder);
   const size = sizeOf(entry);
-  const part: Part = phase ? "phase" : "modulus";
+  const parts = partsOf(entry);
+  const part = parts.find((each) => each === asked) ?? parts[0];
   const leaf = { folder: entry.folder, leaf: entry.index, part };
 
   const heading = (
     <>
       <a
         class="title"
-        title={entry.fullName}
-        {...linkTo(viewOf(address, { view: "leaf", leaf: entry.id }))}
+        title={members.map(([, { fullName }]) => fullName).join(", ")}
+        {...linkTo(viewOf(address, { view: "leaf", leaf: id }))}
       >
-        <bdi>{name}</bdi>
+        <Path text={title} />
       </a>
       <code class="type">{format.leafType(entry)}</code>
-      {isComplex(entry) && <span class="quiet">{part}</span>}
       {size > 1 && count > 1 && <span class="quiet">chain {chain}</span>}
     </>
   );
-  const tools = [isComplex(entry) && phaseButton, pinButton];
+  const partChoice = isComplex(entry) && (
+    <Choice
+      label="Part"
+      text=""
+      value={part}
+      options={parts.map((each) => [each, each])}
+      onValue={(to) => setPart(to === parts[0] ? undefined : to)}
+    />
+  );
+  const tools = [partChoice, pinButton];
   if (size === 1) {
-    const topics = [{ feed, subject: { kind: "lines" as const, ...leaf, chains } }];
+    const topics = members.map(([split, entry], at): LineTopic => {
+      const topic = topicOf(run, entry, part);
+      return members.length > 1
+        ? { ...topic, name: split || name, colour: chainColour(at) }
+        : topic;
+    });
     return (
       <TracePanel
-        id={entry.id}
-        {...{ name, heading, tools, topics }}
+        {...{ id, name, heading, tools, topics, marked }}
         size={wide ? "wide" : undefined}
       />
     );
@@ -58,40 +90,39 @@ export function Card({ run, entry, name, wide }: Props) {
 
   function body() {
     const { bounds } = entry;
+    const shared = { id, feed, entry };
     if (!size) return <p class="blank">This array has no elements.</p>;
     if (bounds) {
-      return (
-        <HistogramChart
-          {...{ feed, entry }}
-          subject={{ kind: "histogram", ...leaf, chain, bounds }}
-        />
-      );
+      return <HistogramChart {...shared} subject={{ kind: "histogram", ...leaf, chain, bounds }} />;
     }
     if (longAxes(entry).length === 1) {
-      return <SweepChart {...{ feed, entry }} subject={{ kind: "sweep", ...leaf, chain }} />;
+      return <SweepChart {...shared} subject={{ kind: "sweep", ...leaf, chain }} />;
     }
-    const image = imageAxes(entry);
+    const [image, batch] = [imageAxes(entry), batchAxis(entry)];
     const shown = image ? { ...image, pooling: "mean" as const, cells: 256 } : matrixAxes(entry);
+    const subject: Plane = { kind: "plane", ...leaf, chain, ...shown };
+    if (batch === undefined) return <Newest {...{ ...shared, subject }} asImage={!!image} />;
     return (
-      <Newest
+      <ImageGrid
         {...{ feed, entry }}
-        subject={{ kind: "plane", ...leaf, chain, ...shown }}
-        asImage={!!image}
+        subject={{ ...subject, batch, cells: GRID_CELLS }}
+        viewOf={(index) => viewOf(address, { view: "leaf", leaf: id, index })}
       />
     );
   }
 
-  return <Panel {...{ name, heading, tools }}>{body()}</Panel>;
+  return <Panel {...{ name, heading, tools, marked }}>{body()}</Panel>;
 }
 
 function Newest({
+  id,
   feed,
   subject,
   entry,
   asImage,
-}: Topic<Plane> & { entry: Entry; asImage: boolean }) {
-  const [box, onBox] = useState<Box>();
-  const plane = { ...subject, box };
+}: Topic<Plane> & { id: string; entry: Entry; asImage: boolean }) {
+  const [crop, onBox] = useKeptField("crop", id);
+  const plane = { ...subject, box: boxIn(crop, "value") };
   const { pictures, problem, busy } = usePictures<PlaneHead>([{ feed, subject: plane }]);
   const [picture] = pictures;
   if (!picture?.cells.length) return <Blank {...{ problem, busy }} />;

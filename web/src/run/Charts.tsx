@@ -3,38 +3,49 @@ import { useAddress } from "../address";
 import { CHAINS_AT_ONCE } from "../chains";
 import { EVIDENCE } from "../evidence";
 import * as format from "../format";
-import { matching, sizeOf } from "../leaves";
+import { type Entry, matching } from "../leaves";
 import { Some } from "../parts/Some";
 import { Card } from "./Card";
-import type { Run, Section } from "./context";
+import type { Run, Section, SeriesNow } from "./context";
+import { alone, type Chart, overviewOf, shortener } from "./overview";
 
 const SERIES_AT_FIRST = 36;
 const LEAVES_AT_FIRST = 24;
 
 const spanOf = (panels: number) => `series span-${Math.min(panels, 3)}`;
+const keyOf = ({ members }: Chart) => members[0]?.[1].id;
+const has = ({ members }: Chart, test: (entry: Entry) => boolean) =>
+  members.some(([, entry]) => test(entry));
 
 export function Charts({ run }: { run: Run }) {
   const address = useAddress();
   const query = address.text("q") ?? "";
   const pins = address.list("pin");
   const marked = address.text("mark") === "series" ? address.text("series") : undefined;
+  const samplers = run.sections.flatMap(({ folder }) => (run.series(folder).role ? folder : []));
+  const all = useMemo(
+    () => overviewOf(run.sections, (folder) => samplers.includes(folder)),
+    [run.sections, samplers.join()],
+  );
   const pinned = useMemo(
-    () => pins.flatMap((id) => run.entries.find((entry) => entry.id === id) ?? []),
-    [run.entries, pins.join(" ")],
-  );
-  const sections = useMemo(
     () =>
-      run.sections
-        .map((section) => ({ ...section, entries: matching(section.entries, query) }))
-        .filter(({ entries }) => entries.length || !query),
-    [run.sections, query],
+      pins.flatMap((id) => {
+        const entry = run.entries.find((entry) => entry.id === id);
+        const shared = all.scalars.find((chart) => keyOf(chart) === id);
+        return shared ?? (entry ? alone(entry, entry.fullName) : []);
+      }),
+    [all, pins.join(" ")],
   );
-  // A loss that no other series fits beside may as well take the whole row.
-  const [first, second] = sections;
-  const fits = (section?: Section) => !!section && section.entries.length < 3;
-  const scalar = first?.entries.length === 1 && first.entries.every((entry) => sizeOf(entry) === 1);
+  const { scalars, sections } = useMemo(() => {
+    const found = new Set(matching(run.entries, query));
+    return {
+      scalars: all.scalars.filter((chart) => has(chart, (entry) => found.has(entry))),
+      sections: all.sections
+        .map((section) => ({ ...section, entries: section.entries.filter((e) => found.has(e)) }))
+        .filter(({ entries }) => entries.length || !query),
+    };
+  }, [all, query]);
   const markedAt = sections.findIndex(({ folder }) => folder === marked);
-  const alone = scalar && !fits(second) ? first : undefined;
 
   return (
     <div class="all-series">
@@ -43,54 +54,94 @@ export function Charts({ run }: { run: Run }) {
           <header>
             <h2>Pinned</h2>
           </header>
-          {pinned.map((entry) => (
-            <Card key={entry.id} {...{ run, entry }} name={entry.fullName} />
+          {pinned.map((chart) => (
+            <Card key={keyOf(chart)} {...{ run, chart }} />
           ))}
         </section>
+      )}
+      {scalars.length > 0 && (
+        <Scalars run={run} charts={scalars} marked={markedAt < 0 ? marked : undefined} />
       )}
       <Some items={sections} first={SERIES_AT_FIRST} least={markedAt + 1} noun="series">
         {(section) => (
           <SectionView
             key={section.folder}
             {...{ run, section }}
-            alone={section === alone}
             marked={section.folder === marked}
           />
         )}
       </Some>
-      {!sections.length && <p class="blank">No leaf has all those words in its name.</p>}
+      {!sections.length && !scalars.length && (
+        <p class="blank">No leaf has all those words in its name.</p>
+      )}
     </div>
   );
 }
 
-interface SectionProps {
-  run: Run;
-  section: Section;
-  alone: boolean;
-  marked: boolean;
+const chainsText = ({ count, chains }: SeriesNow) =>
+  format.plural(count, "chain") +
+  (count > CHAINS_AT_ONCE ? `, showing ${chains[0]} to ${chains.at(-1)}` : "");
+
+function Scalars({ run, charts, marked }: { run: Run; charts: Chart[]; marked?: string }) {
+  const short = useMemo(() => shortener(charts.map(({ name }) => name)), [charts]);
+  // As in a series' own section, a chart is called by its leaf's path, unless another has it too.
+  const briefly = useMemo(() => {
+    const brief = ({ name, members: [first, other] }: Chart) =>
+      (!other && first?.[1].title) || name;
+    const uses = new Map<string, number>();
+    for (const name of charts.map(brief)) uses.set(name, (uses.get(name) ?? 0) + 1);
+    return (chart: Chart) => (uses.get(brief(chart)) === 1 ? brief(chart) : chart.name);
+  }, [charts]);
+  const markedAt = charts.findIndex((chart) => has(chart, ({ folder }) => folder === marked));
+  const folders = new Set(charts.flatMap(({ members }) => members.map(([, e]) => e.folder)));
+  const most = [...folders].map(run.series).reduce((a, b) => (b.count > a.count ? b : a));
+  return (
+    <section class="scalars" aria-label="Scalars">
+      <header>
+        <h2>Scalars</h2>
+        {most.count > 1 && <span class="quiet">{chainsText(most)}</span>}
+      </header>
+      <div class="packed">
+        <Some items={charts} first={LEAVES_AT_FIRST} least={markedAt + 1} noun="scalars">
+          {(chart) => (
+            <Card
+              key={keyOf(chart)}
+              run={run}
+              chart={{ ...chart, name: briefly(chart) }}
+              title={short(chart.name)}
+              wide={charts.length === 1}
+              marked={chart === charts[markedAt]}
+            />
+          )}
+        </Some>
+      </div>
+    </section>
+  );
 }
 
-function SectionView({ run, section, alone, marked }: SectionProps) {
-  const { name, entries } = section;
-  const { rows, isCut, count, chains } = run.series(section.folder);
+function SectionView({ run, section, marked }: { run: Run; section: Section; marked: boolean }) {
+  const { folder, name, entries } = section;
+  const series = run.series(folder);
+  const short = useMemo(() => shortener(entries.map(({ title }) => title)), [entries]);
   return (
-    <section class={spanOf(alone ? 3 : entries.length)} aria-label={name}>
+    <section class={spanOf(entries.length)} aria-label={name}>
       <header class={marked ? EVIDENCE : undefined}>
         <h2>
           <bdi>{name}</bdi>
         </h2>
         <span class="quiet">
-          {format.plural(rows, "row")}
-          {isCut && " in all attempts"}
-          {count > 1 && ` · ${format.plural(count, "chain")}`}
-          {count > CHAINS_AT_ONCE && `, showing ${chains[0]} to ${chains.at(-1)}`}
+          {format.plural(series.rows, "row")}
+          {series.isCut && " in all attempts"}
+          {series.count > 1 && ` · ${chainsText(series)}`}
         </span>
       </header>
       {!entries.length && (
         <p class="quiet">This pytree has no leaves, so only its steps are recorded.</p>
       )}
-      <Some items={entries} first={LEAVES_AT_FIRST} noun="leaves">
-        {(entry) => <Card key={entry.id} {...{ run, entry }} name={entry.title} wide={alone} />}
+      <Some id={`leaves:${folder}`} items={entries} first={LEAVES_AT_FIRST} noun="leaves">
+        {(entry) => (
+          <Card key={entry.id} run={run} chart={alone(entry)} title={short(entry.title)} />
+        )}
       </Some>
     </section>
   );

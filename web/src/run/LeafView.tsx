@@ -2,17 +2,19 @@ import { useMemo } from "preact/hooks";
 import { adjust, useAddress } from "../address";
 import type { PlaneHead } from "../api";
 import { type Part, type Plane, runRoute, type Trace, withQuery } from "../api";
+import { chainColour } from "../chains";
 import * as format from "../format";
-import { type Entry, isComplex, ravel, sizeOf, unravel } from "../leaves";
+import { batchAxis, type Entry, isComplex, partsOf, ravel, sizeOf, unravel } from "../leaves";
 import { usePictures } from "../live/following";
 import { Blank } from "../panels/Blank";
+import { ImageGrid } from "../panels/ImageGrid";
 import { Panel, useSwitch } from "../panels/Panel";
 import { PlaneChart } from "../panels/PlaneChart";
 import { HistogramChart, SweepChart } from "../panels/Tiles";
 import { TracePanel } from "../panels/TracePanel";
-import type { Run } from "./context";
+import { type Run, topicOf } from "./context";
 import { Player } from "./Player";
-import { elementOf, PositionField, Slicer, slicingOf } from "./slicing";
+import { elementOf, GRID_CELLS, PositionField, Slicer, slicingOf } from "./slicing";
 
 interface Props {
   run: Run;
@@ -21,36 +23,32 @@ interface Props {
 
 const PLANE_CELLS = 256;
 
+const IMAGES_IN_A_GRID = 36;
+
 /** Each part to show, and what it adds to a panel's name. */
-const partsOf = (entry: Entry): [Part, string][] =>
-  isComplex(entry)
-    ? [
-        ["modulus", ", modulus"],
-        ["phase", ", phase"],
-      ]
-    : [["modulus", ""]];
+const namedParts = (entry: Entry) =>
+  partsOf(entry)
+    .slice(0, sizeOf(entry) > 1 ? 2 : undefined)
+    .map((part): [Part, string] => [part, isComplex(entry) ? `, ${part}` : ""]);
 
 export function LeafView({ run, entry }: Props) {
   const address = useAddress();
   const mark = address.whole("step");
-  const { feed } = run;
   if (sizeOf(entry) > 1) return <Tensor {...{ run, entry }} />;
-  const { chains } = run.series(entry.folder);
-  const trace = { kind: "lines" as const, folder: entry.folder, leaf: entry.index, chains };
   return (
     <div class="leaf">
       <Heading {...{ run, entry }} />
       {!sizeOf(entry) && <p class="blank">This array has no elements.</p>}
       {sizeOf(entry) === 1 &&
-        partsOf(entry).map(([part, suffix]) => (
+        namedParts(entry).map(([part, suffix], at) => (
           <TracePanel
             key={part}
-            id={part === "phase" ? `${entry.id}:phase` : entry.id}
+            id={at ? `${entry.id}:${part}` : entry.id}
             name={entry.title + suffix}
             size="large"
             mark={mark}
-            marked={address.text("mark") === "trace" && part === "modulus"}
-            topics={[{ feed, subject: { ...trace, part } }]}
+            marked={address.text("mark") === "trace" && !at}
+            topics={[topicOf(run, entry, part)]}
           />
         ))}
     </div>
@@ -95,7 +93,7 @@ function Tensor({ run, entry }: Props) {
   const { chain } = run.series(entry.folder);
   const [step, versus] = [address.whole("step"), address.whole("versus")];
   const { slicing, asImage } = slicingOf(address, entry);
-  const parts = partsOf(entry);
+  const parts = namedParts(entry);
   const planes = parts.map(
     ([part]): Plane => ({
       ...{ kind: "plane", folder: entry.folder, leaf: entry.index, part, chain },
@@ -108,6 +106,7 @@ function Tensor({ run, entry }: Props) {
   const head = pictures[0]?.cells.length ? pictures[0].head : undefined;
   const reduced = !!head && head.group[0] * head.group[1] > 1;
   const mark = step === undefined ? undefined : head?.step;
+  const batch = asImage ? batchAxis(entry) : undefined;
 
   return (
     <div class="leaf">
@@ -115,6 +114,15 @@ function Tensor({ run, entry }: Props) {
       {head && <Player {...{ head, step, versus, busy }} />}
       <Slicer {...{ entry, slicing, asImage, reduced }} />
       <div class="side-by-side">
+        {batch !== undefined && (
+          <Panel name="Batch" size="large">
+            <ImageGrid
+              {...{ feed, entry }}
+              subject={gridOf(planes[0] as Plane, batch)}
+              viewOf={(index) => address.with({ index })}
+            />
+          </Panel>
+        )}
         {planes.map((plane, i) => {
           const picture = pictures[i];
           const name = `${versus === undefined ? "Values" : "Difference"}${parts[i]?.[1]}`;
@@ -145,6 +153,13 @@ function Tensor({ run, entry }: Props) {
       )}
     </div>
   );
+}
+
+/** The part of a batch that has the image which `plane` shows. */
+function gridOf({ index = [], ...plane }: Plane, batch: number): Plane {
+  const at = index[batch] ?? 0;
+  const first = index.with(batch, at - (at % IMAGES_IN_A_GRID));
+  return { ...plane, batch, index: first, box: undefined, cells: GRID_CELLS };
 }
 
 function History({ run, entry, mark }: Props & { mark?: number }) {
@@ -178,12 +193,17 @@ function History({ run, entry, mark }: Props & { mark?: number }) {
 
   return (
     <div class="cards">
-      {partsOf(entry).flatMap(([part, suffix]) => [
+      {namedParts(entry).flatMap(([part, suffix], at) => [
         <Panel key={`sweep ${part}`} name={`Elements over time${suffix}`} tools={ofChain}>
-          <SweepChart {...tiles} subject={{ kind: "sweep", ...leaf, part, chain, pooling }} />
+          <SweepChart
+            id={`${entry.id}:${part}:sweep`}
+            {...tiles}
+            subject={{ kind: "sweep", ...leaf, part, chain, pooling }}
+          />
         </Panel>,
         <Panel key={`histogram ${part}`} name={`Histogram over time${suffix}`} tools={ofChain}>
           <HistogramChart
+            id={`${entry.id}:${part}:histogram`}
             {...tiles}
             subject={{ kind: "histogram", ...leaf, part, chain, bounds: entry.bounds }}
           />
@@ -192,7 +212,7 @@ function History({ run, entry, mark }: Props & { mark?: number }) {
           key={`element ${part}`}
           id={`${entry.id}:${part}`}
           name={`Element${suffix}`}
-          marked={address.text("mark") === "trace" && part === "modulus"}
+          marked={address.text("mark") === "trace" && !at}
           heading={[<span class="title">Element{suffix}</span>, indexFields]}
           topics={[topic({ element, part })]}
           {...traces}
@@ -208,9 +228,10 @@ function History({ run, entry, mark }: Props & { mark?: number }) {
         id={`${entry.id}:range`}
         name="Range"
         tools={ofChain}
-        topics={(["min", "max"] as const).map((measure) => ({
-          ...topic({ measure, chains: [chain] }),
+        topics={(["min", "max"] as const).map((measure, at) => ({
+          ...topic({ measure, chains: [chain], part: partsOf(entry)[0] }),
           name: measure,
+          colour: chainColour(at),
         }))}
         {...traces}
       />

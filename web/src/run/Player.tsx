@@ -52,13 +52,20 @@ export function Player({ head, step, versus, busy }: Props) {
         onInput={({ currentTarget }) => go(currentTarget.valueAsNumber)}
         onKeyDown={(event) => {
           // To the next row, which may be many steps away.
-          const to = { ArrowLeft: previous, ArrowRight: next }[event.key];
+          const to = { ArrowLeft: previous, ArrowDown: previous, ArrowRight: next, ArrowUp: next }[
+            event.key
+          ];
           if (to === undefined) return;
           event.preventDefault();
           go(to);
         }}
       />
-      <NumberField label="Step" value={busy ? (step ?? head.step) : head.step} onValue={go} />
+      <NumberField
+        label="Step"
+        value={busy ? (step ?? head.step) : head.step}
+        neighbours={[previous, next]}
+        onValue={go}
+      />
       <button
         type="button"
         aria-pressed={step === undefined}
@@ -69,7 +76,8 @@ export function Player({ head, step, versus, busy }: Props) {
       <NumberField
         label="Minus step"
         placeholder="none"
-        value={versus}
+        value={versus === undefined || busy ? versus : (head.versus ?? versus)}
+        neighbours={head.versus === null ? [previous, previous] : head.around_versus}
         onValue={(versus) => adjust({ versus })}
       />
     </div>

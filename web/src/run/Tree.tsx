@@ -1,5 +1,5 @@
-import { useMemo, useState } from "preact/hooks";
-import { linkTo, useAddress } from "../address";
+import { useMemo } from "preact/hooks";
+import { linkTo, useAddress, useKept } from "../address";
 import * as format from "../format";
 import { type Entry, matching } from "../leaves";
 import { Some } from "../parts/Some";
@@ -7,6 +7,8 @@ import { viewOf } from "./views";
 
 interface Branch {
   name: string;
+  /** Its name, after those of the branches that it is in. */
+  path: string;
   branches: Map<string, Branch>;
   entries: Entry[];
   size: number;
@@ -16,16 +18,22 @@ const ITEMS_AT_FIRST = 50;
 /** With more leaves than this, a branch starts closed. */
 const FEW = 40;
 
-const newBranch = (name: string): Branch => ({ name, branches: new Map(), entries: [], size: 0 });
+const newBranch = (name: string, path: string): Branch => ({
+  name,
+  path,
+  branches: new Map(),
+  entries: [],
+  size: 0,
+});
 const lastName = (entry: Entry) => entry.fullName.split("/").at(-1) || entry.fullName;
 
 function treeOf(entries: Entry[]): Branch {
-  const root = newBranch("");
+  const root = newBranch("", "");
   for (const entry of entries) {
     let branch = root;
     for (const name of entry.fullName.split("/").slice(0, -1).filter(Boolean)) {
       branch.size++;
-      const next = branch.branches.get(name) ?? newBranch(name);
+      const next = branch.branches.get(name) ?? newBranch(name, `${branch.path}${name}/`);
       branch.branches.set(name, next);
       branch = next;
     }
@@ -49,7 +57,13 @@ function Items({ branch, open }: { branch: Branch; open: boolean }) {
   const alone = branch.branches.size === 1;
   return (
     <ul>
-      <Some items={branch.entries} first={ITEMS_AT_FIRST} noun="leaves" within="li">
+      <Some
+        id={`tree:${branch.path}`}
+        items={branch.entries}
+        first={ITEMS_AT_FIRST}
+        noun="leaves"
+        within="li"
+      >
         {(entry) => (
           <li key={entry.id}>
             <a
@@ -64,6 +78,7 @@ function Items({ branch, open }: { branch: Branch; open: boolean }) {
         )}
       </Some>
       <Some
+        id={`branches:${branch.path}`}
         items={[...branch.branches.values()]}
         first={ITEMS_AT_FIRST}
         noun="branches"
@@ -76,11 +91,17 @@ function Items({ branch, open }: { branch: Branch; open: boolean }) {
 }
 
 function Fold({ branch, open, alone }: { branch: Branch; open: boolean; alone: boolean }) {
-  const [chosen, setChosen] = useState<boolean>();
-  const shown = chosen ?? (open || alone);
+  const [chosen, choose] = useKept("fold", branch.path);
+  const usual = open || alone;
+  const shown = chosen ? chosen === "open" : usual;
+  const other = shown ? "shut" : "open";
   return (
     <li>
-      <button type="button" aria-expanded={shown} onClick={() => setChosen(!shown)}>
+      <button
+        type="button"
+        aria-expanded={shown}
+        onClick={() => choose(shown === usual ? other : undefined)}
+      >
         <bdi>{branch.name}</bdi>
         {!shown && <span class="quiet">{format.count(branch.size)}</span>}
       </button>

@@ -1,10 +1,12 @@
 // What the parts of a run's page need to know of it.
 
 import { useMemo } from "preact/hooks";
-import type { ChainRanges, Description, RunState, SeriesRole } from "../api";
+import type { ChainRanges, Description, Part, RunState, SeriesRole } from "../api";
 import { chainAt, chainsAround, countChains, positionOf } from "../chains";
 import { type Entry, entriesOf, naturally, sizeOf } from "../leaves";
 import type { Feed, FeedView } from "../live/feed";
+import type { LineTopic } from "../panels/LineChart";
+import { errorsOf, metricsOf } from "./overview";
 
 export interface Section {
   folder: string;
@@ -35,7 +37,23 @@ export interface Run {
   state: RunState;
   sections: Section[];
   entries: Entry[];
+  /** By the id of a scalar, the one that holds its error. */
+  errors: Map<string, Entry>;
   series(folder: string): SeriesNow;
+}
+
+/** A scalar's lines. */
+export function topicOf(
+  { feed, errors, series }: Run,
+  { id, folder, index }: Entry,
+  part: Part,
+): LineTopic {
+  const error = part === "real" ? errors.get(id) : undefined;
+  return {
+    feed,
+    subject: { kind: "lines", folder, leaf: index, part, chains: series(folder).chains },
+    error: error && { folder: error.folder, leaf: error.index },
+  };
 }
 
 const supersededIn = ({ roles }: FeedView) =>
@@ -67,6 +85,12 @@ export function sectionsOf(view: FeedView): Section[] {
       (a, b) => +a.superseded - +b.superseded || lone(b) - lone(a) || naturally(a.name, b.name),
     );
 }
+
+/** The full names of the scalars that can be the x axis. A tensor's summaries are left out. */
+export const scalarNames = (sections: Section[]) =>
+  sections.flatMap((section) =>
+    section.superseded ? [] : metricsOf(section).map(({ fullName }) => fullName),
+  );
 
 /** Each series' chains that have current rows. */
 export const chainsIn = ({ roles, state }: FeedView): ChainRanges[] =>
@@ -107,5 +131,6 @@ export function useRun(feed: Feed, state: RunState, chain: number | undefined): 
   const { view } = feed;
   const sections = useMemo(() => sectionsOf(view), [view.layouts, sectionsKey(view)]);
   const entries = useMemo(() => sections.flatMap((section) => section.entries), [sections]);
-  return { feed, state, sections, entries, series: seriesOf(view, chain) };
+  const errors = useMemo(() => errorsOf(entries), [entries]);
+  return { feed, state, sections, entries, errors, series: seriesOf(view, chain) };
 }

@@ -21,6 +21,14 @@ export interface Slicing extends Axes {
   pooling: Pooling;
 }
 
+/** Along each side of an image in a grid. */
+export const GRID_CELLS = 64;
+
+export function boxIn(address: Address, name: string): Box | undefined {
+  const box = address.indices(name);
+  return box?.length === 4 ? (box as Box) : undefined;
+}
+
 export const elementOf = (address: Address, entry: Entry) =>
   Math.max(Math.min(address.indices("element")?.[0] ?? 0, sizeOf(entry) - 1), 0);
 
@@ -32,10 +40,9 @@ export function slicingOf(address: Address, entry: Entry): { slicing: Slicing; a
   const axes = chosen ? { down, across } : (image ?? heatmapAxes(entry));
   const asked = address.indices("index") ?? unravel(elementOf(address, entry), entry.shape);
   const index = entry.shape.map((size, axis) => Math.min(asked[axis] ?? 0, size - 1));
-  const box = address.indices("box");
   const pooling = image || address.text("pool") === "mean" ? "mean" : "extreme";
   return {
-    slicing: { ...axes, index, box: box?.length === 4 ? (box as Box) : undefined, pooling },
+    slicing: { ...axes, index, box: boxIn(address, "box"), pooling },
     asImage: !!image,
   };
 }

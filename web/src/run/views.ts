@@ -37,7 +37,16 @@ export function evidenceOf(
 ): Address {
   if (!evidence) return viewOf(address);
   const { folder, leaf, element, chain, step, until } = evidence;
-  const clean = address.with({ zoom: null, x: null, q: null, chain });
+  const clean = address.with({
+    zoom: null,
+    x: null,
+    against: null,
+    mean: null,
+    only: null,
+    crop: null,
+    q: null,
+    chain,
+  });
   if (shown_in === "charts_by_time") {
     return viewOf(clean, { x: "time", series: folder, mark: "series" });
   }

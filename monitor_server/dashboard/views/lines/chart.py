@@ -8,13 +8,12 @@ from monitor_server.dashboard.views.lines import spans
 from monitor_server.dashboard.views.lines.digest import BlockSpans, Digest
 from monitor_server.dashboard.views.lines.spans import NO_SPANS, Spans
 from monitor_server.dashboard.views.subjects import Trace
-from monitor_server.dashboard.views.update import Bins, LinesHead, Update
+from monitor_server.dashboard.views.update import NARROWEST, Bins, LinesHead, Update
 from monitor_server.diagnostics.cache import Cache
 
 _BLOCKS_IN_A_TURN = 4
-_NARROWEST = {"step": 1.0, "time": 2.0**-14}
 _MARGIN_BINS = 2
-"""A span may overhang its bin, so those just outside a window can have points inside it."""
+"""A span may overhang its bin, so those that reach into a window can lie just outside it."""
 
 
 class Lines:
@@ -59,7 +58,7 @@ class Lines:
         )
 
     def _first_bins(self) -> Bins:
-        bins = Bins(self._trace.bins, _NARROWEST[self._trace.axis])
+        bins = Bins(self._trace.bins, NARROWEST[self._trace.axis])
         bins.cover(np.array(self._trace.window or ()))
         return bins
 
@@ -69,6 +68,9 @@ class Lines:
         self._cover(known)
         wide = known.last_x - known.first_x > self._bins.width
         if window := self._trace.window:
+            # A value that is not finite must be known to lie inside the window or outside it.
+            astride = (known.first_x < window[0]) | (known.last_x > window[1])
+            wide |= astride & (known.non_finite > 0)
             wide &= (known.last_x >= window[0]) & (known.first_x <= window[1])
         self._coarse, fine = digest.split(wide)
         return fine
@@ -81,9 +83,10 @@ class Lines:
 
     def _binned(self, new: Spans) -> Spans:
         bins: Array = np.floor((new.first_x + new.last_x) / (2 * self._bins.width))
-        if self._trace.window:
-            first, last = np.floor(np.divide(self._trace.window, self._bins.width))
-            bins = np.clip(bins, first - _MARGIN_BINS, last + _MARGIN_BINS)
+        if window := self._trace.window:
+            first, last = np.floor(np.divide(window, self._bins.width))
+            bins[new.last_x < window[0]] = first - _MARGIN_BINS
+            bins[new.first_x > window[1]] = last + _MARGIN_BINS
         return spans.merged(new._replace(bin=bins))
 
     def _update(self, parts: list[Spans], reset: bool, rows: int, loading: bool) -> Update:

@@ -15,6 +15,7 @@ from monitor_client.protocol.records import Array
 from monitor_server.dashboard.views import values
 from monitor_server.dashboard.views.lines import spans
 from monitor_server.dashboard.views.lines.laps import Laps, groups
+from monitor_server.dashboard.views.lines.smoothing import Smoother
 from monitor_server.dashboard.views.lines.spans import NO_SPANS, Spans
 from monitor_server.dashboard.views.subjects import Trace
 from monitor_server.diagnostics.cache import Cache
@@ -37,6 +38,7 @@ class _Head(BaseModel):
 
     edges: list[int]
     laps: Laps
+    smoothers: list[Smoother]
     cuts: list[list[int]]
     checksum: int
 
@@ -51,6 +53,8 @@ class Digest:
         self.edges = [0]
         """Where each block starts, and where the last ends."""
         self._laps = Laps()
+        self._smoothers = [Smoother()]
+        """If the line is smoothed, as it stood at each edge. The last moves on with the rows."""
         self._trace = trace
         self._cache = cache
         self._key = trace.model_dump_json(exclude={"window", "bins"})
@@ -82,10 +86,13 @@ class Digest:
         if self._stale:
             block, known = self._stale.pop()
             number, (start, stop) = _as_numbered(known), self.edges[block : block + 2]
+            smoother = self._smoother_at(block)
         else:
             number, start = self._count_laps, self.rows
             self.edges.append(stop := min((start // self.block + 1) * self.block, rows.committed))
-        points = self._read(rows, start, stop, number, None)
+            if smoother := self._smoother_at(-1):
+                self._smoothers.append(smoother)
+        points = self._read(rows, start, stop, number, smoother, None)
         points = spans.with_old_lines_folded(points) or points
         length = max(1, -(-points.size * self.block // (_SPANS_IN_A_BLOCK * (stop - start))))
         bins = np.empty(points.size)
@@ -99,12 +106,14 @@ class Digest:
 
     def following(self, rows: Rows, start: int, stop: int) -> Spans:
         """A span for each of the rows that follow those read so far."""
-        return self._read(rows, start, stop, self._count_laps, self._trace.window)
+        smoother = self._smoothers[-1] if self._trace.smoothing else None
+        return self._read(rows, start, stop, self._count_laps, smoother, self._trace.window)
 
     def revisited(self, rows: Rows, block: int, known: Spans) -> Spans:
         """A span for each row of a block, given that block's spans."""
         start, stop = self.edges[block : block + 2]
-        return self._read(rows, start, stop, _as_numbered(known), self._trace.window)
+        smoother = self._smoother_at(block)
+        return self._read(rows, start, stop, _as_numbered(known), smoother, self._trace.window)
 
     def split(self, chosen: Array) -> tuple[list[BlockSpans], Spans]:
         """The blocks that hold one of the ``chosen`` spans, and the spans of all others."""
@@ -117,6 +126,9 @@ class Digest:
         own = (known.only(order[start:stop]) for start, stop in ends)
         return list(zip(taken.tolist(), own, strict=True)), known.only(~np.isin(blocks, taken))
 
+    def _smoother_at(self, edge: int) -> Smoother | None:
+        return self._smoothers[edge].model_copy(deep=True) if self._trace.smoothing else None
+
     def _count_laps(self, index: RowIndex) -> Array:
         return self._laps.number(index.chain, index.attempt, index.step)
 
@@ -126,6 +138,7 @@ class Digest:
         start: int,
         stop: int,
         number: Numbering,
+        smoother: Smoother | None,
         window: tuple[float, float] | None,
     ) -> Spans:
         chain = rows.between(CHAIN, start, stop)
@@ -134,15 +147,17 @@ class Digest:
         index = RowIndex(chain[shown], rows.take(ATTEMPT, row), rows.take(STEP, row), row)
         x = index.step.astype(float)
         if self._trace.axis == "time":
-            x = np.nan_to_num(rows.take(WALL_TIME, row) - self._cache.started, False, 0, 0, 0)
+            x = values.seconds(rows.take(WALL_TIME, row), self._cache.started)
         lap = number(index)
-        if window:
-            near = _near(window, index.chain, index.attempt, x)
-            index, lap, x = index.only(near), lap[near], x[near]
-        replaced = self.cuts.replace(index.chain, index.attempt, index.step)
-        return spans.of_points(
-            index, lap, replaced, x, values.measured(rows, self._trace, index.row)
+        near: Array | slice = (
+            _near(window, index.chain, index.attempt, x) if window else slice(None)
         )
+        y = values.measured(rows, self._trace, row if smoother else row[near])
+        if smoother:
+            y = smoother.follow(index, y, self._trace.smoothing)[near]
+        index = index.only(near)
+        replaced = self.cuts.replace(index.chain, index.attempt, index.step)
+        return spans.of_points(index, lap[near], replaced, x[near], y)
 
     def _load(self, rows: Rows) -> None:
         data = self._cache.read(self._key) or b""
@@ -151,6 +166,7 @@ class Digest:
             table = np.frombuffer(data, "<f8", offset=end + 1).reshape(len(Spans._fields), -1)
             if head.edges[-1] <= rows.committed and zlib.crc32(table.data) == head.checksum:
                 self._parts, self.edges, self._laps = [Spans(*table)], head.edges, head.laps
+                self._smoothers = head.smoothers
                 self._set_aside(Cuts(*np.array(head.cuts, np.int64)))
 
     def _set_aside(self, before: Cuts) -> None:
@@ -170,6 +186,7 @@ class Digest:
         head = _Head(
             edges=self.edges,
             laps=self._laps,
+            smoothers=self._smoothers,
             cuts=self.cuts.table(),
             checksum=zlib.crc32(table.data),
         ).model_dump_json()

@@ -9,10 +9,11 @@ from monitor_client.protocol.layout import FIRST_LEAF
 from monitor_client.protocol.records import Array, Leaf
 from monitor_server.dashboard.views import values
 from monitor_server.dashboard.views.subjects import Plane, SubjectError
-from monitor_server.dashboard.views.tensors.pooling import group_size, pooled
+from monitor_server.dashboard.views.tensors.pooling import extremes, group_size, means
 from monitor_server.dashboard.views.update import PlaneHead, Update
 
 _CHANNELS = 4
+_PLANES_OF_A_BATCH = 36
 _STRIP_ELEMENTS = 1 << 23
 
 
@@ -23,9 +24,8 @@ class Planes:
         self._plane = plane
         self._leaf = leaf
         self._timeline = timeline
-        self._axes = [
-            axis for axis in (plane.down, plane.across, plane.channel) if axis is not None
-        ]
+        axes = plane.batch, plane.down, plane.across, plane.channel
+        self._axes = [axis for axis in axes if axis is not None]
         self._shown: list[int] = []
 
     def advance(self, series: CurrentSeries) -> Update:
@@ -34,14 +34,17 @@ class Planes:
         index = self._timeline.index
         down, across = (group_size(size, plane.cells) for size in (bottom - top, right - left))
         channels = 1 if plane.channel is None else self._leaf.shape[plane.channel]
+        batch = self._batch()
         head = PlaneHead(
             rows=self._timeline.cursor,
             loading=self._timeline.cursor < rows.count,
             box=(top, bottom, left, right),
             group=(down, across),
             shape=(-(-(bottom - top) // down), -(-(right - left) // across), channels),
+            placed=down * across > 1 and channels == 1 and plane.pooling == "extreme",
+            planes=batch.stop - batch.start,
         )
-        cells = np.empty((0, 1 + int(np.prod(head.shape))))
+        cells = np.empty((0, 1 + head.planes * (1 + head.placed) * int(np.prod(head.shape))))
         if head.loading or not len(steps := index.step):
             self._shown = []
             return Update(head, cells, reset=True)
@@ -50,20 +53,22 @@ class Planes:
         if plane.versus is not None:
             places.append(self._place(plane.versus))
             head.versus = int(steps[places[1]])
+            head.around_versus = tuple(
+                steps.take([places[1] - 1, places[1] + 1], mode="clip").tolist()
+            )
         nearby = np.clip(
             [0, places[0] - 1, places[0], places[0] + 1, len(steps)], 0, len(steps) - 1
         )
         head.first, head.previous, head.step, head.next, head.last = steps[nearby].tolist()
         shown = index.row[places].tolist()
         if shown != self._shown:
-            height = down * max(1, _STRIP_ELEMENTS // (down * (right - left) * channels))
+            width = (right - left) * channels * head.planes
+            height = down * max(1, _STRIP_ELEMENTS // (down * width))
             boxes = (
                 (at, min(at + height, bottom), left, right) for at in range(top, bottom, height)
             )
-            strips = (
-                pooled(self._values(rows, shown, box), down, across, plane.pooling) for box in boxes
-            )
-            cells = np.concatenate([[0], *(strip.ravel() for strip in strips)])[np.newaxis]
+            strips = [_pooled(self._values(rows, shown, box), head) for box in boxes]
+            cells = np.append(0, np.concatenate(strips, axis=1))[np.newaxis]
             self._shown = shown
         return Update(head, cells, reset=False)
 
@@ -71,6 +76,12 @@ class Planes:
         steps = self._timeline.index.step
         found = len(steps) if step is None else int(np.searchsorted(steps, step, side="right"))
         return max(found - 1, 0)
+
+    def _batch(self) -> slice:
+        if (axis := self._plane.batch) is None:
+            return slice(0, 1)
+        first = self._plane.index[axis] if axis < len(self._plane.index) else 0
+        return slice(first, min(first + _PLANES_OF_A_BATCH, self._leaf.shape[axis]))
 
     def _box(self) -> tuple[int, int, int, int]:
         plane, shape = self._plane, self._leaf.shape
@@ -89,11 +100,11 @@ class Planes:
         return top, bottom, left, right
 
     def _values(self, rows: Rows, shown: list[int], box: tuple[int, int, int, int]) -> Array:
-        """With the axes down, across and channel."""
+        """With the axes batch, down, across and channel."""
         plane, rank = self._plane, len(self._leaf.shape)
         top, bottom, left, right = box
         cuts = {plane.down: slice(top, bottom), plane.across: slice(left, right)}
-        cuts[plane.channel] = slice(None)
+        cuts |= {plane.channel: slice(None), plane.batch: (batch := self._batch())}
         index = (*plane.index, *[0] * rank)
         region = tuple(cuts.get(at, slice(index[at], index[at] + 1)) for at in range(rank))
         found, *other = (
@@ -102,4 +113,10 @@ class Planes:
         if other:
             found = np.subtract(found, other[0], dtype=np.result_type(found, float))
         found = np.moveaxis(values.real(found, plane.part), self._axes, range(len(self._axes)))
-        return found.reshape(bottom - top, right - left, -1)
+        return found.reshape(batch.stop - batch.start, bottom - top, right - left, -1)
+
+
+def _pooled(batch: Array, head: PlaneHead) -> Array:
+    if head.placed:
+        return np.stack([extremes(each[..., 0], *head.group) for each in batch])
+    return np.stack([means(each, *head.group) for each in batch])

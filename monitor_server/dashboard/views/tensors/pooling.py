@@ -3,30 +3,37 @@
 import numpy as np
 
 from monitor_client.protocol.records import Array
-from monitor_server.dashboard.views.subjects import Pooling
 
 
 def group_size(length: int, cells: int) -> int:
     return -(-length // cells)
 
 
-def pooled(values: Array, down: int, across: int, pooling: Pooling) -> Array:
-    """One float64 for each ``down`` by ``across`` elements of the first two axes.
-
-    Either way, a cell is not finite if any of its elements is not.
-    """
+def means(values: Array, down: int, across: int) -> Array:
+    """One float64 for each ``down`` by ``across`` elements of the first two axes."""
     if down == across == 1:
         return values.astype(float)
     starts = np.arange(0, values.shape[1], across)
     widths = np.diff(starts, append=values.shape[1]).reshape(-1, *[1] * (values.ndim - 2))
-    cells = []
+    strips = (values[top : top + down] for top in range(0, len(values), down))
+    return np.stack(
+        [np.add.reduceat(s.sum(axis=0, dtype=float), starts) / (widths * len(s)) for s in strips]
+    )
+
+
+def extremes(values: Array, down: int, across: int) -> Array:
+    """Of each ``down`` by ``across`` elements of a matrix, NaN or else the one furthest from 0.
+
+    A last axis of two holds it and its place in the group, counted row by row.
+    """
+    starts, cells = np.arange(0, values.shape[1], across), []
     for top in range(0, len(values), down):
         strip = values[top : top + down]
-        if pooling == "mean":
-            sums = np.add.reduceat(strip.sum(axis=0, dtype=float), starts)
-            cells.append(sums / (widths * len(strip)))
-        else:
-            low = np.minimum.reduceat(strip.min(axis=0), starts).astype(float)
-            high = np.maximum.reduceat(strip.max(axis=0), starts).astype(float)
-            cells.append(np.where(-low > high, low, high))
+        sizes = np.zeros(len(starts) * across)
+        low, high = strip.min(axis=0).astype(float), strip.max(axis=0)
+        np.maximum(-low, high, out=sizes[: len(low)])
+        column = sizes.reshape(-1, across).argmax(axis=1)
+        chosen = strip[:, starts + column].astype(float)
+        row = np.abs(chosen).argmax(axis=0)
+        cells.append(np.column_stack([chosen[row, np.arange(len(row))], row * across + column]))
     return np.stack(cells)

@@ -12,7 +12,7 @@ from monitor_client.protocol.limits import MIB
 from monitor_client.protocol.records import Array, Leaf
 from monitor_server.dashboard.views import values
 from monitor_server.dashboard.views.subjects import Histogram, SubjectError, Sweep
-from monitor_server.dashboard.views.tensors.pooling import group_size, pooled
+from monitor_server.dashboard.views.tensors.pooling import extremes, group_size, means
 from monitor_server.dashboard.views.update import Bins, Head, HistogramHead, SweepHead, Update
 
 _MOST_BINS = 512
@@ -60,10 +60,10 @@ class Tiles:
         if not window:
             return slice(0, len(steps))
         limit = float(np.nextafter(2.0**63, 0))
-        start, stop = np.searchsorted(
-            steps, np.clip(window, -limit, limit).astype(np.int64), "right"
+        first, last = np.clip([np.ceil(window[0]), np.floor(window[1])], -limit, limit).astype(
+            np.int64
         )
-        return slice(max(int(start) - 1, 0), int(stop))
+        return slice(int(np.searchsorted(steps, first)), int(np.searchsorted(steps, last, "right")))
 
     def _choose(self) -> tuple[float, dict[float, tuple[int, int]]]:
         """The width of a bin, and each bin's row and step."""
@@ -92,8 +92,11 @@ class Tiles:
             raise SubjectError(f"This leaf has {self._leaf.size} elements. Reset the zoom.")
         group = group_size(stop - start, _SWEEP_CELLS)
         shown = values.real(found[:, start:stop], subject.part)
-        columns = pooled(shown, 1, group, subject.pooling) if len(indices) else shown[:, ::group]
-        return SweepHead(**fields, elements=(start, stop), group=group), columns
+        placed = group > 1 and subject.pooling == "extreme"
+        head = SweepHead(**fields, elements=(start, stop), group=group, placed=placed)
+        if not len(indices):
+            return head, np.empty((0, group_size(stop - start, group) * (1 + placed)))
+        return head, (extremes if placed else means)(shown, 1, group).reshape(len(indices), -1)
 
 
 def _count(found: Array, subject: Histogram) -> Array:

@@ -162,6 +162,42 @@ def test_a_zoom_between_two_rows_has_both(follow, tmp_path):
     assert (spans.last[0], spans.first[1]) == (4, 5)
 
 
+def test_a_nan_just_outside_a_zoom_is_in_no_span_that_reaches_into_it(follow, tmp_path):
+    values = np.zeros(300_000)
+    values[[999, 290_001]] = np.nan
+    series = Table(np.arange(len(values)), 0, 0, values)
+
+    spans = spans_of(follow(lines(tmp_path, window=(1000, 290_000), bins=16), [series.at()]))
+
+    assert not spans.non_finite[(spans.last_x >= 1000) & (spans.first_x <= 290_000)].any()
+
+
+@given(st.integers(0, 9), windows, st.integers(1, 400), st.sampled_from([0.3, 0.9, 0.999]))
+def test_a_smoothed_value_is_the_same_in_any_zoom(follow, seed, window, instalment, weight):
+    step, chain = np.tile(np.repeat(np.arange(100), 2), 2), np.tile([0, 1], 200)
+    values = np.random.default_rng(seed).normal(size=400)
+    values[[0, 77]] = np.nan
+    series = Table(step, chain, 0, values)
+    moments = [series.at(n, 3) for n in [*range(instalment, 400, instalment), 400]]
+
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        patch.multiple(digest, BLOCK_ROWS=64, _SPANS_IN_A_BLOCK=4),
+    ):
+        for seen in (moments, [series.at()]):
+            view = lines(Path(folder), chains=(0, 1), window=window, smoothing=weight)
+            spans = spans_of(follow(view, seen))
+
+            for lap, own, x, y in zip(
+                spans.lap, spans.chain, spans.last_x, spans.last, strict=True
+            ):
+                past = values.reshape(2, 100, 2)[int(lap), : int(x) + 1, int(own)]
+                finite = past[np.isfinite(past)]
+                weights = weight ** np.arange(len(finite))[::-1]
+                mean = np.average(finite, weights=weights) if np.isfinite(past[-1]) else np.nan
+                np.testing.assert_allclose(y, mean, atol=1e-12)
+
+
 def test_a_damaged_digest_is_made_anew(follow, tmp_path):
     series = Table(np.arange(70_000), 0, 0, np.arange(70_000.0))
     before = follow(lines(tmp_path), [series.at()])

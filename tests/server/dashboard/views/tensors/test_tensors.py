@@ -52,7 +52,7 @@ def plane(follow):
         series = Table(10 * np.arange(len(values)), 0, 0, values)
         subject = Plane(**{"kind": "plane", "down": 0, "across": 1, **LEAF, **fields})
         found = follow(Planes(subject, series.leaf, Timeline(0)), [series.at(fresh=1)])
-        return found, np.reshape(found.cells[0,], found.shape).squeeze()
+        return found, np.reshape(found.cells[0,], (found.planes, *found.shape, -1)).squeeze()
 
     return show
 
@@ -61,14 +61,34 @@ def test_a_large_matrix_keeps_its_outliers_and_zooms_to_exact_values(plane):
     values = np.random.default_rng(0).random((1, 300, 131))
     values[0, 299, 130], values[0, 4, 4] = -7, np.nan
 
-    found, extremes = plane(values)
+    found, placed = plane(values)
+    extremes, places = np.moveaxis(placed, -1, 0)
     _, means = plane(values, pooling="mean")
     _, zoomed = plane(values, box=(200, 300, 100, 999))
 
     assert (found.group, extremes.shape) == ((3, 2), (100, 66))
     np.testing.assert_equal(extremes[[0, 1, -1], [0, 2, -1]], [values[0, :3, :2].max(), np.nan, -7])
+    rows, columns = np.divmod(places.astype(int), 2) + np.indices((100, 66)) * [[[3]], [[2]]]
+    np.testing.assert_equal(values[0, rows, columns], extremes)
     np.testing.assert_allclose(means[-1, -1], values[0, -3:, -1].mean())
     np.testing.assert_equal(zoomed, values[0, 200:, 100:])
+
+
+def test_a_batch_of_images_is_shown_from_its_index_on(plane):
+    values = np.random.default_rng(0).random((1, 3, 50, 8, 9))
+
+    found, shown = plane(values, batch=1, channel=0, down=2, across=3, index=(0, 36))
+
+    assert found.planes == 14
+    np.testing.assert_equal(shown, np.moveaxis(values[0, :, 36:], 0, -1))
+
+
+def test_a_zoomed_sweep_has_no_row_from_outside_the_zoom(follow):
+    series = Table(10 * np.arange(9), 0, 0, np.ones((9, 2)))
+
+    for window, steps in [((10.5, 40), [20, 30, 40]), ((11, 19), [])]:
+        view = Tiles(Sweep(kind="sweep", **LEAF, window=window), series.leaf, Timeline(0))
+        assert sorted(cell[0] for cell in follow(view, [series.at()]).cells.values()) == steps
 
 
 def test_any_two_axes_of_any_step_can_be_shown(plane):
