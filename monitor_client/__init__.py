@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from monitor_client.protocol.controls import Converged
     from monitor_client.reading.health import findings
     from monitor_client.reading.inference import to_arviz
+    from monitor_client.reading.listing import list_runs
     from monitor_client.reading.tree import open_run
     from monitor_client.tracing.buffering.marking import buffered
     from monitor_client.tracing.calls import is_traced, progress, snapshot
@@ -32,6 +33,7 @@ __all__ = [
     "findings",
     "integrations",
     "is_traced",
+    "list_runs",
     "open_run",
     "progress",
     "run",
@@ -50,6 +52,7 @@ _HOMES = {
     "Stopped": "lifecycle.exits",
     "serve": "lifecycle.serving",
     "findings": "reading.health",
+    "list_runs": "reading.listing",
     "open_run": "reading.tree",
     "to_arviz": "reading.inference",
     "watch": "tracing.watching.wrapper",

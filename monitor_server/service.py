@@ -11,6 +11,7 @@ from monitor_server import metrics
 from monitor_server.cluster.messaging.bus import Bus
 from monitor_server.cluster.node import ClusterNode
 from monitor_server.dashboard.digesting import Digesting
+from monitor_server.dashboard.sweeps.roster import Roster
 from monitor_server.diagnostics.examiner import Examiner
 from monitor_server.diagnostics.scheduler import Scheduler
 from monitor_server.ingest import watchdog
@@ -36,6 +37,7 @@ class Service:
         self.ingest: Ingest = node.ingest if node else Ingest(self.registry)
         self.scheduler = Scheduler(self.registry.traffic)
         self.examiner = Examiner(self.registry, self.scheduler)
+        self.roster = Roster(self.registry, self.scheduler)
         digesting = Digesting(store, self.scheduler)
         self.registry.on_commit += [self.scheduler.notice, digesting.notice]
         self.registry.on_take_up.append(self.examiner.attend)
@@ -49,6 +51,7 @@ class Service:
         metrics.RUNS.set_function(lambda: len(runs))
         metrics.UNACKED.set_function(lambda: max((run.committer.waited for run in runs), default=0))
         jobs = [watchdog.watch(self.registry), *(self._node.start() if self._node else ())]
+        jobs.append(self.actions.keep_emptying_bin())
         jobs += [self._notifier.sweep()] if self._notifier else []
         self._tasks = [asyncio.create_task(job) for job in jobs]
         for task in self._tasks:
@@ -80,6 +83,7 @@ class Service:
         await cancel_all(self._tasks)
         if self._notifier:
             await self._notifier.close()
+        await self.roster.close()
         await self.examiner.close()
         await self.scheduler.close()
         await self.registry.close()

@@ -10,12 +10,15 @@ from typing import Self
 from monitor_client import names, runtime, settings
 from monitor_client.interrupts import handlers
 from monitor_client.lifecycle import active, notebooks
+from monitor_client.lifecycle.provenance import origin, revisions
 from monitor_client.protocol.controls import Converged
 from monitor_client.protocol.messages import ID_PATTERN
+from monitor_client.protocol.records import Revision
 from monitor_client.recording.feedback.conditions import StopOn
 from monitor_client.recording.recorder import Recorder
 from monitor_client.recording.transport import sync
 from monitor_client.remote import rest
+from monitor_client.results.values import with_settings
 
 
 class Run:
@@ -35,6 +38,41 @@ class Run:
     def url(self) -> str:
         """The run's page. Empty under ``JAX_MONITOR_DISABLED``."""
         return self._recorder.url if self._recorder else ""
+
+    def update(
+        self, *, config: object = None, tags: Iterable[str] | None = None, note: str | None = None
+    ) -> None:
+        """Adds settings, and replaces the tags or the note. None leaves each as it is.
+
+        While the run is open this travels with its rows, so it needs no server. Afterwards it
+        goes straight to the server, and raises OSError if that fails.
+
+        >>> import monitor_client as mc
+        >>> with mc.run("tuned", config={"model": {"width": 64}}) as run:
+        ...     run.update(config={"model": {"size": 4_160}}, tags=["best"], note="No warm-up.")
+
+        Args:
+            config: Settings, as for ``run``. Nested ones are merged with those that are there.
+            tags: All the tags that the run is to have.
+            note: Any text.
+        """
+        if not (recorder := self._recorder):
+            return
+        revision = revisions.check("update", config, tags, note)
+        if revision.config:
+            whole = with_settings(recorder.config, revision.config)
+            recorder.config = origin.checked_config("update", whole)
+        if revision != Revision() and not recorder.revise(revision):
+            path, sent = rest.run_path(recorder.id), revision.model_dump_json(exclude_none=True)
+            try:
+                rest.request(recorder.server, "PATCH", path, sent=sent)
+            except OSError as error:
+                if handlers.raised(error):
+                    raise
+                raise OSError(
+                    f"update(): the run is closed, and its server could not change it: {error} "
+                    "Call update() before the run closes, and it needs no server."
+                ) from None
 
     def flush(self) -> None:
         """Returns once the rows so far are in Zarr or, with a warning, in the spool.
@@ -82,6 +120,7 @@ def run(
     config: object = None,
     server: str | None = None,
     resume: str | None = None,
+    tags: Iterable[str] = (),
     stop_on: Iterable[str | Converged] = (),
 ) -> Run:
     """Opens a run. Rows go to it until it is closed, also from code that was compiled earlier.
@@ -95,6 +134,8 @@ def run(
         config: The run's settings: a dict, a dataclass, an ``argparse.Namespace`` or the like.
         server: The server's address. By default ``JAX_MONITOR_URL``, or ``127.0.0.1:8765``.
         resume: The id of a run to go on with, as a new attempt.
+        tags: Words to find the run by, as in the search ``tag=baseline``. A resumed run keeps its
+            own unless some are given.
         stop_on: Kinds of finding, such as ``"non_finite"``, and a ``Converged``. When the server
             finds that one holds, ``should_stop()`` turns true, and a monitored NumPyro fit ends.
     """
@@ -105,6 +146,7 @@ def run(
     if not isinstance(server, str | None):
         raise TypeError(f"run(): server must be an address such as 'host:8765', not {server!r}.")
     conditions, target = _check_stop_on(stop_on), settings.server(server)
+    revision = revisions.check("run", None, tags, None)
     if resume is not None:
         _check_resumable(resume, target)
     runtime.wait_for_rows()  # rows of loops dispatched before now belong to the run before
@@ -113,6 +155,8 @@ def run(
         active.close_recorder(earlier, None)
     _close_abandoned()
     recorder = active.open_recorder(name, config, target, resume, conditions)
+    if revision.tags:
+        recorder.revise(revision)
     if notebooks.shell():
         _in_notebook[name] = recorder
     return Run(recorder)

@@ -48,6 +48,9 @@ RECEIPT_SECONDS = 10.0  # without a word from the server, after which the client
 CLOCK_SKEW_SECONDS = 2.0  # between hosts, besides the time that a process takes to start
 CONTACTS = 64  # addresses that a process shows, to tell its job from others
 
+# The store.
+BIN_DAYS = 7  # for which a run that was deleted on the page can be restored
+
 # Several servers.
 LEASE_SECONDS = 5.0  # how long a dead or paused server keeps its runs from the others
 

@@ -7,7 +7,7 @@ from pydantic import Field, ValidationError
 from monitor_client.protocol import compatibility, limits
 from monitor_client.protocol.controls import Alert, Converged, Convergence, Heartbeat
 from monitor_client.protocol.frame import VERSION, VersionError, invalid
-from monitor_client.protocol.records import Count, Name, Record, Seconds, StrictJson
+from monitor_client.protocol.records import Checkout, Count, Name, Record, Seconds, StrictJson
 
 INGEST_PATH = "api/ingest"
 ID_PATTERN = r"[a-z0-9][a-z0-9_-]{0,63}"
@@ -45,6 +45,7 @@ class Origin(Record):
     versions: dict[str, str] = Field(default_factory=dict)
     host: str = ""
     process: Process | None = None
+    git: Checkout | None = None
 
 
 class Hello(Record):

@@ -19,6 +19,7 @@ from pydantic import (
     StrictFloat,
     StrictInt,
     StrictStr,
+    ValidationError,
     model_validator,
 )
 
@@ -321,13 +322,47 @@ class Cause(Record):
         return f"{self.text}\n{self.file}:{self.line}: {self.code}" if self.file else self.text
 
 
-class Revision(Record):
-    """What a program has said of its run since opening it. None leaves a field as it was."""
+def _trimmed(text: str) -> str:
+    if not text.strip():
+        raise ValueError("it is blank. Type some text")
+    return text.strip()
 
-    time: Seconds = 0.0
-    config: StrictJson = None
-    """Settings to add."""
-    tags: Annotated[tuple[Name, ...], Field(max_length=limits.TAGS)] | None = None
+
+VisibleName = Annotated[Name, AfterValidator(_trimmed)]
+
+
+class Checkout(Record):
+    """The state of the git repository that a program ran from."""
+
+    commit: Name
+    dirty: bool | None = Field(
+        default=None, description="Whether tracked files had changed. Null if git took too long."
+    )
+
+
+class Remarks(Record):
+    """A run's attributes that its user may have given another meaning before jax-monitor did."""
+
+    tags: tuple[str, ...] = ()
+    note: str = ""
+    git: Checkout | None = None
+
+    @classmethod
+    def of(cls, attributes: Mapping[str, Any]) -> Self:
+        """Passes over those of another form."""
+        given = {key: attributes[key] for key in cls.model_fields if key in attributes}
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            odd = {fault["loc"][0] for fault in error.errors()}
+            return cls.model_validate({key: given[key] for key in given.keys() - odd})
+
+
+class Revision(Record):
+    """What is said of a run after its start. Null leaves a field as it was."""
+
+    config: StrictJson = Field(default=None, description="Settings to add.")
+    tags: Annotated[tuple[VisibleName, ...], Field(max_length=limits.TAGS)] | None = None
     note: Annotated[str, Field(max_length=limits.NOTE_CHARS)] | None = None
 
 

@@ -50,16 +50,18 @@ class Served:
 
 
 @dataclass(frozen=True)
-class _Bucket:
+class InBucket:
     store: Any
     url: str
+    folder: str = ""
+    """The run's, with a slash after it, if ``url`` is that of its store."""
 
     @property
     def run_id(self) -> str:
-        return self.url.rstrip("/").rpartition("/")[2]
+        return f"{self.url}/{self.folder}".rstrip("/").rpartition("/")[2]
 
     def fetch(self, key: str) -> bytes:
-        return buckets.fetch(self.store, self.url, key)
+        return buckets.fetch(self.store, self.url, self.folder + key)
 
 
 def locate(source: object) -> Place:
@@ -71,7 +73,7 @@ def locate(source: object) -> Place:
         )
     text = os.fspath(address)
     if text.startswith("s3://"):
-        return _Bucket(buckets.connect(text), text.rstrip("/"))
+        return InBucket(buckets.connect(text), text.rstrip("/"))
     if text.startswith("file://"):
         return _folder(Path(unquote(urlsplit(text).path)))
     if "://" not in text and (os.path.exists(text) or not re.match(r"[^/]+:\d+/", text)):

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from monitor_client import notices
 from monitor_client.diagnostics.examination import examine
@@ -73,7 +74,7 @@ def findings(source: object) -> list[FindingRecord]:
         layouts = {each["folder"]: Series.model_validate(each) for each in detail["layouts"]}
     else:
         run = RunReader(place)
-        report = stored_report(run, stored_status(place, run), Memo())
+        report = stored_report(run, stored_status(place, run.attributes), Memo())
         layouts = {folder: each.series for folder, each in run.series.items()}
     if report.verdict == "not_judged":
         notices.warn(f"there are no findings, but the run was not judged. {why_not(report)}")
@@ -113,14 +114,14 @@ def stored_report(run: RunReader, status: str, memo: Memo) -> Report:
     return report if status == attributes["status"] else _with_reason(report, _UNATTENDED)
 
 
-def stored_status(place: Place, run: RunReader) -> str:
+def stored_status(place: Place, attributes: Mapping[str, Any]) -> str:
     """Only a server marks a run as lost, so a record can say "running" for ever."""
-    status: str = run.attributes["status"]
+    status: str = attributes["status"]
     if status != "running":
         return status
     attended = _is_locked(place.path.resolve().parent) if isinstance(place, OnDisk) else None
     if attended is None:
-        attended = abs(time.time() - run.attributes["updated"]) < _UNCOMMITTED_SECONDS
+        attended = abs(time.time() - attributes["updated"]) < _UNCOMMITTED_SECONDS
     return status if attended else "lost"
 
 

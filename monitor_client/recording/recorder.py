@@ -42,7 +42,9 @@ class Recorder:
     ) -> None:
         self.id = hello.run
         """In a multi-host job, the server may change it when it first answers."""
-        self._server = server
+        self.server = server
+        self.config = hello.origin.config
+        """With the settings that have been added."""
         self._announced = threading.Event()
         self.thread: threading.Thread | None = threading.current_thread()
         self.scoped = False
@@ -71,7 +73,7 @@ class Recorder:
 
     @property
     def url(self) -> str:
-        return f"{self._server.url}/runs/{self.id}"
+        return f"{self.server.url}/runs/{self.id}"
 
     def await_id(self) -> None:
         """Gives the server a moment to say which run the processes of this job share."""

@@ -62,8 +62,23 @@ def fetch(store: "S3Store", url: str, key: str) -> bytes:
             "is the server's --store; `jax-monitor runs` lists the ids."
         ) from None
     except BaseError as error:
-        kind = PermissionError if _status(error) in _DENIALS else ConnectionError
-        raise kind(f"{url}: {explain(error)}.") from None
+        raise _failure(url, error) from None
+
+
+def folders(store: "S3Store", url: str) -> list[str]:
+    """Those right under ``url``, but for the server's own."""
+    from obstore.exceptions import BaseError
+
+    try:
+        found = store.list_with_delimiter()["common_prefixes"]
+    except (BaseError, FileNotFoundError) as error:
+        raise _failure(url, error) from None
+    return [name for name in found if not name.startswith(".")]
+
+
+def _failure(url: str, error: BaseException) -> OSError:
+    kind = PermissionError if _status(error) in _DENIALS else ConnectionError
+    return kind(f"{url}: {explain(error)}.")
 
 
 def explain(error: BaseException) -> str:

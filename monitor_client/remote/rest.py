@@ -21,14 +21,24 @@ def run_path(run_id: str) -> str:
     return f"api/runs/{quote(run_id, safe='')}"
 
 
-def request(server: Server, method: str, path: str, timeout: float = _ANSWER_SECONDS) -> bytes:
-    """The answer's body. Raises FileNotFoundError for what the server lacks, or another OSError."""
+def request(
+    server: Server,
+    method: str,
+    path: str,
+    timeout: float = _ANSWER_SECONDS,
+    sent: str | None = None,
+) -> bytes:
+    """The answer's body. Raises FileNotFoundError for what the server lacks, or another OSError.
+
+    ``sent`` is a request's body, as JSON.
+    """
+    headers = server.headers | ({"Content-Type": "application/json"} if sent else {})
     kind = HTTPSConnection if server.secure else HTTPConnection
     http = kind(server.host, server.port, timeout=connection.CONNECT_SECONDS)
     try:
         http.connect()
         http.sock.settimeout(timeout)
-        http.request(method, f"{server.prefix}/{path}", headers=server.headers)
+        http.request(method, f"{server.prefix}/{path}", sent.encode() if sent else None, headers)
         response = http.getresponse()
         status, body = response.status, response.read()
     except (OSError, HTTPException) as error:

@@ -1,19 +1,15 @@
-"""Serves search, health and the live feed. These routes may change with the dashboard."""
+"""Serves health and the live feed. These routes may change with the dashboard."""
 
-import asyncio
-from typing import Annotated
 from weakref import WeakValueDictionary
 
-from fastapi import FastAPI, Query, WebSocket
+from fastapi import FastAPI, WebSocket
 from pydantic import ValidationError
 
 from monitor_client.diagnostics.findings import Report
-from monitor_server.api import leaves
+from monitor_server.api import leaves, sweeps
 from monitor_server.api.sockets import accepted
-from monitor_server.dashboard import search
 from monitor_server.dashboard.broadcast import Broadcast
 from monitor_server.dashboard.feed import Absence, Feed, FeedMessage
-from monitor_server.dashboard.search import QUERY_CHARS, Found
 from monitor_server.dashboard.views.subjects import Whole
 from monitor_server.diagnostics.cache import Cache
 from monitor_server.runs import summaries
@@ -22,31 +18,12 @@ from monitor_server.runs.registry import UnknownRunError
 from monitor_server.service import Service
 from monitor_server.store.run import DamagedRunError
 
-_PAGE_RUNS = 100
-
-
-class Listing(Found):
-    health: dict[str, Report]
-
 
 def add_to(app: FastAPI, service: Service) -> None:
     registry, report = service.registry, service.examiner.report
     broadcasts: WeakValueDictionary[LiveRun, Broadcast] = WeakValueDictionary()
     leaves.add_to(app, service)
-
-    @app.get("/api/search")
-    async def search_runs(
-        query: Annotated[str, Query(max_length=QUERY_CHARS)] = "",
-        order: Annotated[str, Query(pattern=search.ORDERS)] = "-started",
-        offset: Annotated[int, Query(ge=0)] = 0,
-        limit: Annotated[int, Query(ge=1, le=_PAGE_RUNS)] = _PAGE_RUNS,
-    ) -> Listing:
-        """One page of the runs that match, and what is known so far of their health."""
-        runs = await registry.summaries()
-        found = await asyncio.to_thread(search.search, runs, query, order, offset, limit)
-        reports = await asyncio.gather(*map(report, found.runs))
-        ids = (run.id for run in found.runs)
-        return Listing(**dict(found), health=dict(zip(ids, reports, strict=True)))
+    sweeps.add_to(app, service)
 
     @app.get("/api/runs/{run_id}/health")
     async def read_health(

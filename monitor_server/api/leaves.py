@@ -17,8 +17,8 @@ from monitor_client.analysis.timeline import Timeline
 from monitor_client.diagnostics.findings import unreadable
 from monitor_client.protocol.layout import FIRST_LEAF
 from monitor_client.protocol.records import Array
+from monitor_client.results.query import QUERY_CHARS
 from monitor_server.dashboard.sampler import ordering, plots, table
-from monitor_server.dashboard.search import QUERY_CHARS
 from monitor_server.dashboard.views import download
 from monitor_server.dashboard.views.subjects import Index, SubjectError, Whole
 from monitor_server.diagnostics.cache import Cache

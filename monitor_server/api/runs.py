@@ -1,25 +1,26 @@
-"""These routes list, read, rename, describe, stop and delete runs, and mute their findings."""
+"""These routes list, read, change, stop, delete and restore runs, and mute their findings."""
 
+import asyncio
 import json
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
 from fastapi import FastAPI, HTTPException, Query, Request, Response
 from fastapi.exception_handlers import request_validation_exception_handler
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from monitor_client.protocol.controls import Controls
-from monitor_client.protocol.records import Description, Name, Scope, Step
+from monitor_client.protocol.records import Description, Name, Revision, Scope, Step, VisibleName
 from monitor_server.cluster.messaging.bus import BusError
 from monitor_server.diagnostics.scheduler import OverloadedError
 from monitor_server.runs import summaries
 from monitor_server.runs.actions import BusyRunError
 from monitor_server.runs.registry import UnknownRunError
-from monitor_server.runs.summaries import RunDetail, RunPage, RunSummary
+from monitor_server.runs.summaries import RunDetail, RunItem, RunPage, RunSummary
 from monitor_server.service import Service
 from monitor_server.store.files import OutageError
-from monitor_server.store.record import Amendment
+from monitor_server.store.record import Amendment, BinnedRun
 from monitor_server.store.run import DamagedRunError
 
 _STATUS_OF = {
@@ -34,8 +35,18 @@ _MISSING: dict[int | str, dict[str, Any]] = {404: {"description": "No such run"}
 _REFUSED = _MISSING | {409: {"description": "Not in the run's present state; detail says why"}}
 
 
-class Renaming(BaseModel):
-    name: Name
+class RunChanges(Revision):
+    """What is null or left out stays as it is. Tags and the note replace the old ones."""
+
+    name: VisibleName | None = None
+
+    @model_validator(mode="after")
+    def _changes_something(self) -> Self:
+        if all(value is None for _, value in self):
+            raise ValueError("nothing is changed. Send name, tags, note or config")
+        if not isinstance(self.config, dict | None):
+            raise ValueError("config must be an object, with a name for each setting")
+        return self
 
 
 class Describing(BaseModel):
@@ -75,9 +86,8 @@ def add_to(app: FastAPI, service: Service) -> None:
     ) -> RunPage:
         """One page of the runs in the store."""
         runs, end = await registry.summaries(), offset + limit
-        return RunPage(
-            runs=runs[offset:end], total=len(runs), next=end if end < len(runs) else None
-        )
+        items = [RunItem.of(run, service.roster.results(run)) for run in runs[offset:end]]
+        return RunPage(runs=items, total=len(runs), next=end if end < len(runs) else None)
 
     @app.get("/api/runs/{run_id}", responses=_MISSING)
     async def read_run(run_id: str) -> RunDetail:
@@ -88,9 +98,13 @@ def add_to(app: FastAPI, service: Service) -> None:
             return RunDetail(**dict(summaries.of_damaged(run_id, str(error))))
 
     @app.patch("/api/runs/{run_id}", responses=_REFUSED)
-    async def rename_run(run_id: str, renaming: Renaming) -> RunSummary:
-        """Changes a run's name. Its id stays."""
-        return await actions.rename(run_id, renaming.name)
+    async def change_run(run_id: str, changes: RunChanges) -> RunSummary:
+        """Changes a run's name, tags or note, or adds to its config. Its id stays."""
+        if (revision := Revision(**dict(changes))) != Revision():
+            await actions.amend(run_id, Amendment(revision=revision))
+        if changes.name:
+            return await actions.rename(run_id, changes.name)
+        return summaries.summary(await registry.get(run_id))
 
     @app.post("/api/runs/{run_id}/describe", status_code=204, responses=_REFUSED)
     async def describe_series(run_id: str, describing: Describing) -> None:
@@ -111,6 +125,26 @@ def add_to(app: FastAPI, service: Service) -> None:
     async def delete_run(run_id: str) -> None:
         """Deletes a run that is not running, for good."""
         await actions.delete(run_id)
+
+    @app.post("/api/runs/{run_id}/bin", status_code=204, responses=_REFUSED)
+    async def put_in_bin(run_id: str) -> None:
+        """Deletes a run that is not running, and keeps it in the bin for some days."""
+        await actions.delete(run_id, to_bin=True)
+
+    @app.get("/api/bin")
+    async def list_bin() -> list[BinnedRun]:
+        """The runs that can be restored, the latest to be deleted first."""
+        return await asyncio.to_thread(registry.store.binned)
+
+    @app.post("/api/bin/{run_id}/restore", status_code=204, responses=_REFUSED)
+    async def restore_run(run_id: str) -> None:
+        """Brings a run back from the bin, as it was."""
+        await actions.restore(run_id)
+
+    @app.delete("/api/bin/{run_id}", status_code=204, responses=_MISSING)
+    async def purge_run(run_id: str) -> None:
+        """Deletes a run from the bin, for good."""
+        await actions.purge(run_id)
 
     @app.post("/api/runs/{run_id}/stop", status_code=202, responses=_REFUSED)
     async def stop_run(run_id: str) -> None:

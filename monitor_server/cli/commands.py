@@ -21,14 +21,18 @@ if TYPE_CHECKING:
 Command = Callable[[argparse.Namespace], int]
 
 _DEFAULT_STORE = "runs"
-_PAGE = 1_000
 _EXPLAINED = (OSError, ValueError, ImportError)
 _RUN_HELP = "its id, folder or URL"
 
 
 def add_to(add: Callable[[str, Command, str], argparse.ArgumentParser]) -> None:
     listing = add("runs", _reported(_list), "List the runs, newest first.")
-    listing.add_argument("--json", action="store_true", help="print JSON, for programs")
+    listing.add_argument(
+        "query", metavar="SEARCH", nargs="?", default="", help="as on the page, such as 'loss<0.1'"
+    )
+    listing.add_argument(
+        "--json", action="store_true", help="print JSON, with each run's config and results"
+    )
     stop = add("stop", _reported(_stop), "Ask a run to stop, if it listens for that.")
     stop.add_argument("run", metavar="RUN", help=_RUN_HELP)
     remove = add("rm", _reported(_remove), "Delete runs that are not running, for good.")
@@ -110,7 +114,7 @@ def _find(run: str) -> tuple[Server | Path | None, str]:
 
 def _list(arguments: argparse.Namespace) -> None:
     where = _where(arguments)
-    runs = list(_served_runs(where) if isinstance(where, Server) else _stored_runs(where))
+    runs = _runs_in(where, arguments.query, arguments.json or bool(arguments.query))
     runs.sort(key=lambda run: (run["started"], run["id"]), reverse=True)
     if arguments.json:
         print(json.dumps(runs, indent=1))
@@ -125,12 +129,22 @@ def _list(arguments: argparse.Namespace) -> None:
         print(f"{line[0]:<{a}}  {line[1]:<{b}}  {line[2]:<{c}}  {line[3]:>{d}}  {line[4]}")
 
 
-def _served_runs(server: Server) -> Iterator[dict[str, Any]]:
-    offset = 0
-    while offset is not None:
-        page = json.loads(rest.request(server, "GET", f"api/runs?offset={offset}&limit={_PAGE}"))
-        yield from page["runs"]
-        offset = page["next"]
+def _runs_in(where: Server | Path, query: str, with_results: bool) -> list[dict[str, Any]]:
+    from monitor_client.reading import files, listing
+    from monitor_client.results.search import Finder
+    from monitor_client.results.values import named
+
+    runs = list(listing.served_runs(where) if isinstance(where, Server) else _stored_runs(where))
+    for run in runs:
+        if with_results and run.get("results") is None:
+            place = (
+                files.Served(where, run["id"])
+                if isinstance(where, Server)
+                else files.OnDisk(where / run["id"])
+            )
+            run["results"] = named(listing.worked_out(place))
+    found = {run.id for run in Finder(map(listing.of_item, runs)).find(query)}
+    return [run for run in runs if run["id"] in found]
 
 
 def _stored_runs(store: Path) -> Iterator[dict[str, Any]]:
@@ -141,9 +155,10 @@ def _stored_runs(store: Path) -> Iterator[dict[str, Any]]:
     for file in store.glob(f"*/{METADATA}"):
         try:
             record = RunRecord.model_validate(json.loads(file.read_bytes())["attributes"])
-            yield summaries.of_record(file.parent.name, record).model_dump()
+            run = summaries.of_record(file.parent.name, record)
         except (OSError, ValueError, KeyError, TypeError):
-            yield summaries.of_damaged(file.parent.name, f"{file} cannot be read").model_dump()
+            run = summaries.of_damaged(file.parent.name, f"{file} cannot be read")
+        yield summaries.RunItem.of(run, run.results).model_dump()
 
 
 def _stop(arguments: argparse.Namespace) -> None:

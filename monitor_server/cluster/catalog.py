@@ -31,7 +31,7 @@ class SharedCatalog(Catalog):
         found = super().summaries()
         for run_id, (live, _) in self._elsewhere.items():
             if stored := found.get(run_id):
-                found[run_id] = live.model_copy(update={"config": stored.config})
+                found[run_id] = live.model_copy(update=stored.unsent)
         return found
 
     async def has(self, run_id: str) -> bool:

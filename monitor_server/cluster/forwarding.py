@@ -36,7 +36,7 @@ _Result = TypeVar("_Result")
 
 
 class _Reply(BaseModel):
-    """To a call that controls, renames, amends or deletes."""
+    """To a call that changes a run, or asks something of its loop."""
 
     summary: RunSummary | None = None
     refusal: str | None = None
@@ -76,9 +76,16 @@ class ForwardingActions(Actions):
     async def control(self, run_id: str, controls: Controls) -> None:
         await self._call(Call(kind="control", run=run_id, controls=controls))
 
-    async def delete(self, run_id: str) -> None:
-        await self._call(Call(kind="delete", run=run_id))
+    async def delete(self, run_id: str, to_bin: bool = False) -> None:
+        await self._call(Call(kind="bin" if to_bin else "delete", run=run_id))
         self._registry.forget(run_id)
+
+    async def restore(self, run_id: str) -> None:
+        await self._call(Call(kind="restore", run=run_id))
+        await self._registry.reread(run_id)
+
+    async def purge(self, run_id: str) -> None:
+        await self._call(Call(kind="purge", run=run_id))
 
     async def _call(self, call: Call) -> RunSummary | None:
         async def ask(holder: str) -> _Reply:
@@ -113,8 +120,12 @@ async def _carry_out(registry: Registry, call: Call) -> _Reply:
             await actions.control(call.run, call.controls)
         elif call.kind == "amend":
             await actions.amend(call.run, call.amendment)
+        elif call.kind == "restore":
+            await actions.restore(call.run)
+        elif call.kind == "purge":
+            await actions.purge(call.run)
         else:
-            await actions.delete(call.run)
+            await actions.delete(call.run, to_bin=call.kind == "bin")
     except BusyRunError as error:
         return _Reply(refusal=str(error))
     return _Reply()

@@ -1,17 +1,26 @@
-"""A user can rename, amend and delete a run, and ask things of its loop. This module does each."""
+"""A user can rename, amend, delete and restore a run, and ask things of its loop."""
 
 import asyncio
+import json
+import time
+from collections.abc import Callable
 from contextlib import suppress
+
+from pydantic import JsonValue
 
 from monitor_client.protocol import limits
 from monitor_client.protocol.controls import Controls
+from monitor_client.results.values import with_settings
 from monitor_server.runs import summaries
 from monitor_server.runs.frozen import FrozenRun
 from monitor_server.runs.live import LiveRun
-from monitor_server.runs.registry import Registry
+from monitor_server.runs.registry import Registry, UnknownRunError
 from monitor_server.runs.summaries import RunSummary
-from monitor_server.store.files import ForeignError
-from monitor_server.store.record import Amendment
+from monitor_server.store.files import ForeignError, OutageError
+from monitor_server.store.record import Amendment, BinnedRun
+from monitor_server.store.run import explain
+
+_BIN_ROUND_SECONDS = 3600.0
 
 
 class BusyRunError(Exception):
@@ -37,6 +46,7 @@ class Actions:
             run = await self._acquire(run_id)
             run.touch()
             _check_fits(run.freeze(), amendment)
+            _check_size(run, amendment.revision.config)
             run.ledger.amend(amendment)
             await run.drain()
             if not run.superseded:
@@ -48,7 +58,7 @@ class Actions:
         _check_heeded(run, controls)
         run.ask(controls)
 
-    async def delete(self, run_id: str) -> None:
+    async def delete(self, run_id: str, to_bin: bool = False) -> None:
         registry = self._registry
         await registry.check_known(run_id)
         async with registry.exclusive(run_id) as run:
@@ -58,14 +68,64 @@ class Actions:
                 run.supersede()
             try:
                 with suppress(FileNotFoundError):
-                    await asyncio.to_thread(registry.store.delete, run_id)
+                    if to_bin:
+                        await asyncio.to_thread(registry.store.put_in_bin, _slip(run_id, run))
+                    else:
+                        await asyncio.to_thread(registry.store.delete, run_id)
             except ForeignError as error:
                 raise BusyRunError(str(error)) from None
+            except OutageError:
+                raise
+            except OSError as error:
+                raise BusyRunError(
+                    f"Run {run_id} cannot be deleted: {explain(error)}."
+                    + " `jax-monitor rm` deletes a run for good, and needs no room." * to_bin
+                ) from None
             registry.forget(run_id)
+
+    async def restore(self, run_id: str) -> None:
+        await self._take_from_bin(run_id, self._registry.store.restore)
+        await self._registry.reread(run_id)
+
+    async def purge(self, run_id: str) -> None:
+        await self._take_from_bin(run_id, self._registry.store.purge)
+
+    async def keep_emptying_bin(self) -> None:
+        while True:
+            with suppress(OSError):
+                for run in await asyncio.to_thread(self._registry.store.binned):
+                    if run.expires < time.time():
+                        with suppress(UnknownRunError, BusyRunError):  # another was quicker
+                            await self.purge(run.id)
+            await asyncio.sleep(_BIN_ROUND_SECONDS)
+
+    async def _take_from_bin(self, run_id: str, take: Callable[[str], None]) -> None:
+        store = self._registry.store
+        async with self._registry.reserved(run_id):
+            if not await asyncio.to_thread(store.is_in_bin, run_id):
+                raise UnknownRunError(run_id, "bin")
+            try:
+                await asyncio.to_thread(take, run_id)
+            except ForeignError as error:
+                raise BusyRunError(str(error)) from None
 
     async def _acquire(self, run_id: str) -> LiveRun:
         await self._registry.check_known(run_id)
         return await self._registry.acquire(run_id)
+
+
+def _slip(run_id: str, run: LiveRun | None) -> BinnedRun:
+    known, now = summaries.summary(run) if run else summaries.of_damaged(run_id, ""), time.time()
+    return BinnedRun(**dict(known), deleted=now, expires=now + limits.BIN_DAYS * 86_400)
+
+
+def _check_size(run: LiveRun, added: JsonValue) -> None:
+    whole = with_settings(run.ledger.record.config, added)
+    if added and len(json.dumps(whole)) > limits.CONFIG_BYTES:
+        raise BusyRunError(
+            f"The config of run {run.id} would be over {limits.CONFIG_BYTES:,} bytes as JSON. "
+            "Add fewer settings."
+        )
 
 
 def _check_fits(run: FrozenRun, amendment: Amendment) -> None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Iterable, Set
 
 from monitor_server import metrics
@@ -11,6 +12,8 @@ from monitor_server.store.root import Store
 from monitor_server.store.run import DamagedRunError, read_record
 
 _log = logging.getLogger(__name__)
+
+_GLANCE_SECONDS = 5.0
 
 
 class Catalog:
@@ -22,6 +25,7 @@ class Catalog:
         self._stamps: dict[str, object] = {}
         self._complete = self._failing = False
         self._scanning = asyncio.Lock()
+        self._glanced: tuple[int | None, float] = None, 0.0
         self._touched: set[str] = set()
         """Since the scan under way began, so that it must not overwrite them."""
 
@@ -48,6 +52,13 @@ class Catalog:
     async def refresh(self) -> None:
         """Call before showing the list."""
         await self.scan()
+
+    async def glance(self) -> None:
+        """The same for a list that is shown again and again, where most calls find no change."""
+        stamp, now = await asyncio.to_thread(self._store.stamp_of_listing), time.monotonic()
+        if stamp is None or stamp != self._glanced[0] or now > self._glanced[1] + _GLANCE_SECONDS:
+            await self.refresh()
+            self._glanced = stamp, now
 
     async def scan(self) -> None:
         """Notices runs that were copied in, changed or deleted. Keeps what it has if it fails."""

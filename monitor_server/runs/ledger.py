@@ -23,9 +23,11 @@ from monitor_client.protocol.records import (
     Description,
     Ending,
     News,
+    Revision,
     Series,
     since_pass,
 )
+from monitor_client.results.values import with_settings
 from monitor_server.store.record import (
     Amendment,
     BarEntry,
@@ -124,10 +126,11 @@ class Ledger:
         if hello.name and (speaks or record.name == hello.run):
             record.name = hello.name
         if origin.config is not None and (speaks or not record.config):
-            record.config = origin.config
+            record.config = with_settings(record.commit.added_config, origin.config)
         if speaks:
             record.command, record.versions = origin.command, origin.versions
             record.host = origin.host
+            record.git = origin.git.model_dump() if origin.git else None
         if newest:
             record.status = "running"
             if not mates:
@@ -147,6 +150,7 @@ class Ledger:
         record.described = {name: each for name, each in described.items() if each != Description()}
         muted = dict.fromkeys([*record.muted_findings, amendment.mute])
         record.muted_findings = [each for each in muted if each and each != amendment.unmute]
+        self._revise(amendment.revision)
         self._change(urgent=True)
 
     def ask(self, controls: Controls) -> None:
@@ -192,7 +196,7 @@ class Ledger:
 
     def pending(self) -> Pending:
         rows = {folder: list(tail) for folder, tail in self._tails.items() if tail}
-        attributes = self.record.model_dump(mode="json")
+        attributes = self.record.model_dump(mode="json", exclude={"commit": {"results"}})
         pending = Pending(attributes, rows, self._trim, dict(self.charges), self.version)
         self.urgent = self._trim = False
         return pending
@@ -204,6 +208,7 @@ class Ledger:
         for writer, charge in pending.charges.items():
             self.charges[writer] -= charge
         self._committed, self.settled_version = pending.attributes["commit"], pending.version
+        self.record.commit.results = self._committed.get("results")
         self.urgent = self.urgent and self.dirty
 
     def retry(self, pending: Pending) -> None:
@@ -259,10 +264,25 @@ class Ledger:
             self._take_description(writer, name, said)
         for cause in news.causes:
             self._take_cause(entry, cause)
+        for revision in news.revisions:
+            self._revise(revision, late=not self._is_newest(writer))
         if news.ending:
             self._end(writer, news.ending)
         self._trim = self._trim or news.flush
         self._change(urgent=news.flush or news.ending is not None)
+
+    def _revise(self, revision: Revision, late: bool = False) -> None:
+        """One that is ``late``, from the spool of an earlier attempt, only fills gaps."""
+        record, commit, added = self.record, self.record.commit, revision.config
+        if added:
+            record.config, commit.added_config = (
+                with_settings(added, old) if late else with_settings(old, added)
+                for old in (record.config, commit.added_config)
+            )
+        if revision.tags is not None and not (late and record.tags):
+            record.tags = list(dict.fromkeys(revision.tags))
+        if revision.note is not None and not (late and record.note):
+            record.note = revision.note
 
     def _take_cause(self, entry: WriterEntry, cause: Cause) -> None:
         if cause not in entry.causes:

@@ -27,8 +27,8 @@ _COMMIT_THREADS = 64
 
 
 class UnknownRunError(Exception):
-    def __init__(self, run_id: str) -> None:
-        super().__init__(f"This server's store has no run with the id {run_id}.")
+    def __init__(self, run_id: str, place: str = "store") -> None:
+        super().__init__(f"This server's {place} has no run with the id {run_id}.")
 
 
 class DeletedRunError(Exception):
@@ -52,9 +52,9 @@ class Registry:
         self._open: WeakValueDictionary[str, LiveRun] = WeakValueDictionary()
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    async def summaries(self) -> list[RunSummary]:
-        """Newest first."""
-        await self.catalog.refresh()
+    async def summaries(self, at_a_glance: bool = False) -> list[RunSummary]:
+        """Newest first. At a glance, a record that was edited by hand may show seconds late."""
+        await (self.catalog.glance() if at_a_glance else self.catalog.refresh())
         writing = {id_: summaries.summary(run) for id_, run in self.writing.items()}
         found = self.catalog.summaries() | writing
         return sorted(found.values(), key=lambda run: (run.started, run.id), reverse=True)
@@ -92,12 +92,23 @@ class Registry:
     @asynccontextmanager
     async def exclusive(self, run_id: str) -> AsyncIterator[LiveRun | None]:
         """The run, or None if it is damaged, while nobody else can open it."""
-        async with self._lock(run_id), self._right_to_write(run_id):
+        async with self.reserved(run_id):
             try:
                 run = self.writing.get(run_id) or await self._read(run_id)
             except DamagedRunError:
                 run = None
             yield run
+
+    @asynccontextmanager
+    async def reserved(self, run_id: str) -> AsyncIterator[None]:
+        """Keeps all others from opening or making a run with this id."""
+        async with self._lock(run_id), self._right_to_write(run_id):
+            yield
+
+    async def reread(self, run_id: str) -> None:
+        """Says that a run has come back to the store."""
+        with suppress(UnknownRunError, DamagedRunError):
+            await self._view(run_id)
 
     def forget(self, run_id: str) -> None:
         """Says that a run is no longer in the store."""
@@ -140,6 +151,8 @@ class Registry:
 
         def read() -> StoredRun | None:
             files = self.store.files(run_id)
+            if hello and hello.restore and not files.exists() and self.store.is_in_bin(run_id):
+                self.store.restore(run_id)
             if files.exists():
                 return self._load(files, run, to_write)
             if hello and not hello.restore and self.store.was_deleted(run_id):

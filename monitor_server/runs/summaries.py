@@ -1,13 +1,25 @@
 """These models are what the HTTP routes and the live feed say about a run."""
 
+import dataclasses
 import heapq
 from collections.abc import Mapping
 from typing import Self
 
-from pydantic import BaseModel, Field, JsonValue
+from pydantic import BaseModel, Field, JsonValue, SkipValidation
 
 from monitor_client.protocol.controls import STOP
-from monitor_client.protocol.records import Count, Description, Leaf, Scope, Series, standing
+from monitor_client.protocol.records import (
+    Checkout,
+    Count,
+    Description,
+    Leaf,
+    Remarks,
+    Scope,
+    Series,
+    standing,
+)
+from monitor_client.results.listed import Listed
+from monitor_client.results.values import Results, StrictNumber, named
 from monitor_server.runs.live import LiveRun
 from monitor_server.runs.writing.writers import ProcessState
 from monitor_server.store.record import BarEntry, RunRecord, Status
@@ -68,8 +80,43 @@ class RunSummary(BaseModel):
     dropped: int = Field(default=0, description="Rows for which the client had no room.")
     progress: dict[str, Progress] = Field(default_factory=dict)
     trouble: str | None = Field(default=None, description="Why the run cannot be read or written.")
+    tags: tuple[str, ...] = ()
     config: JsonValue = Field(default=None, exclude=True)
+    note: str = Field(default="", exclude=True)
+    git: Checkout | None = Field(default=None, exclude=True)
+    results: SkipValidation[Results | None] = Field(default=None, exclude=True)
     terms: Terms | None = Field(default=None, exclude=True)
+
+    @property
+    def unsent(self) -> dict[str, object]:
+        """What is too bulky to go with each change of a run."""
+        return {name: getattr(self, name) for name in ("config", "note", "git", "results")}
+
+    def listed(self, results: Results | None) -> Listed:
+        own = {field.name: getattr(self, field.name) for field in dataclasses.fields(Listed)}
+        return dataclasses.replace(Listed(**own), results=results)
+
+
+class ResultFigures(BaseModel):
+    """Of several chains, each is the mean of theirs. min and max pass over NaN."""
+
+    last: StrictNumber
+    min: StrictNumber
+    max: StrictNumber
+
+
+class RunItem(RunSummary):
+    config: JsonValue = None
+    note: str = ""
+    git: Checkout | None = None
+    results: dict[str, ResultFigures] | None = Field(  # type: ignore[assignment]
+        default=None, description="For each scalar. Null while they are being worked out."
+    )
+
+    @classmethod
+    def of(cls, run: RunSummary, results: Results | None) -> Self:
+        figures = None if results is None else named(results)
+        return cls.model_validate(dict(run) | {"results": figures})
 
 
 class SeriesState(BaseModel):
@@ -101,6 +148,8 @@ class RunState(RunSummary):
 
 class RunInfo(BaseModel):
     config: JsonValue = None
+    note: str = ""
+    git: Checkout | None = None
     error: str | None = None
     stop_reason: str | None = Field(default=None, description="What in stop_on ended it.")
     command: tuple[str, ...] = ()
@@ -114,11 +163,13 @@ class RunInfo(BaseModel):
 
 class RunDetail(RunState, RunInfo):
     config: JsonValue = None
+    note: str = ""
+    git: Checkout | None = None
     layouts: list[SeriesLayout] = Field(default_factory=list)
 
 
 class RunPage(BaseModel):
-    runs: list[RunSummary] = Field(description="Newest first.")
+    runs: list[RunItem] = Field(description="Newest first.")
     total: int
     next: int | None = Field(description="The offset of the next page, if there is one.")
 
@@ -136,11 +187,15 @@ def of_record(run_id: str, record: RunRecord) -> RunSummary:
         config=record.config,
         progress={name: Progress(done=bar.done, total=bar.total) for name, bar in bars.items()},
         terms=Terms.of(record),
+        results=record.commit.results,
+        **dict(Remarks.of(vars(record))),
     )
 
 
 def of_damaged(run_id: str, trouble: str) -> RunSummary:
-    return RunSummary(id=run_id, name=run_id, status="lost", started=0, updated=0, trouble=trouble)
+    return RunSummary(
+        id=run_id, name=run_id, status="lost", started=0, updated=0, trouble=trouble, results={}
+    )
 
 
 def summary(run: LiveRun) -> RunSummary:
@@ -185,7 +240,7 @@ def _in_turn(chains: dict[int, BarEntry]) -> TurnsBar | None:
 def info(run: LiveRun) -> RunInfo:
     record = run.ledger.record
     attempts = len({writer.attempt for writer in record.commit.writers.values()})
-    return RunInfo(**{**dict(record), "attempts": attempts})
+    return RunInfo(**{**dict(record), **dict(Remarks.of(vars(record))), "attempts": attempts})
 
 
 def layouts(run: LiveRun, known: Mapping[str, Series] | None = None) -> list[SeriesLayout]:

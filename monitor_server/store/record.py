@@ -7,7 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue
 from monitor_client.protocol.compatibility import CarriesControls
 from monitor_client.protocol.layout import FORMAT
 from monitor_client.protocol.messages import Origin
-from monitor_client.protocol.records import Cause, Count, Description, Name, Scope
+from monitor_client.protocol.records import Cause, Count, Description, Name, Revision, Scope
+from monitor_client.results.values import Results
 
 Status = Literal["running", "finished", "failed", "stopped", "lost"]
 
@@ -41,10 +42,14 @@ class Commit(BaseModel):
 
     series: dict[str, SeriesEntry] = Field(default_factory=dict)
     writers: dict[str, WriterEntry] = Field(default_factory=dict)
+    added_config: JsonValue = None
+    """The settings that were added after a start. A resumed run keeps them beside its own."""
     epoch: Count = 0
     """In a bucket, one more each time that a server takes the run over."""
     owner: str | None = None
     """Drawn at random for each epoch, since a deleted run's epochs can come round again."""
+    results: Results | None = None
+    """Of these rows, or None if they were not worked out. An earlier release drops them."""
 
     @property
     def last_attempt(self) -> int:
@@ -82,6 +87,10 @@ class RunRecord(BaseModel):
     described: dict[str, Description] = Field(default_factory=dict)
     """By the name of their series."""
     muted_findings: list[Scope] = Field(default_factory=list)
+    # These three are read through Remarks, since a user may have put anything under such a name.
+    tags: JsonValue = Field(default_factory=list)
+    note: JsonValue = ""
+    git: JsonValue = None
     commit: Commit = Field(default_factory=Commit)
 
 
@@ -92,3 +101,15 @@ class Amendment(BaseModel):
     """Each replaces all that was said of its series, but only adds to its labels."""
     mute: Scope | None = None
     unmute: Scope | None = None
+    revision: Revision = Revision()
+
+
+class BinnedRun(BaseModel):
+    """A deleted run that can still be restored."""
+
+    id: str
+    name: str
+    started: float
+    rows: int
+    deleted: float = Field(description="Seconds since 1970, by the server's clock.")
+    expires: float = Field(description="From then on, it may be deleted for good.")

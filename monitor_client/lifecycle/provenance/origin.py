@@ -1,4 +1,4 @@
-"""This module gathers a process's config, command line and versions for its run."""
+"""This module gathers a process's config, command line, versions and commit for its run."""
 
 import json
 import os
@@ -9,8 +9,10 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
+from pydantic import JsonValue
+
 from monitor_client import names
-from monitor_client.lifecycle.provenance import masking
+from monitor_client.lifecycle.provenance import git, masking
 from monitor_client.lifecycle.provenance.config import to_json
 from monitor_client.protocol import limits
 from monitor_client.protocol.messages import Origin, Process
@@ -18,13 +20,18 @@ from monitor_client.protocol.messages import Origin, Process
 _PACKAGES = ("jax-monitor", "jax", "jaxlib", "numpy")
 
 
-def describe(config: object, process: Process | None = None) -> Origin:
+def checked_config(call: str, config: object) -> JsonValue:
     kept = to_json(config)
     if (size := len(json.dumps(kept))) > limits.CONFIG_BYTES:
         raise ValueError(
-            f"run(): config takes {size:,} bytes as JSON, over the limit of "
+            f"{call}(): config takes {size:,} bytes as JSON, over the limit of "
             f"{limits.CONFIG_BYTES:,}. Keep settings in config, and record data with snapshot()."
         )
+    return kept
+
+
+def describe(config: object, process: Process | None = None) -> Origin:
+    kept = checked_config("run", config)
     versions = {"python": platform.python_version()}
     for package in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):
@@ -36,6 +43,7 @@ def describe(config: object, process: Process | None = None) -> Origin:
         versions=versions,
         host=names.valid(platform.node()),
         process=process,
+        git=git.checkout(),
     )
 
 

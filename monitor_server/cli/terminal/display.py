@@ -58,7 +58,7 @@ class _Viewer:
         place = self._place
         if not isinstance(place, Served):
             reader = self._reader = RunReader(place, self._outlines)
-            status = health.stored_status(place, reader)
+            status = health.stored_status(place, reader.attributes)
             record = RunRecord.model_validate(reader.attributes)
             rows = sum(each.rows for each in reader.series.values())
             known = {"status": status, "rows": rows}

@@ -23,6 +23,7 @@ class ReplicaLedger(Ledger):
             record.commit.series[folder].rows = count
             advanced = advanced or committed > before
         record.commit.series = {folder: record.commit.series[folder] for folder in news}
+        record.commit.results = self.record.commit.results  # they are read from the store
         self.record = record
         return advanced
 

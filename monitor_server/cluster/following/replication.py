@@ -119,7 +119,9 @@ def _head(run: SharedRun, spans: dict[str, _Span], same_config: bool) -> bytes:
     record = run.ledger.record
     head = _Head(record=record, activity=run.activity, spans=spans, same_config=same_config)
     origins = {"writers": {"__all__": {"origin": {"config", "command", "versions"}}}}
-    bulky = {"commit": origins} | ({"config": True} if same_config else {})
+    bulky = {"commit": origins | {"results": True, "added_config": True}} | (
+        {"config": True} if same_config else {}
+    )
     return head.model_dump_json(exclude={"record": bulky}).encode()
 
 

@@ -9,7 +9,9 @@ from monitor_server.store.record import Amendment
 
 
 class Call(BaseModel):
-    kind: Literal["ingest", "follow", "control", "rename", "amend", "delete"]
+    kind: Literal[
+        "ingest", "follow", "control", "rename", "amend", "delete", "bin", "restore", "purge"
+    ]
     run: str
     controls: Controls = Controls()
     """To control."""

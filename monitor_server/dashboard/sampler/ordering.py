@@ -12,7 +12,7 @@ from monitor_client.analysis import Work, estimates
 from monitor_client.analysis.draws import ELEMENTS, Draws
 from monitor_client.analysis.estimates import Estimator
 from monitor_client.protocol.records import Array
-from monitor_server.dashboard.search import ranked
+from monitor_client.results.values import ranked
 from monitor_server.diagnostics.cache import Cache
 
 _NAMES_AT_ONCE = 2000

@@ -11,10 +11,12 @@ from concurrent.futures import Executor
 
 from monitor_client.protocol import limits
 from monitor_server import metrics
-from monitor_server.runs.ledger import Ledger
+from monitor_server.runs.frozen import FrozenRun
+from monitor_server.runs.ledger import Ledger, Pending
+from monitor_server.runs.writing.results import ResultKeeper
 from monitor_server.signals import Signal
 from monitor_server.store.files import SupersededError
-from monitor_server.store.run import explain
+from monitor_server.store.run import StoredRun, explain
 
 _log = logging.getLogger(__name__)
 
@@ -32,6 +34,7 @@ class Committer:
         self._dirty_since: float | None = None
         self._next_commit = 0.0
         self._hurry = Signal()
+        self._keeper = ResultKeeper()
 
     @property
     def waited(self) -> float:
@@ -57,9 +60,10 @@ class Committer:
     async def commit(self, ledger: Ledger) -> bool:
         """False if the store failed. The ledger then still holds everything, for the next try."""
         pending, started = ledger.pending(), time.monotonic()
+        frozen = FrozenRun.of(ledger.stored.files.id, ledger.record.status, ledger)
         try:
             await asyncio.get_running_loop().run_in_executor(
-                self._executor, ledger.stored.commit, pending.attributes, pending.rows, pending.trim
+                self._executor, self._write, ledger.stored, pending, frozen
             )
         except SupersededError:  # no later try can succeed
             raise
@@ -75,6 +79,14 @@ class Committer:
         rest = max(_REST_PER_WORK * (time.monotonic() - started), _COMMIT_SECONDS)
         self._next_commit = time.monotonic() + min(rest, _LONGEST_REST_SECONDS)
         return True
+
+    def _write(self, stored: StoredRun, pending: Pending, frozen: FrozenRun) -> None:
+        before, attributes = stored.attributes, pending.attributes
+        results = before["commit"].get("results")
+        if results is None or pending.rows or before["described"] != attributes["described"]:
+            results = self._keeper.results(frozen)
+        attributes["commit"]["results"] = results
+        stored.commit(attributes, pending.rows, pending.trim)
 
     def _report(self, run_id: str, trouble: str) -> None:
         metrics.ERRORS.labels("commit").inc()

@@ -138,6 +138,27 @@ class BucketRoot:
             for page in obstore.list(self._bucket, f"{run_id}/", chunk_size=1_000):
                 obstore.delete(self._bucket, [each["path"] for each in page])
 
+    def children(self, key: str) -> list[str]:
+        return _folders(self._bucket, f"{key}/")
+
+    def hide(self, run_id: str, key: str) -> None:
+        """Only the record moves, so it takes the same time for a run of any size."""
+        self._move(f"{run_id}/{METADATA}", key)
+
+    def reveal(self, run_id: str, key: str) -> None:
+        self._move(key, f"{run_id}/{METADATA}")
+
+    def holds(self, key: str) -> bool:
+        return sync(_get(self._bucket, key))[0] is not None
+
+    def _move(self, old: str, new: str) -> None:
+        if (data := sync(_get(self._bucket, old))[0]) is None:
+            raise FileNotFoundError(f"{self._url}/{old}")
+        # With other bytes than it had, so that no ETag of its last owner's holds again.
+        sync(put_if(self._bucket, new, unique_json(data.rstrip()), None))
+        with reaching():
+            obstore.delete(self._bucket, old)
+
     def revise(self, key: str, revise: Callable[[bytes | None], bytes | None]) -> bytes | None:
         for _ in range(_REVISIONS):
             old, tag = sync(_get(self._bucket, key))

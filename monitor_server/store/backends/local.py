@@ -126,8 +126,26 @@ class LocalRoot:
 
     def delete(self, run_id: str) -> None:
         with tempfile.TemporaryDirectory(dir=self.folder, prefix=DRAFT_PREFIX) as trash:
-            when_free(lambda: (self.folder / run_id).rename(Path(trash, run_id)))
+            when_free(lambda: (self.folder / run_id).rename(Path(trash, "run")))
             sync_path(self.folder)
+
+    def children(self, key: str) -> list[str]:
+        return os.listdir(self.folder / key) if (self.folder / key).is_dir() else []
+
+    def hide(self, run_id: str, key: str) -> None:
+        """Takes a run out of view at one stroke, and keeps under ``key`` what brings it back."""
+        self._move(run_id, key)
+
+    def reveal(self, run_id: str, key: str) -> None:
+        self._move(key, run_id)
+
+    def holds(self, key: str) -> bool:
+        return os.path.lexists(self.folder / key)
+
+    def _move(self, old: str, new: str) -> None:
+        when_free(lambda: (self.folder / old).rename(self.folder / new))
+        for key in (old, new):
+            sync_path((self.folder / key).parent)
 
     def revise(self, key: str, revise: Callable[[bytes | None], bytes | None]) -> bytes | None:
         path, disk = self.folder / key, Disk(self.folder)

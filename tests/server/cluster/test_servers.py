@@ -141,6 +141,37 @@ def test_stop_rename_amend_read_and_delete_work_through_the_other_server(a, b, s
     assert shared.stored(writer.id)["x"].step.tolist() == [2]
 
 
+def test_a_run_is_renamed_binned_restored_and_purged_by_either_server(a, b, shared, monkeypatch):
+    for name, value in shared.seaweed.settings().items():
+        monkeypatch.setenv(name, value)
+    with Wire(a) as writer:
+        path, search = f"/api/runs/{writer.id}", {"query": f"id={writer.id} x.max=2 tag=kept"}
+        writer.commit(1, block([0, 4, 2]))
+        assert b.http.patch(path, json={"name": "both", "tags": ["kept"]}).status_code == 200
+        until(lambda: b.http.get("/api/search", params=search).json()["matches"])
+        assert b.http.post(f"{path}/bin").status_code == 409
+        writer.commit(2, ending=wire.FINISHED)
+    in_bucket = lambda: mc.list_runs(writer.id, source=shared.url)
+
+    for here, there in ((b, a), (a, b)):
+        assert here.http.post(f"{path}/bin").status_code == 204
+        assert not listed(here, writer.id)
+        until(lambda: not listed(there, writer.id) and there.http.get(path).is_error)  # noqa: B023
+        assert in_bucket().empty
+        assert [run["name"] for run in there.http.get("/api/bin").json()] == ["both"]
+        assert there.http.post(f"/api/bin/{writer.id}/restore").status_code == 204
+        assert listed(there, writer.id)["tags"] == ["kept"]
+        until(lambda: listed(here, writer.id))  # noqa: B023
+        assert in_bucket()[["name", "x", "x.min"]].values.tolist() == [["both", 2, 0]]
+
+    wire.store_run(a, block([6]), run=writer.id, resumed=True)
+    assert shared.stored(writer.id)["x"].step.tolist() == [0, 4, 2, 6]
+    assert a.http.post(f"{path}/bin").status_code == 204
+    assert b.http.delete(f"/api/bin/{writer.id}").status_code == 204
+    assert a.http.get("/api/bin").json() == []
+    assert obstore.list(shared.objects(writer.id)).collect() == []
+
+
 def test_a_page_that_is_open_on_one_server_follows_a_run_that_resumes_on_the_other(a, b):
     run_id = wire.store_run(b, block([0]))
     with wire.open_socket(b, f"api/runs/{run_id}/live") as viewer:

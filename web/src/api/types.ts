@@ -65,6 +65,33 @@ export interface TurnsBar {
   rate: number | null;
   turns: number;
 }
+/**
+ * A deleted run that can still be restored.
+ */
+export interface BinnedRun {
+  id: string;
+  name: string;
+  started: number;
+  rows: number;
+  /**
+   * Seconds since 1970, by the server's clock.
+   */
+  deleted: number;
+  /**
+   * From then on, it may be deleted for good.
+   */
+  expires: number;
+}
+export interface Cell {
+  /**
+   * A number has all its digits.
+   */
+  text: string;
+  /**
+   * If text is only a part of it.
+   */
+  whole: string | null;
+}
 export interface ChainPlots {
   chain: number;
   grid: number[];
@@ -80,6 +107,16 @@ export interface ChainPlots {
    * From lag 0.
    */
   autocorrelation: number[];
+}
+/**
+ * The state of the git repository that a program ran from.
+ */
+export interface Checkout {
+  commit: string;
+  /**
+   * Whether tracked files had changed. Null if git took too long.
+   */
+  dirty: boolean | null;
 }
 /**
  * What is null or left out is no longer said of the series. Its labels stay.
@@ -240,6 +277,7 @@ export interface RunState {
    * Why the run cannot be read or written.
    */
   trouble: string | null;
+  tags: string[];
   /**
    * The estimated share of the loop's time spent on monitoring.
    */
@@ -286,6 +324,8 @@ export interface SeriesState {
 }
 export interface RunInfo {
   config: JsonValue;
+  note: string;
+  git: Checkout | null;
   error: string | null;
   /**
    * What in stop_on ended it.
@@ -424,11 +464,13 @@ export interface FoundRun {
    * Why the run cannot be read or written.
    */
   trouble: string | null;
+  tags: string[];
   /**
-   * Its config's values for the page's columns.
+   * Its beginning.
    */
-  settings: {
-    [k: string]: string;
+  note: string;
+  cells: {
+    [k: string]: Cell;
   };
 }
 /**
@@ -489,17 +531,90 @@ export interface LinesHead {
    */
   width: number;
 }
+export interface ListColumn {
+  key: string;
+  title: string;
+  kind: "setting" | "result";
+}
 export interface Listing {
   runs: FoundRun[];
+  groups: RunGroup[];
+  group_count: number;
+  columns: ListColumn[];
   /**
-   * Settings that were asked about, or in which runs differ.
+   * The keys of such settings.
    */
-  columns: string[];
+  differing: string[];
+  /**
+   * Keys, if choices were asked.
+   */
+  settings: string[];
+  /**
+   * Names, likewise.
+   */
+  results: string[];
+  everyone: MatchingRun[] | null;
   matches: number;
   total: number;
+  /**
+   * The runs whose results are still being worked out.
+   */
+  unknown: number;
+  /**
+   * What is wrong with the query.
+   */
+  problem: string | null;
   health: {
     [k: string]: Report;
   };
+}
+export interface RunGroup {
+  /**
+   * It stays the same while runs come and go.
+   */
+  key: string;
+  /**
+   * What tells it from the others.
+   */
+  label: string;
+  ids: string[];
+  /**
+   * Its runs' different names; at most three.
+   */
+  names: string[];
+  statuses: {
+    [k: string]: number;
+  };
+  /**
+   * Of what it is grouped by.
+   */
+  cells: {
+    [k: string]: Cell;
+  };
+  spreads: {
+    [k: string]: ResultSpread;
+  };
+}
+/**
+ * Of one result over a group's runs. Each number is text, with all its digits.
+ */
+export interface ResultSpread {
+  mean: string;
+  low: string;
+  /**
+   * Like low, it passes over NaN.
+   */
+  high: string;
+  /**
+   * The runs that have this result.
+   */
+  count: number;
+}
+export interface MatchingRun {
+  id: string;
+  name: string;
+  status: string;
+  tags: string[];
 }
 export interface Report {
   /**
@@ -554,14 +669,14 @@ export interface PageOfRuns {
   /**
    * Newest first.
    */
-  runs: RunSummary[];
+  runs: RunItem[];
   total: number;
   /**
    * The offset of the next page, if there is one.
    */
   next: number | null;
 }
-export interface RunSummary {
+export interface RunItem {
   id: string;
   name: string;
   status: "running" | "finished" | "failed" | "stopped" | "lost";
@@ -582,6 +697,24 @@ export interface RunSummary {
    * Why the run cannot be read or written.
    */
   trouble: string | null;
+  tags: string[];
+  config: JsonValue;
+  note: string;
+  git: Checkout | null;
+  /**
+   * For each scalar. Null while they are being worked out.
+   */
+  results: {
+    [k: string]: ResultFigures;
+  } | null;
+}
+/**
+ * Of several chains, each is the mean of theirs. min and max pass over NaN.
+ */
+export interface ResultFigures {
+  last: number | ("NaN" | "Infinity" | "-Infinity");
+  min: number | ("NaN" | "Infinity" | "-Infinity");
+  max: number | ("NaN" | "Infinity" | "-Infinity");
 }
 export interface PanelRequest {
   id: number;
@@ -749,14 +882,22 @@ export interface Selection {
    */
   same_steps: boolean;
 }
-export interface Renaming {
-  name: string;
-}
 export interface Rights {
   write: boolean;
 }
+/**
+ * What is null or left out stays as it is. Tags and the note replace the old ones.
+ */
+export interface RunChanges {
+  config?: JsonValue;
+  tags?: string[] | null;
+  note?: string | null;
+  name?: string | null;
+}
 export interface RunDetail {
   config: JsonValue;
+  note: string;
+  git: Checkout | null;
   error: string | null;
   /**
    * What in stop_on ended it.
@@ -796,6 +937,7 @@ export interface RunDetail {
    * Why the run cannot be read or written.
    */
   trouble: string | null;
+  tags: string[];
   /**
    * The estimated share of the loop's time spent on monitoring.
    */
@@ -815,6 +957,29 @@ export interface RunDetail {
   bars: BarDetail[];
   series: SeriesState[];
   layouts: SeriesLayout[];
+}
+export interface RunSummary {
+  id: string;
+  name: string;
+  status: "running" | "finished" | "failed" | "stopped" | "lost";
+  /**
+   * Seconds since 1970, by the client's clock.
+   */
+  started: number;
+  updated: number;
+  rows: number;
+  /**
+   * Rows for which the client had no room.
+   */
+  dropped: number;
+  progress: {
+    [k: string]: Progress;
+  };
+  /**
+   * Why the run cannot be read or written.
+   */
+  trouble: string | null;
+  tags: string[];
 }
 export interface ServerHealth {
   status: string;

@@ -74,12 +74,12 @@ export function RunList() {
       </div>
       <div class="sheet">
         <table class="runs" aria-label="Runs" aria-busy={stale}>
-          <Head columns={page.columns} order={order} />
+          <Head columns={page.columns.map(({ key }) => key)} order={order} />
           <tbody>
             {page.runs.map((run) => (
               <Row
                 key={run.id}
-                {...{ run, columns: page.columns, report: page.health[run.id] }}
+                {...{ run, columns: page.columns.map(({ key }) => key), report: page.health[run.id] }}
                 ticked={chosen.some(({ id }) => id === run.id)}
                 onTick={(on) =>
                   setChosen(on ? [...chosen, run] : chosen.filter(({ id }) => id !== run.id))
@@ -110,8 +110,8 @@ function Head({ columns, order }: { columns: string[]; order: string }) {
         {columns.map((name) => (
           <SortHeader
             key={name}
-            name={`config.${name}`}
-            text={name}
+            name={name}
+            text={name.replace(/^config\.|\.last$/g, "")}
             class="optional setting"
             {...sorts}
           />
@@ -171,7 +171,7 @@ function Row({ run, columns, report, ticked, onTick }: RowProps) {
       </td>
       {columns.map((name) => (
         <td key={name} class="optional setting">
-          <bdi>{Object.hasOwn(run.settings, name) && run.settings[name]}</bdi>
+          <bdi>{run.cells[name]?.text}</bdi>
         </td>
       ))}
       <td class="figure optional">{format.count(run.rows)}</td>

@@ -1,0 +1,53 @@
+"""This module checks what a program says of its run: added settings, tags and a note."""
+
+from collections.abc import Iterable
+
+from monitor_client import names
+from monitor_client.lifecycle.provenance import masking, origin
+from monitor_client.protocol import limits
+from monitor_client.protocol.records import Revision
+
+
+def check(call: str, config: object, tags: object, note: object) -> Revision:
+    added = origin.checked_config(call, config)
+    if not isinstance(added, dict | None):
+        raise TypeError(
+            f"{call}(): config must have named settings, and {type(config).__name__} has none. "
+            'Write it as config={"name": value}.'
+        )
+    return Revision(
+        config=added,
+        tags=None if tags is None else _tags(call, tags),
+        note=None if note is None else _note(call, note),
+    )
+
+
+def _tags(call: str, given: object) -> tuple[str, ...]:
+    fix = 'Write it as tags=["baseline", "gpu"].'
+    if isinstance(given, str):
+        given = [given]
+    if not isinstance(given, Iterable) or isinstance(given, bytes | dict):
+        raise TypeError(f"{call}(): tags must be a list of strings, not {given!r}. {fix}")
+    tags = {}
+    for tag in given:
+        if not isinstance(tag, str):
+            raise TypeError(f"{call}(): tags has {tag!r}, which is not a string. {fix}")
+        if not 0 < len(text := names.valid(tag).strip()) <= limits.NAME_CHARS:
+            raise ValueError(
+                f"{call}(): a tag is {f'{len(text):,} characters long' if text else 'blank'}. "
+                f"Use between 1 and {limits.NAME_CHARS} characters."
+            )
+        tags[text] = True
+    if len(tags) > limits.TAGS:
+        raise ValueError(f"{call}(): there are {len(tags)} tags. Use at most {limits.TAGS}.")
+    return tuple(tags)
+
+
+def _note(call: str, given: object) -> str:
+    if not isinstance(given, str):
+        raise TypeError(f"{call}(): note must be a string, not {type(given).__name__}.")
+    if len(note := masking.text(given)) > limits.NOTE_CHARS:
+        raise ValueError(
+            f"{call}(): note has {len(note):,} characters. Use at most {limits.NOTE_CHARS:,}."
+        )
+    return note

@@ -1,0 +1,1 @@
+"""The pages about many runs: the list, its groups, and the comparison."""
