@@ -8,6 +8,7 @@ enough, since a later attempt replaces a track from some step on. Only if a repe
 the sighting must the rest of the track be searched again.
 """
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -27,7 +28,8 @@ from monitor_client.protocol.records import Array, Leaf
 
 _COST_OF_A_READ = MIB // 2
 """However small it is, in bytes that could be read in that time."""
-_GRADIENTS = ("grad", "grads", "gradient", "gradients", "updates")
+GRADIENT_WORDS = "grads?|gradients?"
+UPDATE_WORDS = "updates?"
 _REDUCED = ("min", "max", "norm")
 
 
@@ -52,7 +54,7 @@ class Blank(NamedTuple):
 
 def is_a_gradient(series: CurrentSeries) -> bool:
     """Or an optimiser's updates."""
-    return series.name.rpartition("/")[2] in _GRADIENTS
+    return bool(re.fullmatch(f"{GRADIENT_WORDS}|{UPDATE_WORDS}", series.name.rpartition("/")[2]))
 
 
 def watched(leaves: Sequence[Leaf]) -> list[int]:

@@ -13,12 +13,18 @@ import numpy as np
 
 from monitor_client.analysis.current import CurrentSeries
 from monitor_client.diagnostics.findings import Evidence, Link
-from monitor_client.diagnostics.nans.sightings import Searched, Sighting, is_a_count
+from monitor_client.diagnostics.nans.sightings import (
+    GRADIENT_WORDS,
+    UPDATE_WORDS,
+    Searched,
+    Sighting,
+    is_a_count,
+)
 
 _INPUTS, _PARAMETERS, _OTHERS, _GRADIENTS, _UPDATES = range(5)
 _STAGES = {
-    _GRADIENTS: "grads?|gradients?",
-    _UPDATES: "updates?",
+    _GRADIENTS: GRADIENT_WORDS,
+    _UPDATES: UPDATE_WORDS,
     _INPUTS: "inputs?|batch|data|labels?|targets?|images?",
     _PARAMETERS: "params?|parameters?|weights?",
 }

@@ -37,6 +37,8 @@ class Extreme(BaseModel):
 
 
 class Mixing(BaseModel):
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
     chains: int
     draws: int
     """In each chain."""
@@ -57,6 +59,10 @@ class Mixing(BaseModel):
     likely_ess: float = 0.0
     """The lowest, where chains that differ only by chance do not count against it."""
     standstill: Standstill | None = None
+    spoilt: bool = False
+    """Whether some element varies, but has no figures because a draw of it is not finite."""
+    r_hat_of_halves: float = 0.0
+    """The highest between the two halves of a single chain, which has no other R-hat."""
 
     @property
     def passes(self) -> bool:
@@ -67,7 +73,8 @@ class Mixing(BaseModel):
         return bool(estimates.superchains(self.chains))
 
 
-def judge(series: CurrentSeries, warmup: int | None) -> Work[Mixing]:
+def judge(series: CurrentSeries, warmup: int | None, whole: bool = False) -> Work[Mixing]:
+    """With ``whole``, it takes no element on the screen's word, however many there are."""
     draws = yield from Draws.of(series, warmup)
     found = Mixing(chains=len(draws.chains), draws=draws.length, elements=len(draws.elements))
     if not found.elements or draws.length < estimates.FEWEST_DRAWS:
@@ -81,17 +88,22 @@ def judge(series: CurrentSeries, warmup: int | None) -> Work[Mixing]:
     def measure(estimator: Estimator) -> Array:
         values = np.nan_to_num(estimator.draws)
         moved[:] |= (values[..., 1:] != values[..., :-1]).any(axis=0)
+        varies = (values != values[:, :1, :1]).any(axis=(1, 2))
+        found.spoilt |= bool((varies & ~estimator.judged).any())
+        if found.chains == 1:
+            halves = np.fmax.reduce([found.r_hat_of_halves, *estimator.r_hat(of_one_chain=True)])
+            found.r_hat_of_halves = float(halves)
         return thresholds.measure(estimator)
 
-    order, parts = (yield from suspects(draws)), []
+    order, parts = (yield from _suspects(draws)), []
     sizes, shape = np.diff(draws.elements.starts), (found.elements, found.chains, found.draws)
-    for positions in rounds(order):
+    for positions in _rounds(order):
         parts.append((yield from draws.estimate(positions, measure)))
         found.in_full += len(positions)
         figures = Figures(*np.concatenate(parts, axis=1))
         leaves = np.searchsorted(draws.elements.starts, order[: found.in_full], side="right") - 1
         failures = Failures.of(figures, shape, leaves, sizes)
-        if failures.any or not failures.by_chance[-len(positions) :].any():
+        if not whole and (failures.any or not failures.by_chance[-len(positions) :].any()):
             break
     _sum_up(found, draws, order, figures, failures)
     still = movement.longest_standstill(draws, moved)
@@ -100,14 +112,14 @@ def judge(series: CurrentSeries, warmup: int | None) -> Work[Mixing]:
     return found
 
 
-def suspects(draws: Draws) -> Work[Array]:
+def _suspects(draws: Draws) -> Work[Array]:
     """The positions of all elements. If they are many, the worst come first."""
     if len(draws.elements) <= ELEMENTS:
         return np.arange(len(draws.elements))
     return (yield from screening.worst_first(draws))
 
 
-def rounds(order: Array) -> Iterator[Array]:
+def _rounds(order: Array) -> Iterator[Array]:
     """They grow, since each costs a pass over the rows."""
     start, length = 0, ELEMENTS
     while start < len(order):
