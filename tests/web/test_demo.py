@@ -4,6 +4,7 @@ import linecache
 import re
 
 import numpy as np
+import pytest
 import xarray
 from playwright.sync_api import expect
 
@@ -77,6 +78,14 @@ def test_the_demo_command_serves_and_samples(new_server, page):
     assert "Traceback" not in server.process.stderr
 
 
+def test_the_demos_optimiser_lowers_its_loss(record):
+    stored = record(demo.fit, 300, 0, demo.RATES[-1])
+
+    assert_same_bits(stored["loss"].value, stored.result)
+    assert stored.result[-20:].mean() < stored.result[0] - 30
+
+
+@pytest.mark.thorough
 def test_the_demo_shows_a_green_sampler_a_finding_a_traced_nan_and_a_sweep(tmp_path):
     with mc.serve(tmp_path / "runs"):
         demo.main(pause=0)
