@@ -10,6 +10,7 @@ import griffe
 
 TARGET = Path(__file__).with_name("api.md")
 _PACKAGE = "monitor_client"
+_SECTION = griffe.DocstringSectionKind
 _OPENING = """# API reference
 
 <!-- Made from the docstrings by docs/generate_api.py. -->
@@ -66,11 +67,12 @@ def _section(name, thing, level):
         yield f"```python\n{_signature(name, thing)}\n```"
     described = set()
     for part in thing.docstring.parse("google", warnings=False) if thing.docstring else ():
-        if part.kind is griffe.DocstringSectionKind.text:
+        if part.kind is _SECTION.text:
             yield from map(_paragraph, re.split(r"\n\n+", part.value))
         else:
             described |= {each.name for each in part.value}
-            yield _table("argument", [(each.name, each.description) for each in part.value])
+            heading = "attribute" if part.kind is _SECTION.attributes else "argument"
+            yield _table(heading, [(each.name, each.description) for each in part.value])
     if thing.is_class:
         members = {n: each for n, each in thing.members.items() if not n.startswith("_")}
         fields = {
@@ -89,13 +91,22 @@ def _is_made_by_users(kind):
 
 def _signature(name, thing):
     parts, kinds = [], griffe.ParameterKind
-    for each in (each for each in thing.parameters if each.name != "self"):
+    for each in _parameters(thing):
         stars = {kinds.var_positional: "*", kinds.var_keyword: "**"}.get(each.kind, "")
         if each.kind is kinds.keyword_only and not any(part.startswith("*") for part in parts):
             parts.append("*")
         has_default = each.default is not None and not stars
         parts.append(f"{stars}{each.name}" + f"={_default(each.default, thing)}" * has_default)
     return f"{name}({', '.join(parts)})".replace("'", '"')
+
+
+def _parameters(thing):
+    """A named tuple has no ``__init__``, and takes its fields."""
+    if thing.is_class and not thing.parameters:
+        return [
+            griffe.Parameter(name, default=each.value) for name, each in thing.attributes.items()
+        ]
+    return [each for each in thing.parameters if each.name != "self"]
 
 
 def _default(value, thing):

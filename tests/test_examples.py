@@ -131,18 +131,22 @@ def test_a_lone_script_reads_back_what_its_own_server_stored(example):
     assert float(example("lone_script").stdout.split()[-1]) == pytest.approx(4.228, abs=1e-3)
 
 
-PUBLIC = [name for name in mc.__all__ if name.islower() and name != "integrations"] + [
-    *(f"integrations.{library}.monitor" for library in mc.integrations.__all__),
-    "integrations.blackjax.adaptation_info",
+# The others turn on x64, so their own tests run their examples, in another process.
+LIBRARIES = ("blackjax", "numpyro", "optax")
+PUBLIC = [name for name in mc.__all__ if name != "integrations"] + [
+    f"integrations.{library}.{name}"
+    for library in LIBRARIES
+    for name in getattr(mc.integrations, library).__all__
 ]
 
 
 @pytest.mark.usefixtures("server")
 @pytest.mark.parametrize("name", PUBLIC)
-def test_each_public_function_has_an_example_that_runs(name):
-    (test,) = doctest.DocTestFinder().find(operator.attrgetter(name)(mc), globs={})
+def test_each_public_name_has_an_example_that_runs(name):
+    own, *of_methods = doctest.DocTestFinder().find(operator.attrgetter(name)(mc), globs={})
 
     with mc.run():
-        result = doctest.DocTestRunner().run(test)
+        results = [doctest.DocTestRunner().run(test) for test in (own, *of_methods)]
 
-    assert (result.failed, result.attempted > 1) == (0, True)
+    assert results[0].attempted > 1
+    assert sum(result.failed for result in results) == 0

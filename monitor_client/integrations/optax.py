@@ -26,7 +26,20 @@ _MOST_BREAKS = 8
 
 
 class MonitoredState(NamedTuple):
-    """The wrapped optimiser's state, whose fields it also offers, and a count of updates."""
+    """The state of a monitored optimiser: a count of updates, and the wrapped optimiser's state.
+
+    It also offers the fields of that state. Make one yourself to go on from a checkpoint that was
+    saved without ``monitor``:
+
+    >>> import jax.numpy as jnp, optax
+    >>> from monitor_client.integrations.optax import MonitoredState
+    >>> restored = optax.adam(0.1).init(jnp.ones(3))
+    >>> state = MonitoredState(jnp.int32(500), restored)
+
+    Args:
+        monitored_steps: How many updates there have been.
+        inner_state: The wrapped optimiser's state.
+    """
 
     # Not "count", which would make optax.tree.get(state, "count") ambiguous.
     monitored_steps: jax.Array

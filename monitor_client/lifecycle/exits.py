@@ -29,7 +29,18 @@ _PARTING_SECONDS = 1.0
 
 
 class Stopped(Exception):  # noqa: N818 - it was asked for, so it is no error
-    """Raised by a monitored fit when someone has asked its run to stop. Its rows are kept."""
+    """Raised by a monitored fit when its run is asked to stop. The rows so far are kept.
+
+    The request comes from the page, from ``jax-monitor stop``, or from a finding in ``stop_on``.
+    A loop of your own may raise it too, to end its run as ``stopped``:
+
+    >>> import contextlib, monitor_client as mc
+    >>> with contextlib.suppress(mc.Stopped), mc.run() as run:
+    ...     loss = mc.snapshot("loss", 0.5, step=0)
+    ...     raise mc.Stopped
+    >>> mc.open_run(run.url).attrs["status"]
+    'stopped'
+    """
 
 
 @dataclass(frozen=True)

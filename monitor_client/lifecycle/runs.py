@@ -22,7 +22,19 @@ from monitor_client.results.values import with_settings
 
 
 class Run:
-    """An open run, as ``run()`` returns it. As a context manager, it fails on an exception."""
+    """A run that is being recorded, as ``run()`` returns it.
+
+    In a ``with`` statement it is closed at the end, and marked ``failed`` if there was an
+    exception. As the last line of a notebook's cell, it shows its page.
+
+    >>> import monitor_client as mc
+    >>> run = mc.run("by hand")
+    >>> loss = mc.snapshot("loss", 0.5, step=0)
+    >>> run.flush()
+    >>> mc.open_run(run.url)["loss"]["value"].item()
+    0.5
+    >>> run.close()
+    """
 
     def __init__(self, recorder: Recorder | None) -> None:
         self._recorder = recorder
@@ -75,9 +87,9 @@ class Run:
                 ) from None
 
     def flush(self) -> None:
-        """Returns once the rows so far are in Zarr or, with a warning, in the spool.
+        """Waits for the loops that this thread has started, and until their rows are in Zarr.
 
-        It first waits for the loops that this thread has dispatched.
+        If no server takes them, it warns and returns. They then wait in the spool, on this disk.
         """
         if self._recorder:
             runtime.wait_for_rows()

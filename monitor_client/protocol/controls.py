@@ -57,7 +57,7 @@ class Alert(Record):
 
 @dataclass(frozen=True)
 class Converged:
-    """For ``run(stop_on=[...])``: holds once a sampler has drawn enough.
+    """A condition for ``run(stop_on=[...])``, which holds once a sampler has drawn enough.
 
     >>> import monitor_client as mc
     >>> mc.Converged(ess=1000)

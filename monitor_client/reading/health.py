@@ -36,16 +36,29 @@ _UNATTENDED = (
 
 @dataclass(frozen=True)
 class FindingRecord:
-    """Something that is wrong with a run. A field that does not apply is None."""
+    """One thing that is wrong with a run, as ``findings`` gives it.
+
+    Each field after ``advice`` is None where it does not apply.
+
+    Attributes:
+        kind: A word such as ``non_finite`` or ``r_hat``, which ``stop_on`` takes too.
+        text: What is wrong.
+        advice: What to try.
+        series: The name of the series in which it was found.
+        leaf: The leaf's path, which is "" for a bare array.
+        element: The index in the flattened leaf.
+        chain: The chain in which it was found.
+        step: The step at which it was found.
+        file: The source file, if ``trace_nans`` has found the line at fault.
+        line: The number of that line.
+    """
 
     kind: str
     text: str
     advice: str
     series: str | None = None
     leaf: str | None = None
-    """Its path, which is "" for a bare array."""
     element: int | None = None
-    """Its index in the flattened leaf."""
     chain: int | None = None
     step: int | None = None
     file: str | None = None
@@ -53,10 +66,10 @@ class FindingRecord:
 
 
 def findings(source: object) -> list[FindingRecord]:
-    """What is wrong with a run, gravest first, once it has been examined to its present end.
+    """Lists what is wrong with a run, gravest first.
 
-    Muted findings are left out. If there are none because the run could not be judged, a warning
-    says why.
+    It waits until all the rows so far have been examined. Muted findings are left out. If the list
+    is empty because the run could not be judged, a warning says why.
 
     >>> import monitor_client as mc
     >>> with mc.run() as run:

@@ -23,7 +23,7 @@ _CELLS_FOR_A_ROW = 4  # an emptier table is not built
 
 
 def open_run(source: object, *, raw: bool = False) -> xr.DataTree:
-    """A run as a tree with a node for each series. Values are read only when they are used.
+    """Opens a run as an xarray tree, with a node for each series. Values are read on use.
 
     Dimensions are ``(chain, step, ...)``. The coordinate ``mask`` is false where a chain has no
     row for a step; values there are NaN, or zero for a dtype without one. A later attempt

@@ -29,9 +29,9 @@ def snapshot(
     stack: bool = False,
     grad: bool = False,
 ) -> _Tree:
-    """Records the pytree ``value`` where ``when`` holds and ``step % every == 0``.
+    """Records a pytree, if ``when`` is true and ``step`` is a multiple of ``every``.
 
-    Works in eager code and under any JAX transformation, and returns ``value`` itself.
+    It works in eager code and under any JAX transformation, and returns ``value`` itself.
 
     >>> import jax, jax.numpy as jnp, monitor_client as mc
     >>> def halve(x, i):
@@ -42,8 +42,8 @@ def snapshot(
     Args:
         name: The series. It must be known at trace time.
         value: A pytree of arrays and numbers.
-        step: An integer. Without it the host counts the calls where ``when`` holds, for each
-            name and chain, and every such call costs a callback.
+        step: The iteration. If you leave it out, the calls where ``when`` is true are numbered
+            from 0, for each name and chain. Each of those then costs a callback, kept or not.
         every: Keeps the steps that are multiples of this.
         when: A boolean. Under ``vmap``, use it to leave out lanes that have finished.
         chain: By default, lanes of ``vmap`` and devices of ``pmap`` or ``shard_map`` are chains

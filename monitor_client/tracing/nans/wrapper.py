@@ -32,10 +32,11 @@ _Result = TypeVar("_Result")
 def trace_nans(
     fn: Callable[_Arguments, _Result], name: str = "nan"
 ) -> Callable[_Arguments, _Result]:
-    """``fn``, with the same results. If one turns NaN or infinite, it finds the line at fault.
+    """Wraps a step, to find the line at fault if one of its results turns NaN or infinite.
 
-    The arguments of the first such call are kept as the series ``<name>/inputs``. The call is
-    replayed on another thread while the loop goes on, and that gives a ``non_finite`` finding.
+    The results are unchanged. The arguments of the first such call are kept as the series
+    ``<name>/inputs``. That call is replayed on another thread while the loop goes on, which gives
+    a ``non_finite`` finding with a file and a line.
 
     >>> import jax, jax.numpy as jnp, monitor_client as mc
     >>> @mc.trace_nans

@@ -30,7 +30,7 @@ def watch(
     select: Callable[[tuple[Any, ...]], Any] | None = None,
     loop: int | None = None,
 ) -> Callable[_Arguments, _Result]:
-    """``fn``, with the carry of its outermost loop recorded after each nth iteration.
+    """Wraps a function, to record the carry of its outermost loop after every nth iteration.
 
     For a solver whose source you cannot edit. Without ``select``, it prints which leaf is which.
     ``fn`` is traced and its loops are buffered, as by ``buffered``.
