@@ -219,7 +219,9 @@ def _copy_run(server, count):
 
 
 def bundle():
-    files = (path for path in (ROOT / "monitor_server/static").rglob("*") if path.is_file())
+    """Without the API's viewer, which only that page fetches."""
+    files = (ROOT / "monitor_server/static").rglob("*")
+    files = (path for path in files if path.is_file() and "swagger" not in path.name)
     size = sum(len(gzip.compress(path.read_bytes())) for path in files) / 1e3
     return line("the bundle, gzipped", f"{size:.0f} KB", "< 200 KB", size < 200)
 

@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from monitor_client.protocol.messages import INGEST_PATH
 from monitor_server import metrics
 from monitor_server.api import dashboard, pages, runs
+from monitor_server.api.access import openapi
 from monitor_server.api.access.guard import ALIVE_PATH, HEALTH_PATH, Access, Policy, may_write
 from monitor_server.api.sockets import accepted
 from monitor_server.service import Service
@@ -48,6 +49,7 @@ def create_app(service: Service, policy: Policy) -> FastAPI:
         redirect_slashes=False,  # it would redirect out of a proxy's sub-path
     )
     app.add_middleware(Access, policy=policy)
+    openapi.add_to(app)
     pages.add_to(app)
     runs.add_to(app, service)
     dashboard.add_to(app, service)

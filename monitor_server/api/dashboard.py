@@ -46,8 +46,12 @@ def add_to(app: FastAPI, service: Service) -> None:
                 broadcast = Broadcast(run, Cache.of(registry.store, run.freeze()))
                 await Feed(socket, broadcasts.setdefault(run, broadcast)).serve()
             except (UnknownRunError, DamagedRunError) as error:
-                missing = isinstance(error, UnknownRunError)
-                absence = Absence(kind="missing" if missing else "damaged", problem=str(error))
+                if isinstance(error, DamagedRunError):
+                    absence = Absence(kind="damaged", problem=str(error))
+                elif await asyncio.to_thread(registry.store.was_deleted, run_id):
+                    absence = Absence(kind="deleted", problem=f"The run {run_id} was deleted.")
+                else:
+                    absence = Absence(kind="missing", problem=str(error))
                 await socket.send(FeedMessage(absence=absence).encode())
             except ValidationError:
                 await websocket.close(1008, "That is not a subscription.")

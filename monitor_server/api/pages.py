@@ -8,6 +8,7 @@ from fastapi.responses import HTMLResponse, PlainTextResponse, Response
 from fastapi.staticfiles import StaticFiles
 
 from monitor_server.api.access import login
+from monitor_server.api.access.guard import is_signed_in
 
 _STATIC = Path(__file__).parent.parent / "static"
 _MEDIA_TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
@@ -29,4 +30,5 @@ def _page(request: Request) -> Response:
         advice = "The dashboard is not built. Run `pip install -e .` in the checkout."
         return PlainTextResponse(advice, 503)
     base = f'<head><base href="{login.to_root(request.scope["path"])}">'
-    return HTMLResponse(html.replace("<head>", base, 1), headers={"Cache-Control": "no-cache"})
+    head = base + '<meta name="signed-in" content="true">' * is_signed_in(request)
+    return HTMLResponse(html.replace("<head>", head, 1), headers={"Cache-Control": "no-cache"})

@@ -5,21 +5,17 @@ from contextlib import suppress
 
 
 class Proxy:
-    """Relays loopback connections to ``port``. It can cut them, and strip a sub-path."""
+    """Relays loopback connections to ``port``. It can cut them."""
 
-    def __init__(self, port, prefix=""):
+    def __init__(self, port):
         self._target = ("127.0.0.1", port)
-        self._prefix = re.compile(rb"^(GET|POST|HEAD) " + re.escape(prefix.encode()))
-        self._strict = bool(prefix)
         self._listener = socket.create_server(("127.0.0.1", 0))
         self._sockets = []
         self.port = self._listener.getsockname()[1]
-        self.url = f"http://127.0.0.1:{self.port}{prefix}"
+        self.url = f"http://127.0.0.1:{self.port}"
         self.refusing = False
         self.requests = []
         """The first line of each."""
-        self.strays = []
-        """Requests that were outside the sub-path."""
         threading.Thread(target=self._accept, daemon=True).start()
 
     def __enter__(self):
@@ -56,9 +52,6 @@ class Proxy:
     def _relay(self, source, sink):
         with suppress(OSError):
             while data := source.recv(65_536):
-                if self._strict and data.startswith((b"GET /", b"POST /")):
-                    data, inside = self._prefix.subn(rb"\1 ", data)
-                    self.strays += [] if inside else [data.split(b"\r")[0]]
                 self.requests += re.findall(rb"^[A-Z]+ /\S*(?= HTTP/)", data[:2048])
                 sink.sendall(data)
         with suppress(OSError):

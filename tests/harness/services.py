@@ -6,6 +6,7 @@ import secrets
 import shutil
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import httpx
 import obstore
+import trustme
 import valkey
 import yaml
 from obstore.exceptions import BaseError
@@ -176,3 +178,30 @@ class Traefik(Service):
     def answers(self):
         with suppress(httpx.TransportError):
             return httpx.get(f"{self.url}/api/health", trust_env=False).status_code == 200
+
+
+class TlsProxy(Traefik):
+    """Serves one server under a sub-path, with a certificate from the file ``authority``."""
+
+    def __init__(self, folder, server, sub_path):
+        Service.__init__(self, folder)
+        (self.port,) = free_ports(1)
+        self.url, self.authority = f"https://127.0.0.1:{self.port}{sub_path}", folder / "ca.pem"
+        authority = trustme.CA()
+        authority.cert_pem.write_to_path(self.authority)
+        issued = authority.issue_cert("127.0.0.1")
+        issued.private_key_and_cert_chain_pem.write_to_path(folder / "own.pem")
+        router = {"rule": f"PathPrefix(`{sub_path}/`)", "middlewares": ["strip"], "tls": {}}
+        http = {
+            "routers": {"monitor": {**router, "service": "monitor"}},
+            "middlewares": {"strip": {"stripPrefix": {"prefixes": [sub_path]}}},
+            "services": {"monitor": {"loadBalancer": {"servers": [{"url": server.url}]}}},
+        }
+        store = {"defaultCertificate": {"certFile": "own.pem", "keyFile": "own.pem"}}
+        routes = {"http": http, "tls": {"stores": {"default": store}}}
+        (folder / "routes.yml").write_text(json.dumps(routes))
+
+    def answers(self):
+        trust = ssl.create_default_context(cafile=self.authority)
+        with suppress(httpx.TransportError):
+            return httpx.get(f"{self.url}/api/health", trust_env=False, verify=trust).is_success

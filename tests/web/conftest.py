@@ -16,7 +16,7 @@ def browser():
 @pytest.fixture
 def page(browser):
     """Fails its test on any error in the console but those that start with ``page.tolerated``."""
-    page = browser.new_page(viewport={"width": 1280, "height": 1400})
+    page = browser.new_page(viewport={"width": 1280, "height": 1400}, ignore_https_errors=True)
     page.tolerated, errors = (), []
     page.on("console", lambda message: message.type == "error" and errors.append(message.text))
     page.on("pageerror", lambda error: errors.append(str(error)))

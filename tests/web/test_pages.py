@@ -6,9 +6,9 @@ from playwright.sync_api import expect
 
 import monitor_client as mc
 
-from harness import wire
+from harness import runs, wire
 from harness.charts import Chart, panel
-from harness.proxy import Proxy
+from harness.services import paused
 from harness.wire import Wire, block
 
 OFFLINE = ("WebSocket connection", "Failed to load resource")
@@ -103,27 +103,24 @@ def test_a_run_that_is_not_here_yet_appears_and_shows_its_dropped_rows(server, p
         expect(page.get_by_role("alert")).to_contain_text("1,200 rows dropped")
 
 
-def test_it_works_with_a_token_behind_a_proxy_under_a_sub_path(new_server, page, monkeypatch):
-    server, page.tolerated = new_server(token="sesame").start(), ("Failed to load resource",)
-    monkeypatch.setenv("JAX_MONITOR_TOKEN", "sesame")
+def test_a_hung_server_is_noticed_and_said_to_be_wherever_the_page_is_scrolled(new_server, page):
+    server, page.tolerated = new_server().start(), OFFLINE
+    page.clock.install()
+    with runs.writer(server) as writer:
+        writer.commit(1, block([0], {f"leaf{n}": np.ones(1) for n in range(24)}))
+        page.goto(f"{server.url}/runs/{writer.id}")
+        panel(page, "leaf23").scroll_into_view_if_needed()
+        expect(Chart(page, "leaf23").legend).to_have_text("1")
 
-    with Proxy(server.port, "/user/a/proxy/1") as proxy:
-        with mc.run("behind", server=f"{proxy.url}/") as run:
-            mc.snapshot("x", 1.5, 0)
-        page.goto(run.url)
-        for token in ("wrong", "sesame"):
-            page.get_by_label("Enter the token").fill(token)
-            page.get_by_role("button").click()
+        with paused(server.process.popen):
+            page.clock.run_for(9000)
+            expect(page.get_by_role("status")).to_be_in_viewport()
+            expect(page.locator(".status")).to_have_text("unknown")
+        expect(page.locator(".status")).to_have_text("running")
+        writer.commit(2, ending=wire.FINISHED)
 
-        expect(panel(page, "x").locator(".legend")).to_have_text("1.5")
-        page.get_by_role("link", name="Runs").click()
-        expect(page.get_by_role("link", name="behind")).to_be_visible()
-        page.get_by_role("link", name="API").click()
-        expect(
-            page.get_by_role("heading", name="GET /api/runs/{run_id}", exact=True)
-        ).to_be_visible()
-        assert [cookie["path"] for cookie in page.context.cookies()] == ["/user/a/proxy/1"]
-        assert proxy.strays == []
+    server.http.delete(f"/api/runs/{writer.id}").raise_for_status()
+    expect(page.get_by_role("status")).to_contain_text("was deleted")
 
 
 def test_a_page_says_that_its_token_was_refused(new_server, page):

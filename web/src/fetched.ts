@@ -1,7 +1,9 @@
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
-import { request } from "./api";
+import { isAlive, request } from "./api";
 
 const RETRY_MS = 1000;
+/** An answer may well take longer, so the server is then asked whether it is there at all. */
+const DOUBT_MS = 3000;
 
 export interface Fetched<T> {
   data?: T;
@@ -29,9 +31,16 @@ export function useFetched<T>(
     let timer: number | undefined;
     let frame = 0;
     async function ask(path: string): Promise<void> {
+      let waiting = true;
+      const doubts = setInterval(async () => {
+        if (!wanted || (await isAlive()) || !wanted || !waiting) return;
+        setFound((old) => ({ ...old, error: new Error("The server does not answer.") }));
+      }, DOUBT_MS);
       const data: T | Error = await request(path)
         .then((response) => response.json())
         .catch((error) => error);
+      waiting = false;
+      clearInterval(doubts);
       if (!wanted) return;
       const failed = data instanceof Error;
       setFound((old) => (failed ? { ...old, error: data } : { data, path }));

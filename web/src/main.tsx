@@ -10,6 +10,7 @@ import { ApiDocs } from "./pages/ApiDocs";
 import { Comparison } from "./pages/Comparison";
 import { RunList } from "./pages/RunList";
 import { RunPage } from "./pages/RunPage";
+import { Login } from "./parts/Login";
 import { useStore } from "./store";
 import { followTheme, switchTheme, theme } from "./theme";
 
@@ -40,6 +41,7 @@ render(
       <a href="./">Runs</a>
       <a href="docs">API</a>
       <ThemeButton />
+      <Login />
     </nav>
     <main>
       <Page />

@@ -17,12 +17,15 @@ from monitor_server.api.access import login
 
 HEALTH_PATH = "/api/health"
 ALIVE_PATH = "/api/alive"
+_SIGN_OUT_PATH = "/sign-out"
+"""At the root, as the cookie was set there, and its path follows from that."""
 _LIVE_FEED = re.compile(r"/api/runs/[^/]+/live")
 _READ_ONLY = "This token may only read. To record or to change runs, use the server's main token"
 _COOKIE_SECONDS = 30 * 24 * 3600
 _FORM_BYTES = 4096
 _CONTENT_POLICY = (
     f"default-src 'self'; style-src 'self' {login.STYLE_HASH}; img-src 'self' data:; "
+    f"script-src 'self' {login.SCRIPT_HASH}; "
     "object-src 'none'; base-uri 'self'; form-action 'self'"
 )
 # A notebook on the user's own machine may show the page in a frame. A foreign page may not.
@@ -83,6 +86,11 @@ def may_write(request: Request) -> bool:
     return bool(request.scope["may_write"])
 
 
+def is_signed_in(request: Request) -> bool:
+    """Whether it came with a token, or with the cookie that stands for one."""
+    return bool(request.scope.get("signed_in"))
+
+
 class Access:
     def __init__(self, app: ASGIApp, policy: Policy) -> None:
         self._app = app
@@ -115,9 +123,12 @@ class Access:
         if not self._tokens:
             return None
         page = scope["type"] == "http" and not path.startswith("/api/")
+        if page and (scope["method"], path) == ("POST", _SIGN_OUT_PATH):
+            return self._sign_out(connection)
         if page and (scope["method"] == "POST" or "token" in connection.query_params):
             return await self._log_in(Request(scope, receive))
         if token := self._token_of(connection):
+            scope["signed_in"] = True
             scope["may_write"] = token == self._policy.token
             allowed = scope["may_write"] or _only_reads(scope)
             return None if allowed else PlainTextResponse(_READ_ONLY, 403)
@@ -155,21 +166,24 @@ class Access:
             query = f"token={quote(fields['token'], safe='')}&next={quote(target, safe='')}"
             return RedirectResponse(f"{root}?{query}", 303)
         response = RedirectResponse(f"./{quote(target.lstrip('/'))}", 303)
+        return self._with_cookie(response, request, self._cookies[token], _COOKIE_SECONDS)
+
+    def _sign_out(self, request: HTTPConnection) -> Response:
+        return self._with_cookie(RedirectResponse("./", 303), request, "", 0)
+
+    def _with_cookie(
+        self, response: Response, request: HTTPConnection, value: str, seconds: int
+    ) -> Response:
         secure = request.headers.get("x-forwarded-proto", request.url.scheme) == "https"
         response.set_cookie(
-            self._cookie_name,
-            self._cookies[token],
-            _COOKIE_SECONDS,
-            path=None,
-            httponly=True,
-            secure=secure,
+            self._cookie_name, value, seconds, path=None, httponly=True, secure=secure
         )
         if request.headers.get("sec-fetch-dest") == "iframe":
             # To a notebook on localhost, 127.0.0.1 is another site, so the browser drops the cookie
             # above. It keeps this one for that site's frames alone. Loopback counts as secure.
             response.headers.append(
                 "Set-Cookie",  # Starlette writes Partitioned only from Python 3.14
-                f"{self._frame_cookie_name}={self._cookies[token]}; Max-Age={_COOKIE_SECONDS}; "
+                f"{self._frame_cookie_name}={value}; Max-Age={seconds}; "
                 "HttpOnly; Secure; SameSite=None; Partitioned",
             )
         return response

@@ -9,7 +9,14 @@ _STYLE = """
 form { display: grid; gap: 12px; max-width: 24rem; margin: 20vh auto; padding: 0 16px }
 h1, p { margin: 0 } h1 { font-size: 18px } input, button { font: inherit; padding: 6px 10px }
 """
-STYLE_HASH = f"'sha256-{base64.b64encode(hashlib.sha256(_STYLE.encode()).digest()).decode()}'"
+# The view is in the address's fragment, which the browser carries through the redirects.
+_SCRIPT = """
+document.forms[0].action += location.hash
+"""
+STYLE_HASH, SCRIPT_HASH = (
+    f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+    for text in (_STYLE, _SCRIPT)
+)
 
 
 def to_root(path: str) -> str:
@@ -32,4 +39,4 @@ gave it.</label>
 <button>Open</button>
 <small>If this form comes back inside a notebook, your browser keeps no cookie there. Use the link
 above the frame.</small>
-</form></html>"""
+</form><script type="module">{_SCRIPT}</script></html>"""

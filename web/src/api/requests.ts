@@ -19,6 +19,15 @@ export class Unauthorized extends Error {}
 
 const TIMEOUT_MS = 60_000;
 
+const SIGN_OF_LIFE_MS = 5000;
+
+/** Whether the server still answers a question that costs it nothing. */
+export const isAlive = () =>
+  fetch("api/alive", { signal: AbortSignal.timeout(SIGN_OF_LIFE_MS) }).then(
+    () => true,
+    () => false,
+  );
+
 export async function request(path: string, method = "GET", body?: unknown): Promise<Response> {
   const response = await fetch(path, {
     method,

@@ -20,8 +20,10 @@ export interface Watcher {
 }
 
 const RETRY_MS = 1000;
-/** The server speaks at least every five seconds. */
-const SILENCE_MS = 30_000;
+/** The server speaks at least every four seconds. After this, the page says that it is away. */
+const SILENCE_MS = 8000;
+/** A server that is only slow keeps its socket for this much longer. */
+const PATIENCE_MS = 22_000;
 
 /** A run's websocket. After a break every panel starts again from its history. */
 export class Feed {
@@ -98,12 +100,19 @@ export class Feed {
 
   private expectMessage(): void {
     clearTimeout(this.timer);
-    this.timer = setTimeout(() => this.retry(), SILENCE_MS);
+    this.timer = setTimeout(() => {
+      this.breakOff();
+      this.timer = setTimeout(() => this.retry(), PATIENCE_MS);
+    }, SILENCE_MS);
+  }
+
+  private breakOff(): void {
+    if (!this.view.absence) this.change({ connection: "broken" });
   }
 
   private retry(): void {
     this.close();
-    if (!this.view.absence) this.change({ connection: "broken" });
+    this.breakOff();
     this.timer = setTimeout(() => this.connect(), RETRY_MS);
   }
 

@@ -79,7 +79,11 @@ export function RunList() {
             {page.runs.map((run) => (
               <Row
                 key={run.id}
-                {...{ run, columns: page.columns.map(({ key }) => key), report: page.health[run.id] }}
+                {...{
+                  run,
+                  columns: page.columns.map(({ key }) => key),
+                  report: page.health[run.id],
+                }}
                 ticked={chosen.some(({ id }) => id === run.id)}
                 onTick={(on) =>
                   setChosen(on ? [...chosen, run] : chosen.filter(({ id }) => id !== run.id))

@@ -34,14 +34,14 @@ export function RunPage({ id }: { id: string }) {
   if (!state || !info) {
     return connection === "broken" ? <Disconnected /> : <p class="quiet">Loading…</p>;
   }
-  const running = state.status === "running";
+  const running = state.status === "running" && connection !== "broken";
   return (
     <>
       {connection === "broken" && <Disconnected />}
       <Heading {...{ state, info }} />
       <Troubles {...{ state, info }} />
       <Health {...{ state, info }} />
-      {state.bars.length > 0 && <Progresses state={state} />}
+      {state.bars.length > 0 && <Progresses {...{ state, running }} />}
       {state.processes.length > 0 && <Processes processes={state.processes} running={running} />}
       {layouts.length ? (
         <Views {...{ feed, state }} />
@@ -132,6 +132,11 @@ function Absent({ kind, problem }: Absence) {
   return (
     <Notice bad={kind === "damaged"}>
       {problem}{" "}
+      {kind === "deleted" && (
+        <>
+          If that was done on the page, it stays for some days in <a href="./#view=bin">the bin</a>.
+        </>
+      )}
       {kind === "missing" && (
         <>
           It appears here once its process connects. If that has ended, run{" "}

@@ -49,7 +49,7 @@ export function Legend({ items, pointed, alone, onAlone, children }: Props) {
               <i style={{ background: cssColour(colour) }} />
               {items.length > 1 && <bdi class="quiet">{name}: </bdi>}
               <span class="value">{value}</span>
-              {aside && <span class="quiet aside"> {aside}</span>}
+              {aside && <span class="quiet elsewhere"> {aside}</span>}
             </button>
           ))}
         </div>

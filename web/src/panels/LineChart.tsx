@@ -109,7 +109,7 @@ export function LineChart({ id, label, topics, log, wide, mark, onStep }: Props)
         .map((step, i): Placed => [line.placing(step), ys[i] ?? 0, step])
         .filter(([x, , step]) => Number.isFinite(x) && reach[0] <= step && step <= reach[1]);
     });
-    const x = against ? padded(extent(placed.map(([x]) => x)), false, 0) : reach;
+    const x = against ? reachOf(placed.map(([x]) => x)) : reach;
     const paths = lines.flatMap(({ path, edges = [] }) => [path, ...edges]);
     const y = extent(
       paths.flatMap((path) => heights(path, x)),

@@ -112,6 +112,9 @@ export function placesOf(found: (Stretch | undefined)[], axis: AxisName, cursor?
   return {
     place,
     text: place && !lead && wide(place) ? `last: ${text}` : text,
-    aside: (each?: Stretch) => (each && !shared.includes(each) ? placeText(each, axis) : undefined),
+    aside: (each?: Stretch) =>
+      each && !shared.includes(each)
+        ? `${axis === "step" ? "at " : ""}${placeText(each, axis)}`
+        : undefined,
   };
 }

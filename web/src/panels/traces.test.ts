@@ -52,7 +52,7 @@ test("of a span that reaches out of the zoom, only the rows inside are read", ()
 test("a line that has no row under the cursor says where its value is from", () => {
   const readings = [10, 0].map((at) => ({ from: at, to: at }));
   const { text, aside } = placesOf(readings, "step", 9);
-  expect([text, ...readings.map(aside)]).toEqual(["step 10", undefined, "step 0"]);
+  expect([text, ...readings.map(aside)]).toEqual(["step 10", undefined, "at step 0"]);
   expect(placesOf(readings, "step").text).toBe("last: steps 0 to 10");
 });
 

@@ -1,6 +1,8 @@
 import type { ComponentChildren } from "preact";
+import { useEffect } from "preact/hooks";
 import { type Status, Unauthorized } from "../api";
 import { useFetched } from "../fetched";
+import { Store, useStore } from "../store";
 
 const ASK_AGAIN_MS = 2000;
 
@@ -12,25 +14,41 @@ export function Notice({ bad, children }: { bad?: boolean; children: ComponentCh
   );
 }
 
+/** How many parts of the page find that the server is away. */
+const outages = new Store(0);
+
+/** It stays on the screen wherever the page is scrolled to. */
 export function Disconnected() {
   // A browser does not tell a page why its websocket failed, so this asks over HTTP.
   const { error } = useFetched("api/access", () => ASK_AGAIN_MS);
-  if (error instanceof Unauthorized) {
-    return (
-      <Notice bad>
-        The server refused this browser's token. Reload the page, and enter the one that the server
-        has now.
-      </Notice>
-    );
-  }
+  useEffect(() => {
+    outages.set(outages.value + 1);
+    return () => outages.set(outages.value - 1);
+  }, []);
   return (
-    <Notice>
-      The server does not answer. This page reconnects by itself; check that{" "}
-      <code>jax-monitor serve</code> is running.
-    </Notice>
+    <div class="outage">
+      {error instanceof Unauthorized ? (
+        <Notice bad>
+          The server refused this browser's token. Reload the page, and enter the one that the
+          server has now.
+        </Notice>
+      ) : (
+        <Notice>
+          The server does not answer, so this page may be out of date. It reconnects by itself;
+          check that <code>jax-monitor serve</code> is running.
+        </Notice>
+      )}
+    </div>
   );
 }
 
 export function StatusBadge({ status }: { status: Status }) {
+  if (useStore(outages) && status === "running") {
+    return (
+      <span class="status lost" title="It was running when the server last answered">
+        unknown
+      </span>
+    );
+  }
   return <span class={`status ${status}`}>{status}</span>;
 }

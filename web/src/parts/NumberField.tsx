@@ -25,7 +25,14 @@ export function NumberField(props: Props) {
   const [held, setHeld] = useState<string>();
   const shown = held ?? value ?? "";
   const hold = ({ currentTarget }: TargetedEvent<HTMLInputElement>) => setHeld(currentTarget.value);
-  const isArrow = (event: KeyboardEvent) => ["ArrowDown", "ArrowUp"].includes(event.key);
+
+  function move(input: HTMLInputElement, up: boolean): void {
+    const to = neighbours?.[+up];
+    input.value = String(to);
+    setHeld(undefined);
+    onValue(to);
+  }
+
   return (
     <label class="field">
       {text}
@@ -37,16 +44,14 @@ export function NumberField(props: Props) {
         value={shown}
         onFocus={hold}
         onKeyDown={(event) => {
-          if (!neighbours || !isArrow(event)) return;
+          if (!neighbours || !["ArrowDown", "ArrowUp"].includes(event.key)) return;
           event.preventDefault();
-          setHeld(undefined);
-          onValue(neighbours[+(event.key === "ArrowUp")]);
+          move(event.currentTarget, event.key === "ArrowUp");
         }}
         onInput={(event) => {
           const input = event.currentTarget;
-          if (neighbours && isStepping(event))
-            input.valueAsNumber = neighbours[input.valueAsNumber > +shown ? 1 : 0];
-          hold(event);
+          if (neighbours && isStepping(event)) move(input, input.valueAsNumber > +shown);
+          else hold(event);
         }}
         onBlur={() => setHeld(undefined)}
         onChange={({ currentTarget: input }) => {
