@@ -1,5 +1,6 @@
 """Serves health and the live feed. These routes may change with the dashboard."""
 
+import asyncio
 from weakref import WeakValueDictionary
 
 from fastapi import FastAPI, WebSocket
