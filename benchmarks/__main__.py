@@ -18,6 +18,7 @@ PARTS = [
     "judging",
     "unattended",
     "dashboard",
+    "sweeps",
     "soak",
 ]
 

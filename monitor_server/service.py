@@ -6,11 +6,13 @@ It alone chooses between a single server on a folder and a node of a cluster on 
 import asyncio
 import logging
 from contextlib import suppress
+from functools import partial
 
 from monitor_server import metrics
 from monitor_server.cluster.messaging.bus import Bus
 from monitor_server.cluster.node import ClusterNode
 from monitor_server.dashboard.digesting import Digesting
+from monitor_server.dashboard.sweeps import curves
 from monitor_server.dashboard.sweeps.roster import Roster
 from monitor_server.diagnostics.examiner import Examiner
 from monitor_server.diagnostics.scheduler import Scheduler
@@ -40,6 +42,7 @@ class Service:
         self.roster = Roster(self.registry, self.scheduler)
         digesting = Digesting(store, self.scheduler)
         self.registry.on_commit += [self.scheduler.notice, digesting.notice]
+        self.registry.on_commit.append(partial(curves.prepare, store, self.scheduler))
         self.registry.on_take_up.append(self.examiner.attend)
         self._notifier = Notifier(self.registry, self.examiner, outbox) if outbox else None
         if self._notifier:

@@ -19,7 +19,7 @@ from monitor_client.protocol.records import (
     standing,
 )
 from monitor_client.results.listed import Listed
-from monitor_client.results.values import Results, StrictNumber, named
+from monitor_client.results.values import Results, StrictNumber, named, settings_of, text_of
 from monitor_server.runs.live import LiveRun
 from monitor_server.runs.writing.writers import ProcessState
 from monitor_server.store.record import BarEntry, RunRecord, Status
@@ -148,6 +148,9 @@ class RunState(RunSummary):
 
 class RunInfo(BaseModel):
     config: JsonValue = None
+    settings: list[tuple[str, str]] = Field(
+        default_factory=list, description="The config as dotted names and text, with every digit."
+    )
     note: str = ""
     git: Checkout | None = None
     error: str | None = None
@@ -240,7 +243,9 @@ def _in_turn(chains: dict[int, BarEntry]) -> TurnsBar | None:
 def info(run: LiveRun) -> RunInfo:
     record = run.ledger.record
     attempts = len({writer.attempt for writer in record.commit.writers.values()})
-    return RunInfo(**{**dict(record), **dict(Remarks.of(vars(record))), "attempts": attempts})
+    settings = [(name, text_of(value)) for name, value in settings_of(record.config).items()]
+    worked_out = dict(Remarks.of(vars(record)), attempts=attempts, settings=settings)
+    return RunInfo.model_validate(dict(record) | worked_out)
 
 
 def layouts(run: LiveRun, known: Mapping[str, Series] | None = None) -> list[SeriesLayout]:

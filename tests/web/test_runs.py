@@ -58,7 +58,7 @@ def test_runs_are_overlaid_with_the_differences_in_their_configs(server, page, s
         page.get_by_label(f"Choose {name}").check()
     page.get_by_role("link", name="Compare 2 runs").click()
 
-    table = ["RunStatusoptimiser.lr", "slowfinished0.001", "fastfinished0.5"]
+    table = ["RunStatusoptimiser.lrloss", "slowfinished0.0010.001", "fastfinished0.50.5"]
     expect(page.get_by_role("row")).to_have_text(table)
     expect(Chart(page, "loss").legend).to_have_text(["0.001", "0.5"])
     expect(Chart(page, "w/norm").legend).to_have_text(["0.002", "1"])

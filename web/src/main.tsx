@@ -5,8 +5,10 @@ import "./styles/page.css";
 import "./styles/tables.css";
 import "./styles/run.css";
 import "./styles/panels.css";
+import "./styles/list.css";
 import { followAddress, useAddress } from "./address";
 import { ApiDocs } from "./pages/ApiDocs";
+import { Bin } from "./pages/Bin";
 import { Comparison } from "./pages/Comparison";
 import { RunList } from "./pages/RunList";
 import { RunPage } from "./pages/RunPage";
@@ -15,11 +17,12 @@ import { useStore } from "./store";
 import { followTheme, switchTheme, theme } from "./theme";
 
 function Page() {
-  const compared = useAddress().list("compare");
+  const address = useAddress();
   const path = location.pathname.slice(new URL(document.baseURI).pathname.length);
   if (path.startsWith("runs/")) return <RunPage id={decodeURIComponent(path.slice(5))} />;
   if (path === "docs") return <ApiDocs />;
-  return compared.length ? <Comparison ids={compared} /> : <RunList />;
+  if (address.text("compare") || address.text("view") === "compare") return <Comparison />;
+  return address.text("view") === "bin" ? <Bin /> : <RunList />;
 }
 
 function ThemeButton() {

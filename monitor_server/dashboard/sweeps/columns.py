@@ -13,7 +13,7 @@ from monitor_client.results import values
 from monitor_client.results.listed import CONFIG, FIELDS, Listed
 from monitor_client.results.values import ASPECTS
 
-_SETTINGS_AT_FIRST = 8
+_SETTINGS_AT_FIRST = 6
 _RESULTS_AT_FIRST = 4
 _CELL_CHARS = 40
 _CONTEXT_CHARS = 8
@@ -48,11 +48,14 @@ class Survey(NamedTuple):
     settings: list[str]
     differing: list[str]
     """The settings that they do not all share. Those that were likely swept come first."""
+    swept: int
+    """How many of those have several values. Each of the others is only missing from some runs."""
     results: list[str]
     """By name, those that tell most first."""
 
     def usual_columns(self) -> list[str]:
-        shown = set(self.differing[:_SETTINGS_AT_FIRST])
+        crowded = len(self.differing) >= _SETTINGS_AT_FIRST
+        shown = set(self.differing[: min(self.swept, _SETTINGS_AT_FIRST) if crowded else None])
         return [*(key for key in self.settings if key in shown), *self.usual_results()]
 
     def usual_results(self) -> list[str]:
@@ -75,8 +78,10 @@ def survey(runs: tuple[Listed, ...]) -> Survey:
     differing = [key for key in seen if kinds[key] > 1 or len(seen[key]) < len(runs)]
     differing.sort(key=lambda k: (kinds[k] == 1, -len(seen[k]), len(seen[k][0]) > _CELL_CHARS))
     counts = Counter(chain.from_iterable(run.results or () for run in runs))
-    results = sorted(counts, key=lambda n: (_is_minor(n), not _HEADLINE.search(n), -counts[n]))
-    return Survey(list(seen), differing, results)
+    results = sorted(
+        counts, key=lambda n: (_is_minor(n), _is_minor(n) or not _HEADLINE.search(n), -counts[n])
+    )
+    return Survey(list(seen), differing, sum(count > 1 for count in kinds.values()), results)
 
 
 def arranged(keys: Iterable[str]) -> list[ListColumn]:

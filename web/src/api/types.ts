@@ -118,6 +118,85 @@ export interface Checkout {
    */
   dirty: boolean | null;
 }
+export interface Contrast {
+  /**
+   * Without grouping, each run is one.
+   */
+  groups: RunGroup[];
+  /**
+   * Their keys, in the order asked.
+   */
+  ranking: string[];
+  columns: ListColumn[];
+  /**
+   * The keys of such settings.
+   */
+  differing: string[];
+  /**
+   * How many settings all the runs share.
+   */
+  same: number;
+  /**
+   * Names.
+   */
+  results: string[];
+  /**
+   * Ids that no run has.
+   */
+  missing: string[];
+  /**
+   * Of all the runs.
+   */
+  rows: number;
+  problem: string | null;
+}
+export interface RunGroup {
+  /**
+   * It stays the same while runs come and go.
+   */
+  key: string;
+  /**
+   * What tells it from the others.
+   */
+  label: string;
+  ids: string[];
+  /**
+   * Its runs' different names; at most three.
+   */
+  names: string[];
+  statuses: {
+    [k: string]: number;
+  };
+  /**
+   * Of what it is grouped by.
+   */
+  cells: {
+    [k: string]: Cell;
+  };
+  spreads: {
+    [k: string]: ResultSpread;
+  };
+}
+/**
+ * Of one result over a group's runs. Each number is text, with all its digits.
+ */
+export interface ResultSpread {
+  mean: string;
+  low: string;
+  /**
+   * Like low, it passes over NaN.
+   */
+  high: string;
+  /**
+   * The runs that have this result.
+   */
+  count: number;
+}
+export interface ListColumn {
+  key: string;
+  title: string;
+  kind: "setting" | "result";
+}
 /**
  * What is null or left out is no longer said of the series. Its labels stay.
  */
@@ -324,6 +403,10 @@ export interface SeriesState {
 }
 export interface RunInfo {
   config: JsonValue;
+  /**
+   * The config as dotted names and text, with every digit.
+   */
+  settings: [string, string][];
   note: string;
   git: Checkout | null;
   error: string | null;
@@ -443,6 +526,15 @@ export interface Link {
   title: string;
   evidence: Evidence;
 }
+export interface Fit {
+  id: string;
+  label: string;
+  /**
+   * Of its draws.
+   */
+  folder: string;
+  rows: number;
+}
 export interface FoundRun {
   id: string;
   name: string;
@@ -472,6 +564,23 @@ export interface FoundRun {
   cells: {
     [k: string]: Cell;
   };
+}
+export interface GroupCurves {
+  /**
+   * Of each group's band, by key.
+   */
+  cells: {
+    [k: string]: (number | null)[][];
+  };
+  /**
+   * The runs that do not have this result.
+   */
+  lacking: number;
+  unreadable: number;
+  /**
+   * Whether some run is drawn from evenly spaced steps only.
+   */
+  thinned: boolean;
 }
 /**
  * How the leaf's values are spread, against its step.
@@ -531,11 +640,6 @@ export interface LinesHead {
    */
   width: number;
 }
-export interface ListColumn {
-  key: string;
-  title: string;
-  kind: "setting" | "result";
-}
 export interface Listing {
   runs: FoundRun[];
   groups: RunGroup[];
@@ -567,48 +671,6 @@ export interface Listing {
   health: {
     [k: string]: Report;
   };
-}
-export interface RunGroup {
-  /**
-   * It stays the same while runs come and go.
-   */
-  key: string;
-  /**
-   * What tells it from the others.
-   */
-  label: string;
-  ids: string[];
-  /**
-   * Its runs' different names; at most three.
-   */
-  names: string[];
-  statuses: {
-    [k: string]: number;
-  };
-  /**
-   * Of what it is grouped by.
-   */
-  cells: {
-    [k: string]: Cell;
-  };
-  spreads: {
-    [k: string]: ResultSpread;
-  };
-}
-/**
- * Of one result over a group's runs. Each number is text, with all its digits.
- */
-export interface ResultSpread {
-  mean: string;
-  low: string;
-  /**
-   * Like low, it passes over NaN.
-   */
-  high: string;
-  /**
-   * The runs that have this result.
-   */
-  count: number;
 }
 export interface MatchingRun {
   id: string;
@@ -896,6 +958,10 @@ export interface RunChanges {
 }
 export interface RunDetail {
   config: JsonValue;
+  /**
+   * The config as dotted names and text, with every digit.
+   */
+  settings: [string, string][];
   note: string;
   git: Checkout | null;
   error: string | null;

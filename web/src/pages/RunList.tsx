@@ -1,19 +1,20 @@
 import { useState } from "preact/hooks";
-import { useMayWrite } from "../access";
 import { Address, adjust, linkTo, useAddress } from "../address";
-import { type Listing, Refusal, type Report, type RunSummary, runPage, withQuery } from "../api";
+import type { Listing } from "../api";
 import { useFetched } from "../fetched";
 import * as format from "../format";
-import { Delete, Rename } from "../parts/Actions";
-import { fraction, furthestBehind, Meter } from "../parts/Bars";
+import { asking, choiceOf } from "../list/choice";
+import { Undo } from "../list/deletions";
+import { GroupTable } from "../list/GroupTable";
+import { Columns, Grouping } from "../list/Pickers";
+import { RunTable } from "../list/RunTable";
+import { TickBar } from "../list/Ticks";
 import { Choice } from "../parts/Choice";
 import { FirstRun } from "../parts/FirstRun";
-import { Disconnected, Notice, StatusBadge } from "../parts/Notice";
+import { Notice } from "../parts/Notice";
 import { Pager } from "../parts/Pager";
-import { SortHeader } from "../parts/SortHeader";
 import { Search } from "../parts/Toolbar";
-import { MOST_RUNS } from "./Comparison";
-import { ListedHealth } from "./ListedHealth";
+import { Trouble } from "../parts/Trouble";
 
 const PAGE_RUNS = 50;
 const REFRESH_MS = 1000;
@@ -21,166 +22,80 @@ const STATUSES = ["running", "finished", "failed", "stopped", "lost"];
 
 export function RunList() {
   const address = useAddress();
-  const mayWrite = useMayWrite();
-  const [chosen, setChosen] = useState<RunSummary[]>([]);
   const [changes, setChanges] = useState(0);
-  const status = address.text("status") ?? "";
+  const onChanged = () => setChanges((count) => count + 1);
   const order = address.text("order") ?? "-started";
   const [offset = 0] = address.indices("offset") ?? [];
-  const query = `${status && `status=${status} `}${address.text("q") ?? ""}`;
-  const path = withQuery("api/search", { query, order, offset, limit: PAGE_RUNS });
+  const ticks = new Set(address.list("tick"));
+  const path = asking("api/search", {
+    ...{ ...choiceOf(address, "q"), order, offset, limit: PAGE_RUNS },
+    column: address.list("column"),
+    group: address.list("group"),
+    everyone: ticks.size ? "true" : null,
+  });
   const { data: page, error, stale } = useFetched<Listing>(path, () => REFRESH_MS, changes);
 
-  function drop(id: string): void {
-    setChosen((runs) => runs.filter((run) => run.id !== id));
-    setChanges((count) => count + 1);
+  if (!page) return error ? <Trouble error={error} /> : <p class="quiet">Loading…</p>;
+  const { groups, columns } = page;
+  const bin = <a {...linkTo(new Address().with({ view: "bin" }))}>Bin</a>;
+  if (!page.total) {
+    return (
+      <>
+        {error ? <Trouble error={error} /> : <FirstRun />}
+        <p class="pager">{bin}</p>
+        <Undo onChanged={onChanged} />
+      </>
+    );
   }
-
-  const trouble =
-    error && (error instanceof Refusal ? <Notice bad>{error.message}</Notice> : <Disconnected />);
-  if (!page) return trouble || <p class="quiet">Loading…</p>;
-  if (!page.total) return trouble || <FirstRun />;
-  const [only] = chosen.length === 1 ? chosen : [];
-  const comparison = new Address().with({ compare: chosen.map((run) => run.id) });
   return (
     <>
-      {trouble}
+      <Trouble error={error} />
       <header class="heading">
         <h1>Runs</h1>
         <span class="quiet matches">
           {page.matches < page.total && `${format.count(page.matches)} of `}
           {format.count(page.total)}
+          {page.group_count > 0 && ` in ${format.plural(page.group_count, "group")}`}
         </span>
+        <span class="trailing">{bin}</span>
       </header>
       <div class="controls finder">
-        <Search label="Search runs" placeholder="Search by name or config: adam lr<1e-3" />
+        <Search label="Search runs" placeholder="Search: adam lr<1e-3 loss.min<0.1 tag=best" />
         <Choice
           label="Status"
-          value={status}
+          value={address.text("status") ?? ""}
           options={[["", "any"], ...STATUSES.map((name) => [name, name] as const)]}
           onValue={(status) => adjust({ status, offset: null })}
         />
-        <div class="controls">
-          {chosen.length < 2 || chosen.length > MOST_RUNS ? (
-            <span class="quiet">Tick 2 to {MOST_RUNS} runs to compare them</span>
-          ) : (
-            <a class="button primary" {...linkTo(comparison)}>
-              Compare {chosen.length} runs
-            </a>
-          )}
-          {mayWrite && only && <Rename run={only} onDone={() => drop(only.id)} />}
-          {mayWrite && chosen.length > 0 && <Delete runs={chosen} onDeleted={drop} />}
-        </div>
+        <Grouping differing={page.differing} />
+        <Columns page={page} />
       </div>
-      <div class="sheet">
-        <table class="runs" aria-label="Runs" aria-busy={stale}>
-          <Head columns={page.columns.map(({ key }) => key)} order={order} />
-          <tbody>
-            {page.runs.map((run) => (
-              <Row
-                key={run.id}
-                {...{
-                  run,
-                  columns: page.columns.map(({ key }) => key),
-                  report: page.health[run.id],
-                }}
-                ticked={chosen.some(({ id }) => id === run.id)}
-                onTick={(on) =>
-                  setChosen(on ? [...chosen, run] : chosen.filter(({ id }) => id !== run.id))
-                }
-              />
-            ))}
-          </tbody>
-        </table>
-        {!page.matches && <p class="blank">No run matches. Take a word or the status away.</p>}
-      </div>
-      <Pager offset={offset} length={PAGE_RUNS} total={page.matches} />
-    </>
-  );
-}
-
-function Head({ columns, order }: { columns: string[]; order: string }) {
-  const sorts = { order, paged: true };
-  return (
-    <thead>
-      <tr>
-        <td />
-        <SortHeader name="name" text="Name" {...sorts} />
-        <SortHeader name="status" text="Status" {...sorts} />
-        <th scope="col">Health</th>
-        <th scope="col" class="optional">
-          Progress
-        </th>
-        {columns.map((name) => (
-          <SortHeader
-            key={name}
-            name={name}
-            text={name.replace(/^config\.|\.last$/g, "")}
-            class="optional setting"
-            {...sorts}
-          />
-        ))}
-        <SortHeader name="rows" text="Rows" class="figure optional" falls {...sorts} />
-        <SortHeader name="duration" text="Duration" class="figure optional" falls {...sorts} />
-        <SortHeader name="started" text="Started" class="optional" falls {...sorts} />
-      </tr>
-    </thead>
-  );
-}
-
-interface RowProps {
-  run: Listing["runs"][number];
-  columns: string[];
-  report?: Report;
-  ticked: boolean;
-  onTick(on: boolean): void;
-}
-
-function Row({ run, columns, report, ticked, onTick }: RowProps) {
-  const bar = furthestBehind(Object.values(run.progress));
-  return (
-    <tr class={ticked ? "chosen" : undefined}>
-      <td class="tick">
-        <input
-          type="checkbox"
-          aria-label={`Choose ${run.name}`}
-          checked={ticked}
-          onChange={({ currentTarget }) => onTick(currentTarget.checked)}
-        />
-      </td>
-      <td class="name">
-        <a href={runPage(run.id)}>
-          <bdi>{run.name}</bdi>
-        </a>
-        {run.dropped > 0 && <span class="bad"> · {format.count(run.dropped)} dropped</span>}
-      </td>
-      <td>
-        <StatusBadge status={run.status} />
-      </td>
-      <td class="findings">
-        <div>
-          {run.trouble && <span class="bad">cannot be read or written</span>}
-          {(!run.trouble || !!report?.findings.length) && (
-            <ListedHealth id={run.id} report={report} />
-          )}
-        </div>
-      </td>
-      <td class="optional">
-        {bar && (
-          <span class="meter">
-            <Meter {...bar} />
-            {fraction(bar)}
-          </span>
+      <TickBar {...{ page, stale, ticks, onChanged }} />
+      {page.unknown > 0 && (
+        <Notice>
+          Working out the results of {format.plural(page.unknown, "run")}. Until then, searches and
+          orders by a result pass over {page.unknown > 1 ? "them" : "it"}.
+        </Notice>
+      )}
+      <div class="sheet listing">
+        {page.group_count > 0 ? (
+          <GroupTable {...{ groups, columns, order, stale, ticks }} />
+        ) : (
+          <RunTable {...{ page, order, stale, ticks }} />
         )}
-      </td>
-      {columns.map((name) => (
-        <td key={name} class="optional setting">
-          <bdi>{run.cells[name]?.text}</bdi>
-        </td>
-      ))}
-      <td class="figure optional">{format.count(run.rows)}</td>
-      <td class="figure optional">{format.duration(run.updated - run.started)}</td>
-      <td class="quiet optional">{run.started > 0 && format.date(run.started)}</td>
-    </tr>
+        {!page.matches && (
+          <p class={page.problem ? "blank bad" : "blank"} role="status">
+            {page.problem ?? "No run matches. Take a word or the status away."}
+          </p>
+        )}
+      </div>
+      {page.group_count > 0 && (
+        <p class="note">
+          Each result is the mean of a group's runs, with the least and the greatest.
+        </p>
+      )}
+      <Pager offset={offset} length={PAGE_RUNS} total={page.group_count || page.matches} />
+      <Undo onChanged={onChanged} />
+    </>
   );
 }

@@ -9,6 +9,7 @@ import { Delete, Rename, Stop } from "../parts/Actions";
 import { Progresses } from "../parts/Bars";
 import { Details } from "../parts/Details";
 import { Disconnected, Notice, StatusBadge } from "../parts/Notice";
+import { Remarks } from "../parts/Remarks";
 import { Search, Toolbar } from "../parts/Toolbar";
 import { Charts } from "../run/Charts";
 import { chainsIn, scalarNames, useRun } from "../run/context";
@@ -39,6 +40,7 @@ export function RunPage({ id }: { id: string }) {
     <>
       {connection === "broken" && <Disconnected />}
       <Heading {...{ state, info }} />
+      <Remarks run={state} note={info.note} />
       <Troubles {...{ state, info }} />
       <Health {...{ state, info }} />
       {state.bars.length > 0 && <Progresses {...{ state, running }} />}

@@ -1,70 +1,132 @@
 // The buttons that change runs, each with its question.
 
 import type { ComponentChildren } from "preact";
-import { useLayoutEffect, useRef, useState } from "preact/hooks";
-import { type RunSummary, request, runRoute } from "../api";
+import { useState } from "preact/hooks";
+import { type RunChanges, type RunSummary, request, runRoute } from "../api";
 import * as format from "../format";
+import { binRoute, forEachRun, noteDeletion } from "../list/deletions";
+import { Dialog } from "./Dialog";
+
+type Named = Pick<RunSummary, "id" | "name">;
+type Tagged = Named & Pick<RunSummary, "tags">;
+
+interface Work {
+  form: FormData;
+  /** False once the user has cancelled. */
+  goesOn(): boolean;
+  say(progress: string): void;
+}
 
 interface Props {
   verb: string;
+  /** On the button that opens it, if not the verb. */
+  opener?: string;
   title: string;
+  disabled?: boolean;
   children: ComponentChildren;
-  act(form: FormData): Promise<unknown>;
+  act(work: Work): Promise<unknown>;
 }
 
+/** What it asks, and of which runs, stays as it was when it opened. */
 function Action(props: Props) {
-  const [asking, setAsking] = useState(false);
+  const [asked, setAsked] = useState<Props>();
   return (
     <>
-      <button type="button" onClick={() => setAsking(true)}>
-        {props.verb}
+      <button type="button" disabled={props.disabled && !asked} onClick={() => setAsked(props)}>
+        {props.opener ?? props.verb}
       </button>
-      {asking && <Question {...props} onClose={() => setAsking(false)} />}
+      {asked && <Question {...asked} onClose={() => setAsked(undefined)} />}
     </>
   );
 }
 
 function Question({ verb, title, children, act, onClose }: Props & { onClose(): void }) {
-  const dialog = useRef<HTMLDialogElement>(null);
   const [problem, setProblem] = useState<string>();
-  const [waiting, setWaiting] = useState(false);
-  const close = () => dialog.current?.close();
-  useLayoutEffect(() => dialog.current?.showModal(), []);
-
+  const [progress, say] = useState<string>();
   return (
-    <dialog ref={dialog} aria-label={title} onClose={onClose}>
+    <Dialog {...{ title, onClose }}>
       <form
         onSubmit={(event) => {
           event.preventDefault();
-          setWaiting(true);
-          act(new FormData(event.currentTarget))
-            .then(close, (error: Error) => setProblem(error.message))
-            .finally(() => setWaiting(false));
+          const dialog = event.currentTarget.closest("dialog") as HTMLDialogElement;
+          const goesOn = () => dialog.open && dialog.isConnected;
+          setProblem(undefined);
+          say("");
+          act({ form: new FormData(event.currentTarget), goesOn, say })
+            .then(
+              () => dialog.close(),
+              (error: Error) => setProblem(error.message),
+            )
+            .finally(() => say(undefined));
         }}
       >
         <h2>{title}</h2>
         {children}
+        {progress && <p role="status">{progress}</p>}
         {problem && (
           <p class="bad" role="alert">
             {problem}
           </p>
         )}
         <div class="controls answers">
-          <button type="button" onClick={close}>
+          <button
+            type="button"
+            onClick={({ currentTarget }) => currentTarget.closest("dialog")?.close()}
+          >
             Cancel
           </button>
-          <button type="submit" class="primary" disabled={waiting}>
+          <button type="submit" class="primary" disabled={progress !== undefined}>
             {verb}
           </button>
         </div>
       </form>
-    </dialog>
+    </Dialog>
   );
 }
 
-export function Rename({ run, onDone }: { run: RunSummary; onDone?(): void }) {
-  const act = (form: FormData) =>
-    request(runRoute(run.id), "PATCH", { name: form.get("name") }).then(onDone);
+const change = (id: string, changes: RunChanges) => request(runRoute(id), "PATCH", changes);
+const textOf = (form: FormData, name: string) => String(form.get(name) ?? "").trim();
+const tagsOf = (form: FormData, name: string) =>
+  textOf(form, name)
+    .split(",")
+    .flatMap((tag) => tag.trim() || []);
+
+/** `onDone` gets the runs that it was done to. If it failed for some, it then throws. */
+async function toEach(
+  runs: Named[],
+  { goesOn, say }: Work,
+  act: (id: string) => Promise<unknown>,
+  onDone: (ids: string[]) => void,
+): Promise<void> {
+  function step(id: string, at: number) {
+    if (runs.length > 1) say(`Run ${format.count(at + 1)} of ${format.count(runs.length)}…`);
+    return act(id);
+  }
+  const ids = runs.map(({ id }) => id);
+  const { done, problem } = await forEachRun(ids, step, goesOn);
+  if (done.length) onDone(done);
+  const others = done.length ? ` It was done for the other ${format.count(done.length)}.` : "";
+  if (problem) throw new Error(problem + others);
+}
+
+/** Runs often share a name, so each has its id too. */
+const Affected = ({ runs }: { runs: Named[] }) => (
+  // biome-ignore lint/a11y/noNoninteractiveTabindex: a long one scrolls
+  <ul class="affected" aria-label="Runs" tabIndex={0}>
+    {runs.map(({ id, name }) => (
+      <li key={id}>
+        <bdi>{name}</bdi> <code class="quiet">{id}</code>
+      </li>
+    ))}
+  </ul>
+);
+
+export function Rename({ run, onDone }: { run: Named; onDone?(): void }) {
+  async function act({ form }: Work): Promise<void> {
+    const name = textOf(form, "name");
+    if (!name) throw new Error("A name cannot be blank. Type one, or cancel.");
+    await change(run.id, { name }).then(onDone);
+  }
   return (
     <Action verb="Rename" title="Rename this run" act={act}>
       <input name="name" aria-label="Name" required maxLength={256} defaultValue={run.name} />
@@ -72,16 +134,86 @@ export function Rename({ run, onDone }: { run: RunSummary; onDone?(): void }) {
   );
 }
 
-export function Delete({ runs, onDeleted }: { runs: RunSummary[]; onDeleted(id: string): void }) {
-  async function act(): Promise<void> {
-    for (const { id } of runs) await request(runRoute(id), "DELETE").then(() => onDeleted(id));
+export function Annotate({ run, note }: { run: Tagged; note: string }) {
+  const tags = run.tags.join(", ");
+  // What was not edited is not sent, so that a change from the program meanwhile stays.
+  async function act({ form }: Work): Promise<void> {
+    const changes = {
+      ...(textOf(form, "tags") !== tags && { tags: tagsOf(form, "tags") }),
+      ...(textOf(form, "note") !== note.trim() && { note: textOf(form, "note") }),
+    };
+    if (Object.keys(changes).length) await change(run.id, changes);
   }
+  const opener = `${tags || note ? "Edit" : "Add"} tags or a note`;
   return (
-    <Action verb="Delete" title={`Delete ${format.plural(runs.length, "run")}`} act={act}>
+    <Action verb="Save" title="Tags and note" {...{ opener, act }}>
+      <label class="stacked">
+        Tags, with commas between them
+        <input name="tags" defaultValue={tags} />
+      </label>
+      <label class="stacked">
+        Note
+        <textarea name="note" rows={5} maxLength={16_384} defaultValue={note} />
+      </label>
+    </Action>
+  );
+}
+
+export function Tag({ runs, onDone }: { runs: Tagged[]; onDone(): void }) {
+  const own = new Map(runs.map(({ id, tags }) => [id, tags]));
+  function act(work: Work): Promise<void> {
+    const [added, removed] = [tagsOf(work.form, "add"), work.form.getAll("remove")];
+    const kept = (id: string) => own.get(id)?.filter((tag) => !removed.includes(tag)) ?? [];
+    return toEach(runs, work, (id) => change(id, { tags: [...kept(id), ...added] }), onDone);
+  }
+  const title = `Tag ${format.plural(runs.length, "run")}`;
+  return (
+    <Action verb="Save" opener="Tag" disabled={!runs.length} {...{ title, act }}>
+      <label class="stacked">
+        Add tags, with commas between them
+        <input name="add" />
+      </label>
+      {[...new Set([...own.values()].flat())].map((tag) => (
+        <label key={tag}>
+          <input type="checkbox" name="remove" value={tag} /> Remove <bdi class="tag">{tag}</bdi>
+        </label>
+      ))}
+    </Action>
+  );
+}
+
+interface DeleteProps {
+  runs: Named[];
+  onDeleted(ids: string[]): void;
+}
+
+export function Delete({ runs, onDeleted }: DeleteProps) {
+  const gone = new Set<string>(); // an open question keeps the one of its own render
+  function act(work: Work): Promise<void> {
+    const bin = (id: string) => request(runRoute(id, "/bin"), "POST").then(() => gone.add(id));
+    const left = runs.filter(({ id }) => !gone.has(id)); // when it is tried again
+    return toEach(left, work, bin, () => {
+      noteDeletion([...gone], location.pathname !== new URL(document.baseURI).pathname);
+      onDeleted([...gone]);
+    });
+  }
+  const title = `Delete ${format.plural(runs.length, "run")}`;
+  return (
+    <Action verb="Delete" disabled={!runs.length} {...{ title, act }}>
+      <Affected runs={runs} />
       <p>
-        This removes every row of <bdi>{runs.map((run) => run.name).join(", ")}</bdi> from the
-        store, for good.
+        {runs.length > 1 ? "They stay" : "It stays"} in the bin for a week, and can be restored.
       </p>
+    </Action>
+  );
+}
+
+export function Purge({ verb, runs, onDone }: { verb: string; runs: Named[]; onDone(): void }) {
+  const act = (work: Work) => toEach(runs, work, (id) => request(binRoute(id), "DELETE"), onDone);
+  return (
+    <Action title={`Delete ${format.plural(runs.length, "run")} for good`} {...{ verb, act }}>
+      <Affected runs={runs} />
+      <p>Every row is removed from the store. This cannot be undone.</p>
     </Action>
   );
 }

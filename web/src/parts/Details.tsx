@@ -1,5 +1,10 @@
 import type { RunInfo } from "../api";
-import { settings } from "../settings";
+
+const STATES: Record<string, string> = {
+  true: ", with uncommitted changes",
+  false: ", clean",
+  null: "; git took too long to say whether files had changed",
+};
 
 function Facts({ title, facts }: { title: string; facts: [string, string][] }) {
   return (
@@ -21,13 +26,14 @@ function Facts({ title, facts }: { title: string; facts: [string, string][] }) {
 export function Details({ info }: { info: RunInfo }) {
   const environment: [string, string][] = [
     ["command", info.command.join(" ")],
+    ["commit", info.git ? info.git.commit + STATES[String(info.git.dirty)] : ""],
     ["host", info.host],
     ["devices", info.devices.join(", ")],
     ...Object.entries(info.versions),
   ];
   return (
     <div class="details">
-      <Facts title="Config" facts={settings(info.config ?? {})} />
+      <Facts title="Config" facts={info.settings} />
       <Facts title="Environment" facts={environment.filter(([, value]) => value)} />
     </div>
   );

@@ -32,6 +32,14 @@ const COLUMNS: [Figure, text: string, title: string, show?: (value: number) => s
   ],
 ];
 
+export const shown = (figure: Figure, value: number) =>
+  (COLUMNS.find(([name]) => name === figure)?.[3] ?? format.number)(value);
+
+export const failing = (table: Table, figure: Figure, value: number) =>
+  figure === "r_hat"
+    ? value > table.highest_r_hat
+    : /bulk|tail/.test(figure) && value < table.enough_ess;
+
 /** The address's, if it names a column. */
 export function orderOf(address: Address): string | undefined {
   const order = address.text("order");
@@ -57,10 +65,6 @@ export function Estimates({ table, chosen, busy, onChoose }: Props) {
   const order = orderOf(address) ?? "";
   const mark = address.text("mark");
   const marked = chosen && mark && !["trace", "pairs"].includes(mark) && columnOf(mark, chosen);
-  const fails = (figure: Figure, value: number) =>
-    figure === "r_hat"
-      ? value > table.highest_r_hat
-      : /bulk|tail/.test(figure) && value < table.enough_ess;
 
   // Hundreds of rows, which change far less often than the page around them.
   const rows = useMemo(() => {
@@ -80,12 +84,12 @@ export function Estimates({ table, chosen, busy, onChoose }: Props) {
             <bdi>{estimate.name}</bdi>
           </button>
         </th>
-        {COLUMNS.map(([figure, , , show = format.number]) => {
+        {COLUMNS.map(([figure]) => {
           const value = estimate[figure];
-          const failing = value !== null && fails(figure, value) ? "fails" : "";
+          const fails = value !== null && failing(table, figure, value) ? "fails" : "";
           return (
-            <td key={figure} class={`figure ${failing} ${evidence(estimate, figure)}`}>
-              {value === null ? "–" : show(value)}
+            <td key={figure} class={`figure ${fails} ${evidence(estimate, figure)}`}>
+              {value === null ? "–" : shown(figure, value)}
             </td>
           );
         })}

@@ -22,12 +22,14 @@ def combined(
     window: tuple[float, float] | None = None,
     bins: int = 512,
     smoothing: float = 0.0,
+    weights: Array | None = None,
 ) -> Array:
     """The cells of a band, from points that are in order of member and then of step.
 
     A cell has its bin, the least and greatest x in it, the mean of the members' means there, the
     least and greatest of those, how many members have a point there, and how many of them have one
-    that is not finite. Those are left out of the mean and the band.
+    that is not finite. Those are left out of the mean and the band. A point may stand for
+    several rows, as ``weights`` say.
     """
     x, y = x.astype(float), y.astype(float)
     fresh = np.diff(member, prepend=member[:1]) != 0
@@ -38,6 +40,7 @@ def combined(
     if window:
         inside = (window[0] <= x) & (x <= window[1])
         member, x, y = member[inside], x[inside], y[inside]
+        weights = None if weights is None else weights[inside]
     if not len(x):
         return np.empty((0, _FIELDS))
     grid = Bins(bins, NARROWEST["time"])
@@ -46,9 +49,10 @@ def combined(
     place = (np.floor(x / grid.width) - first).astype(np.intp)
     shape = int(member[-1]) + 1, int(place.max()) + 1
     cell = member * shape[1] + place
-    counts = np.bincount(cell, minlength=shape[0] * shape[1])
+    counts = np.bincount(cell, weights, minlength=shape[0] * shape[1])
     # Divided first, so that a sum of huge values does not overflow.
-    means = np.bincount(cell, y / counts[cell], len(counts)).reshape(shape)
+    shares = y / counts[cell] if weights is None else y * (weights / counts[cell])
+    means = np.bincount(cell, shares, len(counts)).reshape(shape)
     present = counts.reshape(shape) > 0
     sound = present & np.isfinite(means)
     means[~sound] = np.nan

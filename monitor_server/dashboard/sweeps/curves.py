@@ -1,0 +1,184 @@
+"""Draws one result of many runs, as a mean and a band for each group.
+
+Each run is first reduced to the means of its bins, and that is kept in its cache. A group's bins
+are as wide or wider, and so are made exactly from those.
+"""
+
+import io
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import chain
+from typing import Literal, NamedTuple
+
+import numpy as np
+from pydantic import BaseModel, Field
+
+from monitor_client.analysis import Work
+from monitor_client.analysis.timeline import Timeline
+from monitor_client.protocol.layout import FIRST_LEAF, WALL_TIME
+from monitor_client.protocol.records import Array
+from monitor_client.results import tally
+from monitor_client.results.listed import Listed
+from monitor_server.dashboard.sweeps import columns
+from monitor_server.dashboard.sweeps.comparison import ComparedRuns
+from monitor_server.dashboard.sweeps.groups import Members
+from monitor_server.dashboard.views import values
+from monitor_server.dashboard.views.lines.bands import combined
+from monitor_server.dashboard.views.subjects import Position, Smoothing
+from monitor_server.diagnostics.cache import Cache
+from monitor_server.diagnostics.outlines import Outlines
+from monitor_server.diagnostics.scheduler import Scheduler
+from monitor_server.runs import summaries
+from monitor_server.runs.frozen import FrozenRun
+from monitor_server.runs.live import LiveRun
+from monitor_server.store.files import OutageError
+from monitor_server.store.root import Store
+
+_ROWS = 1 << 21
+_BINS = 256
+_FEWEST_BINS = 32
+_CELLS = 16_384
+"""Of all groups together, if they are many."""
+
+
+class Curve(BaseModel):
+    result: str
+    axis: Literal["step", "time"] = "step"
+    start: Position | None = None
+    end: Position | None = None
+    smoothing: Smoothing = 0
+
+    @property
+    def window(self) -> tuple[float, float] | None:
+        return None if self.start is None or self.end is None else (self.start, self.end)
+
+    @property
+    def key(self) -> str | None:
+        """In a run's cache. A zoom has none."""
+        return (
+            None if self.window else f"the curve {(self.result, self.axis, self.smoothing + 0.0)}"
+        )
+
+
+class CurvesRequest(ComparedRuns, Curve):
+    pass
+
+
+class GroupCurves(BaseModel):
+    cells: dict[str, list[list[float | None]]] = Field(description="Of each group's band, by key.")
+    lacking: int = Field(description="The runs that do not have this result.")
+    unreadable: int
+    thinned: bool = Field(description="Whether some run is drawn from evenly spaced steps only.")
+
+
+class _Reduction(NamedTuple):
+    bins: Array
+    """For each, its first and last x, its mean and its rows."""
+    thinned: bool = False
+
+
+_NOTHING = _Reduction(np.empty((0, 4)))
+
+
+class Reductions:
+    """Of one curve, in some runs."""
+
+    def __init__(self, store: Store, curve: Curve) -> None:
+        self._store = store
+        self._curve = curve
+        self._known: dict[str, _Reduction] = {}
+
+    def recall(self, runs: Members) -> list[Listed]:
+        """Blocks. Returns the runs whose rows must be read."""
+        for run in runs:
+            if self._lacks(run) and run.status != "running":
+                self._known[run.id] = _NOTHING
+            elif key := self._curve.key:
+                with suppress(ValueError, EOFError):
+                    table = np.load(io.BytesIO(self._cache(run).read(key) or b""))
+                    rows, thinned, *_ = table[0]
+                    if rows == run.rows:
+                        self._known[run.id] = _Reduction(table[1:], bool(thinned))
+        return [run for run in runs if run.id not in self._known]
+
+    def read(self, run: FrozenRun) -> Work[None]:
+        try:
+            found = self._known[run.id] = yield from self._reduce(run)
+        except OutageError:
+            raise
+        except (OSError, RuntimeError, ValueError):  # its health says what is damaged
+            return
+        if key := self._curve.key:
+            head = [run.row_count, found.thinned, 0, 0]
+            np.save(file := io.BytesIO(), np.vstack([head, found.bins]))
+            self._cache(run).write(key, file.getvalue())
+
+    def as_json(self, groups: Mapping[str, Members], opened: list[FrozenRun]) -> Work[str]:
+        for run in opened:
+            yield from self.read(run)
+        bins, cells = min(max(_CELLS // max(len(groups), 1), _FEWEST_BINS), _BINS), {}
+        for key, members in groups.items():
+            cells[key] = _band([self._known.get(r.id, _NOTHING).bins for r in members], bins)
+            yield
+        runs = list(chain.from_iterable(groups.values()))
+        return GroupCurves(
+            cells={key: each.tolist() for key, each in cells.items()},
+            lacking=sum(map(self._lacks, runs)),
+            unreadable=sum(run.id not in self._known for run in runs),
+            thinned=any(each.thinned for each in self._known.values()),
+        ).model_dump_json()
+
+    def _lacks(self, run: Listed) -> bool:
+        return run.results is not None and self._curve.result not in run.results
+
+    def _cache(self, run: Listed | FrozenRun) -> Cache:
+        return Cache(self._store.cache(run.id), run.started)
+
+    def _reduce(self, run: FrozenRun) -> Work[_Reduction]:
+        curve, parts, thinned = self._curve, [], False
+        for name, series, at in tally.scalars(Outlines(self._cache(run)).current(run)):
+            if name == curve.result:
+                timeline = Timeline(most=_ROWS)
+                yield from timeline.scan_all(series.rows, series.cuts)
+                index, rows, thinned = timeline.index, series.rows, thinned or timeline.thinned
+                x = index.step
+                if curve.axis == "time":
+                    x = values.seconds(rows.take(WALL_TIME, index.row), run.started)
+                y = tally.real_values(rows.take(FIRST_LEAF + at, index.row))
+                parts.append((index.chain, index.step, x, y))
+                yield
+        if not parts:
+            return _NOTHING
+        chains, step, x, y = map(np.concatenate, zip(*parts, strict=True))
+        if len(parts) > 1:  # siblings
+            order = np.lexsort((step, chains))
+            chains, x, y = chains[order], x[order], y[order]
+        cells = combined(chains, x, y, curve.window, _BINS, curve.smoothing)
+        _, first, last, mean, *_, not_finite = cells.T
+        x = np.sort(x, kind="stable").astype(float)
+        counts = np.searchsorted(x, last, "right") - np.searchsorted(x, first)
+        mean = np.where(not_finite > 0, np.nan, mean)
+        return _Reduction(np.column_stack([first, last, mean, counts]), thinned)
+
+
+def prepare(store: Store, scheduler: Scheduler, run: LiveRun) -> None:
+    """Call after each commit. A run with settings is likely to be compared once it has ended."""
+    if run.status == "running" or not (summary := summaries.summary(run)).config:
+        return
+
+    def work(frozen: FrozenRun) -> Work[None]:
+        listed = (summary.listed(summary.results),)
+        for key in columns.survey(listed).usual_results():
+            reductions = Reductions(store, Curve(result=key.removesuffix(".last")))
+            if reductions.recall(listed) and not run.superseded:
+                yield from reductions.read(frozen)
+
+    scheduler.submit(f"the curves of run {run.id}", lambda: work(run.freeze()))
+
+
+def _band(tables: list[Array], bins: int) -> Array:
+    """Each bin of a run stands as two points, at its ends."""
+    member = np.repeat(np.arange(len(tables)), [2 * len(table) for table in tables])
+    table = np.concatenate(tables)
+    y, weights = (np.repeat(table[:, column], 2) for column in (2, 3))
+    return combined(member, table[:, :2].ravel(), y, bins=bins, weights=weights)

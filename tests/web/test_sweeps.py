@@ -1,0 +1,223 @@
+"""Finding the best run of a sweep, comparing runs, and deleting only what was meant."""
+
+import itertools
+import re
+
+import numpy as np
+import pytest
+from playwright.sync_api import expect
+
+import monitor_client as mc
+
+from harness import runs, wire
+from harness.charts import Chart, panel
+from harness.processes import Server, until
+from harness.runs import rows
+
+RATES, SEEDS = (0.001, 0.01, 0.1), (2**62 + 1, 2**62 + 2, 2**62 + 3)
+STEPS = np.arange(10)
+
+
+def store(server, *blocks, **fields):
+    with runs.writer(server, **fields) as writer:
+        writer.commit(1, *blocks, ending=wire.FINISHED)
+    return writer.id
+
+
+@pytest.fixture(scope="module")
+def swept(tmp_path_factory):
+    """Nine runs named train. The last loss is 2 ± 1 for the rate 0.01, and else 6 ± 1 or 9 ± 1."""
+    server = Server(tmp_path_factory.mktemp("swept")).start()
+    server.ids = [
+        store(
+            server,
+            rows(STEPS, level + offset + 9.0 - STEPS, "loss"),
+            name="train",
+            config={"optimiser": {"lr": float(np.float32(rate))}, "width": 8, "seed": seed},
+        )
+        for (rate, level), (offset, seed) in itertools.product(
+            zip(RATES, (6, 2, 9), strict=True), enumerate(SEEDS, -1)
+        )
+    ]
+    yield server
+    server.kill()
+    assert "Traceback" not in server.process.stderr
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+@pytest.mark.parametrize("width", [pytest.param(1280, marks=pytest.mark.thorough), 375])
+def test_the_best_setting_of_a_sweep_is_found_through_the_page_alone(swept, page, width):
+    page.set_viewport_size({"width": width, "height": 900})
+    page.goto(swept.url)
+    first = page.locator(".runs tbody tr").first
+
+    button(page, "loss").click()
+    expect(first.locator(".setting, .result")).to_have_text(["0.01", str(SEEDS[0]), "1"])
+    page.get_by_label("Group by").select_option("all but the seed")
+    expect(page.locator(".groups tbody .result")).to_have_text(
+        ["2 1 to 3", "6 5 to 7", "9 8 to 10"]
+    )
+    expect(first.locator(".result")).to_be_in_viewport(ratio=1)
+    page.get_by_role("link", name="Compare all 9 runs").click()
+
+    chart = Chart(page, "loss")
+    chart.hover(4)
+    expect(chart.figure.locator(".legend button")).to_have_text(
+        ["lr=0.001: 11 [10 to 12]", "lr=0.01: 7 [6 to 8]", "lr=0.1: 14 [13 to 15]"]
+    )
+    assert [chart.inked(4, y) for y in (7, 9)] == [True, False]
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_columns_are_chosen_and_a_search_that_makes_no_sense_says_why(swept, page):
+    page.goto(swept.url)
+    headers, search = page.locator("th.setting, th.result"), page.get_by_label("Search runs")
+
+    button(page, "Columns").click()
+    page.get_by_label("loss.max").check()
+    page.get_by_role("dialog").get_by_label("seed").uncheck()
+    button(page, "Done").click()
+    expect(page).to_have_url(re.compile("column=loss.max"))
+    page.reload()
+    expect(headers).to_have_text(["optimiser.lr", "loss", "loss.max"])
+    button(page, "Show 1 more setting that differs").click()
+    expect(headers).to_have_text(["optimiser.lr", "seed", "loss", "loss.max"])
+
+    search.fill("lr=0.001 loss.max>=15")
+    expect(page.locator(".runs .name")).to_have_count(2)
+    search.fill("los<1")
+    expect(page.get_by_text("Did you mean loss?")).to_be_visible()
+
+
+def test_a_ninth_run_is_drawn_and_a_deleted_one_is_named_and_changes_nothing(swept, page):
+    page.goto(f"{swept.url}/#compare=gone&" + "&".join(f"compare={each}" for each in swept.ids))
+
+    expect(Chart(page, "loss").legend).to_have_text([str(n) for n in (5, 6, 7, 1, 2, 3, 8, 9, 10)])
+    expect(panel(page, "loss")).to_contain_text(f"lr=0.1 seed={SEEDS[2]}")
+    expect(page.get_by_text("Left out, as deleted or not in this store: gone")).to_be_visible()
+    expect(page.locator("th.setting")).to_have_text(["optimiser.lr", "seed"])
+    page.goto(f"{swept.url}/runs/{swept.ids[1]}")
+    expect(page.get_by_role("region", name="Config")).to_contain_text(str(SEEDS[1]))
+
+
+def test_a_band_is_the_mean_of_current_rows_whatever_the_runs_lengths(server):
+    noise = np.random.default_rng(0).normal(size=(2, 3000))
+    resumed = [rows(range(3000), noise[0] + 99), rows(range(3000), noise[0], fit=1)]
+    ids = [store(server, *blocks) for blocks in (resumed, [rows(range(1001), noise[1, :1001])], [])]
+    table = np.full((2, 3000), np.nan)
+    for line, run_id in zip(table, ids, strict=False):
+        found = mc.open_run(server.store / run_id)["x"]["value"].values[0]
+        line[: len(found)] = found
+
+    for zoom in ({}, {}, {"start": 990, "end": 1010}):  # the second is from the cache
+        query = {"id": ids, "group": "name", "result": "x", **zoom}
+        answer = server.http.get("/api/comparison/curves", params=query).json()
+        (cells,) = answer["cells"].values()
+
+        assert (answer["lacking"], cells[-1][2]) == (1, zoom.get("end", 2999))
+        for _, first, last, mean, low, high, members, _ in cells:
+            parts = table[:, int(first) : int(last) + 1]
+            means = [np.nanmean(part) for part in parts if np.isfinite(part).any()]
+            expected = np.mean(means), min(means), max(means), len(means)
+            assert (mean, low, high, members) == pytest.approx(expected)
+
+
+def test_fits_stand_side_by_side_and_siblings_are_both_drawn(server, page):
+    noise = np.random.default_rng(0).normal(size=(4, 200))
+    siblings = [rows([0], np.array([n], kind), "norm") for n, kind in [(1, "f4"), (2, "f8")]]
+    ids = [
+        store(server, runs.draws({"mu": noise + shift}), *extra, config={"centred": bool(extra)})
+        for shift, extra in [(np.arange(4)[:, None], siblings), (0, [])]
+    ]
+    page.goto(f"{server.url}/#compare={ids[0]}&compare={ids[1]}")
+    lines = page.get_by_role("table", name="Estimates of mu").locator("tbody tr")
+
+    for line, run_id in zip((lines.first, lines.last), ids, strict=True):
+        path = f"/api/runs/{run_id}/draws/table?folder=posterior"
+        (told,) = server.http.get(path).json()["estimates"]
+        expect(line.locator(".figure").nth(3)).to_have_text(f"{told['r_hat']:.3f}")
+        shown = [float(text) for text in line.locator(".figure").all_inner_texts()]
+        assert shown[1:3] == pytest.approx([told["q5"], told["q95"]], 1e-3)
+        assert shown[5] == pytest.approx(told["ess_per_second"], 1e-2)
+    expect(lines.locator("th")).to_have_text(["centred=true", "centred=false"])
+    assert [line.locator(".fails").count() for line in (lines.first, lines.last)] == [2, 0]
+    expect(Chart(page, "norm").legend).to_have_text(["1", "2"])
+
+
+def test_tags_and_a_note_are_edited_and_a_blank_name_is_refused(server, show, page):
+    run_id = show(rows([0], np.ones(1)))
+    dialog = page.get_by_role("dialog")
+
+    button(page, "Rename").click()
+    dialog.get_by_label("Name").fill("  ")
+    page.keyboard.press("Enter")
+    expect(dialog.get_by_role("alert")).to_contain_text("cannot be blank")
+    page.keyboard.press("Escape")
+    button(page, "Add tags or a note").click()
+    dialog.get_by_label("Tags").fill(f"<b> {run_id}, old")
+    dialog.get_by_label("Note", exact=True).fill("<i>Too slow.")
+    button(page, "Save").click()
+    page.get_by_role("link", name=f"<b> {run_id}").click()
+
+    expect(page.locator(".runs .remark")).to_have_text(["<i>Too slow."])
+    button(page, "Select all").click()
+    button(page, "Tag").click()
+    dialog.get_by_label("Add tags").fill("new")
+    dialog.get_by_label("Remove old").check()
+    button(page, "Save").click()
+    expect(page.locator(".runs .tag")).to_have_text([f"<b> {run_id}", "new"])
+
+
+def test_delete_takes_only_ticked_runs_in_view_stops_when_told_and_is_undone(new_server, page):
+    server = new_server().start()
+    odd, even = ([store(server, name=name) for _ in range(4)] for name in ("odd", "even"))
+    left = lambda: {run["id"] for run in server.runs()}
+    dialog, held = page.get_by_role("dialog"), []
+    page.tolerated = ("Failed to load resource",)
+    page.goto(server.url)
+
+    button(page, "Select all").click()
+    page.get_by_label("Search runs").fill("odd")
+    expect(page).to_have_url(re.compile("(?=.*tick=).*q=odd"))
+    page.reload()
+    expect(page.get_by_text("8 ticked; 4 not in this search")).to_be_visible()
+    button(page, "Delete").click()
+    expect(dialog.locator("code")).to_have_text(sorted(odd, reverse=True))
+    page.route("**/bin", lambda route: held.append(route), times=1)
+    button(dialog, "Delete").click()
+    until(lambda: page.title() and held)
+    page.keyboard.press("Escape")
+    held[0].continue_()
+    expect(page.get_by_text("Moved 1 run to the bin")).to_be_visible()
+    assert len(left()) == 7
+    button(page, "Undo").click()
+    expect(page.locator(".runs .name")).to_have_count(4)
+
+    button(page, "Select all").click()
+    expect(page.get_by_text("4 ticked", exact=True)).to_be_visible()
+    button(page, "Delete").click()
+    missing, running, *others = sorted(odd, reverse=True)
+    server.http.delete(f"/api/runs/{missing}")
+    with runs.writer(server, run=running, resumed=True):
+        button(dialog, "Delete").click()
+        expect(dialog.get_by_role("alert")).to_contain_text(f"Run {running} is running")
+        assert left() == {running, *even}
+    button(dialog, "Cancel").click()
+    button(page, "Clear").click()
+    expect(page.get_by_role("checkbox", checked=True)).to_have_count(0)
+
+    page.goto(f"{server.url}/runs/{even[0]}")
+    button(page, "Delete").click()
+    button(dialog, "Delete").click()
+    button(page, "Undo").click()
+    until(lambda: page.title() and even[0] in left())
+    page.get_by_role("link", name="Bin").click()
+    page.get_by_role("listitem").filter(has_text=others[0]).get_by_text("Restore").click()
+    expect(page.locator(".bin code")).to_have_text(others[1:])
+    button(page, "Empty the bin").click()
+    button(dialog, "Empty the bin").click()
+    expect(page.get_by_text("The bin is empty")).to_be_visible()
+    assert left() == {running, others[0], *even}

@@ -1,0 +1,130 @@
+import { adjust } from "../address";
+import { type FoundRun, type ListColumn, type Listing, type Report, runPage } from "../api";
+import * as format from "../format";
+import { fraction, furthestBehind, Meter } from "../parts/Bars";
+import { StatusBadge } from "../parts/Notice";
+import { SortHeader } from "../parts/SortHeader";
+import { digitsFor, Headers, Value } from "./cells";
+import { tagSearch } from "./choice";
+import { ListedHealth } from "./ListedHealth";
+import { Tick } from "./Ticks";
+
+interface Props {
+  page: Listing;
+  order: string;
+  stale: boolean;
+  ticks: Set<string>;
+}
+
+export function RunTable({ page, order, stale, ticks }: Props) {
+  const { runs, columns } = page;
+  const sorts = { order, paged: true };
+  const digits = digitsFor(columns, (key) => runs.map(({ cells }) => cells[key]?.text));
+  const bars = runs.some(({ progress }) => Object.keys(progress).length);
+  return (
+    <table class="runs" aria-label="Runs" aria-busy={stale}>
+      <thead>
+        <tr>
+          <td class="tick" />
+          <SortHeader name="name" text="Name" {...sorts} />
+          <SortHeader name="status" text="Status" {...sorts} />
+          <Headers {...{ columns, order }} />
+          <th scope="col" class="optional">
+            Health
+          </th>
+          {bars && (
+            <th scope="col" class="optional">
+              Progress
+            </th>
+          )}
+          <SortHeader name="rows" text="Rows" class="figure optional" falls {...sorts} />
+          <SortHeader name="duration" text="Duration" class="figure optional" falls {...sorts} />
+          <SortHeader name="started" text="Started" falls {...sorts} />
+        </tr>
+      </thead>
+      <tbody>
+        {runs.map((run) => (
+          <Row
+            key={run.id}
+            {...{ run, columns, digits, bars, ticks }}
+            report={page.health[run.id]}
+          />
+        ))}
+      </tbody>
+    </table>
+  );
+}
+
+interface RowProps {
+  run: FoundRun;
+  columns: ListColumn[];
+  digits: Map<string, number>;
+  bars: boolean;
+  report?: Report;
+  ticks: Set<string>;
+}
+
+function Row({ run, columns, digits, bars, report, ticks }: RowProps) {
+  const bar = furthestBehind(Object.values(run.progress));
+  return (
+    <tr class={ticks.has(run.id) ? "chosen" : undefined}>
+      <Tick label={run.name} ids={[run.id]} ticks={ticks} />
+      <td class="who">
+        <span class="name">
+          <a href={runPage(run.id)}>
+            <bdi>{run.name}</bdi>
+          </a>
+          {run.dropped > 0 && <span class="bad"> · {format.count(run.dropped)} dropped</span>}
+        </span>
+        {run.tags.map((tag) => (
+          <button
+            type="button"
+            key={tag}
+            class="tag"
+            title="Find the runs with this tag"
+            onClick={() => adjust({ q: tagSearch(tag), offset: null })}
+          >
+            <bdi>{tag}</bdi>
+          </button>
+        ))}
+        {run.note && (
+          <bdi class="quiet remark" title={run.note}>
+            {run.note}
+          </bdi>
+        )}
+      </td>
+      <td class="state">
+        <StatusBadge status={run.status} />
+      </td>
+      {columns.map((column) => (
+        <Value
+          key={column.key}
+          column={column}
+          cell={run.cells[column.key]}
+          digits={digits.get(column.key)}
+        />
+      ))}
+      <td class="findings">
+        <div>
+          {run.trouble && <span class="bad">cannot be read or written</span>}
+          {(!run.trouble || !!report?.findings.length) && (
+            <ListedHealth id={run.id} report={report} />
+          )}
+        </div>
+      </td>
+      {bars && (
+        <td class="optional">
+          {bar && (
+            <span class="meter">
+              <Meter {...bar} />
+              {fraction(bar)}
+            </span>
+          )}
+        </td>
+      )}
+      <td class="figure optional">{format.count(run.rows)}</td>
+      <td class="figure optional">{format.duration(run.updated - run.started)}</td>
+      <td class="quiet optional">{run.started > 0 && format.date(run.started)}</td>
+    </tr>
+  );
+}

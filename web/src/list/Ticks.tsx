@@ -1,0 +1,109 @@
+// The runs that are ticked, and what can be done with them.
+
+import { useState } from "preact/hooks";
+import { useMayWrite } from "../access";
+import { Address, adjust, linkTo, useAddress } from "../address";
+import { type Listing, request } from "../api";
+import * as format from "../format";
+import { Delete, Rename, Tag } from "../parts/Actions";
+import { asking, choiceOf } from "./choice";
+
+/** A proxy may refuse a request that names more, so the search then stands for them. */
+const MOST_IDS = 200;
+
+export function Tick({ label, ids, ticks }: { label: string; ids: string[]; ticks: Set<string> }) {
+  const others = () => [...ticks].filter((id) => !ids.includes(id));
+  const count = ids.filter((id) => ticks.has(id)).length;
+  return (
+    <td class="tick">
+      <input
+        type="checkbox"
+        aria-label={`Choose ${label}`}
+        checked={count === ids.length}
+        indeterminate={count > 0 && count < ids.length}
+        onChange={({ currentTarget }) =>
+          adjust({ tick: currentTarget.checked ? [...others(), ...ids] : others() })
+        }
+      />
+    </td>
+  );
+}
+
+interface Props {
+  page: Listing;
+  /** Whether the page answers an earlier search. */
+  stale: boolean;
+  ticks: Set<string>;
+  onChanged(): void;
+}
+
+/** Only the ticked runs that the search finds are changed. A comparison takes them all. */
+export function TickBar({ page, stale, ticks, onChanged }: Props) {
+  const address = useAddress();
+  const mayWrite = useMayWrite();
+  const [problem, setProblem] = useState<string>();
+  const runs = stale ? [] : (page.everyone ?? []).filter(({ id }) => ticks.has(id));
+  const hidden = stale ? 0 : ticks.size - runs.length;
+  const [only] = runs.length === 1 ? runs : [];
+  const group = address.list("group");
+  const comparison = new Address().with(
+    ticks.size && !(ticks.size > MOST_IDS && runs.length === page.matches && !hidden)
+      ? { compare: [...ticks], group }
+      : { view: "compare", runs: address.text("q"), status: address.text("status"), group },
+  );
+  const compared = ticks.size || page.matches;
+
+  function selectAll(): void {
+    setProblem(undefined);
+    request(asking("api/search", { ...choiceOf(address, "q"), everyone: "true", limit: 1 }))
+      .then((response) => response.json() as Promise<Listing>)
+      .then(({ everyone }) => adjust({ tick: everyone?.map(({ id }) => id) }))
+      .catch((error: Error) => setProblem(error.message));
+  }
+
+  return (
+    <div class="controls ticks">
+      <button
+        type="button"
+        title="All that the search finds, on every page"
+        disabled={runs.length === page.matches}
+        onClick={selectAll}
+      >
+        Select all
+      </button>
+      {ticks.size > 0 && (
+        <>
+          <button type="button" onClick={() => adjust({ tick: null })}>
+            Clear
+          </button>
+          <span class="quiet" role="status">
+            {format.count(ticks.size)} ticked
+            {hidden > 0 && `; ${format.count(hidden)} not in this search, and left alone`}
+          </span>
+        </>
+      )}
+      {problem && <span class="bad">{problem}</span>}
+      <div class="controls">
+        {compared > 1 && (
+          <a class="button primary" {...linkTo(comparison)}>
+            Compare {!ticks.size && "all "}
+            {format.count(compared)} runs
+          </a>
+        )}
+        {mayWrite && ticks.size > 0 && (
+          <>
+            {only && <Rename run={only} onDone={onChanged} />}
+            <Tag runs={runs} onDone={onChanged} />
+            <Delete
+              runs={runs}
+              onDeleted={(ids) => {
+                adjust({ tick: [...ticks].filter((id) => !ids.includes(id)) });
+                onChanged();
+              }}
+            />
+          </>
+        )}
+      </div>
+    </div>
+  );
+}

@@ -1,0 +1,88 @@
+// The headers and cells of settings and results, in the list and in the comparison.
+
+import type { Cell, ListColumn, ResultSpread } from "../api";
+import * as format from "../format";
+import { SortHeader } from "../parts/SortHeader";
+
+const GREATEST_FIRST = /\.max$|(^|[/_.])(acc|accuracy|elbo|reward|score)\.last$/i;
+
+/** The server sends a number as text, since a large integer would be rounded. */
+export const figure = (text: string, digits = 4) =>
+  /^-?\d+$/.test(text) ? text : format.number(Number(text), digits);
+
+const ends = ({ low, high }: ResultSpread) => {
+  const digits = [3, 4, 6, 9].find((n) => figure(low, n) !== figure(high, n)) ?? 3;
+  return `${figure(low, digits)} to ${figure(high, digits)}`;
+};
+
+export function Headers({ columns, order }: { columns: ListColumn[]; order: string }) {
+  return (
+    <>
+      {columns.map(({ key, title, kind }) => (
+        <SortHeader
+          key={key}
+          name={key}
+          text={title}
+          class={kind === "result" ? "figure result" : "setting"}
+          falls={GREATEST_FIRST.test(key)}
+          order={order}
+          paged
+        />
+      ))}
+    </>
+  );
+}
+
+/** For each column of results, as many digits as tell its values apart, within reason. */
+export function digitsFor(columns: ListColumn[], textsOf: (key: string) => (string | undefined)[]) {
+  return new Map(
+    columns.map(({ key, kind }) => {
+      const texts = [...new Set(kind === "result" ? textsOf(key) : [])].flatMap((t) => t ?? []);
+      const apart = (digits: number) =>
+        new Set(texts.map((text) => figure(text, digits))).size === texts.length;
+      return [key, [4, 5, 6].find(apart) ?? 7];
+    }),
+  );
+}
+
+interface Props {
+  column: ListColumn;
+  cell?: Cell;
+  spread?: ResultSpread;
+  /** How many runs the row stands for. */
+  runs?: number;
+  digits?: number;
+}
+
+export function Value({ column, cell, spread, runs = 1, digits }: Props) {
+  const { kind, title } = column;
+  const text = spread?.mean ?? cell?.text;
+  const place = { class: kind === "result" ? "figure result" : "setting", "data-title": title };
+  if (text === undefined) {
+    return (
+      <td {...place} class={`${place.class} quiet lacking`}>
+        –
+      </td>
+    );
+  }
+  if (kind === "setting") {
+    return (
+      <td {...place} title={cell?.whole ?? undefined}>
+        <bdi>{text}</bdi>
+      </td>
+    );
+  }
+  return (
+    <td {...place} title={text}>
+      <span class={Number.isFinite(Number(text)) ? "mean" : "mean bad"}>
+        {figure(text, digits)}
+      </span>{" "}
+      {spread && runs > 1 && (
+        <span class="quiet range">
+          {ends(spread)}
+          {spread.count < runs && `, in ${spread.count} of ${runs}`}
+        </span>
+      )}
+    </td>
+  );
+}

@@ -1,0 +1,26 @@
+// From the address to a question about some runs.
+
+import { Address, type Changes } from "../address";
+
+export const ALL_BUT_THE_SEED = "*";
+export const SETTING = "config.";
+
+export const titleOf = (key: string) =>
+  key.startsWith(SETTING) ? key.slice(SETTING.length) : key.replace(/\.last$/, "");
+
+/** A route's address. Unlike `withQuery`, it repeats a field for each text of a list. */
+export const asking = (route: string, fields: Changes) =>
+  route + new Address().with(fields).fragment.replace("#", "?");
+
+/** The search is the field `search` of the address. */
+export const choiceOf = (address: Address, search: string) => ({
+  query: address.text(search),
+  status: address.text("status"),
+  zone: -new Date().getTimezoneOffset(),
+});
+
+/** A search that finds the runs with this tag. */
+export function tagSearch(tag: string): string {
+  if (/^[\w./-]+$/.test(tag)) return `tag=${tag}`;
+  return tag.includes('"') ? `tag='${tag}'` : `tag="${tag}"`;
+}

@@ -1,0 +1,82 @@
+// The latest deletion, which the list offers to undo. It outlasts the way from a run's page.
+
+import { useState } from "preact/hooks";
+import { request } from "../api";
+import * as format from "../format";
+import { Notice } from "../parts/Notice";
+import { Store, useStore } from "../store";
+
+const KEY = "jax-monitor deleted";
+
+function kept(): string[] {
+  try {
+    const ids = JSON.parse(sessionStorage.getItem(KEY) ?? "[]");
+    sessionStorage.removeItem(KEY);
+    return ids;
+  } catch {
+    return []; // a notebook's frame may have no storage
+  }
+}
+
+const deleted = new Store(kept());
+
+export function noteDeletion(ids: string[], leaving: boolean): void {
+  deleted.set(ids);
+  try {
+    if (leaving) sessionStorage.setItem(KEY, JSON.stringify(ids));
+  } catch {
+    // The bin still has them.
+  }
+}
+
+export const binRoute = (id: string, rest = "") => `api/bin/${encodeURIComponent(id)}${rest}`;
+
+/** Does something to each run in turn, for as long as `goesOn`. One failure stops no other. */
+export async function forEachRun(
+  ids: string[],
+  act: (id: string, at: number) => Promise<unknown>,
+  goesOn = () => true,
+) {
+  const [done, problems]: [string[], Set<string>] = [[], new Set()];
+  for (const [at, id] of ids.entries()) {
+    if (!goesOn()) break;
+    await act(id, at).then(
+      () => done.push(id),
+      (error: Error) => problems.add(error.message),
+    );
+  }
+  return { done, problem: [...problems].join(" ") };
+}
+
+export function Undo({ onChanged }: { onChanged(): void }) {
+  const ids = useStore(deleted);
+  const [waiting, setWaiting] = useState(false);
+  const [problem, setProblem] = useState("");
+
+  async function undo(): Promise<void> {
+    setWaiting(true);
+    const outcome = await forEachRun(ids, (id) => request(binRoute(id, "/restore"), "POST"));
+    deleted.set(ids.filter((id) => !outcome.done.includes(id)));
+    setProblem(outcome.problem);
+    setWaiting(false);
+    onChanged();
+  }
+
+  if (!ids.length) return null;
+  return (
+    <div class="undo">
+      <Notice>
+        <span class="controls">
+          Moved {format.plural(ids.length, "run")} to the bin.
+          <button type="button" disabled={waiting} onClick={undo}>
+            Undo
+          </button>
+          <button type="button" class="switch" onClick={() => deleted.set([])}>
+            Dismiss
+          </button>
+          {problem && <span class="bad">{problem}</span>}
+        </span>
+      </Notice>
+    </div>
+  );
+}

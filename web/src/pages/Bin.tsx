@@ -1,0 +1,73 @@
+import { useEffect, useState } from "preact/hooks";
+import { useMayWrite } from "../access";
+import { Address, linkTo } from "../address";
+import { type BinnedRun, request } from "../api";
+import { useFetched } from "../fetched";
+import * as format from "../format";
+import { binRoute, noteDeletion } from "../list/deletions";
+import { Purge } from "../parts/Actions";
+import { Notice } from "../parts/Notice";
+import { Some } from "../parts/Some";
+import { Trouble } from "../parts/Trouble";
+
+const REFRESH_MS = 10_000;
+const RUNS_AT_FIRST = 50;
+
+export function Bin() {
+  const mayWrite = useMayWrite();
+  const [changes, setChanges] = useState(0);
+  const [problem, setProblem] = useState<string>();
+  const { data: runs, error } = useFetched<BinnedRun[]>("api/bin", () => REFRESH_MS, changes);
+  const onChanged = () => setChanges((count) => count + 1);
+  useEffect(() => noteDeletion([], false), []);
+
+  function restore(id: string): void {
+    setProblem(undefined);
+    request(binRoute(id, "/restore"), "POST")
+      .catch((error: Error) => setProblem(error.message))
+      .finally(onChanged);
+  }
+
+  return (
+    <>
+      <Trouble error={error} />
+      <header class="heading">
+        <h1>Bin</h1>
+        <a {...linkTo(new Address())}>All runs</a>
+        {mayWrite && !!runs?.length && (
+          <div class="controls trailing">
+            <Purge verb="Empty the bin" runs={runs} onDone={onChanged} />
+          </div>
+        )}
+      </header>
+      {problem && <Notice bad>{problem}</Notice>}
+      {runs?.length === 0 && (
+        <p class="blank">
+          The bin is empty. Runs that are deleted on the page wait here for a week.
+        </p>
+      )}
+      <ul class="bin" aria-label="Deleted runs">
+        <Some items={runs ?? []} first={RUNS_AT_FIRST} noun="runs" within="li">
+          {(run) => (
+            <li key={run.id} class="controls sheet">
+              <bdi class="name">{run.name}</bdi>
+              <code class="quiet">{run.id}</code>
+              <span class="quiet">
+                {format.plural(run.rows, "row")} · deleted {format.date(run.deleted)} · kept until{" "}
+                {format.date(run.expires)}
+              </span>
+              {mayWrite && (
+                <span class="controls trailing">
+                  <button type="button" onClick={() => restore(run.id)}>
+                    Restore
+                  </button>
+                  <Purge verb="Delete for good" runs={[run]} onDone={onChanged} />
+                </span>
+              )}
+            </li>
+          )}
+        </Some>
+      </ul>
+    </>
+  );
+}
