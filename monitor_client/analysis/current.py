@@ -37,6 +37,8 @@ ChainRanges = Sequence[tuple[int, int]]
 DRAWS = "posterior"
 STATISTICS = "sample_stats"
 WARMUP = axes.WARMUP
+PARTICLE_WEIGHT = "particle_weight"
+"""Among their statistics, it says that draws are particles, with their index as their step."""
 AMBIGUOUS = "position"
 """Optimisers use this name too."""
 _DRAWS_IF_SEVERAL_CHAINS = ("draws", "samples", AMBIGUOUS)
@@ -334,6 +336,18 @@ class CurrentSeries:
         if not found or self.superseded or found._precedes(self) or self._precedes(found):
             return None
         return found
+
+    @_lazy
+    def is_particles(self) -> bool:
+        """Whether its rows are a weighted population, as of SMC, and not the steps of a chain."""
+        found = self._relative(stem=STATISTICS)
+        if not found or all(leaf.path != PARTICLE_WEIGHT for leaf in found.layout.leaves):
+            return False
+        return not found._precedes(self)
+
+    def beside(self, stem: str) -> "CurrentSeries | None":
+        """The series with this stem and the same prefix."""
+        return self._relative(stem=stem)
 
     @property
     def warmup(self) -> "CurrentSeries | None":

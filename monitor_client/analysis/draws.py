@@ -3,6 +3,8 @@
 Chains can be ragged, as when a sequential fit was stopped. There are then two ways to a rectangle.
 ``to_arviz`` takes every chain, at the steps that all have. The dashboard first leaves out chains
 that have barely begun, so that they do not cut the others short. Each offers the other way too.
+
+Particles are resampled by their weights, so that every estimate and plot can treat them alike.
 """
 
 import math
@@ -14,9 +16,10 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from monitor_client.analysis import Work
-from monitor_client.analysis.current import CurrentSeries
+from monitor_client.analysis.current import PARTICLE_WEIGHT, CurrentSeries
 from monitor_client.analysis.estimates import Estimator
 from monitor_client.analysis.labels.axes import Labelling
+from monitor_client.analysis.outline import look_up
 from monitor_client.analysis.rows import Region, RowIndex, Rows, batch_rows
 from monitor_client.analysis.timeline import Timeline
 from monitor_client.protocol.layout import FIRST_LEAF, WALL_TIME
@@ -112,6 +115,21 @@ def rectangle(index: RowIndex, chains: Sequence[int]) -> RowIndex:
     return index.only(np.flatnonzero(np.isin(index.step, steps)).reshape(len(starts), -1))
 
 
+def _resampled(table: RowIndex, statistics: CurrentSeries) -> RowIndex:
+    """Each chain's particles in proportion to their weights, by systematic resampling."""
+    paths = [leaf.path for leaf in statistics.layout.leaves]
+    column, length = FIRST_LEAF + paths.index(PARTICLE_WEIGHT), table.row.shape[1]
+    picks = np.tile(np.arange(length), (len(table.row), 1))
+    for at, (chain, steps) in enumerate(zip(table.chain[:, 0], table.step, strict=True)):
+        if not len((own := statistics.index.only(statistics.index.chain == chain)).row):
+            continue
+        places, present = look_up(own.step, steps)
+        weights = statistics.rows.take(column, own.row[places]).astype(float).ravel()
+        if len(weights) == length and 0 < (sums := np.cumsum(weights * present))[-1] < math.inf:
+            picks[at] = np.searchsorted(sums, (picks[at] + 0.5) / length * sums[-1])
+    return RowIndex(*(np.take_along_axis(each, picks, 1) for each in table))
+
+
 @dataclass(frozen=True)
 class Draws:
     rows: Rows
@@ -142,7 +160,10 @@ class Draws:
         yield from timeline.scan_all(series.rows, series.cuts)
         index = timeline.index
         chains = np.unique(index.chain).tolist() if all_chains else longest_chains(index)
-        return cls(series.rows, index, rectangle(index, chains), timeline.thinned, series.labels)
+        table = rectangle(index, chains)
+        if series.is_particles and series.statistics and table.row.size:
+            table = _resampled(table, series.statistics)
+        return cls(series.rows, index, table, timeline.thinned, series.labels)
 
     @property
     def chains(self) -> list[int]:

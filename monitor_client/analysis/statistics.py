@@ -18,6 +18,16 @@ DEPTH_LIMIT = "max_tree_depth"
 USUAL_DEPTH_LIMIT = 10
 """Of NUTS in every library. A sampler with another limit records it beside its statistics."""
 
+SMC, TEMPERATURE, PARTICLES_ESS = "smc", "temperature", "ess"
+"""The series that SMC records beside its particles, and two of its leaves."""
+FULL_TEMPERATURE = 1 - 1e-6
+"""A sum of steps may fall short of 1 by rounding."""
+
+MEAN, ERROR = "mean", "error_of_mean"
+"""The leaves of a Monte Carlo estimate, as NetKet calls them."""
+ROUGH_FIGURES = (ERROR, "tau_corr", "R_hat")
+"""Beside such a mean. They are NaN when they cannot be estimated, which is no fault."""
+
 _MOST_ROWS = 4_000_000
 
 
@@ -34,7 +44,14 @@ def read(
     draws: CurrentSeries, paths: tuple[str, ...], warmup: int | None
 ) -> Work[Statistic | None]:
     """The statistic with one of these paths, of every chain in full, however ragged they are."""
-    if (series := draws.statistics) is None:
+    return of(draws.statistics, paths, warmup)
+
+
+def of(
+    series: CurrentSeries | None, paths: tuple[str, ...], warmup: int | None
+) -> Work[Statistic | None]:
+    """The same, from any series."""
+    if series is None:
         return None
     for at, leaf in enumerate(series.layout.leaves):
         if leaf.path in paths and leaf.size == 1 and is_real(leaf):

@@ -4,11 +4,15 @@ import re
 from typing import NamedTuple
 
 from monitor_client.analysis.current import CurrentSeries
+from monitor_client.analysis.statistics import ERROR, MEAN
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _LOSSES = {"loss", "losses", "nll", "mse", "rmse", "mae", "xent"}
 _HELD_OUT = {"val", "valid", "validation", "eval", "test", "dev"}
 _WHOLE = _HELD_OUT | {"train", "training", "total", "mean", "avg", "batch", "epoch", "step"}
+_WHOLE |= {"negative", "elbo"}
+_MINIMISED = {"Energy", "Infidelity"}
+"""What NetKet's drivers call their loss. It is a Monte Carlo estimate, with an error."""
 _RECORDS = {"best", "min", "lowest"}
 _OTHER_THINGS = {"scale", "scaling", "weight", "weights", "coef", "coeff", "count", "lr", "time"}
 _OTHER_THINGS |= {"grad", "grads", "norm", "std", "var", "delta", "change", "diff", "ratio"}
@@ -26,7 +30,11 @@ class Loss(NamedTuple):
 
 
 def among(series: CurrentSeries) -> list[Loss]:
-    found = []
+    found, paths = [], [leaf.path for leaf in series.layout.leaves]
+    if series.name.rpartition("/")[2] in _MINIMISED and {MEAN, ERROR} <= set(paths):
+        leaf = series.layout.leaves[at := paths.index(MEAN)]
+        if leaf.size == 1 and leaf.dtype.startswith("float"):
+            return [Loss(at, series.name, is_whole=True, is_record=False, may_wait=False)]
     for at, leaf in enumerate(series.layout.leaves):
         if leaf.size != 1 or not leaf.dtype.startswith(("float", "int")):
             continue

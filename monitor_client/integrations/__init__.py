@@ -1,4 +1,4 @@
-"""Each module here monitors one library's loop with one line: ``numpyro``, ``blackjax``, ``optax``.
+"""Each module here monitors one library's loop with one line.
 
 A module loads on first use, and needs its library: ``pip install "jax-monitor[numpyro]"``. All are
 written on the interface in ``_monitor.py``, which also gives the shape that they share.
@@ -7,7 +7,7 @@ written on the interface in ``_monitor.py``, which also gives the shape that the
 from importlib import import_module
 from types import ModuleType
 
-__all__ = ["blackjax", "numpyro", "optax"]
+__all__ = ["blackjax", "netket", "numpyro", "optax", "pymc"]
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -22,6 +22,7 @@ from weakref import WeakKeyDictionary
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from monitor_client import runtime
 from monitor_client.analysis.labels import given
@@ -29,12 +30,13 @@ from monitor_client.integrations import _arguments
 from monitor_client.integrations._finishing import Finish
 from monitor_client.interrupts.handlers import suppress
 from monitor_client.lifecycle import active
-from monitor_client.protocol.records import Array, Description, Labels
+from monitor_client.protocol.records import Array, Description
 from monitor_client.recording.packed import MonitorTag
 from monitor_client.tracing import calls, describing, hosts, stopping
 from monitor_client.tracing.arguments import is_tracer
 from monitor_client.tracing.buffering import carried
 from monitor_client.tracing.buffering.tape import TapeState
+from monitor_client.tracing.primitives import emit
 from monitor_client.tracing.primitives.ask import ask
 
 CarriedTape: TypeAlias = TapeState | None
@@ -98,9 +100,7 @@ class Monitor:
 
     def label(self, series: str, dims: Mapping[str, Any], coords: Mapping[str, Any]) -> None:
         """Gives ``series`` the labels of this fit's model. What the user describes wins."""
-        labels = Labels(
-            dims=given.dims("monitor()", dims), coords=given.coords("monitor()", coords)
-        )
+        labels = given.implied(dims, coords)
         describing.say(self.prefix + series, Description(implied=labels))
 
     def progress(
@@ -138,6 +138,18 @@ class Monitor:
     def with_our_bar(self) -> Self:
         return replace(self, tag=self.tag._replace(has_bar=False))
 
+    def without_our_bar(self) -> Self:
+        """Its bars show on the page, and leave the terminal to the library's own."""
+        return replace(self, tag=self.tag._replace(has_bar=True))
+
+    def overwriting(self) -> Self:
+        """Its step 0 begins no fit: a row only takes the place of the last one with its step."""
+        return replace(self, tag=self.tag._replace(overwrites=True))
+
+    def completed_by(self, complete: Callable[[Array, dict[str, Array]], None]) -> Self:
+        """Its rows without a step go through ``complete`` on the host, which may change them."""
+        return replace(self, tag=self.tag._replace(complete=complete))
+
     def finish(self, series: str, chains: int, ends: range, obstacle: str | None) -> Finish | None:
         """What ends the loop inside ``running`` once ``series`` has converged, if the run asks."""
         if not self.stoppable:
@@ -174,6 +186,21 @@ class Monitor:
 def across_hosts(chain: Any, chains: int) -> Any:
     """The number of ``chain`` in a multi-host job, where each process has ``chains`` of its own."""
     return hosts.number(np.int32(0)) * chains + chain
+
+
+def own_chain(mapped: jax.Array) -> jax.Array:
+    """The chain that a row with this scalar would get by itself, under ``vmap`` or ``pmap``."""
+    return _lane(lax.stop_gradient(mapped), jnp.int32(emit.device()))  # type: ignore[no-any-return]
+
+
+@jax.custom_batching.custom_vmap
+def _lane(mapped: jax.Array, outer: jax.Array) -> jax.Array:
+    return outer
+
+
+@_lane.def_vmap
+def _lanes(size: int, _: Any, mapped: jax.Array, outer: jax.Array) -> tuple[jax.Array, bool]:
+    return _lane(mapped[0], outer) * size + jnp.arange(size, dtype=np.int32), True
 
 
 def aside(tree: Any, due: jax.Array) -> Any:

@@ -6,8 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from monitor_client import extras
-from monitor_client.analysis.current import DRAWS, STATISTICS, WARMUP, CurrentRun, CurrentSeries
+from monitor_client import extras, notices
+from monitor_client.analysis.current import (
+    DRAWS,
+    PARTICLE_WEIGHT,
+    STATISTICS,
+    WARMUP,
+    CurrentRun,
+    CurrentSeries,
+)
 from monitor_client.analysis.draws import longest_chains, shared_steps
 from monitor_client.analysis.labels.axes import LabelledAxis, Labelling
 from monitor_client.analysis.rows import RowIndex
@@ -84,6 +91,9 @@ def to_arviz(
     elif draws.warmup and len(steps := shared_steps(draws.warmup.index, ids)):
         groups |= _aligned(run, draws.warmup, ids, steps, WARMUP)
 
+    if draws.is_particles and STATISTICS in groups:
+        _mention_weights(groups[STATISTICS][0][PARTICLE_WEIGHT].values)
+
     known = set(_variable_names(groups[DRAWS][0]).values())
     if unknown := sorted(set(dims or {}) - known):
         raise ValueError(f"to_arviz(): dims has {unknown[0]!r}. The variables are {sorted(known)}.")
@@ -91,6 +101,14 @@ def to_arviz(
     if arviz.__version__.startswith("0."):
         return arviz.InferenceData(**datasets)
     return xr.DataTree.from_dict(datasets)
+
+
+def _mention_weights(weights: Array) -> None:
+    if weights.min() < weights.max():
+        notices.warn(
+            "these draws are particles with unequal weights, which ArviZ does not heed. Weigh "
+            f"them by sample_stats[{PARTICLE_WEIGHT!r}], as in posterior.weighted(...).mean()."
+        )
 
 
 def _draws(run: CurrentRun, name: str) -> CurrentSeries:

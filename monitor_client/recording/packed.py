@@ -6,7 +6,7 @@ JAX from narrowing 64-bit values on a callback thread where x64 is off.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias, cast, get_args
@@ -75,6 +75,10 @@ class MonitorTag(NamedTuple):
     """Whether a request to stop may end its loop with an exception."""
     has_bar: bool = False
     """Whether the library draws a bar in the terminal, so that ours would only garble it."""
+    overwrites: bool = False
+    """Whether its rows take the place of earlier ones, so that step 0 begins no fit."""
+    complete: Callable[[Array, dict[str, Array]], None] | None = None
+    """Fills in, on the host, what a row that is counted cannot know. It gets chains and leaves."""
 
 
 class Legend:

@@ -1,14 +1,15 @@
 """Reads ``dims`` and ``coords`` as ArviZ takes them, into the form in which they are stored."""
 
+import json
 import math
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
 import numpy as np
 
-from monitor_client import names
+from monitor_client import names, notices
 from monitor_client.protocol import limits
-from monitor_client.protocol.records import Coordinate
+from monitor_client.protocol.records import Coordinate, Labels
 
 _OF_EVERY_DRAW = ("chain", "draw")
 
@@ -40,6 +41,28 @@ def coords(call: str, value: Any) -> dict[str, tuple[Coordinate, ...]]:
             )
         found[dimension] = _labels(given)
     return found
+
+
+def implied(model_dims: Mapping[str, Any], model_coords: Mapping[str, Any]) -> Labels:
+    """A model's. It may have long dimensions that no recorded leaf has, such as its data's."""
+    found = dims("the model", model_dims)
+    used = {name for own in found.values() for name in own if name}
+    room = limits.LABEL_BYTES // 2
+    kept: dict[str, tuple[Coordinate, ...]] = {}
+    for name in sorted(
+        used & model_coords.keys(), key=lambda name: (len(model_coords[name]), name)
+    ):
+        labels = model_coords[name]
+        if getattr(labels, "ndim", 1) == 2:  # the levels of a MultiIndex
+            labels = list(map(tuple, labels))
+        if np.array_equal(labels[:1], [0]) and np.array_equal(labels, np.arange(len(labels))):
+            continue
+        own = coords("the model", {name: labels})
+        if (size := len(json.dumps(own))) > room:
+            notices.warn(f"the labels of {name!r} are too many to store, so it keeps its numbers.")
+            continue
+        room, kept = room - size, kept | own
+    return Labels(dims=found, coords=kept)
 
 
 def _items(

@@ -21,6 +21,7 @@ from monitor_client.analysis import Work
 from monitor_client.analysis.current import NO_CUTS, CurrentSeries, current_rows
 from monitor_client.analysis.outline import Tracks, look_up, track_keys
 from monitor_client.analysis.rows import BATCH_BYTES, BATCH_ROWS, RowIndex, Rows, batch_rows
+from monitor_client.analysis.statistics import MEAN, ROUGH_FIGURES
 from monitor_client.analysis.timeline import Timeline
 from monitor_client.protocol.layout import FIRST_LEAF
 from monitor_client.protocol.limits import MIB
@@ -60,12 +61,15 @@ def is_a_gradient(series: CurrentSeries) -> bool:
 def watched(leaves: Sequence[Leaf]) -> list[int]:
     """Those that can turn. Of a reduced leaf's figures, only its count tells what happened."""
     reduced = {leaf.path.rpartition("/")[0] for leaf in leaves if is_a_count(leaf)}
+    means = (leaf.path.removesuffix(MEAN) for leaf in leaves if leaf.path.endswith(MEAN))
+    rough = {prefix + figure for prefix in means for figure in ROUGH_FIGURES}
     return [
         at
         for at, leaf in enumerate(leaves)
         if is_a_count(leaf)
         or (
             leaf.size
+            and leaf.path not in rough
             and leaf.dtype.startswith(("float", "complex"))
             and not (leaf.path.rpartition("/")[0] in reduced and leaf.path.endswith(_REDUCED))
         )

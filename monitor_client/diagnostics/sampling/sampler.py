@@ -115,7 +115,8 @@ class Sampler:
 def samplers(run: RunView, memo: Memo) -> Work[list[Sampler]]:
     found = []
     for draws in run.current.with_role("draws"):
-        if not (yield from (sampler := Sampler(draws, run, memo)).is_an_optimiser()):
+        sampler = Sampler(draws, run, memo)
+        if not (draws.is_particles or (yield from sampler.is_an_optimiser())):
             found.append(sampler)
     return found
 

@@ -32,6 +32,15 @@ _STATISTICS = {
 _NESTED_STATES = ("hmc_state", "inner_state")  # of the Gibbs kernels, and of the ensembles
 
 
+@dataclass(frozen=True, eq=False)
+class Presentation:
+    """How to record the fit of a model that NumPyro knows only as a potential."""
+
+    draw: Callable[[Any], Any]
+    dims: Mapping[str, Any]
+    coords: Mapping[str, Any]
+
+
 @dataclass(frozen=True)
 class Plan:
     """All that the traced code depends on. It is part of the state's type, so JAX sees a change."""
@@ -44,6 +53,7 @@ class Plan:
     postprocess: Callable[[Any], Any] | None
     removed: tuple[str, ...]
     may_end_early: bool
+    presentation: Presentation | None
 
 
 class _Counters(NamedTuple):
@@ -71,7 +81,9 @@ class Kernel:
 
     def label(self) -> None:
         """A fit that goes on from a state is not set up again, and keeps the labels of the last."""
-        self._plan.monitor.label(DRAWS, self._dims, {})
+        stated = self._plan.presentation
+        dims, coords = (stated.dims, stated.coords) if stated else (self._dims, {})
+        self._plan.monitor.label(DRAWS, dims, coords)
 
     def wrap(self, inner: Any, chain: Any) -> WrappedState:
         # A tape cannot be sent from under vmap, where both branches of a cond run.
@@ -132,7 +144,8 @@ class Kernel:
 
 
 def _draw(plan: Plan, constrain: Callable[[Any], Any], latent: Any) -> Any:
-    """What ``get_samples`` will hold."""
+    """What ``get_samples`` will hold, unless the plan says otherwise."""
+    constrain = plan.presentation.draw if plan.presentation else constrain
     if plan.method == "vectorized":
         constrain = jax.vmap(constrain, axis_size=plan.chains)
     draw = constrain(latent)

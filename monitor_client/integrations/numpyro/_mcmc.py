@@ -10,7 +10,7 @@ from monitor_client.integrations import _samplers
 from monitor_client.integrations._finishing import Finish
 from monitor_client.integrations._monitor import Monitor
 from monitor_client.integrations.numpyro._batches import Batches, traced_start
-from monitor_client.integrations.numpyro._kernel import Kernel, Plan
+from monitor_client.integrations.numpyro._kernel import Kernel, Plan, Presentation
 from monitor_client.integrations.numpyro._monitored import Monitored, WrappedState
 
 _FIX = 'Pass chain_method="vectorized", or "parallel" with a device for each chain'
@@ -22,6 +22,7 @@ _OBSTACLES = {
 
 class MonitoredMCMC(Monitored):
     _monitoring_kernel: Kernel | None = None
+    _monitoring_presentation: Presentation | None = None
     _monitoring_warmup_only = False
     _monitoring_lengths: tuple[int, int] | None = None
     """After a fit that ended early, ``num_samples`` as we have left it, and as it was."""
@@ -116,6 +117,7 @@ class MonitoredMCMC(Monitored):
             postprocess=self.postprocess_fn,
             removed=tuple(f.removeprefix(removal) for f in extra_fields if f.startswith(removal)),
             may_end_early=may_end_early,
+            presentation=self._monitoring_presentation,
         )
 
     def _with_counters(self: Any, kernel: Kernel, states: Any) -> WrappedState:

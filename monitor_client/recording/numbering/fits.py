@@ -58,8 +58,8 @@ class Fits:
             if site.tag:
                 self._meet(name, site.tag, lines)
             if site.kind == "counted":
-                return _join(state, self._counter.number(name, lines))
-            if site.tag is None or packed.steps(lines).all():
+                return _join(state, _completed(site, self._counter.number(name, lines)))
+            if site.tag is None or site.tag.overwrites or packed.steps(lines).all():
                 return _join(state, lines)
             parts = []
             for part in _laps(lines):
@@ -78,6 +78,14 @@ class Fits:
         elif tag.serial > state.serial:
             state.serial = tag.serial
             self.restart(name, None)
+
+
+def _completed(site: CallSite, lines: Array) -> Array:
+    if site.tag and site.tag.complete and len(lines):
+        views = packed.unpack(site, lines, np.zeros(len(lines)), 0).values
+        leaves = {slot.path: view for slot, view in zip(site.slots, views, strict=True)}
+        site.tag.complete(packed.chains(lines), leaves)
+    return lines
 
 
 def _laps(lines: Array) -> list[Array]:

@@ -19,6 +19,8 @@ from monitor_server.diagnostics.cache import Cache
 Figure = Annotated[float, WithJsonSchema({"type": ["number", "null"]})]
 """JSON has null for NaN and the infinities."""
 
+_OF_NO_CHAIN = dict.fromkeys(("mcse", "r_hat", "ess_bulk", "ess_tail", "ess_per_second"), math.nan)
+
 
 class Estimate(BaseModel):
     """Of one element. What cannot be estimated is null."""
@@ -73,6 +75,7 @@ class Table(BaseModel):
     left_out: int = Field(description="Draws by which the chains were ragged.")
     ragged: Ragged | None
     marked: bool = Field(description="Whether the warm-up is a series of its own.")
+    particles: bool = Field(description="Whether the draws are particles, resampled by weight.")
     divergences: int | None
     nested: bool = Field(description="Whether R-hat is the nested one, for many chains.")
     highest_r_hat: float
@@ -107,6 +110,8 @@ def summarise(
         if len(places := np.flatnonzero(positions == held)):
             offset = int(places[0]) // ELEMENTS * ELEMENTS
         found = yield from _estimates(draws, positions[offset : offset + ELEMENTS])
+        if series.is_particles:
+            found = [each.model_copy(update=_OF_NO_CHAIN) for each in found]
     diverging = yield from statistics.read(series, statistics.DIVERGING, warmup)
     return Table(
         estimates=found,
@@ -119,6 +124,7 @@ def summarise(
         left_out=len(draws.offered.row) - draws.table.row.size,
         ragged=_ragged(draws.offered),
         marked=series.warmup_apart,
+        particles=series.is_particles,
         divergences=int(np.count_nonzero(diverging.values)) if diverging else None,
         nested=bool(estimates.superchains(len(draws.chains))),
         highest_r_hat=thresholds.highest_r_hat(len(draws.chains), len(draws.elements)),

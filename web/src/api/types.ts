@@ -1126,6 +1126,10 @@ export interface Table {
    * Whether the warm-up is a series of its own.
    */
   marked: boolean;
+  /**
+   * Whether the draws are particles, resampled by weight.
+   */
+  particles: boolean;
   divergences: number | null;
   /**
    * Whether R-hat is the nested one, for many chains.

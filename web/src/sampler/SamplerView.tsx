@@ -149,7 +149,7 @@ function Draws({
         />
       )}
       {table && <Pager offset={table.offset} length={table.page} total={table.matches} />}
-      {x && y && <ElementPlots {...{ run, folder, warmup, x, y, estimates }} answer={plots} />}
+      {x && y && <ElementPlots {...{ run, folder, warmup, x, y, estimates }} answer={plots} ordered={!table?.particles} />}
     </div>
   );
 }
@@ -177,13 +177,14 @@ function worst(estimates: Estimate[], running: boolean): Estimate | undefined {
 }
 
 function basisOf(table: Table): string {
-  const { chains, draws, marked, thinned, left_out, nested, divergences } = table;
+  const { chains, draws, marked, thinned, left_out, nested, particles, divergences } = table;
   const facts = [
-    `${format.plural(chains, "chain")} × ${format.plural(draws, "draw")}`,
-    marked && "warm-up left out",
+    `${format.plural(chains, "chain")} × ${format.plural(draws, particles ? "particle" : "draw")}`,
+    particles && "resampled by their weights; R-hat and ESS do not apply",
+    marked && !particles && "warm-up left out",
     thinned && "thinned to evenly spaced steps, which can only lower the ESS",
     left_out > 0 && `${format.count(left_out)} more left out to make the chains equal`,
-    nested && "R-hat is nested",
+    nested && !particles && "R-hat is nested",
     divergences !== null && format.plural(divergences, "divergence"),
   ];
   return facts.filter(Boolean).join(" · ");
@@ -197,9 +198,11 @@ interface PlotsProps {
   y: Element;
   estimates: Estimate[];
   answer: Fetched<Plots>;
+  /** False for particles, whose order means nothing. */
+  ordered: boolean;
 }
 
-function ElementPlots({ run, folder, warmup, x, y, estimates, answer }: PlotsProps) {
+function ElementPlots({ run, folder, warmup, x, y, estimates, answer, ordered }: PlotsProps) {
   const { chains } = run.series(folder);
   const { leaf, element } = x;
   const { data: plots, error, stale: busy } = answer;
@@ -224,13 +227,13 @@ function ElementPlots({ run, folder, warmup, x, y, estimates, answer }: PlotsPro
 
   return (
     <section class="cards diagnostics" aria-label={`Plots of ${x.name}`}>
-      <TracePanel
+      {ordered && <TracePanel
         id={leafId(folder, leaf)}
         name={`Trace of ${x.name}`}
         mark={warmup}
         marked={mark === "trace"}
         topics={[{ feed: run.feed, subject: { kind: "lines", folder, leaf, element, chains } }]}
-      />
+      />}
       <Panel name={`Density of ${x.name}`}>{curves ? <Density {...curves} /> : blank}</Panel>
       <Panel
         name="Pair plot"
@@ -244,10 +247,10 @@ function ElementPlots({ run, folder, warmup, x, y, estimates, answer }: PlotsPro
           blank
         )}
       </Panel>
-      <Panel name={`Ranks of ${x.name}`}>{curves ? <Ranks {...curves} /> : blank}</Panel>
-      <Panel name={`Autocorrelation of ${x.name}`}>
+      {ordered && <Panel name={`Ranks of ${x.name}`}>{curves ? <Ranks {...curves} /> : blank}</Panel>}
+      {ordered && <Panel name={`Autocorrelation of ${x.name}`}>
         {curves ? <Autocorrelation {...curves} /> : blank}
-      </Panel>
+      </Panel>}
     </section>
   );
 }

@@ -20,6 +20,7 @@ def check(run: RunView, memo: Memo) -> Reports:
         yield Report(unjudged=[f"It has no rows{yet}."])
         return
     drawn = {sampler.draws.name for sampler in (yield from samplers(run, memo))}
+    drawn |= {each.name for each in run.current.with_role("draws") if each.is_particles}
     unknown = [
         each
         for each in every

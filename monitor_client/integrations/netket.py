@@ -1,0 +1,104 @@
+"""This module holds a logger for NetKet's drivers."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax.experimental import multihost_utils
+
+from monitor_client import extras, settings
+from monitor_client.analysis.statistics import ERROR, MEAN, ROUGH_FIGURES
+from monitor_client.integrations._monitor import Monitor
+from monitor_client.tracing.stopping import should_stop
+
+with extras.needed("netket"):
+    from netket.callbacks import AbstractCallback, StopRun
+    from netket.utils import struct
+
+__all__ = ["Logger"]
+
+_BAR = "steps"
+_ENDLESS = 2**31  # a driver that runs until some time aims at a step that it never reaches
+_LOGGERS_TURN = 10  # NetKet's callbacks that add observables come before its loggers
+
+
+class Logger(AbstractCallback, mutable=True):  # type: ignore[misc, call-arg]
+    """A logger for a driver's ``out=``, which records all that the driver logs.
+
+    The energy and each observable are a series, with their ``mean``, ``error_of_mean``,
+    ``variance``, ``tau_corr`` and ``R_hat``. The page draws the error as a band, and shows a bar.
+    If someone asks the run to stop, ``driver.run`` returns before its next step.
+
+    >>> import netket as nk
+    >>> from monitor_client.integrations.netket import Logger
+    >>> spins = nk.hilbert.Spin(1 / 2, 4)
+    >>> ising = nk.operator.IsingJax(spins, nk.graph.Chain(4), h=1.0)
+    >>> state = nk.vqs.FullSumState(spins, nk.models.RBM(), seed=0)
+    >>> driver = nk.driver.VMC(ising, nk.optimizer.Sgd(0.05), variational_state=state)
+    >>> _ = driver.run(10, out=Logger(), show_progress=False)
+
+    Args:
+        name: Goes before the names of the series and the bar, as in ``name/Energy``.
+    """
+
+    _monitor: Monitor = struct.field(pytree_node=False, serialize=False)
+
+    def __init__(self, name: str | None = None) -> None:
+        self._monitor = Monitor.of(1, name).without_our_bar()
+
+    @property
+    def callback_order(self) -> int:
+        return _LOGGERS_TURN
+
+    def on_step_start(self, step: int, log_data: Any, driver: Any) -> None:
+        """Stops here, where the driver's parameters and its count of steps agree."""
+        if settings.disabled():
+            return
+        asked = bool(should_stop())
+        if jax.process_count() > 1:  # all must stop at one step, or some would wait for ever
+            asked = bool(multihost_utils.process_allgather(np.int32(asked)).any())
+        if asked:
+            raise StopRun("jax-monitor was asked to stop this run.")
+
+    def on_step_end(self, step: int, log_data: Mapping[str, Any], driver: Any) -> None:
+        self(step, log_data)
+        if _speaks():
+            total = getattr(driver, "_target_step", _ENDLESS)
+            self._monitor.progress(_BAR, step, total if total < _ENDLESS else None, also=np.True_)
+
+    def __call__(self, step: Any, item: Mapping[str, Any], variational_state: Any = None) -> None:
+        """Records one step, for a loop of your own. Steps that are not integers are counted."""
+        if not _speaks():
+            return
+        step = step if isinstance(step, numbers.Integral) else None
+        for series, logged in item.items():
+            row = jax.tree.map(_as_numbers, logged, is_leaf=_is_an_estimate)
+            if series != "wallclock" and jax.tree.leaves(row):  # each row has its time
+                self._monitor.record(str(series), row, step)
+
+    def flush(self, variational_state: Any = None) -> None:
+        """Does nothing: rows are on their way as soon as they are recorded."""
+
+
+def _speaks() -> bool:
+    """Every process of a job has the same figures, so the first records them for all."""
+    return not settings.disabled() and jax.process_index() == 0
+
+
+def _is_an_estimate(value: Any) -> bool:
+    return hasattr(value, ERROR)
+
+
+def _as_numbers(value: Any) -> Any:
+    """None for what is not a number, such as a text that a callback has logged."""
+    if not _is_an_estimate(value):
+        return (
+            value if isinstance(value, numbers.Number | np.ndarray | np.bool_ | jax.Array) else None
+        )
+    mean = np.asarray(value.mean)
+    figures = {name: getattr(value, name, None) for name in ("variance", *ROUGH_FIGURES)}
+    # An energy is real, but its estimate need not be. Charts and health want the real part.
+    found = {MEAN: mean.real, "mean_imag": mean.imag if np.iscomplexobj(mean) else None, **figures}
+    return {name: np.asarray(x) for name, x in found.items() if x is not None}

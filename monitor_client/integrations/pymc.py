@@ -1,0 +1,237 @@
+"""This module samples a PyMC model with NumPyro's NUTS, monitored.
+
+PyMC has no hook into its JAX samplers. So this takes the steps that ``pm.sample`` takes, with the
+same seeds, and puts a monitored ``MCMC`` in the middle.
+"""
+
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from monitor_client import extras, settings
+from monitor_client.integrations._monitor import Monitor
+
+with extras.needed("pymc"):
+    import arviz
+    import numpyro
+    import pymc as pm
+    from numpyro.infer import MCMC, NUTS
+    from pymc.backends.arviz import (
+        coords_and_dims_for_inferencedata,
+        find_constants,
+        find_observations,
+    )
+    from pymc.stats.convergence import log_warnings, run_convergence_checks
+    from pymc.util import _get_seeds_per_chain, get_default_varnames, get_random_generator
+
+from monitor_client.integrations.numpyro._kernel import Presentation
+from monitor_client.integrations.numpyro._mcmc import MonitoredMCMC
+
+__all__ = ["sample"]
+
+_IS_PYMC_5 = pm.__version__.startswith("5.")
+_STATISTICS = {  # with PyMC's names and signs, which for lp are not ArviZ's
+    "acceptance_rate": "accept_prob",
+    "step_size": "adapt_state.step_size",
+    "diverging": "diverging",
+    "energy": "energy",
+    "n_steps": "num_steps",
+    "lp": "potential_energy",
+}
+_OF_OTHER_SAMPLERS = {  # pm.sample takes these, and does nothing with them for NumPyro
+    *("cores", "blas_cores", "mp_ctx", "progressbar_theme", "compile_kwargs", "backend"),
+    *("init", "n_init", "jitter_max_retries", "discard_tuned_samples", "keep_warning_stat"),
+}
+_ONLY = {
+    "nuts_sampler": "numpyro",
+    "return_inferencedata": True,
+    **dict.fromkeys(("step", "trace", "callback")),
+}
+_NOT_FOR_THE_KERNEL = {
+    "target_accept": 0.8,
+    "chain_method": "parallel",
+    "jitter": True,
+    "keep_untransformed": False,
+    "postprocessing_backend": None,
+}
+
+
+def sample(
+    draws: int = 1000,
+    *,
+    tune: int = 1000,
+    chains: int = 4,
+    model: Any = None,
+    random_seed: Any = None,
+    initvals: Any = None,
+    var_names: Iterable[str] | None = None,
+    progressbar: bool = True,
+    quiet: bool = False,
+    idata_kwargs: Mapping[str, Any] | None = None,
+    compute_convergence_checks: bool = True,
+    every: int = 1,
+    name: str | None = None,
+    **options: Any,
+) -> Any:
+    """Does what ``pm.sample(nuts_sampler="numpyro")`` does, and records the fit as it goes.
+
+    With the same ``random_seed`` it returns the same draws, as the same kind of result. It records
+    ``posterior`` and ``sample_stats``, and their warm-up, with the model's dims and coords. It
+    raises ``Stopped`` if someone asks the run to stop.
+
+    >>> import pymc as pm
+    >>> from monitor_client.integrations.pymc import sample
+    >>> with pm.Model(coords={"county": ["Aitkin", "Anoka"]}):
+    ...     z = pm.Normal("z", dims="county")
+    ...     trace = sample(100, tune=100, chains=1, random_seed=0, quiet=True)
+    >>> trace.posterior["z"].sel(county="Anoka").shape
+    (1, 100)
+
+    Args:
+        draws: The number of draws in each chain.
+        tune: The number of warm-up steps in each chain.
+        chains: The number of chains.
+        model: By default, that of the ``with`` block.
+        random_seed: As for ``pm.sample``.
+        initvals: As for ``pm.sample``.
+        var_names: The variables to return and to record. By default, all that are not observed.
+        progressbar: Whether NumPyro draws its own bar. If not, the terminal shows ours.
+        quiet: Turns off NumPyro's bar, and PyMC's warnings about convergence.
+        idata_kwargs: As for ``pm.sample``, such as ``{"log_likelihood": True}``.
+        compute_convergence_checks: As for ``pm.sample``.
+        every: Records every nth draw. The result has them all, and so have the statistics.
+        name: Goes before the names of the series and bars, as in ``name/posterior``.
+        **options: ``target_accept``, ``chain_method``, ``jitter``, and ``nuts={...}`` or
+            ``nuts_sampler_kwargs={...}`` for NumPyro's ``NUTS``. What ``pm.sample`` ignores for
+            NumPyro, such as ``cores``, is ignored here too.
+    """
+    monitoring = Monitor.of(every, name)
+    chosen, for_kernel = _sort(options)
+    model = _checked(pm.modelcontext(model))
+    # Only now, as in pm.sample: importing it turns on 64 bits, and asks for more CPU devices.
+    from pymc.sampling import jax as backend
+
+    variables = _variables(model, var_names, chosen["keep_untransformed"])
+    potential = backend.get_jaxified_logp(model, negative_logp=False)
+    seed = _seed(random_seed, chains)
+    starts = backend._get_batched_jittered_initial_points(
+        model, chains, initvals, seed, logp_fn=potential, jitter=chosen["jitter"]
+    )
+    mcmc = MCMC(
+        NUTS(potential_fn=potential, target_accept_prob=chosen["target_accept"], **for_kernel),
+        num_warmup=tune,
+        num_samples=draws,
+        num_chains=chains,
+        chain_method=chosen["chain_method"],
+        progress_bar=bool(progressbar) and not quiet,
+    )
+
+    def evaluator(named: dict[str, Any]) -> Callable[[Any], dict[str, Any]]:
+        graph = backend.get_jaxified_graph(inputs=model.value_vars, outputs=list(named.values()))
+        return lambda point: dict(zip(named, graph(*point), strict=True))
+
+    rest = dict(idata_kwargs or {})
+    coords, dims = coords_and_dims_for_inferencedata(model)
+    coords, dims = coords | rest.pop("coords", {}), dims | rest.pop("dims", {})
+    evaluators = {"posterior": evaluator(variables)}
+    if rest.pop("log_likelihood", False):
+        terms = zip(model.observed_RVs, model.logp(model.observed_RVs, sum=False), strict=True)
+        evaluators["log_likelihood"] = evaluator({each.name: term for each, term in terms})
+    if not settings.disabled():
+        MonitoredMCMC.adopt(mcmc, monitoring, None, extends=False)
+        own = {variable: dims[variable] for variable in variables if variable in dims}
+        mcmc._monitoring_presentation = Presentation(evaluators["posterior"], own, coords)
+
+    key, begun = jax.random.PRNGKey(seed), time.monotonic()
+    keys = jax.random.split(key, chains) if chains > 1 else key
+    mcmc.run(keys, init_params=starts, extra_fields=tuple(_STATISTICS.values()))
+    statistics = _statistics(mcmc)
+    attrs = {"sampling_time": time.monotonic() - begun, "tuning_steps": tune}
+
+    points = mcmc.get_samples(group_by_chain=True)
+    points = jax.device_put(points, jax.devices(chosen["postprocessing_backend"])[0])
+    groups = {group: _for_each_draw(each, points) for group, each in evaluators.items()}
+    groups["posterior"] = {variable: groups["posterior"][variable] for variable in variables}
+    groups["sample_stats"] = statistics
+    groups |= {"observed_data": find_observations(model), "constant_data": find_constants(model)}
+    trace = _assembled(groups, attrs, coords=coords, dims=dims, **rest)
+    if compute_convergence_checks and not quiet:
+        log_warnings(run_convergence_checks(trace, model))
+    return trace
+
+
+def _sort(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those for us, and those for NUTS. PyMC 5 and 6 take them in different places."""
+    nested = {
+        **(options.pop("nuts_sampler_kwargs", None) or {}),
+        **(options.pop("nuts", None) or {}),
+    }
+    for option, value in options.items():
+        if option in _ONLY and value != _ONLY[option]:
+            raise ValueError(
+                f"sample(): {option} is {value!r}, but only NumPyro's NUTS can be monitored, and "
+                f"it needs {option}={_ONLY[option]!r}. Leave it out, or call pm.sample."
+            )
+        if option not in {*_ONLY, *_OF_OTHER_SAMPLERS, *_NOT_FOR_THE_KERNEL}:
+            raise TypeError(
+                f"sample() has no argument {option!r}. If it is for NumPyro's NUTS, pass "
+                f"nuts={{{option!r}: ...}}."
+            )
+    chosen = {
+        option: nested.pop(option, options.get(option, default))
+        for option, default in _NOT_FOR_THE_KERNEL.items()
+    }
+    return chosen, {**(nested.pop("nuts_kwargs", None) or {}), **nested}
+
+
+def _checked(model: Any) -> Any:
+    if not model.free_RVs:
+        raise ValueError("sample(): the model has no free variables. Give it a prior to sample.")
+    if discrete := [each.name for each in model.discrete_value_vars]:
+        raise ValueError(
+            f"sample(): {discrete[0]!r} is discrete, and NUTS needs every free variable to be "
+            "continuous. Marginalise it, or call pm.sample."
+        )
+    return model
+
+
+def _variables(model: Any, names: Iterable[str] | None, untransformed: bool) -> dict[str, Any]:
+    every = model.unobserved_value_vars
+    if names is not None:
+        wanted = {names} if isinstance(names, str) else set(names)
+        every = [each for each in every if each.name in wanted]
+    if not (found := {each.name: each for each in get_default_varnames(every, untransformed)}):
+        known = [each.name for each in get_default_varnames(model.unobserved_value_vars, False)]
+        raise ValueError(f"sample(): var_names is {names!r}. Choose from {known}.")
+    return found
+
+
+def _seed(given: Any, chains: int) -> Any:
+    """Each step uses up some of a ``Generator``, so all must be as in ``pm.sample``."""
+    spawned = get_random_generator(given).spawn(chains)
+    return _get_seeds_per_chain(given if _IS_PYMC_5 else int(spawned[0].integers(2**30)), 1)[0]
+
+
+def _statistics(mcmc: Any) -> dict[str, Any]:
+    fields = mcmc.get_extra_fields(group_by_chain=True)
+    found = {name: np.array(fields[field]) for name, field in _STATISTICS.items()}
+    return found | {"tree_depth": np.log2(found["n_steps"]).astype(int) + 1}
+
+
+def _for_each_draw(evaluate: Callable[[Any], Any], points: Any) -> Any:
+    return jax.jit(jax.vmap(jax.vmap(evaluate)))(points)
+
+
+def _assembled(groups: dict[str, Any], attrs: dict[str, Any], **options: Any) -> Any:
+    """ArviZ's own type, which is InferenceData for PyMC 5 and a DataTree for PyMC 6."""
+    if _IS_PYMC_5:
+        attrs = arviz.data.base.make_attrs(attrs, library=numpyro)
+        return arviz.from_dict(**groups, **{"attrs": attrs, "posterior_attrs": attrs, **options})
+    from arviz_base import from_dict, make_attrs
+
+    every = {"posterior": make_attrs(attrs, inference_library=numpyro), **options.pop("attrs", {})}
+    present = {group: data for group, data in groups.items() if data is not None}
+    return from_dict(present, sample_dims=["chain", "draw"], attrs=every, **options)
