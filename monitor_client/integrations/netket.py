@@ -15,6 +15,7 @@ from monitor_client.tracing.stopping import should_stop
 
 with extras.needed("netket"):
     from netket.callbacks import AbstractCallback, StopRun
+    from netket.logging import AbstractLog
     from netket.utils import struct
 
 __all__ = ["Logger"]
@@ -24,6 +25,7 @@ _ENDLESS = 2**31  # a driver that runs until some time aims at a step that it ne
 _LOGGERS_TURN = 10  # NetKet's callbacks that add observables come before its loggers
 
 
+@AbstractLog.register
 class Logger(AbstractCallback, mutable=True):  # type: ignore[misc, call-arg]
     """A logger for a driver's ``out=``, which records all that the driver logs.
 
@@ -53,13 +55,12 @@ class Logger(AbstractCallback, mutable=True):  # type: ignore[misc, call-arg]
         return _LOGGERS_TURN
 
     def on_step_start(self, step: int, log_data: Any, driver: Any) -> None:
-        """Stops here, where the driver's parameters and its count of steps agree."""
         if settings.disabled():
             return
         asked = bool(should_stop())
         if jax.process_count() > 1:  # all must stop at one step, or some would wait for ever
             asked = bool(multihost_utils.process_allgather(np.int32(asked)).any())
-        if asked:
+        if asked:  # here, the driver's parameters and its count of steps agree
             raise StopRun("jax-monitor was asked to stop this run.")
 
     def on_step_end(self, step: int, log_data: Mapping[str, Any], driver: Any) -> None:

@@ -51,7 +51,7 @@ def monitor(algorithm: Any, *, every: int = 1, chain: Any = None, name: str | No
     chain = _arguments.chain("monitor()", chain)
     if isinstance(algorithm, VIAlgorithm):
         return _variational.monitored(algorithm, monitoring, chain)
-    parameters, evidence = _chains.Parameters(algorithm.step), _particles.Evidence()
+    parameters, evidence = _chains.Parameters(algorithm.step), _particles.EvidenceSum()
 
     def init(*args: Any, **kwargs: Any) -> Any:
         state = algorithm.init(*args, **kwargs)

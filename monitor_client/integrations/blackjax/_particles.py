@@ -16,7 +16,7 @@ _SVGD = "particles"
 _EVIDENCE, _INCREMENT = "log_evidence", "log_evidence_increment"
 
 
-class Evidence:
+class EvidenceSum:
     """Adds up the increments of the evidence on the host, since no state has room for their sum."""
 
     def __init__(self) -> None:
@@ -51,7 +51,7 @@ def series(state: Any) -> tuple[str, ...]:
 
 
 def record(
-    monitor: Monitor, chain: Any, before: Any, state: Any, info: Any, evidence: Evidence
+    monitor: Monitor, chain: Any, before: Any, state: Any, info: Any, evidence: EvidenceSum
 ) -> None:
     before, state = _unwrapped(before), _unwrapped(state)
     if _is_svgd(state):

@@ -149,7 +149,13 @@ function Draws({
         />
       )}
       {table && <Pager offset={table.offset} length={table.page} total={table.matches} />}
-      {x && y && <ElementPlots {...{ run, folder, warmup, x, y, estimates }} answer={plots} ordered={!table?.particles} />}
+      {x && y && (
+        <ElementPlots
+          {...{ run, folder, warmup, x, y, estimates }}
+          answer={plots}
+          ordered={!table?.particles}
+        />
+      )}
     </div>
   );
 }
@@ -227,13 +233,15 @@ function ElementPlots({ run, folder, warmup, x, y, estimates, answer, ordered }:
 
   return (
     <section class="cards diagnostics" aria-label={`Plots of ${x.name}`}>
-      {ordered && <TracePanel
-        id={leafId(folder, leaf)}
-        name={`Trace of ${x.name}`}
-        mark={warmup}
-        marked={mark === "trace"}
-        topics={[{ feed: run.feed, subject: { kind: "lines", folder, leaf, element, chains } }]}
-      />}
+      {ordered && (
+        <TracePanel
+          id={leafId(folder, leaf)}
+          name={`Trace of ${x.name}`}
+          mark={warmup}
+          marked={mark === "trace"}
+          topics={[{ feed: run.feed, subject: { kind: "lines", folder, leaf, element, chains } }]}
+        />
+      )}
       <Panel name={`Density of ${x.name}`}>{curves ? <Density {...curves} /> : blank}</Panel>
       <Panel
         name="Pair plot"
@@ -247,10 +255,14 @@ function ElementPlots({ run, folder, warmup, x, y, estimates, answer, ordered }:
           blank
         )}
       </Panel>
-      {ordered && <Panel name={`Ranks of ${x.name}`}>{curves ? <Ranks {...curves} /> : blank}</Panel>}
-      {ordered && <Panel name={`Autocorrelation of ${x.name}`}>
-        {curves ? <Autocorrelation {...curves} /> : blank}
-      </Panel>}
+      {ordered && (
+        <Panel name={`Ranks of ${x.name}`}>{curves ? <Ranks {...curves} /> : blank}</Panel>
+      )}
+      {ordered && (
+        <Panel name={`Autocorrelation of ${x.name}`}>
+          {curves ? <Autocorrelation {...curves} /> : blank}
+        </Panel>
+      )}
     </section>
   );
 }
