@@ -156,9 +156,9 @@ def main(pause: float = _PAUSE_SECONDS) -> None:
     with mc.run("eight schools, with a NaN", config={"rate": RECKLESS_RATE, "seed": 0}):
         fit(_FIT_STEPS, pause / 2, RECKLESS_RATE, 0)
 
-    notices.say("demo 4 of 4: a sweep of that optimiser. Tick its runs in the list to compare.")
+    notices.say("demo 4 of 4: a sweep. Search the list for tag=sweep, and group by rate.")
     for rate, seed in itertools.product(RATES, SEEDS):
-        with mc.run("sweep", config={"rate": rate, "seed": seed}):
+        with mc.run("sweep", config={"rate": rate, "seed": seed}, tags=["sweep"]):
             fit(_FIT_STEPS, pause / 2, rate, seed)
     notices.say("the demo has ended. The server goes on until Ctrl-C.")
 

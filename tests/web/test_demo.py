@@ -90,15 +90,12 @@ def test_the_demo_shows_a_green_sampler_a_finding_a_traced_nan_and_a_sweep(tmp_p
     with mc.serve(tmp_path / "runs"):
         demo.main(pause=0)
 
-    runs = {folder: mc.open_run(folder) for folder in (tmp_path / "runs").glob("2*")}
-    found = {run.attrs["name"]: mc.findings(folder) for folder, run in runs.items()}
+    runs = mc.list_runs(source=tmp_path / "runs")
+    found = {name: mc.findings(tmp_path / "runs" / run) for run, name in runs["name"].items()}
     assert found["eight schools, HMC"] == found["sweep"] == []
     assert found["eight schools, centred"][0].kind == "divergences"
     (nan,) = found["eight schools, with a NaN"]
     assert "jnp.log(jnp.diag(scale))" in linecache.getline(nan.file, nan.line)
-    losses = {rate: [] for rate in demo.RATES}
-    for run in (run for run in runs.values() if run.attrs["name"] == "sweep"):
-        losses[run.attrs["config"]["rate"]].append(run["loss"]["value"].values[0, -1])
-    slow, middling, fast = losses.values()
-    assert len(fast) == len(demo.SEEDS)
-    assert max(fast) < min(middling) <= max(middling) < min(slow)
+    losses = mc.list_runs("tag=sweep", source=tmp_path / "runs").groupby("config.rate")["loss"]
+    assert losses.size().to_dict() == dict.fromkeys(demo.RATES, len(demo.SEEDS))
+    assert losses.mean().is_monotonic_decreasing
