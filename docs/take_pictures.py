@@ -67,7 +67,7 @@ def results(page):
     page.get_by_label("Search runs").fill("tag=rates")
     expect(page.get_by_role("row")).to_have_count(13)
     page.get_by_role("button", name="val/loss", exact=True).click()
-    return page.get_by_role("row").nth(6)
+    return page.get_by_role("table")
 
 
 def comparison(page):

@@ -46,7 +46,7 @@ def test_every_link_leads_to_a_file_and_a_heading():
         if not target.exists() or (anchor and anchor not in anchors(target))
     ]
 
-    assert broken == []
+    assert not broken, "\n".join(broken)
 
 
 def test_the_readme_leads_to_every_page_and_the_pages_show_every_picture():
@@ -106,6 +106,7 @@ def assert_the_tutorial_quotes(printed, opening):
         assert words(part) in words(printed)
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("server")
 def test_the_tutorial_s_sampler_diverges_until_it_is_mended(capfd):
     script = runpy.run_path(str(TUTORIAL / "sampler.py"))
