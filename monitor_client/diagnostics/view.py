@@ -2,23 +2,12 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from typing import Protocol, TypeAlias
+from typing import TypeAlias
 
 from monitor_client.analysis.current import CurrentRun, CurrentSeries
 from monitor_client.diagnostics.findings import Report
 from monitor_client.diagnostics.memo import Memo
-from monitor_client.protocol.records import Cause, Scope
-
-
-class BarView(Protocol):
-    @property
-    def done(self) -> int: ...
-
-    @property
-    def total(self) -> int | None: ...
-
-    @property
-    def rate(self) -> float | None: ...
+from monitor_client.protocol.records import BarState, Cause, Scope
 
 
 @dataclass(frozen=True)
@@ -29,7 +18,7 @@ class RunView:
     status: str = "finished"
     quiet_seconds: float = 0.0
     """For how long it has sent no news."""
-    bars: Mapping[str, Sequence[BarView]] = field(default_factory=dict)
+    bars: Mapping[str, Sequence[BarState]] = field(default_factory=dict)
     """By name, one for each chain."""
     muted: Set[Scope] = frozenset()
     dropped: int = 0

@@ -152,7 +152,9 @@ class Bar(Record):
     """Between the turn before and this one, as for compiling or a warm-up."""
 
 
-class _BarState(Protocol):
+class BarState(Protocol):
+    """One chain's bar, as it is sent or as it is stored."""
+
     @property
     def done(self) -> int: ...
 
@@ -172,7 +174,7 @@ class _BarState(Protocol):
     def pause(self) -> float: ...
 
 
-_State = TypeVar("_State", bound=_BarState)
+_State = TypeVar("_State", bound=BarState)
 
 
 def since_pass(chains: Mapping[int, _State], pass_number: int) -> dict[int, _State]:
@@ -190,25 +192,25 @@ class Standing(NamedTuple):
     turns: int
 
 
-def standing(chains: Mapping[int, _BarState]) -> Standing:
+def standing(chains: Mapping[int, BarState]) -> Standing:
     """Chains that run in turn add up. Of those that run side by side, the slowest stands for all.
 
     The turns go in order from chain 0. In a multi-host job each process has turns of its own, and
     numbers its chains on from the process before it.
     """
-    side_by_side: list[_BarState] = []
-    queues: dict[tuple[int, int], dict[int, _BarState]] = {}
+    side_by_side: list[BarState] = []
+    queues: dict[tuple[int, int], dict[int, BarState]] = {}
     for chain, bar in chains.items():
         if bar.turns == 1:
             side_by_side.append(bar)
         else:
             queues.setdefault((bar.turns, chain // bar.turns), {})[chain % bar.turns] = bar
-    every: list[_BarState | Standing] = [*side_by_side, *map(_added_up, queues.values())]
+    every: list[BarState | Standing] = [*side_by_side, *map(_added_up, queues.values())]
     slowest = min(every, key=lambda bar: (bar.done == bar.total, bar.done))
     return Standing(slowest.done, slowest.total, slowest.rate, slowest.turns)
 
 
-def _added_up(queue: Mapping[int, _BarState]) -> Standing:
+def _added_up(queue: Mapping[int, BarState]) -> Standing:
     """A chain with no bar is taken to be as long as the latest, and done if it came before all."""
     bars = [queue[turn] for turn in sorted(queue, reverse=True)]
     length, turns = bars[0].total or 0, bars[0].turns

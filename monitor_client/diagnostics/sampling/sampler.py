@@ -16,7 +16,8 @@ from monitor_client.diagnostics.findings import Evidence, Finding, Report
 from monitor_client.diagnostics.memo import Memo
 from monitor_client.diagnostics.sampling import mixing, movement
 from monitor_client.diagnostics.sampling.mixing import Extreme, Mixing
-from monitor_client.diagnostics.view import BarView, Reports, RunView
+from monitor_client.diagnostics.view import Reports, RunView
+from monitor_client.protocol.records import BarState
 
 EARLY_DRAWS = 100
 """Every healthy fit begins with few draws, so a running one has no finding about them till here."""
@@ -143,7 +144,7 @@ def and_others(found: Mixing, worst: Extreme, growth: float | None) -> str:
     return f", and {some}{worst.among - 1:,} more {verb}" if worst.among > 1 else ""
 
 
-def _growth(bars: Sequence[BarView], start: int, found: Mixing) -> float | None:
+def _growth(bars: Sequence[BarState], start: int, found: Mixing) -> float | None:
     done = sum(max(bar.done - start, 0) for bar in bars)
     total = sum(max((bar.total or 0) - start, 0) for bar in bars)
     if not done:

@@ -14,7 +14,6 @@ import { Blank, EMPTY_ZOOM } from "./Blank";
 import { markNonFinite, type Odd } from "./drawLines";
 import type { LineTopic } from "./families";
 import { Legend } from "./Legend";
-import { Panel, useSwitch } from "./Panel";
 import { nearest, placesOf } from "./readings";
 import { BINS, pointAt, reachOf, useCursor, useTimeline, zoomTo } from "./timeline";
 
@@ -170,19 +169,6 @@ function useCells(bands: BandLine[]): object {
   if (bands.length !== last.bands.length || !bands.every((each, i) => same(each, last.bands[i])))
     last.bands = bands;
   return last.bands;
-}
-
-export function BandPanel({
-  name,
-  size,
-  ...chart
-}: Omit<Props, "label"> & { name: string; size?: "wide" | "large" }) {
-  const [log, logButton] = useSwitch("log", chart.id, "Logarithmic scale");
-  return (
-    <Panel {...{ name, size }} tools={logButton}>
-      <BandChart {...chart} label={name} log={log} />
-    </Panel>
-  );
 }
 
 const NO_CELLS: Float64Array[] = [];
