@@ -25,12 +25,15 @@ def write(folder, values):
     writer.close()
 
 
-def shows(rows):
-    return f"document.querySelector('scalar-card')?.textContent.includes('{rows - 1:,}')"
+def shows(rows, runs=1):
+    """Its card's table gives the last step of each run."""
+    return (
+        f"document.querySelector('scalar-card')?.textContent.split('{rows - 1:,}').length > {runs}"
+    )
 
 
 @contextmanager
-def serving(folder, rows):
+def serving(folder, rows, runs=(".",)):
     """Its address and the seconds that it took to start, once it has loaded every row."""
     port, started = free_port(), time.perf_counter()
     flags = ["--logdir", folder, "--host", "127.0.0.1", "--port", str(port)]
@@ -38,13 +41,16 @@ def serving(folder, rows):
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     url = f"http://127.0.0.1:{port}"
 
-    def loaded():
+    def loaded(run):
         with suppress(httpx.TransportError):
-            answer = httpx.get(f"{url}/data/plugin/scalars/scalars?run=.&tag=x", trust_env=False)
+            answer = httpx.get(
+                f"{url}/data/plugin/scalars/scalars?run={run}&tag=x", trust_env=False
+            )
             return answer.is_success and answer.json()[-1][1] == rows - 1
 
     try:
-        until(loaded)
+        for run in runs:
+            until(lambda run=run: loaded(run))
         yield url, time.perf_counter() - started
     finally:
         process.terminate()

@@ -42,7 +42,7 @@ class Finder:
     def __init__(self, runs: Iterable[Listed]) -> None:
         self.runs = tuple(runs)
 
-    def find(self, text: str, zone: tzinfo | None = None) -> Sequence[Listed]:
+    def find(self, text: str, zone: tzinfo | None = None) -> tuple[Listed, ...]:
         """In their order. Raises QueryError. Dates are in ``zone``, or else in local time."""
         choices = [[self._test(term, zone) for term in terms] for terms in query.parse(text)]
         if not choices[0]:

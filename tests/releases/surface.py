@@ -13,7 +13,7 @@ from typing import NamedTuple
 from unittest import mock
 
 # docs/formats/feed.md says that these serve the page of the same release, and may change with it.
-_PAGE_ONLY = r"/api/search|/api/runs/\{\}/(health|draws/.*|leaf\.npy)"
+_PAGE_ONLY = r"/api/search|/api/comparison.*|/api/runs/\{\}/(health|draws/.*|leaf\.npy)"
 _PROTOCOLS = ("__enter__", "__exit__", "__call__", "__iter__", "_repr_html_")
 
 

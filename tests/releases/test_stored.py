@@ -114,6 +114,24 @@ def test_the_server_lists_and_finds_every_run(old, showing):
     assert [run["name"] for run in found["runs"]] == ["resumed"]
 
 
+def test_results_are_worked_out_from_the_rows(old, showing):
+    frames = [mc.list_runs(source=each) for each in (old.store, showing.url)]
+
+    for name in ("resumed", "killed", "chains"):
+        for series in known.STORED[name].series.values():
+            for path, values in series.leaves.items():
+                if values.ndim > 1:
+                    continue
+                chains = {chain: [] for chain, _ in series.current}
+                for (chain, _), row in sorted(series.current.items()):
+                    chains[chain].append(float(values[row]))
+                expected = np.mean([(own[-1], min(own), max(own)) for own in chains.values()], 0)
+                result = "/".join(filter(None, [series.name, path]))
+                for frame in frames:
+                    found = frame.loc[old.ids[name], [result, f"{result}.min", f"{result}.max"]]
+                    assert list(found) == pytest.approx(expected)
+
+
 @each_run
 def test_the_server_gives_a_run_whole(old, showing, name):
     assert_served(showing, old.ids[name], name, known.STORED[name])

@@ -230,6 +230,7 @@ def test_no_view_has_a_serious_axe_finding_or_overflows(server, page, sweep, sch
         (f"{run}#view=sampler", ".legend"),
         (f"{run}#view=leaf&leaf=posterior:1", ".player"),
         (f"#q={sweep[0]}", ".reason"),
+        (f"#q={sweep[0]}&group=*&tick={sweep[1][0]}", ".groups"),
         (f"#{comparison}", ".legend"),
     ]:
         page.goto(f"{server.url}/{path}")

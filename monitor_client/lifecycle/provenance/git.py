@@ -18,7 +18,7 @@ def checkout() -> Checkout | None:
 
     Untracked files do not make a tree dirty: the store and the outputs are often among them.
     """
-    for folder in dict.fromkeys([_script_folder(), "."]):
+    for folder in filter(_may_be_tracked, dict.fromkeys([_script_folder(), "."])):
         status = _ask(folder, "status", "--porcelain=v2", "--branch", "--untracked-files=no")
         if status is None:  # a huge tree, or a slow disk
             found = re.fullmatch(r"([0-9a-f]+)\s*", _ask(folder, "rev-parse", "HEAD") or "")
@@ -33,6 +33,17 @@ def _script_folder() -> str:
     script = Path(getattr(sys.modules.get("__main__"), "__file__", None) or "none")
     installed = _INSTALLED.intersection(script.parts) or script.is_relative_to(sys.prefix)
     return "." if installed or not script.is_absolute() else str(script.parent)
+
+
+def _may_be_tracked(folder: str) -> bool:
+    """Where git is not installed, merely calling it can open a dialog, as on macOS."""
+    try:
+        path = Path(folder).resolve()
+        return any((each / ".git").exists() for each in (path, *path.parents))
+    except OSError as error:
+        if handlers.raised(error):
+            raise
+        return False
 
 
 def _ask(folder: str, *arguments: str) -> str | None:

@@ -13,8 +13,9 @@ from monitor_client.reading import health
 from monitor_client.reading.files import Place, Served
 from monitor_client.reading.stored import RunReader
 from monitor_client.remote import rest
+from monitor_client.results import tally
 from monitor_server.cli.terminal import sections
-from monitor_server.cli.terminal.scalars import Scalars, scalar_leaves
+from monitor_server.cli.terminal.scalars import Scalars
 from monitor_server.cli.terminal.screen import Screen
 from monitor_server.runs import summaries
 from monitor_server.runs.summaries import RunDetail
@@ -77,7 +78,8 @@ class _Viewer:
         figures = [*sections.diagnostics(screen, look.report)]
         verdict = [*sections.health(screen, look.report, look.running)]
         most = room or (sys.maxsize if everything else _SCALARS)
-        leaves = scalar_leaves((self._reader or RunReader(self._place, self._outlines)).current)
+        reader = self._reader or RunReader(self._place, self._outlines)
+        leaves = list(tally.scalars(reader.current))
         shown = list(self._scalars.read(leaves[:most]))
         while True:
             scalars = sections.scalars(screen, shown, len(leaves) - len(shown), room is None)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from monitor_client.analysis import finish
-from monitor_client.analysis.current import CurrentRun, CurrentSeries, count_chains
+from monitor_client.analysis.current import CurrentSeries, count_chains
 from monitor_client.analysis.timeline import Timeline
 from monitor_client.protocol.layout import FIRST_LEAF, STEP
 from monitor_client.protocol.records import Array
@@ -27,38 +27,18 @@ class Scalar:
     """With ``steps``, the current rows. Of a long series, evenly spaced ones and the last."""
 
 
-def scalar_leaves(run: CurrentRun) -> list[tuple[CurrentSeries, int]]:
-    """A lone scalar, such as a loss, comes first, and a warm-up last."""
-    found = [
-        (series, [at for at, leaf in enumerate(series.layout.leaves) if leaf.size == 1])
-        for series in run.values()
-        if not series.superseded
-    ]
-    found.sort(
-        key=lambda pair: (
-            "warmup" in (pair[0].role or ""),
-            len(pair[1]) > 1,
-            pair[0].role != "draws",
-            len(pair[1]),
-        )
-    )
-    return [(series, at) for series, leaves in found for at in leaves]
-
-
 class Scalars:
     """For one run, asked of ever later moments. It reads each row's index once."""
 
     def __init__(self) -> None:
         self._timelines: dict[str, Timeline] = {}
 
-    def read(self, leaves: list[tuple[CurrentSeries, int]]) -> Iterator[Scalar]:
-        for series, at in leaves:
+    def read(self, leaves: list[tuple[str, CurrentSeries, int]]) -> Iterator[Scalar]:
+        for name, series, at in leaves:
             most = max(_SAMPLED_ROWS, _ROWS_OF_A_CHAIN * count_chains(series.chains))
             timeline = self._timelines.setdefault(series.folder, Timeline(most=most))
             finish(timeline.scan_all(series.rows, series.cuts))
             sample, (last_rows, last_steps) = timeline.index, _ends(series, timeline)
-            leaf = series.layout.leaves[at]
-            name = "/".join(filter(None, [series.name, leaf.path]))
             values = series.rows.take(FIRST_LEAF + at, np.append(sample.row, last_rows)).ravel()
             if np.iscomplexobj(values):
                 name, values = f"Re {name}", values.real

@@ -121,9 +121,9 @@ def _labels(cells: list[dict[str, Cell]], keys: Sequence[str]) -> list[str]:
             if kinds([*telling, key]) > kinds(telling):
                 telling.append(key)
         named = [key for key in named if key in telling]
-    ends = [key.rpartition(".")[2] for key in named]
+    ends = [key.removeprefix(CONFIG).removesuffix(".name").rpartition(".")[2] for key in named]
     titles = [
-        end if ends.count(end) == 1 and end != "name" else key.removeprefix(CONFIG)
+        end if ends.count(end) == 1 else key.removeprefix(CONFIG)
         for key, end in zip(named, ends, strict=True)
     ]
     return [

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from datetime import timedelta, timezone
+from functools import lru_cache
 from typing import Annotated
 
 from pydantic import BaseModel, Field
@@ -19,6 +20,8 @@ _PAGE_RUNS = 100
 _KEYS = 256
 _NOTE_CHARS = 200
 _DAY_MINUTES = 24 * 60
+
+_ordered = lru_cache(maxsize=8)(ordered)  # an open page asks for the same each second
 
 Keys = Annotated[list[str], Field(default_factory=list, max_length=_KEYS)]
 
@@ -40,7 +43,7 @@ class RunChoice(BaseModel):
         """Raises QueryError."""
         zone = None if self.zone is None else timezone(timedelta(minutes=self.zone))
         runs = finder.find(self.query, zone)
-        return tuple(run for run in runs if run.status == self.status or not self.status)
+        return tuple(run for run in runs if run.status == self.status) if self.status else runs
 
 
 class ListRequest(RunChoice):
@@ -114,7 +117,7 @@ def page_of(finder: Finder, summaries: Mapping[str, RunSummary], asked: ListRequ
         page.group_count = len(parted)
         return page
 
-    shown = ordered(runs, order, descending)[part]
+    shown = _ordered(runs, tuple(order), descending)[part]
     cells = columns.cells(shown, [column.key for column in page.columns])
     page.runs = [
         FoundRun.model_validate(dict(summaries[run.id], note=run.note[:_NOTE_CHARS], cells=own))

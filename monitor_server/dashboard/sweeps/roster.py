@@ -39,6 +39,9 @@ class Roster:
         self._registry = registry
         self._scheduler = scheduler
         self._listed: dict[str, Listed] = {}
+        self._runs: list[RunSummary] = []
+        self._lagging = False
+        """Whether the results of some may change while their summaries do not."""
         self._finder = Finder(())
         self._worked_out: dict[str, _WorkedOut] = {}
         self._wanted: dict[str, RunSummary] = {}
@@ -47,6 +50,9 @@ class Roster:
     async def finder(self) -> Finder:
         """Of all runs, newest first. It is the same object for as long as none has changed."""
         runs, listed = await self._registry.summaries(at_a_glance=True), {}
+        if runs == self._runs and not self._lagging:
+            return self._finder
+        self._runs, self._lagging = runs, any(run.results is None for run in runs)
         for run in runs:
             known, results = self._listed.get(run.id), run.results
             if results is None:

@@ -92,6 +92,7 @@ def test_results_are_worked_out_for_a_record_without_them(server, word, tmp_path
     until((server.store / ".notes/runs" / word / "results").exists)
 
 
+@pytest.mark.thorough
 def test_a_commit_does_not_wait_for_results_that_take_long(new_server):
     prelude = """
         from monitor_server.runs.writing import results as r

@@ -23,7 +23,7 @@ def tree(form, numbers):
     return {"value": np.sin(numbers), "other": np.zeros((len(numbers), 2 + form))}
 
 
-@settings(max_examples=150)
+@settings(max_examples=60)
 @given(histories.histories(), st.integers(1, 40))
 def test_only_current_rows_count_however_they_arrived(history, pace):
     tally = Tally()

@@ -29,7 +29,7 @@ export function Bands({ contrast, choice }: Props) {
         <Search label="Search leaves" />
         <Toolbar chains={[]} />
       </div>
-      <Cards items={matching(results, useAddress().text("q") ?? "")}>
+      <Cards crowded items={matching(results, useAddress().text("q") ?? "")}>
         {({ fullName }) => <Card key={fullName} result={fullName} {...{ contrast, choice }} />}
       </Cards>
     </>

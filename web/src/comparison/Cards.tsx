@@ -7,11 +7,13 @@ const AT_FIRST = 24;
 interface Props<T> {
   items: T[];
   loading?: boolean;
+  /** Whether each has many lines, and so needs more room. */
+  crowded?: boolean;
   children(item: T): ComponentChildren;
 }
 
 /** The charts of a comparison. */
-export function Cards<T>({ items, loading, children }: Props<T>) {
+export function Cards<T>({ items, loading, crowded, children }: Props<T>) {
   const searched = useAddress().text("q");
   if (!items.length && !loading) {
     return (
@@ -21,7 +23,7 @@ export function Cards<T>({ items, loading, children }: Props<T>) {
     );
   }
   return (
-    <div class="cards overlays">
+    <div class={crowded ? "cards overlays crowded" : "cards overlays"}>
       <Some items={items} first={AT_FIRST} noun="leaves">
         {children}
       </Some>

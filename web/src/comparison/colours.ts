@@ -1,9 +1,11 @@
 import { CHAINS_AT_ONCE, chainColour } from "../chains";
 
+/** Far from the chains' colours, and from both themes' backgrounds. */
+const FURTHER = ["#8f56e0", "#e0305e", "#96643c", "#6fbf2a", "#d63fd6", "#14b8c4"];
 const GOLDEN_ANGLE = 137.5;
 
-/** The palette's first, and then hues that keep apart, in shades that suit both themes. */
 export const colourAt = (place: number) =>
   place < CHAINS_AT_ONCE
     ? chainColour(place)
-    : `hsl(${Math.round(place * GOLDEN_ANGLE) % 360} 62% ${42 + 9 * (place % 3)}%)`;
+    : (FURTHER[place - CHAINS_AT_ONCE] ??
+      `hsl(${Math.round(place * GOLDEN_ANGLE) % 360} 62% ${42 + 9 * (place % 3)}%)`);
