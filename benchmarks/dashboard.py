@@ -219,11 +219,15 @@ def _copy_run(server, count):
 
 
 def bundle():
-    """Without the API's viewer, which only that page fetches."""
     files = (ROOT / "monitor_server/static").rglob("*")
     files = (path for path in files if path.is_file() and "swagger" not in path.name)
     size = sum(len(gzip.compress(path.read_bytes())) for path in files) / 1e3
-    return line("the bundle, gzipped", f"{size:.0f} KB", "< 200 KB", size < 200)
+    return line(
+        "the bundle, gzipped, without the API page's viewer",
+        f"{size:.0f} KB",
+        "< 200 KB",
+        size < 200,
+    )
 
 
 def measure(server):

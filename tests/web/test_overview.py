@@ -16,7 +16,10 @@ STEPS = np.arange(0, 100, 10)
 def test_a_training_page_starts_with_the_loss(show, page):
     images = np.random.default_rng(0).integers(256, size=(1, 40, 8, 8, 3), dtype="u1")
     skewed = np.tile(np.float32([[-0.1, 0], [0, 2]]), (10, 1, 1))
-    grads = {f"Transformer/encoderblock_{n}/MlpBlock_0/Dense_0/kernel": skewed for n in range(2)}
+    grads = {
+        f"Transformer/encoderblock_{n}/MlpBlock_0/Dense_0/kernel": skewed * (n + 1)
+        for n in range(2)
+    }
     energy = {"mean": -4 - STEPS / 75 + 0.5j, "error_of_mean": np.full(10, 0.25)}
     show(
         rows(STEPS, grads, "grads"),
@@ -38,7 +41,9 @@ def test_a_training_page_starts_with_the_loss(show, page):
     assert mean.range("y") == pytest.approx([-5.45 - 0.085, -3.75 + 0.085])
     mean.figure.get_by_label("Part").select_option("imaginary")
     expect(mean.legend).to_have_text("0.5")
-    expect(page.locator(".colour-bar .low")).to_have_text(["-2"] * 2)
+    expect(page.locator(".colour-bar .low")).to_have_text(["-2", "-4"])
+    page.get_by_role("button", name="same range").click()
+    expect(page.locator(".colour-bar .low")).to_have_text(["-4", "-4"])
 
     page.get_by_label("Axis").select_option(label="tokens")
     expect(loss.area).to_have_attribute("data-x", "0 8100000")

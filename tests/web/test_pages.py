@@ -122,6 +122,11 @@ def test_a_hung_server_is_noticed_and_said_to_be_wherever_the_page_is_scrolled(n
     server.http.delete(f"/api/runs/{writer.id}").raise_for_status()
     expect(page.get_by_role("status")).to_contain_text("was deleted")
 
+    page.goto(server.url)
+    expect(page.locator(".first-run")).to_be_visible()
+    with paused(server.process.popen):
+        expect(page.get_by_role("status")).to_contain_text("does not answer", timeout=30_000)
+
 
 def test_a_page_says_that_its_token_was_refused(new_server, page):
     first, page.tolerated = new_server(token="before").start(), OFFLINE

@@ -119,7 +119,6 @@ def test_a_chart_counts_only_current_rows_and_says_when_it_reads_another(page, s
     chart = Chart(page, "x")
 
     expect(chart.note).to_have_text("step 5 · 6 rows · earlier attempts dashed")
-    expect(page.locator(".series header")).to_contain_text("12 rows in all attempts")
     for step, reading in [(2, "2"), (4, "40"), (7, "7, replaced")]:
         chart.hover(step)
         expect(chart.legend).to_have_text(reading)

@@ -165,7 +165,7 @@ def test_leaves_are_searched_and_pinned_and_a_shared_address_shows_the_same(show
     page.goto("about:blank")
     page.goto(address)
 
-    expect(figures).to_have_text(["params/a/gain", "b/bias"])
+    expect(figures).to_have_text(["params/a/gain", "params/b/bias"])
     expect(leaves.locator("bdi")).to_have_text(["params", "b", "bias"])
     assert Chart(page, "params/a/gain").range("x") == [2, 7]
     leaves.get_by_role("link").click()
@@ -194,8 +194,8 @@ def test_only_the_leaves_and_chains_on_screen_are_subscribed_to(server, page):
         page.get_by_label("Chain", exact=True).fill("999")
         expect(Chart(page, "lanes").legend).to_have_text([str(chain) for chain in range(992, 1000)])
         page.get_by_role("button", name="Show 24 more").click()
-        panel(page, "leaf47").scroll_into_view_if_needed()
-        expect(Chart(page, "leaf47").legend).to_have_text("47")
+        panel(page, "leaf46").scroll_into_view_if_needed()
+        expect(Chart(page, "leaf46").legend).to_have_text("46")
         until(lambda: page.title() and min(subject["leaf"] for subject in subjects()) > 20)
 
     assert max(len(each["panels"]) for each in asked) <= 27

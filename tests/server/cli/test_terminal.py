@@ -212,6 +212,12 @@ def test_of_many_scalars_the_loss_comes_first_and_the_rest_on_request(command, s
     ]
 
 
+def test_a_complex_scalar_is_shown_by_its_real_part(command, server):
+    energy = runs.rows([0, 1], np.array([-4 + 0.5j, -5.2 + 0.5j]), "energy")
+
+    assert re.search(r"Re energy +-5\.2 ", command("show", server.store / ended(server, energy)))
+
+
 @pytest.mark.parametrize("terminal", [False, pytest.param(True, marks=pytest.mark.thorough)])
 def test_follow_shows_a_new_finding_and_ends_with_the_run(command, server, terminal):
     stdout = Stdout(terminal=terminal)

@@ -11,6 +11,7 @@ import { type Draw, Plot, type Point } from "../plot/Plot";
 import { pen } from "../plot/strokes";
 import { ink } from "../theme";
 import { unplaced } from "./groups";
+import { useSharedRamp } from "./sharedRange";
 
 interface Props {
   entry: Entry;
@@ -34,17 +35,21 @@ export function PlaneChart({ entry, plane, picture, busy, asImage, onBox, onPick
     () => unplaced(picture.cells[0]?.subarray(1) ?? new Float64Array(), head.placed),
     [picture],
   );
-  const { ramp, image, odd } = useMemo(() => {
-    const odd = !values.every(Number.isFinite);
-    if (flat) return { odd };
-    if (asImage || channels > 1) {
-      const pixels = imagePixels(values, channels, imageRange(values, entry.dtype));
-      return { odd, image: canvasOf(pixels, width) };
-    }
+  const isImage = asImage || channels > 1;
+  const own = useMemo(() => {
+    if (flat || isImage) return undefined;
     const signed = head.versus !== null && !(isComplex(entry) && plane.part === "modulus");
-    const ramp = plane.part === "phase" ? PHASES : rampFor(values, signed);
-    return { odd, ramp, image: canvasOf(heatPixels(values, ramp), width) };
-  }, [picture, asImage]);
+    return plane.part === "phase" ? PHASES : rampFor(values, signed);
+  }, [values, isImage]);
+  const ramp = useSharedRamp(entry.id, own);
+  const odd = useMemo(() => !values.every(Number.isFinite), [values]);
+  const image = useMemo(() => {
+    if (flat) return undefined;
+    const pixels = isImage
+      ? imagePixels(values, channels, imageRange(values, entry.dtype))
+      : heatPixels(values, ramp);
+    return canvasOf(pixels, width);
+  }, [values, isImage, ramp]);
 
   const draw = useCallback<Draw>(
     (context, x, y) => {

@@ -21,6 +21,7 @@ import {
   sideBySide,
 } from "./columns";
 import { unplaced } from "./groups";
+import { useSharedRamp } from "./sharedRange";
 import { pointAt, useCursor, useTimeline, zoomTo } from "./timeline";
 
 interface Props<S extends Sweep | Histogram> extends Topic<S> {
@@ -53,11 +54,15 @@ export function SweepChart({ id, feed, subject, entry, mark, onPick }: Props<Swe
   const elements = crop.indices("value") && crop.range("value");
   const found = useColumns<SweepHead>({ feed, subject: { ...subject, elements } });
   const { head, columns } = found;
-  const { ramp, image } = useMemo(() => {
+  const { values, own } = useMemo(() => {
     const values = sideBySide(columns.values.map((each) => unplaced(each, !!head?.placed).values));
-    const ramp = subject.part === "phase" ? PHASES : rampFor(values);
-    return { ramp, image: head && canvasOf(heatPixels(values, ramp), columns.values.length) };
+    return { values, own: subject.part === "phase" ? PHASES : rampFor(values) };
   }, [columns]);
+  const ramp = useSharedRamp(entry.id, own);
+  const image = useMemo(
+    () => head && canvasOf(heatPixels(values, ramp), columns.values.length),
+    [values, ramp],
+  );
 
   if (!head || !image) return <Blank {...found.status} />;
   const {

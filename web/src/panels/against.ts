@@ -1,33 +1,37 @@
 // Another scalar as the x axis. The zoom and the cursor stay in steps; only the drawing moves.
 
 import type { Range, Trace } from "../api";
-import { countChains } from "../chains";
-import { fullNameOf, sizeOf } from "../leaves";
+import { chainAt, countChains } from "../chains";
+import type { Entry } from "../leaves";
+import type { Feed } from "../live/feed";
 import type { Topic } from "../live/following";
 import { extent } from "../plot/axes";
 import type { Point } from "../plot/Plot";
 import type { Path } from "../plot/strokes";
+import { axisScalars, sectionsKey, sectionsOf } from "../run/context";
 import type { Line } from "./traces";
 
-/** The scalar with this full name in a topic's run, for that topic's chains. */
+const known = new WeakMap<Feed, { key: string; scalars: Map<string, Entry> }>();
+
+function scalarsIn(feed: Feed): Map<string, Entry> {
+  const [key, found] = [sectionsKey(feed.view), known.get(feed)];
+  if (found?.key === key) return found.scalars;
+  const scalars = new Map(axisScalars(sectionsOf(feed.view)).map((each) => [each.fullName, each]));
+  known.set(feed, { key, scalars });
+  return scalars;
+}
+
+/** The scalar with this full name in a topic's run: its only chain, or else the topic's chains. */
 export function scalarBeside(
   { feed, subject }: Topic<Trace>,
   name: string,
 ): Topic<Trace> | undefined {
-  const { layouts, roles, state } = feed.view;
-  for (const layout of layouts.toReversed()) {
-    if (!name.startsWith(layout.name)) continue;
-    const { folder, leaves } = layout;
-    const leaf = leaves.findIndex(
-      (each) => sizeOf(each) === 1 && fullNameOf(layout, each) === name,
-    );
-    const role = roles?.series.find((each) => each.folder === folder);
-    if (leaf < 0 || role?.superseded) continue;
-    const ranges = (role ?? state?.series.find((each) => each.folder === folder))?.chains ?? [];
-    const chains = ranges[0] && countChains(ranges) === 1 ? [ranges[0][0]] : subject.chains;
-    return { feed, subject: { kind: "lines", folder, leaf, chains } };
-  }
-  return undefined;
+  const entry = scalarsIn(feed).get(name);
+  if (!entry) return undefined;
+  const { folder, index } = entry;
+  const ranges = feed.view.state?.series.find((each) => each.folder === folder)?.chains ?? [];
+  const chains = countChains(ranges) === 1 ? [chainAt(ranges, 0)] : subject.chains;
+  return { feed, subject: { kind: "lines", folder, leaf: index, chains } };
 }
 
 /** From a step to its place on the axis, or NaN if it has none. */

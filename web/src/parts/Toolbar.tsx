@@ -1,4 +1,4 @@
-import { useState } from "preact/hooks";
+import { useMemo, useState } from "preact/hooks";
 import { adjust, useAddress } from "../address";
 import type { ChainRanges } from "../api";
 import { chainAt, countChains, positionOf } from "../chains";
@@ -38,7 +38,6 @@ export function Toolbar({ chains, scalars = [] }: Props) {
   const { axis, against, banded, window, smoothing } = useTimeline();
   const address = useAddress();
   const chain = address.whole("chain");
-  const names = against && !scalars.includes(against) ? [against, ...scalars] : scalars;
   const ranges = chains.reduce((a, b) => (countChains(b) > countChains(a) ? b : a), []);
   const position = positionOf(ranges, chain);
   const [half, setHalf] = useState<(number | undefined)[]>([]);
@@ -61,8 +60,10 @@ export function Toolbar({ chains, scalars = [] }: Props) {
     if ((x ?? "step") !== axis) zoom();
   }
 
-  return (
-    <div class="controls">
+  // A large model has thousands of scalars.
+  const axisChoice = useMemo(() => {
+    const names = against && !scalars.includes(against) ? [against, ...scalars] : scalars;
+    return (
       <Choice
         label="Axis"
         value={against ? SCALAR + against : axis}
@@ -73,6 +74,12 @@ export function Toolbar({ chains, scalars = [] }: Props) {
         ]}
         onValue={chooseAxis}
       />
+    );
+  }, [axis, against, scalars]);
+
+  return (
+    <div class="controls">
+      {axisChoice}
       <span class="field">
         <NumberField
           label="Zoom from"

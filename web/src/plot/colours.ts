@@ -30,6 +30,8 @@ export function rampFor(values: Iterable<number>, centred = false): Ramp | undef
     : { ...SHARES, range };
 }
 
+export const isDiverging = ({ colour }: Ramp) => colour === diverging;
+
 const tables = new Map<Ramp["colour"], number[][]>();
 
 function shadesOf({ colour }: Ramp): number[][] {

@@ -21,7 +21,7 @@ import { PlaneChart } from "../panels/PlaneChart";
 import { HistogramChart, SweepChart } from "../panels/Tiles";
 import { TracePanel } from "../panels/TracePanel";
 import { Choice } from "../parts/Choice";
-import { Path } from "../parts/Path";
+import { LongName } from "../parts/LongName";
 import { type Run, topicOf } from "./context";
 import type { Chart } from "./overview";
 import { boxIn, GRID_CELLS } from "./slicing";
@@ -57,7 +57,7 @@ export function Card({ run, chart: { name, members }, title = name, wide, marked
         title={members.map(([, { fullName }]) => fullName).join(", ")}
         {...linkTo(viewOf(address, { view: "leaf", leaf: id }))}
       >
-        <Path text={title} />
+        <LongName text={title} />
       </a>
       <code class="type">{format.leafType(entry)}</code>
       {size > 1 && count > 1 && <span class="quiet">chain {chain}</span>}

@@ -3,8 +3,11 @@ import { useAddress } from "../address";
 import { CHAINS_AT_ONCE } from "../chains";
 import { EVIDENCE } from "../evidence";
 import * as format from "../format";
-import { type Entry, matching } from "../leaves";
+import { type Entry, matching, sizeOf } from "../leaves";
+import { useSwitch } from "../panels/Panel";
+import { type Reaches, SharedRange } from "../panels/sharedRange";
 import { Some } from "../parts/Some";
+import { Store } from "../store";
 import { Card } from "./Card";
 import type { Run, Section, SeriesNow } from "./context";
 import { alone, type Chart, overviewOf, shortener } from "./overview";
@@ -123,6 +126,14 @@ function SectionView({ run, section, marked }: { run: Run; section: Section; mar
   const { folder, name, entries } = section;
   const series = run.series(folder);
   const short = useMemo(() => shortener(entries.map(({ title }) => title)), [entries]);
+  const [shared, button] = useSwitch(
+    "range",
+    folder,
+    "One range for the heatmaps with negative values",
+    "same range",
+  );
+  const reaches = useMemo((): Reaches => new Store({}), [entries]);
+  const heatmaps = entries.filter((entry) => sizeOf(entry) > 1 && !entry.bounds).length;
   return (
     <section class={spanOf(entries.length)} aria-label={name}>
       <header class={marked ? EVIDENCE : undefined}>
@@ -134,15 +145,18 @@ function SectionView({ run, section, marked }: { run: Run; section: Section; mar
           {series.isCut && " in all attempts"}
           {series.count > 1 && ` · ${chainsText(series)}`}
         </span>
+        {heatmaps > 1 && button}
       </header>
       {!entries.length && (
         <p class="quiet">This pytree has no leaves, so only its steps are recorded.</p>
       )}
-      <Some id={`leaves:${folder}`} items={entries} first={LEAVES_AT_FIRST} noun="leaves">
-        {(entry) => (
-          <Card key={entry.id} run={run} chart={alone(entry)} title={short(entry.title)} />
-        )}
-      </Some>
+      <SharedRange.Provider value={shared ? reaches : undefined}>
+        <Some id={`leaves:${folder}`} items={entries} first={LEAVES_AT_FIRST} noun="leaves">
+          {(entry) => (
+            <Card key={entry.id} run={run} chart={alone(entry)} title={short(entry.title)} />
+          )}
+        </Some>
+      </SharedRange.Provider>
     </section>
   );
 }

@@ -6,7 +6,7 @@ import { chainAt, chainsAround, countChains, positionOf } from "../chains";
 import { type Entry, entriesOf, naturally, sizeOf } from "../leaves";
 import type { Feed, FeedView } from "../live/feed";
 import type { LineTopic } from "../panels/LineChart";
-import { errorsOf, metricsOf } from "./overview";
+import { errorsOf, isInputs } from "./overview";
 
 export interface Section {
   folder: string;
@@ -82,15 +82,22 @@ export function sectionsOf(view: FeedView): Section[] {
       return { folder: layout.folder, name, superseded, entries };
     })
     .sort(
-      (a, b) => +a.superseded - +b.superseded || lone(b) - lone(a) || naturally(a.name, b.name),
+      (a, b) =>
+        +a.superseded - +b.superseded ||
+        +isInputs(a) - +isInputs(b) ||
+        lone(b) - lone(a) ||
+        naturally(a.name, b.name),
     );
 }
 
-/** The full names of the scalars that can be the x axis. A tensor's summaries are left out. */
-export const scalarNames = (sections: Section[]) =>
-  sections.flatMap((section) =>
-    section.superseded ? [] : metricsOf(section).map(({ fullName }) => fullName),
+/** The scalars that can be the x axis. */
+export const axisScalars = (sections: Section[]) =>
+  sections.flatMap(({ superseded, entries }) =>
+    superseded ? [] : entries.filter((entry) => sizeOf(entry) === 1),
   );
+
+export const scalarNames = (sections: Section[]) =>
+  axisScalars(sections).map(({ fullName }) => fullName);
 
 /** Each series' chains that have current rows. */
 export const chainsIn = ({ roles, state }: FeedView): ChainRanges[] =>

@@ -32,6 +32,7 @@ test("the loss comes first, with its splits on one chart, and tensors keep their
       section("confusion", { "": [3, 3] }),
       section("grads", { "w/histogram": [8], "w/min": [], "w/max": [], "w/norm": [] }),
       section("lr"),
+      section("nan/inputs", { i: [] }),
       section("posterior", { mu: [] }),
       section("val", { acc: [], loss: [] }),
       section("train", { loss: [] }),
@@ -46,6 +47,7 @@ test("the loss comes first, with its splits on one chart, and tensors keep their
   expect(sections.map(({ name, entries }) => [name, entries.length])).toEqual([
     ["confusion", 1],
     ["grads", 4],
+    ["nan/inputs", 1],
     ["posterior", 1],
   ]);
 });

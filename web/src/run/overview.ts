@@ -25,6 +25,9 @@ const SUMMARIES = ["norm", "min", "max", "nonfinite"];
 
 const isScalar = (entry: Entry) => sizeOf(entry) === 1;
 
+/** What `trace_nans` keeps of the call that went wrong. */
+export const isInputs = ({ name }: Section) => name.endsWith("/inputs");
+
 /** `val/loss`, `val_loss` and `loss/val` are all the split `val` of `loss`. */
 export function splitOf(fullName: string): [split: string, rest: string] {
   const found = SPLIT.exec(fullName);
@@ -49,7 +52,7 @@ export function errorsOf(entries: Entry[]): Map<string, Entry> {
 }
 
 /** Its scalars, but for those that sum up a tensor. */
-export function metricsOf({ entries }: Section): Entry[] {
+function metricsOf({ entries }: Section): Entry[] {
   const summaries = new Set(
     entries.flatMap(({ bounds, path }) =>
       bounds ? SUMMARIES.map((name) => path.replace(/histogram$/, name)) : [],
@@ -63,12 +66,13 @@ export const alone = (entry: Entry, name = entry.title): Chart => ({
   members: [["", entry]],
 });
 
-/** A sampler's series, and those of an earlier fit, keep their scalars to themselves. */
+/** A sampler's series, a traced call's inputs and an earlier fit keep their scalars to themselves. */
 export function overviewOf(sections: Section[], isOfSampler: (folder: string) => boolean) {
   const groups = new Map<string, Chart["members"]>();
   const crowd = new Map<Entry, number>();
   for (const section of sections) {
-    const metrics = section.superseded || isOfSampler(section.folder) ? [] : metricsOf(section);
+    const apart = section.superseded || isInputs(section) || isOfSampler(section.folder);
+    const metrics = apart ? [] : metricsOf(section);
     for (const entry of metrics) {
       const [split, rest] = splitOf(entry.fullName);
       const taken = groups.get(rest)?.some(([other]) => other === split);

@@ -1,4 +1,4 @@
 /** A name that wraps, best after a slash, and so is never cut short. */
-export function Path({ text }: { text: string }) {
+export function LongName({ text }: { text: string }) {
   return <bdi>{text.split(/(?<=\/)/).map((part, at) => [at > 0 && <wbr />, part])}</bdi>;
 }
