@@ -7,6 +7,7 @@ from pathlib import Path
 from harness.processes import Server
 
 PARTS = [
+    "stepping",
     "loop",
     "training",
     "nans",

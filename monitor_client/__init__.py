@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from monitor_client.reading.inference import to_arviz
     from monitor_client.reading.listing import list_runs
     from monitor_client.reading.tree import open_run
-    from monitor_client.tracing.buffering.marking import buffered
+    from monitor_client.tracing.buffering.wrapper import buffered
     from monitor_client.tracing.calls import is_traced, progress, snapshot
     from monitor_client.tracing.describing import describe
     from monitor_client.tracing.nans.wrapper import trace_nans
@@ -56,7 +56,7 @@ _HOMES = {
     "open_run": "reading.tree",
     "to_arviz": "reading.inference",
     "watch": "tracing.watching.wrapper",
-    "buffered": "tracing.buffering.marking",
+    "buffered": "tracing.buffering.wrapper",
     "describe": "tracing.describing",
     "is_traced": "tracing.calls",
     "progress": "tracing.calls",

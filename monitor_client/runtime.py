@@ -2,6 +2,8 @@
 
 import sys
 import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from monitor_client.interrupts import handlers
 
@@ -9,6 +11,7 @@ _BRIEF_SECONDS = 2.0
 _POLL_SECONDS = 0.01
 
 _traced = False
+_waits: list[Callable[[], None]] = []
 
 
 def expect_rows() -> None:
@@ -17,14 +20,21 @@ def expect_rows() -> None:
     _traced = True
 
 
+def also_wait(wait: Callable[[], None]) -> Callable[[], None]:
+    """Has ``wait_for_rows`` call ``wait``, for rows that JAX's own barrier does not know of."""
+    _waits.append(wait)
+    return wait
+
+
 def wait_for_rows() -> bool:
     """Waits for the loops that this thread has dispatched, and says whether they have ended."""
     if (jax := sys.modules.get("jax")) is None:
         return True
     if handlers.running():
         return wait_briefly()
-    with handlers.suppress(Exception):  # a loop's own error is raised where its result is used
-        jax.effects_barrier()
+    for wait in (jax.effects_barrier, *_waits):
+        with handlers.suppress(Exception):  # a loop's own error is raised where its result is used
+            wait()
     return True
 
 
@@ -41,6 +51,11 @@ def wait_briefly() -> bool:
                     return False
                 time.sleep(_POLL_SECONDS)
     return True
+
+
+def transfers_allowed() -> AbstractContextManager[None]:
+    """The user's ``jax_transfer_guard`` is meant for their transfers, not for ours."""
+    return sys.modules["jax"].transfer_guard("allow")  # type: ignore[no-any-return]
 
 
 def process_count() -> int:

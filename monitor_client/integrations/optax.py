@@ -12,6 +12,7 @@ from jax import lax
 from monitor_client import extras, notices, settings
 from monitor_client.integrations import _arguments
 from monitor_client.integrations._monitor import Monitor, aside
+from monitor_client.tracing.buffering.stepping import quiet
 from monitor_client.tracing.calls import is_traced
 from monitor_client.tracing.primitives import finiteness
 
@@ -108,17 +109,19 @@ def monitor(
                 "update() was given no params, so they are not recorded. Call update(grads, "
                 "state, params), or pass record=('grads', 'updates') to monitor().",
             )
+        recorded = partial(record_and_count, step, _arrays(params), _arrays((grads, updates)))
+        return updates, MonitoredState(quiet.run(recorded), inner_state)
+
+    def record_and_count(step: Any, params: Any, changes: tuple[Any, Any]) -> Any:
         # XLA must not know that this holds. Nor may the copies depend on the test that reads them.
         always = step >= 0
-        trees = dict(
-            zip(_SERIES, (_arrays(params), *aside(_arrays((grads, updates)), always)), strict=True)
-        )
+        trees = dict(zip(_SERIES, (params, *aside(changes, always)), strict=True))
         due = (step % monitoring.every == 0) & always
         if monitoring.every > 1:
             failed = finiteness.any_fails([trees["grads"], trees["updates"]])
             due |= finiteness.wanted(breaks, failed, step)
         _record(monitoring, {series: trees[series] for series in wanted}, step, due, reduce)
-        return updates, MonitoredState(optax.safe_increment(step), inner_state)
+        return optax.safe_increment(step)
 
     return optax.GradientTransformationExtraArgs(init, update)
 

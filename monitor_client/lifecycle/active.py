@@ -6,7 +6,8 @@ import secrets
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from monitor_client import notices, runtime, settings
 from monitor_client.interrupts import handlers
@@ -15,7 +16,8 @@ from monitor_client.lifecycle.provenance import origin
 from monitor_client.protocol import limits
 from monitor_client.protocol.messages import Hello, Process
 from monitor_client.protocol.records import INTERRUPTED, Array, Ending
-from monitor_client.recording.cost import Delivery
+from monitor_client.recording.backlog import Packer
+from monitor_client.recording.cost import Delivery, Dispatch
 from monitor_client.recording.feedback.conditions import StopOn
 from monitor_client.recording.packed import CallSite, Legend
 from monitor_client.recording.recorder import Recorder
@@ -107,10 +109,26 @@ def close_recorder(recorder: Recorder, error: BaseException | None) -> None:
             exits.interruption.note()
 
 
-def deliver(site: CallSite, lines: Array, delivery: Delivery, span: float = 0.0) -> None:
+def deliver(
+    site: CallSite,
+    lines: Array,
+    delivery: Delivery,
+    span: float = 0.0,
+    dispatch: Dispatch | None = None,
+) -> None:
+    """For a callback's rows."""
+    _hand_over(Recorder.record, site, site, lines, delivery, span, dispatch)
+
+
+def defer(packer: Packer, values: Sequence[Any], on_device: Sequence[Any], began: float) -> None:
+    """For a call from Python. The arguments are as for ``Backlog.add``."""
+    _hand_over(Recorder.defer, packer.sites[0], packer, values, on_device, began)
+
+
+def _hand_over(give: Callable[..., bool], site: CallSite, *arguments: Any) -> None:
     """Called from inside the user's loop, so no fault of ours may escape it."""
     try:
-        while (recorder := current()) and not recorder.record(site, lines, delivery, span):
+        while (recorder := current()) and not give(recorder, *arguments):
             _forget(recorder)
     except Exception as error:
         if handlers.raised(error):
@@ -119,6 +137,12 @@ def deliver(site: CallSite, lines: Array, delivery: Delivery, span: float = 0.0)
         return
     if recorder is None and _state.exit:
         _state.exit.meet_late_row(_state.warn)
+
+
+@runtime.also_wait
+def _settle_backlogs() -> None:
+    for recorder in _state.open:
+        recorder.backlog.settle()
 
 
 def legend(name: str) -> Legend:

@@ -1,39 +1,73 @@
-"""This module estimates from a loop's callbacks how much of its time monitoring takes."""
+"""This module estimates from a loop's calls how much of its time monitoring takes.
 
+Our own code is timed. JAX's share happens before that code runs, and comes from a table.
+"""
+
+import functools
+import time
 from collections import Counter
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
-Delivery: TypeAlias = Literal["eager", "io", "buffer", "block"]
-"""How rows reached the host."""
+from monitor_client.protocol.records import Array
+from monitor_client.recording import packed
+from monitor_client.recording.packed import CallSite
 
-# Most of a call happens before this code runs, so it cannot be timed from here. These are typical
-# of a 2.6 GHz core; benchmarks/loop.py prints how close the estimate comes.
-_UNSEEN_SECONDS: dict[Delivery, float] = {
-    "eager": 150e-6,
+Delivery: TypeAlias = Literal["eager", "checked", "output", "io", "buffer", "block"]
+"""How rows reached the host. An eager call that is not like an earlier one is ``checked``."""
+
+_Cause: TypeAlias = Literal[Delivery, "dispatch", "quiet"]
+
+# On a core where _pace() is 1. benchmarks/stepping.py and loop.py print how close they come.
+_UNSEEN_SECONDS: dict[_Cause, float] = {
+    "eager": 1e-6,
+    "checked": 100e-6,
+    "output": 12e-6,
     "io": 130e-6,
     "buffer": 8e-6,
     "block": 20e-6,
+    "dispatch": 100e-6,
+    "quiet": 40e-6,
 }
+_SECONDS_PER_ARRAY = 9e-6  # of a program that JAX dispatches in Python
+_PROBE_SECONDS = 100e-6
 _HINT_SHARE = 0.1
 _HINT_AFTER_SECONDS = 1.0
-_REMEDIES: dict[Delivery, str] = {
-    "eager": "Raise every=, or move the loop into jax.lax.scan and wrap it in mc.buffered.",
+_FROM_PYTHON = "Raise every=, or call snapshot() in the jitted step: mc.buffered(jax.jit(step))."
+_REMEDIES: dict[_Cause, str | None] = {
+    "eager": _FROM_PYTHON,
+    "checked": _FROM_PYTHON,
+    "output": None,  # it is what a step costs at best, whatever is kept
     "io": "Wrap the function that holds the loop in mc.buffered, or raise every=.",
     "buffer": "Raise every=, record less, or wrap the function that holds the loop in mc.buffered.",
     "block": "Raise every=, or record less.",
+    "dispatch": "JAX is slow to call a jitted function that holds a callback, also on steps that "
+    "keep nothing. Call mc.buffered(jax.jit(step)) in place of jax.jit(step).",
+    "quiet": None,
 }
+
+
+class Dispatch(NamedTuple):
+    """How JAX calls a program that holds a callback."""
+
+    arrays: int
+    """Those that go in and out."""
+    quiet: bool
+    """Whether JAX sees no effect in it, and so keeps its fast dispatch."""
 
 
 class Cost:
     """Callbacks add to it, and the writer reads it. A rare lost update is fine in an estimate."""
 
     def __init__(self) -> None:
-        self._seconds: Counter[tuple[str, str, Delivery]] = Counter()
+        self._seconds: Counter[tuple[str, str, _Cause]] = Counter()
+        self._dispatches: Counter[tuple[str, str, _Cause]] = Counter()
+        """The calls in one step share its dispatch, so only the largest of these counts."""
+        self._steps: dict[tuple[bool, str], int] = {}
         self._first: float | None = None
         self._last = 0.0
 
     def add(self, kind: str, name: str, delivery: Delivery, entered: float, left: float) -> None:
-        """``entered`` and ``left`` are the times between which our own code ran."""
+        """For a callback. ``entered`` and ``left`` are the times between which our code ran."""
         if self._first is None:  # the first call also opens the run
             self._first = self._last = left
             return
@@ -42,19 +76,58 @@ class Cost:
         self._seconds[kind, name, delivery] += unseen + left - entered  # type: ignore[assignment]
         self._last = left
 
+    def add_dispatch(self, site: CallSite, lines: Array, dispatch: Dispatch | None) -> None:
+        """For a callback. The steps since its last one show how often Python called its program."""
+        if dispatch is None or not site.calls_apart:
+            return
+        step = int(packed.steps(lines)[0])
+        before, self._steps[site.key] = self._steps.get(site.key), step
+        if before is not None:
+            calls = min(max(step - before, 1), site.calls_apart)
+            cause: _Cause = "quiet" if dispatch.quiet else "dispatch"
+            each = _UNSEEN_SECONDS[cause] + dispatch.arrays * _SECONDS_PER_ARRAY * (
+                not dispatch.quiet
+            )
+            self._dispatches[site.kind, site.name, cause] += calls * each * _pace()  # type: ignore[assignment]
+
+    def add_calls(
+        self, site: CallSite, delivery: Delivery, calls: int, seen: float, first: float, last: float
+    ) -> None:
+        """For calls from Python between two times, in which our code ran for ``seen`` seconds."""
+        self._first = first if self._first is None else self._first
+        self._last = max(self._last, last)
+        unseen = calls * _UNSEEN_SECONDS[delivery] * _pace()
+        self._seconds[site.kind, site.name, delivery] += seen + unseen  # type: ignore[assignment]
+
     @property
     def share(self) -> float | None:
         """Of the time from the first call to the last, once that is long enough to tell."""
         if self._first is None or self._last - self._first < _HINT_AFTER_SECONDS:
             return None
-        return min(sum(self._seconds.copy().values()) / (self._last - self._first), 1.0)
+        return min(self._causes().total() / (self._last - self._first), 1.0)
 
     def hint(self) -> str | None:
         if (share := self.share) is None or share <= _HINT_SHARE:
             return None
-        (kind, name, delivery), _ = self._seconds.copy().most_common(1)[0]
+        (kind, name, cause), _ = self._causes().most_common(1)[0]
+        if (remedy := _REMEDIES[cause]) is None:
+            return None
         what = f"the {'bar' if kind == 'progress' else 'series'} {name!r}"
-        remedy = _REMEDIES[delivery]
-        if kind == "counted":
+        if kind == "counted" and cause in ("io", "buffer"):
             remedy = f"Pass step=, so that skipped calls stay on the device. {remedy}"
         return f"monitoring takes about {share:.0%} of the loop's time, most for {what}. {remedy}"
+
+    def _causes(self) -> Counter[tuple[str, str, _Cause]]:
+        return self._seconds.copy() + Counter(dict(self._dispatches.copy().most_common(1)))
+
+
+@functools.cache
+def _pace() -> float:
+    """How long this core takes over Python, against the one that the table was measured on."""
+
+    def probe() -> float:
+        began = time.perf_counter()
+        sorted({str(number): (number,) for number in range(500)}.items())
+        return time.perf_counter() - began
+
+    return min(probe() for _ in range(5)) / _PROBE_SECONDS

@@ -8,6 +8,7 @@ which start afresh with each batch.
 import itertools
 import threading
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
@@ -26,7 +27,8 @@ BATCH_BYTES = 4 * limits.MIB
 # callbacks for about a millisecond, so frames are frequent only while someone is watching.
 _LINGER_SECONDS = 0.2
 _WATCHED_LINGER_SECONDS = 0.02
-_ITEM_OVERHEAD_BYTES = 200
+OVERHEAD_BYTES = 200
+"""What each entry counts for, besides its rows."""
 _NOTICEABLE_SECONDS = 1.0
 _UNRUNG_SECONDS = 0.5  # an interrupted call may have queued its row, and not rung
 
@@ -34,7 +36,8 @@ _UNRUNG_SECONDS = 0.5  # an interrupted call may have queued its row, and not ru
 class Item(NamedTuple):
     site: CallSite
     lines: bytes
-    wall_time: float
+    wall_time: float | Array
+    """One for all its lines, or one for each."""
     span: float
     """How long before ``wall_time`` its first line may have been made."""
     fit: int
@@ -79,6 +82,10 @@ class Batch(NamedTuple):
     refused: int
     """Rows that were turned away since the last batch."""
 
+    @property
+    def is_empty(self) -> bool:
+        return not any(self)
+
     def count_rows(self) -> int:
         """Those, and the rows of its items."""
         return self.refused + sum(
@@ -95,10 +102,10 @@ class Queue:
         self._entries: dict[int, Item | Mark | Remark] = {}
         self._keys = itertools.count()
         self._arrival, self._room = Bell(), Bell()
-        self._marked = False
+        self._hurried = False
         self._refused = self._reported = 0
         self._among_callers = threading.RLock()
-        self._bytes = self._taken_bytes = 0
+        self._bytes = self._taken_bytes = self._unready_bytes = 0
         self._since: float | None = None
         self._taken_since: float | None = None  # of the batch that is being written
         self._stalled_at: int | None = None
@@ -107,21 +114,39 @@ class Queue:
 
     def put(self, site: CallSite, lines: Array, span: float, fit: int = 0) -> bool:
         """Copies ``lines`` in, first waiting for room. False if the queue is closed."""
-        size = lines.nbytes + _ITEM_OVERHEAD_BYTES
-        if not (self._has_room(size) or self._wait_for_room(size)):
-            rows = packed.count_rows(site, lines)
-            with self._among_callers:
-                self._refused += rows
+        if not self.admit(lines.nbytes):
+            self.refuse(packed.count_rows(site, lines))
             return True
         if not self._add(Item(site, lines.tobytes(), time.time(), span, fit)):
             return False
-        self._bytes += size
+        self.count(lines.nbytes)
+        return True
+
+    def admit(self, size: int) -> bool:
+        """Waits until there is room for ``size`` bytes. False if the disk does not answer."""
+        return self._has_room(size + OVERHEAD_BYTES) or self._wait_for_room(size + OVERHEAD_BYTES)
+
+    def refuse(self, rows: int) -> None:
+        with self._among_callers:
+            self._refused += rows
+
+    def count(self, size: int) -> None:
+        """Says that ``size`` bytes have been added, here or to the backlog."""
+        self._bytes += size + OVERHEAD_BYTES
         if self._since is None:
             self._since = time.monotonic()
             self._arrival.ring()
         elif self._bytes >= BATCH_BYTES:
             self._arrival.ring()
-        return True
+
+    def insert(self, item: Item) -> None:
+        """For rows from the backlog, which have been admitted and counted."""
+        self._entries[next(self._keys)] = item
+
+    def hurry(self) -> None:
+        """Has the writer begin its next round at once."""
+        self._hurried = True
+        self._arrival.ring()
 
     def say(self, remark: Remark) -> bool:
         """False if the queue is closed."""
@@ -137,21 +162,33 @@ class Queue:
                 self.last = self.last or mark
         if ending or not self._add(mark):
             mark = self.last or mark
-        self._marked = True
-        self._arrival.ring()
+        self.hurry()
         return mark
 
-    def take(self, watched: bool) -> Batch:
-        """Waits for a batch. It counts against the bounds until ``done``."""
-        while not (self._entries or self._since or self.last or self._refused > self._reported):
+    def take(self, watched: bool, collect: Callable[[bool], int]) -> Batch:
+        """Waits for a batch, which may be empty. It counts against the bounds until ``done``.
+
+        ``collect`` inserts what is ready of the backlog, and returns the bytes that are not. It is
+        told whether this is the last batch.
+        """
+        while not self._has_work():
             self._arrival.wait(_UNRUNG_SECONDS)
-        due = time.monotonic() + (_WATCHED_LINGER_SECONDS if watched else _LINGER_SECONDS)
-        while not self._marked and self._bytes < BATCH_BYTES and time.monotonic() < due:
+        brief = watched or self._unready_bytes
+        due = time.monotonic() + (_WATCHED_LINGER_SECONDS if brief else _LINGER_SECONDS)
+        while not self._hurried and self._bytes < BATCH_BYTES and time.monotonic() < due:
             self._arrival.wait(due - time.monotonic())
         self._taken_bytes, self._taken_since = self._bytes, self._since
-        self._marked, self._bytes, self._since = False, 0, None
+        self._hurried, self._bytes, self._since = False, 0, None
         last = self.last  # read first: whoever queues an entry too late for this batch has seen it
-        entries = [*(self._entries.pop(key, None) for key in self._entries.copy()), last]
+        late = next(self._keys)
+        self._unready_bytes = collect(last is not None)
+        # A mark that has come meanwhile may be behind calls that have not been collected.
+        keys = [
+            key
+            for key, entry in self._entries.copy().items()
+            if last or key < late or not isinstance(entry, Mark)
+        ]
+        entries = [*(self._entries.pop(key, None) for key in keys), last]
         reported, self._reported = self._reported, self._refused
         return Batch(
             [entry for entry in entries if isinstance(entry, Item)],
@@ -177,15 +214,21 @@ class Queue:
         self._entries[key := next(self._keys)] = entry
         return self.last is None or self._entries.pop(key, None) is None
 
+    def _has_work(self) -> bool:
+        waiting = self._entries or self._since or self._unready_bytes
+        return bool(waiting or self._hurried or self.last or self._refused > self._reported)
+
     def _has_room(self, size: int) -> bool:
-        oldest = self._taken_since or self._since
-        return oldest is None or (
-            self._taken_bytes + self._bytes + size <= limits.QUEUE_BYTES
-            and time.monotonic() - oldest <= limits.QUEUE_SECONDS
+        held = self._taken_bytes + self._bytes + self._unready_bytes
+        if (oldest := self._taken_since or self._since) is None:
+            return not held or held + size <= limits.QUEUE_BYTES
+        return (
+            held + size <= limits.QUEUE_BYTES and time.monotonic() - oldest <= limits.QUEUE_SECONDS
         )
 
     def _wait_for_room(self, size: int) -> bool:
         started, stall = time.monotonic(), StallTimer(self.advances)
+        for_device = self._unready_bytes > limits.QUEUE_BYTES // 2
         while not (self.last or self._has_room(size)):
             if self._stalled_at == self.advances or stall.expired(self.advances):
                 self._stalled_at = self.advances
@@ -197,7 +240,8 @@ class Queue:
                 return False
             self._room.wait(POLL_SECONDS)
         self._room.ring()  # for the next caller that waits
-        self._waited += time.monotonic() - started
+        if not for_device:
+            self._waited += time.monotonic() - started
         if self._waited > _NOTICEABLE_SECONDS:
             self._warn(
                 "slowed",

@@ -4,7 +4,9 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 from monitor_client import notices, settings
 from monitor_client.protocol import limits
@@ -19,14 +21,15 @@ from monitor_client.protocol.records import (
     Ending,
     Revision,
 )
-from monitor_client.recording.cost import Delivery
+from monitor_client.recording.backlog import Backlog, Collected, Packer
+from monitor_client.recording.cost import Delivery, Dispatch
 from monitor_client.recording.feedback import alerts
 from monitor_client.recording.feedback.conditions import Conditions, StopOn
 from monitor_client.recording.feedback.inquiries import Inquiries
 from monitor_client.recording.numbering.fits import Fits
 from monitor_client.recording.packed import CallSite
 from monitor_client.recording.progress import terminal
-from monitor_client.recording.queue import Mark, Queue, Statement
+from monitor_client.recording.queue import Item, Mark, Queue, Statement
 from monitor_client.recording.spool.journal import Label, Spool
 from monitor_client.recording.transport import sync
 from monitor_client.recording.transport.sender import Sender
@@ -52,7 +55,7 @@ class Recorder:
         self.early_ending: Ending | None = None
         """How the run ends in place of ``finished``, once a control has cut its loop short."""
         self.fits = Fits()
-        self.conditions = Conditions(stop_on)
+        self.conditions = Conditions(stop_on, lambda: self.backlog.catch_up())
         self._alerts = alerts.Alerts()
         self.inquiries = Inquiries(self._report)
         self._pid = os.getpid()
@@ -69,7 +72,9 @@ class Recorder:
         if hello.ticket is None:
             self._announce(hello.run)
         self._writer = Writer(self._queue, self._spool, self._sender)
-        threading.Thread(target=self._writer.run, name="jax-monitor writer", daemon=True).start()
+        self.backlog = Backlog(self._queue, self._writer.cost)
+        write = partial(self._writer.run, partial(self.backlog.collect, self._insert))
+        threading.Thread(target=write, name="jax-monitor writer", daemon=True).start()
 
     @property
     def url(self) -> str:
@@ -79,18 +84,44 @@ class Recorder:
         """Gives the server a moment to say which run the processes of this job share."""
         self._announced.wait(limits.STALL_SECONDS)
 
-    def record(self, site: CallSite, lines: Array, delivery: Delivery, span: float) -> bool:
-        """Takes a copy of ``lines``. False if the run has ended."""
-        entered = time.perf_counter()
+    def record(
+        self,
+        site: CallSite,
+        lines: Array,
+        delivery: Delivery,
+        span: float,
+        dispatch: Dispatch | None,
+    ) -> bool:
+        """Takes a copy of a callback's ``lines``. False if the run has ended."""
+        entered = time.time()
         if self._writer.devices is None:
             self._writer.devices = self._devices()
+        self.backlog.make_way(site)
         taken = True
         for fit, part in self.fits.label(site, lines):
             if self.conditions.stop_on:
-                self.conditions.note(site, part)
+                self.conditions.note(site, part, entered)
             taken = not len(part) or self._queue.put(site, part, span, fit)
-        self._writer.cost.add(site.kind, site.name, delivery, entered, time.perf_counter())
+        self._writer.cost.add_dispatch(site, lines, dispatch)
+        self._writer.cost.add(site.kind, site.name, delivery, entered, time.time())
         return taken
+
+    def defer(
+        self, packer: Packer, values: Sequence[Any], on_device: Sequence[Any], began: float
+    ) -> bool:
+        """As ``Backlog.add``."""
+        if self._writer.devices is None:
+            self._writer.devices = self._devices()
+        return self.backlog.add(packer, values, on_device, began)
+
+    def _insert(self, collected: Collected) -> None:
+        site = collected.site
+        for fit, part in self.fits.label(site, collected.lines):
+            if len(part):
+                times = collected.times_of(part)
+                if self.conditions.stop_on:
+                    self.conditions.note(site, part, times)
+                self._queue.insert(Item(site, part.tobytes(), times, 0.0, fit))
 
     def describe(self, name: str, description: Description) -> None:
         self._queue.say(Statement(name, description))

@@ -1,7 +1,7 @@
 """The writer is a thread that turns the queue's packed rows into frames in the spool."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 import numpy as np
@@ -60,16 +60,18 @@ class Writer:
         """The series that snapshot(grad=True) has promised."""
         self._warn = notices.Once()
 
-    def run(self) -> None:
+    def run(self, collect: Callable[[bool], int]) -> None:
+        """``collect`` is as for ``Queue.take``."""
         self._sender.start()
         self._emit([])  # so that a run without rows is in the spool too
         ending = None
         while ending is None:
-            batch = self._queue.take(self._sender.state.watched)
+            batch = self._queue.take(self._sender.state.watched, collect)
             ending = next((mark.ending for mark in batch.marks if mark.ending), None)
             produced = self._produced
             try:
-                self._write(batch, ending)
+                if not batch.is_empty:
+                    self._write(batch, ending)
             except Exception as error:  # without this thread, no later row would be stored
                 self._recover(produced + batch.count_rows(), ending, error)
             for mark in batch.marks:
@@ -260,7 +262,10 @@ def _wall_times(items: list[Item], line_bytes: int) -> Array:
     """The lines of a buffered block are spread evenly over the time that it took."""
     _, lines, ends, spans, _ = zip(*items, strict=True)
     counts = np.array([len(each) // line_bytes for each in lines])
-    times = np.repeat(ends, counts)
+    if all(isinstance(end, float) for end in ends):
+        times = np.repeat(ends, counts)
+    else:
+        times = np.concatenate(list(map(np.broadcast_to, ends, counts)))
     if any(spans):
         later = np.repeat(np.cumsum(counts), counts) - np.arange(1, len(times) + 1)
         times -= later * np.repeat(spans / counts, counts)

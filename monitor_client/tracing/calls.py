@@ -1,6 +1,8 @@
 """This module holds ``snapshot`` and ``progress``, the calls that users put in their loops."""
 
+import math
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import jax
@@ -10,10 +12,11 @@ from jax.typing import ArrayLike
 
 from monitor_client import settings
 from monitor_client.lifecycle import active
-from monitor_client.recording.packed import CallKind, CallSite, MonitorTag
+from monitor_client.recording.packed import CallSite, MonitorTag
 from monitor_client.tracing import arguments, leaves, steps
 from monitor_client.tracing.arguments import is_tracer
-from monitor_client.tracing.primitives import emit, gradients
+from monitor_client.tracing.jaxpr import versions
+from monitor_client.tracing.primitives import eager, emit, gradients
 
 _Tree = TypeVar("_Tree")
 
@@ -52,6 +55,14 @@ def snapshot(
         grad: Also records the gradient that flows back through the returned value, as the series
             ``<name>/grad``. Go on with that value, and not with ``value``.
     """
+    if type(every) is int and type(name) is str and stack is False and grad is False:
+        if type(step) is int and every > 1 and step % every and name in eager.checked:
+            return value
+        if 0 < every < 2**31 and not (settings.disabled() or versions.is_tracing()):
+            if step is None and eager.record("counted", name, value, every, 1, when, chain):
+                return value
+            if step is not None and eager.record("rows", name, value, step, every, when, chain):
+                return value
     if settings.disabled():
         return value
     options: dict[str, Any] = {"step": step, "every": every, "when": when, "chain": chain}
@@ -90,12 +101,15 @@ def record(
         ids, chains = _chains(call, chain)
         stride = arguments.every(call, every)
         keep = arguments.when(call, when, chains)
+        site = CallSite("rows", name, (), tag=tag, gradient=gradient)
         if step is None:
-            _emit(call, "counted", name, value, stride, keep, ids, bool(stack), tag, gradient)
+            site = replace(site, kind="counted", calls_apart=_calls_apart(1))
+            _emit(call, site, value, stride, keep, ids, bool(stack))
         else:
             index = arguments.step(call, step, chains)
+            site = replace(site, calls_apart=_calls_apart(stride, keep))
             keep = _both(keep, steps.is_multiple(call, index, stride))
-            _emit(call, "rows", name, value, index, keep, ids, bool(stack), tag, gradient)
+            _emit(call, site, value, index, keep, ids, bool(stack))
 
 
 def progress(
@@ -129,8 +143,14 @@ def progress(
         chains: The number of chains, if they run one after another from ``chain=0``. The bar and
             its time left then count them all.
     """
-    if not settings.disabled():
-        report(None, name, step, total, every=every, chain=chain, turns=chains)
+    if settings.disabled():
+        return
+    plain = type(name) is str and every is None and chains is None and not versions.is_tracing()
+    if plain and (total is None or (type(total) is int and 0 <= total < 2**63)):
+        value = {} if total is None else {"total": total}
+        if eager.record("progress", name, value, step, 1, True, chain):
+            return
+    report(None, name, step, total, every=every, chain=chain, turns=chains)
 
 
 def report(
@@ -163,7 +183,8 @@ def report(
         if turns is not None:
             value["turns"] = arguments.turns(call, turns, ids)
         keep = keep if also is None else keep | also
-        _emit(call, "progress", name, value, index, _both(keep, when), ids, False, tag)
+        site = CallSite("progress", name, (), tag=tag, calls_apart=_calls_apart(stride, when))
+        _emit(call, site, value, index, _both(keep, when), ids, False)
 
 
 def is_traced(tree: object) -> bool:
@@ -189,18 +210,16 @@ def _chains(call: str, chain: Any) -> tuple[Any, int | None]:
     return ids, None if ids is None or ids.ndim == 0 else len(ids)
 
 
+def _calls_apart(stride: Any, when: Any = True) -> float:
+    if not versions.is_tracing() or versions.is_in_loop():
+        return 0
+    return math.inf if is_tracer(stride) or is_tracer(when) else int(stride)
+
+
 def _emit(
-    call: str,
-    kind: CallKind,
-    name: str,
-    value: Any,
-    step: Any,
-    keep: Any,
-    ids: Any,
-    stack: bool,
-    tag: MonitorTag | None,
-    gradient: str | None = None,
+    call: str, site: CallSite, value: Any, step: Any, keep: Any, ids: Any, stack: bool
 ) -> None:
+    """``site`` has yet to get its slots."""
     chains = None if ids is None or ids.ndim == 0 else len(ids)
     slots, operands = leaves.flatten(call, value, chains)
     active.prepare()
@@ -210,7 +229,7 @@ def _emit(
     if not is_tracer(step):
         if step.max() >= 2**31 or step.min() < -(2**31):
             offset = int(step.min())
-            if kind == "counted":
+            if site.kind == "counted":
                 raise ValueError(f"{call}: every is {step}. Without step, keep it below 2**31.")
             if int(step.max()) - offset >= 2**31:
                 raise ValueError(
@@ -220,10 +239,10 @@ def _emit(
         step = (step - offset).astype(np.int32)
     elif step.dtype == np.uint64:
         # 2**63 has the bits of UNFIT_STEP. No count of calls gets as far as such an every.
-        step = jnp.minimum(step, np.uint64(2**63 - (kind == "counted")))
+        step = jnp.minimum(step, np.uint64(2**63 - (site.kind == "counted")))
     if chains is not None:
         step, keep = _broadcast(step, chains), _broadcast(keep, chains)
-    site = CallSite(kind, name, slots, offset, tag, active.legend(name), gradient)
+    site = replace(site, slots=slots, step_offset=offset, legend=active.legend(site.name))
     emit.emit(site, step, ids, keep, operands, stack=stack)
 
 

@@ -28,6 +28,7 @@ from monitor_client.protocol.controls import STOP
 from monitor_client.protocol.records import STOPPED_ON_REQUEST, Array
 from monitor_client.recording.feedback.conditions import ending_on
 from monitor_client.recording.recorder import Recorder
+from monitor_client.tracing.jaxpr import staging
 from monitor_client.tracing.primitives.ask import ask
 
 _NO_QUESTION = np.zeros(1, np.int32)
@@ -54,18 +55,20 @@ def should_stop() -> jax.Array:
 def _ask_to_stop() -> jax.Array:
     active.prepare()
     if not (axes := jax.sharding.get_abstract_mesh().manual_axes):
-        return ask(_answer, 1, _NO_QUESTION)[0] != 0
+        return ask(_answer if staging.is_staged() else _answer_now, 1, _NO_QUESTION)[0] != 0
     reply = ask(_Agreement().answer, 1, lax.axis_index(axes)[np.newaxis])[0]
     return (lax.pmax(reply, axes) if jax.process_count() > 1 else reply) != 0
 
 
-def _is_asked(on_convergence: bool = True) -> bool:
+def _is_asked(on_convergence: bool = True, from_python: bool = False) -> bool:
     """Called from inside the user's loop, so no fault of ours may escape it."""
     try:
         if (recorder := active.current()) is None:
             return False
         conditions = recorder.conditions
         ending = STOPPED_ON_REQUEST if recorder.heed(STOP).stop else conditions.finding
+        if not ending and from_python and conditions.convergence:
+            recorder.backlog.settle()  # Python may be ahead of the device, and in the next fit
         if not ending and on_convergence and (found := conditions.convergence):
             ending = ending_on(found)
         if not ending:
@@ -83,6 +86,10 @@ def _is_asked(on_convergence: bool = True) -> bool:
 
 def _answer(_: Array) -> Array:
     return np.array([_is_asked()], np.int32)
+
+
+def _answer_now(_: Array) -> Array:
+    return np.array([_is_asked(from_python=True)], np.int32)
 
 
 class _Agreement:

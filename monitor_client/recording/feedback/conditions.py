@@ -7,6 +7,7 @@ the latest draw that it judged, and counts only if that came after the latest be
 
 import math
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,8 +33,10 @@ class StopOn:
 
 
 class Conditions:
-    def __init__(self, stop_on: StopOn) -> None:
+    def __init__(self, stop_on: StopOn, catch_up: Callable[[], None]) -> None:
+        """``catch_up`` returns once ``note`` has had the rows that have been made so far."""
         self.stop_on = stop_on
+        self._catch_up = catch_up
         self.finding: Ending | None = None
         """How the run ends if its loop stops on the finding that holds."""
         self.listened = False
@@ -49,6 +52,12 @@ class Conditions:
 
     @property
     def convergence(self) -> Convergence | None:
+        if self._current() is None:
+            return None
+        self._catch_up()  # the next fit may have begun
+        return self._current()
+
+    def _current(self) -> Convergence | None:
         if (found := self._convergence) is None or self._in_turn:
             return None
         starts = (self._starts.get(name, -math.inf) for name in self._judged)
@@ -57,18 +66,22 @@ class Conditions:
     def begin_fit(self) -> None:
         self._begun_at, self._in_turn = time.time(), False
 
-    def note(self, site: CallSite, lines: Array) -> None:
+    def note(self, site: CallSite, lines: Array, wall_time: float | Array) -> None:
         """Call for all rows, once they have their steps."""
         if site.kind == "progress":
             if self.stop_on.criterion and not site.tag and _counts_chains_in_turn(site, lines):
                 self._in_turn = True
                 self.cannot_converge("its chains are sequential. Run them together, as with vmap")
             return
-        if site.name not in self._starts:
-            self._starts[site.name] = self._begun_at = time.time()
+        before = np.broadcast_to(np.nextafter(wall_time, 0), len(lines))
+        if site.name not in self._starts and len(lines):
+            self._starts[site.name] = float(before[0])
+            self._begun_at = max(self._begun_at, self._starts[site.name])
             self._first_row_at = min(self._first_row_at, time.monotonic())
-        elif self.stop_on.criterion and lines[packed.steps(lines) == 0, packed.KEEP].any():
-            self._starts[site.name] = time.time()
+        if self.stop_on.criterion:
+            firsts = before[(packed.steps(lines) == 0) & (lines[:, packed.KEEP] != 0)]
+            if len(firsts):
+                self._starts[site.name] = float(firsts[-1])
 
     def hear(self, receipt: Receipt) -> None:
         if receipt.alerts is None:

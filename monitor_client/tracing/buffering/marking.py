@@ -1,4 +1,4 @@
-"""This module holds ``buffered``. It marks the loops that record, to be rewritten when compiled.
+"""This module marks the loops that record, so that they are rewritten when they are compiled.
 
 A marked loop is one primitive that stands for a ``scan`` or a ``while``. Waiting for the lowering
 lets transformations from outside still see the loop that the user wrote: ``vmap`` batches and
@@ -6,75 +6,21 @@ marks it again, and differentiation unmarks it, since the rewritten loop has no 
 """
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Sequence
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import jax
 from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
-from monitor_client import notices, settings
 from monitor_client.tracing.buffering import rewriting, sites
 from monitor_client.tracing.jaxpr import loops, staging, versions
 from monitor_client.tracing.jaxpr.loops import Loop, marked_p
 from monitor_client.tracing.jaxpr.versions import Code
 from monitor_client.tracing.primitives.callbacks import Target
 
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
-
 _COMPILED_LOOPS = 256
-
-
-def buffered(fn: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """``fn``, with the rows of its loops gathered on the device and sent in blocks.
-
-    The results and the rows are the same, at a small fraction of the cost for a fast loop. A slow
-    loop still shows each step as it happens. ``fn`` is traced, as under ``jax.make_jaxpr``, but
-    not compiled as a whole: use ``jax.jit`` inside or outside for that.
-
-    >>> import jax, jax.numpy as jnp, monitor_client as mc
-    >>> @mc.buffered
-    ... def count(n):
-    ...     return jax.lax.fori_loop(0, n, lambda i, x: mc.snapshot("x", x, i) + 1, 0)
-    >>> int(count(10_000))
-    10000
-    """
-    if not callable(fn):
-        raise TypeError(
-            f"buffered() takes a function, not {type(fn).__name__}. "
-            "Write buffered(fn)(x), not buffered(fn(x))."
-        )
-    warn = notices.Once()
-
-    @functools.wraps(fn, updated=())
-    def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        if settings.disabled() or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
-            return fn(*args, **kwargs)
-        name = getattr(fn, "__name__", "its function")
-        try:
-            jaxpr, rebuild = staging.trace(lambda: fn(*args, **kwargs))
-        except staging.NEEDS_VALUES:
-            jaxpr = None
-        if jaxpr is None:
-            result = fn(*args, **kwargs)
-            warn(
-                "untraceable",
-                f"buffered() could not trace {name}, which needs the value of an array, so it ran "
-                "unbuffered. Wrap only the part that you could pass to jax.jit.",
-            )
-            return result
-        marked = mark(jaxpr)
-        if marked is jaxpr and not sites.has_marked_loop(jaxpr):
-            warn(
-                "idle",
-                f"buffered() has no effect on {name}, where no scan, fori_loop or while_loop "
-                "calls snapshot() or progress(). Wrap the function that holds the loop.",
-            )
-        return rebuild(jaxpr_as_fun(marked)())  # type: ignore[no-any-return]
-
-    return call
 
 
 # JAX finds compiled code by the identity of a jaxpr, so marking one must always give the same.

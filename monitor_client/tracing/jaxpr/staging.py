@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from monitor_client.tracing.arguments import is_tracer
+from monitor_client.tracing.jaxpr import versions
 
 NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
@@ -14,6 +16,11 @@ NEEDS_VALUES = (
     jax.errors.NonConcreteBooleanIndexError,
 )
 _TRACED = object()
+
+
+def is_staged() -> bool:
+    """Whether code here runs later, as under ``jit``. Under a bare ``vmap`` it runs at once."""
+    return versions.is_tracing() and is_tracer(jnp.zeros(()) + 0)
 
 
 def trace(thunk: Callable[[], Any]) -> tuple[Any, Callable[[Sequence[Any]], Any]]:

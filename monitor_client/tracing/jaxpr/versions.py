@@ -4,7 +4,9 @@ JAX promises nothing about the parameters of its primitives, the order of their 
 a lowering rule is told. The rest of ``tracing`` asks here, and reads none of them itself.
 """
 
+import inspect
 import itertools
+import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeAlias, TypeGuard
@@ -13,7 +15,7 @@ import jax
 from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, Var, jaxpr_as_fun, primitives
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 Code: TypeAlias = Jaxpr | ClosedJaxpr
 """After 0.10, JAX has one class for both."""
@@ -24,7 +26,11 @@ Values: TypeAlias = list[Any]
 _CHECKPOINT = jax.make_jaxpr(jax.checkpoint(lambda: None))().eqns[0].primitive
 
 CUSTOM_DERIVATIVES = (primitives.custom_jvp_call_p, primitives.custom_vjp_call_p)
-CALLS = (primitives.jit_p, primitives.closed_call_p, _CHECKPOINT, *CUSTOM_DERIVATIVES)
+quiet_p = Primitive("jax_monitor_quiet")
+"""It stands for a ``jit``, with the same parameters. Its rules are in ``buffering``."""
+quiet_p.multiple_results = True
+
+CALLS = (primitives.jit_p, quiet_p, primitives.closed_call_p, _CHECKPOINT, *CUSTOM_DERIVATIVES)
 """Once nothing more will be differentiated, each of these just runs its one jaxpr."""
 
 # The effect of debug.callback is the one that JAX allows in control flow, remat and custom
@@ -62,6 +68,13 @@ def with_opened(code: Any, rewrite: Callable[[Jaxpr], Jaxpr]) -> Any:
     """``code``, which is not open, around a rewritten jaxpr, or itself if that has not changed."""
     changed = rewrite(code.jaxpr)
     return code if changed is code.jaxpr else code.replace(jaxpr=changed)
+
+
+def with_equations(code: Code, rewrite: Callable[[JaxprEqn], JaxprEqn]) -> Any:
+    """``code`` with each of its own equations rewritten."""
+    if is_open(code):
+        return code.replace(eqns=list(map(rewrite, code.eqns)))
+    return with_opened(code, lambda jaxpr: with_equations(jaxpr, rewrite))
 
 
 def with_inner_code(params: Params, rewrite: Callable[[Code], Code]) -> Params:
@@ -135,17 +148,56 @@ def bind_with_body(eqn: JaxprEqn, index: int, body: Any, operands: Values) -> Va
     return bind(eqn.primitive, operands, params | changed)
 
 
+def is_high(eqn: JaxprEqn) -> bool:
+    """Whether it holds types or operations that JAX has yet to turn into plain ones."""
+    return any(getattr(jaxpr, "is_high", False) for jaxpr in inner_jaxprs(eqn.params))
+
+
+def is_recomputation(eqn: JaxprEqn) -> bool:
+    """Whether it is the backward pass of a ``checkpoint``, which saves memory only as a whole."""
+    return eqn.primitive is _CHECKPOINT and bool(eqn.params["differentiated"])
+
+
+def jit_body(params: Params) -> Any:
+    return params["jaxpr"]
+
+
+def jit_shardings(eqn: JaxprEqn) -> tuple[Values, Values]:
+    """Those that a ``jit`` was given for its operands and its outputs, and None for the rest."""
+    given = lambda each: each if isinstance(each, jax.sharding.Sharding) else None
+    return list(map(given, eqn.params["in_shardings"])), list(
+        map(given, eqn.params["out_shardings"])
+    )
+
+
+def needs_top_level(eqn: JaxprEqn) -> bool:
+    """Whether a ``jit`` has layouts or host memory, which mean something else inside another."""
+    layouts = [*eqn.params["in_layouts"], *eqn.params["out_layouts"]]
+    shardings = itertools.chain(*jit_shardings(eqn))
+    on_host = any(each and each.memory_kind == "pinned_host" for each in shardings)
+    return on_host or any(each is not None for each in layouts)
+
+
 def is_shard_map(eqn: JaxprEqn) -> bool:
     return eqn.primitive.name == "shard_map"  # the primitive has no public name
 
 
 def shard_map_like(eqn: JaxprEqn, body: Callable[..., Values], operands: Values) -> Values:
     """The ``shard_map`` of ``eqn``, around another function."""
-    kept = {key: eqn.params[key] for key in ("mesh", "in_specs", "out_specs", "check_vma")}
-    inside: Any = lambda *operands: tuple(body(*operands))
+    return shard_map_with_extras(eqn, lambda *operands: (list(body(*operands)), ()), operands)[0]
+
+
+def shard_map_with_extras(
+    eqn: JaxprEqn, body: Callable[..., tuple[Values, Any]], operands: Values
+) -> tuple[Values, Any]:
+    """The same, for a function that also returns a pytree. Its leaves are joined over devices."""
+    kept = {key: eqn.params[key] for key in ("mesh", "in_specs", "check_vma")}
     key = "manual_axes" if "manual_axes" in eqn.params else "newly_manual_axes"  # renamed in 0.9
     axes = eqn.params[key]
-    return list(jax.shard_map(inside, axis_names=axes, **kept)(*operands))
+    joined = jax.sharding.PartitionSpec(tuple(a for a in kept["mesh"].axis_names if a in axes))
+    specs: Any = list(eqn.params["out_specs"]), joined
+    outputs, extras = jax.shard_map(body, axis_names=axes, out_specs=specs, **kept)(*operands)
+    return outputs, extras
 
 
 def _body_key(eqn: JaxprEqn) -> str:
@@ -222,13 +274,23 @@ def _split(values: Sequence[Any], *sizes: int) -> list[Values]:
 
 
 def batch(primitive: Primitive, axis: Any, operands: Values, dims: Any, params: Params) -> Any:
-    """Applies JAX's own ``vmap`` rule for a loop."""
+    """Applies JAX's own ``vmap`` rule for a loop or a ``jit``."""
     return batching.fancy_primitive_batchers[primitive](axis, operands, dims, **params)
 
 
 def jvp(primitive: Primitive, primals: Any, tangents: Any, params: Params) -> Any:
     """Applies JAX's own derivative rule for a loop."""
     return ad.primitive_jvps[primitive](primals, tangents, **params)
+
+
+def keep_when_dead(primitive: Primitive, rule: Callable[[list[bool], JaxprEqn], JaxprEqn]) -> None:
+    """When JAX removes dead code, ``rule`` learns which outputs are used, and gives what stays."""
+
+    def apply(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn]:
+        eqn = rest[-1]  # after 0.10 it has another argument before it
+        return [True] * len(eqn.invars), rule(used, eqn)
+
+    partial_eval.dce_rules[primitive] = apply
 
 
 class Placement(NamedTuple):
@@ -251,13 +313,33 @@ class Placement(NamedTuple):
         return cls(platforms, context.num_devices)
 
 
+def arrays_of_program(lowering_context: Any) -> int:
+    """How many go in and out of the program that is being lowered, or 0 if that does not show."""
+    try:
+        main = lowering_context.module_context.module.body.operations[0]
+        return len(main.type.inputs) + len(main.type.results)
+    except (AttributeError, IndexError):
+        return 0
+
+
 # Traces
+
+_LOOP_FUNCTIONS = {inspect.unwrap(each).__code__ for each in (lax.scan, lax.while_loop)}
+
+
+def is_in_loop() -> bool:
+    """Whether the caller is being traced for the body of a ``scan`` or a ``while_loop``."""
+    stack = traceback.walk_stack(inspect.currentframe())
+    return any(frame.f_code in _LOOP_FUNCTIONS for frame, _ in stack)
+
+
+_trace_state = getattr(jax.extend.core, "get_opaque_trace_state", None) or getattr(
+    jax.core, "get_opaque_trace_state", None
+)  # it has moved
+with jax.core.eval_context():
+    _NO_TRACE = _trace_state()  # type: ignore[misc]
 
 
 def is_tracing() -> bool:
     """Whether the caller is under ``jit`` or another transformation."""
-    name = "get_opaque_trace_state"
-    state_now = getattr(jax.extend.core, name, None) or getattr(jax.core, name)  # it has moved
-    state = state_now()
-    with jax.core.eval_context():
-        return bool(state != state_now())
+    return not _trace_state() == _NO_TRACE  # type: ignore[misc]  # noqa: SIM201 - it is quicker

@@ -79,6 +79,14 @@ class Invocation:
         """The places of the leaves that can be recorded."""
         return [at for at, leaf in enumerate(self.leaves) if isinstance(leaf, _NUMBERS)]
 
+    @property
+    def shares_variables(self) -> bool:
+        """Whether two NNX arguments hold the same variable, which would be two once staged."""
+        count: Callable[[Any], int] = lambda objects: len(
+            _nnx().to_flat_state(_nnx().state(objects))
+        )
+        return count(self._objects) < sum(count([each]) for each in self._objects)
+
     def inputs(self) -> Any:
         """The arguments by name, without the other leaves."""
         return jax.tree.unflatten(

@@ -19,7 +19,7 @@ from monitor_client.tracing.nans.flow import Passed, is_index
 from monitor_client.tracing.nans.invocation import Invocation, Staged
 from monitor_client.tracing.nans.keeper import Keeper, Replayable, Source
 from monitor_client.tracing.nans.quota import Quota
-from monitor_client.tracing.primitives import emit
+from monitor_client.tracing.primitives import packing
 
 _STEP_NAMES = ("monitored_steps", r"step|iter|(^|/)(i|t|it|k|idx|index)$", "count")
 """What an integer that counts the steps may be called, the likeliest first."""
@@ -55,7 +55,7 @@ def keeper_for(
         step = Passed(None, number) if named is None else Passed(named)
     others, more = leaves.flatten(label, [*closed_over, flags], None)
     site = CallSite("rows", quota.series, (*slots, *(replace(slot, path="") for slot in others)))
-    emit.check_limits(site, 1)
+    packing.check_limits(site, 1)
     return Keeper(quota, site, len(slots), step, program), [*operands, *more]
 
 

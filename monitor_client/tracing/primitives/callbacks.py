@@ -1,6 +1,7 @@
 """This module calls the host from compiled code, whatever the platform and the sharding."""
 
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -13,7 +14,8 @@ from jax.sharding import AbstractMesh, PartitionSpec
 
 from monitor_client import settings
 from monitor_client.protocol.records import Array
-from monitor_client.recording.cost import Delivery
+from monitor_client.recording.cost import Delivery, Dispatch
+from monitor_client.tracing.jaxpr import versions
 from monitor_client.tracing.jaxpr.versions import Placement
 
 # On CPU, io_callback has XLA's thread pool copy an operand of this size or more. If the loop
@@ -79,6 +81,15 @@ class Target:
             np.asarray(output)[:] = answer(np.asarray(words))
 
         return buffer_callback(direct, result, has_side_effect=True)(words)
+
+
+quietly: ContextVar[bool] = ContextVar("quietly", default=False)
+"""Whether the code that is being lowered has its effects hidden from JAX."""
+
+
+def dispatch_of(lowering_context: Any) -> Dispatch:
+    """How JAX will dispatch the program, for the estimate of what a callback in it costs."""
+    return Dispatch(versions.arrays_of_program(lowering_context), quietly.get())
 
 
 def _check_cpu_backend() -> None:

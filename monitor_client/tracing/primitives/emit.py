@@ -20,13 +20,11 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from monitor_client.lifecycle import active
-from monitor_client.protocol import limits
-from monitor_client.recording import packed
 from monitor_client.recording.packed import CallSite
 from monitor_client.tracing import hosts
 from monitor_client.tracing.jaxpr.versions import CALLBACK_EFFECTS
-from monitor_client.tracing.primitives import packing
-from monitor_client.tracing.primitives.callbacks import Target
+from monitor_client.tracing.primitives import eager, packing
+from monitor_client.tracing.primitives.callbacks import Target, dispatch_of
 
 emit_p = Primitive("jax_monitor_emit")
 emit_p.multiple_results = True
@@ -51,42 +49,8 @@ def as_lanes(operands: Sequence[Any], axes: Sequence[int | None]) -> list[Any]:
 
 
 def _bind(operands: Sequence[Any], site: CallSite, numbered: bool, stack: bool) -> None:
-    check_limits(site, math.prod(np.shape(operands[2])))
+    packing.check_limits(site, math.prod(np.shape(operands[2])))
     emit_p.bind(*operands, site=site, numbered=numbered, stack=stack)
-
-
-def check_limits(site: CallSite, lanes: int) -> None:
-    call = "progress()" if site.kind == "progress" else f"snapshot({site.name!r})"
-    if lanes > limits.CHAINS:
-        raise ValueError(
-            f"{call}: {lanes:,} chains are over the limit of {limits.CHAINS:,}. If the lanes of "
-            "vmap are a batch and not chains, pass stack=True to snapshot()."
-        )
-    if (rank := max((len(slot.shape) for slot in site.slots), default=0)) > limits.RANK:
-        raise ValueError(f"{call}: a leaf has {rank} axes. Reshape it to {limits.RANK} or fewer.")
-    if (size := sum(slot.stored_bytes for slot in site.slots)) > limits.ROW_BYTES:
-        raise ValueError(
-            f"{call}: a row takes {size:,} bytes, over the limit of {limits.ROW_BYTES:,}. Record "
-            "a slice or a summary, or parts of the tree under different names."
-        )
-
-
-def _run_eagerly(*operands: Any, site: CallSite, numbered: bool, stack: bool) -> list[Any]:
-    """Packs on the host, so that eager code compiles nothing."""
-    with jax.transfer_guard("allow"):
-        if (whole := hosts.gather(operands)) is None:
-            return []
-        step, chain, keep = map(np.asarray, whole[:3])
-        if not keep.any():
-            return []
-        leaves = [
-            leaf.astype(packing.operand_dtype(leaf.dtype), copy=False)
-            for leaf in map(np.asarray, whole[3:])
-        ]
-    if numbered:
-        chain = chain.ravel() * keep.size + np.arange(keep.size)
-    active.deliver(site, packed.pack(site, step, chain, keep, leaves), "eager")
-    return []
 
 
 @jax.transfer_guard("allow")  # an eager vmap broadcasts what the host knows
@@ -115,7 +79,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tupl
 
 
 def _lower(ctx: Any, *operands: Any, site: CallSite, numbered: bool, stack: bool) -> Any:
-    target = Target.of(ctx)
+    target, dispatch = Target.of(ctx), dispatch_of(ctx)
 
     def program(step: Any, chain: Any, keep: Any, *leaves: Any) -> list[Any]:
         def send() -> None:
@@ -124,7 +88,7 @@ def _lower(ctx: Any, *operands: Any, site: CallSite, numbered: bool, stack: bool
             kept = keep if keep.size > 1 else np.ones(keep.shape, bool)
             lines = packing.pack(step, chain, kept, leaves, numbered)
             delivery = target.delivery(lines)
-            target.send(lambda lines: active.deliver(site, lines, delivery), lines)
+            target.send(lambda lines: active.deliver(site, lines, delivery, 0.0, dispatch), lines)
 
         if keep.size:
             lax.cond(packing.any_kept(keep), send, lambda: None)
@@ -133,7 +97,7 @@ def _lower(ctx: Any, *operands: Any, site: CallSite, numbered: bool, stack: bool
     return mlir.lower_fun(program, multiple_results=True)(ctx, *operands)
 
 
-emit_p.def_impl(_run_eagerly)
+emit_p.def_impl(eager.run)
 emit_p.def_effectful_abstract_eval(lambda *_, **__: ([], CALLBACK_EFFECTS))
 batching.primitive_batchers[emit_p] = _batch
 ad.primitive_jvps[emit_p] = _jvp

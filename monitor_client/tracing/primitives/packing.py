@@ -8,13 +8,31 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec
 
+from monitor_client.protocol import limits
 from monitor_client.recording import packed
+from monitor_client.recording.packed import CallSite
 
 
 def operand_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
     result = packed.packed_dtype(dtype)
     assert result is not None  # checked when the leaf was flattened
     return result
+
+
+def check_limits(site: CallSite, lanes: int) -> None:
+    call = "progress()" if site.kind == "progress" else f"snapshot({site.name!r})"
+    if lanes > limits.CHAINS:
+        raise ValueError(
+            f"{call}: {lanes:,} chains are over the limit of {limits.CHAINS:,}. If the lanes of "
+            "vmap are a batch and not chains, pass stack=True to snapshot()."
+        )
+    if (rank := max((len(slot.shape) for slot in site.slots), default=0)) > limits.RANK:
+        raise ValueError(f"{call}: a leaf has {rank} axes. Reshape it to {limits.RANK} or fewer.")
+    if (size := sum(slot.stored_bytes for slot in site.slots)) > limits.ROW_BYTES:
+        raise ValueError(
+            f"{call}: a row takes {size:,} bytes, over the limit of {limits.ROW_BYTES:,}. Record "
+            "a slice or a summary, or parts of the tree under different names."
+        )
 
 
 def pack(step: Any, chain: Any, keep: Any, leaves: Sequence[Any], numbered: bool) -> jax.Array:

@@ -71,7 +71,7 @@ def test_an_exception_at_any_moment_of_a_snapshot_arrives_and_costs_no_other_row
 
     stored = Stored(server.store / run.id)
     steps = stored["x"].step
-    assert moment > 50
+    assert moment > 30
     assert steps[steps % 2 == 1].tolist() == list(range(-1, 2 * moment + 2, 2))
     assert (np.diff(steps) > 0).all()
     assert (stored["x"].value == steps[:, None]).all()

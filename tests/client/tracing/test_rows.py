@@ -161,7 +161,7 @@ def test_by_default_a_long_loop_reports_seldom_but_at_once(record, monkeypatch, 
     from monitor_client.lifecycle import active
 
     steps = []
-    monkeypatch.setattr(active, "deliver", lambda _, lines, path: steps.append(int(lines[0, 0])))
+    monkeypatch.setattr(active, "deliver", lambda _, lines, *__: steps.append(int(lines[0, 0])))
 
     record(over, jnp.arange(100_000), lambda i: mc.progress(i, total))
 

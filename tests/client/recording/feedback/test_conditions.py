@@ -90,7 +90,7 @@ def test_it_says_once_that_there_is_no_server(server, nowhere, caplog, capsys):
 
 def test_it_says_once_that_the_server_is_too_old(caplog):
     for stop_on in (StopOn(), StopOn(frozenset(["ess"]))):
-        conditions = Conditions(stop_on)
+        conditions = Conditions(stop_on, lambda: None)
         for _ in range(2):
             conditions.hear(Receipt.model_validate_json('{"acked": 1, "stop": false}'))
 

@@ -1,0 +1,209 @@
+"""Calls from Python leave their values here, and the writer makes rows of many calls at once.
+
+A value may be an array that the device has yet to compute. Nobody waits for it: the writer takes
+the calls in order, as far as their arrays are ready, and looks again in its next round.
+
+Like the queue, the backlog shares no lock with a caller, whom a signal handler may interrupt.
+"""
+
+import itertools
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from monitor_client import notices, runtime
+from monitor_client.interrupts import handlers
+from monitor_client.interrupts.bell import Bell
+from monitor_client.protocol.records import Array
+from monitor_client.recording import packed
+from monitor_client.recording.cost import Cost, Delivery
+from monitor_client.recording.packed import CallSite
+from monitor_client.recording.queue import OVERHEAD_BYTES, Queue
+from monitor_client.stalls import POLL_SECONDS, StallTimer
+
+
+class Packer(Protocol):
+    """It knows what the values of some calls mean. Calls that share one are read together."""
+
+    delivery: Delivery
+    sites: Sequence[CallSite]
+    nbytes: int
+    """Of one call's values."""
+
+    def lines(self, calls: list[Sequence[Any]]) -> Sequence[Array]:
+        """For each of its sites, new lines, with a leading axis over the calls."""
+
+
+class Collected(NamedTuple):
+    """Lines whose word ``KEEP`` numbers their call from 1, so that each can find its time."""
+
+    site: CallSite
+    lines: Array
+    call_times: Array
+
+    def times_of(self, lines: Array) -> Array:
+        times: Array = self.call_times[lines[:, packed.KEEP] - 1]
+        return times
+
+
+_Call: TypeAlias = tuple[Packer, Sequence[Any], Sequence[Any], float, float]
+"""Its packer, its values, those of them that are on a device, and when it began and ended."""
+
+
+class Backlog:
+    def __init__(self, queue: Queue, cost: Cost) -> None:
+        self._queue, self._cost = queue, cost
+        self._calls: dict[int, _Call] = {}
+        self._numbers = itertools.count()
+        self._keys: set[tuple[bool, str]] = set()
+        self._begun = self._ended = -1
+        """The last call that the writer has begun to collect, and the last that it has queued."""
+        self._unready_at = 0.0
+        self._collected = Bell()
+        self._warn = notices.Once()
+
+    def add(
+        self, packer: Packer, values: Sequence[Any], on_device: Sequence[Any], began: float
+    ) -> bool:
+        """Nothing may change or donate ``values`` from now on. False if the run has ended."""
+        queue = self._queue
+        if not queue.admit(packer.nbytes):
+            parts = zip(packer.sites, packer.lines([_on_host(values)]), strict=True)
+            queue.refuse(sum(packed.count_rows(site, lines[0]) for site, lines in parts))
+            return True
+        for site in packer.sites:
+            self._keys.add(site.key)
+        self._calls[number := next(self._numbers)] = packer, values, on_device, began, time.time()
+        if queue.last:  # whoever pops it has it
+            return self._calls.pop(number, None) is None
+        queue.count(packer.nbytes)
+        return True
+
+    def make_way(self, site: CallSite) -> None:
+        """A callback's rows follow those of their name that were ready before them."""
+        if site.key in self._keys:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        """Waits until the calls that are ready are in the queue. A callback may do so."""
+        first = self._calls.get(self._begun + 1)
+        ready = self._ready() if first is None or _is_ready(first) else []
+        self._await(max([self._begun, *ready[-1:]]))
+
+    def settle(self) -> None:
+        """Waits for the device, and then until every call so far is in the queue."""
+        calls = self._calls.copy()
+        for _, _, on_device, _, _ in calls.values():
+            for array in on_device:
+                with handlers.suppress(Exception):  # it is raised where the result is used
+                    array.block_until_ready()
+        self._await(max([self._begun, *calls]))
+
+    def collect(self, take: Callable[[Collected], None], final: bool) -> int:
+        """For the writer. Hands on the calls that are ready, and returns the bytes of the rest."""
+        started = time.time()
+        numbers = list(self._calls.copy()) if final else self._ready()
+        self._begun = max([self._begun, *numbers])
+        calls = [call for number in numbers if (call := self._calls.pop(number, None))]
+        if final and len(calls) > len(calls := list(filter(_is_ready, calls))):
+            notices.warn("rows of steps that were still running as the run closed are not kept.")
+        try:
+            for each in self._in_order(calls) if calls else ():
+                take(each)
+        except Exception as error:  # out of memory, most likely
+            self._warn("fault", f"the rows of {len(calls):,} calls may be lost: {error!r}")
+        self._ended = self._begun
+        self._collected.ring()
+        if rest := self._calls.copy().values():
+            self._unready_at = started
+        return sum(call[0].nbytes + OVERHEAD_BYTES for call in rest)
+
+    def _ready(self) -> list[int]:
+        calls = self._calls.copy()
+        return list(itertools.takewhile(lambda number: _is_ready(calls[number]), calls))
+
+    def _await(self, number: int) -> None:
+        stall = StallTimer(self._queue.advances)
+        while self._ended < number and not self._queue.last:
+            self._queue.hurry()
+            self._collected.wait(POLL_SECONDS)
+            if stall.expired(self._queue.advances):
+                return
+
+    def _in_order(self, calls: list[_Call]) -> Iterator[Collected]:
+        """Each site's lines together, but never out of their order within a name."""
+        packers, values, on_device, began, ended = zip(*calls, strict=True)
+        # Python may run ahead of the device, and a row was not made while its array was unready.
+        times, spent = np.maximum(ended, self._unready_at), np.subtract(ended, began)
+        places: defaultdict[Packer, list[int]] = defaultdict(list)
+        for place, packer in enumerate(packers):
+            places[packer].append(place)
+        parts: defaultdict[tuple[bool, str], dict[CallSite, list[Array]]] = defaultdict(dict)
+        for packer, own in places.items():
+            reading = time.thread_time()
+            if any(on_device):
+                own, given = self._fetch(packer, own, values, on_device)
+            else:
+                given = [values[place] for place in own]
+            if not own:
+                continue
+            numbers = np.array(own, np.uint32)[:, np.newaxis] + 1
+            for site, lines in zip(packer.sites, packer.lines(given), strict=True):
+                lines[..., packed.KEEP] = np.where(lines[..., packed.KEEP], numbers, 0)
+                lines = lines.reshape(-1, site.words)
+                kept = lines[:, packed.KEEP] != 0
+                parts[site.key].setdefault(site, []).append(lines if kept.all() else lines[kept])
+            seconds = float(spent[own].sum()) + time.thread_time() - reading
+            span = began[own[0]], ended[own[-1]]
+            self._cost.add_calls(packer.sites[0], packer.delivery, len(own), seconds, *span)
+        for named in parts.values():
+            yield from (Collected(site, lines, times) for site, lines in _merged(named))
+
+    def _fetch(
+        self, packer: Packer, places: list[int], values: Sequence[Any], on_device: Sequence[Any]
+    ) -> tuple[list[int], list[Sequence[Any]]]:
+        """Those of ``places`` whose arrays could be read, and their values on the host."""
+        fetched = {}
+        with runtime.transfers_allowed():
+            for place in places:
+                try:
+                    fetched[place] = _on_host(values[place]) if on_device[place] else values[place]
+                except Exception as error:
+                    name = packer.sites[0].name
+                    self._warn("failed", f"a step failed, so {name!r} has no row of it: {error!r}")
+        return list(fetched), list(fetched.values())
+
+
+def _is_ready(call: _Call) -> bool:
+    for array in call[2]:  # noqa: SIM110 - all() takes twice as long
+        if not array.is_ready():
+            return False
+    return True
+
+
+def _on_host(values: Sequence[Any]) -> list[Array]:
+    return [np.asarray(value) for value in values]
+
+
+def _merged(by_site: dict[CallSite, list[Array]]) -> Iterator[tuple[CallSite, Array]]:
+    """The lines in the order of their calls, cut where the site changes."""
+    parts = [(site, _by_call(lines)) for site, lines in by_site.items()]
+    owners = np.repeat(np.arange(len(parts)), [len(lines) for _, lines in parts])
+    if len(parts) > 1:
+        calls = np.concatenate([lines[:, packed.KEEP] for _, lines in parts])
+        owners = owners[np.argsort(calls, kind="stable")]
+    taken = [0] * len(parts)
+    for run in np.split(owners, np.flatnonzero(np.diff(owners)) + 1) if len(owners) else ():
+        (site, lines), start = parts[run[0]], taken[run[0]]
+        taken[run[0]] += len(run)
+        yield site, lines[start : start + len(run)]
+
+
+def _by_call(parts: list[Array]) -> Array:
+    if len(parts) == 1:
+        return parts[0]
+    lines = np.concatenate(parts)
+    return lines[np.argsort(lines[:, packed.KEEP], kind="stable")]

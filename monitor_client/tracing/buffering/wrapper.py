@@ -1,0 +1,106 @@
+"""This module holds ``buffered``, which chooses the cheapest way out for a function's rows."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+from jax.extend.core import jaxpr_as_fun
+
+from monitor_client import notices, settings
+from monitor_client.interrupts import handlers
+from monitor_client.tracing.buffering import marking, sites
+from monitor_client.tracing.buffering.stepping import quiet, twins
+from monitor_client.tracing.jaxpr import staging, versions
+from monitor_client.tracing.nans.invocation import Invocation
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def buffered(fn: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """``fn``, with the same results and rows, at a small fraction of the cost of recording.
+
+    Put it around a jitted step that you call from Python. Small rows then leave the step as one
+    more output, which another thread reads. It also takes ``nnx.jit`` and ``eqx.filter_jit``.
+
+    >>> import jax, jax.numpy as jnp, monitor_client as mc
+    >>> @mc.buffered
+    ... @jax.jit
+    ... def halve(x, i):
+    ...     return mc.snapshot("x", x, i) / 2
+    >>> x = jnp.ones(3)
+    >>> for i in range(100):
+    ...     x = halve(x, i)
+
+    Or put it around a function that holds a ``scan``, ``fori_loop`` or ``while_loop``, on either
+    side of ``jax.jit``. The loop then gathers its rows on the device, and sends them in blocks.
+
+    >>> @mc.buffered
+    ... def count(n):
+    ...     return jax.lax.fori_loop(0, n, lambda i, x: mc.snapshot("n", x, i) + 1, 0)
+    >>> int(count(10_000))
+    10000
+    """
+    if not callable(fn):
+        raise TypeError(
+            f"buffered() takes a function, not {type(fn).__name__}. "
+            "Write buffered(fn)(x), not buffered(fn(x))."
+        )
+    twin, warn = twins.of(fn), notices.Once()
+
+    @functools.wraps(fn, updated=())
+    def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
+        if settings.disabled() or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
+            return fn(*args, **kwargs)
+        if twin is not None and not versions.is_tracing():
+            return twin(*args, **kwargs)  # type: ignore[no-any-return]
+        return _traced(fn, args, kwargs, warn)  # type: ignore[no-any-return]
+
+    return call
+
+
+def _traced(fn: Callable[..., Any], args: Any, kwargs: Any, warn: notices.Once) -> Any:
+    name = getattr(fn, "__name__", "its function")
+    if isinstance(staged := _stage(fn, args, kwargs), str):
+        result = fn(*args, **kwargs)
+        warn("untraceable", f"buffered() could not trace {name}, which {staged}")
+        return result
+    jaxpr, rebuild = staged
+    marked = marking.mark(jaxpr)
+    if marked is not jaxpr or sites.has_marked_loop(jaxpr):
+        return rebuild(jaxpr_as_fun(marked)())
+    if not jaxpr.effects:
+        warn("idle", f"buffered() has no effect on {name}, which records nothing.")
+    elif not staging.is_staged():
+        warn(
+            "unjitted",
+            f"buffered() has no effect on {name}, which is not jitted and holds no loop that "
+            "records. For a step, write mc.buffered(jax.jit(step)). For a scan, fori_loop or "
+            "while_loop, wrap the function that holds it.",
+        )
+    call = jaxpr_as_fun(jaxpr)
+    return rebuild(quiet.run(call) if jaxpr.effects else call())
+
+
+def _stage(fn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Callable[..., Any]] | str:
+    """As ``staging.trace``, or else what stands in its way."""
+    try:
+        return staging.trace(lambda: fn(*args, **kwargs))
+    except staging.NEEDS_VALUES:
+        return (
+            "needs the value of an array, so it ran unbuffered. Wrap only the part that you could "
+            "pass to jax.jit."
+        )
+    except Exception as error:
+        if type(error).__name__ != "TraceContextError":  # Flax's, for a change to an NNX object
+            raise
+    call = Invocation(fn, (), args, kwargs)
+    if not call.shares_variables:
+        with handlers.suppress(Exception):  # one of the user's own is raised by the plain call
+            staged = call.stage(lambda _: False)
+            return staged.code, staged.finish
+    return (
+        "changes an NNX object that is not an argument of its own, so it ran unbuffered. Put "
+        "buffered outside: mc.buffered(nnx.jit(step))."
+    )
