@@ -47,7 +47,7 @@ def variable(name: str) -> str:
 
 
 def disabled() -> bool:
-    return _yes_or_no("DISABLED")
+    return "JAX_MONITOR_DISABLED" in os.environ and _yes_or_no("DISABLED")
 
 
 def _yes_or_no(name: str) -> bool:

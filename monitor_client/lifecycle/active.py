@@ -6,7 +6,7 @@ import secrets
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from monitor_client import notices, runtime, settings
@@ -116,27 +116,35 @@ def deliver(
     span: float = 0.0,
     dispatch: Dispatch | None = None,
 ) -> None:
-    """For a callback's rows."""
-    _hand_over(Recorder.record, site, site, lines, delivery, span, dispatch)
+    """For a callback's rows. Called from inside the user's loop, so no fault may escape it."""
+    try:
+        while (recorder := current()) and not recorder.record(
+            site, lines, delivery, span, dispatch
+        ):
+            _forget(recorder)
+    except Exception as error:
+        _report_fault(site, error)
+    else:
+        if recorder is None and _state.exit:
+            _state.exit.meet_late_row(_state.warn)
 
 
 def defer(packer: Packer, values: Sequence[Any], on_device: Sequence[Any], began: float) -> None:
-    """For a call from Python. The arguments are as for ``Backlog.add``."""
-    _hand_over(Recorder.defer, packer.sites[0], packer, values, on_device, began)
-
-
-def _hand_over(give: Callable[..., bool], site: CallSite, *arguments: Any) -> None:
-    """Called from inside the user's loop, so no fault of ours may escape it."""
+    """The same for a call from Python. The arguments are as for ``Backlog.add``."""
     try:
-        while (recorder := current()) and not give(recorder, *arguments):
-            _forget(recorder)
+        while (run := current()) and not run.backlog.add(packer, values, on_device, began):
+            _forget(run)
     except Exception as error:
-        if handlers.raised(error):
-            raise
-        _state.warn("fault", f"rows of {site.name!r} could not be recorded: {error!r}")
-        return
-    if recorder is None and _state.exit:
-        _state.exit.meet_late_row(_state.warn)
+        _report_fault(packer.sites[0], error)
+    else:
+        if run is None and _state.exit:
+            _state.exit.meet_late_row(_state.warn)
+
+
+def _report_fault(site: CallSite, error: Exception) -> None:
+    if handlers.raised(error):
+        raise error
+    _state.warn("fault", f"rows of {site.name!r} could not be recorded: {error!r}")
 
 
 @runtime.also_wait

@@ -30,6 +30,7 @@ class Packer(Protocol):
 
     delivery: Delivery
     sites: Sequence[CallSite]
+    keys: frozenset[tuple[bool, str]]
     nbytes: int
     """Of one call's values."""
 
@@ -54,8 +55,9 @@ _Call: TypeAlias = tuple[Packer, Sequence[Any], Sequence[Any], float, float]
 
 
 class Backlog:
-    def __init__(self, queue: Queue, cost: Cost) -> None:
-        self._queue, self._cost = queue, cost
+    def __init__(self, queue: Queue, cost: Cost, on_rows: Callable[[], None]) -> None:
+        """``on_rows`` is called before the first rows of each name."""
+        self._queue, self._cost, self._on_rows = queue, cost, on_rows
         self._calls: dict[int, _Call] = {}
         self._numbers = itertools.count()
         self._keys: set[tuple[bool, str]] = set()
@@ -74,8 +76,9 @@ class Backlog:
             parts = zip(packer.sites, packer.lines([_on_host(values)]), strict=True)
             queue.refuse(sum(packed.count_rows(site, lines[0]) for site, lines in parts))
             return True
-        for site in packer.sites:
-            self._keys.add(site.key)
+        if not self._keys >= packer.keys:
+            self._on_rows()
+            self._keys |= packer.keys
         self._calls[number := next(self._numbers)] = packer, values, on_device, began, time.time()
         if queue.last:  # whoever pops it has it
             return self._calls.pop(number, None) is None
@@ -123,7 +126,8 @@ class Backlog:
 
     def _ready(self) -> list[int]:
         calls = self._calls.copy()
-        return list(itertools.takewhile(lambda number: _is_ready(calls[number]), calls))
+        unready = (at for at, call in enumerate(calls.values()) if call[2] and not _is_ready(call))
+        return list(calls)[: next(unready, None)]
 
     def _await(self, number: int) -> None:
         stall = StallTimer(self._queue.advances)

@@ -124,7 +124,8 @@ class Queue:
 
     def admit(self, size: int) -> bool:
         """Waits until there is room for ``size`` bytes. False if the disk does not answer."""
-        return self._has_room(size + OVERHEAD_BYTES) or self._wait_for_room(size + OVERHEAD_BYTES)
+        size += OVERHEAD_BYTES
+        return self._has_room(size) or self._wait_for_room(size)
 
     def refuse(self, rows: int) -> None:
         with self._among_callers:

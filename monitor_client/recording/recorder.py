@@ -4,9 +4,8 @@ import math
 import os
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from monitor_client import notices, settings
 from monitor_client.protocol import limits
@@ -21,7 +20,7 @@ from monitor_client.protocol.records import (
     Ending,
     Revision,
 )
-from monitor_client.recording.backlog import Backlog, Collected, Packer
+from monitor_client.recording.backlog import Backlog, Collected
 from monitor_client.recording.cost import Delivery, Dispatch
 from monitor_client.recording.feedback import alerts
 from monitor_client.recording.feedback.conditions import Conditions, StopOn
@@ -72,7 +71,7 @@ class Recorder:
         if hello.ticket is None:
             self._announce(hello.run)
         self._writer = Writer(self._queue, self._spool, self._sender)
-        self.backlog = Backlog(self._queue, self._writer.cost)
+        self.backlog = Backlog(self._queue, self._writer.cost, self._meet_devices)
         write = partial(self._writer.run, partial(self.backlog.collect, self._insert))
         threading.Thread(target=write, name="jax-monitor writer", daemon=True).start()
 
@@ -94,8 +93,7 @@ class Recorder:
     ) -> bool:
         """Takes a copy of a callback's ``lines``. False if the run has ended."""
         entered = time.time()
-        if self._writer.devices is None:
-            self._writer.devices = self._devices()
+        self._meet_devices()
         self.backlog.make_way(site)
         taken = True
         for fit, part in self.fits.label(site, lines):
@@ -106,13 +104,9 @@ class Recorder:
         self._writer.cost.add(site.kind, site.name, delivery, entered, time.time())
         return taken
 
-    def defer(
-        self, packer: Packer, values: Sequence[Any], on_device: Sequence[Any], began: float
-    ) -> bool:
-        """As ``Backlog.add``."""
+    def _meet_devices(self) -> None:
         if self._writer.devices is None:
             self._writer.devices = self._devices()
-        return self.backlog.add(packer, values, on_device, began)
 
     def _insert(self, collected: Collected) -> None:
         site = collected.site

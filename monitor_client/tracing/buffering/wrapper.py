@@ -93,7 +93,8 @@ def _stage(fn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Callabl
             "pass to jax.jit."
         )
     except Exception as error:
-        if type(error).__name__ != "TraceContextError":  # Flax's, for a change to an NNX object
+        # Flax lets an NNX object be changed only by the trace that made it.
+        if handlers.raised(error) or "trace level" not in str(error):
             raise
     call = Invocation(fn, (), args, kwargs)
     if not call.shares_variables:

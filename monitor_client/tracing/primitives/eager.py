@@ -19,7 +19,7 @@ from monitor_client.protocol import limits
 from monitor_client.protocol.records import Array
 from monitor_client.recording import packed
 from monitor_client.recording.cost import Delivery
-from monitor_client.recording.packed import CallKind, CallSite
+from monitor_client.recording.packed import CallKind, CallSite, Legend
 from monitor_client.tracing import arguments, hosts, leaves
 from monitor_client.tracing.primitives import packing
 
@@ -39,7 +39,10 @@ class _Values:
         self, site: CallSite, delivery: Delivery, numbered: bool, lanes: int = 1, every: int = 1
     ) -> None:
         self.sites: Sequence[CallSite] = (site,)
-        self.delivery = delivery
+        self.keys = frozenset({site.key})
+        self.kind, self.delivery = site.kind, delivery
+        self.chain = runtime.process_index() or 0
+        """That of a call which names none."""
         self.nbytes = lanes * site.words * packed.WORD_BYTES
         self._numbered, self._lanes, self._every = numbered, lanes, every
 
@@ -71,9 +74,12 @@ def run(*operands: Any, site: CallSite, numbered: bool, stack: bool) -> list[Any
     return []
 
 
-# By all that is static about a call. With None, such calls take the long way.
+# By all that is static about a call, its legend included, which is new in each run. With None,
+# such calls take the long way.
 _forms: dict[Any, _Values | None] = {}
 _UNKNOWN: Any = object()
+_floats: dict[Legend, _Values] = {}
+"""Those of the commonest call, for which even that key takes too long to make."""
 checked: set[str] = set()
 """Names that have had a sound call, so that a skipped step need not be looked at."""
 
@@ -86,6 +92,11 @@ def record(
     That is so for all that is rare or wrong: the errors have one home, in ``arguments``.
     """
     began = time.time()
+    if type(value) is float and type(step) is int and when is True and chain is None:
+        known = _floats.get(active.legend(name))
+        if known and known.kind == kind and -(2**63) < step < 2**63 and not step % every:
+            active.defer(known, (step, known.chain, True, value), (), began)
+            return True
     if (type(step) is not int and (step := _scalar(step, _STEPS)) is None) or (
         when is not True and (when := _scalar(when, _BOOLEANS)) is None
     ):
@@ -107,10 +118,9 @@ def record(
         packer = _learn(form, value)
     if packer is None or (not decided and packer.nbytes > _SPECULATIVE_BYTES and every > 1):
         return False
-    active.prepare()
     if decided and (not when or step % every):
         return True
-    values = [step, (runtime.process_index() or 0) if chain is None else chain, when, *given]
+    values = (step, packer.chain if chain is None else chain, when, *given)
     if decided and _NUMBERS.issuperset(map(type, given)):
         active.defer(packer, values, (), began)
     else:
@@ -122,6 +132,7 @@ def _learn(form: tuple[Any, ...], value: Any) -> _Values | None:
     kind, name, every, legend, _, *forms = form
     if len(_forms) >= _REMEMBERED_FORMS:
         _forms.clear()
+        _floats.clear()
         checked.clear()
     packer = None
     if all(each is not None for each in forms):
@@ -131,6 +142,9 @@ def _learn(form: tuple[Any, ...], value: Any) -> _Values | None:
         packing.check_limits(site, 1)
         packer = _Values(site, "eager", numbered=False, every=every)
         checked.add(name)
+        active.prepare()
+        if type(value) is float and every == 1:
+            _floats[legend] = packer
     _forms[form] = packer
     return packer
 

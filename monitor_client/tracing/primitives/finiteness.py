@@ -4,6 +4,8 @@ Once a loop has blown up, each later step fails the test too, and a device has n
 a step that fails sends a few words to the host, whose answer says whether its rows are wanted.
 """
 
+import functools
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -22,6 +24,8 @@ from monitor_client.tracing.primitives.ask import ask
 Gate = Callable[[int, int], bool]
 """Is given the chain and the step of a lane that failed. It runs inside the user's loop."""
 
+_SMALL_LEAF = 4_096  # elements. Larger ones may be sharded, and each in its own way
+
 _wanted_p = Primitive("jax_monitor_wanted")
 
 
@@ -37,7 +41,11 @@ def fails(leaf: Any) -> Any:
 
 @jax.jit
 def any_fails(tree: Any) -> Any:
-    found = [fails(leaf) for leaf in jax.tree.leaves(tree) if can_fail(leaf)]
+    """Small leaves of one type are tested together, since each kernel costs more than its work."""
+    groups: defaultdict[object, list[Any]] = defaultdict(list)
+    for at, leaf in enumerate(filter(can_fail, jax.tree.leaves(tree))):
+        groups[jax.typeof(leaf) if leaf.size <= _SMALL_LEAF else at].append(leaf * 0)
+    found = [fails(functools.reduce(lax.add, group)) for group in groups.values()]
     return jnp.stack(found).any() if found else jnp.bool_(False)
 
 

@@ -140,7 +140,34 @@ def matrix():
             yield pytest.param(loop, name, path, id=f"{loop.__name__}-{name}-{path}", marks=marks)
 
 
-def check(record, loop, name, width=WIDTH, inside=lambda f: f, outside=lambda f: f):
+def branching(body, x):
+    for i in range(STEPS):
+        x = lax.cond(jnp.int32(i) + 1 > 0, partial(body, i), partial(body, i + 99), x)
+    return x
+
+
+STEP_PATHS = {
+    "output": {"outside": lambda f: mc.buffered(jax.jit(f))},
+    "quiet": {"each": lambda step: jax.jit(mc.buffered(step))},
+    "twin": {"each": lambda step: mc.buffered(jax.jit(step))},
+}
+
+
+def step_matrix():
+    """By default, each transformation takes one of the paths of a step, in turn."""
+    for column, name in enumerate(TRANSFORMATIONS):
+        paths = [path for path in STEP_PATHS if path != "output" or "sharded jit" not in name]
+        for path, loop in itertools.product(paths, [unrolled, branching, scan]):
+            in_turn = path == paths[column % 2] and loop is [unrolled, branching][column // 2 % 2]
+            marks = () if in_turn else thorough
+            yield pytest.param(loop, name, path, id=f"{loop.__name__}-{name}-{path}", marks=marks)
+
+
+def same(f):
+    return f
+
+
+def check(record, loop, name, width=WIDTH, inside=same, outside=same, each=same):
     transform, lanes = TRANSFORMATIONS[name]
     chains = math.prod(lanes)
     x = jnp.arange(chains * width, dtype=float).reshape(*lanes, width)
@@ -151,7 +178,7 @@ def check(record, loop, name, width=WIDTH, inside=lambda f: f, outside=lambda f:
         mc.progress(i, STEPS)
         return x
 
-    stored = record(outside(transform(inside(partial(loop, monitored)))), x)
+    stored = record(outside(transform(inside(partial(loop, each(monitored))))), x)
 
     bare = transform(partial(loop, lambda i, x: kernel(x)))(x)
     jax.tree.map(assert_same_bits, stored.result, bare)
@@ -170,6 +197,12 @@ def test_rows_are_exact_and_results_unchanged(record, monkeypatch, loop, name, p
     monkeypatch.setenv("JAX_MONITOR_CALLBACK", "buffer" if path == "buffer" else "io")
     wrapping = {path.split()[1]: mc.buffered} if path.startswith("buffered") else {}
     check(record, loop, name, **wrapping)
+
+
+@pytest.mark.parametrize(("loop", "name", "path"), list(step_matrix()))
+@costly
+def test_so_it_is_for_a_buffered_step(record, loop, name, path):
+    check(record, loop, name, **STEP_PATHS[path])
 
 
 @pytest.mark.parametrize("name", [n for n in TRANSFORMATIONS if "pmap" in n or "shard" in n])

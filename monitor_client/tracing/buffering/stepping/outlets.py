@@ -50,6 +50,7 @@ class Outlet:
 
     def __init__(self, made: _Gathered) -> None:
         self.sites: Sequence[CallSite] = [each.site for each in made]
+        self.keys = frozenset(site.key for site in self.sites)
         self._ends = np.cumsum([each.lines.size for each in made])
         self.nbytes = int(self._ends[-1]) * WORD_BYTES
 

@@ -1,14 +1,16 @@
-"""This module finds out which arguments of a jitted function are static, and which it donates.
+"""This module finds out the options that a function was jitted with, since JAX does not list them.
 
-JAX offers no list of them. A trace shows the donated ones, but leaves the static ones out without
-saying where they were.
+A trace shows which arguments are donated, but leaves the static ones out without saying where they
+were. The shardings show when the function is called inside another.
 """
 
 from typing import Any
 
 import jax
+from jax.extend.core import primitives
 
 from monitor_client.interrupts import handlers
+from monitor_client.tracing.jaxpr import staging, versions
 
 
 def options(fn: Any, traced: Any, args: Any, kwargs: Any) -> dict[str, Any]:
@@ -24,6 +26,30 @@ def options(fn: Any, traced: Any, args: Any, kwargs: Any) -> dict[str, Any]:
         "donate_argnums": [at for at, info in infos.items() if _is_donated(info)],
         "donate_argnames": [name for name, info in named.items() if _is_donated(info)],
     }
+
+
+def shardings(fn: Any, traced: Any, options: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+    """The same for the shardings. It is empty if ``fn`` was given none."""
+    found: dict[str, Any] = {}
+
+    def look(*args: Any, **kwargs: Any) -> None:
+        code, rebuild = staging.trace(lambda: fn(*args, **kwargs))
+        for eqn in (eqn for eqn in code.eqns if eqn.primitive is primitives.jit_p):
+            if versions.needs_top_level(eqn):
+                raise ValueError("it sets layouts, or keeps arrays in the host's memory.")
+            given, wanted = versions.jit_shardings(eqn)
+            if any(given):
+                found["in_shardings"] = jax.tree.unflatten(
+                    jax.tree.structure(traced.args_info[0]), given
+                )
+            if any(given + wanted):
+                by_output = dict(zip(map(id, eqn.outvars), wanted, strict=True))
+                outputs = versions.opened(code).outvars
+                found["out_shardings"] = rebuild([by_output.get(id(each)) for each in outputs])
+
+    static = {key: value for key, value in options.items() if key.startswith("static")}
+    jax.jit(look, **static).trace(*args, **kwargs)
+    return found
 
 
 def _is_donated(info: Any) -> bool:

@@ -1,7 +1,7 @@
 """This module gives a jitted function a twin: the same step, which also returns its rows.
 
-The twin is a ``jax.jit`` with the same static and donated arguments, so Python does no work for
-each array. Its program has no effect, and for small rows no callback either.
+The twin is a ``jax.jit`` with the same static arguments, donation and shardings, so Python does no
+work for each array. Its program has no effect, and for small rows no callback either.
 """
 
 import functools
@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import jax
-from jax.extend.core import jaxpr_as_fun, primitives
+from jax.extend.core import jaxpr_as_fun
 
 from monitor_client import notices, runtime
 from monitor_client.interrupts import handlers
@@ -77,15 +77,21 @@ class _Twin:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._fn(), name)
 
-    def _compile(self, args: Any, kwargs: Any) -> _Function:
-        traced = self._fn().trace(*args, **kwargs)  # the user's own errors come from here
+    def _compile(self, args: Any, kwargs: Any, by_structure: bool = False) -> _Function:
+        fn = self._fn()
+        traced = fn.trace(*args, **kwargs)  # the user's own errors come from here
 
         def step(*args: Any, **kwargs: Any) -> Any:
             return self._stage(args, kwargs)
 
         step.__name__ = step.__qualname__ = self._name
         try:
-            twin = jax.jit(step, **signatures.options(self._fn(), traced, args, kwargs))
+            options = signatures.options(fn, traced, args, kwargs)
+            if shardings := signatures.shardings(fn, traced, options, args, kwargs):
+                if not by_structure:
+                    return self._for_each_structure(options)
+                shardings["out_shardings"] = shardings["out_shardings"], None, None
+            twin = jax.jit(step, **options, **shardings)
             twin.trace(*args, **kwargs)
         except Exception as error:
             if handlers.raised(error):
@@ -98,10 +104,21 @@ class _Twin:
             return lambda *args, **kwargs: (self._fn()(*args, **kwargs), None, None)
         return twin
 
+    def _for_each_structure(self, options: dict[str, Any]) -> _Function:
+        """Shardings are known only leaf by leaf, so they hold only for like arguments."""
+        twins: dict[Any, _Function] = {}
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            static = [args[at] for at in options["static_argnums"]]
+            static += [kwargs[name] for name in options["static_argnames"]]
+            if (twin := twins.get(key := (jax.tree.structure((args, kwargs)), *static))) is None:
+                twin = twins[key] = self._compile(args, kwargs, by_structure=True)
+            return twin(*args, **kwargs)
+
+        return call
+
     def _stage(self, args: Any, kwargs: Any) -> Any:
         code, rebuild = staging.trace(lambda: self._fn()(*args, **kwargs))
-        if any(e.primitive is primitives.jit_p and versions.needs_top_level(e) for e in code.eqns):
-            raise ValueError("it sets layouts, or keeps arrays in the host's memory.")
         if not code.effects:
             self._warn("idle", f"buffered() has no effect on {self._name}, which records nothing.")
         marked = marking.mark(code)
