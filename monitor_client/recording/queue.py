@@ -172,7 +172,7 @@ class Queue:
         ``collect`` inserts what is ready of the backlog, and returns the bytes that are not. It is
         told whether this is the last batch.
         """
-        while not self._has_work():
+        if not self._has_work():
             self._arrival.wait(_UNRUNG_SECONDS)
         brief = watched or self._unready_bytes
         due = time.monotonic() + (_WATCHED_LINGER_SECONDS if brief else _LINGER_SECONDS)

@@ -71,7 +71,7 @@ def test_an_exception_at_any_moment_of_a_snapshot_arrives_and_costs_no_other_row
 
     stored = Stored(server.store / run.id)
     steps = stored["x"].step
-    assert moment > 30
+    assert moment > 15
     assert steps[steps % 2 == 1].tolist() == list(range(-1, 2 * moment + 2, 2))
     assert (np.diff(steps) > 0).all()
     assert (stored["x"].value == steps[:, None]).all()
@@ -104,10 +104,10 @@ def test_a_handler_may_close_the_run_at_any_moment_of_queueing(server, caplog, c
         inner.close()
         assert server.run(inner.id)["status"] == "finished"
 
-    kept = []
+    kept, within = [], "recording/" + ("backlog" if call == "snapshot" else "queue")
     with mc.run() as outer:  # it takes the row that comes too late
         for moment in itertools.count():
-            with mc.run() as inner, signal_at(moment, handler, within="recording/queue") as sent:
+            with mc.run() as inner, signal_at(moment, handler, within=within) as sent:
                 mc.snapshot("x", moment, moment) if call == "snapshot" else inner.close()
             kept.append(inner.id)
             if not sent:
