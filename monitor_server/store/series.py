@@ -1,5 +1,6 @@
 """A series is stored as a group with an array for each column. This module reads and writes one."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -122,8 +123,7 @@ class StoredSeries:
                 array.resize((length, *array.shape[1:]))
                 self._shaped.add(column)
             if stop > start and self.columns[column].size:
-                values = [part[column] for part in parts]
-                array[start:stop] = values[0] if len(values) == 1 else np.concatenate(values)
+                self._write_rows(column, start, [part[column] for part in parts])
 
         self._for_each_column(write_column)
         for column in narrow.copy():  # one by one, since each needs a barrier
@@ -150,6 +150,22 @@ class StoredSeries:
     @property
     def _is_quick(self) -> bool:
         return len(self.columns) <= _NARROW_COLUMNS and not self._files.owner
+
+    def _write_rows(self, column: int, start: int, parts: list[Array]) -> None:
+        array = self._array(column)
+        if self._files.owner or array.compressors or array.chunks != (1, *array.shape[1:]):
+            values = parts[0] if len(parts) == 1 else np.concatenate(parts)
+            array[start : start + len(values)] = values
+            return
+
+        # Such a chunk is just its row's bytes, which Zarr would copy twice on their way.
+        def write_chunk(index: int, row: Array) -> None:
+            key = array.metadata.encode_chunk_key((index, *[0] * row.ndim))
+            data = np.ascontiguousarray(row, array.dtype.newbyteorder("<")).reshape(-1)
+            self._files.write(f"{self._key(column)}/{key}", data.view(np.uint8).data)
+
+        with ThreadPoolExecutor(_THREADS) as pool:
+            list(pool.map(write_chunk, itertools.count(start), itertools.chain(*parts)))
 
     def _for_each_column(self, action: Callable[[int], None]) -> None:
         if self._is_quick:

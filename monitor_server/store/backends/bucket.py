@@ -58,7 +58,8 @@ class BucketFiles:
             self._record_tag = tag  # the version that a claim replaces
         return data
 
-    def write(self, key: str, data: bytes) -> None:
+    def write(self, key: str, data: bytes | memoryview) -> None:
+        data = bytes(data)
         sync(self._write_record(data) if key == METADATA else self._write_group(key, data))
 
     def array_store(self, key: str) -> FencedStore:

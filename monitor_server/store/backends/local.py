@@ -52,7 +52,7 @@ class LocalFiles:
         except (FileNotFoundError, IsADirectoryError, NotADirectoryError):
             return None
 
-    def write(self, key: str, data: bytes) -> None:
+    def write(self, key: str, data: bytes | memoryview) -> None:
         self._disk.write(self._folder / key, data)
 
     def array_store(self, key: str) -> DurableStore:

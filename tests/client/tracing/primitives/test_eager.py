@@ -26,6 +26,8 @@ DONATING = jax.jit(lambda x: x * 0, donate_argnums=0)
 @contextmanager
 def unready(*values):
     """Arrays that the device computes only when the block ends."""
+    if jax.__version_info__ >= (0, 11):
+        pytest.skip("this JAX waits for any program with a callback, so none can hold the device")
     going, eye = threading.Event(), jnp.eye(512)
 
     @jax.jit
