@@ -63,6 +63,7 @@ def test_runs_are_overlaid_with_the_differences_in_their_configs(server, page, s
     expect(Chart(page, "loss").legend).to_have_text(["0.001", "0.5"])
     expect(Chart(page, "w/norm").legend).to_have_text(["0.002", "1"])
     assert [Chart(page, "loss").inked(4, lr) for lr in (0.001, 0.25, 0.5)] == [True, False, True]
+    expect(page.get_by_label("Axis").locator("option")).to_have_text(["step", "time", "loss"])
     page.go_back()
     expect(page.locator(".runs .name")).to_have_count(3)
 

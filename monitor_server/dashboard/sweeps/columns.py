@@ -22,7 +22,7 @@ _HEADLINE = re.compile(
     r"(^|[/_.])(loss|acc|accuracy|error|energy|elbo|reward|score)([/_.]|$)", re.I
 )
 _OF_A_SAMPLER = re.compile(r"(^|/)(warmup_)?(posterior|sample_stats)(/|$)")
-_OF_A_MODEL = re.compile(r"(^|/)(params|grads?|updates)/.")
+_OF_A_MODEL = re.compile(r"(^|/)(params|grads?|updates)/.|/inputs(/|$)")
 
 
 class ListColumn(BaseModel):
@@ -64,7 +64,7 @@ class Survey(NamedTuple):
 
 
 def _is_minor(name: str) -> bool:
-    """A sampler's last draw, or a layer's norm, says nothing of how a run did."""
+    """A sampler's last draw, a layer's norm or a step's kept input says nothing of how a run did."""
     return bool(_OF_A_SAMPLER.search(name) or _OF_A_MODEL.search(name))
 
 

@@ -60,9 +60,10 @@ export function Differences({ contrast, grouped, order }: Props) {
         </table>
       </div>
       <p class="note">
-        {differing.length
-          ? `Settings that are the same in all: ${format.count(same)}.`
-          : "Their configs do not differ."}
+        {!differing.length && "Their configs do not differ."}
+        {differing.length > 0 &&
+          same > 0 &&
+          `Settings that are the same in all: ${format.count(same)}.`}
         {hidden.length > 0 && ` They also differ in ${hidden.slice(0, NAMED).join(", ")}`}
         {hidden.length > NAMED && ` and ${format.count(hidden.length - NAMED)} more`}
         {hidden.length > 0 && "."}

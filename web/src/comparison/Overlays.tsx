@@ -8,7 +8,7 @@ import type { LineTopic } from "../panels/LineChart";
 import { TracePanel } from "../panels/TracePanel";
 import { Notice } from "../parts/Notice";
 import { Search, Toolbar } from "../parts/Toolbar";
-import { chainsIn, sectionsKey, sectionsOf, seriesOf } from "../run/context";
+import { chainsIn, scalarNames, sectionsKey, sectionsOf, seriesOf } from "../run/context";
 import { Cards } from "./Cards";
 import { colourAt } from "./colours";
 
@@ -19,6 +19,10 @@ export function Overlays({ runs, results }: { runs: RunGroup[]; results: string[
   const leaves = useMemo(
     () => leavesOf(feeds, results),
     [feeds, feeds.map(({ view }) => sectionsKey(view)).join(), results.join()],
+  );
+  const scalars = useMemo(
+    () => [...new Set(feeds.flatMap(({ view }) => scalarNames(sectionsOf(view))))],
+    [leaves],
   );
   const series = feeds.map(({ view }) => seriesOf(view, address.whole("chain")));
 
@@ -48,7 +52,7 @@ export function Overlays({ runs, results }: { runs: RunGroup[]; results: string[
       )}
       <div class="toolbar">
         <Search label="Search leaves" />
-        <Toolbar chains={feeds.flatMap(({ view }) => chainsIn(view))} />
+        <Toolbar chains={feeds.flatMap(({ view }) => chainsIn(view))} scalars={scalars} />
       </div>
       <Cards
         items={matching(leaves, address.text("q") ?? "")}
