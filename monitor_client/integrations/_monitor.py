@@ -131,6 +131,11 @@ class Monitor:
             yield replace(self, tag=self.tag._replace(stoppable=now, has_bar=has_bar))
 
     @property
+    def has_a_run(self) -> bool:
+        """Whether one is open. If not, a row would open one."""
+        return bool(active.opened())
+
+    @property
     def stoppable(self) -> bool:
         """Whether its loop runs now, inside ``running``, and not under ``jit`` or ``vmap``."""
         return self.tag.stoppable

@@ -229,10 +229,10 @@ def _added_up(queue: Mapping[int, BarState]) -> Standing:
 
 
 Coordinate: TypeAlias = (
-    StrictBool
+    Annotated[StrictStr, Field(max_length=limits.NAME_CHARS)]
     | Annotated[StrictInt, Field(ge=-HIGHEST_COUNT, le=HIGHEST_COUNT)]
     | Annotated[StrictFloat, Field(allow_inf_nan=False)]
-    | Annotated[StrictStr, Field(max_length=limits.NAME_CHARS)]
+    | StrictBool
 )
 _IfSaid = Field(exclude_if=lambda value: value is None)
 

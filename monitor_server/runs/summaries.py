@@ -1,6 +1,7 @@
 """These models are what the HTTP routes and the live feed say about a run."""
 
 import dataclasses
+import hashlib
 import heapq
 from collections.abc import Mapping
 from typing import Self
@@ -61,13 +62,18 @@ class Terms(BaseModel):
     """What a run's health depends on, besides its rows and status."""
 
     last_attempt: int
-    described: dict[str, Description]
+    described: dict[str, str]
+    """As digests, since the summaries of all runs stay in memory, and labels can be many."""
     muted: list[Scope]
 
     @classmethod
     def of(cls, record: RunRecord) -> Self:
         attempt = record.commit.last_attempt
-        return cls(last_attempt=attempt, described=record.described, muted=record.muted_findings)
+        described = {
+            name: hashlib.sha256(each.model_dump_json().encode()).hexdigest()
+            for name, each in record.described.items()
+        }
+        return cls(last_attempt=attempt, described=described, muted=record.muted_findings)
 
 
 class RunSummary(BaseModel):

@@ -9,6 +9,7 @@ import numpy as np
 import numpyro
 import optax
 import pytest
+from arviz_stats.base.array import array_stats
 from numpyro import distributions
 from numpyro.infer import MCMC, NUTS
 from playwright.sync_api import expect
@@ -59,7 +60,10 @@ def test_the_centred_eight_schools_are_found_wanting_and_the_evidence_agrees_wit
     run, mcmc = sample(centred=True, acceptance=0.8)
     draws = {name: np.float64(each) for name, each in mcmc.get_samples(True).items()}
     diverging = np.asarray(mcmc.get_extra_fields(True)["diverging"])
-    summary = arviz.summary(arviz.convert_to_dataset(draws), round_to="none")
+    data = arviz.convert_to_dataset(draws)
+    summary = arviz.summary(data, round_to="none")
+    tails = arviz.ess(data, method="tail", prob=(0.05, 0.95))  # ArviZ 1 has others by default
+    summary["ess_tail"] = np.concatenate([np.ravel(each) for each in tails.data_vars.values()])
 
     page.goto(f"{server.url}/#q={run.id}")
     page.get_by_role("link", name=f"{diverging.sum()} divergences").click()
@@ -89,8 +93,9 @@ def test_the_centred_eight_schools_are_found_wanting_and_the_evidence_agrees_wit
     trace, lags = Chart(page, "Trace of tau"), Chart(page, "Autocorrelation of tau")
     expect(trace.legend).to_have_text([f"{last:.4g}" for last in draws["tau"][:, -1]])
     lags.hover(1)
-    expect(lags.legend).to_have_text([f"{each:.3g}" for each in arviz.autocorr(draws["tau"])[:, 1]])
-    grid, density = arviz.kde(draws["tau"][0])
+    at_first_lag = array_stats.autocorr(draws["tau"])[:, 1]
+    expect(lags.legend).to_have_text([f"{each:.3g}" for each in at_first_lag])
+    grid, density, _ = array_stats.kde(draws["tau"][0])
     assert Chart(page, "Density of tau").inked(grid[100], density[100])
     ranks = Chart(page, "Ranks of tau")
     ranks.hover(97)

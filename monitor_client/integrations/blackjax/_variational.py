@@ -36,6 +36,8 @@ def monitored(algorithm: Any, monitor: Monitor, chain: Any) -> VIAlgorithm:
 
     def sample(*args: Any, **kwargs: Any) -> Any:
         result = algorithm.sample(*args, **kwargs)
+        if not monitor.has_a_run:  # the fit's has ended, and draws alone are no reason for another
+            return result
         state = args[1] if len(args) > 1 else kwargs.get("state")
         draws = monitor.start_fit(_samplers.series(warmup=False), chain, _draws(result, state))
         _samplers.record_particles(monitor, draws, None, chain=chain)

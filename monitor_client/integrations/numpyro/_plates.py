@@ -1,9 +1,12 @@
 """This module names the axes of a model's sites after the plates that they are in."""
 
+from contextlib import suppress
 from typing import Any
 
 import jax.numpy as jnp
 from numpyro.primitives import Messenger
+
+from monitor_client.protocol import limits
 
 
 class Plates(Messenger):  # type: ignore[misc]
@@ -17,8 +20,10 @@ class Plates(Messenger):  # type: ignore[misc]
         is_kept = site["type"] in ("sample", "deterministic", "param") and not site.get(
             "is_observed"
         )
-        if is_kept and hasattr(site["value"], "shape") and any(names := _dimensions(site)):
-            self.dims.setdefault(str(site["name"]), names)
+        with suppress(Exception):  # a site of an odd kind has no labels, and the fit goes on
+            if is_kept and hasattr(site["value"], "shape") and any(names := _dimensions(site)):
+                cut = [name[: limits.NAME_CHARS] if name else None for name in names]
+                self.dims.setdefault(str(site["name"]), cut)
 
 
 def _dimensions(site: dict[str, Any]) -> list[str | None]:
@@ -36,7 +41,7 @@ def _dimensions(site: dict[str, Any]) -> list[str | None]:
     ]
     names: list[str | None] = [None] * len(shape)
     for plate in plates if len(fitting) == 1 else ():
-        names[fitting[0] + plate.dim] = str(plate.name) or None
+        names[fitting[0] + plate.dim] = str(plate.name)
     of_an_event = list(site.get("infer", {}).get("event_dims", ()))  # as ArviZ reads them
     if 0 < len(of_an_event) <= len(shape):
         names[-len(of_an_event) :] = map(str, of_an_event)

@@ -1,6 +1,6 @@
 """Each update of a monitored SVI records its loss, and the parameters that it leaves."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -22,10 +22,12 @@ class _Plan(NamedTuple):
 
 
 class MonitoredSVI(Monitored):
+    _monitoring_dims: Mapping[str, Any] | None = None
+
     def init(self, *args: Any, **kwargs: Any) -> Any:
         with (plates := Plates()):
             state = super().init(*args, **kwargs)  # type: ignore[misc]
-        self._monitoring.label("params", plates.dims, {})
+        self._monitoring_dims = plates.dims  # no run need be open yet
         return state
 
     def update(self, svi_state: Any, *args: Any, **kwargs: Any) -> Any:
@@ -84,4 +86,6 @@ class MonitoredSVI(Monitored):
         step = jnp.asarray(before.optim_state[0])  # NumPyro's optimisers all count their steps
         monitor.record("loss", aside(loss, step >= 0), step)
         params = choose(self._monitoring_sites, self.get_params(after))
+        if self._monitoring_dims:
+            monitor.label("params", self._monitoring_dims, {})
         monitor.record("params", params, step, every=monitor.every)

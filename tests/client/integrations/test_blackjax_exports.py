@@ -13,6 +13,7 @@ from blackjax.smc import extend_params, resampling
 
 import monitor_client as mc
 from monitor_client.integrations.blackjax import adaptation_info, monitor
+from monitor_client.lifecycle import active
 
 from harness.cases import costly, thorough
 from harness.stored import assert_same_bits
@@ -252,6 +253,8 @@ def test_smc_shows_its_course_and_its_last_particles_are_the_posterior(record, s
     mean = np.average(last.particles, 0, getattr(last, "weights", None))
     assert [each["mean"] for each in table["estimates"]] == pytest.approx(mean, abs=0.02)
     assert table["estimates"][0]["ess_bulk"] is None
+    pair = {"folder": "posterior", "leaf": 0, "other_leaf": 0, "other_element": 1}
+    assert httpx.get(f"{api}/draws/plots", params=pair, timeout=60).json()["draws"] == PARTICLES
     assert httpx.get(f"{api}/health?present=true", timeout=60).json()["verdict"] == "ok"
 
 
@@ -269,6 +272,16 @@ def test_populations_side_by_side_are_chains_however_large(record, transform, ev
     assert len(run["posterior"].step) == 2 * 5000 * (STEPS if every == 1 else 1)
     assert_same_bits(tree["posterior"]["value"].values, states.particles[:, -1])
     assert_close(tree["smc"]["log_evidence"].values, infos.log_likelihood_increment.cumsum(1))
+
+
+@thorough
+def test_an_mclmc_step_that_was_not_finite_is_found(record):
+    mclmc = monitor(bj.mclmc(lambda x: jnp.sum(jnp.log(1 - x**2)), 1.0, 5.0))
+
+    run = record(lambda: scan(lambda key, _, x: mclmc.step(key, x), mclmc.init(0.1 * ONES, KEY)))
+
+    assert not run.result[1].nonans.all()
+    assert "divergences" in [each.kind for each in mc.findings(run.folder)]
 
 
 @costly
@@ -311,6 +324,9 @@ def test_an_approximation_keeps_sample_and_records_its_loss_and_draws(record, na
     assert_close(draws, fit(build(name, APPROXIMATIONS))[2])
     assert_same_bits(run["posterior"].value, jax.tree.leaves(draws)[0])
     assert mc.findings(run.folder) == []
+    last = states if "pathfinder" in name else jax.tree.map(lambda x: x[-1], states)
+    monitor(build(name, APPROXIMATIONS)).sample(KEY, last, 7)
+    assert active.opened() == ()
     if name.endswith("_vi"):
         assert_same_bits(run["loss"].leaves["negative_elbo"], infos.elbo)
         assert_same_bits(run["params"].leaves["mu"], states.mu)

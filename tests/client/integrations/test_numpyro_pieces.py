@@ -15,6 +15,7 @@ from numpyro.infer.mcmc import MCMCKernel
 
 import monitor_client as mc
 from monitor_client.integrations.numpyro import monitor
+from monitor_client.lifecycle import active
 
 from harness.cases import costly, thorough
 from harness.stored import assert_same_bits
@@ -159,7 +160,10 @@ def test_plates_name_the_axes_and_what_the_user_says_wins(record):
 def test_plates_name_the_axes_of_a_guide_s_parameters(record):
     svi = monitor(SVI(model, AutoNormal(model), numpyro.optim.Adam(0.1), Trace_ELBO()))
 
-    run = record(lambda: svi.run(KEY, 2, progress_bar=False))
+    state = svi.init(KEY)
+    assert active.opened() == ()
+
+    run = record(lambda: svi.run(KEY, 2, progress_bar=False, init_state=state))
 
     assert mc.open_run(run.folder)["params"]["z_auto_loc"].dims[2:] == ("county", "floor")
     with pytest.raises(TypeError, match="extend is for an MCMC"):

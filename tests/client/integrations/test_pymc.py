@@ -33,6 +33,7 @@ assert type(ours) is type(theirs) and groups(ours) == groups(theirs)
 for group in groups(theirs):
     assert ours[group].equals(theirs[group]), group
     assert ours[group].attrs.keys() == theirs[group].attrs.keys()
+assert jax.local_device_count() >= shared["chains"]  # opening a run has not started JAX
 stored = mc.to_arviz(run.url)
 assert stored.posterior.equals(ours.posterior)
 assert stored.warmup_posterior["z"].sel(county="Anoka").shape == (shared["chains"], 20)

@@ -216,7 +216,7 @@ export interface Description {
     [k: string]: (string | null)[];
   } | null;
   coords: {
-    [k: string]: (boolean | number | string)[];
+    [k: string]: (string | number | boolean)[];
   } | null;
   draws: boolean | null;
   warmup: number | null;
@@ -230,7 +230,7 @@ export interface Labels {
     [k: string]: (string | null)[];
   } | null;
   coords: {
-    [k: string]: (boolean | number | string)[];
+    [k: string]: (string | number | boolean)[];
   } | null;
 }
 /**

@@ -26,7 +26,7 @@ const LARGEST = Number.MAX_VALUE / 4;
 /** Below this, the gap between two ticks has no inverse, and d3 throws. */
 const NARROWEST = 1e-300;
 const LABELS_FOR_A_TICK = 3;
-const LONGEST_LABEL = 14;
+const LABEL_END = 7;
 const compact = new Intl.NumberFormat("en-US", { notation: "compact", maximumFractionDigits: 3 });
 
 export const scaleOf = ({ range, kind }: Axis, pixels: Range): Scale =>
@@ -87,9 +87,10 @@ function labelledTicks(low: number, high: number, count: number, labelAt: (at: n
   const stride = Math.ceil((high - low) / (LABELS_FOR_A_TICK * count));
   return Array.from({ length: Math.ceil((high - low) / stride) }, (_, i) => {
     const letters = [...labelAt(low + i * stride)];
-    const label =
-      letters.length > LONGEST_LABEL ? [...letters.slice(0, LONGEST_LABEL - 1), "…"] : letters;
-    return { at: low + i * stride + 0.5, label: label.join("") };
+    // Labels often begin alike, so a long one keeps both its ends.
+    if (letters.length > 2 * LABEL_END + 1)
+      letters.splice(LABEL_END, letters.length - 2 * LABEL_END, "…");
+    return { at: low + i * stride + 0.5, label: letters.join("") };
   });
 }
 

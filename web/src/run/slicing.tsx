@@ -68,9 +68,7 @@ export function PositionField({ entry, axis, onValue, ...field }: PositionProps)
   const { name = "", labels } = entry.dims?.[axis] ?? {};
   if (labels && labels.length <= MOST_CHOICES) {
     const options = labels.map((label, at) => [at, label] as const);
-    return (
-      <Choice label={name} value={field.value} {...{ options }} onValue={(at) => onValue(+at)} />
-    );
+    return <Choice {...field} label={name} {...{ options }} onValue={(at) => onValue(+at)} />;
   }
   const max = (entry.shape[axis] ?? 1) - 1;
   return (
