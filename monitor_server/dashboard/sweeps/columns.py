@@ -64,7 +64,7 @@ class Survey(NamedTuple):
 
 
 def _is_minor(name: str) -> bool:
-    """A sampler's last draw, a layer's norm or a step's kept input says nothing of how a run did."""
+    """A sampler's last draw, a layer's norm or a kept input says nothing of how a run did."""
     return bool(_OF_A_SAMPLER.search(name) or _OF_A_MODEL.search(name))
 
 
