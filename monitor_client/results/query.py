@@ -14,6 +14,7 @@ _SIGN = re.compile(r"\s*(!?[=<>][=!<>]*)\s*")
 _VALUE = re.compile(rf"""{_QUOTED}|\d{{4}}-\d\d-\d\d \d\d?:[\d:]+|[^\s"'\[(]\S*""")
 _WORD = re.compile(rf"""{_QUOTED}|[^\s"'=<>]\S*""")
 _SIGNS = {"=": "=", "==": "=", "!=": "!=", "<": "<", "<=": "<=", ">": ">", ">=": ">="}
+_AND, _OR = ("and", "&", "&&", ","), ("or", "|", "||")
 _SECONDS = {"ms": 1e-3, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400, "w": 604_800}
 _AMOUNT = rf"(\d+\.?\d*|\.\d+) *({'|'.join(sorted(_SECONDS, key=len, reverse=True))}) *"
 _DAYS_AGO = {"today": 0, "yesterday": 1}
@@ -31,6 +32,9 @@ class Term(NamedTuple):
     sign: str
     text: str
 
+    def __str__(self) -> str:
+        return f"{self.key}{self.sign}{self.text}" if self.key else f'the text "{self.text}"'
+
 
 def parse(query: str) -> list[list[Term]]:
     """A run matches if it meets all the terms of any of the lists."""
@@ -42,14 +46,19 @@ def parse(query: str) -> list[list[Term]]:
         if (key := _KEY.match(rest)) and (sign := _SIGN.match(rest, key.end())):
             if sign[1] not in _SIGNS:
                 raise QueryError(f"{sign[1]} is not a comparison. Use =, !=, <, <=, > or >=.")
+            if rest[0] == "(":
+                raise QueryError(
+                    "Brackets do not group terms. Write what they share on each side of or, as in "
+                    "adam lr=0.1 or adam lr=1."
+                )
             text = _value(rest[sign.end() :], f"{key[0]}{sign[1]}")
             name = re.sub(_QUOTED, lambda quoted: quoted[0][1:-1], key[0], count=1)
             choices[-1].append(Term(name, _SIGNS[sign[1]], _unquoted(text)))
             length = sign.end() + len(text)
         elif (word := _WORD.match(rest)) and not _SIGN.match(rest):
-            if word[0].lower() == "or":
+            if word[0].lower() in _OR:
                 choices.append([])
-            elif word[0].lower() != "and":
+            elif word[0].lower() not in _AND:
                 choices[-1].append(Term("", "", _unquoted(word[0])))
             length = word.end()
         elif rest[0] in "\"'":
@@ -73,7 +82,7 @@ def _value(rest: str, before: str) -> str:
     elif found := _VALUE.match(rest):
         if found[0][0] not in "\"'" and re.search("[=<>]", found[0]):
             raise QueryError(f"{before}{found[0]} has more than one sign. {_EXAMPLE}")
-        return found[0]
+        return found[0].removesuffix(",") or found[0]
     raise QueryError(f"The {rest[0]} in {before}{rest} is not closed. Close it.")
 
 

@@ -50,6 +50,11 @@ class Finder:
         meets = lambda run: any(all(test(run) for test in tests) for tests in choices)
         return tuple(filter(meets, self.runs))
 
+    def unmet(self, text: str, zone: tzinfo | None = None) -> list[Term]:
+        """The terms of a search that no run meets, even alone."""
+        terms = dict.fromkeys(chain.from_iterable(query.parse(text)))
+        return [term for term in terms if not any(map(self._test(term, zone), self.runs))]
+
     def meanings(self, name: str) -> list[list[str]]:
         """The keys that a name may stand for. Of these lists, a run goes by the first it has."""
         if name in FIELDS:
@@ -179,7 +184,8 @@ def _field_test(field: str, term: Term, zone: tzinfo | None) -> _Test:
 
 def _comparison(term: Term) -> Callable[[str | Number], bool]:
     asked, form = values.ranked(term.text), _form(term.text)
-    narrow = values.as_float32(asked[1])
+    number, narrow = asked[1], values.as_float32(asked[1])
+    stored, digits = values.text_of(number), _digits_of(number)
 
     def holds(value: str | Number) -> bool:
         if value != value:
@@ -188,13 +194,23 @@ def _comparison(term: Term) -> Callable[[str | Number], bool]:
             return False
         if own[0]:
             equal = _form(str(value)) == form
-        else:  # a float32 equals the number that it was rounded from
-            equal = own == asked or (isinstance(own[1], float) and own[1] == narrow)
+        elif isinstance(own[1], float):  # a float32 equals the number that it was rounded from
+            equal = own[1] in (number, narrow)
+            if isinstance(value, str) and "=" in term.sign:  # a setting, as stored or as shown
+                equal = equal or value == stored or float(values.rounded(value, digits)) == number
+        else:
+            equal = own == asked
         if equal or term.sign == "=":
             return equal and "=" in term.sign
         return _ORDERINGS[term.sign](own, asked)
 
     return holds
+
+
+def _digits_of(number: Number) -> int:
+    """The fewest to which a table could have rounded a setting that reads as this number."""
+    enough = lambda digits: isinstance(number, int) or values.to_digits(number, digits) == number
+    return next(filter(enough, values.SHOWN_DIGITS))
 
 
 def _form(text: str) -> object:

@@ -18,7 +18,12 @@ ASPECTS = ("last", "min", "max")
 """The parts of a result."""
 Rank: TypeAlias = tuple[bool, Number, tuple[str, ...]]
 
+SHOWN_DIGITS = range(4, 18)
+"""To which a long setting may be rounded."""
+
 _TYPED_DIGITS = 6
+_SHORT_DIGITS = 7
+_ROUNDED_BELOW = 1000
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -83,12 +88,25 @@ def text_of(value: JsonValue) -> str:
     if isinstance(value, str):
         return value
     if isinstance(value, float):
-        typed = float(f"{value:.{_TYPED_DIGITS}g}")
+        typed = to_digits(value, _TYPED_DIGITS)
         return json.dumps(typed if as_float32(typed) == value else value)
     if isinstance(value, list):
         items = (_json(item) if isinstance(item, str) else text_of(item) for item in value)
         return f"[{', '.join(items)}]"
     return _json(value)
+
+
+def rounded(text: str, digits: int) -> str:
+    """A long fraction, as ``logspace`` or a random search gives it. Any other text stays."""
+    number = parse_number(text)
+    if not isinstance(number, float) or not abs(number) < _ROUNDED_BELOW:
+        return text
+    is_short = to_digits(number, _SHORT_DIGITS) == number
+    return text if is_short else repr(to_digits(number, digits))
+
+
+def to_digits(number: float, digits: int) -> float:
+    return float(f"{number:.{digits}g}")
 
 
 def _json(value: JsonValue) -> str:

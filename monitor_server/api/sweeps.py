@@ -73,7 +73,7 @@ def add_to(app: FastAPI, service: Service) -> None:
         unknown = await opened(await asyncio.to_thread(reductions.recall, runs))
         groups = await asyncio.to_thread(asked.parted, runs)
         key = asked.model_dump_json(), tuple((k, *(r.id for r in g)) for k, g in groups.items())
-        version = tuple((run.started, run.rows) for run in runs)
+        version = tuple((run.started, run.rows, run.results is None) for run in runs)
         live = any(run.status == "running" for run in runs)
         start = lambda: reductions.as_json(groups, unknown)
         text = await service.scheduler.answer(key, version, live, start)

@@ -20,7 +20,7 @@ def test_with_no_runs_the_lines_to_paste_make_the_first(new_server, script, page
     script(page.locator(".first-run pre").inner_text()).finish()
 
     expect(page.locator(".runs tbody tr")).to_contain_text(
-        re.compile("^first runfinishednot judged.*10,000 / 10,0001,000")
+        re.compile(r"^first runfinished[\d.]+ not judged.*10,000 / 10,000.*1,000$")
     )
 
 

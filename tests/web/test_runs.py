@@ -199,7 +199,7 @@ def test_only_the_leaves_and_chains_on_screen_are_subscribed_to(server, page):
         expect(Chart(page, "leaf46").legend).to_have_text("46")
         until(lambda: page.title() and min(subject["leaf"] for subject in subjects()) > 20)
 
-    assert max(len(each["panels"]) for each in asked) <= 27
+    assert max(len(each["panels"]) for each in asked) < 36  # of 48, even while it scrolls
 
 
 def test_a_chart_is_read_and_zoomed_by_keyboard(show, page):

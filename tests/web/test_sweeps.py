@@ -63,10 +63,15 @@ def test_the_best_setting_of_a_sweep_is_found_through_the_page_alone(swept, page
     expect(first.locator(".result")).to_be_in_viewport(ratio=1)
     page.get_by_role("link", name="Compare all 9 runs").click()
 
+    best = page.locator(".differences tbody .result").first
+    expect(best).to_have_text("2 1 to 3")
+    expect(best).to_be_in_viewport(ratio=1)
+    page.get_by_text("1 setting that all share").click()
+    expect(page.locator(".same dl")).to_have_text("width8")
     chart = Chart(page, "loss")
     chart.hover(4)
     expect(chart.figure.locator(".legend button")).to_have_text(
-        ["lr=0.001: 11 [10 to 12]", "lr=0.01: 7 [6 to 8]", "lr=0.1: 14 [13 to 15]"]
+        ["lr=0.01: 7 [6 to 8]", "lr=0.001: 11 [10 to 12]", "lr=0.1: 14 [13 to 15]"]
     )
     assert [chart.inked(4, y) for y in (7, 9)] == [True, False]
     assert page.evaluate("document.documentElement.scrollWidth") <= width
@@ -90,6 +95,8 @@ def test_columns_are_chosen_and_a_search_that_makes_no_sense_says_why(swept, pag
     expect(page.locator(".runs .name")).to_have_count(2)
     search.fill("los<1")
     expect(page.get_by_text("Did you mean loss?")).to_be_visible()
+    search.fill("train lr=0.5")
+    expect(page.get_by_text("No run matches lr=0.5.")).to_be_visible()
 
 
 def test_a_ninth_run_is_drawn_and_a_deleted_one_is_named_and_changes_nothing(swept, page):
@@ -101,6 +108,26 @@ def test_a_ninth_run_is_drawn_and_a_deleted_one_is_named_and_changes_nothing(swe
     expect(page.locator("th.setting")).to_have_text(["optimiser.lr", "seed"])
     page.goto(f"{swept.url}/runs/{swept.ids[1]}")
     expect(page.get_by_role("region", name="Config")).to_contain_text(str(SEEDS[1]))
+
+
+@pytest.mark.parametrize("grouping", ["", "group=config.lr"])
+def test_a_run_that_blows_up_does_not_flatten_or_cover_the_others(server, page, grouping):
+    steps = np.arange(1000)
+    falling, rising = 2 - steps / 999, np.where(steps < 500, 2 + steps**2, np.nan)
+    ids = [
+        store(server, rows(steps, loss, "loss"), config={"lr": lr})
+        for lr, loss in enumerate([falling, falling + 1, rising])
+    ]
+    page.goto(f"{server.url}/#{grouping}&" + "&".join(f"compare={each}" for each in ids))
+    chart = Chart(page, "loss")
+
+    expect(chart.legend).to_have_text(["1", "2", "NaN"])
+    expect(chart.note).to_contain_text("1 line off the top")
+    assert chart.range("y") == pytest.approx([0.9, 3.1], abs=0.01)
+    assert chart.colour(730, 2.7) == chart.colour(330, 1.2)
+    button(page, "fit all").click()
+    expect(chart.note).to_contain_text("far above the rest")
+    assert chart.range("y")[1] > 200_000
 
 
 def test_a_band_is_the_mean_of_current_rows_whatever_the_runs_lengths(server):

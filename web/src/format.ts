@@ -3,6 +3,12 @@ import type { Leaf } from "./api";
 // Made once: toLocaleString makes one for each call.
 const counts = new Intl.NumberFormat("en-US");
 const dates = new Intl.DateTimeFormat(undefined, { dateStyle: "medium", timeStyle: "short" });
+const datesOfThisYear = new Intl.DateTimeFormat(undefined, {
+  month: "short",
+  day: "numeric",
+  hour: "numeric",
+  minute: "2-digit",
+});
 /** The furthest that a Date reaches. */
 const LAST_SECOND = 8.64e12;
 
@@ -69,8 +75,11 @@ export function rate(perSecond: number): string {
 export const share = (part: number) =>
   part < 0.01 ? "under 1%" : `about ${Math.round(100 * part)}%`;
 
-export const date = (seconds: number) =>
-  Math.abs(seconds) < LAST_SECOND ? dates.format(seconds * 1000) : "";
+export function date(seconds: number): string {
+  if (!(Math.abs(seconds) < LAST_SECOND)) return "";
+  const day = new Date(seconds * 1000);
+  return (day.getFullYear() === new Date().getFullYear() ? datesOfThisYear : dates).format(day);
+}
 
 /** As JAX writes it: float32[3,4]. A key's stored data has an axis that the key has not. */
 export function leafType({ dtype, original, shape }: Leaf): string {

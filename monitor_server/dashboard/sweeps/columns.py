@@ -18,8 +18,15 @@ _RESULTS_AT_FIRST = 4
 _CELL_CHARS = 40
 _CONTEXT_CHARS = 8
 _WHOLE_CHARS = 2000
-_HEADLINE = re.compile(
-    r"(^|[/_.])(loss|acc|accuracy|error|energy|elbo|reward|score)([/_.]|$)", re.I
+_HEADLINES = [
+    re.compile(rf"(^|[/_.])({words})([/_.]|$)", re.I)
+    for words in ("loss", "acc|accuracy|error|energy|elbo|reward|score")
+]
+_SEED = re.compile(r"(^|[._-])(\w*seeds?|p?rng(_?key)?|random_(state|key))(\d*|_\w+)$|\.key$", re.I)
+BOOKKEEPING = re.compile(
+    r"\.((out|output|log|save|ckpt|checkpoint|work|run|job|exp|experiment|results?)"
+    r"[._-]?(dir|folder|path|file|name|id)|timestamp|start_time)$",
+    re.I,
 )
 _OF_A_SAMPLER = re.compile(r"(^|/)(warmup_)?(posterior|sample_stats)(/|$)")
 _OF_A_MODEL = re.compile(r"(^|/)(params|grads?|updates)/.|/inputs(/|$)")
@@ -38,7 +45,7 @@ class ListColumn(BaseModel):
 
 
 class Cell(BaseModel):
-    text: str = Field(description="A number has all its digits.")
+    text: str = Field(description="A result has all its digits.")
     whole: str | None = Field(default=None, description="If text is only a part of it.")
 
 
@@ -49,18 +56,30 @@ class Survey(NamedTuple):
     differing: list[str]
     """The settings that they do not all share. Those that were likely swept come first."""
     swept: int
-    """How many of those have several values. Each of the others is only missing from some runs."""
+    """How many of those have several values. The others are missing somewhere, or bookkeeping."""
     results: list[str]
     """By name, those that tell most first."""
+    seeds: set[str]
+    """Among the settings that differ."""
+    bookkeeping: set[str]
+    """Settings such as ``out_dir``, if they differ even between the seeds of one experiment."""
 
     def usual_columns(self) -> list[str]:
         crowded = len(self.differing) >= _SETTINGS_AT_FIRST
-        shown = set(self.differing[: min(self.swept, _SETTINGS_AT_FIRST) if crowded else None])
+        first = self.differing[: min(self.swept, _SETTINGS_AT_FIRST) if crowded else None]
+        shown = set(first) - self.bookkeeping
         return [*(key for key in self.settings if key in shown), *self.usual_results()]
 
     def usual_results(self) -> list[str]:
         telling = [name for name in self.results if not _is_minor(name)]
         return [f"{name}.last" for name in telling[:_RESULTS_AT_FIRST]]
+
+
+def _prominence(name: str) -> int:
+    """Lower for a result that tells more."""
+    if _is_minor(name):
+        return len(_HEADLINES) + 1
+    return next((at for at, words in enumerate(_HEADLINES) if words.search(name)), len(_HEADLINES))
 
 
 def _is_minor(name: str) -> bool:
@@ -76,21 +95,23 @@ def survey(runs: tuple[Listed, ...]) -> Survey:
             seen.setdefault(key, []).append(text)
     kinds = {key: len(set(texts)) for key, texts in seen.items()}
     differing = [key for key in seen if kinds[key] > 1 or len(seen[key]) < len(runs)]
-    differing.sort(key=lambda k: (kinds[k] == 1, -len(seen[k]), len(seen[k][0]) > _CELL_CHARS))
+    seeds = set(filter(_SEED.search, differing))
+    unique = (key for key in differing if kinds[key] == len(seen[key]))
+    bookkeeping = set(filter(BOOKKEEPING.search, unique)) if seeds else set()
+    swept = {key for key in seen if kinds[key] > 1} - bookkeeping
+    differing.sort(key=lambda k: (k not in swept, -len(seen[k]), len(seen[k][0]) > _CELL_CHARS))
     counts = Counter(chain.from_iterable(run.results or () for run in runs))
-    results = sorted(
-        counts, key=lambda n: (_is_minor(n), _is_minor(n) or not _HEADLINE.search(n), -counts[n])
-    )
-    return Survey(list(seen), differing, sum(count > 1 for count in kinds.values()), results)
+    results = sorted(counts, key=lambda name: (_prominence(name), -counts[name]))
+    return Survey(list(seen), differing, len(swept), results, seeds, bookkeeping)
 
 
 def arranged(keys: Iterable[str]) -> list[ListColumn]:
     """Settings first. What is no key of a setting or a result is left out."""
-    known = (k for k in dict.fromkeys(keys) if k.startswith(CONFIG) or _is_result(k))
+    known = (k for k in dict.fromkeys(keys) if k.startswith(CONFIG) or is_result(k))
     return sorted(map(ListColumn.of, known), key=lambda column: column.kind == "result")
 
 
-def _is_result(key: str) -> bool:
+def is_result(key: str) -> bool:
     return "." in key and key.rpartition(".")[2] in ASPECTS
 
 
@@ -99,7 +120,9 @@ def cells(runs: Sequence[Listed], keys: Iterable[str]) -> list[dict[str, Cell]]:
     found: list[dict[str, Cell]] = [{} for _ in runs]
     for key in keys:
         texts = [None if (x := run.value(key)) is None else values.text_of(x) for run in runs]
-        short = _shortened([text for text in dict.fromkeys(texts) if text is not None])
+        different = [text for text in dict.fromkeys(texts) if text is not None]
+        shown = _rounded(different) if key.startswith(CONFIG) else different
+        short = dict(zip(different, _shortened(shown), strict=True))
         for own, text in zip(found, texts, strict=True):
             if text is not None:
                 whole = None if short[text] == text else text[:_WHOLE_CHARS]
@@ -107,7 +130,13 @@ def cells(runs: Sequence[Listed], keys: Iterable[str]) -> list[dict[str, Cell]]:
     return found
 
 
-def _shortened(texts: list[str]) -> dict[str, str]:
+def _rounded(texts: list[str]) -> list[str]:
+    """To as few digits as tell them apart."""
+    tries = ([values.rounded(text, digits) for text in texts] for digits in values.SHOWN_DIGITS)
+    return next((shown for shown in tries if len(set(shown)) == len(texts)), texts)
+
+
+def _shortened(texts: list[str]) -> list[str]:
     """Long ones lose first what they all begin and end with."""
     long = [text for text in texts if len(text) > _CELL_CHARS]
     head = tail = 0
@@ -120,7 +149,7 @@ def _shortened(texts: list[str]) -> dict[str, str]:
         part = "…" * bool(head) + text[head : len(text) - tail] + "…" * bool(tail)
         half = _CELL_CHARS // 2
         short[text] = f"{part[:half]}…{part[-half:]}" if len(part) > _CELL_CHARS + 1 else part
-    return dict(zip(short, told_apart(list(short.values())), strict=True))
+    return told_apart(list(short.values()))
 
 
 def _shared_start(texts: list[str]) -> int:

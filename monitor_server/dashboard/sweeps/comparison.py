@@ -46,7 +46,9 @@ class Contrast(BaseModel):
     ranking: list[str] = Field(default_factory=list, description="Their keys, in the order asked.")
     columns: list[ListColumn] = Field(default_factory=list)
     differing: list[str] = Field(default_factory=list, description="The keys of such settings.")
-    same: int = Field(default=0, description="How many settings all the runs share.")
+    same: list[tuple[str, str]] = Field(
+        default_factory=list, description="The key and the text of each setting that all share."
+    )
     results: list[str] = Field(default_factory=list, description="Names.")
     missing: list[str] = Field(default_factory=list, description="Ids that no run has.")
     rows: int = Field(default=0, description="Of all the runs.")
@@ -68,14 +70,18 @@ def contrast(finder: Finder, asked: ComparisonRequest) -> Contrast:
     found, parted = columns.survey(runs), asked.parted(runs)
     settings = groups.keys_for(runs, asked.group) if asked.group else _differing(runs)
     chosen = [each.key for each in columns.arranged(asked.column) if each.kind == "result"]
-    results = chosen or found.usual_results()
-    ranked = groups.in_order(parted, asked.order.removeprefix("-"), asked.order.startswith("-"))
+    results, order = chosen or found.usual_results(), asked.order.removeprefix("-")
+    if columns.is_result(order) and order not in (*settings, *results):
+        results.append(order)
+    ranked = groups.in_order(parted, order, asked.order.startswith("-"))
+    differing = set(found.differing)
+    (same,) = columns.cells(runs[:1], [k for k in found.settings if k not in differing]) or [{}]
     return Contrast(
         groups=groups.described(parted, settings, results),
         ranking=list(ranked),
         columns=[ListColumn.of(key) for key in (*settings, *results)],
         differing=found.differing,
-        same=len(found.settings) - len(found.differing),
+        same=[(key, cell.whole or cell.text) for key, cell in same.items()],
         results=found.results,
         missing=sorted(set(asked.id) - {run.id for run in runs}),
         rows=sum(run.rows for run in runs),

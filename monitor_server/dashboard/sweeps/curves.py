@@ -21,7 +21,7 @@ from monitor_client.results import tally
 from monitor_client.results.listed import Listed
 from monitor_server.dashboard.sweeps import columns
 from monitor_server.dashboard.sweeps.comparison import ComparedRuns
-from monitor_server.dashboard.sweeps.groups import Members
+from monitor_server.dashboard.sweeps.groups import Members, ResultSpread, spread
 from monitor_server.dashboard.views import values
 from monitor_server.dashboard.views.lines.bands import combined
 from monitor_server.dashboard.views.subjects import Position, Smoothing
@@ -66,6 +66,9 @@ class CurvesRequest(ComparedRuns, Curve):
 
 class GroupCurves(BaseModel):
     cells: dict[str, list[list[float | None]]] = Field(description="Of each group's band, by key.")
+    last: dict[str, ResultSpread] = Field(
+        description="Of its runs' last values, if they are known."
+    )
     lacking: int = Field(description="The runs that do not have this result.")
     unreadable: int
     thinned: bool = Field(description="Whether some run is drawn from evenly spaced steps only.")
@@ -121,8 +124,10 @@ class Reductions:
             cells[key] = _band([self._known.get(r.id, _NOTHING).bins for r in members], bins)
             yield
         runs = list(chain.from_iterable(groups.values()))
+        last = {key: spread(each, f"{self._curve.result}.last") for key, each in groups.items()}
         return GroupCurves(
             cells={key: each.tolist() for key, each in cells.items()},
+            last={key: found for key, found in last.items() if found},
             lacking=sum(map(self._lacks, runs)),
             unreadable=sum(run.id not in self._known for run in runs),
             thinned=any(each.thinned for each in self._known.values()),

@@ -1,7 +1,6 @@
 """Puts runs that share some settings into groups, names each, and sums up its results."""
 
 import hashlib
-import re
 from collections.abc import Sequence
 
 from pydantic import BaseModel, Field
@@ -18,7 +17,6 @@ SINGLY = "id"
 BY_SIZE = "runs"
 """An order."""
 
-_SEED = re.compile(r"(^|[._-])(\w*seeds?|p?rng(_?key)?|random_(state|key))(\d*|_\w+)$|\.key$", re.I)
 _SETTINGS_NAMED = 4
 
 Members = tuple[Listed, ...]
@@ -30,6 +28,7 @@ class ResultSpread(BaseModel):
     mean: str
     low: str
     high: str = Field(description="Like low, it passes over NaN.")
+    undefined: int = Field(description="The runs in which it is NaN.")
     count: int = Field(description="The runs that have this result.")
 
 
@@ -47,8 +46,8 @@ def keys_for(runs: Members, asked: Sequence[str]) -> list[str]:
     if ALL_BUT_THE_SEED not in asked:
         return list(dict.fromkeys(asked))
     found = columns.survey(runs)
-    differing = set(found.differing)
-    return [key for key in found.settings if key in differing and not _SEED.search(key)]
+    swept = set(found.differing) - found.seeds - found.bookkeeping
+    return [key for key in found.settings if key in swept]
 
 
 def partition(runs: Members, keys: Sequence[str]) -> dict[str, Members]:
@@ -101,7 +100,7 @@ def described(
             names=names[at],
             statuses={s: sum(r.status == s for r in members) for s in {r.status for r in members}},
             cells=cells[at],
-            spreads={k: _spread(found) for k in results if (found := _figures(members, k))},
+            spreads={key: found for key in results if (found := spread(members, key))},
         )
         for at, (key, members) in enumerate(groups.items())
     ]
@@ -115,6 +114,9 @@ def _labels(cells: list[dict[str, Cell]], keys: Sequence[str]) -> list[str]:
         return len(set(zip(*(texts[key] for key in chosen), strict=True))) if chosen else 1
 
     named = [key for key in keys if len(set(texts[key])) > 1 or len(cells) == 1]
+    plain = [key for key in named if not columns.BOOKKEEPING.search(key)]
+    if kinds(plain) == kinds(named):
+        named = plain
     if len(named) > _SETTINGS_NAMED:
         telling: list[str] = []
         for key in sorted(named, key=lambda key: len(set(texts[key]))):
@@ -136,7 +138,12 @@ def _figures(members: Members, key: str) -> list[Number]:
     return [found for run in members if (found := run.result(key)) is not None]
 
 
-def _spread(figures: list[Number]) -> ResultSpread:
-    defined = [each for each in figures if each == each] or figures
-    mean, low, high = map(values.text_of, (values.mean(figures), min(defined), max(defined)))
-    return ResultSpread(mean=mean, low=low, high=high, count=len(figures))
+def spread(members: Members, key: str) -> ResultSpread | None:
+    """None if no run has that result."""
+    if not (figures := _figures(members, key)):
+        return None
+    defined = [each for each in figures if each == each]
+    ends = min(defined or figures), max(defined or figures)
+    mean, low, high = map(values.text_of, (values.mean(figures), *ends))
+    undefined = len(figures) - len(defined)
+    return ResultSpread(mean=mean, low=low, high=high, undefined=undefined, count=len(figures))

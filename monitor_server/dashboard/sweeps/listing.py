@@ -41,9 +41,14 @@ class RunChoice(BaseModel):
 
     def among(self, finder: Finder) -> tuple[Listed, ...]:
         """Raises QueryError."""
-        zone = None if self.zone is None else timezone(timedelta(minutes=self.zone))
-        runs = finder.find(self.query, zone)
+        runs = finder.find(self.query, self._zone())
         return tuple(run for run in runs if run.status == self.status) if self.status else runs
+
+    def unmet(self, finder: Finder) -> list[str]:
+        return [str(term) for term in finder.unmet(self.query, self._zone())]
+
+    def _zone(self) -> timezone | None:
+        return None if self.zone is None else timezone(timedelta(minutes=self.zone))
 
 
 class ListRequest(RunChoice):
@@ -80,6 +85,7 @@ class Listing(BaseModel):
     total: int
     unknown: int = Field(description="The runs whose results are still being worked out.")
     problem: str | None = Field(default=None, description="What is wrong with the query.")
+    unmet: list[str] = Field(default_factory=list, description="Its terms that no run meets.")
     health: dict[str, Report] = Field(default_factory=dict)
 
 
@@ -93,14 +99,15 @@ def page_of(finder: Finder, summaries: Mapping[str, RunSummary], asked: ListRequ
         return page
     found = columns.survey(runs)
     page.matches, page.differing = len(runs), found.differing
+    if not runs:
+        page.unmet = asked.unmet(finder)
     if asked.choices:
         page.settings, page.results = found.settings, found.results
     if asked.everyone:
         page.everyone = [MatchingRun.model_validate(run, from_attributes=True) for run in runs]
 
     name, descending = asked.order.removeprefix("-"), asked.order.startswith("-")
-    order = [name] if name.endswith((".last", ".min", ".max")) else []
-    order = order or next(iter(finder.meanings(name)), [name])
+    order = [name] if columns.is_result(name) else next(iter(finder.meanings(name)), [name])
     has = lambda key: any(run.value(key) is not None for run in runs)
     mentioned = filter(has, [*finder.keys_in(asked.query), *order])
     page.columns = columns.arranged([*(asked.column or found.usual_columns()), *mentioned][:_KEYS])

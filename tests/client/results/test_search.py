@@ -54,6 +54,7 @@ FINDER = Finder(
         "rate=0.001": "2",
         "rate<=1e-3": "2",
         "optimiser.rate > 0.001": "1",
+        f"rate={RATE}": "2",
         "rate=0.2": "2",
         "rate!=0.2": "134",
         f"seed={2**62 + 1}": "1",
@@ -88,6 +89,7 @@ FINDER = Finder(
         "duration=1h": "2",
         "duration<=0.5m rows=0": "14",
         "adam or status=running and centred=true": "13",
+        "clip=1, rate=0.2 && run || bare": "24",
     }.items(),
 )
 def test_runs_are_found(query, ids):
@@ -112,11 +114,33 @@ def test_runs_are_found(query, ids):
         "started>soon": "not a date",
         "duration<long": "not a duration",
         "adam or": "each side",
+        "(clip=1 or clip=None) run": "Brackets do not group",
     }.items(),
 )
 def test_a_search_that_makes_no_sense_gets_a_message(query, said):
     with pytest.raises(QueryError, match=said):
         FINDER.find(query)
+
+
+@pytest.mark.parametrize(
+    ("query", "found"),
+    {
+        "lr=0.01": [0.009999999999999995, 0.01],
+        "lr<0.01": [0.009999999999999995],
+        "lr=0.03728": [0.03727593720314938],
+        "lr>=0.037276": [0.03727593720314938],
+        "lr=0.04": [],
+    }.items(),
+)
+def test_a_long_setting_is_found_by_what_a_table_shows_of_it(query, found):
+    rates = 0.009999999999999995, 0.01, 0.010001, 0.03727593720314938
+    runs = (Listed(str(lr), "", "finished", 0, 0, config={"lr": lr}) for lr in rates)
+
+    assert [run.config["lr"] for run in Finder(runs).find(query)] == found
+
+
+def test_the_terms_that_no_run_meets_are_named():
+    assert list(map(str, FINDER.unmet("not adam rate=fast"))) == ['the text "not"', "rate=fast"]
 
 
 @pytest.mark.parametrize(

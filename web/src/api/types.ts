@@ -84,7 +84,7 @@ export interface BinnedRun {
 }
 export interface Cell {
   /**
-   * A number has all its digits.
+   * A result has all its digits.
    */
   text: string;
   /**
@@ -133,9 +133,9 @@ export interface Contrast {
    */
   differing: string[];
   /**
-   * How many settings all the runs share.
+   * The key and the text of each setting that all share.
    */
-  same: number;
+  same: [string, string][];
   /**
    * Names.
    */
@@ -187,6 +187,10 @@ export interface ResultSpread {
    * Like low, it passes over NaN.
    */
   high: string;
+  /**
+   * The runs in which it is NaN.
+   */
+  undefined: number;
   /**
    * The runs that have this result.
    */
@@ -573,6 +577,12 @@ export interface GroupCurves {
     [k: string]: (number | null)[][];
   };
   /**
+   * Of its runs' last values, if they are known.
+   */
+  last: {
+    [k: string]: ResultSpread;
+  };
+  /**
    * The runs that do not have this result.
    */
   lacking: number;
@@ -668,6 +678,10 @@ export interface Listing {
    * What is wrong with the query.
    */
   problem: string | null;
+  /**
+   * Its terms that no run meets.
+   */
+  unmet: string[];
   health: {
     [k: string]: Report;
   };

@@ -3,13 +3,14 @@ import type { Contrast, GroupCurves } from "../api";
 import { useFetched } from "../fetched";
 import * as format from "../format";
 import { matching } from "../leaves";
+import { figure } from "../list/cells";
 import { asking } from "../list/choice";
 import { BandChart } from "../panels/BandChart";
 import { Panel, useSwitch } from "../panels/Panel";
 import { useTimeline } from "../panels/timeline";
 import { Search, Toolbar } from "../parts/Toolbar";
 import { Cards } from "./Cards";
-import { colourAt } from "./colours";
+import { ranked } from "./colours";
 
 const LIVE_MS = 2000;
 const NO_CELLS: never[] = [];
@@ -55,10 +56,11 @@ function Curves({ contrast, choice, result, log }: Props & { result: string; log
     () => (live ? LIVE_MS : undefined),
     live || `${rows} ${groups.map(({ key }) => key)}`,
   );
-  const bands = groups.map(({ key, label }, at) => ({
-    ...{ key, name: label, colour: colourAt(at) },
-    cells: data?.cells[key] ?? NO_CELLS,
-  }));
+  const bands = ranked(contrast).map(({ key, label, colour }) => {
+    const last = data?.last[key]?.mean;
+    const cells = data?.cells[key] ?? NO_CELLS;
+    return { key, name: label, colour, cells, last: last && figure(last) };
+  });
   const left = [
     !!data?.lacking && ` · ${format.plural(data.lacking, "run")} without it`,
     !!data?.unreadable && ` · ${format.plural(data.unreadable, "run")} cannot be read`,
@@ -70,6 +72,7 @@ function Curves({ contrast, choice, result, log }: Props & { result: string; log
       id={result}
       label={result}
       member="run"
+      compared
       busy={stale}
       problem={stale ? error?.message : undefined}
       remark={left.filter(Boolean).join("")}

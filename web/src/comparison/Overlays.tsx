@@ -67,6 +67,7 @@ export function Overlays({ runs, results }: { runs: RunGroup[]; results: string[
               id={fullName}
               name={fullName}
               topics={topicsOf(entries)}
+              compared
               tools={some && <span class="quiet">{some}</span>}
             />
           );

@@ -1,10 +1,11 @@
-import { Address, linkTo } from "../address";
+import { linkTo, useAddress } from "../address";
 import type { ListColumn, RunGroup, Status } from "../api";
 import * as format from "../format";
 import { StatusBadge } from "../parts/Notice";
 import { SortHeader } from "../parts/SortHeader";
 import { digitsFor, Headers, Value } from "./cells";
-import { Tick } from "./Ticks";
+import { comparisonOf } from "./choice";
+import { TickBox } from "./Ticks";
 
 interface Props {
   groups: RunGroup[];
@@ -14,30 +15,26 @@ interface Props {
   ticks: Set<string>;
 }
 
+export const MEANS = "Each result is the mean of a group's runs, with the least and the greatest.";
+
 export function GroupTable({ groups, columns, order, stale, ticks }: Props) {
   return (
-    <table class="runs groups" aria-label="Groups" aria-busy={stale}>
+    <table class="runs groups stacking of-groups" aria-label="Groups" aria-busy={stale}>
       <thead>
         <tr>
           <td class="tick" />
           <SortHeader name="runs" text="Runs" order={order} falls paged />
-          <th scope="col" class="optional">
-            Status
-          </th>
-          <Headers {...{ columns, order }} />
+          <GroupHeaders {...{ columns, order }} />
         </tr>
       </thead>
       <tbody>
         {groups.map((group) => (
           <tr key={group.key} class={group.ids.every((id) => ticks.has(id)) ? "chosen" : undefined}>
-            <Tick label={group.label} ids={group.ids} ticks={ticks} />
+            <TickBox label={group.label} ids={group.ids} ticks={ticks} />
             <td class="who">
               <RunsOf group={group} />
             </td>
-            <td class="state">
-              <Statuses group={group} />
-            </td>
-            <GroupValues {...{ group, groups, columns }} />
+            <GroupCells {...{ group, groups, columns }} />
           </tr>
         ))}
       </tbody>
@@ -45,9 +42,22 @@ export function GroupTable({ groups, columns, order, stale, ticks }: Props) {
   );
 }
 
+export const GroupHeaders = (props: Pick<Props, "columns" | "order">) => (
+  <>
+    <th scope="col" class="optional">
+      Status
+    </th>
+    <Headers {...props} />
+  </>
+);
+
 export const RunsOf = ({ group: { ids, names } }: { group: RunGroup }) => (
   <>
-    <a title="Compare them" {...linkTo(new Address().with({ compare: ids }))}>
+    <a
+      class="members"
+      title="Compare them"
+      {...linkTo(comparisonOf(useAddress(), { compare: ids }))}
+    >
       {format.plural(ids.length, "run")}
     </a>{" "}
     <bdi class="quiet">
@@ -57,7 +67,7 @@ export const RunsOf = ({ group: { ids, names } }: { group: RunGroup }) => (
   </>
 );
 
-export function Statuses({ group }: { group: RunGroup }) {
+function Statuses({ group }: { group: RunGroup }) {
   const counts = Object.entries(group.statuses).sort() as [Status, number][];
   return (
     <>
@@ -74,13 +84,16 @@ export function Statuses({ group }: { group: RunGroup }) {
 const known = new WeakMap<RunGroup[], Map<string, number>>();
 
 /** `groups` are all the rows of its table. */
-export function GroupValues(props: Pick<Props, "groups" | "columns"> & { group: RunGroup }) {
+export function GroupCells(props: Pick<Props, "groups" | "columns"> & { group: RunGroup }) {
   const { group, groups, columns } = props;
   const digits =
     known.get(groups) ?? digitsFor(columns, (key) => groups.map((g) => g.spreads[key]?.mean));
   known.set(groups, digits);
   return (
     <>
+      <td class="state">
+        <Statuses group={group} />
+      </td>
       {columns.map((column) => (
         <Value
           key={column.key}

@@ -86,7 +86,7 @@ function useColumns(page: Listing): string[] {
   return address.text("column") ? chosen : usual;
 }
 
-export function Columns({ page }: { page: Listing }) {
+export function ColumnChoice({ page }: { page: Listing }) {
   const address = useAddress();
   const [open, setOpen] = useState(false);
   const path = asking("api/search", { ...choiceOf(address, "q"), choices: "true", limit: 1 });

@@ -7,7 +7,7 @@ import { SortHeader } from "../parts/SortHeader";
 import { digitsFor, Headers, Value } from "./cells";
 import { tagSearch } from "./choice";
 import { ListedHealth } from "./ListedHealth";
-import { Tick } from "./Ticks";
+import { TickBox } from "./Ticks";
 
 interface Props {
   page: Listing;
@@ -22,7 +22,7 @@ export function RunTable({ page, order, stale, ticks }: Props) {
   const digits = digitsFor(columns, (key) => runs.map(({ cells }) => cells[key]?.text));
   const bars = runs.some(({ progress }) => Object.keys(progress).length);
   return (
-    <table class="runs" aria-label="Runs" aria-busy={stale}>
+    <table class="runs stacking" aria-label="Runs" aria-busy={stale}>
       <thead>
         <tr>
           <td class="tick" />
@@ -37,9 +37,9 @@ export function RunTable({ page, order, stale, ticks }: Props) {
               Progress
             </th>
           )}
-          <SortHeader name="rows" text="Rows" class="figure optional" falls {...sorts} />
-          <SortHeader name="duration" text="Duration" class="figure optional" falls {...sorts} />
           <SortHeader name="started" text="Started" falls {...sorts} />
+          <SortHeader name="duration" text="Duration" class="figure optional" falls {...sorts} />
+          <SortHeader name="rows" text="Rows" class="figure optional" falls {...sorts} />
         </tr>
       </thead>
       <tbody>
@@ -68,7 +68,7 @@ function Row({ run, columns, digits, bars, report, ticks }: RowProps) {
   const bar = furthestBehind(Object.values(run.progress));
   return (
     <tr class={ticks.has(run.id) ? "chosen" : undefined}>
-      <Tick label={run.name} ids={[run.id]} ticks={ticks} />
+      <TickBox label={run.name} ids={[run.id]} ticks={ticks} />
       <td class="who">
         <span class="name">
           <a href={runPage(run.id)}>
@@ -116,15 +116,15 @@ function Row({ run, columns, digits, bars, report, ticks }: RowProps) {
         <td class="optional">
           {bar && (
             <span class="meter">
-              <Meter {...bar} />
+              {bar.done !== bar.total && <Meter {...bar} />}
               {fraction(bar)}
             </span>
           )}
         </td>
       )}
-      <td class="figure optional">{format.count(run.rows)}</td>
-      <td class="figure optional">{format.duration(run.updated - run.started)}</td>
       <td class="quiet optional">{run.started > 0 && format.date(run.started)}</td>
+      <td class="figure optional">{format.duration(run.updated - run.started)}</td>
+      <td class="figure optional">{format.count(run.rows)}</td>
     </tr>
   );
 }

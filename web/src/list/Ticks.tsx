@@ -2,16 +2,24 @@
 
 import { useState } from "preact/hooks";
 import { useMayWrite } from "../access";
-import { Address, adjust, linkTo, useAddress } from "../address";
+import { adjust, linkTo, useAddress } from "../address";
 import { type Listing, request } from "../api";
 import * as format from "../format";
 import { Delete, Rename, Tag } from "../parts/Actions";
-import { asking, choiceOf } from "./choice";
+import { asking, choiceOf, comparisonOf } from "./choice";
 
 /** A proxy may refuse a request that names more, so the search then stands for them. */
 const MOST_IDS = 200;
 
-export function Tick({ label, ids, ticks }: { label: string; ids: string[]; ticks: Set<string> }) {
+export function TickBox({
+  label,
+  ids,
+  ticks,
+}: {
+  label: string;
+  ids: string[];
+  ticks: Set<string>;
+}) {
   const others = () => [...ticks].filter((id) => !ids.includes(id));
   const count = ids.filter((id) => ticks.has(id)).length;
   return (
@@ -46,7 +54,8 @@ export function TickBar({ page, stale, ticks, onChanged }: Props) {
   const hidden = stale ? 0 : ticks.size - runs.length;
   const [only] = runs.length === 1 ? runs : [];
   const group = address.list("group");
-  const comparison = new Address().with(
+  const comparison = comparisonOf(
+    address,
     ticks.size && !(ticks.size > MOST_IDS && runs.length === page.matches && !hidden)
       ? { compare: [...ticks], group }
       : { view: "compare", runs: address.text("q"), status: address.text("status"), group },

@@ -10,10 +10,14 @@ const GREATEST_FIRST = /\.max$|(^|[/_.])(acc|accuracy|elbo|reward|score)\.last$/
 export const figure = (text: string, digits = 4) =>
   /^-?\d+$/.test(text) ? text : format.number(Number(text), digits);
 
-const ends = ({ low, high }: ResultSpread) => {
-  const digits = [3, 4, 6, 9].find((n) => figure(low, n) !== figure(high, n)) ?? 3;
-  return `${figure(low, digits)} to ${figure(high, digits)}`;
-};
+/** What a mean over so many runs hides. */
+function spreadText({ low, high, undefined: nans, count }: ResultSpread, runs: number): string {
+  const inSome = (some: number) => (some < runs ? `in ${some} of ${runs}` : "in all");
+  if (nans || low === high) return inSome(nans || count);
+  const digits = [3, 4, 6, 9].find((n) => figure(low, n) !== figure(high, n)) ?? 17;
+  const ends = `${figure(low, digits)} to ${figure(high, digits)}`;
+  return count < runs ? `${ends}, ${inSome(count)}` : ends;
+}
 
 export function Headers({ columns, order }: { columns: ListColumn[]; order: string }) {
   return (
@@ -77,12 +81,7 @@ export function Value({ column, cell, spread, runs = 1, digits }: Props) {
       <span class={Number.isFinite(Number(text)) ? "mean" : "mean bad"}>
         {figure(text, digits)}
       </span>{" "}
-      {spread && runs > 1 && (
-        <span class="quiet range">
-          {ends(spread)}
-          {spread.count < runs && `, in ${spread.count} of ${runs}`}
-        </span>
-      )}
+      {spread && <span class="quiet range">{runs > 1 && spreadText(spread, runs)}</span>}
     </td>
   );
 }

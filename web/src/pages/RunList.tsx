@@ -5,8 +5,8 @@ import { useFetched } from "../fetched";
 import * as format from "../format";
 import { asking, choiceOf } from "../list/choice";
 import { Undo } from "../list/deletions";
-import { GroupTable } from "../list/GroupTable";
-import { Columns, Grouping } from "../list/Pickers";
+import { GroupTable, MEANS } from "../list/GroupTable";
+import { ColumnChoice, Grouping } from "../list/Pickers";
 import { RunTable } from "../list/RunTable";
 import { TickBar } from "../list/Ticks";
 import { Choice } from "../parts/Choice";
@@ -19,6 +19,11 @@ import { Trouble } from "../parts/Trouble";
 const PAGE_RUNS = 50;
 const REFRESH_MS = 1000;
 const STATUSES = ["running", "finished", "failed", "stopped", "lost"];
+
+const noMatch = (unmet: string[]) =>
+  unmet.length
+    ? `No run matches ${unmet.join(", or ")}. Change that, or take it away.`
+    : "No run matches all of that. Take a term or the status away.";
 
 export function RunList() {
   const address = useAddress();
@@ -68,7 +73,7 @@ export function RunList() {
           onValue={(status) => adjust({ status, offset: null })}
         />
         <Grouping differing={page.differing} />
-        <Columns page={page} />
+        <ColumnChoice page={page} />
       </div>
       <TickBar {...{ page, stale, ticks, onChanged }} />
       {page.unknown > 0 && (
@@ -85,15 +90,11 @@ export function RunList() {
         )}
         {!page.matches && (
           <p class={page.problem ? "blank bad" : "blank"} role="status">
-            {page.problem ?? "No run matches. Take a word or the status away."}
+            {page.problem ?? noMatch(page.unmet)}
           </p>
         )}
       </div>
-      {page.group_count > 0 && (
-        <p class="note">
-          Each result is the mean of a group's runs, with the least and the greatest.
-        </p>
-      )}
+      {page.group_count > 0 && <p class="note">{MEANS}</p>}
       <Pager offset={offset} length={PAGE_RUNS} total={page.group_count || page.matches} />
       <Undo onChanged={onChanged} />
     </>

@@ -6,7 +6,7 @@ import type { BandHead } from "../api";
 import { chainColour } from "../chains";
 import * as format from "../format";
 import { usePictures } from "../live/following";
-import { extent, padded } from "../plot/axes";
+import { padded } from "../plot/axes";
 import { type Draw, Plot } from "../plot/Plot";
 import { band, dot, pen, stroke } from "../plot/strokes";
 import { ink } from "../theme";
@@ -14,6 +14,7 @@ import { Blank, EMPTY_ZOOM } from "./Blank";
 import { markNonFinite, type Odd } from "./drawLines";
 import type { LineTopic } from "./families";
 import { Legend } from "./Legend";
+import { rangeOf, useOutliers } from "./outliers";
 import { nearest, placesOf } from "./readings";
 import { BINS, pointAt, reachOf, useCursor, useTimeline, zoomTo } from "./timeline";
 
@@ -23,6 +24,8 @@ export interface BandLine {
   colour: string;
   /** As docs/formats/feed.md lists them, with null or NaN where no member is finite. */
   cells: ArrayLike<number | null>[];
+  /** What its members ended with. Its last bin is of several rows, and may read otherwise. */
+  last?: string;
 }
 
 interface Props {
@@ -36,6 +39,8 @@ interface Props {
   problem?: string;
   log?: boolean;
   remark?: string | false;
+  /** Whether its bands are of different runs. */
+  compared?: boolean;
 }
 
 function binOf(cell: ArrayLike<number | null>) {
@@ -56,24 +61,23 @@ type Bin = ReturnType<typeof binOf>;
 const SLACK = 0.01;
 const FEW_BINS = 30;
 
-export function BandChart({ id, label, bands, member, busy, problem, log, remark }: Props) {
+export function BandChart(props: Props) {
+  const { id, label, bands, member, busy, problem, log, remark, compared } = props;
+  const [whole, remarkOn] = useOutliers(id);
   const { axis, window, against, smoothing } = useTimeline();
   const [alone, setAlone] = useKept("only", id);
   const cursor = useCursor(axis);
   const cells = useCells(bands);
-  const { groups, shown, bins, x, y } = useMemo(() => {
+  const { groups, shown, bins, x, y, outliers } = useMemo(() => {
     const inside = ({ from, to }: Bin) => !window || (window[0] <= from && to <= window[1]);
     const groups = bands.map((each) => ({ ...each, bins: each.cells.map(binOf).filter(inside) }));
     const chosen = groups.find(({ key }) => key === alone);
     const shown = chosen ? [chosen] : groups;
     const bins = shown.flatMap((group) => group.bins);
     const x = window ?? reachOf(bins.flatMap(({ from, to }) => [from, to]));
-    const y = extent(
-      bins.flatMap(({ low, mean, high }) => [low, mean, high]),
-      log,
-    );
-    return { groups, shown, bins, x, y };
-  }, [cells, alone, log, window?.join()]);
+    const values = shown.map(({ bins }) => bins.flatMap(({ low, high }) => [low, high]));
+    return { groups, shown, bins, x, ...rangeOf(label, values, { log, whole, compared }) };
+  }, [cells, alone, log, whole, window?.join()]);
 
   const draw = useCallback<Draw>(
     (context, x, y) => {
@@ -92,12 +96,8 @@ export function BandChart({ id, label, bands, member, busy, problem, log, remark
       }
       const oddsOf = (bins: Bin[]) =>
         bins.flatMap(({ from, to, odd }): Odd[] => (odd ? [[from, to, Number.NaN]] : []));
-      markNonFinite(
-        context,
-        x,
-        y,
-        shown.map(({ bins }) => oddsOf(bins)),
-      );
+      const odd = shown.map(({ colour, bins }) => ({ colour, odds: oddsOf(bins) }));
+      markNonFinite(context, x, y, odd, compared);
     },
     [shown],
   );
@@ -112,6 +112,7 @@ export function BandChart({ id, label, bands, member, busy, problem, log, remark
     return reaches ? nearest(bins, cursor) : undefined;
   });
   const { place, text, aside } = placesOf(readings, axis, cursor);
+  const atEnd = !pointed && !window && !smoothing && groups.some(({ last }) => last);
   const most = (bins: Bin[]) => bins.reduce((most, { members }) => Math.max(most, members), 0);
 
   function textOf(bin: Bin | undefined, members: number): string {
@@ -143,19 +144,24 @@ export function BandChart({ id, label, bands, member, busy, problem, log, remark
         onAlone={setAlone}
         items={groups.map((group, i) => ({
           ...group,
-          value: textOf(readings[i], most(group.bins)),
+          value: atEnd ? (group.last ?? "–") : textOf(readings[i], most(group.bins)),
           aside: aside(readings[i]),
         }))}
       >
-        <span class="place">{text ?? (pointed ? "no row here" : "no rows")}</span>
+        <span class="place">
+          {atEnd ? "last values" : (text ?? (pointed ? "no row here" : "no rows"))}
+        </span>
         {most(bins) > 1 &&
-          ` · mean of ${groups.length > 1 ? `the ${member}s` : format.plural(most(bins), member)} [least to greatest]`}
-        {bins.some(({ from, to }) => from < to) && " · averaged over nearby rows"}
+          ` · mean of ${groups.length > 1 ? `the ${member}s` : format.plural(most(bins), member)}`}
+        {most(bins) > 1 && !atEnd && " [least to greatest]"}
+        {bins.some(({ from, to }) => from < to) &&
+          ` · ${atEnd ? "lines " : ""}averaged over nearby rows`}
         {smoothing > 0 && " · smoothed"}
         {against && " · against the step"}
         {remark}
         {log && bins.some(({ low }) => low <= 0) && " · values ≤ 0 left out"}
-        {bins.some(({ odd }) => odd) && <span class="bad"> · some not finite, and left out</span>}
+        {bins.some(({ odd }) => odd) && <span class="bad"> · some not finite, and not drawn</span>}
+        {remarkOn(outliers)}
       </Legend>
     </>
   );
@@ -173,7 +179,7 @@ function useCells(bands: BandLine[]): object {
 
 const NO_CELLS: Float64Array[] = [];
 
-interface ChainsProps extends Pick<Props, "id" | "label" | "log"> {
+interface ChainsProps extends Pick<Props, "id" | "label" | "log" | "compared"> {
   topics: LineTopic[];
   wide?: boolean;
 }

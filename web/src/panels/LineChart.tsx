@@ -3,13 +3,14 @@ import { useKept } from "../address";
 import type { LinesHead, Range, Trace } from "../api";
 import * as format from "../format";
 import { type Topic, usePictures } from "../live/following";
-import { extent, padded } from "../plot/axes";
+import { padded } from "../plot/axes";
 import { type Draw, Plot, type Point } from "../plot/Plot";
 import { type Placed, scalarBeside, stepNear, stepsFor } from "./against";
 import { Blank, EMPTY_ZOOM } from "./Blank";
 import { drawLines, drawnOf } from "./drawLines";
 import { dtypeOf, type Family, familiesOf, type LineTopic } from "./families";
 import { Legend } from "./Legend";
+import { rangeOf, useOutliers } from "./outliers";
 import {
   lastReading,
   placesOf,
@@ -31,6 +32,8 @@ interface Props {
   topics: LineTopic[];
   log?: boolean;
   wide?: boolean;
+  /** Whether its lines are of different runs. */
+  compared?: boolean;
   /** A step to point out. */
   mark?: number;
   onStep?(step: number): void;
@@ -88,16 +91,17 @@ function useFamilies(topics: LineTopic[], bins: number) {
   };
 }
 
-export function LineChart({ id, label, topics, log, wide, mark, onStep }: Props) {
+export function LineChart({ id, label, topics, log, wide, compared, mark, onStep }: Props) {
   const { axis, window, against } = useTimeline();
   const { families, head, busy, problem, acrossDtype } = useFamilies(
     topics,
     wide ? BINS.wide : BINS.card,
   );
   const [alone, setAlone] = useKept("only", id);
+  const [whole, remarkOn] = useOutliers(id);
   const cursor = useCursor(axis);
 
-  const { shown, lines, reach, placed, x, y } = useMemo(() => {
+  const { shown, lines, reach, placed, x, y, outliers } = useMemo(() => {
     const chosen = families.find(({ key }) => key === alone);
     const shown = chosen ? [chosen] : families;
     const ends = ({ spans }: Line) => spans.flatMap(({ first, last }) => [first[0], last[0]]);
@@ -110,14 +114,13 @@ export function LineChart({ id, label, topics, log, wide, mark, onStep }: Props)
         .filter(([x, , step]) => Number.isFinite(x) && reach[0] <= step && step <= reach[1]);
     });
     const x = against ? reachOf(placed.map(([x]) => x)) : reach;
-    const paths = lines.flatMap(({ path, edges = [] }) => [path, ...edges]);
-    const y = extent(
-      paths.flatMap((path) => heights(path, x)),
-      log,
+    const values = lines.map(({ path, edges = [] }) =>
+      [path, ...edges].flatMap((path) => heights(path, x)),
     );
-    return { shown, lines, reach, placed, x, y: padded(y, log) };
-  }, [families, alone, log, window?.join()]);
-  const draw = useCallback<Draw>((...canvas) => drawLines(...canvas, lines), [lines]);
+    const { y, outliers } = rangeOf(label, values, { log, whole, compared });
+    return { shown, lines, reach, placed, x, y: padded(y, log), outliers };
+  }, [families, alone, log, whole, window?.join()]);
+  const draw = useCallback<Draw>((...canvas) => drawLines(...canvas, lines, compared), [lines]);
 
   if (problem || !lines.length) return <Blank problem={problem} busy={busy} />;
   const read = (lines: Line[], at = cursor) =>
@@ -191,6 +194,7 @@ export function LineChart({ id, label, topics, log, wide, mark, onStep }: Props)
           </>
         )}
         <Remarks families={shown} {...{ head, log, pointed }} />
+        {remarkOn(outliers)}
       </Legend>
     </>
   );

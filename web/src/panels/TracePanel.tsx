@@ -14,6 +14,8 @@ interface Props {
   tools?: ComponentChildren;
   size?: "wide" | "large";
   marked?: boolean;
+  /** Whether its lines are of different runs. */
+  compared?: boolean;
   mark?: number;
   onStep?(step: number): void;
 }
@@ -32,11 +34,12 @@ export function TracePanel({
   tools,
   size,
   marked,
+  compared,
   mark,
   onStep,
 }: Props) {
   const [log, logButton] = useSwitch("log", id, "Logarithmic scale");
-  const chart = { id, label: name, wide: !!size, topics, log };
+  const chart = { id, label: name, wide: !!size, topics, log, compared };
   const banded = useTimeline().banded && topics.some(hasChains);
   return (
     <Panel {...{ name, heading, size, marked }} tools={[logButton, tools]}>

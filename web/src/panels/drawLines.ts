@@ -40,7 +40,13 @@ export function drawnOf(
 const PIXELS_FOR_A_DOT = 10;
 const MARK = 4;
 
-export function drawLines(context: CanvasRenderingContext2D, x: Scale, y: Scale, lines: Drawn[]) {
+export function drawLines(
+  context: CanvasRenderingContext2D,
+  x: Scale,
+  y: Scale,
+  lines: Drawn[],
+  compared?: boolean,
+) {
   const [left, right] = x.range() as Range;
   for (const { colour, edges: [low, high] = [] } of lines) {
     if (low && high) band(context, x, y, ink(colour), low.xs, low.ys, high.ys);
@@ -63,7 +69,8 @@ export function drawLines(context: CanvasRenderingContext2D, x: Scale, y: Scale,
   }
   context.setLineDash([]);
   const current = lines.filter((line) => !line.replaced);
-  markNonFinite(context, x, y, current.map(oddsOf));
+  const odd = current.map((line) => ({ colour: line.colour, odds: oddsOf(line) }));
+  markNonFinite(context, x, y, odd, compared);
 }
 
 /** A value that is not finite, and how far such values go on from it. */
@@ -77,18 +84,25 @@ const oddsOf = ({ spans, placing }: Drawn) =>
     return [[placing(odd[0]), placing(goesOn ? next.first[0] : odd[0]), odd[1]]];
   });
 
-/** A pale column, with a cross for NaN and an arrow towards an infinity. */
+/**
+ * A pale column, with a cross for NaN and an arrow towards an infinity. Where runs are `compared`
+ * that would cover the sound ones, so each line gets only its first mark, in its own colour.
+ */
 export function markNonFinite(
   context: CanvasRenderingContext2D,
   x: Scale,
   y: Scale,
-  lines: Odd[][],
+  lines: { colour: string; odds: Odd[] }[],
+  compared?: boolean,
 ) {
   const [bottom, top] = y.range() as Range;
-  const [columns, marks] = [new Path2D(), new Path2D()];
-  for (const odds of lines) {
+  const [left] = x.range() as Range;
+  const columns = new Path2D();
+  for (const { colour, odds } of lines) {
+    const marks = new Path2D();
     let marked = Number.NEGATIVE_INFINITY;
-    for (const [from, to, value] of odds) {
+    const first = odds.find(([from]) => x(from) >= left);
+    for (const [from, to, value] of compared ? (first ? [first] : []) : odds) {
       const at = x(from);
       columns.rect(at - 1, top, x(to) - at + 2, bottom - top);
       if (Math.abs(at - marked) < 3 * MARK) continue;
@@ -100,9 +114,10 @@ export function markNonFinite(
         marks.lineTo(at + side * MARK, base);
       }
     }
+    pen(context, ink(compared ? colour : "--bad"), compared ? 2 : 1.5);
+    context.stroke(marks);
   }
-  pen(context, ink("--bad"), 1.5, 0.14);
-  context.fill(columns);
+  pen(context, ink("--bad"), 1, 0.14);
+  if (!compared) context.fill(columns);
   context.globalAlpha = 1;
-  context.stroke(marks);
 }

@@ -6,25 +6,31 @@ const STATES: Record<string, string> = {
   null: "; git took too long to say whether files had changed",
 };
 
-function Facts({ title, facts }: { title: string; facts: [string, string][] }) {
+type Fact = [name: string, value: string];
+
+export const Facts = ({ facts }: { facts: Fact[] }) => (
+  <dl>
+    {facts.map(([name, value]) => (
+      <div key={name}>
+        <dt>{name}</dt>
+        <dd>{value}</dd>
+      </div>
+    ))}
+  </dl>
+);
+
+function Section({ title, facts }: { title: string; facts: Fact[] }) {
   return (
     <section aria-label={title}>
       <h2>{title}</h2>
       {facts.length === 0 && <p class="quiet">None. Pass one with mc.run(config=...).</p>}
-      <dl>
-        {facts.map(([name, value]) => (
-          <div key={name}>
-            <dt>{name}</dt>
-            <dd>{value}</dd>
-          </div>
-        ))}
-      </dl>
+      <Facts facts={facts} />
     </section>
   );
 }
 
 export function Details({ info }: { info: RunInfo }) {
-  const environment: [string, string][] = [
+  const environment: Fact[] = [
     ["command", info.command.join(" ")],
     ["commit", info.git ? info.git.commit + STATES[String(info.git.dirty)] : ""],
     ["host", info.host],
@@ -33,8 +39,8 @@ export function Details({ info }: { info: RunInfo }) {
   ];
   return (
     <div class="details">
-      <Facts title="Config" facts={info.settings} />
-      <Facts title="Environment" facts={environment.filter(([, value]) => value)} />
+      <Section title="Config" facts={info.settings} />
+      <Section title="Environment" facts={environment.filter(([, value]) => value)} />
     </div>
   );
 }

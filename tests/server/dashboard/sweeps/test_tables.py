@@ -35,9 +35,30 @@ def test_groups_leave_out_the_seeds_and_a_nan_is_not_passed_over():
     page = page_of(*made, ListRequest(group=["*"], order="loss.last"))
 
     assert [(g.label, len(g.ids), *dict(g.spreads["loss.last"]).values()) for g in page.groups] == [
-        ("lr=2", 3, "4.0", "3.0", "5.0", 2),
-        ("lr=1", 2, "NaN", "1.0", "1.0", 2),
+        ("lr=2", 3, "4.0", "3.0", "5.0", 0, 2),
+        ("lr=1", 2, "NaN", "1.0", "1.0", 1, 2),
     ]
+
+
+def test_a_folder_of_each_seed_s_own_parts_no_group_and_is_in_no_legend():
+    configs = [{"lr": lr, "seed": n, "out_dir": f"{lr}/{n}"} for lr in (1, 2) for n in (0, 1)]
+    made, grouped = runs(*configs), ListRequest(group=["*"])
+
+    assert [group.label for group in page_of(*made, grouped).groups] == ["lr=1", "lr=2"]
+    assert titles(page_of(*made, ListRequest())) == ["lr", "seed"]
+    assert contrast(made[0], ComparisonRequest()).groups[0].label == "lr=2 seed=1"
+    named = runs(*({"exp_name": name, "seed": n} for name in "ab" for n in (0, 1)))
+    assert page_of(*named, grouped).group_count == 2
+    assert page_of(*runs({"run_name": "a"}, {"run_name": "b"}), grouped).group_count == 2
+
+
+def test_a_long_fraction_is_rounded_to_as_few_digits_as_tell_it_apart():
+    def shown(*rates):
+        page = page_of(*runs(*({"lr": lr} for lr in rates)), ListRequest(order="lr"))
+        return [tuple(dict(run.cells["config.lr"]).values()) for run in page.runs]
+
+    assert shown(0.123456, 1 / 3) == [("0.123456", None), ("0.3333", repr(1 / 3))]
+    assert [text for text, _ in shown(0.3333, 1 / 3)] == ["0.3333", "0.33333"]
 
 
 def test_values_that_differ_never_read_the_same():
