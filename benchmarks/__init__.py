@@ -1,4 +1,4 @@
-"""Run with ``python -m benchmarks``. docs/performance.md has the method and the figures."""
+"""Run with ``python -m benchmarks``. README.md here has the method and the figures."""
 
 import sys
 from pathlib import Path

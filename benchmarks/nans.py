@@ -6,7 +6,7 @@ from jax import lax
 
 import monitor_client as mc
 from benchmarks.method import interleaved, line, monitored, seconds
-from benchmarks.training import BATCH, WIDTH, init, model, read, start, update
+from benchmarks.training import first_arguments, model, read, update
 
 STEPS, REPEATS = 200, 15
 
@@ -32,9 +32,7 @@ def from_python(step):
 
 
 def measure(server):
-    keys = jax.random.split(jax.random.key(0), 3)
-    x, y = jax.random.normal(keys[0], (BATCH, WIDTH)), jax.random.normal(keys[1], (BATCH, 10))
-    arguments, compiled = (start(init(keys[2], x.shape)[1]), x, y), jax.jit(step)
+    arguments, compiled = first_arguments(), jax.jit(step)
     loops = {
         "in a `scan`": (in_a_scan(step), in_a_scan(mc.trace_nans(step))),
         "inside `jit`, from Python": map(from_python, (compiled, jax.jit(mc.trace_nans(step)))),

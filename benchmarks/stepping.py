@@ -1,7 +1,5 @@
 """A jitted step that Python calls in a loop: Adam on 12 layers of 32 × 32, about 0.25 ms."""
 
-import itertools
-import shutil
 import time
 from functools import partial
 
@@ -12,6 +10,7 @@ import optax
 import monitor_client as mc
 from benchmarks import peers
 from benchmarks.method import Results, counted_run, interleaved, line, seconds
+from benchmarks.storing import rate_of_peer
 from monitor_client.integrations.optax import monitor
 
 LAYERS, WIDTH, BATCH = 12, 32, 32
@@ -104,7 +103,7 @@ def steps(server):
 
 def calls(server):
     """Our calls from Python beside the peers', each until its rows are stored."""
-    values, numbers = [1 / (1 + step) for step in range(CALLS)], itertools.count()
+    values = [1 / (1 + step) for step in range(CALLS)]
 
     def ours(call, rows):
         with counted_run(server, rows) as run:
@@ -115,13 +114,7 @@ def calls(server):
             return (time.perf_counter() - began) / CALLS
 
     def peer(write):
-        folder = server.store.parent / f"peer{next(numbers)}"
-        folder.mkdir()
-        began = time.perf_counter()
-        write(folder, values[:PEER_CALLS])
-        took = time.perf_counter() - began
-        shutil.rmtree(folder)
-        return took / PEER_CALLS
+        return 1 / rate_of_peer(server, write, values[:PEER_CALLS])
 
     took = interleaved(
         {

@@ -36,6 +36,7 @@ from monitor_client.tracing import calls, describing, hosts, stopping
 from monitor_client.tracing.arguments import is_tracer
 from monitor_client.tracing.buffering import carried
 from monitor_client.tracing.buffering.tape import TapeState
+from monitor_client.tracing.jaxpr import staging
 from monitor_client.tracing.primitives import emit
 from monitor_client.tracing.primitives.ask import ask
 
@@ -126,7 +127,7 @@ class Monitor:
         must end with ``wait_for``. ``has_bar`` says whether the library draws a bar of its own.
         """
         active.prepare()
-        now = not (calls.is_traced(arguments) or _is_staged())
+        now = not (calls.is_traced(arguments) or staging.is_staged())
         with stopping.heeded() if now else nullcontext():
             yield replace(self, tag=self.tag._replace(stoppable=now, has_bar=has_bar))
 
@@ -222,11 +223,6 @@ def _is_inexact_tracer(x: Any) -> bool:
     return is_tracer(x) and jnp.issubdtype(x.dtype, jnp.inexact)
 
 
-def _is_staged() -> bool:
-    """Whether code here runs later, as under ``jit``. Under a bare ``vmap`` it runs at once."""
-    return is_tracer(jnp.zeros(()) + 0)
-
-
 def _restart(names: list[str], chains: Sequence[int] | None, wait: bool) -> None:
     """In a callback, it must not ``wait`` for the rows that are on their way."""
     if wait:
@@ -242,7 +238,7 @@ def _restart_from_device(names: list[str], chain: Any, state: Any) -> Any:
     mesh = jax.sharding.get_abstract_mesh()
     devices = min(np.prod([mesh.shape[a] for a in mesh.manual_axes]), jax.local_device_count())
     arrivals, guard = itertools.count(), threading.Lock()
-    wait = not _is_staged()
+    wait = not staging.is_staged()
 
     def answer(chains: Array) -> Array:
         with guard:

@@ -6,7 +6,7 @@ import secrets
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from monitor_client import notices, runtime, settings
@@ -111,13 +111,14 @@ def close_recorder(recorder: Recorder, error: BaseException | None) -> None:
 
 def deliver(
     site: CallSite,
-    lines: Array,
+    lines: Array | Callable[[], Array],
     delivery: Delivery,
     span: float = 0.0,
     dispatch: Dispatch | None = None,
 ) -> None:
     """For a callback's rows. Called from inside the user's loop, so no fault may escape it."""
     try:
+        lines = lines() if callable(lines) else lines
         while (recorder := current()) and not recorder.record(
             site, lines, delivery, span, dispatch
         ):

@@ -5,12 +5,12 @@ It has the same bytes in the spool and on the wire.
 
 import mmap
 import struct
-import zlib
 from dataclasses import dataclass
 from typing import Annotated, TypeAlias
 
 import numpy as np
 from pydantic import Field, ValidationError
+from zlib_ng.zlib_ng import crc32  # the same checksum as zlib's, several times as fast
 
 from monitor_client.protocol import limits
 from monitor_client.protocol.records import Array, Block, Count, Leaf, News, Record, Series
@@ -89,9 +89,9 @@ def encode(frame: Frame) -> list[memoryview]:
             if padding := -flat.nbytes % _ALIGNMENT:
                 parts.append(memoryview(bytes(padding)))
     fields = (VERSION, len(manifest), sum(map(len, parts[1:])), frame.number)
-    crc = zlib.crc32(_HEADER.pack(MAGIC, 0, *fields)[_CHECKED_FROM:])
+    crc = crc32(_HEADER.pack(MAGIC, 0, *fields)[_CHECKED_FROM:])
     for part in parts:
-        crc = zlib.crc32(part, crc)
+        crc = crc32(part, crc)
     return [memoryview(_HEADER.pack(MAGIC, crc, *fields)), *parts]
 
 
@@ -119,7 +119,7 @@ def verify(data: Bytes) -> Header:
     header = read_header(data)
     if len(data) != header.frame_bytes:
         raise ProtocolError(f"a frame claims {header.frame_bytes:,} bytes and has {len(data):,}")
-    if zlib.crc32(memoryview(data)[_CHECKED_FROM:]) != header.crc:
+    if crc32(memoryview(data)[_CHECKED_FROM:]) != header.crc:
         raise ProtocolError(f"frame {header.number} fails its checksum")
     return header
 

@@ -165,6 +165,11 @@ def count_rows(site: CallSite, lines: Array) -> int:
     return 0 if site.kind == "progress" else int(np.count_nonzero(lines[:, KEEP]))
 
 
+def numbered(devices: Array, lanes: int) -> Array:
+    """The chains of calls that name none. The last axis runs over the lanes, or has one element."""
+    return devices * lanes + np.arange(lanes)
+
+
 def pack(site: CallSite, step: Array, chain: Array, keep: Array, leaves: Sequence[Array]) -> Array:
     """Lines from arrays on the host. Each leaf holds the bytes of its slot, lane after lane."""
     lines = np.zeros((keep.size, site.words), np.uint32)

@@ -16,7 +16,6 @@ from monitor_client.tracing.buffering import tape as tapes
 from monitor_client.tracing.buffering.rewriting import Rewriter
 from monitor_client.tracing.buffering.stepping import quiet
 from monitor_client.tracing.buffering.tape import Tape, TapeState
-from monitor_client.tracing.primitives.ask import ask
 from monitor_client.tracing.primitives.emit import emit_p
 
 # Together under the size at which io_callback can hang (see callbacks.py).
@@ -46,7 +45,7 @@ def _record(state: TapeState, calls: Callable[[], None], last: Any) -> TapeState
     small = [(site, n) for site, n in lines.items() if 0 < n * site.words <= _SIZES[0]]
     bursts = dict(small[: len(_SIZES)])
     used, spare = state.tracks[: len(bursts)], state.tracks[len(bursts) :]
-    tape = Tape(bursts, _SIZES[: len(bursts)], ask)
+    tape = Tape(bursts, _SIZES[: len(bursts)], None)
     _, state = Rewriter(tape).run(code, state._replace(tracks=used))
     state = state._replace(done=state.done + 1)
     state = lax.cond(tape.has_room(state) & ~last, lambda state: state, tape.send, state)

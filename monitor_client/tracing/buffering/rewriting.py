@@ -53,7 +53,7 @@ def run(target: Target, loop: Loop, *operands: Any) -> Values:
 
     def rewritten(*operands: Any) -> Values:
         sizes = sizes_for(bursts, loop.length if sites.is_innermost(loop) else None)
-        tape = Tape(bursts, sizes, target.exchange)
+        tape = Tape(bursts, sizes, target)
         rewriter = Rewriter(tape, use_scratch=target.on_cpu and tape.has_small_lines)
         outputs, state = rewriter.loop(loop, operands, start(sizes))
         tape.send(state)

@@ -1,6 +1,5 @@
 """The tape is the buffer that a rewritten loop carries. Each call site has a track of lines."""
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -17,14 +16,12 @@ from monitor_client.protocol.records import Array
 from monitor_client.recording.packed import KEEP, WORD_BYTES, CallSite
 from monitor_client.tracing import stopping
 from monitor_client.tracing.buffering import pace
-from monitor_client.tracing.primitives import packing
-from monitor_client.tracing.primitives.ask import Responder
+from monitor_client.tracing.primitives import callbacks, packing
+from monitor_client.tracing.primitives.ask import ask
+from monitor_client.tracing.primitives.callbacks import Target
 
 BLOCK_BYTES = MIB
 _ALWAYS_PACKED_BYTES = 4 * KIB  # packing this much for nothing costs less than a branch
-
-
-RoundTrip = Callable[[Responder, int, jax.Array], Any]
 
 
 class Track(NamedTuple):
@@ -42,9 +39,14 @@ class TapeState(NamedTuple):
 
 
 class Tape:
-    def __init__(self, bursts: dict[CallSite, int], sizes: list[int], exchange: RoundTrip) -> None:
-        """``bursts`` has each site's most lines in an iteration, and ``sizes`` its words."""
-        self._exchange = exchange
+    def __init__(
+        self, bursts: dict[CallSite, int], sizes: list[int], target: Target | None
+    ) -> None:
+        """``bursts`` has each site's most lines in an iteration, and ``sizes`` its words.
+
+        ``target`` is None if the code is being traced, and not yet lowered.
+        """
+        self._target = target
         self._sites = {site: index for index, site in enumerate(bursts)}
         self._bursts = [lines * site.words for site, lines in bursts.items()]
         self._sizes = sizes
@@ -112,33 +114,37 @@ class Tape:
 
     def send(self, state: TapeState) -> TapeState:
         """Hands the block to the host, which says how long the next may be."""
-        header = jnp.stack([state.done, state.stamp, *(each.end for each in state.tracks)])
-        parts = [
-            lax.bitcast_convert_type(header, np.uint32),
-            *(each.words for each in state.tracks),
-        ]
-        allowed, stamp = self._exchange(self._receive, 2, jnp.concatenate(parts))
+        ends, words = [each.end for each in state.tracks], [each.words for each in state.tracks]
+        numbers = [state.done, state.stamp, *ends]
+        if self._target and self._target.shares_memory(words):
+            allowed, stamp = callbacks.show(self._receive, 2, [*numbers, *words])
+        else:
+            header = lax.bitcast_convert_type(jnp.stack(numbers), np.uint32)
+            exchange = self._target.exchange if self._target else ask
+            allowed, stamp = exchange(self._receive_joined, 2, jnp.concatenate([header, *words]))
         return rewound(TapeState((), jnp.int32(0), allowed, stamp), state.tracks)
 
-    def _receive(self, words: Array) -> Array:
-        start = 2 + len(self._sites)
-        done, stamp, *ends = words[:start].view(np.int32).tolist()
+    def _receive_joined(self, joined: Array) -> Array:
+        header, *words = np.split(joined, np.cumsum([2 + len(self._sites), *self._sizes[:-1]]))
+        return np.array(self._receive([*header.view(np.int32), *words]), np.int32)
+
+    def _receive(self, arrays: list[Array]) -> tuple[int, int]:
+        done, stamp, *ends = map(int, arrays[: -len(self._sites)])
         seconds = pace.seconds_since(stamp)
-        for site, size, end in zip(self._sites, self._sizes, ends, strict=True):
+        for site, words, end in zip(self._sites, arrays[-len(ends) :], ends, strict=True):
             if end:
-                lines = words[start : start + end].reshape(-1, site.words)
-                active.deliver(site, lines, "block", seconds or 0.0)
-            start += size
+                active.deliver(site, words[:end].reshape(-1, site.words), "block", seconds or 0.0)
         if self._stoppable:
             stopping.end_loop_if_asked()
-        return np.array([pace.next_block(done, seconds), pace.stamp()], np.int32)
+        return pace.next_block(done, seconds), pace.stamp()
 
 
 def sizes_for(bursts: dict[CallSite, int], iterations: int | None) -> list[int]:
     """``iterations`` bounds the loop, if anything does, so a short one gets a short tape."""
     share = BLOCK_BYTES // WORD_BYTES // len(bursts)
     words = (lines * site.words for site, lines in bursts.items())
-    return [burst * max(min(share // burst, iterations or share), 1) for burst in words]
+    # Tracks of one size share their compiled kernels.
+    return [max(min(share, burst * (iterations or share)), burst) for burst in words]
 
 
 def start(sizes: list[int]) -> TapeState:

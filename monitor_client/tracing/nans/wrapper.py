@@ -18,6 +18,7 @@ from monitor_client.interrupts import handlers
 from monitor_client.lifecycle import active
 from monitor_client.tracing import arguments
 from monitor_client.tracing.arguments import is_tracer
+from monitor_client.tracing.buffering.stepping import quiet
 from monitor_client.tracing.jaxpr import staging, versions
 from monitor_client.tracing.jaxpr.versions import Values
 from monitor_client.tracing.nans import catching, preparing
@@ -88,12 +89,16 @@ class _Step:
             self._catch(call, None, jnp.ravel(failed))
             return result
         given = [call.leaves[at] for at in staged.arguments]
-        outputs = jaxpr_as_fun(staged.code)(*given)
-        if staged.tested:
+
+        def tested() -> Values:
+            outputs = jaxpr_as_fun(staged.code)(*given)
             inputs = [*versions.constants(staged.code), *given]
             passed = [[inputs[at] for at in own] for own in staged.tested.values()]
             with jax.transfer_guard("allow"):
                 self._catch(call, staged, _turned([outputs[at] for at in staged.tested], passed))
+            return list(outputs)
+
+        outputs = quiet.run(tested) if staged.tested else jaxpr_as_fun(staged.code)(*given)
         return staged.finish(outputs)
 
     def eager(self, call: Invocation, run: Callable[[], Any]) -> Any:

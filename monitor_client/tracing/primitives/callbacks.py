@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import jax
 import numpy as np
@@ -22,6 +22,8 @@ from monitor_client.tracing.jaxpr.versions import Placement
 # holds every thread of the pool (one core, or as many devices as cores), that copy never starts
 # and the program hangs. buffer_callback makes no such copy.
 _POOLED_COPY_BYTES = 100 * 1024
+
+Reader: TypeAlias = Callable[[list[Array]], Sequence[int]]
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,14 @@ class Target:
     def delivery(self, words: jax.Array) -> Delivery:
         large = words.nbytes >= _POOLED_COPY_BYTES
         return "buffer" if self.on_cpu and (large or settings.callback() == "buffer") else "io"
+
+    def shares_memory(self, arrays: Sequence[jax.Array]) -> bool:
+        """Whether the host should read these where they lie, and not joined in one operand.
+
+        Joining takes a copy, and kernels that XLA must compile.
+        """
+        large = sum(each.nbytes for each in arrays) >= _POOLED_COPY_BYTES
+        return large and self.on_cpu and not self.partitioned
 
     def send(self, receive: Callable[[Array], None], words: jax.Array) -> None:
         """Calls ``receive`` once with all of ``words``. It must not keep that view."""
@@ -81,6 +91,17 @@ class Target:
             np.asarray(output)[:] = answer(np.asarray(words))
 
         return buffer_callback(direct, result, has_side_effect=True)(words)
+
+
+def show(answer: Reader, size: int, arrays: Sequence[jax.Array]) -> Any:
+    """For ``shares_memory``. ``answer`` gets views of ``arrays``, and gives ``size`` integers."""
+
+    def direct(_: Any, outputs: Any, *buffers: Any) -> None:
+        for output, value in zip(outputs, answer(list(map(np.asarray, buffers))), strict=True):
+            np.asarray(output)[...] = value
+
+    results = (jax.ShapeDtypeStruct((), np.int32),) * size
+    return buffer_callback(direct, results, has_side_effect=True)(*arrays)
 
 
 quietly: ContextVar[bool] = ContextVar("quietly", default=False)

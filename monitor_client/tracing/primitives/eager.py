@@ -54,7 +54,7 @@ class _Values:
             np.array(each) if len(calls) > 1 else np.asarray(*each) for each in columns
         )
         if self._numbered:
-            chain = chain * self._lanes + np.arange(self._lanes)
+            chain = packed.numbered(chain, self._lanes)
         keep = keep.ravel() & (step.ravel() % self._every == 0)
         stacked = [each.astype(packing.operand_dtype(each.dtype), copy=False) for each in stacked]
         return [packed.pack(site, step, chain, keep, stacked).reshape(len(calls), -1, site.words)]

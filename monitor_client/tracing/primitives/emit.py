@@ -10,6 +10,7 @@ lanes, which are the shape of ``keep``; each lane is one row.
 import dataclasses
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -20,10 +21,12 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from monitor_client.lifecycle import active
+from monitor_client.protocol.records import Array
+from monitor_client.recording import packed
 from monitor_client.recording.packed import CallSite
 from monitor_client.tracing import hosts
 from monitor_client.tracing.jaxpr.versions import CALLBACK_EFFECTS
-from monitor_client.tracing.primitives import eager, packing
+from monitor_client.tracing.primitives import callbacks, eager, packing
 from monitor_client.tracing.primitives.callbacks import Target, dispatch_of
 
 emit_p = Primitive("jax_monitor_emit")
@@ -81,20 +84,37 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tupl
 def _lower(ctx: Any, *operands: Any, site: CallSite, numbered: bool, stack: bool) -> Any:
     target, dispatch = Target.of(ctx), dispatch_of(ctx)
 
+    def receive(arrays: list[Array]) -> tuple[()]:
+        active.deliver(site, partial(_packed, site, numbered, *arrays), "buffer", 0.0, dispatch)
+        return ()
+
     def program(step: Any, chain: Any, keep: Any, *leaves: Any) -> list[Any]:
+        # A lone lane is known to be kept once it is sent. With keep used only as the condition, XLA
+        # makes one operation of the whole test, and a skipped step is that much cheaper.
+        kept = keep if keep.size > 1 else np.ones(keep.shape, bool)
+
         def send() -> None:
-            # A lone lane is known to be kept here. With keep used only as the condition, XLA
-            # makes one operation of the whole test, and a skipped step is that much cheaper.
-            kept = keep if keep.size > 1 else np.ones(keep.shape, bool)
             lines = packing.pack(step, chain, kept, leaves, numbered)
             delivery = target.delivery(lines)
             target.send(lambda lines: active.deliver(site, lines, delivery, 0.0, dispatch), lines)
 
+        def show() -> None:
+            callbacks.show(receive, 0, [step, chain, kept, *leaves])
+
         if keep.size:
-            lax.cond(packing.any_kept(keep), send, lambda: None)
+            apart = target.shares_memory(leaves) and all(map(packing.is_native, leaves))
+            lax.cond(packing.any_kept(keep), show if apart else send, lambda: None)
         return []
 
     return mlir.lower_fun(program, multiple_results=True)(ctx, *operands)
+
+
+def _packed(
+    site: CallSite, numbered: bool, step: Array, chain: Array, keep: Array, *leaves: Array
+) -> Array:
+    if numbered:
+        chain = packed.numbered(chain.ravel(), keep.size)
+    return packed.pack(site, step, chain, keep, leaves)
 
 
 emit_p.def_impl(eager.run)

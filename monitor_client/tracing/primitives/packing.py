@@ -1,6 +1,7 @@
 """This module packs a call's operands into lines, on the device."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -35,24 +36,47 @@ def check_limits(site: CallSite, lanes: int) -> None:
         )
 
 
+@partial(jax.jit, static_argnames="numbered")  # so that like calls are lowered once
 def pack(step: Any, chain: Any, keep: Any, leaves: Sequence[Any], numbered: bool) -> jax.Array:
     """The device's twin of ``packed.pack``.
 
-    It uses ``lax`` alone: each ``jnp`` function is a ``jit`` of its own, and slow to lower.
+    It uses ``lax`` alone: each ``jnp`` function is a ``jit`` of its own, and slow to lower. And it
+    avoids ``concatenate`` where it can: on CPU, that and each of its operands is a kernel to
+    compile, where padding and selecting fuse into one.
     """
+    head = _header(step, chain, keep, numbered)
+    parts = [_words(whole(x), keep.size) for x in leaves if x.size]
+    if len(parts) != 1:
+        return lax.concatenate([head, *parts], 1)
+    (body,), zero = parts, np.uint32(0)
+    before = lax.pad(head, zero, [(0, 0, 0), (0, body.shape[1], 0)])
+    return lax.bitwise_or(before, lax.pad(body, zero, [(0, 0, 0), (packed.HEADER_WORDS, 0, 0)]))
+
+
+def _header(step: Any, chain: Any, keep: Any, numbered: bool) -> jax.Array:
     lanes = keep.size
-    step, chain, keep = (lax.reshape(whole(x), (lanes, 1)) for x in (step, chain, keep))
+    shape = lanes, packed.HEADER_WORDS
+    step, chain, keep = (
+        lax.broadcast_in_dim(lax.reshape(whole(x), (lanes,)), shape, (0,))
+        for x in (step, chain, keep)
+    )
     if numbered and lanes > 1:
-        lane = lax.broadcasted_iota(np.int32, (lanes, 1), 0)
+        lane = lax.broadcasted_iota(np.int32, shape, 0)
         chain = lax.add(lax.mul(chain, lax.full_like(chain, lanes)), lane)
-    header = [step]
-    if step.dtype == np.int32:  # the high word
-        header.append(lax.shift_right_arithmetic(step, lax.full_like(step, 31)))
-    elif step.dtype == np.uint32:
-        header.append(lax.full_like(step, 0))
-    header += [chain, lax.convert_element_type(keep, np.uint32)]
-    parts = [*header, *(whole(x) for x in leaves if x.size)]
-    return lax.concatenate([_words(part, lanes) for part in parts], 1)
+    if step.dtype == np.uint32:
+        high = lax.full_like(step, 0)
+    else:  # of an int32, that leaves its sign
+        bits = lax.full_like(step, 31 if step.dtype == np.int32 else 32)
+        high = lax.shift_right_arithmetic(step, bits)
+    head, *rest = (lax.convert_element_type(x, np.uint32) for x in (step, high, chain, keep))
+    for place, word in zip(np.eye(packed.HEADER_WORDS, dtype=bool)[1:], rest, strict=True):
+        head = lax.select(lax.broadcast_in_dim(place, shape, (1,)), word, head)
+    return head
+
+
+def is_native(leaf: Any) -> bool:
+    """Whether its dtype is NumPy's own, so that the host can take its bytes as they are."""
+    return bool(leaf.dtype.isbuiltin == 1)
 
 
 def any_kept(keep: Any) -> Any:

@@ -47,6 +47,26 @@ def test_plain_dtypes_keep_every_bit(snapshot):
         assert_same_bits(stored["x"].leaves[name], array[None])
 
 
+@pytest.mark.parametrize("other", ["complex128", "bfloat16"])
+@pytest.mark.parametrize(
+    ("dtype", "first"), [("int32", -3), ("uint32", 2**31), ("int64", -(2**40))]
+)
+def test_a_large_row_keeps_its_bits_its_step_and_its_chain(record, other, dtype, first):
+    noise = np.random.default_rng(0).bytes
+    tree = {"large": np.frombuffer(noise(3 * 2**17), "float64").reshape(3, -1, 2)}
+    tree |= {"odd": np.ones((3, 3), bool), "empty": np.ones((3, 0)), "other": np.ones(3, other)}
+    steps = np.arange(first, first + 3).astype(dtype)
+
+    with jax.enable_x64():
+        snapshot = lambda tree, step: mc.snapshot("x", tree, step, when=step != steps[1])
+        stored = record(jax.jit(jax.vmap(snapshot)), tree, steps)["x"]
+
+    assert (stored.step.tolist(), stored.chain.tolist()) == ([first, first + 2], [0, 2])
+    assert_same_bits(stored.leaves["large"], tree["large"][::2])
+    assert stored.leaves["odd"].all()
+    assert stored.leaves["other"].tolist() == [1, 1]
+
+
 def test_small_dtypes_widen_exactly_and_keep_their_name(snapshot):
     tree = {}
     for name in WIDENED:

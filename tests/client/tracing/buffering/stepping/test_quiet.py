@@ -44,6 +44,7 @@ def test_jax_keeps_its_fast_dispatch(server):
         assert not is_dispatched_in_python(jax.jit(jax.vmap(mc.buffered(skip), (0, None))), x, 1)
         assert not is_dispatched_in_python(mc.buffered(jax.jit(skip)), x, 1)
         assert not is_dispatched_in_python(jax.jit(optimizer.update), x, state, x)
+        assert not is_dispatched_in_python(jax.jit(mc.trace_nans(skip)), x, 1)
 
 
 STEP = jax.jit(mc.buffered(double))
