@@ -19,7 +19,7 @@ with the same prefix, such as ``fit/``, belong together. What a user has said wi
 over a name.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
@@ -239,6 +239,13 @@ class CurrentSeries:
     def labels(self) -> axes.Labelling:
         inherited = self._run._described.get(axes.origin(self.name), _UNDESCRIBED)
         return axes.labelling(self.layout, inherited, self.description)
+
+    def shared(self, make: Callable[..., _Value], *arguments: Hashable) -> _Value:
+        """What ``make`` gives, made once for all who read this series at this moment."""
+        known, key = self._run._known, (self.folder, make, arguments)
+        if key not in known:
+            known[key] = make(*arguments)
+        return known[key]  # type: ignore[no-any-return]
 
     # Which rows are current.
 

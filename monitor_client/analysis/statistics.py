@@ -55,7 +55,7 @@ def of(
         return None
     for at, leaf in enumerate(series.layout.leaves):
         if leaf.path in paths and leaf.size == 1 and is_real(leaf):
-            timeline = Timeline(since=warmup, most=_MOST_ROWS)
+            timeline = series.shared(Timeline, None, warmup, _MOST_ROWS)  # of all chains
             yield from timeline.scan_all(series.rows, series.cuts)
             values = series.rows.take(FIRST_LEAF + at, timeline.index.row).ravel()
             return Statistic(series.folder, at, timeline.index, values, timeline.thinned)

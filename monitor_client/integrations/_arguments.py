@@ -9,12 +9,17 @@ from monitor_client import names
 from monitor_client.tracing import arguments
 
 
-def every(value: object) -> int:
+def shared(call: str, stride: object, name: object) -> tuple[int, str | None]:
+    """``every`` and ``name`` for ``Monitor.of``, from a call that is not named ``monitor``."""
+    return every(stride, call), None if name is None else names.check(call, name)
+
+
+def every(value: object, call: str = "monitor") -> int:
     if not isinstance(value, int | np.integer) or isinstance(value, bool):
-        raise TypeError(f"monitor(): every is {value!r}, but must be an int, such as every=10.")
+        raise TypeError(f"{call}(): every is {value!r}, but must be an int, such as every=10.")
     if value < 1:
         raise ValueError(
-            f"monitor(): every is {value}, but must be at least 1. To record nothing, set "
+            f"{call}(): every is {value}, but must be at least 1. To record nothing, set "
             "JAX_MONITOR_DISABLED=1."
         )
     return int(value)

@@ -10,6 +10,7 @@ from jax.experimental import multihost_utils
 
 from monitor_client import extras, settings
 from monitor_client.analysis.statistics import ERROR, MEAN, ROUGH_FIGURES
+from monitor_client.integrations import _arguments
 from monitor_client.integrations._monitor import Monitor
 from monitor_client.tracing.stopping import should_stop
 
@@ -43,31 +44,41 @@ class Logger(AbstractCallback, mutable=True):  # type: ignore[misc, call-arg]
 
     Args:
         name: Goes before the names of the series and the bar, as in ``name/Energy``.
+        every: Records every nth step.
     """
 
     _monitor: Monitor = struct.field(pytree_node=False, serialize=False)
+    _latest: int | None = struct.field(pytree_node=False, serialize=False)
+    """The last step that is done, while its bar is ours to finish."""
 
-    def __init__(self, name: str | None = None) -> None:
-        self._monitor = Monitor.of(1, name).without_our_bar()
+    def __init__(self, name: str | None = None, *, every: int = 1) -> None:
+        self._monitor = Monitor.of(*_arguments.shared("Logger", every, name)).without_our_bar()
+        self._latest = None
 
     @property
     def callback_order(self) -> int:
         return _LOGGERS_TURN
 
     def on_step_start(self, step: int, log_data: Any, driver: Any) -> None:
-        if settings.disabled():
-            return
-        asked = bool(should_stop())
-        if jax.process_count() > 1:  # all must stop at one step, or some would wait for ever
-            asked = bool(multihost_utils.process_allgather(np.int32(asked)).any())
-        if asked:  # here, the driver's parameters and its count of steps agree
-            raise StopRun("jax-monitor was asked to stop this run.")
+        self._end_if_asked()
 
-    def on_step_end(self, step: int, log_data: Mapping[str, Any], driver: Any) -> None:
-        self(step, log_data)
-        if _speaks():
+    def before_parameter_update(self, step: float, log_data: Any, driver: Any) -> None:
+        # A time evolution passes its time for a step, and tells no logger when a step starts.
+        if not isinstance(step, numbers.Integral):
+            self._end_if_asked()
+
+    def on_step_end(self, step: float, log_data: Mapping[str, Any], driver: Any) -> None:
+        self._latest = count = int(driver.step_count)
+        if count % self._monitor.every == 0:
+            self(count, log_data)
             total = getattr(driver, "_target_step", _ENDLESS)
-            self._monitor.progress(_BAR, step, total if total < _ENDLESS else None, also=np.True_)
+            self._report(count, total if total < _ENDLESS else None)
+
+    def on_run_end(self, step: float, driver: Any) -> None:
+        # After early stopping, a bar with work left would have the run taken for stalled.
+        if self._latest is not None:
+            self._report(self._latest, self._latest + 1)
+        self._latest = None
 
     def __call__(self, step: Any, item: Mapping[str, Any], variational_state: Any = None) -> None:
         """Records one step, for a loop of your own. Steps that are not integers are counted."""
@@ -77,10 +88,25 @@ class Logger(AbstractCallback, mutable=True):  # type: ignore[misc, call-arg]
         for series, logged in item.items():
             row = jax.tree.map(_as_numbers, logged, is_leaf=_is_an_estimate)
             if series != "wallclock" and jax.tree.leaves(row):  # each row has its time
-                self._monitor.record(str(series), row, step)
+                self._monitor.record(str(series), row, step, every=self._monitor.every)
 
     def flush(self, variational_state: Any = None) -> None:
         """Does nothing: rows are on their way as soon as they are recorded."""
+
+    def _report(self, step: int, total: int | None) -> None:
+        if _speaks():
+            self._monitor.progress(_BAR, step, total, also=np.True_)
+
+    def _end_if_asked(self) -> None:
+        """Call it only where the driver's parameters and its count of steps agree."""
+        if settings.disabled():
+            return
+        asked = bool(should_stop())
+        if jax.process_count() > 1:  # all must stop at one step, or some would wait for ever
+            asked = bool(multihost_utils.process_allgather(np.int32(asked)).any())
+        if asked:
+            self._latest = None
+            raise StopRun("jax-monitor was asked to stop this run.")
 
 
 def _speaks() -> bool:

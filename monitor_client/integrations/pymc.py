@@ -4,14 +4,16 @@ PyMC has no hook into its JAX samplers. So this takes the steps that ``pm.sample
 same seeds, and puts a monitored ``MCMC`` in the middle.
 """
 
+import numbers
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from monitor_client import extras, settings
+from monitor_client.integrations import _arguments
 from monitor_client.integrations._monitor import Monitor
 
 with extras.needed("pymc"):
@@ -56,14 +58,15 @@ _NOT_FOR_THE_KERNEL = {
     "jitter": True,
     "keep_untransformed": False,
     "postprocessing_backend": None,
+    "postprocessing_vectorize": "vmap",
 }
 
 
 def sample(
     draws: int = 1000,
     *,
-    tune: int = 1000,
-    chains: int = 4,
+    tune: int | None = 1000,
+    chains: int | None = 4,
     model: Any = None,
     random_seed: Any = None,
     initvals: Any = None,
@@ -92,8 +95,8 @@ def sample(
 
     Args:
         draws: The number of draws in each chain.
-        tune: The number of warm-up steps in each chain.
-        chains: The number of chains.
+        tune: The number of warm-up steps in each chain. As in ``pm.sample``, None is the default.
+        chains: The number of chains. None is the default here too.
         model: By default, that of the ``with`` block.
         random_seed: As for ``pm.sample``.
         initvals: As for ``pm.sample``.
@@ -108,7 +111,9 @@ def sample(
             ``nuts_sampler_kwargs={...}`` for NumPyro's ``NUTS``. What ``pm.sample`` ignores for
             NumPyro, such as ``cores``, is ignored here too.
     """
-    monitoring = Monitor.of(every, name)
+    monitoring = Monitor.of(*_arguments.shared("sample", every, name))
+    tune, chains = 1000 if tune is None else tune, 4 if chains is None else chains
+    _check_counts(draws=(draws, 1), tune=(tune, 0), chains=(chains, 1))
     chosen, for_kernel = _sort(options)
     model = _checked(pm.modelcontext(model))
     # Only now, as in pm.sample: importing it turns on 64 bits, and asks for more CPU devices.
@@ -129,21 +134,18 @@ def sample(
         progress_bar=bool(progressbar) and not quiet,
     )
 
-    def evaluator(named: dict[str, Any]) -> Callable[[Any], dict[str, Any]]:
-        graph = backend.get_jaxified_graph(inputs=model.value_vars, outputs=list(named.values()))
-        return lambda point: dict(zip(named, graph(*point), strict=True))
+    graph = backend.get_jaxified_graph(inputs=model.value_vars, outputs=list(variables.values()))
+
+    def by_name(values: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(variables, values, strict=True))
 
     rest = dict(idata_kwargs or {})
     coords, dims = coords_and_dims_for_inferencedata(model)
     coords, dims = coords | rest.pop("coords", {}), dims | rest.pop("dims", {})
-    evaluators = {"posterior": evaluator(variables)}
-    if rest.pop("log_likelihood", False):
-        terms = zip(model.observed_RVs, model.logp(model.observed_RVs, sum=False), strict=True)
-        evaluators["log_likelihood"] = evaluator({each.name: term for each, term in terms})
     if not settings.disabled():
         MonitoredMCMC.adopt(mcmc, monitoring, None, extends=False)
         own = {variable: dims[variable] for variable in variables if variable in dims}
-        mcmc._monitoring_presentation = Presentation(evaluators["posterior"], own, coords)
+        mcmc._monitoring_presentation = Presentation(lambda x: by_name(graph(*x)), own, coords)
 
     key, begun = jax.random.PRNGKey(seed), time.monotonic()
     keys = jax.random.split(key, chains) if chains > 1 else key
@@ -152,10 +154,11 @@ def sample(
     attrs = {"sampling_time": time.monotonic() - begun, "tuning_steps": tune}
 
     points = mcmc.get_samples(group_by_chain=True)
-    points = jax.device_put(points, jax.devices(chosen["postprocessing_backend"])[0])
-    groups = {group: _for_each_draw(each, points) for group, each in evaluators.items()}
-    groups["posterior"] = {variable: groups["posterior"][variable] for variable in variables}
+    how = chosen["postprocessing_backend"], chosen["postprocessing_vectorize"] or "vmap"
+    groups = {"posterior": by_name(backend._postprocess_samples(graph, points, *how))}
     groups["sample_stats"] = statistics
+    if rest.pop("log_likelihood", False):
+        groups["log_likelihood"] = backend._get_log_likelihood(model, points, *how)
     groups |= {"observed_data": find_observations(model), "constant_data": find_constants(model)}
     trace = _assembled(groups, attrs, coords=coords, dims=dims, **rest)
     if compute_convergence_checks and not quiet:
@@ -184,7 +187,21 @@ def _sort(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         option: nested.pop(option, options.get(option, default))
         for option, default in _NOT_FOR_THE_KERNEL.items()
     }
+    if not 0 < chosen["target_accept"] < 1:
+        raise ValueError(
+            f"sample(): target_accept is {chosen['target_accept']!r}. Pass a probability between 0 "
+            "and 1, such as 0.9."
+        )
     return chosen, {**(nested.pop("nuts_kwargs", None) or {}), **nested}
+
+
+def _check_counts(**given: tuple[object, int]) -> None:
+    for argument, (count, least) in given.items():
+        if not isinstance(count, numbers.Integral) or int(count) < least:
+            raise ValueError(
+                f"sample(): {argument} is {count!r}. Pass an integer of at least {least}, or "
+                "leave it out."
+            )
 
 
 def _checked(model: Any) -> Any:
@@ -219,10 +236,6 @@ def _statistics(mcmc: Any) -> dict[str, Any]:
     fields = mcmc.get_extra_fields(group_by_chain=True)
     found = {name: np.array(fields[field]) for name, field in _STATISTICS.items()}
     return found | {"tree_depth": np.log2(found["n_steps"]).astype(int) + 1}
-
-
-def _for_each_draw(evaluate: Callable[[Any], Any], points: Any) -> Any:
-    return jax.jit(jax.vmap(jax.vmap(evaluate)))(points)
 
 
 def _assembled(groups: dict[str, Any], attrs: dict[str, Any], **options: Any) -> Any:

@@ -149,7 +149,8 @@ def run(
         tags: Words to find the run by, as in the search ``tag=baseline``. A resumed run keeps its
             own unless some are given.
         stop_on: Kinds of finding, such as ``"non_finite"``, and a ``Converged``. When the server
-            finds that one holds, ``should_stop()`` turns true, and a monitored NumPyro fit ends.
+            finds that one holds, ``should_stop()`` turns true, and a monitored fit by NumPyro,
+            PyMC or NetKet ends.
     """
     if settings.disabled():
         return Run(None)

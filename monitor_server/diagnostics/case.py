@@ -271,10 +271,6 @@ def _occurrence(finding: Finding, run: FrozenRun, view: RunView) -> Occurrence:
         if evidence.step is not None and evidence.chain is not None:
             showing = (tracks.chain == evidence.chain) & (tracks.first_step <= evidence.step)
             since = int(tracks.attempt[showing].max(initial=0))
-    scope = finding.scope
-    # Only the earliest NaN is reported, and which series has it may change as their rows come in.
-    is_of_rows = scope.kind == non_finite.KIND and all(each.scope != scope for each in run.causes)
-    if is_of_rows and all(each.kind != non_finite.KIND for each in run.muted):
-        scope = Scope(kind=non_finite.KIND)
+    scope = non_finite.identity(view, finding.scope)
     alert = Alert(scope=scope, attempt=latest, text=finding.text, advice=finding.advice)
     return Occurrence(alert=alert, since=since)

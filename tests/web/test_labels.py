@@ -28,7 +28,6 @@ def test_labels_reach_an_open_page_as_text(page):
     expect(Chart(page, "Trace of z[Becker]").legend).to_have_text(last)
 
     page.goto(f"{run.url}#view=charts&q=anoka")
-    page.screenshot(path="/tmp/samplers/a.png")
     expect(page.locator("a.title")).to_have_text([re.compile("z$")])
     sweep = Chart(page, "z")
     sweep.hover(5.5, 1.5)

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterable, Mapping, Set
 from typing import Any
 
@@ -12,6 +13,7 @@ from monitor_client.protocol import limits
 from monitor_client.protocol.records import Coordinate, Labels
 
 _OF_EVERY_DRAW = ("chain", "draw")
+_MIDNIGHT = re.compile(r" 00:00:00([+-]\d\d:\d\d)?$")
 
 
 def dims(call: str, value: Any) -> dict[str, tuple[str | None, ...]]:
@@ -102,8 +104,8 @@ def _labels(given: Any) -> tuple[Coordinate, ...]:
     if all(isinstance(each, int | float) and _is_exact(each) for each in labels):
         return tuple(labels)
     texts = list(map(_text, labels))
-    if all(map(_is_a_time, labels)) and all(text.endswith(" 00:00:00") for text in texts):
-        texts = [text.removesuffix(" 00:00:00") for text in texts]
+    if all(map(_is_a_time, labels)) and all(map(_MIDNIGHT.search, texts)):
+        texts = [_MIDNIGHT.sub("", text) for text in texts]
     return tuple(names.valid(text)[: limits.NAME_CHARS] for text in texts)
 
 

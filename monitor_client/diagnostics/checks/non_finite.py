@@ -20,7 +20,7 @@ from monitor_client.diagnostics.nans.sightings import Blank, Scan, Searched, wat
 from monitor_client.diagnostics.nans.spread import Seen
 from monitor_client.diagnostics.view import Reports, RunView
 from monitor_client.protocol.layout import WALL_TIME
-from monitor_client.protocol.records import NON_FINITE, Cause
+from monitor_client.protocol.records import NON_FINITE, Cause, Scope
 
 KIND = NON_FINITE
 RANK = 10
@@ -54,6 +54,17 @@ def check(run: RunView, memo: Memo) -> Reports:
         blanks = yield from _of_blanks(run, quiet, bool(turned or run.causes))
         finite = [searched.series.name for searched, scan in quiet if not scan.excused]
         yield _of_turned(run, turned, finite) + blanks
+
+
+def identity(run: RunView, scope: Scope) -> Scope:
+    """What tells a finding from those that the user has been told of: mostly, its scope.
+
+    But only the earliest NaN is reported, and which series has it may change as their rows come in.
+    So all that are found in rows count as one, unless the user tells them apart by muting some.
+    """
+    is_of_rows = scope.kind == KIND and all(each.scope != scope for each in run.causes)
+    merges = is_of_rows and all(each.kind != KIND for each in run.muted)
+    return Scope(kind=KIND) if merges else scope
 
 
 def _searched(run: RunView) -> Iterator[Searched]:

@@ -81,6 +81,11 @@ class Sampler:
         going = (_growth(own, 0, found) for own in bars.values())
         return max((each for each in going if each and each > 1), default=None)
 
+    def name_of(self, element: Extreme) -> str:
+        """With that of its series, which the name of a bare array's element begins with."""
+        has_a_path = self.draws.layout.leaves[element.leaf].path
+        return f"{element.name} in {self.draws.name}" if has_a_path else element.name
+
     def finding(self, about: Extreme | None = None, **fields: Any) -> Finding:
         evidence = fields.pop("evidence", {})
         if about:

@@ -24,6 +24,11 @@ _UNKNOWN = (
     "from 0 and take the place of any earlier ones. Give MCMC the num_warmup that the fit began "
     "with, and use a kernel whose state counts its iterations in `i`, as NumPyro's own do."
 )
+_NO_WARMUP = (
+    "num_warmup is 0, so extend=True takes all {:,} iterations of post_warmup_state for earlier "
+    "draws. If the fit began with a warm-up, give MCMC that num_warmup: NumPyro will not repeat "
+    "it, and the draws will be numbered without a gap."
+)
 
 
 class Start(NamedTuple):
@@ -64,6 +69,8 @@ class Batches:
         if (draws := _draws_so_far(mcmc)) is None or draws < 0:
             self._warn("unknown", _UNKNOWN)
             return Start()
+        if draws and not mcmc.num_warmup:
+            self._warn("no warm-up", _NO_WARMUP.format(int(draws) * mcmc.thinning))
         return Start(int(draws))
 
 

@@ -16,6 +16,7 @@ _LOOKALIKES = {"×": "x", "…": "...", "≤": "<=", "≥": ">=", "·": "|", "�
 
 
 def printable(text: str) -> str:
+    """Control characters become escapes, and not spaces, so that two names never look alike."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 

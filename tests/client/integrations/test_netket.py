@@ -60,6 +60,36 @@ assert sorted(tree) == ["a.Energy", "a.twice"]
 
 
 @thorough
+def test_a_time_evolution_is_recorded_and_stopped_and_an_early_end_fills_the_bar(script, server):
+    code = """
+import netket.experimental as nkx
+state = nk.vqs.FullSumState(spins, nk.models.RBM(param_dtype=complex), seed=0)
+descent = nk.driver.VMC(ising, nk.optimizer.Sgd(0.05), variational_state=state)
+evolution = nkx.TDVP(ising, state, nkx.dynamics.Euler(2**-10))
+
+with mc.run() as run:
+    descent.run(100, out=Logger("a", every=3), callback=lambda step, *_: step < 8)
+    evolution.run(4 * 2**-10, out=[Logger(), log], obs={"H": ising})
+    print("going on", flush=True)
+    evolution.run(10**4, out=Logger(), show_progress=False)
+
+tree = mc.open_run(run.url)
+assert tree["a.Energy"]["step"].values.tolist() == [0, 3, 6]
+assert np.array_equal(tree["H"]["mean"][0, :5], log["H"]["Mean"].real)
+assert np.array_equal(tree["t"]["value"][0], tree["t"]["step"] * 2**-10)
+"""
+    process = script(PRELUDE + code)
+    process.expect("going on")
+    server.await_run(process.run_id, stoppable=True)
+
+    httpx.post(f"{server.url}/api/runs/{process.run_id}/stop").raise_for_status()
+
+    process.finish()
+    run = server.run(process.run_id)
+    assert (run["status"], run["progress"]["a/steps"]) == ("stopped", {"done": 8, "total": 8})
+
+
+@thorough
 def test_the_example_finds_the_ground_state_and_is_judged_well(script, server):
     doctest = """
 import doctest

@@ -108,6 +108,43 @@ def test_a_resumed_run_goes_on_from_its_checkpoint_and_no_batch_counts_twice(ser
     assert_one_fit(run.url, batches)
 
 
+@thorough
+def test_nuts_goes_on_in_a_new_process(script, server):
+    code = """
+    import pathlib, pickle, numpyro, numpyro.distributions as dist
+    from numpyro.infer import MCMC, NUTS
+    from monitor_client.integrations.numpyro import monitor
+
+    def model():
+        with numpyro.plate("county", 3):
+            numpyro.sample("z", dist.Normal())
+
+    saved = pathlib.Path("checkpoint")
+    run_id, state, draws = pickle.loads(saved.read_bytes()) if saved.exists() else (None, None, [])
+    mcmc = monitor(MCMC(NUTS(model), num_warmup=20, num_samples=40), extend=True)
+    with mc.run(resume=run_id) as run:
+        mcmc.post_warmup_state = state
+        mcmc.run(state.rng_key if run_id else jax.random.key(0))
+    draws += mcmc.get_samples()["z"].tolist()
+    saved.write_bytes(pickle.dumps((run.id, mcmc.last_state, draws)))
+    assert mc.to_arviz(run.url).posterior["z"].values.tolist() == [draws]
+    """
+    run_id = script(code).finish().run_id
+
+    assert script(code).finish().run_id == run_id
+    stored = mc.to_arviz(server.store / run_id).posterior
+    assert (stored["draw"].values.tolist(), stored["z"].dims[-1]) == (list(range(80)), "county")
+
+
+@costly
+def test_a_checkpoint_that_is_resumed_without_its_warm_up_s_length_gets_a_warning(record, caplog):
+    checkpoint = State(jnp.array(47), jnp.zeros(()), KEY)
+
+    record(batch, make(num_warmup=0), checkpoint)
+
+    assert "takes all 47 iterations" in caplog.text
+
+
 @costly
 def test_without_extend_one_hint_says_how_and_a_separate_warm_up_gets_none(record, caplog):
     mcmc = make(extend=False)

@@ -48,6 +48,9 @@ for options, words in [
     ({"nuts_sampler": "nutpie"}, "only NumPyro's NUTS"),
     ({"max_tree_depth": 3}, "pass nuts="),
     ({"var_names": ["w"]}, "Choose from"),
+    ({"draws": 0}, "draws is 0"),
+    ({"target_accept": 95}, "between 0 and 1"),
+    ({"every": 0}, r"sample\\(\\): every is 0"),
 ]:
     with pytest.raises((TypeError, ValueError), match=words):
         sample(**{"model": model, **options})
@@ -62,7 +65,8 @@ for options, words in [
         pytest.param(
             "seed, options = lambda: np.random.default_rng(1), dict(chains=2, target_accept=0.9, "
             "var_names=['z'], initvals={'tau': 2.0}, "
-            "nuts_sampler_kwargs={'chain_method': 'vectorized', 'jitter': False})",
+            "nuts_sampler_kwargs={'chain_method': 'vectorized', 'jitter': False, "
+            "'postprocessing_vectorize': 'scan'})",
             marks=thorough,
         ),
     ],

@@ -62,6 +62,7 @@ function useCurves(chains: ChainPlots[], curve: (chain: ChainPlots) => [number[]
 export function Density({ chains, busy }: Props) {
   const draw = useCurves(chains, ({ grid, density }) => [grid, density]);
   const [, highest] = padded(extent([0, ...chains.flatMap((chain) => chain.density)]));
+  const hint = chains.length > 1 ? "The chains' curves should agree." : "";
   return (
     <Chart
       {...{ chains, busy, draw }}
@@ -72,9 +73,7 @@ export function Density({ chains, busy }: Props) {
         const [first = 0, second = 1] = grid;
         return density[Math.round((x - first) / (second - first))] ?? 0;
       }}
-      note={(x) =>
-        x === undefined ? "The chains' curves should agree." : `at ${format.number(x)}`
-      }
+      note={(x) => (x === undefined ? hint : `at ${format.number(x)}`)}
     />
   );
 }

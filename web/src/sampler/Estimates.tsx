@@ -81,7 +81,7 @@ export function Estimates({ table, chosen, busy, onChoose }: Props) {
             aria-pressed={estimate === chosen}
             onClick={() => onChoose(estimate)}
           >
-            <bdi>{estimate.name}</bdi>
+            <bdi title={estimate.name}>{estimate.name}</bdi>
           </button>
         </th>
         {COLUMNS.map(([figure]) => {

@@ -27,7 +27,7 @@ def _judge(sampler: Sampler) -> Work[Report]:
         worst,
         kind=KIND,
         title=f"ESS {ess}",
-        text=f"The bulk or tail ESS of {worst.name} in {sampler.draws.name} is {ess}, below "
+        text=f"The bulk or tail ESS of {sampler.name_of(worst)} is {ess}, below "
         f"{estimates.enough_ess(found.chains)}{and_others(found, worst, growth)}.",
         advice=f"Its estimates are noisy. Draw more, or reparametrise.{sampler.about_warmup}",
     )

@@ -50,7 +50,7 @@ def _findings(sampler: Sampler, found: Mixing, growth: float | None) -> list[Fin
     if worst and (growth == 1 or outlook.r_hat_is_lost(found, worst, growth)):
         figure, shown = "Nested R-hat" if found.nested else "R-hat", outlook.show_r_hat(worst.value)
         title = f"R-hat {shown}"
-        text = f"{figure} of {worst.name} in {name} is {shown}, above {found.highest_r_hat}"
+        text = f"{figure} of {sampler.name_of(worst)} is {shown}, above {found.highest_r_hat}"
     elif late and (worst := found.failing.get("never_forgetting")):
         title = "chains apart"
         text = (

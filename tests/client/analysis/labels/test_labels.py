@@ -138,6 +138,7 @@ def test_labels_over_the_limit_of_a_run_cost_no_rows(record, caplog, monkeypatch
         ([1, "a", float("nan")], ("1", "a", "nan")),
         ({"b": 1, "a": 2}.keys(), ("b", "a")),
         (pd.date_range("2020-01-31", periods=2), ("2020-01-31", "2020-02-01")),
+        (pd.date_range("2020-01-31", periods=2, tz="UTC"), ("2020-01-31", "2020-02-01")),
         (pd.MultiIndex.from_product([["a"], [1, 2]]), ("a 1", "a 2")),
         (pd.Categorical(["x", "y"]), ("x", "y")),
     ],
