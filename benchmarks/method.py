@@ -24,7 +24,15 @@ class Results(dict):
 
     def ratio(self, name, baseline="bare"):
         """Taken within each round, since a shared machine's speed drifts."""
-        return statistics.median(a / b for a, b in zip(self[name], self[baseline], strict=True))
+        return statistics.median(self._ratios(name, baseline))
+
+    def spread(self, name):
+        """The ratio, with the middle half of the rounds."""
+        low, middle, high = statistics.quantiles(self._ratios(name, "bare"))
+        return f"{middle:.2f}× bare ({low:.2f} to {high:.2f})"
+
+    def _ratios(self, name, baseline):
+        return [a / b for a, b in zip(self[name], self[baseline], strict=True)]
 
 
 def interleaved(contenders, repeats):

@@ -47,7 +47,7 @@ def measure(server):
         ratio, each = took.ratio("wrapped"), took.median("bare") / STEPS * 1e3
         yield line(
             f"`trace_nans` {place}",
-            f"{ratio:.3f}× bare ({each:.1f} ms a step)",
+            f"{took.spread('wrapped')}, on {each:.1f} ms a step",
             "≤ 1.05×",
             ratio <= 1.05,
         )

@@ -14,9 +14,9 @@ from benchmarks.storing import rate_of_peer
 from monitor_client.integrations.optax import monitor
 
 LAYERS, WIDTH, BATCH = 12, 32, 32
-STEPS, SLOW_STEPS = 6_000, 1_500  # either takes over the second that a run needs for its estimate
+STEPS, SLOW_STEPS = 5_000, 1_000  # either takes over the second that a run needs for its estimate
 CALLS, PEER_CALLS = 500_000, 30_000
-REPEATS = 9
+REPEATS = 15
 
 
 def model(params, x):
@@ -88,12 +88,14 @@ def steps(server):
     }
     bare = partial(seconds, loop, jax.jit(stepper(adam)), STEPS, start(adam), x)
     contenders = {work: ours(work, *given) for work, (_, *given) in works.items()}
-    took = interleaved({"bare": lambda: bare() / STEPS, **contenders}, REPEATS)
+    baselines = dict.fromkeys(["bare", "again"], lambda: bare() / STEPS)
+    took = interleaved(baselines | contenders, REPEATS)
 
     yield line("a jitted step from Python, bare", f"{took.median('bare') * 1e3:.2f} ms")
+    yield line("the same again, which shows the noise", took.spread("again"))
     for work, (most, *_) in works.items():
         ratio = took.ratio(work)
-        yield line(work, f"{ratio:.2f}× bare", *([f"≤ {most}×", ratio <= most] if most else []))
+        yield line(work, took.spread(work), *([f"≤ {most}×", ratio <= most] if most else []))
         estimate = Results({work: [each or 0 for each in estimates[work][1:]]}).median(work)
         actual = 1 - 1 / ratio
         close = estimate / 1.5 <= actual <= estimate * 1.5

@@ -73,11 +73,11 @@ def running(server):
         LONG_REPEATS,
     )
     yield line("Adam on an MLP, bare", f"{took.median('bare') / STEPS * 1e3:.1f} ms a step")
-    yield line("the same again, which shows the noise", f"{took.ratio('again'):.3f}× bare")
+    yield line("the same again, which shows the noise", took.spread("again"))
     for path in ("plain", "`buffered`"):
         ratio = took.ratio(path)
         work = f"loss each step, parameters every 100, {path}"
-        yield line(work, f"{ratio:.3f}× bare", "≤ 1.05×", ratio <= 1.05)
+        yield line(work, took.spread(path), "≤ 1.05×", ratio <= 1.05)
 
 
 def compile_time(_):

@@ -10,6 +10,7 @@ import itertools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -50,8 +51,8 @@ class Collected(NamedTuple):
         return times
 
 
-_Call: TypeAlias = tuple[Packer, Sequence[Any], Sequence[Any], float, float]
-"""Its packer, its values, those of them that are on a device, and when it began and ended."""
+_Call: TypeAlias = tuple[Sequence[Any], Sequence[Any], float, float]
+"""Its values, those of them that are on a device, and when it began and ended."""
 
 
 class Backlog:
@@ -59,6 +60,8 @@ class Backlog:
         """``on_rows`` is called before the first rows of each name."""
         self._queue, self._cost, self._on_rows = queue, cost, on_rows
         self._calls: dict[int, _Call] = {}
+        self._packers: dict[int, Packer] = {}
+        """Apart from the calls, because Python's garbage collector skips tuples of plain numbers."""
         self._numbers = itertools.count()
         self._keys: set[tuple[bool, str]] = set()
         self._begun = self._ended = -1
@@ -79,7 +82,8 @@ class Backlog:
         if not self._keys >= packer.keys:
             self._on_rows()
             self._keys |= packer.keys
-        self._calls[number := next(self._numbers)] = packer, values, on_device, began, time.time()
+        self._packers[number := next(self._numbers)] = packer
+        self._calls[number] = values, on_device, began, time.time()
         if queue.last:  # whoever pops it has it
             return self._calls.pop(number, None) is None
         queue.count(packer.nbytes)
@@ -99,7 +103,7 @@ class Backlog:
     def settle(self) -> None:
         """Waits for the device, and then until every call so far is in the queue."""
         calls = self._calls.copy()
-        for _, _, on_device, _, _ in calls.values():
+        for _, on_device, _, _ in calls.values():
             for array in on_device:
                 with handlers.suppress(Exception):  # it is raised where the result is used
                     array.block_until_ready()
@@ -110,23 +114,24 @@ class Backlog:
         started = time.time()
         numbers = list(self._calls.copy()) if final else self._ready()
         self._begun = max([self._begun, *numbers])
-        calls = [call for number in numbers if (call := self._calls.pop(number, None))]
-        if final and len(calls) > len(calls := list(filter(_is_ready, calls))):
+        calls = {number: call for number in numbers if (call := self._calls.pop(number, None))}
+        if final and len(calls) > len(calls := {n: c for n, c in calls.items() if _is_ready(c)}):
             notices.warn("rows of steps that were still running as the run closed are not kept.")
         try:
-            for each in self._in_order(calls) if calls else ():
+            packers = list(map(self._packers.pop, calls))
+            for each in self._in_order(packers, list(calls.values())) if calls else ():
                 take(each)
         except Exception as error:  # out of memory, most likely
             self._warn("fault", f"the rows of {len(calls):,} calls may be lost: {error!r}")
         self._ended = self._begun
         self._collected.ring()
-        if rest := self._calls.copy().values():
+        if rest := self._calls.copy():
             self._unready_at = started
-        return sum(call[0].nbytes + OVERHEAD_BYTES for call in rest)
+        return sum(self._packers[number].nbytes + OVERHEAD_BYTES for number in rest)
 
     def _ready(self) -> list[int]:
         calls = self._calls.copy()
-        unready = (at for at, call in enumerate(calls.values()) if call[2] and not _is_ready(call))
+        unready = (at for at, call in enumerate(calls.values()) if call[1] and not _is_ready(call))
         return list(calls)[: next(unready, None)]
 
     def _await(self, number: int) -> None:
@@ -137,9 +142,9 @@ class Backlog:
             if stall.expired(self._queue.advances):
                 return
 
-    def _in_order(self, calls: list[_Call]) -> Iterator[Collected]:
+    def _in_order(self, packers: list[Packer], calls: list[_Call]) -> Iterator[Collected]:
         """Each site's lines together, but never out of their order within a name."""
-        packers, values, on_device, began, ended = zip(*calls, strict=True)
+        values, on_device, began, ended = transposed(calls)
         # Python may run ahead of the device, and a row was not made while its array was unready.
         times, spent = np.maximum(ended, self._unready_at), np.subtract(ended, began)
         places: defaultdict[Packer, list[int]] = defaultdict(list)
@@ -181,8 +186,13 @@ class Backlog:
         return list(fetched), list(fetched.values())
 
 
+def transposed(rows: Sequence[Sequence[Any]]) -> list[list[Any]]:
+    """As ``zip(*rows)``, whose iterator for each row would set off the garbage collector."""
+    return [list(map(itemgetter(at), rows)) for at in range(len(rows[0]))]
+
+
 def _is_ready(call: _Call) -> bool:
-    for array in call[2]:  # noqa: SIM110 - all() takes twice as long
+    for array in call[1]:  # noqa: SIM110 - all() takes twice as long
         if not array.is_ready():
             return False
     return True

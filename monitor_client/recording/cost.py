@@ -28,7 +28,8 @@ _UNSEEN_SECONDS: dict[_Cause, float] = {
     "dispatch": 100e-6,
     "quiet": 40e-6,
 }
-_SECONDS_PER_ARRAY = 9e-6  # of a program that JAX dispatches in Python
+_SECONDS_PER_ARRAY = 14e-6  # of a program that JAX dispatches in Python
+_SECONDS_PER_COPY = 12e-6  # an integration sets each leaf aside at every step, kept or not
 _PROBE_SECONDS = 100e-6
 _HINT_SHARE = 0.1
 _HINT_AFTER_SECONDS = 1.0
@@ -85,9 +86,9 @@ class Cost:
         if before is not None:
             calls = min(max(step - before, 1), site.calls_apart)
             cause: _Cause = "quiet" if dispatch.quiet else "dispatch"
-            each = _UNSEEN_SECONDS[cause] + dispatch.arrays * _SECONDS_PER_ARRAY * (
-                not dispatch.quiet
-            )
+            each = _UNSEEN_SECONDS[cause]
+            each += 0 if dispatch.quiet else dispatch.arrays * _SECONDS_PER_ARRAY
+            each += len(site.slots) * _SECONDS_PER_COPY if site.tag else 0
             self._dispatches[site.kind, site.name, cause] += calls * each * _pace()  # type: ignore[assignment]
 
     def add_calls(

@@ -167,7 +167,7 @@ def count_rows(site: CallSite, lines: Array) -> int:
 
 def numbered(devices: Array, lanes: int) -> Array:
     """The chains of calls that name none. The last axis runs over the lanes, or has one element."""
-    return devices * lanes + np.arange(lanes)
+    return devices * lanes + np.arange(lanes)  # type: ignore[no-any-return]
 
 
 def pack(site: CallSite, step: Array, chain: Array, keep: Array, leaves: Sequence[Array]) -> Array:

@@ -146,9 +146,8 @@ def progress(
     if settings.disabled():
         return
     plain = type(name) is str and every is None and chains is None and not versions.is_tracing()
-    if plain and (total is None or (type(total) is int and 0 <= total < 2**63)):
-        value = {} if total is None else {"total": total}
-        if eager.record("progress", name, value, step, 1, True, chain):
+    if plain and (total is None or (type(total) is int and 0 <= total < 2**63)):  # noqa: SIM102
+        if eager.report(name, step, total, chain):
             return
     report(None, name, step, total, every=every, chain=chain, turns=chains)
 

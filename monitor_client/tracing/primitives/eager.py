@@ -18,6 +18,7 @@ from monitor_client.lifecycle import active
 from monitor_client.protocol import limits
 from monitor_client.protocol.records import Array
 from monitor_client.recording import packed
+from monitor_client.recording.backlog import transposed
 from monitor_client.recording.cost import Delivery
 from monitor_client.recording.packed import CallKind, CallSite, Legend
 from monitor_client.tracing import arguments, hosts, leaves
@@ -47,7 +48,7 @@ class _Values:
         self._numbered, self._lanes, self._every = numbered, lanes, every
 
     def lines(self, calls: list[Sequence[Any]]) -> Sequence[Array]:
-        (site,), (steps, chains, *columns) = self.sites, zip(*calls, strict=True)
+        (site,), (steps, chains, *columns) = self.sites, transposed(calls)
         step = np.array(steps).astype(np.int64)
         chain = np.array(chains, np.int64).reshape(len(calls), -1)
         keep, *stacked = (
@@ -80,6 +81,8 @@ _forms: dict[Any, _Values | None] = {}
 _UNKNOWN: Any = object()
 _floats: dict[Legend, _Values] = {}
 """Those of the commonest call, for which even that key takes too long to make."""
+_bars: dict[Legend, _Values] = {}
+"""Likewise, for ``progress`` with a total."""
 checked: set[str] = set()
 """Names that have had a sound call, so that a skipped step need not be looked at."""
 
@@ -128,11 +131,23 @@ def record(
     return True
 
 
+def report(name: str, step: Any, total: int | None, chain: Any) -> bool:
+    """As ``record``, for ``progress``."""
+    if total is None:
+        return record("progress", name, {}, step, 1, True, chain)
+    known = _bars.get(active.legend(name))
+    if known and type(step) is int and -(2**63) < step < 2**63 and chain is None:
+        active.defer(known, (step, known.chain, True, total), (), time.time())
+        return True
+    return record("progress", name, {"total": total}, step, 1, True, chain)
+
+
 def _learn(form: tuple[Any, ...], value: Any) -> _Values | None:
     kind, name, every, legend, _, *forms = form
     if len(_forms) >= _REMEMBERED_FORMS:
         _forms.clear()
         _floats.clear()
+        _bars.clear()
         checked.clear()
     packer = None
     if all(each is not None for each in forms):
@@ -145,6 +160,8 @@ def _learn(form: tuple[Any, ...], value: Any) -> _Values | None:
         active.prepare()
         if type(value) is float and every == 1:
             _floats[legend] = packer
+        elif kind == "progress" and value:
+            _bars[legend] = packer
     _forms[form] = packer
     return packer
 

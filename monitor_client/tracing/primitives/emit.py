@@ -91,7 +91,7 @@ def _lower(ctx: Any, *operands: Any, site: CallSite, numbered: bool, stack: bool
     def program(step: Any, chain: Any, keep: Any, *leaves: Any) -> list[Any]:
         # A lone lane is known to be kept once it is sent. With keep used only as the condition, XLA
         # makes one operation of the whole test, and a skipped step is that much cheaper.
-        kept = keep if keep.size > 1 else np.ones(keep.shape, bool)
+        kept: Any = keep if keep.size > 1 else np.ones(keep.shape, bool)
 
         def send() -> None:
             lines = packing.pack(step, chain, kept, leaves, numbered)
