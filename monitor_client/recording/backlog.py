@@ -61,7 +61,7 @@ class Backlog:
         self._queue, self._cost, self._on_rows = queue, cost, on_rows
         self._calls: dict[int, _Call] = {}
         self._packers: dict[int, Packer] = {}
-        """Apart from the calls, because Python's garbage collector skips tuples of plain numbers."""
+        """Apart from the calls, since the garbage collector skips tuples of plain numbers."""
         self._numbers = itertools.count()
         self._keys: set[tuple[bool, str]] = set()
         self._begun = self._ended = -1

@@ -21,15 +21,15 @@ _Cause: TypeAlias = Literal[Delivery, "dispatch", "quiet"]
 _UNSEEN_SECONDS: dict[_Cause, float] = {
     "eager": 1e-6,
     "checked": 100e-6,
-    "output": 12e-6,
+    "output": 8e-6,
     "io": 130e-6,
     "buffer": 8e-6,
     "block": 20e-6,
     "dispatch": 100e-6,
-    "quiet": 40e-6,
+    "quiet": 15e-6,
 }
-_SECONDS_PER_ARRAY = 14e-6  # of a program that JAX dispatches in Python
-_SECONDS_PER_COPY = 12e-6  # an integration sets each leaf aside at every step, kept or not
+_SECONDS_PER_ARRAY = 10e-6  # of a program that JAX dispatches in Python
+_SECONDS_PER_COPY = 8e-6  # an integration sets each leaf aside at every step, kept or not
 _PROBE_SECONDS = 100e-6
 _HINT_SHARE = 0.1
 _HINT_AFTER_SECONDS = 1.0
