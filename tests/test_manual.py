@@ -13,7 +13,7 @@ import monitor_client as mc
 
 from harness.processes import ROOT
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 TUTORIAL = ROOT / "examples" / "tutorial"
 
 
