@@ -158,7 +158,7 @@ def _turned(outputs: Values, passed: list[Values]) -> Any:
     for output, inputs in zip(outputs, passed, strict=True):
         for old in inputs:
             output = jnp.where((output == old) | (jnp.isnan(output) & jnp.isnan(old)), 0, output)
-        flags.append(finiteness.fails(output))
+        flags.append(finiteness.result_fails(output))
     return jnp.stack(flags) if flags else jnp.zeros(0, bool)
 
 

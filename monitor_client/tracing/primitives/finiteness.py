@@ -39,6 +39,19 @@ def fails(leaf: Any) -> Any:
     return jnp.isnan(jnp.sum(lax.stop_gradient(leaf) * 0))
 
 
+def result_fails(leaf: Any) -> Any:
+    """The same, for an array that may be all that a program returns.
+
+    On CPU, XLA cannot compile a program whose only result has a sum as its only other use. So one
+    element is also tested by itself.
+    """
+    if not leaf.ndim or not leaf.size:
+        return fails(leaf)
+    if any(jax.typeof(leaf).sharding.spec):  # JAX refuses to slice it
+        return ~jnp.isfinite(leaf).all()
+    return fails(leaf) | jnp.isnan(leaf[(0,) * leaf.ndim])
+
+
 @jax.jit
 def any_fails(tree: Any) -> Any:
     """Small leaves of one type are tested together, since each kernel costs more than its work."""

@@ -27,6 +27,7 @@ def deliveries(monkeypatch):
     seen, deliver = [], active.deliver
 
     def spy(source, lines, path, *rest):
+        lines = lines() if callable(lines) else lines
         seen.append((path, lines.nbytes))
         deliver(source, lines, path, *rest)
 

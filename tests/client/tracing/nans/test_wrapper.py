@@ -244,6 +244,15 @@ def test_training_keeps_every_bit(record):
     jax.tree.map(assert_same_bits, record(train, mc.trace_nans(step)).result, train(step))
 
 
+@pytest.mark.parametrize("transform", [lambda step: step, jax.vmap])
+def test_a_step_may_return_one_large_array_and_nothing_else(record, transform):
+    x, step = jax.random.normal(jax.random.key(0), (200, 200)), lambda x: x - 0.1 * jnp.tanh(x)
+
+    wrapped = record(jax.jit(transform(mc.trace_nans(step))), x).result
+
+    assert_same_bits(wrapped, jax.jit(transform(step))(x))
+
+
 def test_a_change_in_place_is_refused_rather_than_lost():
     def step(state):
         state["x"] += 1
