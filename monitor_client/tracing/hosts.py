@@ -42,9 +42,10 @@ def _is_spread(x: Any) -> bool:
 
 
 def _replicate(x: Any) -> Any:
-    if x.is_fully_replicated:
-        return x
-    return jax.device_put(x, NamedSharding(x.sharding.mesh, PartitionSpec()))
+    """This process's copy of all of ``x``."""
+    if not x.is_fully_replicated:
+        x = jax.device_put(x, NamedSharding(x.sharding.mesh, PartitionSpec()))
+    return x.addressable_data(0)
 
 
 def _lower(ctx: Any, device: Any) -> Any:

@@ -108,4 +108,4 @@ def test_the_viewers_of_a_deleted_run_are_sent_away(server):
         list(viewer)
 
     with wire.open_socket(server, f"api/runs/{run_id}/live") as viewer:
-        assert json.loads(viewer.recv(60))["absence"]["kind"] == "missing"
+        assert json.loads(viewer.recv(60))["absence"]["kind"] == "deleted"
