@@ -1,3 +1,4 @@
+import re
 import shutil
 import subprocess
 import sys
@@ -18,6 +19,7 @@ def test_a_wheel_built_from_the_sources_alone_holds_the_dashboard(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         names = wheel.namelist()
         page = wheel.read("monitor_server/static/index.html").decode()
-    (script,) = (name for name in names if name.endswith(".js"))
-    assert script.removeprefix("monitor_server/static/") in page
+    (script,) = re.findall(r'src="\./(\S+\.js)"', page)
+    assert f"monitor_server/static/{script}" in names
+    assert any("swagger-ui" in name and name.endswith(".js") for name in names)
     assert "monitor_client/py.typed" in names

@@ -69,7 +69,7 @@ def make(kernel, bar=False, **options):
     return mcmc
 
 
-def assert_stored(run, name, expected, every=1):
+def assert_stored(run, name, expected, every=1, rounded=()):
     data = mc.open_run(run.folder)[name]
     expected = expected if isinstance(expected, dict) else {"value": expected}
     chains, draws = next(iter(expected.values())).shape[:2]
@@ -78,7 +78,10 @@ def assert_stored(run, name, expected, every=1):
     assert set(data.data_vars) == set(expected)
     assert data["mask"].all()
     for site, values in expected.items():
-        assert_same_bits(data[site].values, values[:, ::every])
+        if site in rounded:
+            np.testing.assert_allclose(data[site].values, values[:, ::every], atol=5e-7)
+        else:
+            assert_same_bits(data[site].values, values[:, ::every])
 
 
 def assert_same_samples(mcmc, plain):
@@ -135,7 +138,9 @@ def test_other_kernels_record_what_they_have(record, kernel, options, statistics
     run = record(lambda: monitor(mcmc).run(KEY, Y))
 
     assert_same_samples(mcmc, plain)
-    assert_stored(run, "posterior", plain.get_samples(group_by_chain=True))
+    # XLA may fuse the multiply-add of a deterministic site in only one of our code and NumPyro's.
+    rounded = ["shifted"] if isinstance(plain.sampler, AIES) else []
+    assert_stored(run, "posterior", plain.get_samples(group_by_chain=True), rounded=rounded)
     assert len(run["sample_stats"].leaves) == statistics
 
 
@@ -152,6 +157,8 @@ USUAL_FITS = [("sequential", True), ("vectorized", False)]
 )
 @costly
 def test_thinned_warmup_then_run_match_get_samples(record, server, method, bar):
+    if method == "parallel" and jax.__version_info__ == (0, 8, 0):
+        pytest.skip("this JAX's pmap often refuses another's result, also without monitor")
     options = {} if method == "single" else {"num_chains": 3, "chain_method": method}
     bar = bar and method is not jax.vmap
     plain, mcmc = (make(Walk(), bar, thinning=3, **options) for _ in range(2))

@@ -28,18 +28,23 @@ def unready(*values):
     """Arrays that the device computes only when the block ends."""
     if jax.__version_info__ >= (0, 11):
         pytest.skip("this JAX waits for any program with a callback, so none can hold the device")
-    going, eye = threading.Event(), jnp.eye(512)
+    going, eye, caller = threading.Event(), jnp.eye(512), threading.current_thread()
+
+    def hold(_):
+        return np.int32(0 if threading.current_thread() is caller else going.wait(60) - 1)
 
     @jax.jit
     def later(x):
-        zero = io_callback(lambda _: np.int32(going.wait(60) - 1), jnp.int32(0), x[0, 0])
+        zero = io_callback(hold, jnp.int32(0), x[0, 0])
         return [jnp.where(zero == 0, each, jnp.zeros_like(each)) for each in values]
 
     going.set()
     jax.block_until_ready([DONATING(each) for each in later(SLOWLY(eye))])
     going.clear()
     try:
-        yield later(SLOWLY(eye))  # a program with a callback runs at once if its input is ready
+        # A program with a callback runs at once, on this thread, if its input is ready.
+        tries = (later(SLOWLY(eye)) for _ in range(20))
+        yield next(arrays for arrays in tries if not arrays[0].is_ready())
     finally:
         going.set()
 
