@@ -1,8 +1,10 @@
+import gc
 import itertools
 import os
 import socket
 import textwrap
 from collections import defaultdict
+from pathlib import Path
 
 import jax
 import pytest
@@ -63,6 +65,15 @@ def pytest_runtest_makereport(item):
         report.outcome = "failed"
         report.longrepr = "This test opened a run, but has no server. Ask for the fixture `server`."
     return report
+
+
+@pytest.fixture(scope="module", autouse=True)
+def room_to_compile():
+    """Each compiled kernel takes memory maps, and XLA aborts when it gets no more (65,530)."""
+    maps = Path("/proc/self/maps")
+    if maps.exists() and maps.read_bytes().count(b"\n") > 30_000:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

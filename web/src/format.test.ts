@@ -7,6 +7,10 @@ test("numbers are short, and never hide that they are not finite", () => {
   expect(values.map((value) => format.number(value))).toEqual(shown);
 });
 
+test("a rounded number is not padded with zeros", () => {
+  expect(format.number(-113_287.4)).toBe("-113287");
+});
+
 test("durations and rates use the unit that suits them", () => {
   expect([59.6, 3725, 90_000].map(format.duration)).toEqual(["1 min 0 s", "1 h 2 min", "1 d 1 h"]);
   expect([0.25, 12.34, 12_345].map(format.rate)).toEqual(["4.0 s/it", "12.3 it/s", "12,345 it/s"]);

@@ -22,6 +22,7 @@ export function number(value: number, digits = 4): string {
   const size = Math.abs(value);
   if (Number.isInteger(value) && size < 1e7) return String(value);
   if (size >= 1e6 || size < 1e-3) return value.toExponential(digits - 1).replace(/\.?0*e\+?/, "e");
+  if (size >= 10 ** digits) return value.toFixed(0); // zeros in place of digits would read as exact
   return String(Number(value.toPrecision(digits)));
 }
 
