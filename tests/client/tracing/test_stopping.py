@@ -9,7 +9,7 @@ from jax.sharding import PartitionSpec as P
 
 import monitor_client as mc
 
-from harness.processes import cli
+from harness.processes import cli, until
 
 
 def spin(x, combine=lambda x: x):
@@ -51,6 +51,7 @@ LOOPS = {
 def test_a_request_ends_the_loop_and_the_run_is_stopped(server, kind):
     def stop():
         server.await_run(run.id, stoppable=True)
+        until(lambda: kind == "python" or server.run(run.id)["rows"])  # the loop has begun
         server.http.post(f"/api/runs/{run.id}/stop")
 
     with mc.run() as run:
