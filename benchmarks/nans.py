@@ -24,6 +24,7 @@ def in_a_scan(step):
 
 def from_python(step):
     def loop(state, *data):
+        state = jax.tree.map(jnp.copy, state)  # the step may donate it
         for i in range(STEPS):
             state, loss = step(state, i, *data)
         return state, loss
@@ -36,6 +37,9 @@ def measure(server):
     loops = {
         "in a `scan`": (in_a_scan(step), in_a_scan(mc.trace_nans(step))),
         "inside `jit`, from Python": map(from_python, (compiled, jax.jit(mc.trace_nans(step)))),
+        "inside `jit`, with the state donated": (
+            from_python(jax.jit(each, donate_argnums=0)) for each in (step, mc.trace_nans(step))
+        ),
         "around `jit`, from Python": map(from_python, (compiled, mc.trace_nans(compiled))),
     }
     for place, (bare, wrapped) in loops.items():
