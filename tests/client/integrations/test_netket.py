@@ -22,6 +22,15 @@ log = nk.logging.RuntimeLog()
 """
 
 
+def stopped_once_going_on(script, server, code):
+    process = script(PRELUDE + code)
+    process.expect("going on")
+    server.await_run(process.run_id, stoppable=True)
+    httpx.post(f"{server.url}/api/runs/{process.run_id}/stop").raise_for_status()
+    process.finish()
+    return server.run(process.run_id)
+
+
 def test_what_a_driver_logs_is_stored_and_a_stop_ends_its_run(script, server):
     code = """
 state = nk.vqs.FullSumState(spins, nk.models.RBM(param_dtype=complex), seed=0)
@@ -47,14 +56,8 @@ assert np.array_equal(energy["variance"][:6], log["Energy"]["Variance"])
 assert np.array_equal(tree["a.twice"]["H.mean"][0], log["twice"]["H"]["Mean"].real)
 assert sorted(tree) == ["a.Energy", "a.twice"]
 """
-    process = script(PRELUDE + code)
-    process.expect("going on")
-    server.await_run(process.run_id, stoppable=True)
+    run = stopped_once_going_on(script, server, code)
 
-    httpx.post(f"{server.url}/api/runs/{process.run_id}/stop").raise_for_status()
-
-    process.finish()
-    run = server.run(process.run_id)
     assert run["status"] == "stopped"
     assert run["progress"]["a/steps"]["total"] in (8, 10**7 + 8)
 
@@ -78,14 +81,8 @@ assert tree["a.Energy"]["step"].values.tolist() == [0, 3, 6]
 assert np.array_equal(tree["H"]["mean"][0, :5], log["H"]["Mean"].real)
 assert np.array_equal(tree["t"]["value"][0], tree["t"]["step"] * 2**-10)
 """
-    process = script(PRELUDE + code)
-    process.expect("going on")
-    server.await_run(process.run_id, stoppable=True)
+    run = stopped_once_going_on(script, server, code)
 
-    httpx.post(f"{server.url}/api/runs/{process.run_id}/stop").raise_for_status()
-
-    process.finish()
-    run = server.run(process.run_id)
     assert (run["status"], run["progress"]["a/steps"]) == ("stopped", {"done": 8, "total": 8})
 
 
