@@ -25,6 +25,9 @@ Gate = Callable[[int, int], bool]
 """Is given the chain and the step of a lane that failed. It runs inside the user's loop."""
 
 _SMALL_LEAF = 4_096  # elements. Larger ones may be sharded, and each in its own way
+_SHORT_ROW = 16
+# Not 0, which a library may skip, and so small that no row of finite numbers overflows.
+_WEIGHT = 2.0**-40
 
 _wanted_p = Primitive("jax_monitor_wanted")
 
@@ -35,8 +38,21 @@ def can_fail(leaf: Any) -> bool:
 
 
 def fails(leaf: Any) -> Any:
-    """Whether some element is not finite. XLA sums faster than it reduces booleans."""
-    return jnp.isnan(jnp.sum(lax.stop_gradient(leaf) * 0))
+    """Whether some element is not finite.
+
+    XLA sums faster than it reduces booleans, and multiplies a matrix by a vector faster still.
+    """
+    leaf = lax.stop_gradient(leaf)
+    if _is_large_matrix(leaf):
+        weights = lax.full(leaf.shape[-1:], _WEIGHT, leaf.dtype)
+        leaf = jnp.dot(leaf, weights, precision=lax.Precision.HIGHEST)
+    return jnp.isnan(jnp.sum(leaf * 0))
+
+
+def _is_large_matrix(leaf: Any) -> bool:
+    kind = jax.typeof(leaf)
+    large = kind.ndim > 1 and kind.size > _SMALL_LEAF and kind.shape[-1] >= _SHORT_ROW
+    return large and kind.dtype in (np.float32, np.float64) and not any(kind.sharding.spec)
 
 
 def result_fails(leaf: Any) -> Any:
@@ -57,9 +73,14 @@ def any_fails(tree: Any) -> Any:
     """Small leaves of one type are tested together, since each kernel costs more than its work."""
     groups: defaultdict[object, list[Any]] = defaultdict(list)
     for at, leaf in enumerate(filter(can_fail, jax.tree.leaves(tree))):
-        groups[jax.typeof(leaf) if leaf.size <= _SMALL_LEAF else at].append(leaf * 0)
-    found = [fails(functools.reduce(lax.add, group)) for group in groups.values()]
+        groups[jax.typeof(leaf) if leaf.size <= _SMALL_LEAF else at].append(leaf)
+    found = [fails(_joined(group)) for group in groups.values()]
     return jnp.stack(found).any() if found else jnp.bool_(False)
+
+
+def _joined(leaves: list[Any]) -> Any:
+    """One array that is finite just if they all are."""
+    return functools.reduce(lax.add, [leaf * 0 for leaf in leaves]) if leaves[1:] else leaves[0]
 
 
 def wanted(gate: Gate, failed: Any, step: Any, device: Any = None) -> Any:
