@@ -118,12 +118,23 @@ def monitor(
         trees = dict(zip(_SERIES, (params, *aside(changes, always)), strict=True))
         due = (step % monitoring.every == 0) & always
         if monitoring.every > 1:
-            failed = finiteness.any_fails([trees["grads"], trees["updates"]])
+            failed = _any_fails([trees["grads"], trees["updates"]], always)
             due |= finiteness.wanted(breaks, failed, step)
         _record(monitoring, {series: trees[series] for series in wanted}, step, due, reduce)
         return optax.safe_increment(step)
 
     return optax.GradientTransformationExtraArgs(init, update)
+
+
+@jax.jit
+def _any_fails(copies: Any, always: jax.Array) -> Any:
+    """In a branch, the test is one operation that follows the copies.
+
+    If it runs beside them, XLA on CPU splits a small step between threads, which slows it by half.
+    """
+    copies = lax.stop_gradient(copies)
+    passed = jnp.zeros_like(jax.eval_shape(finiteness.any_fails, copies))
+    return lax.cond(always, finiteness.any_fails, lambda _: passed, copies)
 
 
 class _Breaks:

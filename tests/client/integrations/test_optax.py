@@ -201,3 +201,41 @@ def test_the_first_step_that_is_not_finite_is_kept_for_each_chain(record, reduce
         for name in ("params", "grads", "updates"):
             steps = [stored[name].step[stored[name].chain == c].tolist() for c in range(3)]
             assert steps == [[0, 7, 20], [0, 20], [0, 13, 20]]
+
+
+def descend(optimizer, bad, rate=1.0):
+    """The gradient of a large matrix has one NaN at step ``bad``."""
+    w = jnp.ones((80, 64)) + 0 * bad
+
+    def step(carry, i):
+        grads = (rate * carry[0]).at[79, 63].mul(jnp.where(i == bad, jnp.nan, 1))
+        updates, state = optimizer.update(grads, carry[1], carry[0])
+        return (carry[0] + updates, state), None
+
+    return jax.lax.scan(step, (w, optimizer.init(w)), jnp.arange(10))[0][0][0]
+
+
+def shard_mapped(fn):
+    mesh, each = jax.make_mesh((2,), ("x",), (jax.sharding.AxisType.Auto,)), jax.P("x")
+    return jax.jit(jax.shard_map(lambda x: fn(x[0]), mesh=mesh, in_specs=each, out_specs=each))
+
+
+@pytest.mark.parametrize("mapping", [shard_mapped, pytest.param(jax.pmap, marks=thorough)])
+def test_each_device_keeps_its_own_first_step_that_is_not_finite(record, mapping):
+    optimizer, bad = optax.sgd(0.1), np.array([99, 7], np.int32)
+    monitored = monitor(optimizer, every=20)
+
+    run = record(mapping(lambda bad: descend(monitored, bad)), bad)
+
+    assert_same_bits(run.result, mapping(lambda bad: descend(optimizer, bad))(bad))
+    grads = run["grads"]
+    assert [grads.step[grads.chain == chain].tolist() for chain in range(2)] == [[0], [0, 7]]
+
+
+def test_a_training_can_be_differentiated(record):
+    slope = lambda optimizer: jax.grad(lambda rate: descend(optimizer, 99, rate).sum())(1.0)
+
+    run = record(slope, monitor(optax.sgd(0.1), every=4))
+
+    assert_same_bits(run.result, slope(optax.sgd(0.1)))
+    assert run["grads"].step.tolist() == [0, 4, 8]
