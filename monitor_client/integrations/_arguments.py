@@ -9,12 +9,7 @@ from monitor_client import names
 from monitor_client.tracing import arguments
 
 
-def shared(call: str, stride: object, name: object) -> tuple[int, str | None]:
-    """``every`` and ``name`` for ``Monitor.of``, from a call that is not named ``monitor``."""
-    return every(stride, call), None if name is None else names.check(call, name)
-
-
-def every(value: object, call: str = "monitor") -> int:
+def every(call: str, value: object) -> int:
     if not isinstance(value, int | np.integer) or isinstance(value, bool):
         raise TypeError(f"{call}(): every is {value!r}, but must be an int, such as every=10.")
     if value < 1:
@@ -25,8 +20,8 @@ def every(value: object, call: str = "monitor") -> int:
     return int(value)
 
 
-def prefix(name: object) -> str:
-    return "" if name is None else f"{names.check('monitor', name)}/"
+def prefix(call: str, name: object) -> str:
+    return "" if name is None else f"{names.check(call, name)}/"
 
 
 def chain(call: str, value: Any) -> Any:

@@ -59,12 +59,17 @@ class Monitor:
     tag: MonitorTag
 
     @classmethod
-    def of(cls, every: object, name: object, *, all_chains: bool = True) -> Self:
-        """``all_chains`` is False if the user names the chains, and others may share their fit."""
+    def of(
+        cls, every: object, name: object, *, call: str = "monitor", all_chains: bool = True
+    ) -> Self:
+        """An error names ``call``, the function that the user called.
+
+        ``all_chains`` is False if the user names the chains, and others may share their fit.
+        """
         for recorder in active.opened():  # its loop may ask should_stop before its first row
             recorder.conditions.begin_fit()
         tag = MonitorTag(next(_serials), all_chains)
-        return cls(_arguments.every(every), _arguments.prefix(name), tag)
+        return cls(_arguments.every(call, every), _arguments.prefix(call, name), tag)
 
     def start_fit(self, series: Iterable[str], chain: Any = None, state: Any = None) -> Any:
         """The next rows of ``series`` are of a fresh fit, for ``chain`` or else for all chains.

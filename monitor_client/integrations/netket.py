@@ -10,7 +10,6 @@ from jax.experimental import multihost_utils
 
 from monitor_client import extras, settings
 from monitor_client.analysis.statistics import ERROR, MEAN, ROUGH_FIGURES
-from monitor_client.integrations import _arguments
 from monitor_client.integrations._monitor import Monitor
 from monitor_client.tracing.stopping import should_stop
 
@@ -52,7 +51,7 @@ class Logger(AbstractCallback, mutable=True):  # type: ignore[misc, call-arg]
     """The last step that is done, while its bar is ours to finish."""
 
     def __init__(self, name: str | None = None, *, every: int = 1) -> None:
-        self._monitor = Monitor.of(*_arguments.shared("Logger", every, name)).without_our_bar()
+        self._monitor = Monitor.of(every, name, call="Logger").without_our_bar()
         self._latest = None
 
     @property

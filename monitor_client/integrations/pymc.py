@@ -13,7 +13,6 @@ import jax
 import numpy as np
 
 from monitor_client import extras, settings
-from monitor_client.integrations import _arguments
 from monitor_client.integrations._monitor import Monitor
 
 with extras.needed("pymc"):
@@ -111,7 +110,7 @@ def sample(
             ``nuts_sampler_kwargs={...}`` for NumPyro's ``NUTS``. What ``pm.sample`` ignores for
             NumPyro, such as ``cores``, is ignored here too.
     """
-    monitoring = Monitor.of(*_arguments.shared("sample", every, name))
+    monitoring = Monitor.of(every, name, call="sample")
     tune, chains = 1000 if tune is None else tune, 4 if chains is None else chains
     _check_counts(draws=(draws, 1), tune=(tune, 0), chains=(chains, 1))
     chosen, for_kernel = _sort(options)

@@ -100,8 +100,7 @@ def adaptation_info(
         chain: As for ``monitor``.
         name: As for ``monitor``.
     """
-    shared = _arguments.shared("adaptation_info", every, name)
-    monitoring = Monitor.of(*shared, all_chains=chain is None)
+    monitoring = Monitor.of(every, name, call="adaptation_info", all_chains=chain is None)
     if fn is not None and not callable(fn):
         raise TypeError(f"adaptation_info(): fn is {fn!r}. Pass a function, or nothing.")
     inform: Callable[..., Any] = fn or _chains.usual_adaptation_info
