@@ -34,6 +34,7 @@ from monitor_client.integrations.numpyro._mcmc import MonitoredMCMC
 __all__ = ["sample"]
 
 _IS_PYMC_5 = pm.__version__.startswith("5.")
+_TUNE, _CHAINS = 1000, 4
 _STATISTICS = {  # with PyMC's names and signs, which for lp are not ArviZ's
     "acceptance_rate": "accept_prob",
     "step_size": "adapt_state.step_size",
@@ -64,8 +65,8 @@ _NOT_FOR_THE_KERNEL = {
 def sample(
     draws: int = 1000,
     *,
-    tune: int | None = 1000,
-    chains: int | None = 4,
+    tune: int | None = _TUNE,
+    chains: int | None = _CHAINS,
     model: Any = None,
     random_seed: Any = None,
     initvals: Any = None,
@@ -111,7 +112,7 @@ def sample(
             NumPyro, such as ``cores``, is ignored here too.
     """
     monitoring = Monitor.of(every, name, call="sample")
-    tune, chains = 1000 if tune is None else tune, 4 if chains is None else chains
+    tune, chains = _TUNE if tune is None else tune, _CHAINS if chains is None else chains
     _check_counts(draws=(draws, 1), tune=(tune, 0), chains=(chains, 1))
     chosen, for_kernel = _sort(options)
     model = _checked(pm.modelcontext(model))
