@@ -26,6 +26,10 @@ def test_a_dear_one_is_told_the_series_and_the_remedy():
     assert "Pass step=" in cost_of(300e-6, "counted").hint()
 
 
+def test_monitoring_is_never_said_to_take_all_of_the_time():
+    assert "99% of the loop's time" in cost_of(100e-6).hint()
+
+
 def share_of_dispatch(names, calls_apart, stride=100):
     cost = Cost()
     for row in range(3):
@@ -36,6 +40,12 @@ def share_of_dispatch(names, calls_apart, stride=100):
     return cost.share
 
 
+@pytest.fixture
+def steady_pace(monkeypatch):
+    monkeypatch.setattr("monitor_client.recording.cost._pace", lambda: 1.0)
+
+
+@pytest.mark.usefixtures("steady_pace")
 def test_dispatch_counts_once_for_each_call_from_python_whatever_the_step_counts():
     alone = share_of_dispatch("a", 100)
 
