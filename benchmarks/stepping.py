@@ -9,7 +9,7 @@ import optax
 
 import monitor_client as mc
 from benchmarks import peers
-from benchmarks.method import Results, counted_run, interleaved, line, seconds
+from benchmarks.method import Estimates, counted_run, interleaved, line, seconds
 from benchmarks.storing import rate_of_peer
 from monitor_client.integrations.optax import monitor
 
@@ -57,18 +57,11 @@ def measure(server):
 def steps(server):
     adam, x = optax.adam(1e-3), jax.random.normal(jax.random.key(1), (BATCH, WIDTH))
     monitored = monitor(adam, every=100)
-    estimates = {}
+    estimates = Estimates(server)
 
     def ours(name, step, steps, rows, optimizer=adam):
         state = start(optimizer)
-
-        def timed():
-            with counted_run(server, rows) as run:
-                took = seconds(loop, step, steps, state, x)
-            estimates.setdefault(name, []).append(server.run(run.id)["cost"])
-            return took / steps
-
-        return timed
+        return lambda: estimates.timed(name, rows, loop, step, steps, state, x) / steps
 
     outside = lambda every: mc.buffered(jax.jit(stepper(adam, every)))
     inside, plain = jax.jit(mc.buffered(stepper(adam, 100))), jax.jit(stepper(adam, 100))
@@ -96,11 +89,7 @@ def steps(server):
     for work, (most, *_) in works.items():
         ratio = took.ratio(work)
         yield line(work, took.spread(work), *([f"≤ {most}×", ratio <= most] if most else []))
-        estimate = Results({work: [each or 0 for each in estimates[work][1:]]}).median(work)
-        actual = 1 - 1 / ratio
-        close = estimate / 1.5 <= actual <= estimate * 1.5
-        measured = f"{estimate:.0%}, where it is {actual:.0%}"
-        yield line("the run's estimate of that cost", measured, "within 1.5×", close)
+        yield estimates.line(work, ratio)
 
 
 def calls(server):
