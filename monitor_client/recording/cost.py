@@ -24,7 +24,7 @@ _Key: TypeAlias = tuple[str, str, _Cause]
 _UNSEEN_SECONDS: dict[_Cause, float] = {
     "eager": 1e-6,
     "checked": 100e-6,
-    "output": 35e-6,
+    "output": 10e-6,  # hidden behind the step while a core is free, and three times this if none is
     "io": 130e-6,
     "buffer": 8e-6,
     "block": 20e-6,
