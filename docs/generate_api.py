@@ -110,8 +110,10 @@ def _parameters(thing):
 
 
 def _default(value, thing):
-    """A constant's name would tell a reader nothing."""
-    return getattr(_ours(value, thing), "value", value)
+    """A constant's name would tell a reader nothing, nor would a private class around a value."""
+    value = getattr(_ours(value, thing), "value", value)
+    is_wrapped = isinstance(value, griffe.ExprCall) and str(value).startswith("_")
+    return value.arguments[0] if is_wrapped else value
 
 
 def _paragraph(text):

@@ -64,6 +64,13 @@ def test_the_api_reference_is_that_of_the_docstrings():
     )
 
 
+def test_the_api_reference_shows_each_default_as_a_value():
+    signatures = "".join(blocks(ROOT / "docs" / "api.md"))
+
+    assert "tune=1000" in signatures
+    assert re.findall(r"\w+=_\w+", signatures) == []
+
+
 def test_the_api_reference_has_every_public_name():
     headings = re.findall(r"^##+ (?:class )?(\S+)", prose(ROOT / "docs" / "api.md"), re.MULTILINE)
     names = {name for name in mc.__all__ if not isinstance(getattr(mc, name), ModuleType)}

@@ -34,7 +34,8 @@ from monitor_client.integrations.numpyro._mcmc import MonitoredMCMC
 __all__ = ["sample"]
 
 _IS_PYMC_5 = pm.__version__.startswith("5.")
-_TUNE, _CHAINS = 1000, 4
+_TUNE = 1000
+_CHAINS = 4
 _STATISTICS = {  # with PyMC's names and signs, which for lp are not ArviZ's
     "acceptance_rate": "accept_prob",
     "step_size": "adapt_state.step_size",
