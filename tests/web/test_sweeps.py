@@ -85,7 +85,7 @@ def test_columns_are_chosen_and_a_search_that_makes_no_sense_says_why(swept, pag
     page.get_by_label("loss.max").check()
     page.get_by_role("dialog").get_by_label("seed").uncheck()
     button(page, "Done").click()
-    expect(page).to_have_url(re.compile("column=loss.max"))
+    expect(page).to_have_url(re.compile("#(?!.*seed).*column=loss.max"))
     page.reload()
     expect(headers).to_have_text(["optimiser.lr", "loss", "loss.max"])
     button(page, "Show 1 more setting that differs").click()
