@@ -1,6 +1,6 @@
 """This module monitors an Optax optimiser, by wrapping it in another."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -132,9 +132,12 @@ def _any_fails(copies: Any, always: jax.Array) -> Any:
 
     If it runs beside them, XLA on CPU splits a small step between threads, which slows it by half.
     """
-    copies = lax.stop_gradient(copies)
-    passed = jnp.zeros_like(jax.eval_shape(finiteness.any_fails, copies))
-    return lax.cond(always, finiteness.any_fails, lambda _: passed, copies)
+    return _zeros_unless(always, finiteness.any_fails, lax.stop_gradient(copies))
+
+
+def _zeros_unless(due: jax.Array, fn: Callable[[Any], Any], tree: Any) -> Any:
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(fn, tree))
+    return lax.cond(due, fn, lambda _: blank, tree)
 
 
 class _Breaks:
@@ -171,9 +174,7 @@ def _arrays(tree: Any) -> Any:
 
 @jax.jit
 def _summaries(tree: Any, due: jax.Array) -> Any:
-    summarise = partial(jax.tree.map, _summary)
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(summarise, tree))
-    return lax.cond(due, summarise, lambda _: blank, tree)
+    return _zeros_unless(due, partial(jax.tree.map, _summary), tree)
 
 
 def _summary(leaf: jax.Array) -> dict[str, jax.Array] | None:
