@@ -28,12 +28,12 @@ _UNSEEN_SECONDS: dict[_Cause, float] = {
     "io": 130e-6,
     "buffer": 8e-6,
     "block": 20e-6,
-    "dispatch": 100e-6,
+    "dispatch": 150e-6,
     "quiet": 30e-6,
 }
 # JAX dispatches a program with an effect in Python. It is quick with a quiet one, but waits for it,
 # so that the next dispatch no longer overlaps the step.
-_SECONDS_PER_ARRAY: dict[_Cause, float] = {"dispatch": 12e-6, "quiet": 0.35e-6}
+_SECONDS_PER_ARRAY: dict[_Cause, float] = {"dispatch": 8e-6, "quiet": 0.35e-6}
 _SECONDS_PER_COPY = 4e-6  # an integration sets each leaf aside at every step, kept or not
 _PROBE_SECONDS = 100e-6
 _PROBES = 200
