@@ -47,6 +47,11 @@ class RowIndex(NamedTuple):
     def joined(self, other: "RowIndex") -> "RowIndex":
         return RowIndex(*map(np.concatenate, zip(self, other, strict=True)))
 
+    def step_starts(self) -> Array:
+        """Where the rows of each step begin, if they are by chain, by attempt and by step."""
+        fresh = np.logical_or.reduce([column[1:] != column[:-1] for column in self[:3]])
+        return np.flatnonzero(np.append(True, fresh)[: len(self.row)])
+
 
 NO_ROWS = RowIndex(*(np.empty(0, kind) for kind in ("i4", "i4", "i8", "i8")))
 
@@ -63,6 +68,8 @@ class Rows:
     committed: int
     tail: tuple[Columns, ...]
     count: int
+    repeats: bool = False
+    """Whether some compiled call has recorded several rows at one step."""
 
     def index(self, start: int, stop: int) -> RowIndex:
         columns = (self.between(column, start, stop) for column in (CHAIN, ATTEMPT, STEP))

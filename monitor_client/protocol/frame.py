@@ -42,6 +42,7 @@ class _BlockEntry(Record):
     rows: Annotated[int, Field(ge=1)]
     fit: Annotated[int, Field(ge=0, le=limits.FITS)] = 0
     numbers: frozenset[Count] = frozenset()
+    repeats: bool = False
 
 
 class _Manifest(Record):
@@ -76,7 +77,7 @@ def charge(frame_bytes: int) -> int:
 def encode(frame: Frame) -> list[memoryview]:
     """The frame's bytes, in parts that share the memory of its columns."""
     entries = tuple(
-        _BlockEntry(series=b.series, rows=len(b), fit=b.fit, numbers=b.numbers)
+        _BlockEntry(series=b.series, rows=len(b), fit=b.fit, numbers=b.numbers, repeats=b.repeats)
         for b in frame.blocks
     )
     manifest = _Manifest(blocks=entries, news=frame.news).model_dump_json().encode()
@@ -143,7 +144,7 @@ def decode(data: Bytes) -> Frame:
             flat = np.frombuffer(data, _wire_dtype(leaf), entry.rows * leaf.size, offset)
             columns.append(flat.reshape(entry.rows, *leaf.shape))
             offset += nbytes + -nbytes % _ALIGNMENT
-        blocks.append(Block(entry.series, tuple(columns), entry.fit, entry.numbers))
+        blocks.append(Block(entry.series, tuple(columns), entry.fit, entry.numbers, entry.repeats))
     if offset != len(data):
         raise ProtocolError(f"frame {header.number} is not as long as its manifest says")
     return Frame(header.number, tuple(blocks), manifest.news)

@@ -111,9 +111,11 @@ class Block:
     series: Series
     columns: tuple[Array, ...]
     fit: int = 0
-    """How many fits this writer has begun under the series' name before the one of these rows."""
+    """How often this writer has started over under the series' name before these rows."""
     numbers: frozenset[int] = frozenset()
     """The places of the leaves that were Python numbers."""
+    repeats: bool = False
+    """Whether some row is a repeat: one of several that a compiled call recorded at one step."""
 
     @property
     def index(self) -> tuple[Array, ...]:

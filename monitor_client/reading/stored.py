@@ -84,7 +84,10 @@ class RunReader:
         self.series = {folder: self._series(folder, n["rows"]) for folder, n in entries.items()}
         described = self.attributes.get("described", {})
         self.current = CurrentRun(
-            {folder: Rows(each, each.rows, (), each.rows) for folder, each in self.series.items()},
+            {
+                folder: Rows(each, each.rows, (), each.rows, entries[folder].get("repeats", False))
+                for folder, each in self.series.items()
+            },
             {folder: entry["chains"] for folder, entry in entries.items()},
             max((each["attempt"] + each["fit"] for each in writers), default=0),
             partial(_outline, {} if outlines is None else outlines),

@@ -103,9 +103,9 @@ class Ledger:
 
     def rows(self, folder: str) -> Rows:
         tail = tuple(self._tails.get(folder, ()))
-        count = self.record.commit.series[folder].rows
-        committed = count - sum(len(part[STEP]) for part in tail)
-        return Rows(self.stored.series[folder], committed, tail, count)
+        entry = self.record.commit.series[folder]
+        committed = entry.rows - sum(len(part[STEP]) for part in tail)
+        return Rows(self.stored.series[folder], committed, tail, entry.rows, entry.repeats)
 
     def greet(self, hello: Hello) -> None:
         record, writers, origin = self.record, self.record.commit.writers, hello.origin
@@ -248,6 +248,7 @@ class Ledger:
             attempt = np.full(len(kept), entry.attempt + block.fit, np.int32)
             self._tails.setdefault(folder, []).append((step, chain, attempt, *rest))
             series.rows += len(kept)
+            series.repeats |= block.repeats
             entry.rows += len(kept)
 
     def _take_news(self, writer: str, news: News, shares: float) -> None:

@@ -19,6 +19,8 @@ class SeriesEntry(BaseModel):
     """The chains that have rows, as rising ranges [first, last]."""
     loose: list[Count] = Field(default_factory=list)
     """The places of the leaves that began as Python numbers, and may still widen to float64."""
+    repeats: bool = False
+    """Whether some compiled call has recorded several rows at one step."""
 
 
 class WriterEntry(CarriesControls):
