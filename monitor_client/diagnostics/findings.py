@@ -108,5 +108,13 @@ def _once(first: Iterable[str], second: Iterable[str]) -> list[str]:
     return list(dict.fromkeys([*first, *second]))
 
 
+def of_damage(damage: str) -> Report:
+    """``damage`` says which file of the run is lost, and what to do."""
+    text = "The run could not be examined in full."
+    advice = f"{damage.rstrip('.')}."
+    finding = Finding(kind="unreadable", title="damaged", text=text, advice=advice, evidence=None)
+    return Report(findings=[finding], unjudged=[text], complete=True)
+
+
 def unreadable(error: Exception) -> str:
     return f"Its arrays cannot be read ({type(error).__name__}). Restore them from a backup."

@@ -2,12 +2,14 @@
 
 import asyncio
 import builtins
+import json
 import os
 import re
 from collections.abc import AsyncIterator, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn, Protocol
+from typing import Any, ClassVar, NoReturn, Protocol
 from urllib.parse import quote, unquote, urlsplit
 
 from zarr.abc.store import ByteRequest, Store
@@ -16,6 +18,8 @@ from zarr.core.buffer import Buffer, BufferPrototype
 from monitor_client import settings
 from monitor_client.filesystem.sharing import when_free
 from monitor_client.protocol.layout import METADATA
+from monitor_client.reading import damage
+from monitor_client.reading.damage import Entry
 from monitor_client.remote import buckets, rest
 from monitor_client.settings import Server
 
@@ -24,6 +28,9 @@ class Place(Protocol):
     @property
     def run_id(self) -> str: ...
 
+    def describe(self, key: str) -> str:
+        """A file's path or address, for messages."""
+
     def fetch(self, key: str) -> bytes:
         """Raises FileNotFoundError for a file that is not there."""
 
@@ -31,19 +38,47 @@ class Place(Protocol):
 @dataclass(frozen=True)
 class OnDisk:
     path: Path
+    ends_checked: ClassVar[int | None] = None
 
     @property
     def run_id(self) -> str:
         return self.path.resolve().name
 
+    def describe(self, key: str) -> str:
+        return str(self.path / key)
+
     def fetch(self, key: str) -> bytes:
         return when_free((self.path / key).read_bytes)
+
+    def peek(self, key: str, end: slice) -> tuple[int, bytes]:
+        with when_free(lambda: (self.path / key).open("rb", buffering=0)) as file:
+            start, stop, _ = end.indices(size := os.fstat(file.fileno()).st_size)
+            file.seek(start)
+            return size, file.read(stop - start)
+
+    def listing(self, folders: list[str]) -> dict[str, Entry]:
+        found, waiting = {}, list(folders)
+        while waiting:
+            folder = waiting.pop()
+            # A file may go while the run is written, and then the rest is just not listed.
+            with suppress(FileNotFoundError, NotADirectoryError):
+                for entry in list(os.scandir(os.path.join(self.path, folder))):
+                    key = f"{folder}/{entry.name}"
+                    if not entry.is_dir():
+                        status = entry.stat()
+                        found[key] = Entry(status.st_size, (status.st_ino, status.st_ctime_ns))
+                    elif "/" not in folder:
+                        waiting.append(key)
+        return found
 
 
 @dataclass(frozen=True)
 class Served:
     server: Server
     run_id: str
+
+    def describe(self, key: str) -> str:
+        return f"{self.run_id}/{key} in the server's store"
 
     def fetch(self, key: str) -> bytes:
         return rest.request(self.server, "GET", f"{rest.run_path(self.run_id)}/zarr/{quote(key)}")
@@ -55,13 +90,26 @@ class InBucket:
     url: str
     folder: str = ""
     """The run's, with a slash after it, if ``url`` is that of its store."""
+    ends_checked: ClassVar[int | None] = 16  # each takes a request
 
     @property
     def run_id(self) -> str:
         return f"{self.url}/{self.folder}".rstrip("/").rpartition("/")[2]
 
+    def describe(self, key: str) -> str:
+        return f"{self.url}/{self.folder}{key}"
+
     def fetch(self, key: str) -> bytes:
         return buckets.fetch(self.store, self.url, self.folder + key)
+
+    def peek(self, key: str, end: slice) -> tuple[int, bytes]:
+        return buckets.peek(self.store, self.url, self.folder + key, end)
+
+    def listing(self, folders: list[str]) -> dict[str, Entry]:
+        return {
+            each["path"].removeprefix(self.folder): Entry(each["size"], each["e_tag"])
+            for each in buckets.objects(self.store, self.url, self.folder)
+        }
 
 
 def locate(source: object) -> Place:
@@ -98,14 +146,24 @@ def _folder(path: Path) -> OnDisk:
     )
 
 
+def fetch_counted(place: Place, key: str) -> bytes:
+    """A file that the run's record counts on."""
+    try:
+        return place.fetch(key)
+    except (FileNotFoundError, NotADirectoryError):
+        place.fetch(METADATA)  # if the whole run has gone meanwhile, this says so
+        raise FileNotFoundError(f"{damage.sentence(place.describe(key), 'is missing')}.") from None
+
+
 class ArrayStore(Store):
-    """One array's files. All its chunks were written, so a missing one is an error, not zeros."""
+    """One array's files. A chunk that is missing or cut short is an error, not zeros."""
 
     supports_writes = supports_deletes = supports_listing = False
 
     def __init__(self, place: Place, prefix: str) -> None:
         super().__init__(read_only=True)
         self._place, self._prefix = place, prefix
+        self.metadata = json.loads(fetch_counted(place, f"{prefix}/{METADATA}"))
 
     def __eq__(self, other: object) -> bool:
         return self is other
@@ -115,7 +173,9 @@ class ArrayStore(Store):
     ) -> Buffer:
         if byte_range is not None:  # only shards are read in parts, and a run has none
             self._refuse()
-        data = await asyncio.to_thread(self._place.fetch, f"{self._prefix}/{key}")
+        data = await asyncio.to_thread(fetch_counted, self._place, f"{self._prefix}/{key}")
+        if not damage.Chunking(self.metadata).holds(data):
+            raise ValueError(f"{key} is cut short")
         return prototype.buffer.from_bytes(data)
 
     async def get_partial_values(

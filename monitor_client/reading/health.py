@@ -14,7 +14,7 @@ from typing import Any
 
 from monitor_client import notices
 from monitor_client.diagnostics.examination import examine
-from monitor_client.diagnostics.findings import Finding, Report
+from monitor_client.diagnostics.findings import Finding, Report, of_damage
 from monitor_client.diagnostics.memo import Memo
 from monitor_client.diagnostics.view import RunView
 from monitor_client.protocol import limits
@@ -111,6 +111,8 @@ def served_report(place: Served, wait: bool = True) -> Report:
 
 def stored_report(run: RunReader, status: str, memo: Memo) -> Report:
     attributes = run.attributes
+    if damage := run.find_damage():
+        return of_damage(damage)
     view = RunView(
         run.current,
         status=status,

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,7 +15,7 @@ from monitor_client import extras, notices, settings
 from monitor_client.analysis import finish
 from monitor_client.protocol.layout import FORMAT, METADATA
 from monitor_client.protocol.records import Remarks
-from monitor_client.reading import health
+from monitor_client.reading import damage, health
 from monitor_client.reading.files import InBucket, OnDisk, Place, Served
 from monitor_client.reading.stored import RunReader
 from monitor_client.remote import buckets, rest
@@ -77,6 +78,18 @@ def worked_out(place: Place) -> Results:
         return {}
 
 
+def damage_in(store: Path, run_ids: Sequence[str]) -> dict[str, str]:
+    """By run, for those among a list's first that have lost files."""
+    found = {}
+    for run_id in run_ids[: damage.LISTED_RUNS]:
+        place = OnDisk(store / run_id)
+        with suppress(OSError, *_DAMAGE):  # whoever read its record has said so
+            series = json.loads(place.fetch(METADATA))["attributes"]["commit"]["series"]
+            if fault := damage.find(place, {name: each["rows"] for name, each in series.items()}):
+                found[run_id] = fault
+    return found
+
+
 def served_runs(server: Server) -> Iterator[dict[str, Any]]:
     """As the server lists them."""
     offset, seen = 0, set()
@@ -125,12 +138,18 @@ def _of_folder(folder: Path) -> list[Listed]:
         raise FileNotFoundError(
             f"There is no folder {folder}. Pass the server's --store, or its address as host:port."
         )
-    return _of_places(OnDisk(file.parent) for file in folder.glob(f"*/{METADATA}"))
+    runs = _of_places(OnDisk(file.parent) for file in folder.glob(f"*/{METADATA}"))
+    newest = [run.id for run in sorted(runs, key=lambda run: -run.started)]
+    for run_id, fault in damage_in(folder, newest).items():
+        notices.warn(f"run {run_id}: {fault}.")
+    return runs
 
 
 def _of_server(server: Server) -> list[Listed]:
     runs, bare = [], []
     for item in served_runs(server):
+        if item.get("damaged"):
+            notices.warn(f"run {item['id']}: {item['trouble'].rstrip('.')}.")
         if "results" not in item:  # the server is of an earlier release
             bare.append(Served(server, item["id"]))
         elif item["results"] is None and item["started"]:

@@ -7,13 +7,16 @@ from typing import Any
 
 import numpy as np
 import zarr
+from zarr.storage import StorePath
 
 from monitor_client.analysis.current import CurrentRun
 from monitor_client.analysis.outline import Outline
 from monitor_client.analysis.rows import Region, Rows
 from monitor_client.protocol.layout import FORMAT, INDEX, METADATA
 from monitor_client.protocol.records import Array, Cause, Description, Leaf, Series
-from monitor_client.reading.files import ArrayStore, Place
+from monitor_client.reading import damage
+from monitor_client.reading.damage import inside
+from monitor_client.reading.files import ArrayStore, InBucket, OnDisk, Place, fetch_counted
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,10 @@ class Column:
     @cached_property
     def _array(self) -> "zarr.Array[Any]":
         store = ArrayStore(self.place, f"{self.folder}/{self.name}")
-        return zarr.open_array(store, mode="r", zarr_format=3)
+        array = zarr.Array.from_dict(StorePath(store), dict(store.metadata))
+        if array.shape[0] < self.rows:
+            raise ValueError("it has too few rows")
+        return array
 
     def read(self, rows: slice | Array = slice(None), region: tuple[Any, ...] = ()) -> Array:
         """Each of ``rows`` and ``region`` picks along one axis."""
@@ -35,7 +41,11 @@ class Column:
             rows = slice(*rows.indices(self.rows))
         elif len(rows) and np.array_equal(rows, np.arange(rows[0], rows[0] + len(rows))):
             rows = slice(int(rows[0]), int(rows[0]) + len(rows))
-        return np.asarray(self._array.oindex[(rows, *region)])
+        try:
+            return np.asarray(self._array.oindex[(rows, *region)])
+        except damage.DECODING_ERRORS as error:
+            where = self.place.describe(f"{self.folder}/{self.name}")
+            raise ValueError(f"{damage.sentence(where, f'cannot be read ({error})')}.") from error
 
 
 @dataclass(frozen=True)
@@ -94,18 +104,25 @@ class RunReader:
             {name: Description.model_validate(said) for name, said in described.items()},
         )
 
+    def find_damage(self) -> str | None:
+        """Also in arrays that nobody reads. A server looks at its own runs."""
+        if not isinstance(self._place, OnDisk | InBucket):
+            return None
+        return damage.find(self._place, {name: each.rows for name, each in self.series.items()})
+
     def _series(self, folder: str, rows: int) -> SeriesReader:
-        attributes = self._attributes(f"{_inside(folder)}/{METADATA}")
+        attributes = self._attributes(f"{inside(folder)}/{METADATA}")
         index = {leaf.path: Column(self._place, folder, leaf.path, leaf, rows) for leaf in INDEX}
         leaves = tuple(
-            Column(self._place, folder, _inside(leaf["array"]), Leaf.model_validate(leaf), rows)
+            Column(self._place, folder, inside(leaf["array"]), Leaf.model_validate(leaf), rows)
             for leaf in attributes["leaves"]
         )
         return SeriesReader(folder, attributes["name"], rows, index, leaves)
 
     def _attributes(self, key: str) -> dict[str, Any]:
+        data = self._place.fetch(key) if key == METADATA else fetch_counted(self._place, key)
         try:
-            return dict(json.loads(self._place.fetch(key))["attributes"])
+            return dict(json.loads(data)["attributes"])
         except (ValueError, KeyError, TypeError) as error:
             raise ValueError(f"The run's {key} is damaged. Restore it from a backup.") from error
 
@@ -113,9 +130,3 @@ class RunReader:
 def _outline(known: dict[str, Outline], folder: str, rows: Rows) -> Outline:
     known[folder] = known.get(folder, Outline()).extended(rows, rows.count)
     return known[folder]
-
-
-def _inside(name: str) -> str:
-    if name in ("", "..") or "/" in name or "\\" in name:
-        raise ValueError(f"The run is damaged: it names {name!r}, which lies outside it.")
-    return name

@@ -2,11 +2,14 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from http import HTTPStatus
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from obstore import ObjectMeta
     from obstore.store import S3Store
 
 _ADDRESS = re.compile(r"s3://([A-Za-z0-9._-]+)(/[^?#]*)?")
@@ -50,10 +53,35 @@ def connect(url: str) -> "S3Store":
 
 def fetch(store: "S3Store", url: str, key: str) -> bytes:
     """Raises FileNotFoundError for what is not there, or another OSError."""
+    with _asking(url, key):
+        return bytes(store.get(key).bytes())
+
+
+def peek(store: "S3Store", url: str, key: str, end: slice) -> tuple[int, bytes]:
+    """An object's size, and its first or last bytes."""
+    with _asking(url, key):
+        try:
+            answer = store.get(
+                key, options={"range": (0, end.stop) if end.stop else {"suffix": -end.start}}
+            )
+        except Exception:
+            if store.head(key)["size"] == 0:  # no range of that can be had
+                return 0, b""
+            raise
+        return answer.meta["size"], bytes(answer.bytes())
+
+
+def objects(store: "S3Store", url: str, prefix: str) -> list["ObjectMeta"]:
+    with _asking(url, prefix):
+        return list(store.list(prefix or None).collect())
+
+
+@contextmanager
+def _asking(url: str, key: str) -> Iterator[None]:
     from obstore.exceptions import BaseError
 
     try:
-        return bytes(store.get(key).bytes())
+        yield
     except FileNotFoundError as error:
         if _lacks_bucket(error):
             raise FileNotFoundError(f"{url}: {explain(error)}.") from None

@@ -2,7 +2,9 @@
 
 import asyncio
 import re
+from collections import deque
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated
 from urllib.parse import quote
 
@@ -119,11 +121,14 @@ def add_to(app: FastAPI, service: Service) -> None:
         if not indices.size:
             at = "" if step is None else f" at step {step}"
             raise HTTPException(404, f"The series has no row of chain {chain}{at}.")
+        pieces = partial(download.pieces, rows, FIRST_LEAF + leaf, indices)
+        if (await service.registry.get(run_id)).damage:  # once it has begun, it cannot be refused
+            await asyncio.to_thread(deque, pieces(), 0)
         stem = ".".join(filter(None, [series.name, series.leaves[leaf].path]))
         stem = re.sub(r"[^\w.-]", ".", stem)[:_FILE_NAME_CHARS].lstrip(".")
         name = f"{stem}-chain{chain}{'' if step is None else f'-step{step}'}.npy"
         return StreamingResponse(
-            download.pieces(rows, FIRST_LEAF + leaf, indices),
+            pieces(),
             media_type="application/octet-stream",
             headers={"Content-Disposition": f"attachment; filename*=UTF-8''{quote(name)}"},
         )

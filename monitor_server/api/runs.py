@@ -86,6 +86,8 @@ def add_to(app: FastAPI, service: Service) -> None:
     ) -> RunPage:
         """One page of the runs in the store."""
         runs, end = await registry.summaries(), offset + limit
+        if await registry.catalog.audit(runs[offset:end], wait=True):
+            runs = await registry.summaries()
         items = [RunItem.of(run, service.roster.results(run)) for run in runs[offset:end]]
         return RunPage(runs=items, total=len(runs), next=end if end < len(runs) else None)
 

@@ -57,6 +57,7 @@ def add_to(app: FastAPI, service: Service) -> None:
         """One page of the runs that match, or of their groups, with their health so far."""
         finder = await roster.finder()
         page = await asyncio.to_thread(listing.page_of, finder, roster.summaries, asked)
+        await registry.catalog.audit(page.runs, wait=False)
         reports = await asyncio.gather(*map(service.examiner.report, page.runs))
         page.health = {run.id: report for run, report in zip(page.runs, reports, strict=True)}
         return page

@@ -116,13 +116,19 @@ def _list(arguments: argparse.Namespace) -> None:
     where = _where(arguments)
     runs = _runs_in(where, arguments.query, arguments.json or bool(arguments.query))
     runs.sort(key=lambda run: (run["started"], run["id"]), reverse=True)
+    if isinstance(where, Path):
+        from monitor_client.reading import listing
+
+        found = listing.damage_in(where, [run["id"] for run in runs if not run["damaged"]])
+        for run in runs:
+            run |= {"damaged": True, "trouble": found[run["id"]]} if run["id"] in found else {}
     if arguments.json:
         print(json.dumps(runs, indent=1))
         return
     table = [("ID", "STATUS", "STARTED", "ROWS", "NAME")]
     for run in runs:
         started = time.strftime("%Y-%m-%d %H:%M", time.localtime(run["started"]))
-        status = "damaged" if run["trouble"] and not run["started"] else run["status"]
+        status = "damaged" if run.get("damaged") else run["status"]
         table.append((run["id"], status, started, f"{run['rows']:,}", printable(run["name"])))
     a, b, c, d = (max(len(line[n]) for line in table) for n in range(4))
     for line in table:

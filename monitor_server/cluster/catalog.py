@@ -19,6 +19,8 @@ _PATIENCE_SECONDS = 2.0
 class SharedCatalog(Catalog):
     """A record is also read again if it is running, or is said to have changed."""
 
+    _audit_seconds = 600.0  # each takes requests, which may be paid for
+
     def __init__(self, store: Store) -> None:
         super().__init__(store)
         self._stale: set[str] = set()

@@ -13,7 +13,7 @@ from monitor_server.cluster.messaging.bus import Bus
 from monitor_server.cluster.messaging.tunnels import Multiplexer
 from monitor_server.runs.live import LiveRun
 from monitor_server.runs.registry import Registry, UnknownRunError
-from monitor_server.store.files import Files, SupersededError
+from monitor_server.store.files import Files, OutageError, SupersededError
 from monitor_server.store.root import Store
 from monitor_server.store.run import DamagedRunError, StoredRun
 
@@ -73,15 +73,15 @@ class SharedRegistry(Registry):
             async with self._lock(run_id):
                 run = self.writing.get(run_id) or self._followed(run_id) or await self._read(run_id)
                 self._follow(_shared(run))
+        elif run.status != "running":
+            with suppress(OutageError):  # what is in memory can still be shown
+                await self._audit(run)
         if follower := self._followers.get(run_id):
             await follower.catch_up()
         return run
 
-    def _load(self, files: Files, run: LiveRun | None, to_write: bool) -> StoredRun:
-        stored = StoredRun.open(files)
-        if to_write:
-            stored.claim()
-        return stored
+    def _load(self, files: Files, run: LiveRun | None) -> StoredRun:
+        return StoredRun.open(files)
 
     def _keep(self, run: LiveRun, stored: StoredRun, to_write: bool) -> bool:
         return _shared(run).move_on_to(stored, to_write)

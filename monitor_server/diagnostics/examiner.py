@@ -14,7 +14,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from monitor_client.analysis import Work
 from monitor_client.diagnostics.examination import Lane
-from monitor_client.diagnostics.findings import Report
+from monitor_client.diagnostics.findings import Report, of_damage
 from monitor_server.diagnostics.cache import Cache
 from monitor_server.diagnostics.case import Case
 from monitor_server.diagnostics.scheduler import Scheduler
@@ -71,8 +71,8 @@ class Examiner:
 
     async def diagnosis(self, summary: RunSummary, warmup: int | None = None) -> Diagnosis:
         live = summary.status == "running"
-        if summary.trouble and summary.id not in self._registry.writing:  # it is damaged
-            return Diagnosis()
+        if summary.damaged and summary.trouble:  # what was found earlier can no longer be shown
+            return Diagnosis(report=of_damage(summary.trouble), final=True)
         if not live and warmup is None and (final := await self._verdicts.get(summary)):
             return final
         with suppress(UnknownRunError, DamagedRunError):

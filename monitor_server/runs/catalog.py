@@ -3,8 +3,10 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterable, Set
+from collections.abc import Iterable, Sequence, Set
+from contextlib import suppress
 
+from monitor_client.reading import damage
 from monitor_server import metrics
 from monitor_server.runs import summaries
 from monitor_server.runs.summaries import RunSummary
@@ -14,10 +16,14 @@ from monitor_server.store.run import DamagedRunError, read_record
 _log = logging.getLogger(__name__)
 
 _GLANCE_SECONDS = 5.0
+_AUDIT_PATIENCE_SECONDS = 1.0
 
 
 class Catalog:
     """A record is read once, and again only if it is damaged or its file has changed."""
+
+    _audit_seconds = 30.0
+    """How often a run that stays in view is looked at for damage."""
 
     def __init__(self, store: Store) -> None:
         self._store = store
@@ -28,6 +34,8 @@ class Catalog:
         self._glanced: tuple[int | None, float] = None, 0.0
         self._touched: set[str] = set()
         """Since the scan under way began, so that it must not overwrite them."""
+        self._audited: dict[str, float] = {}
+        self._auditing: asyncio.Task[None] | None = None
 
     def summaries(self) -> dict[str, RunSummary]:
         return dict(self._stored)
@@ -43,6 +51,7 @@ class Catalog:
 
     def forget(self, run_id: str) -> None:
         self._stored.pop(run_id, None)
+        self._audited.pop(run_id, None)
         self._touched.add(run_id)
 
     async def unattended(self, writing: Set[str]) -> set[str]:
@@ -59,6 +68,32 @@ class Catalog:
         if stamp is None or stamp != self._glanced[0] or now > self._glanced[1] + _GLANCE_SECONDS:
             await self.refresh()
             self._glanced = stamp, now
+
+    async def audit(self, shown: Sequence[RunSummary], wait: bool) -> bool:
+        """Looks for damage in the ended runs of a list's page, since all would take too long.
+
+        True if it has found more by the time that it returns.
+        """
+        before = self._damaged() if wait else None
+        since = time.monotonic() - self._audit_seconds
+        due = [
+            run
+            for run in shown[: damage.LISTED_RUNS]
+            if run.rows and run.status != "running" and self._audited.get(run.id, since) <= since
+        ]
+        if due and (self._auditing is None or self._auditing.done()):
+            self._auditing = asyncio.create_task(self._audit(due))
+        if wait and self._auditing:
+            await asyncio.wait([self._auditing], timeout=_AUDIT_PATIENCE_SECONDS)
+        return wait and self._damaged() != before
+
+    async def _audit(self, runs: Iterable[RunSummary]) -> None:
+        with suppress(OSError):
+            for run in runs:
+                before, self._audited[run.id] = self._stored.get(run.id), time.monotonic()
+                found = await asyncio.to_thread(self._read_one, run.id, audit=True)
+                if found and found.damaged and self._stored.get(run.id) is before:
+                    self.note(found)
 
     async def scan(self) -> None:
         """Notices runs that were copied in, changed or deleted. Keeps what it has if it fails."""
@@ -110,9 +145,14 @@ class Catalog:
     def _read_each(self, run_ids: Iterable[str]) -> Iterable[RunSummary | None]:
         return map(self._read_one, run_ids)
 
-    def _read_one(self, run_id: str) -> RunSummary | None:
-        files = self._store.files(run_id)
+    def _read_one(self, run_id: str, audit: bool = False) -> RunSummary | None:
+        files, known = self._store.files(run_id), self._stored.get(run_id)
         try:
-            return summaries.of_record(run_id, read_record(files))
+            record = read_record(files)
         except DamagedRunError as error:
             return summaries.of_damaged(run_id, str(error)) if files.exists() else None
+        summary = summaries.of_record(run_id, record)
+        if not (audit or (known and known.damaged)):
+            return summary
+        rows = {folder: entry.rows for folder, entry in record.commit.series.items()}
+        return summaries.with_damage(summary, self._store.audits.damage(files, rows))

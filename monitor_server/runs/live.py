@@ -59,6 +59,8 @@ class LiveRun:
         """Also fires for anything else that a receipt tells the writers."""
         self.superseded = False
         """Set for good once it is out of date and cannot catch up. Ask the registry again."""
+        self.damage: str | None = None
+        """What its last audit found. Its sound arrays can be read, but nothing is written."""
         self.viewers = 0
         self.diagnosis: Diagnosis | None = None
         """The latest that this server has made."""
@@ -75,13 +77,15 @@ class LiveRun:
         One that cannot be written leaves the run lost, with its last rows in the writer's spool.
         """
         status = self.ledger.record.status
+        if status == "running" and self.damage and not self._writers.connected:
+            return "lost"  # and so its record stays, since it is not written
         if status in ("running", self.ledger.stored.attributes["status"]):
             return status
         return "lost" if self.trouble else "running"
 
     @property
     def trouble(self) -> str | None:
-        return self.committer.trouble
+        return self.damage or self.committer.trouble
 
     @property
     def activity(self) -> Activity:

@@ -68,6 +68,8 @@ class Registry:
         """To read. ``run_id`` may be any text."""
         await self.check_known(run_id)
         run = self.writing.get(run_id) or await self._view(run_id)
+        if run.status != "running" and self.writing.get(run_id) is run:  # it has only just ended
+            await self._audit(run)
         return await self.get(run_id) if run.superseded else run
 
     async def read_file(self, run_id: str, key: str) -> bytes | None:
@@ -78,7 +80,11 @@ class Registry:
         """To write, made if ``hello`` is given. Touch it at once, or it is never let go."""
         async with self._lock(run_id):
             if run_id in self.writing and not self.draining:
-                return self.writing[run_id]
+                run = self.writing[run_id]
+                if hello and hello.resumed and hello.writer not in run.ledger.record.commit.writers:
+                    _refuse_if(await self._audit(run, to_write=True))
+                if self.writing.get(run_id) is run:
+                    return run
             async with self._right_to_write(run_id):
                 run = await self._read(run_id, hello, to_write=True)
             self._take_up(run)
@@ -147,14 +153,19 @@ class Registry:
         self, run_id: str, hello: Hello | None = None, to_write: bool = False
     ) -> LiveRun:
         """The open run, as the store has it. Call with its lock."""
-        run = self._open.get(run_id)
+        run, damage = self._open.get(run_id), None
 
         def read() -> StoredRun | None:
+            nonlocal damage
             files = self.store.files(run_id)
             if hello and hello.restore and not files.exists() and self.store.is_in_bin(run_id):
                 self.store.restore(run_id)
             if files.exists():
-                return self._load(files, run, to_write)
+                stored = self._load(files, run)
+                damage = self.store.audits.damage(files, stored.committed_rows, to_write)
+                if to_write and not damage:
+                    stored.claim()
+                return stored
             if hello and not hello.restore and self.store.was_deleted(run_id):
                 raise DeletedRunError
             return StoredRun.create(files, first_record(hello)) if hello else None
@@ -167,14 +178,31 @@ class Registry:
         if stored is None:
             self.forget(run_id)
             raise UnknownRunError(run_id)
-        if run and not self._keep(run, stored, to_write):
+        if run and not self._keep(run, stored, to_write and not damage):
             run.supersede()
         if run is None or run.superseded:
             run = self._open[run_id] = self._make(stored)
-        self.catalog.note(summaries.summary(run))
+        self._note(run, damage)
+        if to_write:
+            _refuse_if(damage)
         return run
 
-    def _load(self, files: Files, run: LiveRun | None, to_write: bool) -> StoredRun:
+    async def _audit(self, run: LiveRun, to_write: bool = False) -> str | None:
+        """Of a run that is open already."""
+        stored = run.ledger.stored
+        arguments = stored.files, stored.committed_rows, to_write
+        damage = await asyncio.to_thread(self.store.audits.damage, *arguments)
+        if damage != run.damage and not run.superseded and run.status != "running":
+            self._note(run, damage)
+        return damage
+
+    def _note(self, run: LiveRun, damage: str | None) -> None:
+        if damage != run.damage:
+            run.damage = damage
+            run.changed.fire()
+        self.catalog.note(summaries.summary(run))
+
+    def _load(self, files: Files, run: LiveRun | None) -> StoredRun:
         """It blocks. A user may have changed a run that is open, or copied another over it."""
         if run and not run.superseded and run.ledger.stored.is_current():
             return run.ledger.stored
@@ -202,3 +230,8 @@ class Registry:
     def _let_go(self, run: LiveRun) -> None:
         del self.writing[run.id]
         self.catalog.note(summaries.summary(run))
+
+
+def _refuse_if(damage: str | None) -> None:
+    if damage:
+        raise DamagedRunError(f"{damage}.")

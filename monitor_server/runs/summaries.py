@@ -86,6 +86,7 @@ class RunSummary(BaseModel):
     dropped: int = Field(default=0, description="Rows for which the client had no room.")
     progress: dict[str, Progress] = Field(default_factory=dict)
     trouble: str | None = Field(default=None, description="Why the run cannot be read or written.")
+    damaged: bool = Field(default=False, description="Whether files are lost; trouble says which.")
     tags: tuple[str, ...] = ()
     config: JsonValue = Field(default=None, exclude=True)
     note: str = Field(default="", exclude=True)
@@ -202,13 +203,20 @@ def of_record(run_id: str, record: RunRecord) -> RunSummary:
 
 
 def of_damaged(run_id: str, trouble: str) -> RunSummary:
-    return RunSummary(
-        id=run_id, name=run_id, status="lost", started=0, updated=0, trouble=trouble, results={}
-    )
+    """Of a run that cannot even be opened."""
+    unknown = RunSummary(id=run_id, name=run_id, status="lost", started=0, updated=0, results={})
+    return with_damage(unknown, trouble)
+
+
+def with_damage(run: RunSummary, damage: str | None) -> RunSummary:
+    if damage is None:
+        return run
+    status = "lost" if run.status == "running" else run.status
+    return run.model_copy(update={"status": status, "trouble": damage, "damaged": True})
 
 
 def summary(run: LiveRun) -> RunSummary:
-    now = {"status": run.status, "trouble": run.trouble}
+    now = {"status": run.status, "trouble": run.trouble, "damaged": bool(run.damage)}
     return of_record(run.id, run.ledger.record).model_copy(update=now)
 
 

@@ -1,12 +1,20 @@
 """This is the interface to one run's files, wherever they lie, with the errors that it raises."""
 
-from typing import Protocol
+from typing import Protocol, Self
 
 from zarr.abc.store import Store as ZarrStore
+
+from monitor_client.reading import damage
 
 
 class StoreError(Exception):
     """The store cannot be used; the message says what to do."""
+
+
+class DamagedRunError(RuntimeError):
+    @classmethod
+    def at(cls, file: str, fault: str) -> Self:
+        return cls(f"{damage.sentence(file, fault)}.")
 
 
 class ForeignError(OSError):
@@ -28,6 +36,9 @@ class Files(Protocol):
     owner: str | None
     """Set if other servers may write here too. A write then needs the record to name this owner,
     and raises SupersededError otherwise."""
+
+    place: damage.Listable
+    """The same files, as a reader sees them."""
 
     @property
     def writes(self) -> int:

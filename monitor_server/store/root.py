@@ -16,6 +16,7 @@ from pydantic import ValidationError
 from monitor_client.protocol.messages import ID_PATTERN
 from monitor_client.remote import buckets
 from monitor_server.store import groups
+from monitor_server.store.audits import Audits
 from monitor_server.store.backends.disk import DRAFT_PREFIX
 from monitor_server.store.backends.local import InUseError, LocalRoot
 from monitor_server.store.files import Files, ForeignError, StoreError
@@ -43,6 +44,7 @@ class Store:
 
     def __init__(self, location: str | Path) -> None:
         self.shared = "://" in str(location)
+        self.audits = Audits()
         self._root: LocalRoot | BucketRoot
         if self.shared:
             self.location = str(location).rstrip("/")

@@ -9,17 +9,15 @@ from typing import Any, Self, TypeVar
 from monitor_client.protocol.layout import FORMAT, Columns
 from monitor_client.protocol.records import Series
 from monitor_server.store import groups
-from monitor_server.store.files import Files, OutageError
+from monitor_server.store.files import DamagedRunError, Files, OutageError
 from monitor_server.store.folders import Folders
 from monitor_server.store.record import RunRecord
 from monitor_server.store.series import StoredSeries
 
+__all__ = ["DamagedRunError", "StoredRun", "explain", "read_record"]
+
 _SERIES_AT_ONCE = 8
 _Result = TypeVar("_Result")
-
-
-class DamagedRunError(Exception):
-    pass
 
 
 def explain(error: Exception) -> str:
@@ -82,6 +80,11 @@ class StoredRun:
             with suppress(DamagedRunError):  # then it is not ours
                 leftover = self._open_series(name)
                 self._leftovers.setdefault(leftover.series, leftover)
+
+    @property
+    def committed_rows(self) -> dict[str, int]:
+        """By folder."""
+        return {name: entry["rows"] for name, entry in self.attributes["commit"]["series"].items()}
 
     def is_current(self) -> bool:
         """Whether the store still has the record that was last read or committed."""

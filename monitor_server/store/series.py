@@ -2,8 +2,9 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import Any, Self
 
 import numpy as np
@@ -13,9 +14,11 @@ from zarr.codecs import BloscCodec, GzipCodec
 from monitor_client.protocol.layout import FIRST_LEAF, INDEX, METADATA, STEP, Columns
 from monitor_client.protocol.limits import KIB, MIB
 from monitor_client.protocol.records import Array, Leaf, Series
+from monitor_client.reading.damage import DECODING_ERRORS
 from monitor_server.store import groups
-from monitor_server.store.files import Files, ForeignError, OutageError
+from monitor_server.store.files import DamagedRunError, Files, ForeignError, OutageError
 from monitor_server.store.folders import Folders, could_hold, is_child
+from monitor_server.store.guard import guarded
 
 _ROW = "row"
 
@@ -114,7 +117,7 @@ class StoredSeries:
                 self._create_array(column, length, axes[column])
             array = self._array(column)
             if array.shape[0] < start:
-                raise ValueError(f"{self._files.describe(self._key(column))} has lost rows")
+                raise DamagedRunError.at(self._where(column), "has too few rows")
             if self.columns[column].dtype == "float64" != array.dtype:
                 narrow.append(column)
                 return
@@ -141,7 +144,11 @@ class StoredSeries:
             array = self._open_array(column)
             if column not in self._shaped:
                 self._arrays[column] = array
-        return np.asarray(array.oindex[(rows, *region)], dtype)
+        if needed > array.shape[0]:
+            raise DamagedRunError.at(self._where(column), "has too few rows")
+        with self._decoding(column):
+            array = guarded(array, array.shape[0], self._where(column))
+            return np.asarray(array.oindex[(rows, *region)], dtype)
 
     def forget(self) -> None:
         """After a failed commit, what is remembered of the arrays may not be what is stored."""
@@ -155,7 +162,8 @@ class StoredSeries:
         array = self._array(column)
         if self._files.owner or array.compressors or array.chunks != (1, *array.shape[1:]):
             values = parts[0] if len(parts) == 1 else np.concatenate(parts)
-            array[start : start + len(values)] = values
+            with self._decoding(column):
+                guarded(array, start, self._where(column))[start : start + len(values)] = values
             return
 
         # Such a chunk is just its row's bytes, which Zarr would copy twice on their way.
@@ -205,7 +213,8 @@ class StoredSeries:
         new = new.with_config({"write_empty_chunks": True})
         for start in range(0, rows, _CONVERTED_ROWS):
             part = slice(start, min(start + _CONVERTED_ROWS, rows))
-            new[part] = np.asarray(old[part], np.float64)
+            with self._decoding(column):
+                new[part] = np.asarray(guarded(old, rows, self._where(column))[part], np.float64)
         self._files.barrier()
         new.resize(new.shape)  # this writes the metadata
         self._arrays[column] = new
@@ -255,10 +264,25 @@ class StoredSeries:
         return arrays[column]
 
     def _open_array(self, column: int) -> "zarr.Array[Any]":
-        array = zarr.open_array(
-            self._files.array_store(self._key(column)), zarr_format=3, mode="r+"
-        )
+        store = self._files.array_store(self._key(column))
+        with self._decoding(column):
+            try:
+                array = zarr.open_array(store, zarr_format=3, mode="r+")
+            except FileNotFoundError:
+                raise DamagedRunError.at(self._where(column), "is missing") from None
         return array.with_config({"write_empty_chunks": True})
+
+    @contextmanager
+    def _decoding(self, column: int) -> Iterator[None]:
+        try:
+            yield
+        except DamagedRunError:
+            raise
+        except DECODING_ERRORS as error:
+            raise DamagedRunError.at(self._where(column), f"cannot be read ({error})") from error
+
+    def _where(self, column: int) -> str:
+        return self._files.describe(self._key(column))
 
     def _key(self, column: int) -> str:
         return f"{self.folder}/{self._names[column]}"

@@ -12,6 +12,8 @@ from obstore.store import S3Store
 from zarr.core.sync import sync
 
 from monitor_client.protocol.layout import METADATA
+from monitor_client.reading.damage import Listable
+from monitor_client.reading.files import InBucket
 from monitor_client.remote import buckets
 from monitor_server.store.backends.fence import FencedStore, put_if, reaching, unique_json
 from monitor_server.store.files import OutageError, StoreError, SupersededError
@@ -30,6 +32,7 @@ class BucketFiles:
     def __init__(self, bucket: S3Store, url: str, run_id: str) -> None:
         self.id = run_id
         self.owner: str | None = secrets.token_hex(8)
+        self.place: Listable = InBucket(bucket, url, f"{run_id}/")
         self.writes = 0
         self._bucket = bucket
         self._url = url

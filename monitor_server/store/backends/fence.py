@@ -89,12 +89,15 @@ class FencedStore(ObjectStore[S3Store]):
         with reaching():
             value = await super().get(f"{self._prefix}/{key}", prototype, byte_range)
         if value is None:
-            if written:  # Zarr would fill the chunk with zeros, over its committed rows
+            if written and await self.exists(key):  # Zarr would put zeros over its rows
                 raise self._wavering(key)
             self._remember(key, self._tags.get(key))
         elif key == METADATA:
             self._note_codecs(value.to_bytes())
         return value
+
+    async def exists(self, key: str) -> bool:
+        return await self._look_up(f"{self._prefix}/{key}") is not None
 
     async def set(self, key: str, value: Buffer) -> None:
         if key == METADATA:

@@ -13,6 +13,8 @@ from filelock import FileLock, Timeout
 from monitor_client.filesystem.durability import sync_path
 from monitor_client.filesystem.sharing import when_free
 from monitor_client.protocol.layout import METADATA, STORE_LOCK
+from monitor_client.reading.damage import Listable
+from monitor_client.reading.files import OnDisk
 from monitor_server.store.backends.disk import DRAFT_PREFIX, Disk, DurableStore
 from monitor_server.store.files import StoreError
 
@@ -26,6 +28,7 @@ class LocalFiles:
 
     def __init__(self, folder: Path) -> None:
         self.id = folder.name
+        self.place: Listable = OnDisk(folder)
         self._folder = folder
         self._disk = Disk(folder.parent)
 

@@ -11,7 +11,7 @@ import xarray
 
 import monitor_client as mc
 
-from harness import wire
+from harness import damage, wire
 from harness.processes import Server, cli, until
 from harness.proxy import Proxy
 from harness.stored import assert_same_bits
@@ -128,3 +128,27 @@ def test_wrong_credentials_are_refused_at_the_start(bucket):
     assert (result.returncode, "Traceback" in result.stderr) == (1, False)
     assert "SignatureDoesNotMatch" in result.stderr
     assert "AWS_" in result.stderr
+
+
+@pytest.mark.usefixtures("bucket")
+@pytest.mark.parametrize(
+    "harm",
+    [
+        pytest.param(
+            harm, marks=() if harm in ("last chunk", "cut chunk") else pytest.mark.thorough
+        )
+        for harm in damage.HARMS
+    ],
+)
+def test_a_run_that_has_lost_objects_says_so_and_is_not_written_to(lone, tmp_path, harm):
+    run_id, (key, cut) = damage.store(lone), damage.HARMS[harm]
+    objects = lone.bucket.objects(run_id)
+    whole = bytes(objects.get(key).bytes())
+    objects.put(key, cut(whole)) if cut else objects.delete(key)
+    before = objects.list().collect()
+
+    damage.assert_told(lone, run_id, key, f"{lone.bucket.url}/{run_id}", tmp_path)
+
+    assert objects.list().collect() == before
+    objects.put(key, whole)
+    damage.assert_sound(lone, run_id)

@@ -360,6 +360,10 @@ export interface RunState {
    * Why the run cannot be read or written.
    */
   trouble: string | null;
+  /**
+   * Whether files are lost; trouble says which.
+   */
+  damaged: boolean;
   tags: string[];
   /**
    * The estimated share of the loop's time spent on monitoring.
@@ -560,6 +564,10 @@ export interface FoundRun {
    * Why the run cannot be read or written.
    */
   trouble: string | null;
+  /**
+   * Whether files are lost; trouble says which.
+   */
+  damaged: boolean;
   tags: string[];
   /**
    * Its beginning.
@@ -773,6 +781,10 @@ export interface RunItem {
    * Why the run cannot be read or written.
    */
   trouble: string | null;
+  /**
+   * Whether files are lost; trouble says which.
+   */
+  damaged: boolean;
   tags: string[];
   config: JsonValue;
   note: string;
@@ -1017,6 +1029,10 @@ export interface RunDetail {
    * Why the run cannot be read or written.
    */
   trouble: string | null;
+  /**
+   * Whether files are lost; trouble says which.
+   */
+  damaged: boolean;
   tags: string[];
   /**
    * The estimated share of the loop's time spent on monitoring.
@@ -1059,6 +1075,10 @@ export interface RunSummary {
    * Why the run cannot be read or written.
    */
   trouble: string | null;
+  /**
+   * Whether files are lost; trouble says which.
+   */
+  damaged: boolean;
   tags: string[];
 }
 export interface ServerHealth {
