@@ -13,7 +13,8 @@ _LONGEST_GAP_SECONDS = 0.5
 class StallTimer:
     """Starts again whenever a marker of progress changes."""
 
-    def __init__(self, marker: object, idle: float = 0.0) -> None:
+    def __init__(self, marker: object, idle: float = 0.0, seconds: float | None = None) -> None:
+        self._seconds = limits.STALL_SECONDS if seconds is None else seconds
         self._marker = marker
         self._looked = time.monotonic()
         self._idle = idle
@@ -24,4 +25,4 @@ class StallTimer:
         gap = min(now - self._looked, _LONGEST_GAP_SECONDS)
         self._idle = self._idle + gap if marker == self._marker else 0.0
         self._marker, self._looked = marker, now
-        return self._idle > limits.STALL_SECONDS
+        return self._idle > self._seconds

@@ -171,7 +171,7 @@ def check_steps(steps, times, refused, writer):
     One that was cut short may have made a row. A killed client does not owe its last second.
     """
     assert steps == sorted(set(steps))
-    assert refused.isdisjoint(steps)
+    refused = refused.difference(steps)  # the others reached the server from memory
     made = refused.union(steps)
     assert made <= set(range(len(times) + 1))
     returned = np.flatnonzero(~np.isnan(times))

@@ -1,7 +1,8 @@
 """Calls from Python leave their values here, and the writer makes rows of many calls at once.
 
 A value may be an array that the device has yet to compute. Nobody waits for it: the writer takes
-the calls in order, as far as their arrays are ready, and looks again in its next round.
+the calls that are ready, and looks again in its next round. Order matters only within a name, so a
+call that is not ready holds back the later ones of its names, and no others.
 
 Like the queue, the backlog shares no lock with a caller, whom a signal handler may interrupt.
 """
@@ -10,6 +11,7 @@ import itertools
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
@@ -23,7 +25,6 @@ from monitor_client.recording import packed
 from monitor_client.recording.cost import Cost, Delivery
 from monitor_client.recording.packed import CallSite
 from monitor_client.recording.queue import OVERHEAD_BYTES, Queue
-from monitor_client.stalls import POLL_SECONDS, StallTimer
 
 
 class Packer(Protocol):
@@ -55,6 +56,17 @@ _Call: TypeAlias = tuple[Sequence[Any], Sequence[Any], float, float]
 """Its values, those of them that are on a device, and when it began and ended."""
 
 
+@dataclass
+class _Held:
+    """The calls that have to wait, at one look."""
+
+    unready: list[_Call] = field(default_factory=list)
+    """Those that hold back the others."""
+    keys: set[tuple[bool, str]] = field(default_factory=set)
+    numbers: set[int] = field(default_factory=set)
+    nbytes: int = 0
+
+
 class Backlog:
     def __init__(self, queue: Queue, cost: Cost, on_rows: Callable[[], None]) -> None:
         """``on_rows`` is called before the first rows of each name."""
@@ -64,8 +76,9 @@ class Backlog:
         """Apart from the calls, since the garbage collector skips tuples of plain numbers."""
         self._numbers = itertools.count()
         self._keys: set[tuple[bool, str]] = set()
-        self._begun = self._ended = -1
-        """The last call that the writer has begun to collect, and the last that it has queued."""
+        self._begun = self._ended = 0
+        """How many rounds of collecting the writer has begun, and how many it has ended."""
+        self._held = _Held()
         self._unready_at = 0.0
         self._collected = Bell()
         self._warn = notices.Once()
@@ -75,7 +88,8 @@ class Backlog:
     ) -> bool:
         """Nothing may change or donate ``values`` from now on. False if the run has ended."""
         queue = self._queue
-        if not queue.admit(packer.nbytes):
+        unready = bool(on_device) or not self._held.keys.isdisjoint(packer.keys)
+        if not queue.admit(packer.nbytes, unready):
             parts = zip(packer.sites, packer.lines([_on_host(values)]), strict=True)
             queue.refuse(sum(packed.count_rows(site, lines[0]) for site, lines in parts))
             return True
@@ -96,9 +110,9 @@ class Backlog:
 
     def catch_up(self) -> None:
         """Waits until the calls that are ready are in the queue. A callback may do so."""
-        first = self._calls.get(self._begun + 1)
-        ready = self._ready() if first is None or _is_ready(first) else []
-        self._await(max([self._begun, *ready[-1:]]))
+        held = self._held
+        unchanged = len(self._calls) == len(held.numbers) and not any(map(_is_ready, held.unready))
+        self._await_round(not unchanged and bool(self._sort(self._calls.copy())[0]))
 
     def settle(self) -> None:
         """Waits for the device, and then until every call so far is in the queue."""
@@ -107,46 +121,62 @@ class Backlog:
             for array in on_device:
                 with handlers.suppress(Exception):  # it is raised where the result is used
                     array.block_until_ready()
-        self._await(max([self._begun, *calls]))
+        self._await_round(bool(calls))
 
     def collect(self, take: Callable[[Collected], None], final: bool) -> int:
         """For the writer. Hands on the calls that are ready, and returns the bytes of the rest."""
         started = time.time()
-        numbers = list(self._calls.copy()) if final else self._ready()
-        self._begun = max([self._begun, *numbers])
+        self._begun += 1
+        waiting = self._calls.copy()
+        numbers, held = (list(waiting), _Held()) if final else self._sort(waiting)
         calls = {number: call for number in numbers if (call := self._calls.pop(number, None))}
         if final and len(calls) > len(calls := {n: c for n, c in calls.items() if _is_ready(c)}):
             notices.warn("rows of steps that were still running as the run closed are not kept.")
         try:
             packers = list(map(self._packers.pop, calls))
-            for each in self._in_order(packers, list(calls.values())) if calls else ():
+            for each in self._in_order(packers, calls) if calls else ():
                 take(each)
         except Exception as error:  # out of memory, most likely
             self._warn("fault", f"the rows of {len(calls):,} calls may be lost: {error!r}")
-        self._ended = self._begun
+        self._held, self._unready_at, self._ended = held, started, self._begun
         self._collected.ring()
-        if rest := self._calls.copy():
-            self._unready_at = started
-        return sum(self._packers[number].nbytes + OVERHEAD_BYTES for number in rest)
+        return held.nbytes
 
-    def _ready(self) -> list[int]:
-        calls = self._calls.copy()
-        unready = (at for at, call in enumerate(calls.values()) if call[1] and not _is_ready(call))
-        return list(calls)[: next(unready, None)]
+    def _sort(self, calls: dict[int, _Call]) -> tuple[list[int], _Held]:
+        """Those that can be collected, and the others."""
+        ready, held = [], _Held()
+        for number, call in calls.items():
+            if (call[1] or held.keys) and (packer := self._packers.get(number)):
+                behind = not held.keys.isdisjoint(packer.keys)
+                if behind or not _is_ready(call):
+                    held.unready += [] if behind else [call]
+                    held.keys |= packer.keys
+                    held.numbers.add(number)
+                    held.nbytes += packer.nbytes + OVERHEAD_BYTES
+                    continue
+            ready.append(number)
+        return ready, held
 
-    def _await(self, number: int) -> None:
-        stall = StallTimer(self._queue.advances)
-        while self._ended < number and not self._queue.last:
-            self._queue.hurry()
-            self._collected.wait(POLL_SECONDS)
-            if stall.expired(self._queue.advances):
-                return
+    def _await_round(self, new: bool) -> None:
+        """Waits for the end of the round that is under way, or of a ``new`` one."""
+        queue, wanted = self._queue, self._begun + new
 
-    def _in_order(self, packers: list[Packer], calls: list[_Call]) -> Iterator[Collected]:
+        def has_ended() -> bool:
+            if not (ended := self._ended >= wanted or queue.last is not None):
+                queue.hurry()
+            return ended
+
+        if self._ended < wanted:
+            queue.await_writer(self._collected, has_ended)
+
+    def _in_order(self, packers: list[Packer], calls: dict[int, _Call]) -> Iterator[Collected]:
         """Each site's lines together, but never out of their order within a name."""
-        values, on_device, began, ended = transposed(calls)
-        # Python may run ahead of the device, and a row was not made while its array was unready.
-        times, spent = np.maximum(ended, self._unready_at), np.subtract(ended, began)
+        values, on_device, began, ended = transposed(list(calls.values()))
+        times, spent = np.array(ended), np.subtract(ended, began)
+        if held := self._held.numbers:
+            # Python may run ahead of the device, and a row was not made while it had to wait.
+            waited = [number in held for number in calls]
+            times[waited] = np.maximum(times[waited], self._unready_at)
         places: defaultdict[Packer, list[int]] = defaultdict(list)
         for place, packer in enumerate(packers):
             places[packer].append(place)

@@ -1,5 +1,7 @@
 """Rows wait in this queue between the loop and the spool. It is bounded in bytes and in age.
 
+The bound in age only keeps down what a kill would lose. It holds the loop back, and drops nothing.
+
 A signal handler may interrupt ``put`` anywhere, so the writer shares no lock with it. An entry is
 queued by one assignment to a dict, and belongs to whoever pops it. The bounds are only tallies,
 which start afresh with each batch.
@@ -109,6 +111,7 @@ class Queue:
         self._since: float | None = None
         self._taken_since: float | None = None  # of the batch that is being written
         self._stalled_at: int | None = None
+        self._stuck_at: int | None = None
         self._waited = 0.0
         self._warn = notices.Once()
 
@@ -122,10 +125,28 @@ class Queue:
         self.count(lines.nbytes)
         return True
 
-    def admit(self, size: int) -> bool:
-        """Waits until there is room for ``size`` bytes. False if the disk does not answer."""
+    def admit(self, size: int, unready: bool = False) -> bool:
+        """Waits until there is room for ``size`` bytes. False if memory is full, and stays so.
+
+        Only rows that are ``unready`` share their room with others that wait for the device.
+        """
         size += OVERHEAD_BYTES
-        return self._has_room(size) or self._wait_for_room(size)
+        return (self._is_fresh() and self._fits(size, unready)) or self._wait_for_room(
+            size, unready
+        )
+
+    def await_writer(self, bell: Bell, done: Callable[[], object], patient: bool = False) -> bool:
+        """Waits until ``done``, which ``bell`` announces. False if the writer is stuck.
+
+        Until such a writer advances again, only a ``patient`` caller waits for it.
+        """
+        stall = StallTimer(self.advances, seconds=limits.WRITER_SECONDS)
+        while not done():
+            if stall.expired(seen := self.advances) or (self._stuck_at == seen and not patient):
+                self._stuck_at = seen
+                return False
+            bell.wait(POLL_SECONDS)
+        return True
 
     def refuse(self, rows: int) -> None:
         with self._among_callers:
@@ -219,34 +240,41 @@ class Queue:
         waiting = self._entries or self._since or self._unready_bytes
         return bool(waiting or self._hurried or self.last or self._refused > self._reported)
 
-    def _has_room(self, size: int) -> bool:
-        held = self._taken_bytes + self._bytes + self._unready_bytes
-        if (oldest := self._taken_since or self._since) is None:
-            return not held or held + size <= limits.QUEUE_BYTES
+    def _fits(self, size: int, unready: bool) -> bool:
+        held = self._taken_bytes + self._bytes + (self._unready_bytes if unready else 0)
+        return not held or held + size <= limits.QUEUE_BYTES
+
+    def _is_fresh(self) -> bool:
+        oldest = self._taken_since or self._since
         return (
-            held + size <= limits.QUEUE_BYTES and time.monotonic() - oldest <= limits.QUEUE_SECONDS
+            oldest is None
+            or time.monotonic() - oldest <= limits.QUEUE_SECONDS
+            or self._stalled_at == self.advances
         )
 
-    def _wait_for_room(self, size: int) -> bool:
+    def _wait_for_room(self, size: int, unready: bool) -> bool:
         started, stall = time.monotonic(), StallTimer(self.advances)
-        for_device = self._unready_bytes > limits.QUEUE_BYTES // 2
-        while not (self.last or self._has_room(size)):
-            if self._stalled_at == self.advances or stall.expired(self.advances):
-                self._stalled_at = self.advances
-                self._warn(
-                    "stalled",
-                    "the spool's disk does not answer, so the loop goes on and its rows are "
-                    "dropped and counted. Set JAX_MONITOR_SPOOL to a folder on a local disk.",
-                )
-                return False
-            self._room.wait(POLL_SECONDS)
+        for_device = unready and self._unready_bytes > limits.QUEUE_BYTES // 2
+
+        def has_room() -> bool:
+            if stall.expired(seen := self.advances):
+                self._stalled_at = seen
+            return bool(self.last) or (self._is_fresh() and self._fits(size, unready))
+
+        if not self.await_writer(self._room, has_room):
+            self._warn(
+                "stuck",
+                "the thread that saves rows is stuck, and their queue is full, so the loop goes on "
+                "and its rows are dropped and counted. Check for a logging handler that blocks.",
+            )
+            return False
         self._room.ring()  # for the next caller that waits
         if not for_device:
             self._waited += time.monotonic() - started
         if self._waited > _NOTICEABLE_SECONDS:
             self._warn(
                 "slowed",
-                "the loop records faster than the spool's disk writes, and is slowed so that no "
+                "the loop records faster than its rows can be saved, and is slowed so that no "
                 "row is lost. Raise every=, or set JAX_MONITOR_SPOOL to a faster disk.",
             )
         return True

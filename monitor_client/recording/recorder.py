@@ -35,7 +35,6 @@ from monitor_client.recording.transport.sender import Sender
 from monitor_client.recording.transport.upload import Upload
 from monitor_client.recording.writer import Writer
 from monitor_client.settings import Server
-from monitor_client.stalls import POLL_SECONDS, StallTimer
 
 
 class Recorder:
@@ -204,23 +203,19 @@ class Recorder:
             notices.warn(f"{dropped:,} rows of run {self.id} were dropped{besides}.")
 
     def _deliver(self, mark: Mark, deadline: float) -> None:
-        stall = StallTimer(self._queue.advances)
-        while not mark.spooled:
-            if stall.expired(self._queue.advances) or time.monotonic() > deadline:
-                notices.warn(
-                    f"the disk of {self._spool.folder} does not answer, so the latest rows are "
-                    "not saved yet. Set JAX_MONITOR_SPOOL to a folder on a local disk."
-                )
-                return
-            mark.bell.wait(POLL_SECONDS)
+        over = lambda: mark.spooled or time.monotonic() > deadline
+        self._queue.await_writer(mark.bell, over, patient=True)
+        if not mark.spooled:
+            notices.warn(f"the latest rows of run {self.id} could not be saved in time.")
+            return
         upload = Upload(self._sender, self._spool, mark.number, mark.spooled_at)
         upload.wait(deadline)
         if upload.delivered or self._sender.stopped:  # whoever closed it meanwhile has spoken
             return
         if mark.ending and self._spool.volatile:
             notices.warn(
-                f"{upload.problem}. And {self._spool.trouble}, so the rows of run {self.id} that "
-                "waited in memory are dropped."
+                f"{upload.problem}. So the rows of run {self.id} that waited in memory are "
+                "dropped. To send those that the spool took: jax-monitor sync"
             )
         elif self._sender.state.deleted:
             if mark.ending:

@@ -26,8 +26,9 @@ from monitor_client.recording.packed import CallSite, Legend
 from monitor_client.recording.progress.bars import Bars
 from monitor_client.recording.progress.terminal import Terminal, say
 from monitor_client.recording.queue import BATCH_BYTES, Batch, Item, Queue
-from monitor_client.recording.spool.journal import Spool
+from monitor_client.recording.spool.journal import Medium, Spool
 from monitor_client.recording.transport.sender import Sender
+from monitor_client.stalls import POLL_SECONDS, StallTimer
 
 _JOINED_BYTES = 256 * limits.KIB  # a larger item is a block by itself, which saves a copy
 _LEAF_MANIFEST_BYTES = 100  # roughly, besides its path
@@ -43,6 +44,7 @@ class Writer:
         self._spool = spool
         self._sender = sender
         self._number = 0
+        self._server_stalled_at: float | None = None
         self._produced = 0
         self._devices_spooled = False
         self._bars = Bars()
@@ -72,6 +74,7 @@ class Writer:
             try:
                 if not batch.is_empty:
                     self._write(batch, ending)
+                self._spool.save(self._queue.advance, now=bool(batch.marks))
             except Exception as error:  # without this thread, no later row would be stored
                 self._recover(produced + batch.count_rows(), ending, error)
             for mark in batch.marks:
@@ -225,14 +228,13 @@ class Writer:
             causes=tuple(self._causes),
             revisions=tuple(self._revisions),
             devices=devices,
-            # The server commits at its leisure, and only that frees the spool.
-            flush=flush or (self._spool.short_of_room and not self._sender.state.problem),
+            flush=flush or self._needs_commit(),
             ending=ending,
         )
         self._produced, self._number = news.produced, self._number + 1
         try:
             parts = frame.encode(Frame(self._number, tuple(blocks), news))
-            medium = self._spool.append(self._number, parts, self._queue.advance)
+            medium = self._append(parts)
         except Exception as error:  # out of memory, most likely
             medium, self._spool.trouble = None, f"a frame could not be written ({error!r})"
         if medium == "disk":
@@ -242,20 +244,49 @@ class Writer:
         else:
             self.dropped += 0 if medium else rows
             self._number += 1
+            news = news.model_copy(update={"flush": flush or self._needs_commit()})
             self._spool.leave_note(self._number, frame.encode(Frame(self._number, (), news)))
             if medium == "memory":
                 self._warn(
                     "memory",
                     f"{self._spool.trouble}. Rows wait in memory for the server instead, as far "
-                    "as they fit. Free some space, or set JAX_MONITOR_SPOOL to another folder.",
+                    "as they fit. Make room, or set JAX_MONITOR_SPOOL to another, local folder.",
                 )
             elif rows:
+                why = "the rows in memory have no more room, and no server takes them"
                 self._warn(
                     "dropped",
-                    f"{self._spool.trouble}. The loop goes on, and rows are dropped and counted "
-                    "until there is room. Start the server, make room, or raise every=.",
+                    f"{why if self._spool.volatile else self._spool.trouble}. The loop goes on, "
+                    "and rows are dropped and counted until there is room. Start the server, make "
+                    "room, or raise every=.",
                 )
         self._sender.wake()
+
+    def _needs_commit(self) -> bool:
+        """The server commits at its leisure, and only that frees the spool."""
+        return self._spool.short_of_room and not self._sender.state.problem
+
+    def _append(self, parts: list[memoryview]) -> Medium | None:
+        """If there is no room, waits for as long as the server is making some."""
+        while True:
+            acked = self._sender.state.acked
+            medium = self._spool.append(self._number, parts, self._queue.advance)
+            if medium or not self._await_receipt(acked):
+                return medium
+
+    def _await_receipt(self, acked: int) -> bool:
+        """Whether the server stores more than ``acked``. A stall is sat out only once."""
+        sender, state = self._sender, self._sender.state
+        stall = StallTimer(state.advanced_at)
+        while state.acked == acked:
+            absent = sender.stopped or state.deleted or (state.failures and not state.reached)
+            advanced_at = state.advanced_at
+            if absent or self._server_stalled_at == advanced_at or stall.expired(advanced_at):
+                self._server_stalled_at = advanced_at
+                return False
+            self._queue.advance()
+            sender.changed.wait(POLL_SECONDS)
+        return True
 
 
 def _wall_times(items: list[Item], line_bytes: int) -> Array:

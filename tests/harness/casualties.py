@@ -135,8 +135,12 @@ class _Handler:
 
 
 def _cap_spool(cap, path):
-    """Also logs the steps for which the spool had no room, once its files have shown that."""
+    """Also logs the steps for which the spool had no room, once its files have shown that.
+
+    They wait in a memory that is just as small, and are lost if no server takes them in time.
+    """
     os.environ["JAX_MONITOR_SPOOL_LIMIT"] = str(cap)
+    limits.SPOOL_MEMORY_BYTES = cap
     append = Spool.append
 
     def watched(spool, number, parts, advance):
@@ -144,7 +148,7 @@ def _cap_spool(cap, path):
         for each in spool.folder.glob("*.frames"):
             with suppress(FileNotFoundError):
                 held += each.stat().st_size
-        if (medium := append(spool, number, parts, advance)) is None and held > cap:
+        if (medium := append(spool, number, parts, advance)) != "disk" and held > cap:
             with path.open("ab") as log:
                 for block in frame.decode(b"".join(parts)).blocks:
                     log.write(block.columns[STEP].astype(float).tobytes())

@@ -3,9 +3,11 @@
 import errno
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Literal, Self
 
@@ -17,6 +19,7 @@ from monitor_client.protocol import frame, limits, messages
 from monitor_client.protocol.messages import Hello
 from monitor_client.protocol.records import Record
 from monitor_client.recording.spool import segments
+from monitor_client.recording.spool.disk import Disk
 from monitor_client.recording.spool.segments import Entry, Segment
 
 LABEL = "writer.json"
@@ -27,6 +30,7 @@ _SEGMENT_BYTES = 8 * limits.MIB
 _SEGMENTS_IN_THE_CAP = 4
 _NOTE_BYTES = 16 * limits.KIB
 _WRITE_BYTES = 4 * limits.MIB
+_RETRY_SECONDS = 1.0
 
 Medium = Literal["disk", "memory"]
 
@@ -44,7 +48,10 @@ def read_label(folder: Path) -> Label:
 
 
 class Spool:
-    """One thread appends while another reads and releases."""
+    """One thread appends while another reads and releases.
+
+    A frame that the disk does not take is held in memory, where the sender finds it like any other.
+    """
 
     def __init__(self, folder: Path, label: Label, limit: int = limits.SPOOL_BYTES) -> None:
         self.folder = folder
@@ -56,6 +63,8 @@ class Spool:
         self._segment_bytes = min(_SEGMENT_BYTES, limit // _SEGMENTS_IN_THE_CAP)
         self._owner = FileLock(folder / _LOCK, thread_local=False, blocking=False)
         self._guard = threading.Lock()
+        self._disk = Disk()
+        self._retry_at = 0.0
         self._segments: deque[Segment] = deque()
         self._growing: Segment | None = None
         self._note: Segment | None = None
@@ -99,7 +108,8 @@ class Spool:
     @property
     def short_of_room(self) -> bool:
         """Early enough that the rest holds what comes while the server commits."""
-        return self._bytes["disk"] > self._limit // _SEGMENTS_IN_THE_CAP
+        room: dict[Medium, int] = {"disk": self._limit, "memory": limits.SPOOL_MEMORY_BYTES}
+        return any(self._bytes[each] > room[each] // _SEGMENTS_IN_THE_CAP for each in room)
 
     @property
     def volatile(self) -> bool:
@@ -112,24 +122,37 @@ class Spool:
         """Keeps a frame and says where; None if there is no room, and then ``trouble`` says why."""
         size = sum(map(len, parts))
         if self._bytes["disk"] + size > self._limit:
-            self._stop_growing()  # so that its room comes back once it is acknowledged
             self.trouble = (
                 f"the spool has reached its cap of {self._limit:,} bytes (JAX_MONITOR_SPOOL_LIMIT)"
             )
+        else:
+            try:
+                self._write(number, parts, size, advance)
+                return "disk"
+            except OSError as error:
+                self.trouble = (
+                    f"the spool in {self.folder.parent} (JAX_MONITOR_SPOOL) cannot be written "
+                    f"({error.strerror})"
+                )
+        self._stop_growing()  # so that its room comes back once it is acknowledged
+        if self.volatile and self._bytes["memory"] + size > limits.SPOOL_MEMORY_BYTES:
             return None
-        try:
-            self._write(number, parts, size, advance)
-        except OSError as error:
-            self._stop_growing()
-            self.trouble = (
-                f"the spool in {self.folder.parent} (JAX_MONITOR_SPOOL) cannot be written "
-                f"({error.strerror})"
-            )
-            if self._bytes["memory"] + size > limits.SPOOL_MEMORY_BYTES:
-                return None
-            self._add(Segment(b"".join(parts), 0, size, number))
-            return "memory"
-        return "disk"
+        self._add(Segment(b"".join(parts), 0, size, number))
+        return "memory"
+
+    def save(self, advance: Callable[[], None], now: bool = False) -> None:
+        """Moves frames from memory to the disk, if that takes them again. Cheap to repeat."""
+        if not (self.volatile and (now or time.monotonic() > self._retry_at)):
+            return
+        with suppress(OSError):
+            for held in self._stretches_in_memory():
+                size = sum(each.end for each in held)
+                if self._bytes["disk"] + size <= self._limit:
+                    parts = [memoryview(each.read(0, each.end)) for each in held]
+                    path = self._write_file(held[0].last, parts, advance)
+                    self._move(held, Segment(path, 0, size, held[-1].last))
+                    self._save_note()
+        self._retry_at = time.monotonic() + _RETRY_SECONDS
 
     def leave_note(self, number: int, parts: Sequence[memoryview]) -> None:
         """Keeps a frame without rows, in place of the last such note, in room set aside for it.
@@ -139,18 +162,19 @@ class Spool:
         data = b"".join(parts)
         with self._guard:
             self._note = Segment(data, 0, len(data), number)
-        with suppress(OSError), (self.folder / _NOTE).open("r+b") as file:
-            file.write(data)
+        self._save_note()
 
     def sync(self, advance: Callable[[], None]) -> None:
-        """Makes what is on disk survive a power cut."""
-        with self._guard:
-            files = [s.home for s in self._segments if s.last > self._synced]
-            self._synced = self._segments[-1].last if self._segments else 0
-        for path in (*files, self.folder / _NOTE, self.folder):
-            if isinstance(path, Path):
-                _sync(path)
-                advance()
+        """Makes all that the disk will take survive a power cut."""
+        with suppress(OSError):
+            self._disk.run(lambda: None, advance, patient=True)
+            self.save(advance, now=True)
+            with self._guard:
+                files = [s.home for s in self._segments if s.last > self._synced]
+                self._synced = self._segments[-1].last if self._segments else 0
+            for path in (*files, self.folder / _NOTE, self.folder):
+                if isinstance(path, Path):
+                    self._disk.run(partial(_sync, path), advance, patient=True)
 
     def following(self, number: int, hint: Entry | None = None) -> Entry | None:
         """The first frame after ``number``. ``hint``, the entry of that number, saves a search."""
@@ -196,6 +220,13 @@ class Spool:
     def close(self) -> bool:
         """Lets go of the folder, and deletes it if all of it is acknowledged. Says whether."""
         delivered = self.last <= self._acked
+        self._disk.later(partial(self._leave, delivered))
+        with suppress(TimeoutError):
+            self._disk.run(lambda: None)
+        self._disk.stop()
+        return delivered
+
+    def _leave(self, delivered: bool) -> None:
         with suppress(OSError):
             if delivered:
                 for path in self.folder.glob(f"*{_SUFFIX}"):
@@ -207,7 +238,6 @@ class Spool:
             if delivered:
                 (self.folder / _LOCK).unlink(missing_ok=True)
                 self.folder.rmdir()
-        return delivered
 
     def _write(
         self, number: int, parts: Sequence[memoryview], size: int, advance: Callable[[], None]
@@ -216,7 +246,8 @@ class Spool:
         if growing and isinstance(growing.home, Path):
             with suppress(FileNotFoundError):
                 if growing.end < self._segment_bytes:
-                    _write_at(growing.home, growing.end, parts, advance)
+                    write = partial(_write_at, growing.home, growing.end, parts, self._disk.advance)
+                    self._disk.run(write, advance)
                     with self._guard:
                         if self._growing is not growing:
                             raise OSError(errno.EIO, "a file of it was spoilt")
@@ -224,15 +255,53 @@ class Spool:
                         self._bytes["disk"] += size
                     return
             self._stop_growing()
-        self._create()
+        self._add(Segment(self._write_file(number, parts, advance), 0, size, number), growing=True)
+
+    def _write_file(
+        self, number: int, parts: Sequence[memoryview], advance: Callable[[], None]
+    ) -> Path:
         path = self.folder / f"{number:012d}{_SUFFIX}"
-        path.touch()
-        try:
-            _write_at(path, 0, parts, advance)
-        except OSError:
-            path.unlink(missing_ok=True)
-            raise
-        self._add(Segment(path, 0, size, number), growing=True)
+
+        def write() -> None:
+            self._create()
+            path.touch()
+            try:
+                _write_at(path, 0, parts, self._disk.advance)
+            except OSError:
+                path.unlink(missing_ok=True)
+                raise
+
+        self._disk.run(write, advance)
+        return path
+
+    def _save_note(self) -> None:
+        if note := self._note:
+            with suppress(OSError):
+                self._disk.run(partial(_overwrite, self.folder / _NOTE, note.read(0, note.end)))
+
+    def _stretches_in_memory(self) -> list[list[Segment]]:
+        """The frames in memory, in groups that can each be a file."""
+        stretches: list[list[Segment]] = []
+        room = 0
+        with self._guard:
+            for segment in self._segments:
+                if _medium(segment) == "disk":
+                    room = 0
+                    continue
+                if segment.end > room:
+                    stretches.append([])
+                    room = self._segment_bytes
+                stretches[-1].append(segment)
+                room -= segment.end
+        return stretches
+
+    def _move(self, held: list[Segment], saved: Segment) -> None:
+        """Some of ``held`` may have been released meanwhile."""
+        with self._guard:
+            gone = set(held)
+            self._keep([*(each for each in self._segments if each not in gone), saved])
+            self._synced = min(self._synced, saved.last - 1)
+        self.release(self._acked)
 
     def _create(self) -> None:
         if (self.folder / LABEL).exists():
@@ -259,9 +328,12 @@ class Spool:
             self.damaged.add(path)
             if self._growing and self._growing.home == path:
                 self._growing = None
-            kept = [*(s for s in self._segments if s.home != path), *sound]
-            self._segments = deque(sorted(kept, key=lambda segment: segment.last))
-            self._bytes["disk"] = sum(s.end - s.start for s in kept if _medium(s) == "disk")
+            self._keep([*(s for s in self._segments if s.home != path), *sound])
+
+    def _keep(self, kept: list[Segment]) -> None:
+        self._segments = deque(sorted(kept, key=lambda segment: segment.last))
+        for medium in self._bytes:
+            self._bytes[medium] = sum(s.end - s.start for s in kept if _medium(s) == medium)
 
     def _stop_growing(self) -> None:
         self._growing = None
@@ -272,14 +344,14 @@ class Spool:
         self._bytes[_medium(segment)] -= segment.end - segment.start
         shared = self._segments and self._segments[0].home == segment.home
         if isinstance(segment.home, Path) and not shared:
-            with suppress(OSError):
-                self._delete(segment.home)
+            self._disk.later(partial(self._delete, segment.home))
 
     def _delete(self, path: Path) -> None:
         if path in self.damaged:  # someone may yet want what is in it
             path.rename(path.with_suffix(".damaged"))
         else:
             path.unlink()
+        self._disk.advance()
 
 
 def _medium(segment: Segment) -> Medium:
@@ -300,6 +372,11 @@ def _write_at(
         with suppress(OSError):
             os.truncate(path, offset)
         raise
+
+
+def _overwrite(path: Path, data: bytes) -> None:
+    with path.open("r+b") as file:
+        file.write(data)
 
 
 def _sync(path: Path) -> None:

@@ -5,13 +5,17 @@ import threading
 from contextlib import suppress
 from unittest import mock
 
+import jax
 import numpy as np
 import pytest
 
 import monitor_client as mc
+from monitor_client import settings
 from monitor_client.protocol import limits
 from monitor_client.recording import writer
+from monitor_client.recording.spool import disk as disk_module
 from monitor_client.recording.spool import journal as spool_module
+from monitor_client.recording.transport import sync
 
 from harness.processes import cli, until
 from harness.stored import Stored
@@ -137,18 +141,107 @@ def test_a_slow_disk_slows_the_loop_and_says_so_once(record, monkeypatch, caplog
     assert caplog.text.count("is slowed") == 1
 
 
-def test_a_disk_that_hangs_does_not_hang_the_loop(record, server, monkeypatch, caplog, disk):
-    monkeypatch.setattr(limits, "QUEUE_BYTES", 1)
+def record_hundred():
+    for i in range(100):
+        mc.snapshot("x", np.full(2**10, i), i)
+
+
+@pytest.mark.parametrize("part", ["_write_at", "_sync"])
+def test_rows_pass_a_disk_that_hangs_on_their_way_to_the_server(server, monkeypatch, caplog, part):
+    answering = threading.Event()
+    monkeypatch.setattr(spool_module, part, lambda *_: answering.wait())
+    monkeypatch.setattr(limits, "QUEUE_BYTES", 100_000)
+    monkeypatch.setattr(limits, "SPOOL_MEMORY_BYTES", 300_000)
+    monkeypatch.setattr(disk_module, "limits", mock.Mock(STALL_SECONDS=0.2))
+
+    with mc.run() as run:
+        record_hundred()
+    answering.set()
+
+    assert assert_rows_add_up(server, run.id, 100) == 100
+    assert server.run(run.id)["status"] == "finished"
+    assert caplog.text.count("does not answer") == 1
+
+
+def test_rows_reach_a_disk_that_answers_again(server, spool, monkeypatch, caplog, disk):
+    monkeypatch.setattr(disk_module, "limits", mock.Mock(STALL_SECONDS=0.2))
+
+    with mc.run(server="127.0.0.1:1") as run:
+        record_hundred()
+        run.flush()
+        assert "does not answer" in caplog.text
+        monkeypatch.setattr(disk_module, "limits", limits)
+        disk.set()
+        until(lambda: not run._recorder._spool.volatile)
+
+    assert sync.send(*sync.spools(spool), settings.server(server.url)).kind == "sent"
+    assert assert_rows_add_up(server, run.id, 100) == 100
+
+
+def test_with_a_disk_that_hangs_and_no_server_the_loop_goes_on(new_server, monkeypatch, disk):
+    monkeypatch.setattr(disk_module, "limits", mock.Mock(STALL_SECONDS=0.2))
+    monkeypatch.setattr(limits, "QUEUE_BYTES", 100_000)
+    monkeypatch.setattr(limits, "SPOOL_MEMORY_BYTES", 300_000)
+    server = new_server()
+
+    with mc.run(server=server.url) as run:
+        record_hundred()
+        run.flush()
+        server.start()
+
+    assert 24 <= assert_rows_add_up(server, run.id, 100) < 37
+
+
+@pytest.mark.parametrize("cap", ["1K", "200K"])
+def test_at_the_cap_the_loop_waits_for_a_server_that_is_up(record, server, monkeypatch, cap):
+    monkeypatch.setenv("JAX_MONITOR_SPOOL_LIMIT", cap)
+    monkeypatch.setattr(limits, "QUEUE_BYTES", 100_000)
+    monkeypatch.setattr(limits, "SPOOL_MEMORY_BYTES", 1)
+
+    assert assert_rows_add_up(server, record(record_hundred).id, 100) == 100
+
+
+@pytest.fixture
+def starved(monkeypatch):
+    """The writer, which gets no turn until this event is set."""
+    turn, split = threading.Event(), writer._split
+    monkeypatch.setattr(writer, "_split", lambda blocks: turn.wait() and split(blocks))
+    monkeypatch.setattr(limits, "QUEUE_SECONDS", 0)
+    yield turn
+    turn.set()
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_starved_writer_costs_no_row_that_fits_in_memory(
+    record, server, monkeypatch, starved, compiled
+):
+    step = lambda i, _: mc.snapshot("x", jax.numpy.full(2, i), i)[0]
 
     def loop():
         with monkeypatch.context() as patch:
             patch.setattr(limits, "STALL_SECONDS", 0.2)
-            for i in range(100):
-                mc.snapshot("x", np.full(2, i), i)
-        disk.set()
+            if compiled:
+                jax.lax.fori_loop(0, 100, step, 0).block_until_ready()
+            else:
+                record_hundred()
+        starved.set()
 
-    assert assert_rows_add_up(server, record(loop).id, 100) == 1
-    assert caplog.text.count("does not answer") == 1
+    assert assert_rows_add_up(server, record(loop).id, 100) == 100
+
+
+def test_a_writer_that_is_stuck_for_good_does_not_hang_the_loop(
+    record, server, monkeypatch, caplog, starved
+):
+    def loop():
+        with monkeypatch.context() as patch:
+            patch.setattr(limits, "QUEUE_BYTES", 100_000)
+            patch.setattr(limits, "STALL_SECONDS", 0.1)
+            patch.setattr(limits, "WRITER_SECONDS", 1)
+            record_hundred()
+        starved.set()
+
+    assert 1 <= assert_rows_add_up(server, record(loop).id, 100) < 13
+    assert caplog.text.count("is stuck") == 1
 
 
 def test_series_beyond_the_limit_are_counted_and_explained(record, monkeypatch, caplog):

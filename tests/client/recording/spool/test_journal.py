@@ -58,12 +58,25 @@ class SpoolMachine(RuleBasedStateMachine):
 
         with mock.patch.object(spool_module, "_write_at", fill_up if disk_full else write):
             place = self.spool.append(self.number, [memoryview(data)])
-        assert place in (None, "memory" if disk_full else "disk")
-        if place:
-            self.held[self.number], self.note = data, None
-            self.on_disk |= {self.number} if place == "disk" else set()
+        self.held[self.number], self.note = data, None
+        if place == "disk":
+            assert not disk_full
+            self.on_disk.add(self.number)
         else:
-            assert "cap" in self.spool.trouble
+            assert place == "memory"
+            assert disk_full or "cap" in self.spool.trouble
+
+    @precondition(lambda self: not self.crashes)
+    @rule()
+    def save(self):
+        self.spool.save(lambda: None, now=True)
+        waiting = self.held.keys() - self.on_disk
+        for number in waiting:
+            if number > self.acked and isinstance(
+                self.spool.following(number - 1).segment.home, Path
+            ):
+                self.on_disk.add(number)
+                self.saved_note = self.note or self.saved_note
 
     @precondition(lambda self: not self.crashes and self.on_disk)
     @rule()
@@ -81,6 +94,7 @@ class SpoolMachine(RuleBasedStateMachine):
     @rule(torn=st.integers(0, 200), in_new_file=st.booleans())
     def crash_while_writing(self, torn, in_new_file):
         self.crashes += 1
+        self.spool._disk.run(lambda: None)  # files are deleted in the background
         copy = shutil.copytree(self.spool.folder, self.root / str(self.crashes))
         files = sorted(copy.glob("*.frames"))
         if self.crashes == 1:
@@ -103,6 +117,7 @@ class SpoolMachine(RuleBasedStateMachine):
 
     @invariant()
     def it_keeps_to_its_cap(self):
+        self.spool._disk.run(lambda: None)
         used = sum(path.stat().st_size for path in self.spool.folder.glob("*.frames"))
         assert used <= LIMIT + 200 * bool(self.crashes)
 

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from jax.experimental import io_callback
 
 import monitor_client as mc
+from monitor_client.protocol import limits
 from monitor_client.tracing.primitives import eager
 
 from harness.cases import costly
@@ -78,6 +79,25 @@ def test_a_row_is_live_and_is_not_dated_before_its_array_was_made(server):
         until(lambda: server.run(run.id).get("rows"))
 
     assert Stored(server.store / run.id)["x"].wall_time[0] > called + 0.1
+
+
+def test_an_array_that_is_not_ready_holds_back_its_own_series_and_no_other(server, monkeypatch):
+    monkeypatch.setattr(limits, "QUEUE_BYTES", 2_800)  # what is held leaves no room
+    with mc.run() as run:
+        with unready(np.float32(0), np.zeros(500, np.float32)) as (x, large):
+            mc.snapshot("held", x)
+            mc.snapshot("held", np.float32(1))
+            mc.snapshot("large", large, 0)
+            for step in range(50):
+                mc.snapshot("free", 1.0, step)
+            called = time.time()
+            until(lambda: server.run(run.id).get("rows") == 50)
+        mc.snapshot("held", np.float32(2))
+
+    stored = Stored(server.store / run.id)
+    assert stored["held"].step.tolist() == stored["held"].value.tolist() == [0, 1, 2]
+    assert stored["free"].step.tolist() == list(range(50))
+    assert stored["free"].wall_time.max() <= called
 
 
 def test_a_row_follows_the_loop_that_made_its_array_and_precedes_the_next(record):
