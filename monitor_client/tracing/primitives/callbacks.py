@@ -48,6 +48,10 @@ class Target:
         axes = tuple(axis for axis in mesh.axis_names if axis not in manual_axes)
         return cls(on_cpu, bool(axes), devices, axes)
 
+    def sharing(self, numbered: bool) -> int:
+        """How many devices may record one chain. If it is ``numbered``, each has its own."""
+        return 1 if numbered or (self.partitioned and not self.automatic_axes) else self.devices
+
     def delivery(self, words: jax.Array) -> Delivery:
         large = words.nbytes >= _POOLED_COPY_BYTES
         return "buffer" if self.on_cpu and (large or settings.callback() == "buffer") else "io"

@@ -47,14 +47,14 @@ def silently(code: Any) -> Values:
     """Runs a jaxpr without arguments, and JAX never sees its effects. Its result must be used."""
     opened = versions.with_constants(code, [None] * len(code.consts))  # they are tracers
     run = lambda *constants: jaxpr_as_fun(versions.with_constants(opened, constants))()
-    return _silent_p.bind(*code.consts, code=_Opaque(run, code.out_avals))  # type: ignore[no-any-return]
+    return _silent_p.bind(*code.consts, code=_Opaque(opened, run, code.out_avals))  # type: ignore[no-any-return]
 
 
 class _Opaque:
     """Code that JAX does not look into."""
 
-    def __init__(self, run: Any, outputs: Sequence[Any]) -> None:
-        self.run, self.outputs = run, list(outputs)
+    def __init__(self, body: Any, run: Any, outputs: Sequence[Any]) -> None:
+        self.body, self.run, self.outputs = body, run, list(outputs)
 
 
 def _inline(*operands: Any, **params: Any) -> Values:
@@ -70,7 +70,8 @@ def _remove_dead_code(used: list[bool], eqn: JaxprEqn) -> JaxprEqn:
     if not any(used) or versions.is_tracing():
         return eqn
     barrier.expect()
-    code = _Opaque(partial(_inline, **eqn.params), [var.aval for var in eqn.outvars])
+    outputs = [var.aval for var in eqn.outvars]
+    code = _Opaque(versions.jit_body(eqn.params), partial(_inline, **eqn.params), outputs)
     return eqn.replace(primitive=_silent_p, params={"code": code}, effects=frozenset())  # type: ignore[no-any-return]
 
 
