@@ -28,6 +28,11 @@ class Loss(NamedTuple):
     may_wait: bool
     """Whether it may have no value at first, as ``best_loss`` and ``val_loss`` do."""
 
+    @property
+    def is_minimised(self) -> bool:
+        """Whether it is what an optimiser works on. A held-out loss may rise by overfitting."""
+        return self.is_whole and not self.may_wait
+
 
 def among(series: CurrentSeries) -> list[Loss]:
     found, paths = [], [leaf.path for leaf in series.layout.leaves]

@@ -241,6 +241,84 @@ def test_a_loss_that_loses_its_progress_is_found(start, best, end, verdict, read
         assert memory.report(memory.run(block)).verdict == verdict
 
 
+STEPS = np.arange(2000)
+FALL, LATE = 12 * np.exp(-STEPS / 100), (STEPS - 1000).clip(0)
+HEALTHY = {
+    "gives back a little": FALL + LATE / 4000 + noise(2000) / 200,
+    "has no noise": FALL + LATE / 4000,
+    "noisy": FALL + 2 * noise(2000),
+    "heavy-tailed": FALL + np.exp(1.5 * noise(2000)),
+    "cyclic": FALL + 1.5 * (1 - np.cos(STEPS / 100)) + noise(2000) / 100,
+    "a running mean": np.convolve(noise(2099), np.ones(100), "valid"),
+    "held for an epoch": np.repeat(noise(40), 50),
+    "rounded": np.round(noise(2000) / 3 - STEPS / 300),
+}
+BLOWN_UP = {
+    "explodes": FALL + np.exp(LATE.clip(0, 300) / 20) + noise(2000) / 20,
+    "back at its start": FALL + 12 * (LATE > 0) + noise(2000) / 4,
+    "climbs": FALL + LATE / 10 + noise(2000) / 10,
+    "never fell": noise(2000) + 50 * (LATE > 0),
+    "chaotic": FALL + (LATE > 0) * 100 * np.exp(2 * noise(2000)),
+}
+UNITS = [(1, -2), (1, 0), (1, 5000), (1e-6, 0), (1e6, -1e9)]
+
+
+def blows_up(values, resumed_at=None, name="loss", **beside):
+    """In any units, which must agree."""
+    found = set()
+    for scale, offset in UNITS:
+        tree = {path: scale * own + offset for path, own in {name: values, **beside}.items()}
+        parts = np.split(np.arange(len(values)), [resumed_at] if resumed_at else [])
+        blocks = [
+            runs.rows(steps, {path: own[steps] for path, own in tree.items()}, fit=fit)
+            for fit, steps in enumerate(parts)
+        ]
+        found.add("blow_up" in findings(*blocks, live=True))
+    (verdict,) = found
+    return verdict
+
+
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_loss_is_never_a_blow_up_wherever_its_zero_lies(name):
+    assert not any(blows_up(HEALTHY[name][:count]) for count in (10, 40, 300, 1200, 2000))
+    assert not blows_up(HEALTHY[name], resumed_at=900)
+
+
+@pytest.mark.parametrize("name", BLOWN_UP)
+def test_a_blow_up_is_found_soon_wherever_the_zero_lies(name):
+    values = BLOWN_UP[name]
+
+    assert [blows_up(values[:count]) for count in (1000, 1120, 2000)] == [False, True, True]
+    assert blows_up(values, resumed_at=900)
+
+
+def test_a_loss_that_blew_up_in_its_first_steps_stays_found():
+    assert blows_up(noise(2000) / 100 + (STEPS > 20) * 1000 * np.exp(noise(2000)))
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "found"),
+    [
+        ("val_loss", FALL / 20 + LATE / 100 + noise(2000) / 100, False),
+        ("val_loss", np.where(STEPS < 100, 0, 500 + np.repeat(FALL[::100], 100)), False),
+        ("val_loss", FALL + LATE + noise(2000) / 100, True),
+        ("entropy_loss", LATE / 1000 + noise(2000) / 1e7, False),
+        ("kl_loss", np.exp(LATE / 20), True),
+    ],
+    ids=["overfits", "has a placeholder", "soars", "a term moves at last", "a term explodes"],
+)
+def test_another_loss_is_held_against_the_progress_of_the_training_loss(name, values, found):
+    assert blows_up(values, name=name, train_loss=HEALTHY["noisy"]) == found
+
+
+def test_figures_far_from_zero_have_the_digits_that_tell_them_apart():
+    values = 5000 + FALL + 30 * (LATE > 0)
+
+    text = findings(runs.rows(STEPS, values, "loss"))["blow_up"].text
+
+    assert text == "loss fell from 5012 to 5000, and has risen to 5030 by step 1,999."
+
+
 def test_neither_a_spike_nor_a_term_that_rises_is_a_blow_up():
     whole, term = np.geomspace(300, 90, 200), np.geomspace(0.001, 20, 200)
     whole[[50, 199]] = 1e9
