@@ -1,7 +1,8 @@
 """The outbox keeps what was told of each run, and what still waits for a recipient, in the store.
 
 Every change is atomic there, so a notice is made once, whichever servers think of it. It leaves the
-outbox only once its recipient has taken it. So it is sent twice only if that answer is lost.
+outbox once its recipient has taken it, or refused it for good. So it is sent twice only if that
+answer is lost.
 """
 
 import asyncio
@@ -102,6 +103,8 @@ class Outbox:
         self._unsaved: dict[str, bytes] = {}
         """While the store is full. That is just when someone should be told."""
         self._failing: set[Recipient] = set()
+        self._quiet_until = dict.fromkeys(recipients, 0.0)
+        """A recipient that asks for a pause gets it from all runs."""
 
     async def post(self, run_id: str, events: Sequence[Event]) -> bool:
         """Sends those that are news, and all that waits. False if one must first last longer."""
@@ -111,7 +114,9 @@ class Outbox:
             for event in events:
                 if text := mail.admit(event):
                     id_ = secrets.token_hex(8)
-                    notice = Notice(text=text, kind=event.kind, run=run_id, url=url, id=id_)
+                    notice = Notice(
+                        text=f"{text}\n{url}", kind=event.kind, run=run_id, url=url, id=id_
+                    )
                     mail.waiting += [
                         _Letter(recipient=recipient.name, notice=notice, made=time.time())
                         for recipient in self._recipients
@@ -149,14 +154,22 @@ class Outbox:
                     if letter.claimed_until > time.time():
                         await asyncio.sleep(_POLL_SECONDS)
                         continue
-                    await asyncio.sleep(min(letter.due - time.time(), _LONGEST_RETRY_SECONDS))
+                    if (early := self._early(recipient, letter)) > 0:
+                        await asyncio.sleep(min(early, _LONGEST_RETRY_SECONDS))
+                        continue
                     async with self._recipients[recipient]:
+                        if self._early(recipient, letter) > 0:
+                            continue
                         if not self._store.shared or await self._claim(letter):
-                            await self._settle(letter, await self._send(recipient, letter))
+                            done = await self._send(recipient, letter)
+                            await self._settle(letter, done, self._quiet_until[recipient])
                 except OSError:
                     await asyncio.sleep(_FIRST_RETRY_SECONDS)
         finally:
             del self._couriers[run_id, recipient]
+
+    def _early(self, recipient: Recipient, letter: _Letter) -> float:
+        return max(letter.due, self._quiet_until[recipient]) - time.time()
 
     async def _claim(self, letter: _Letter) -> bool:
         """Keeps other servers from sending it meanwhile."""
@@ -171,27 +184,37 @@ class Outbox:
         return await self._change(letter.notice.run, claim)
 
     async def _send(self, recipient: Recipient, letter: _Letter) -> bool:
+        """False if it is to be tried again."""
         try:
             await _on_a_daemon(lambda: recipient.send(letter.notice))
         except Exception as error:
             metrics.ERRORS.labels("notice").inc()
+            unforeseen = UndeliveredError(type(error).__name__)  # its text may hold the address
+            cause = error if isinstance(error, UndeliveredError) else unforeseen
+            details = {"event": "undelivered", "run": letter.notice.run}
+            if cause.final:
+                message = "--notify: %s refused a notice (%s), which is dropped. Check the address."
+                _log.error(message, recipient.name, cause, extra=details)
+                return True
+            quiet_until = time.time() + min(cause.wait, _GIVE_UP_SECONDS)
+            self._quiet_until[recipient] = max(self._quiet_until[recipient], quiet_until)
             if recipient not in self._failing:
-                cause = error if isinstance(error, UndeliveredError) else type(error).__name__
                 message = "--notify: %s did not take a notice (%s). It is tried again for a day."
-                _log.warning(message, recipient.name, cause, extra={"event": "undelivered"})
+                _log.warning(message, recipient.name, cause, extra=details)
             self._failing.add(recipient)
             return False
         self._failing.discard(recipient)
         return True
 
-    async def _settle(self, letter: _Letter, taken: bool) -> None:
+    async def _settle(self, letter: _Letter, done: bool, not_before: float) -> None:
         pause = min(_FIRST_RETRY_SECONDS * 2 ** min(letter.tries, 32), _LONGEST_RETRY_SECONDS)
 
         def settle(mail: _Mail) -> None:
             for own in mail.waiting:
                 if (own.recipient, own.notice) == (letter.recipient, letter.notice):
-                    own.due, own.tries, own.claimed_until = time.time() + pause, own.tries + 1, 0
-                    mail.waiting = [each for each in mail.waiting if each is not own or not taken]
+                    own.due = max(time.time() + pause, not_before)
+                    own.tries, own.claimed_until = own.tries + 1, 0
+                    mail.waiting = [each for each in mail.waiting if each is not own or not done]
 
         while True:  # to give up would have it sent again
             with suppress(OSError):

@@ -2,9 +2,15 @@
 
 import base64
 import logging
+import re
+import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
 from dataclasses import dataclass, field
+from email.utils import parsedate_to_datetime
+from http import HTTPStatus
 from http.client import HTTPException
 from urllib import request
 from urllib.error import HTTPError, URLError
@@ -15,9 +21,27 @@ from monitor_server.notices.wording import Notice
 
 SEND_SECONDS = 30.0
 
+_PASSING = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_EARLY, HTTPStatus.TOO_MANY_REQUESTS)
+"""The client errors after which the same request may succeed."""
+_TAKES_TEXT = re.compile(r"https://(hooks\.slack(-gov)?\.com/|[^?]*/slack/?(\?|$))", re.IGNORECASE)
+"""Slack's webhooks, and the imitations of them, show our own ``text``."""
+_DISCORD = re.compile(r"^https?://(\w+\.)?discord(app)?\.com/api(/v\d+)?/webhooks/", re.IGNORECASE)
+_OWN_FORMAT = re.compile(
+    r"https?://(discord\.com/api/webhooks/"
+    r"|chat\.googleapis\.com/"
+    r"|[\w.-]+\.(logic\.azure|powerplatform|appsplatform)\.[\w.:]+/(.*/)?workflows/)",
+    re.IGNORECASE,
+)
+"""Discord, Google Chat and Teams refuse or drop our JSON. Apprise knows many more."""
+
 
 class UndeliveredError(Exception):
-    pass
+    def __init__(self, cause: str, status: int | None = None, wait: float = 0.0) -> None:
+        super().__init__(cause)
+        self.final = status is not None and status // 100 == 4 and status not in _PASSING
+        """Whether the same notice would only be refused again."""
+        self.wait = wait
+        """For how many seconds the recipient wants to be left alone."""
 
 
 @dataclass(frozen=True)
@@ -40,10 +64,23 @@ def parse(urls: Sequence[str]) -> list[Recipient]:
             )
         counts[scheme := scheme.lower()] += 1
         name = f"{scheme} address {counts[scheme]}"
-        recipients.append(
-            Recipient(name, (_webhook if scheme in ("http", "https") else _apprise)(url, name))
-        )
+        recipients.append(Recipient(name, _sender(url, scheme, name)))
     return recipients
+
+
+def _sender(url: str, scheme: str, name: str) -> Callable[[Notice], None]:
+    if scheme not in ("http", "https"):
+        return _apprise(url, name)
+    plain = _webhook(url, name)
+    if _TAKES_TEXT.match(url):
+        return plain
+    url = _DISCORD.sub("https://discord.com/api/webhooks/", url)  # the form that Apprise knows
+    try:
+        return _apprise(url, name)
+    except ValueError:
+        if _OWN_FORMAT.match(url):
+            raise
+        return plain
 
 
 class _NoRedirects(request.HTTPRedirectHandler):
@@ -78,12 +115,39 @@ def _webhook(url: str, name: str) -> Callable[[Notice], None]:
             opener.open(request.Request(address, body, headers), timeout=SEND_SECONDS).close()
         except HTTPError as error:
             error.close()
-            raise UndeliveredError(f"it answered HTTP {error.code}") from None
+            wait = _seconds(error.headers.get("Retry-After", ""))
+            raise UndeliveredError(f"it answered HTTP {error.code}", error.code, wait) from None
         except (OSError, HTTPException, ValueError) as error:
             cause = error.reason if isinstance(error, URLError) else error
             raise UndeliveredError(type(cause).__name__) from None
 
     return send
+
+
+def _seconds(retry_after: str) -> float:
+    """That header has seconds, or a date."""
+    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", retry_after.strip()):
+        return float(retry_after)
+    with suppress(ValueError, OverflowError):
+        return parsedate_to_datetime(retry_after).timestamp() - time.time()
+    return 0.0
+
+
+class _AppriseLog(logging.Handler):
+    """Shows nothing, as it may hold the address. Only there does Apprise give an HTTP status."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.statuses = ContextVar[list[int]]("statuses")
+        """Of the send under way. Apprise takes the context along to its own threads."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        with suppress(TypeError, ValueError):
+            found = re.findall(r"\berror=([1-5][0-9][0-9])\b", record.getMessage())
+            self.statuses.get([]).extend(map(int, found))
+
+
+_APPRISE_LOG = _AppriseLog()
 
 
 def _apprise(url: str, name: str) -> Callable[[Notice], None]:
@@ -92,21 +156,26 @@ def _apprise(url: str, name: str) -> Callable[[Notice], None]:
             import apprise
     except ModuleNotFoundError as error:
         raise ValueError(f"{name} is for Apprise. {error}") from None
-    for library in ("apprise", "urllib3"):  # their messages may hold the address
-        logging.getLogger(library).setLevel(logging.CRITICAL + 1)
+    logging.getLogger("urllib3").setLevel(logging.CRITICAL + 1)  # it too would show the address
+    log = logging.getLogger("apprise")
+    log.handlers, log.propagate = [_APPRISE_LOG], False
+    log.setLevel(logging.WARNING)
     services = apprise.Apprise()
     if not services.add([url]):
         raise ValueError(
             f"Apprise does not take {name}. Check its form at https://github.com/caronc/apprise, "
-            "or try it with: apprise -vv -b test URL"
+            "upgrade Apprise, or try it with: apprise -vv -b test URL"
         )
 
     def send(notice: Notice) -> None:
-        body, title = f"{notice.text}\n{notice.url}", f"jax-monitor: {notice.kind}"
+        _APPRISE_LOG.statuses.set([])
+        title = f"jax-monitor: {notice.kind}"
         mood = (
             apprise.NotifyType.SUCCESS if notice.kind == "finished" else apprise.NotifyType.WARNING
         )
-        if not services.notify(body, title, mood, body_format=apprise.NotifyFormat.TEXT):
-            raise UndeliveredError("Apprise failed. To see why, run: apprise -vv -b test URL")
+        if not services.notify(notice.text, title, mood, body_format=apprise.NotifyFormat.TEXT):
+            status = next(reversed(_APPRISE_LOG.statuses.get()), None)
+            cause = f"it answered HTTP {status}" if status else "Apprise failed"
+            raise UndeliveredError(f"{cause}. To see why, run: apprise -vv -b test URL", status)
 
     return send

@@ -17,7 +17,7 @@ _MARKUP = re.compile(r"<(?=[!@#]|\w+:)|@(?=(?:everyone|here|channel|all)\b)|\](?
 class Notice(BaseModel):
     """The body of a webhook's POST."""
 
-    text: str
+    text: str = Field(description="Its last line is the run's link, since a chat shows only this.")
     kind: str = Field(description="That of the finding, or the run's status.")
     run: str
     url: str

@@ -13,6 +13,7 @@ class Hook:
 
     def __init__(self):
         self.status, self.taken, self.refused = 200, [], []
+        self.retry_after = None
         hook = self
 
         class Handler(BaseHTTPRequestHandler):
@@ -23,6 +24,8 @@ class Hook:
                 (hook.taken if status == 200 else hook.refused).append(body)
                 self.send_response(status)
                 self.send_header("Location", "/")
+                if hook.retry_after:
+                    self.send_header("Retry-After", hook.retry_after)
                 self.end_headers()
 
             def log_message(self, *_):

@@ -51,6 +51,7 @@ def test_a_finding_and_an_ending_are_told_with_a_link_and_the_user_s_text_as_tex
     assert found["url"] == f"https://example.org/monitor/runs/{writer.id}"
     assert found["text"].startswith('Run "<\u200b!channel>  [2J@\u200bhere é": ')
     assert "NaN" in found["text"]
+    assert found["text"].endswith(f"\n{found['url']}")
     assert hook.kinds(writer.id) == ["non_finite", "failed"]
     assert "has failed: KeyError: 'lr'. Findings: " in hook.expect(writer.id, "failed")["text"]
 
