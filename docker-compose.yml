@@ -21,6 +21,7 @@ x-tokens: &tokens
   JAX_MONITOR_TOKEN: ${JAX_MONITOR_TOKEN:-}
   JAX_MONITOR_READ_TOKEN: ${JAX_MONITOR_READ_TOKEN:-}
   JAX_MONITOR_NOTIFY: ${JAX_MONITOR_NOTIFY:-}
+  JAX_MONITOR_PUBLIC_URL: ${JAX_MONITOR_PUBLIC_URL:-}
 
 # The S3 server's port is not published. Set S3_SECRET before you publish it.
 x-keys: &keys

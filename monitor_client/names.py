@@ -19,3 +19,8 @@ def check(call: str, name: object) -> str:
 def valid(text: str) -> str:
     """``text`` as valid Unicode, which a file's name need not be."""
     return text.encode(errors="backslashreplace").decode()
+
+
+def printable(text: str) -> str:
+    """Control characters become escapes, and not spaces, so that two names never look alike."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)

@@ -37,10 +37,6 @@ class Server:
         port = "" if self.port == (443 if self.secure else 80) else f":{self.port}"
         return f"{'https' if self.secure else 'http'}://{host}{port}{self.prefix}"
 
-    @property
-    def headers(self) -> dict[str, str]:
-        return {"Authorization": f"Bearer {self.token}"} if self.token else {}
-
 
 def variable(name: str) -> str:
     return os.environ.get(f"JAX_MONITOR_{name}", "").strip()
@@ -66,6 +62,11 @@ def callback() -> str:
 
 def state_folder() -> Path:
     return platformdirs.user_state_path("jax-monitor", appauthor=False)
+
+
+def token_file(port: int) -> Path:
+    """Where a server leaves its token for its user's scripts, if it cannot tell who connects."""
+    return state_folder() / "tokens" / f"port-{port}"
 
 
 def spool_root() -> Path:
@@ -105,6 +106,7 @@ def tokens() -> set[str]:
 def check_token(token: str) -> str:
     if not re.fullmatch(r"[!-~]+", token):
         raise ValueError("The token may hold only printable ASCII characters, and no spaces.")
+    _tokens.add(token)
     return token
 
 
@@ -132,6 +134,5 @@ def _parse_server(address: str, source: str, token: str) -> Server:
         port = DEFAULT_PORT if bare else 443 if secure else 80
     # The address that the server prints carries its token, and people paste it whole.
     token = token_in(parts.query) or token
-    _tokens.add(token)
     prefix = quote(parts.path.rstrip("/"), safe="/%@:~+")
     return Server(host, port, secure, prefix, check_token(token) if token else None)

@@ -20,9 +20,10 @@ _URL = "JAX_MONITOR_URL"
 class BackgroundServer:
     """What ``serve()`` returns. As a context manager, it closes on the way out."""
 
-    def __init__(self, store: str, process: "subprocess.Popen[str] | None", url: str) -> None:
-        self.url = url
+    def __init__(self, store: str, process: "subprocess.Popen[str] | None", link: str) -> None:
+        self.url = link.partition("/?")[0]
         """The dashboard. Empty under ``JAX_MONITOR_DISABLED``."""
+        self._link = link  # with a token, where the system cannot tell who connects
         self._store = store
         self._process = process
         self._url_before: str | None = None
@@ -60,7 +61,7 @@ class BackgroundServer:
         return f"<BackgroundServer {self.url or 'disabled'}>"
 
     def _repr_html_(self) -> str | None:
-        return notebooks.iframe(self.url)
+        return notebooks.iframe(self._link)
 
     def _take_runs(self) -> None:
         for recorder in active.opened():  # a run that opened by itself would keep the rows

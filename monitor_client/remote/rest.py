@@ -32,11 +32,12 @@ def request(
 
     ``sent`` is a request's body, as JSON.
     """
-    headers = server.headers | ({"Content-Type": "application/json"} if sent else {})
+    headers = {"Content-Type": "application/json"} if sent else {}
     kind = HTTPSConnection if server.secure else HTTPConnection
     http = kind(server.host, server.port, timeout=connection.CONNECT_SECONDS)
     try:
         http.connect()
+        headers |= connection.credentials(server, http.sock)
         http.sock.settimeout(timeout)
         http.request(method, f"{server.prefix}/{path}", sent.encode() if sent else None, headers)
         response = http.getresponse()

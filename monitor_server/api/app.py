@@ -13,6 +13,7 @@ from monitor_server import metrics
 from monitor_server.api import dashboard, pages, runs
 from monitor_server.api.access import openapi
 from monitor_server.api.access.guard import ALIVE_PATH, HEALTH_PATH, Access, Policy, may_write
+from monitor_server.api.bodies import BoundedBodies
 from monitor_server.api.sockets import accepted
 from monitor_server.service import Service
 
@@ -48,7 +49,8 @@ def create_app(service: Service, policy: Policy) -> FastAPI:
         redoc_url=None,
         redirect_slashes=False,  # it would redirect out of a proxy's sub-path
     )
-    app.add_middleware(Access, policy=policy)
+    app.add_middleware(BoundedBodies)
+    app.add_middleware(Access, policy=policy, store=service.registry.store)  # the outermost
     openapi.add_to(app)
     pages.add_to(app)
     runs.add_to(app, service)

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from monitor_client import notices, settings
+from monitor_client.names import printable
 from monitor_client.protocol.layout import METADATA
 from monitor_client.remote import rest
 from monitor_client.settings import Server
-from monitor_server.cli.terminal.screen import printable
 
 if TYPE_CHECKING:
     from monitor_client.reading.files import Place
@@ -88,7 +88,9 @@ def _where(arguments: argparse.Namespace) -> Server | Path:
         try:
             rest.request(server, "GET", "api/health")
         except rest.NoServerError:
-            notices.say(f"no server answers at {server.url}, so this uses ./{_DEFAULT_STORE}")
+            notices.say(
+                f"no server of yours answers at {server.url}, so this uses ./{_DEFAULT_STORE}"
+            )
             return Path(_DEFAULT_STORE)
     return server
 

@@ -55,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
         )
         sub.add_argument(
             "--token",
-            help="default: JAX_MONITOR_TOKEN, or one that it makes if the host is not loopback",
+            help="default: JAX_MONITOR_TOKEN, or one that it makes if it needs one",
         )
         sub.add_argument(
             "--read-token",
@@ -84,8 +84,10 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument(
             "--public-url",
             type=_public_url,
+            default=settings.variable("PUBLIC_URL") or None,
             metavar="URL",
-            help="the dashboard's address, for the links in notices; default: this server's own",
+            help="the dashboard's address, for the links in notices; default: "
+            "JAX_MONITOR_PUBLIC_URL, or this server's own",
         )
         sub.add_argument(
             "--log-format", choices=["text", "json"], default="text", help="default: %(default)s"
@@ -111,7 +113,10 @@ def _port(text: str) -> int:
 
 def _public_url(text: str) -> str:
     if not re.fullmatch(r"https?://[^\s/?#@]+(/[^\s?#]*)?", text):
-        raise argparse.ArgumentTypeError("write it as https://host[:port][/path], with no token.")
+        raise argparse.ArgumentTypeError(
+            "write it as https://host[:port][/path], with no token. The same goes for "
+            "JAX_MONITOR_PUBLIC_URL."
+        )
     return text.rstrip("/")
 
 

@@ -2,9 +2,10 @@
 
 import errno
 import logging
+import platform
 import socket
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 from urllib.parse import quote
 
@@ -12,6 +13,7 @@ import uvicorn
 
 from monitor_client import notices, settings
 from monitor_client.protocol import limits
+from monitor_client.remote import peers
 from monitor_client.settings import Server
 from monitor_server.api.access.guard import Policy, hostname, is_loopback
 from monitor_server.api.app import create_app
@@ -74,7 +76,7 @@ def serve(options: LaunchOptions, on_listening: Callable[[Server], None] = lambd
                 "--valkey is for servers that share a bucket, and a folder has one server. "
                 "Pass --store s3://bucket/prefix, or leave --valkey out."
             )
-        with closing(Store(options.store)) as store:
+        with closing(Store(options.store)) as store, ExitStack() as stack:
             token = tokens.for_store(store.location) if makes_token else options.token
             server = Server(_EVERY_ADDRESS.get(bound, options.host), port, token=token)
             named = Server(socket.gethostname(), port) if bound in _EVERY_ADDRESS else server
@@ -84,7 +86,11 @@ def serve(options: LaunchOptions, on_listening: Callable[[Server], None] = lambd
             say(f"storing runs in {store.location}")
             if notified:
                 say(f"notices go to {', '.join(recipient.name for recipient in notified)}")
-            if makes_token:
+            if makes_token and token and _is_private(options, bound):
+                stack.enter_context(tokens.left_for_scripts(port, token))
+                say("this system cannot tell who connects, so a browser needs this link's token")
+                say(f"dashboard at {server.url}/?token={quote(token)}")
+            elif makes_token:
                 say(f"dashboard at {server.url}/?token={quote(token or '')}")
                 say(f"recording needs the token, so set JAX_MONITOR_TOKEN={token}")
             else:
@@ -98,6 +104,7 @@ def serve(options: LaunchOptions, on_listening: Callable[[Server], None] = lambd
                 log_config=None,
                 access_log=False,  # it would show tokens in addresses
                 server_header=False,
+                proxy_headers=False,  # they would let a request say whose socket it came from
                 ws_max_size=limits.MESSAGE_BYTES,
                 ws_per_message_deflate=False,
                 ws_ping_interval=None,  # both websockets have beats of their own
@@ -107,8 +114,14 @@ def serve(options: LaunchOptions, on_listening: Callable[[Server], None] = lambd
             _DrainingServer(config, service).run([listener])
 
 
+def _is_private(options: LaunchOptions, address: str) -> bool:
+    """Whether nobody has asked to let others in."""
+    return is_loopback(address) and not options.read_token
+
+
 def _makes_token(options: LaunchOptions, address: str) -> bool:
-    if is_loopback(address) and not options.read_token:
+    is_wsl = "microsoft" in platform.release().lower()  # there the browser is outside Linux
+    if _is_private(options, address) and peers.can_tell() and not is_wsl:
         return False
     if options.valkey or options.json_logs:  # each server's would differ, or lie in a log
         flag = "--valkey" if options.valkey else "--log-format json"
@@ -142,7 +155,7 @@ def _listen(host: str, port: int) -> socket.socket:
         if getattr(error, "errno", None) == errno.EADDRINUSE:
             raise LaunchError(
                 f"port {port} is already in use, perhaps by another jax-monitor server. "
-                "Use that one, stop it, or choose another port with --port."
+                "If it is yours, use it or stop it. Or else choose another port with --port."
             ) from None
         raise LaunchError(
             f"cannot listen on {host} port {port} ({error}). Check --host and --port."

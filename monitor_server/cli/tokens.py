@@ -7,7 +7,9 @@ import hashlib
 import os
 import secrets
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from monitor_client import notices, settings
 
@@ -21,13 +23,30 @@ def for_store(location: str) -> str:
         return token
     token = secrets.token_urlsafe(24)
     try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile("w", dir=folder, delete=False) as draft:  # mode 0600
-            draft.write(token)
-        os.replace(draft.name, path)
+        _write(path, token)
     except OSError as error:
         notices.warn(
             f"the token cannot be kept in {folder} ({error.strerror}), so a restart will change "
             "it. Pass one of your own with --token."
         )
-    return token
+    return settings.check_token(token)
+
+
+@contextmanager
+def left_for_scripts(port: int, token: str) -> Iterator[None]:
+    """Meanwhile, this user's scripts on this machine find the token by themselves."""
+    path = settings.token_file(port)
+    with suppress(OSError):  # they then say that they need it
+        _write(path, token)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            path.unlink()
+
+
+def _write(path: Path, token: str) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:  # mode 0600
+        draft.write(token)
+    os.replace(draft.name, path)

@@ -1,9 +1,11 @@
-"""The guard checks a request's Host, Origin and token before it reaches any route."""
+"""The guard checks a request's Host, Origin and sender before it reaches any route.
 
-import hashlib
-import hmac
+A server with a token lets in those who have it. One without lets in only its own user.
+"""
+
 import ipaddress
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from urllib.parse import parse_qs, quote, urlsplit
 
@@ -13,7 +15,11 @@ from starlette.responses import HTMLResponse, PlainTextResponse, RedirectRespons
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from monitor_client import settings
-from monitor_server.api.access import login
+from monitor_client.remote import peers
+from monitor_server.api.access import login, sessions
+from monitor_server.api.access.sessions import Session, Sessions
+from monitor_server.duplex import until_one_ends
+from monitor_server.store.root import Store
 
 HEALTH_PATH = "/api/health"
 ALIVE_PATH = "/api/alive"
@@ -21,7 +27,11 @@ _SIGN_OUT_PATH = "/sign-out"
 """At the root, as the cookie was set there, and its path follows from that."""
 _LIVE_FEED = re.compile(r"/api/runs/[^/]+/live")
 _READ_ONLY = "This token may only read. To record or to change runs, use the server's main token"
-_COOKIE_SECONDS = 30 * 24 * 3600
+_NOT_YOURS = (
+    "This server answers only the user who started it. Start your own with another --port, or "
+    "have that user start it with --token"
+)
+_POLICY_VIOLATION = 1008
 _FORM_BYTES = 4096
 _CONTENT_POLICY = (
     f"default-src 'self'; style-src 'self' {login.STYLE_HASH}; img-src 'self' data:; "
@@ -92,7 +102,7 @@ def is_signed_in(request: Request) -> bool:
 
 
 class Access:
-    def __init__(self, app: ASGIApp, policy: Policy) -> None:
+    def __init__(self, app: ASGIApp, policy: Policy, store: Store) -> None:
         self._app = app
         self._policy = policy
         hosts = "".join(f" {h}:*" for h in sorted(policy.hosts) if re.fullmatch(r"[a-z0-9.-]+", h))
@@ -100,9 +110,9 @@ class Access:
         self._headers = {"Content-Security-Policy": content_policy, **_SAFETY_HEADERS}
         self._tokens = [token for token in (policy.token, policy.read_token) if token]
         # A cookie is not its token, and its name differs between servers on one host.
-        self._cookie_name = f"jax-monitor-{_digest(policy.token or '', 'name')[:8]}"
+        self._cookie_name = f"jax-monitor-{sessions.digest(policy.token or '', 'name')[:8]}"
         self._frame_cookie_name = f"{self._cookie_name}-framed"
-        self._cookies = {token: _digest(token, "cookie") for token in self._tokens}
+        self._sessions = Sessions(store, self._tokens)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_safely(message: Message) -> None:
@@ -111,23 +121,35 @@ class Access:
             await send(message)
 
         response = None if scope["type"] == "lifespan" else await self._intercept(scope, receive)
-        await (response or self._app)(scope, receive, send_safely)
+        if response or scope["type"] != "websocket" or "session" not in scope:
+            await (response or self._app)(scope, receive, send_safely)
+            return
+
+        async def serve() -> None:
+            await self._app(scope, receive, send_safely)
+
+        await until_one_ends(serve(), self._sessions.wait_for_end(scope["session"]))
+        with suppress(RuntimeError, OSError):  # it may be closed already
+            await send({"type": "websocket.close", "code": _POLICY_VIOLATION})
 
     async def _intercept(self, scope: Scope, receive: Receive) -> Response | None:
         connection, path = HTTPConnection(scope), scope["path"]
         if path in (HEALTH_PATH, ALIVE_PATH):
             return None
+        if path == f"/{peers.PROOF_PATH}":
+            return self._prove(connection)
         if objection := self._policy.objection(connection.headers):
             return PlainTextResponse(objection, 403)
         scope["may_write"] = True
         if not self._tokens:
-            return None
+            is_own = scope["client"] and peers.is_own_client(scope["server"], scope["client"])
+            return None if is_own else PlainTextResponse(_NOT_YOURS, 403)
         page = scope["type"] == "http" and not path.startswith("/api/")
         if page and (scope["method"], path) == ("POST", _SIGN_OUT_PATH):
-            return self._sign_out(connection)
+            return await self._sign_out(connection)
         if page and (scope["method"] == "POST" or "token" in connection.query_params):
             return await self._log_in(Request(scope, receive))
-        if token := self._token_of(connection):
+        if token := await self._token_of(connection):
             scope["signed_in"] = True
             scope["may_write"] = token == self._policy.token
             allowed = scope["may_write"] or _only_reads(scope)
@@ -137,16 +159,26 @@ class Access:
             return HTMLResponse(login.page(path, wrong=False), 401, challenge)
         return PlainTextResponse("Send the token as Authorization: Bearer.", 401, challenge)
 
-    def _token_of(self, connection: HTTPConnection) -> str | None:
+    def _prove(self, connection: HTTPConnection) -> Response:
+        """Another user of this machine asks this before trusting the server with its token."""
+        near, far = connection.scope["server"], connection.scope["client"]
+        challenge = connection.query_params.get("challenge", "")
+        tokens = self._tokens if far and peers.is_local(near, far) else []
+        return PlainTextResponse(" ".join(peers.proof(each, challenge, near) for each in tokens))
+
+    async def _token_of(self, connection: HTTPConnection) -> str | None:
         scheme, _, bearer = connection.headers.get("authorization", "").partition(" ")
         if scheme.lower() == "bearer" and (token := self._match(bearer)):
             return token
-        names = [self._cookie_name, *([self._frame_cookie_name] * _is_frame_s_own(connection))]
-        for cookie in (connection.cookies.get(name, "") for name in names):
-            for token, known in self._cookies.items():
-                if _same(cookie, known):
-                    return token
+        for session in await self._sessions_of(connection):
+            connection.scope["session"] = session
+            return session.token
         return None
+
+    async def _sessions_of(self, connection: HTTPConnection) -> list[Session]:
+        names = [self._cookie_name, *([self._frame_cookie_name] * _is_frame_s_own(connection))]
+        found = [await self._sessions.find(connection.cookies.get(name, "")) for name in names]
+        return [session for session in found if session]
 
     async def _log_in(self, request: Request) -> Response:
         path, fields = request.scope["path"], dict(request.query_params)
@@ -166,9 +198,18 @@ class Access:
             query = f"token={quote(fields['token'], safe='')}&next={quote(target, safe='')}"
             return RedirectResponse(f"{root}?{query}", 303)
         response = RedirectResponse(f"./{quote(target.lstrip('/'))}", 303)
-        return self._with_cookie(response, request, self._cookies[token], _COOKIE_SECONDS)
+        # The browser's other tabs have sockets in its earlier session, and Sign out must end those.
+        session = Session.begin(token)
+        for earlier in await self._sessions_of(request):
+            if earlier.token == token:
+                session = earlier
+            else:
+                await self._sessions.end(earlier)
+        return self._with_cookie(response, request, session.cookie, sessions.SECONDS)
 
-    def _sign_out(self, request: HTTPConnection) -> Response:
+    async def _sign_out(self, request: HTTPConnection) -> Response:
+        for session in await self._sessions_of(request):
+            await self._sessions.end(session)
         return self._with_cookie(RedirectResponse("./", 303), request, "", 0)
 
     def _with_cookie(
@@ -189,7 +230,7 @@ class Access:
         return response
 
     def _match(self, text: str) -> str | None:
-        return next((token for token in self._tokens if _same(text.strip(), token)), None)
+        return next((token for token in self._tokens if sessions.same(text.strip(), token)), None)
 
 
 def _is_frame_s_own(connection: HTTPConnection) -> bool:
@@ -209,11 +250,3 @@ def _only_reads(scope: Scope) -> bool:
     if scope["type"] == "websocket":
         return bool(_LIVE_FEED.fullmatch(scope["path"]))
     return scope["method"] in ("GET", "HEAD")
-
-
-def _same(given: str, secret: str) -> bool:
-    return hmac.compare_digest(given.encode(), secret.encode())
-
-
-def _digest(token: str, purpose: str) -> str:
-    return hmac.new(token.encode(), purpose.encode(), hashlib.sha256).hexdigest()

@@ -7,17 +7,14 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from typing import Literal
 
+from monitor_client.names import printable
+
 Tone = Literal["plain", "strong", "bad", "well"]
 
 _COLUMNS = 80
 _FEWEST_COLUMNS = 40
 _STYLES: dict[Tone, str] = {"strong": "1", "bad": "1;31", "well": "32"}
 _LOOKALIKES = {"×": "x", "…": "...", "≤": "<=", "≥": ">=", "·": "|", "█": "#", "░": "."}
-
-
-def printable(text: str) -> str:
-    """Control characters become escapes, and not spaces, so that two names never look alike."""
-    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 class Screen:

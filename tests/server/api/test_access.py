@@ -3,7 +3,7 @@ import os
 
 import httpx
 import pytest
-from websockets.exceptions import InvalidStatus
+from websockets.exceptions import ConnectionClosedError, InvalidStatus
 
 import monitor_client as mc
 
@@ -216,3 +216,33 @@ def test_a_frame_s_cookie_counts_only_for_the_framed_page(
 
     assert stranger.request(method, path, headers=headers).status_code == status
     assert handshake(guarded, SOCKETS[1], Cookie=cookie, Origin="http://localhost:8888") == 403
+
+
+def log_in(server, token=TOKEN, **headers):
+    with httpx.Client(base_url=server.url, trust_env=False, headers=headers) as browser:
+        cookie = browser.post("/", data={"token": token}).headers["set-cookie"]
+    return {"Cookie": cookie.partition(";")[0]}
+
+
+def status_with(cookie, server):
+    return httpx.get(f"{server.url}/api/runs", headers=cookie, trust_env=False).status_code
+
+
+def test_signing_out_ends_that_browser_s_cookie_and_feeds_for_good(new_server):
+    server = new_server(token=TOKEN).start()
+    with wire.Wire(server, additional_headers={"Authorization": f"Bearer {TOKEN}"}) as writer:
+        writer.commit(1, wire.block([0]))
+    first, elsewhere = log_in(server), log_in(server)
+
+    with wire.open_socket(server, f"api/runs/{writer.id}/live", additional_headers=first) as tab:
+        tab.recv()
+        again = log_in(server, **first)
+        httpx.post(f"{server.url}/sign-out", headers=again, trust_env=False)
+        with pytest.raises(ConnectionClosedError, match="1008"):
+            list(tab)
+
+    assert [status_with(each, server) for each in (first, again, elsewhere)] == [401, 401, 200]
+    assert "Traceback" not in server.process.stderr
+    server.kill()
+    server.start()
+    assert [status_with(each, server) for each in (first, elsewhere)] == [401, 200]
