@@ -12,7 +12,7 @@ from typing import Any
 from monitor_client import notices, runtime, settings
 from monitor_client.interrupts import handlers
 from monitor_client.lifecycle import exits, multihost
-from monitor_client.lifecycle.provenance import origin
+from monitor_client.lifecycle.provenance import masking, origin
 from monitor_client.protocol import limits
 from monitor_client.protocol.messages import Hello, Process
 from monitor_client.protocol.records import INTERRUPTED, Array, Ending
@@ -58,7 +58,7 @@ def open_recorder(
     hello = Hello(
         run=resume or f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}",
         writer=writer,
-        name=name or (None if resume else origin.script_name()),
+        name=masking.name(name) if name else (None if resume else origin.script_name()),
         resumed=resume is not None,
         origin=origin.describe(config, process),
         ticket=multihost.ticket(server, resume, by_hand) if process else None,

@@ -5,11 +5,12 @@ import json
 from typing import Annotated, Any, Self
 
 from fastapi import FastAPI, HTTPException, Query, Request, Response
-from fastapi.exception_handlers import request_validation_exception_handler
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, Field, model_validator
 
+from monitor_client.lifecycle.provenance import masking
+from monitor_client.protocol import limits
 from monitor_client.protocol.controls import Controls
 from monitor_client.protocol.records import Description, Name, Revision, Scope, Step, VisibleName
 from monitor_server.cluster.messaging.bus import BusError
@@ -33,17 +34,22 @@ _STATUS_OF = {
 }
 _MISSING: dict[int | str, dict[str, Any]] = {404: {"description": "No such run"}}
 _REFUSED = _MISSING | {409: {"description": "Not in the run's present state; detail says why"}}
+_FAULTS = 10
+
+_Tags = Annotated[tuple[VisibleName, ...], Field(max_length=limits.TAGS)]
 
 
 class RunChanges(Revision):
     """What is null or left out stays as it is. Tags and the note replace the old ones."""
 
     name: VisibleName | None = None
+    add_tags: _Tags | None = Field(default=None, description="The run keeps its other tags.")
+    remove_tags: Annotated[tuple[Name, ...], Field(fail_fast=True)] | None = None
 
     @model_validator(mode="after")
     def _changes_something(self) -> Self:
         if all(value is None for _, value in self):
-            raise ValueError("nothing is changed. Send name, tags, note or config")
+            raise ValueError("nothing is changed. Send name, tags, add_tags, note or config")
         if not isinstance(self.config, dict | None):
             raise ValueError("config must be an object, with a name for each setting")
         return self
@@ -73,12 +79,16 @@ def add_to(app: FastAPI, service: Service) -> None:
         app.add_exception_handler(kind, refuse)
 
     @app.exception_handler(RequestValidationError)
-    async def reject(request: Request, error: RequestValidationError) -> Response:
-        try:
-            return await request_validation_exception_handler(request, error)
-        except ValueError:  # it repeats the input, which may be NaN or not valid Unicode
-            faults = [{key: each[key] for key in ("type", "loc", "msg")} for each in error.errors()]
-            return Response(json.dumps({"detail": faults}), 422, media_type="application/json")
+    async def reject(_: Request, error: RequestValidationError) -> Response:
+        """FastAPI's own answer repeats the input, which may be large or secret.
+
+        Below a field, so may a fault's place.
+        """
+        faults = [
+            {"type": each["type"], "loc": each["loc"][:2], "msg": each["msg"]}
+            for each in error.errors()[:_FAULTS]
+        ]
+        return Response(json.dumps({"detail": faults}), 422, media_type="application/json")
 
     @app.get("/api/runs")
     async def list_runs(
@@ -102,10 +112,15 @@ def add_to(app: FastAPI, service: Service) -> None:
     @app.patch("/api/runs/{run_id}", responses=_REFUSED)
     async def change_run(run_id: str, changes: RunChanges) -> RunSummary:
         """Changes a run's name, tags or note, or adds to its config. Its id stays."""
-        if (revision := Revision(**dict(changes))) != Revision():
-            await actions.amend(run_id, Amendment(revision=revision))
+        amendment = Amendment(
+            revision=await asyncio.to_thread(masking.revision, changes),
+            add_tags=tuple(map(masking.name, changes.add_tags or ())),
+            remove_tags=changes.remove_tags or (),
+        )
+        if amendment != Amendment():
+            await actions.amend(run_id, amendment)
         if changes.name:
-            return await actions.rename(run_id, changes.name)
+            return await actions.rename(run_id, masking.name(changes.name))
         return summaries.summary(await registry.get(run_id))
 
     @app.post("/api/runs/{run_id}/describe", status_code=204, responses=_REFUSED)

@@ -2,7 +2,9 @@
 
 import asyncio
 import logging
+from dataclasses import replace
 
+from monitor_client.lifecycle.provenance import masking
 from monitor_client.protocol import limits, messages
 from monitor_client.protocol.controls import Alert
 from monitor_client.protocol.frame import ProtocolError
@@ -78,6 +80,8 @@ class _Connection:
         self._traffic.add(len(piece))
         if frame:
             self._assembly = None
+            if frame.news.revisions or (frame.news.ending and frame.news.ending.error):
+                frame = replace(frame, news=await asyncio.to_thread(masking.news, frame.news))
             self._run.accept(self._writer, frame, nbytes)
 
     async def _send_receipts(self) -> None:

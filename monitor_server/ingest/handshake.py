@@ -4,6 +4,7 @@ import asyncio
 import logging
 from contextlib import suppress
 
+from monitor_client.lifecycle.provenance import masking
 from monitor_client.protocol import limits, messages
 from monitor_client.protocol.frame import ProtocolError
 from monitor_client.protocol.messages import Hello, Receipt
@@ -41,7 +42,7 @@ class Ingest:
             greeting = await socket.receive()
         if not isinstance(greeting, str):
             raise ProtocolError("the first message must be a Hello, as text")
-        hello = messages.parse(Hello, greeting)
+        hello = await asyncio.to_thread(masking.hello, messages.parse(Hello, greeting))
         if not hello.ticket:
             return hello
         async with self._joining:

@@ -10,6 +10,7 @@ from pydantic import JsonValue
 
 from monitor_client.protocol import limits
 from monitor_client.protocol.controls import Controls
+from monitor_client.protocol.records import Remarks
 from monitor_client.results.values import with_settings
 from monitor_server.runs import summaries
 from monitor_server.runs.frozen import FrozenRun
@@ -47,7 +48,7 @@ class Actions:
             run.touch()
             _check_fits(run.freeze(), amendment)
             _check_size(run, amendment.revision.config)
-            run.ledger.amend(amendment)
+            run.ledger.amend(_with_whole_tags(run, amendment))
             await run.drain()
             if not run.superseded:
                 return
@@ -117,6 +118,18 @@ class Actions:
 def _slip(run_id: str, run: LiveRun | None) -> BinnedRun:
     known, now = summaries.summary(run) if run else summaries.of_damaged(run_id, ""), time.time()
     return BinnedRun(**dict(known), deleted=now, expires=now + limits.BIN_DAYS * 86_400)
+
+
+def _with_whole_tags(run: LiveRun, amendment: Amendment) -> Amendment:
+    if not (amendment.add_tags or amendment.remove_tags):
+        return amendment
+    if (before := amendment.revision.tags) is None:
+        before = Remarks.of(dict(run.ledger.record)).tags
+    kept = [tag for tag in before if tag not in amendment.remove_tags]
+    if len(tags := tuple(dict.fromkeys([*kept, *amendment.add_tags]))) > limits.TAGS:
+        raise BusyRunError(f"Run {run.id} would have over {limits.TAGS} tags. Remove some first.")
+    revision = amendment.revision.model_copy(update={"tags": tags})
+    return amendment.model_copy(update={"revision": revision})
 
 
 def _check_size(run: LiveRun, added: JsonValue) -> None:

@@ -104,6 +104,9 @@ class Amendment(BaseModel):
     mute: Scope | None = None
     unmute: Scope | None = None
     revision: Revision = Revision()
+    add_tags: tuple[str, ...] = ()
+    remove_tags: tuple[str, ...] = ()
+    """Both apply to the tags that the run has when its leader makes the change."""
 
 
 class BinnedRun(BaseModel):

@@ -1,4 +1,4 @@
-"""This module turns any config into strict JSON, without its secrets."""
+"""This module turns any config into strict JSON, and stops before it is too large."""
 
 import argparse
 import dataclasses
@@ -6,7 +6,8 @@ import enum
 import json
 import math
 import os
-from collections.abc import Mapping
+import sys
+from collections.abc import Mapping, MutableSequence, Sequence, Set, ValuesView
 from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
@@ -16,39 +17,71 @@ from pydantic import JsonValue
 
 from monitor_client.interrupts import handlers
 from monitor_client.lifecycle.provenance import masking
+from monitor_client.protocol import limits
 
 _DEPTH = 32
 _ARRAY_ELEMENTS = 1_000
+_ITEM_BYTES = 2  # the comma and the space after an item
 
 
-def to_json(value: object, name: str = "", parents: tuple[int, ...] = ()) -> JsonValue:
-    """A readable form of any value. Never raises: what has no JSON form is kept as its repr."""
-    if id(value) in parents or len(parents) > _DEPTH:
-        return "..."
-    try:
-        plain = _plain(value)
-        inside = (*parents, id(value))
-        if isinstance(plain, dict):
+class TooLargeError(Exception):
+    pass
+
+
+def to_json(value: object) -> JsonValue:
+    """A readable form of any value, without its secrets. What has no JSON form is kept as text.
+
+    Raises TooLargeError as soon as it is clear that the result would be over the limit.
+    """
+    return masking.config(_Conversion().of(value, ()))
+
+
+class _Conversion:
+    def __init__(self) -> None:
+        self._bytes = 0
+
+    def of(self, value: object, parents: tuple[int, ...]) -> JsonValue:
+        if id(value) in parents or len(parents) > _DEPTH:
+            return self._counted("...")
+        try:
+            plain = _plain(value)
+            if not isinstance(plain, dict | list):
+                return self._counted(plain)
+            self._count(_ITEM_BYTES * max(len(plain), 1))
+            inside = (*parents, id(value))
+            if isinstance(plain, list):
+                return [self.of(item, inside) for item in plain]
             items: dict[str, JsonValue] = {}
             for key, item in plain.items():
-                label = masking.text(str(key))
+                label = str(key)
                 while label in items:  # 1 and "1" are different keys
                     label += "'"
-                items[label] = to_json(item, name if masking.is_secret(name) else str(key), inside)
+                self._counted(label)
+                items[label] = self.of(item, inside)
             return items
-        if isinstance(plain, list):
-            return [to_json(item, name, inside) for item in plain]
-        if masking.hide(name, plain):
-            return masking.HIDDEN
-        return masking.text(plain) if isinstance(plain, str) else plain
-    except Exception as error:
-        if handlers.raised(error):
-            raise
-        return f"<{type(value).__name__}>"
+        except Exception as error:
+            if isinstance(error, TooLargeError) or handlers.raised(error):
+                raise
+            return self._counted(f"<{type(value).__name__}>")
+
+    def _counted(self, value: str | float | None) -> str | float | None:
+        self._count(len(value) + 2 if isinstance(value, str) else len(repr(value)))
+        return value
+
+    def _count(self, nbytes: int) -> None:
+        self._bytes += nbytes
+        _check_fits(self._bytes)
+
+
+def _check_fits(nbytes: int) -> None:
+    if nbytes > limits.CONFIG_BYTES:
+        raise TooLargeError
 
 
 def _plain(value: Any) -> dict[Any, Any] | list[Any] | str | float | None:
     """One level of ``value`` in built-in types."""
+    if type(value) is int and value.bit_length() <= 64:  # a long list is mostly of these
+        return value
     if isinstance(value, enum.Enum):
         return value.name
     if value is None or isinstance(value, bool | str):
@@ -61,6 +94,12 @@ def _plain(value: Any) -> dict[Any, Any] | list[Any] | str | float | None:
         return os.fsdecode(value)
     if isinstance(value, type) or (callable(value) and hasattr(value, "__qualname__")):
         return str(value.__name__)
+    if isinstance(value, Mapping | ValuesView | Set | MutableSequence | tuple | bytes):
+        _check_fits(len(value) * (1 if isinstance(value, bytes | bytearray) else _ITEM_BYTES + 1))
+    if (omegaconf := sys.modules.get("omegaconf")) and isinstance(value, omegaconf.Container):
+        return _plain_omegaconf(value, omegaconf)
+    if (library := sys.modules.get("ml_collections")) and isinstance(value, library.FieldReference):
+        return _plain(value.get())
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, argparse.Namespace | SimpleNamespace):
@@ -69,14 +108,26 @@ def _plain(value: Any) -> dict[Any, Any] | list[Any] | str | float | None:
         return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
     if hasattr(value, "shape") and hasattr(value, "dtype"):
         return _plain_array(value)
+    if isinstance(shape := getattr(value, "shape", None), tuple):  # a table
+        _check_fits(math.prod(shape) * (_ITEM_BYTES + 1))
     for method in ("_asdict", "model_dump", "to_dict"):
         if hasattr(type(value), method):
             return dict(getattr(value, method)())
-    if isinstance(value, set | frozenset):
+    if isinstance(value, Set):
         return sorted(value, key=repr)
-    if isinstance(value, list | tuple):
+    if isinstance(value, MutableSequence | ValuesView | tuple) and not isinstance(value, bytearray):
         return list(value)
     return str(value)
+
+
+def _plain_omegaconf(node: Any, omegaconf: Any) -> dict[Any, Any] | list[Any]:
+    """A value that is missing, or cannot be resolved, stays as it was written."""
+    raw, is_list = omegaconf.OmegaConf.to_container(node, resolve=False), isinstance(node, Sequence)
+    items = dict(enumerate(raw) if is_list else raw)
+    for key in items:
+        with handlers.suppress(omegaconf.errors.OmegaConfBaseException):
+            items[key] = node[key]
+    return list(items.values()) if is_list else items
 
 
 def _plain_array(value: Any) -> dict[Any, Any] | list[Any] | str | float | None:

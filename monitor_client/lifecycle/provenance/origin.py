@@ -13,7 +13,7 @@ from pydantic import JsonValue
 
 from monitor_client import names
 from monitor_client.lifecycle.provenance import git, masking
-from monitor_client.lifecycle.provenance.config import to_json
+from monitor_client.lifecycle.provenance.config import TooLargeError, to_json
 from monitor_client.protocol import limits
 from monitor_client.protocol.messages import Origin, Process
 
@@ -21,13 +21,13 @@ _PACKAGES = ("jax-monitor", "jax", "jaxlib", "numpy")
 
 
 def checked_config(call: str, config: object) -> JsonValue:
-    kept = to_json(config)
-    if (size := len(json.dumps(kept))) > limits.CONFIG_BYTES:
-        raise ValueError(
-            f"{call}(): config takes {size:,} bytes as JSON, over the limit of "
-            f"{limits.CONFIG_BYTES:,}. Keep settings in config, and record data with snapshot()."
-        )
-    return kept
+    with suppress(TooLargeError):
+        if len(json.dumps(kept := to_json(config))) <= limits.CONFIG_BYTES:
+            return kept
+    raise ValueError(
+        f"{call}(): config takes more than the limit of {limits.CONFIG_BYTES:,} bytes as JSON. "
+        "Keep settings in config, and record data with snapshot()."
+    )
 
 
 def describe(config: object, process: Process | None = None) -> Origin:

@@ -1,11 +1,13 @@
 """This module checks what a program says of its run: added settings, tags and a note."""
 
+import reprlib
 from collections.abc import Iterable
 
-from monitor_client import names
 from monitor_client.lifecycle.provenance import masking, origin
 from monitor_client.protocol import limits
 from monitor_client.protocol.records import Revision
+
+_TAGS_WITH_REPEATS = 100 * limits.TAGS
 
 
 def check(call: str, config: object, tags: object, note: object) -> Revision:
@@ -27,27 +29,29 @@ def _tags(call: str, given: object) -> tuple[str, ...]:
     if isinstance(given, str):
         given = [given]
     if not isinstance(given, Iterable) or isinstance(given, bytes | dict):
-        raise TypeError(f"{call}(): tags must be a list of strings, not {given!r}. {fix}")
+        raise TypeError(
+            f"{call}(): tags must be a list of strings, not {reprlib.repr(given)}. {fix}"
+        )
     tags = {}
-    for tag in given:
+    for count, tag in enumerate(given):
         if not isinstance(tag, str):
-            raise TypeError(f"{call}(): tags has {tag!r}, which is not a string. {fix}")
-        if not 0 < len(text := names.valid(tag).strip()) <= limits.NAME_CHARS:
+            raise TypeError(f"{call}(): tags has {reprlib.repr(tag)}, which is not a string. {fix}")
+        if not 0 < len(text := tag.strip()) <= limits.NAME_CHARS:
             raise ValueError(
                 f"{call}(): a tag is {f'{len(text):,} characters long' if text else 'blank'}. "
                 f"Use between 1 and {limits.NAME_CHARS} characters."
             )
-        tags[text] = True
-    if len(tags) > limits.TAGS:
-        raise ValueError(f"{call}(): there are {len(tags)} tags. Use at most {limits.TAGS}.")
+        tags[masking.name(text)] = True
+        if len(tags) > limits.TAGS or count > _TAGS_WITH_REPEATS:
+            raise ValueError(f"{call}(): there are too many tags. Use at most {limits.TAGS}.")
     return tuple(tags)
 
 
 def _note(call: str, given: object) -> str:
     if not isinstance(given, str):
         raise TypeError(f"{call}(): note must be a string, not {type(given).__name__}.")
-    if len(note := masking.text(given)) > limits.NOTE_CHARS:
+    if len(given) > limits.NOTE_CHARS:
         raise ValueError(
-            f"{call}(): note has {len(note):,} characters. Use at most {limits.NOTE_CHARS:,}."
+            f"{call}(): note has {len(given):,} characters. Use at most {limits.NOTE_CHARS:,}."
         )
-    return note
+    return masking.text(given)[: limits.NOTE_CHARS]

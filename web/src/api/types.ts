@@ -981,6 +981,11 @@ export interface RunChanges {
   tags?: string[] | null;
   note?: string | null;
   name?: string | null;
+  /**
+   * The run keeps its other tags.
+   */
+  add_tags?: string[] | null;
+  remove_tags?: string[] | null;
 }
 export interface RunDetail {
   config: JsonValue;

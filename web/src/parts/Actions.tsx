@@ -2,10 +2,11 @@
 
 import type { ComponentChildren } from "preact";
 import { useState } from "preact/hooks";
-import { type RunChanges, type RunSummary, request, runRoute } from "../api";
+import { type RunChanges, type RunDetail, type RunSummary, request, runRoute } from "../api";
 import * as format from "../format";
 import { binRoute, forEachRun, noteDeletion } from "../list/deletions";
 import { Dialog } from "./Dialog";
+import { readTags, writeTags } from "./tags";
 
 type Named = Pick<RunSummary, "id" | "name">;
 type Tagged = Named & Pick<RunSummary, "tags">;
@@ -84,12 +85,11 @@ function Question({ verb, title, children, act, onClose }: Props & { onClose(): 
   );
 }
 
+const TAGS_EXAMPLE = 'baseline, "wide, deep"';
+
 const change = (id: string, changes: RunChanges) => request(runRoute(id), "PATCH", changes);
 const textOf = (form: FormData, name: string) => String(form.get(name) ?? "").trim();
-const tagsOf = (form: FormData, name: string) =>
-  textOf(form, name)
-    .split(",")
-    .flatMap((tag) => tag.trim() || []);
+const tagsOf = (form: FormData, name: string) => readTags(textOf(form, name));
 
 /** `onDone` gets the runs that it was done to. If it failed for some, it then throws. */
 async function toEach(
@@ -135,21 +135,33 @@ export function Rename({ run, onDone }: { run: Named; onDone?(): void }) {
 }
 
 export function Annotate({ run, note }: { run: Tagged; note: string }) {
-  const tags = run.tags.join(", ");
-  // What was not edited is not sent, so that a change from the program meanwhile stays.
+  const tags = writeTags(run.tags);
+  let replaced = note; // an open question keeps the one of its own render
+  // Only the edits are sent, so that what was changed elsewhere meanwhile stays.
   async function act({ form }: Work): Promise<void> {
-    const changes = {
-      ...(textOf(form, "tags") !== tags && { tags: tagsOf(form, "tags") }),
-      ...(textOf(form, "note") !== note.trim() && { note: textOf(form, "note") }),
+    const typed = tagsOf(form, "tags");
+    const changes: RunChanges = {
+      add_tags: typed.filter((tag) => !run.tags.includes(tag)),
+      remove_tags: run.tags.filter((tag) => !typed.includes(tag)),
     };
-    if (Object.keys(changes).length) await change(run.id, changes);
+    if (textOf(form, "note") !== note.replace(/\r\n?/g, "\n").trim()) {
+      const now: RunDetail = await (await request(runRoute(run.id))).json();
+      if (now.note !== replaced) {
+        replaced = now.note;
+        throw new Error(
+          `The note was changed elsewhere, to “${now.note}”. Save again to replace it.`,
+        );
+      }
+      changes.note = textOf(form, "note");
+    }
+    await change(run.id, changes);
   }
   const opener = `${tags || note ? "Edit" : "Add"} tags or a note`;
   return (
     <Action verb="Save" title="Tags and note" {...{ opener, act }}>
       <label class="stacked">
         Tags, with commas between them
-        <input name="tags" defaultValue={tags} />
+        <input name="tags" placeholder={TAGS_EXAMPLE} defaultValue={tags} />
       </label>
       <label class="stacked">
         Note
@@ -160,22 +172,22 @@ export function Annotate({ run, note }: { run: Tagged; note: string }) {
 }
 
 export function Tag({ runs, onDone }: { runs: Tagged[]; onDone(): void }) {
-  const own = new Map(runs.map(({ id, tags }) => [id, tags]));
+  const present = [...new Set(runs.flatMap(({ tags }) => tags))];
   function act(work: Work): Promise<void> {
-    const [added, removed] = [tagsOf(work.form, "add"), work.form.getAll("remove")];
-    const kept = (id: string) => own.get(id)?.filter((tag) => !removed.includes(tag)) ?? [];
-    return toEach(runs, work, (id) => change(id, { tags: [...kept(id), ...added] }), onDone);
+    const add_tags = tagsOf(work.form, "add");
+    const remove_tags = work.form.getAll("remove").map((at) => present[Number(at)] as string);
+    return toEach(runs, work, (id) => change(id, { add_tags, remove_tags }), onDone);
   }
   const title = `Tag ${format.plural(runs.length, "run")}`;
   return (
     <Action verb="Save" opener="Tag" disabled={!runs.length} {...{ title, act }}>
       <label class="stacked">
         Add tags, with commas between them
-        <input name="add" />
+        <input name="add" placeholder={TAGS_EXAMPLE} />
       </label>
-      {[...new Set([...own.values()].flat())].map((tag) => (
+      {present.map((tag, at) => (
         <label key={tag}>
-          <input type="checkbox" name="remove" value={tag} /> Remove <bdi class="tag">{tag}</bdi>
+          <input type="checkbox" name="remove" value={at} /> Remove <bdi class="tag">{tag}</bdi>
         </label>
       ))}
     </Action>

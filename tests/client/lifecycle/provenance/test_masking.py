@@ -3,8 +3,13 @@ import json
 
 import pytest
 
+import monitor_client as mc
 from monitor_client.lifecycle.provenance import masking
 from monitor_client.lifecycle.provenance.config import to_json
+from monitor_client.protocol.messages import Origin
+from monitor_client.protocol.records import Ending, Revision
+
+from harness import wire
 
 SECRET = "password hf_token token apiKey WANDB_API_KEY aws_secret_access_key db.passwd authToken"
 ORDINARY = "max_tokens pad_token eosToken tokenizer token_id key rng_key password_file subtoken"
@@ -80,3 +85,87 @@ def test_no_secret_reaches_the_store_through_a_traceback(script, server):
     assert "ValueError: ('***', '***', '***', '***')" in stored
     assert "<pad>" in stored
     assert "of-the-" not in stored
+
+
+@pytest.mark.parametrize(
+    ("said", "kept"),
+    [
+        ("password: zq, user: me", "password: ***, user: me"),
+        ("Password = zq", "Password = ***"),
+        ("password=z&q,q next", "password=*** next"),
+        ("API key: zq", "API key: ***"),
+        ("-H 'Authorization: Bearer zq' -v", "-H 'Authorization: Bearer ***' -v"),
+        ("X-Api-Key:zq", "X-Api-Key:***"),
+        ("sent Bearer zq1.zq2", "sent Bearer ***"),
+        ("['a', '--password', 'z q', '-v']", "['a', '--password', '***', '-v']"),
+        ("train --hf-token zq --steps 5", "train --hf-token *** --steps 5"),
+        ("api_keys=['z]q', ['zq']], n=1", "api_keys=***, n=1"),
+        ("'secrets': {'a': 'zq'}}", "'secrets': ***}"),
+        (r'"{\"token\": \"zq\"}"', r'"{\"token\": \"***\"}"'),
+        (r'token="z\"q" a', 'token="***" a'),
+        ("git+https://zq@host/x", "git+https://***@host/x"),
+        ("https://zq:x-oauth-basic@host", "https://***:x-oauth-basic@host"),
+        ("https://hooks.slack.com/services/T0/B0/zq ok", "https://hooks.slack.com/*** ok"),
+        ("https://discord.com/api/webhooks/1/zq", "https://discord.com/api/webhooks/***"),
+        ("https://a.webhook.office.com/webhookb2/zq", "https://a.webhook.office.com/***"),
+        ("tgram://zq/1", "tgram://***"),
+        ("https://h/a?X-Amz-Signature=zq&b=1", "https://h/a?X-Amz-Signature=***&b=1"),
+        ("https://h/a?sv=1&sig=zq%3D", "https://h/a?sv=1&sig=***"),
+        ("hf_" + "zq" * 17, "***"),
+    ],
+)
+def test_a_secret_is_known_by_its_label_or_its_form(said, kept):
+    assert masking.text(said) == masking.text(kept) == kept
+    assert to_json({"a": said}) == {"a": kept}
+
+
+@pytest.mark.parametrize(
+    "said",
+    [
+        "loss per token: 2, ms/token=1.5, pad token: <pad>, max_tokens: 5, key: a",
+        "password = read(path)",
+        "ssh://git@host/x and abfs://data@account/x and https://host/@me?a=b@c",
+        "https://github.com/a/b/blob/main/hooks/useThing.ts",
+        "the Bearer of news",
+        "--use-auth-token --steps 5",
+    ],
+)
+def test_ordinary_text_is_kept(said):
+    assert masking.text(said) == said
+
+
+def test_options_and_containers_in_a_config_are_hidden():
+    config = {"argv": ["--password", 123, "--n", 1], "secrets": {"a": ["zq"]}, "num_secrets": 3}
+
+    assert to_json(config) == config | {
+        "argv": ["--password", "***", "--n", 1],
+        "secrets": {"a": ["***"]},
+    }
+
+
+@pytest.mark.parametrize(
+    "piece", ['a="x', 'token="x', "token=[", "://a", "a.", "-a", " ", "a ", "token=1.1&a", "/hook/"]
+)
+def test_no_text_takes_quadratic_time(piece):
+    """That would be hours, and so far past any test's timeout."""
+    assert masking.text(piece * (500_000 // len(piece)))
+
+
+def test_a_run_s_name_and_tags_are_masked_before_they_are_spooled(new_server, spool):
+    with mc.run("token=zq1", tags=["password: zq2"], server=new_server().url):
+        mc.snapshot("x", 1, 0)
+
+    files = [path.read_bytes() for path in spool.rglob("*") if path.is_file()]
+    assert (b"password: ***" in b"".join(files), b"=zq1" in b"".join(files)) == (True, False)
+
+
+def test_the_server_masks_what_a_writer_has_not(server):
+    origin = Origin(started=0, config={"password": "zq1"}, command=("--token", "zq2"))
+    with wire.Wire(
+        server, wire.hello(name="token=zq3").model_copy(update={"origin": origin})
+    ) as writer:
+        ending = Ending(status="failed", error="password: zq4")
+        writer.commit(1, revisions=(Revision(note="password: zq5"),), ending=ending)
+
+    stored = (server.store / writer.id / "zarr.json").read_text()
+    assert ("password: ***" in stored, "zq" in stored) == (True, False)
