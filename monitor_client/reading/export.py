@@ -15,6 +15,7 @@ import numpy as np
 
 from monitor_client.analysis.current import CurrentRun
 from monitor_client.analysis.labels.axes import Labelling, subscript
+from monitor_client.names import printable
 from monitor_client.protocol.limits import MIB
 from monitor_client.protocol.records import Array, Leaf
 from monitor_client.reading.stored import Column, SeriesReader
@@ -93,7 +94,7 @@ def _csv(run: CurrentRun, series: Sequence[SeriesReader], path: Path) -> None:
             columns = (*(each.index[name] for name in _INDEX), *each.leaves)
             for rows in _slabs(each.rows, _SLAB_CELLS // len(places)):
                 cells = np.full((rows.stop - rows.start, 1 + len(places)), "", object)
-                cells[:, 0] = _as_text(each.name)
+                cells[:, 0] = _as_text(printable(each.name))
                 cells[:, [1 + places[text] for text in own]] = np.hstack(
                     [_cells(column, rows) for column in columns]
                 )
@@ -105,7 +106,7 @@ def _headings(series: SeriesReader, labels: Labelling) -> list[str]:
     for at, column in enumerate(series.leaves):
         leaf, axes = column.leaf, labels.leaves.get(at, ())
         for element in range(leaf.size):
-            text = (leaf.path or "value") + subscript(element, leaf.shape, axes)
+            text = printable((leaf.path or "value") + subscript(element, leaf.shape, axes))
             while text in taken:
                 text += "_"
             taken.add(text)
@@ -121,7 +122,7 @@ def _cells(column: Column, rows: slice) -> Array:
 
 def _as_text(text: str) -> str:
     """A spreadsheet would run text that starts like a formula."""
-    return f"'{text}" if text.lstrip().startswith(tuple("=+-@")) or text[0] in "\t\r" else text
+    return f"'{text}" if text.lstrip().startswith(tuple("=+-@")) else text
 
 
 def _slabs(rows: int, most: int) -> Iterator[slice]:

@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
+from monitor_client.protocol.records import Description
 from monitor_server.cli import main
 
 from harness import wire
@@ -57,6 +58,19 @@ def test_csv_keeps_values_exact_and_text_as_text(command, server, stored, tmp_pa
     values = [[[row["w[0,0]"], row["w[0,1]"]]] for row in rows[:2]]
     assert_same_bits(np.array(values, np.float32), MATRICES)
     assert (rows[2]["chain"], rows[2]["step"], rows[2]["value"]) == ("2", "3", "1.5")
+
+
+def test_csv_holds_nothing_that_steers_a_terminal(command, server, tmp_path):
+    block = wire.block([0], {"w\x9b": np.ones((1, 2))}, "a\x1b[2J\n")
+    labels = Description(dims={"w\x9b": ("k",)}, coords={"k": ("\x1b]0;x\a", "é")})
+    with wire.Wire(server) as writer:
+        writer.commit(1, block, described={block.series.name: labels}, ending=wire.FINISHED)
+
+    command("export", writer.id, tmp_path / "out.csv")
+
+    head, row = (tmp_path / "out.csv").read_text(encoding="utf-8-sig").splitlines()
+    assert head.endswith(r"w\x9b[\x1b]0;x\x07],w\x9b[é]")
+    assert row.startswith(r"a\x1b[2J\n,")
 
 
 def test_export_takes_chosen_series_and_refuses_what_it_cannot_do(
