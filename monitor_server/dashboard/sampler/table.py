@@ -16,7 +16,7 @@ from monitor_server.dashboard.sampler import ordering
 from monitor_server.dashboard.sampler.ordering import FIGURES
 from monitor_server.diagnostics.cache import Cache
 
-Figure = Annotated[float, WithJsonSchema({"type": ["number", "null"]})]
+Figure = Annotated[float, WithJsonSchema({"anyOf": [{"type": "number"}, {"type": "null"}]})]
 """JSON has null for NaN and the infinities."""
 
 _OF_NO_CHAIN = dict.fromkeys(("mcse", "r_hat", "ess_bulk", "ess_tail", "ess_per_second"), math.nan)
