@@ -6,12 +6,16 @@ exception, so a request that has been heard is raised again wherever the loop re
 """
 
 import logging
+import sys
 import threading
+from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import partial
+from types import FrameType
 from typing import Any
 
 import jax
@@ -26,6 +30,7 @@ from monitor_client.lifecycle import active, notebooks
 from monitor_client.lifecycle.exits import Stopped
 from monitor_client.protocol.controls import STOP
 from monitor_client.protocol.records import STOPPED_ON_REQUEST, Array
+from monitor_client.recording.feedback import stacks
 from monitor_client.recording.feedback.conditions import ending_on
 from monitor_client.recording.recorder import Recorder
 from monitor_client.tracing.jaxpr import staging
@@ -49,28 +54,36 @@ def should_stop() -> jax.Array:
     100
     """
     with jax.transfer_guard("allow"):  # in eager code the answer goes to the device
-        return jnp.asarray(False) if settings.disabled() else _ask_to_stop()
+        return jnp.asarray(False) if settings.disabled() else _ask_to_stop(sys._getframe(1))
 
 
-def _ask_to_stop() -> jax.Array:
+def _ask_to_stop(caller: FrameType) -> jax.Array:
     active.prepare()
-    if not (axes := jax.sharding.get_abstract_mesh().manual_axes):
-        return ask(_answer if staging.is_staged() else _answer_now, 1, _NO_QUESTION)[0] != 0
-    reply = ask(_Agreement().answer, 1, lax.axis_index(axes)[np.newaxis])[0]
+    axes, place = jax.sharding.get_abstract_mesh().manual_axes, stacks.position(caller)
+    if not (axes or staging.is_staged()):
+        return ask(_Asker(place, caller), 1, _NO_QUESTION)[0] != 0
+    place = hash((place, stacks.of(caller)))  # the same if the loop is traced again
+    if not axes:
+        return ask(_Asker(place), 1, _NO_QUESTION)[0] != 0
+    reply = ask(_Agreement(place), 1, lax.axis_index(axes)[np.newaxis])[0]
     return (lax.pmax(reply, axes) if jax.process_count() > 1 else reply) != 0
 
 
-def _is_asked(on_convergence: bool = True, from_python: bool = False) -> bool:
-    """Called from inside the user's loop, so no fault of ours may escape it."""
+def _is_asked(place: Hashable = None, frame: FrameType | None = None) -> bool:
+    """Called from inside the user's loop, so no fault of ours may escape it.
+
+    Convergence counts only for the ``place`` of a ``should_stop``. ``frame`` is for Python's.
+    """
     try:
         if (recorder := active.current()) is None:
             return False
         conditions = recorder.conditions
         ending = STOPPED_ON_REQUEST if recorder.heed(STOP).stop else conditions.finding
-        if not ending and from_python and conditions.convergence:
+        if not ending and frame and conditions.convergence:
             recorder.backlog.settle()  # Python may be ahead of the device, and in the next fit
-        if not ending and on_convergence and (found := conditions.convergence):
-            ending = ending_on(found)
+        if not ending and place is not None:
+            found = conditions.convergence_for(place, frame)
+            ending = ending_on(found) if found else None
         if not ending:
             return False
         if recorder.cut_short(ending) and not recorder.scoped:
@@ -84,36 +97,45 @@ def _is_asked(on_convergence: bool = True, from_python: bool = False) -> bool:
         return False
 
 
-def _answer(_: Array) -> Array:
-    return np.array([_is_asked()], np.int32)
+@dataclass(frozen=True)
+class _Asker:
+    place: Hashable
+    frame: FrameType | None = None
 
+    def compiled_at(self, scope: str) -> "_Asker":
+        return _Asker((self.place, scope))
 
-def _answer_now(_: Array) -> Array:
-    return np.array([_is_asked(from_python=True)], np.int32)
+    def __call__(self, _: Array) -> Array:
+        return np.array([_is_asked(self.place, self.frame)], np.int32)
 
 
 class _Agreement:
-    """Has all devices hear of a request at the same call, so that none waits in a collective.
+    """Gives all devices the same answer at the same call, so that none waits in a collective.
 
     A collective of our own would do the opposite harm, in loops whose lengths differ by device.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, place: Hashable) -> None:
+        self._place = place
         self._calls: Counter[int] = Counter()
-        self._last_refused: int | None = None
+        self._changes: list[int] = []
+        """The calls at which the answer changed. It begins as no."""
         self._runs: object = None
         self._guard = threading.Lock()
 
-    def answer(self, question: Array) -> Array:
+    def compiled_at(self, scope: str) -> "_Agreement":
+        return _Agreement((self._place, scope))
+
+    def __call__(self, question: Array) -> Array:
         with self._guard:
-            asked, device = _is_asked(), int(question[0])
             if active.opened() != self._runs:
-                self._calls, self._last_refused, self._runs = Counter(), None, active.opened()
-            if asked and self._last_refused is None:
-                self._last_refused = max(self._calls.values(), default=0)
+                self._calls, self._changes, self._runs = Counter(), [], active.opened()
+            call = self._calls[device := int(question[0])]
+            is_first = call == max(self._calls.values(), default=0)
+            if is_first and _is_asked(self._place) != len(self._changes) % 2:
+                self._changes.append(call)
             self._calls[device] += 1
-            heard = self._last_refused is not None and self._calls[device] > self._last_refused
-            return np.array([heard], np.int32)
+            return np.array([bisect_right(self._changes, call) % 2], np.int32)
 
 
 class _LoopEndedError(Exception):
@@ -122,7 +144,7 @@ class _LoopEndedError(Exception):
 
 def end_loop_if_asked() -> None:
     """For callbacks of code that runs under ``heeded``."""
-    if not _is_asked(on_convergence=False):  # an exception would lose the draws
+    if not _is_asked():  # not on convergence, since an exception would lose the draws
         return
     if jax.default_backend() != "tpu":
         raise _LoopEndedError

@@ -6,9 +6,11 @@ the latest draw that it judged, and counts only if that came after the latest be
 """
 
 import math
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from types import FrameType
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from monitor_client.protocol.controls import Converged, Convergence
 from monitor_client.protocol.messages import Receipt
 from monitor_client.protocol.records import Array, Ending
 from monitor_client.recording import packed
+from monitor_client.recording.feedback.audience import Audience
 from monitor_client.recording.packed import CallSite
 
 _PATIENCE_SECONDS = 60.0
@@ -42,11 +45,17 @@ class Conditions:
         self.listened = False
         """Whether any loop has asked yet."""
         self._convergence: Convergence | None = None
-        self._lacks_draws = self._in_turn = False
+        self._lacks_draws = False
+        self._in_turn: str | None = None
+        """The bar of a loop whose chains run one after another."""
         self._first_row_at = math.inf
         self._begun_at = time.time()
         self._starts: dict[str, float] = {}
-        """When each series last had a step 0, or else its first row."""
+        """When each series last started over, or else had its first row."""
+        self._first_steps: dict[str, int] = {}
+        self._audience = -math.inf, Audience()
+        """With the beginning of its fit."""
+        self._guard = threading.RLock()
         self._judged: frozenset[str] = frozenset()
         self._warn = notices.Once()
 
@@ -60,28 +69,50 @@ class Conditions:
     def _current(self) -> Convergence | None:
         if (found := self._convergence) is None or self._in_turn:
             return None
-        starts = (self._starts.get(name, -math.inf) for name in self._judged)
-        return found if found.until > max([self._begun_at, *starts]) else None
+        return found if found.until > self._fit_begun_at else None
+
+    @property
+    def _fit_begun_at(self) -> float:
+        return max([self._begun_at, *(self._starts.get(name, -math.inf) for name in self._judged)])
+
+    def convergence_for(self, place: Hashable, frame: FrameType | None) -> Convergence | None:
+        """For a call of ``should_stop``, which may be the next fit's. ``frame`` is Python's."""
+        if (found := self.convergence) is None:
+            return None
+        with self._guard:
+            return found if self._of_this_fit().hears(place, frame) else None
+
+    def _of_this_fit(self) -> Audience:
+        if self._audience[0] != (begun_at := self._fit_begun_at):
+            self._audience = begun_at, Audience()
+        return self._audience[1]
 
     def begin_fit(self) -> None:
-        self._begun_at, self._in_turn = time.time(), False
+        self._begun_at, self._in_turn = time.time(), None
 
     def note(self, site: CallSite, lines: Array, wall_time: float | Array) -> None:
         """Call for all rows, once they have their steps."""
         if site.kind == "progress":
             if self.stop_on.criterion and not site.tag and _counts_chains_in_turn(site, lines):
-                self._in_turn = True
+                self._in_turn = site.name
                 self.cannot_converge("its chains are sequential. Run them together, as with vmap")
+            elif site.name == self._in_turn:
+                self._in_turn = None
             return
         before = np.broadcast_to(np.nextafter(wall_time, 0), len(lines))
         if site.name not in self._starts and len(lines):
             self._starts[site.name] = float(before[0])
             self._begun_at = max(self._begun_at, self._starts[site.name])
             self._first_row_at = min(self._first_row_at, time.monotonic())
-        if self.stop_on.criterion:
-            firsts = before[(packed.steps(lines) == 0) & (lines[:, packed.KEEP] != 0)]
-            if len(firsts):
-                self._starts[site.name] = float(firsts[-1])
+        if self.stop_on.criterion and (kept := lines[:, packed.KEEP] != 0).any():
+            self._note_steps(site.name, packed.steps(lines)[kept], before[kept])
+
+    def _note_steps(self, name: str, steps: Array, times: Array) -> None:
+        first = self._first_steps.setdefault(name, int(steps.min()))
+        if len(firsts := times[steps <= first]):
+            self._starts[name], self._first_steps[name] = float(firsts[-1]), int(steps.min())
+        elif name in self._judged and self._current():
+            self._of_this_fit().note_draws()
 
     def hear(self, receipt: Receipt) -> None:
         if receipt.alerts is None:

@@ -26,6 +26,8 @@ def ask(answer: Responder, size: int, question: Any) -> jax.Array:
     """``answer(question)``, which must be ``size`` int32 values.
 
     The lanes of ``vmap`` ask together, their questions joined in one vector, and share the answer.
+    One call may be compiled twice, as the condition of a mapped ``while_loop`` is. An ``answer``
+    that must tell those apart has a method ``compiled_at(scope)``, which gives the one for each.
     """
     return _ask_p.bind(question, answer=answer, size=size)  # type: ignore[no-any-return]
 
@@ -41,6 +43,8 @@ def _batch(operands: Sequence[Any], axes: Sequence[int], answer: Responder, size
 
 def _lower(ctx: Any, question: Any, answer: Responder, size: int) -> Any:
     target = Target.of(ctx)
+    if hasattr(answer, "compiled_at"):
+        answer = answer.compiled_at(str(ctx.name_stack))
 
     def call(question: jax.Array) -> Any:
         result = jax.ShapeDtypeStruct((size,), np.int32)

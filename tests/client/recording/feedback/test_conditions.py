@@ -68,13 +68,14 @@ def test_the_first_of_several_sequential_chains_is_not_stopped_on_its_own(server
 
     def stops(chains):
         mc.progress(0, 9, chain=0, chains=chains)
+        active.current().backlog.settle()
         conditions.hear(Receipt(alerts=(), convergence=alone))
         return bool(conditions.convergence)
 
     with mc.run(stop_on=[mc.Converged()]), pytest.MonkeyPatch.context() as patch:
         conditions = active.current().conditions
         patch.setattr(active.current()._sender.state, "_on_receipt", lambda _: None)
-        assert [stops(chains) for chains in (1, 4, 4)] == [True, False, False]
+        assert [stops(chains) for chains in (1, 4, 4, None)] == [True, False, False, True]
 
     assert caplog.text.count("chains are sequential") == 1
 
