@@ -46,8 +46,8 @@ def _mark_open(jaxpr: Jaxpr) -> Any:
 
 
 def _mark_equation(eqn: JaxprEqn, ranges: frozenset[Var]) -> Any:
-    if (loop := Loop.of(eqn, ranges)) and sites.records(eqn) and sites.is_plain(eqn):
-        return eqn.replace(primitive=marked_p, params={"loop": loop})
+    if Loop.of(eqn) and sites.records(eqn) and sites.is_plain(eqn):
+        return loops.marked(eqn, ranges)
     params = versions.with_inner_code(eqn.params, mark)
     return eqn if params is eqn.params else eqn.replace(params=params)
 

@@ -73,6 +73,12 @@ class Loop:
         return list(self.primitive.bind(*operands, **self.params))
 
 
+def marked(eqn: JaxprEqn, ranges: frozenset[Var]) -> Any:
+    """``eqn`` with the mark, if it is a loop."""
+    loop = Loop.of(eqn, ranges)
+    return eqn.replace(primitive=marked_p, params={"loop": loop}) if loop else eqn
+
+
 def unmarked(eqn: JaxprEqn) -> tuple[Primitive, Params]:
     if eqn.primitive is marked_p:
         return eqn.params["loop"].primitive, eqn.params["loop"].params

@@ -9,6 +9,7 @@ import itertools
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import jax
@@ -24,6 +25,8 @@ Values: TypeAlias = list[Any]
 
 # It has no public name in JAX 0.8.
 _CHECKPOINT = jax.make_jaxpr(jax.checkpoint(lambda: None))().eqns[0].primitive
+
+_JIT_DEFAULTS = jax.make_jaxpr(jax.jit(lambda x: -x))(0).eqns[0].params
 
 CUSTOM_DERIVATIVES = (primitives.custom_jvp_call_p, primitives.custom_vjp_call_p)
 quiet_p = Primitive("jax_monitor_quiet")
@@ -54,6 +57,15 @@ def opened(code: Code) -> Any:
 def inputs(code: Code) -> list[Var]:
     """The variables of its constants, and then those of its arguments."""
     return [*opened(code).constvars, *opened(code).invars]
+
+
+def argument_types(code: Code) -> Values:
+    return [var.aval for var in opened(code).invars]
+
+
+def function_name(code: Code) -> str:
+    """That of the function which it was traced from."""
+    return str(opened(code).debug_info.func_name)
 
 
 def constants(code: Code) -> Values:
@@ -124,7 +136,7 @@ def source_line(eqn: JaxprEqn) -> str:
 def bodies(eqn: JaxprEqn) -> Sequence[Code]:
     """The jaxprs that ``eqn`` just runs, with its last operands as their arguments."""
     if eqn.primitive is primitives.cond_p:
-        return eqn.params["branches"]  # type: ignore[no-any-return]
+        return branches(eqn.params)
     if eqn.primitive is primitives.linear_solve_p:
         return [eqn.params["jaxprs"].solve]
     if eqn.primitive in CALLS or is_shard_map(eqn):
@@ -139,13 +151,57 @@ def bind_with_body(eqn: JaxprEqn, index: int, body: Any, operands: Values) -> Va
         kept = {"prevent_cse": bool(params["prevent_cse"]), "policy": params["policy"]}
         return list(jax.checkpoint(jaxpr_as_fun(body), **kept)(*operands))
     if eqn.primitive is primitives.cond_p:
-        branches = params["branches"]
-        changed = {"branches": (*branches[:index], body, *branches[index + 1 :])}
+        old = branches(params)
+        changed = {"branches": (*old[:index], body, *old[index + 1 :])}
     elif eqn.primitive is primitives.linear_solve_p:
         changed = {"jaxprs": params["jaxprs"]._replace(solve=body)}
     else:
         changed = {_body_key(eqn): body}
     return bind(eqn.primitive, operands, params | changed)
+
+
+def branches(params: Params) -> Sequence[Code]:
+    """Those of a ``cond``."""
+    return params["branches"]  # type: ignore[no-any-return]
+
+
+def with_branches(params: Params, new: Sequence[Code]) -> Params:
+    return params | {"branches": tuple(new)}
+
+
+def with_first_argument(
+    primitive: Primitive, operands: Values, params: Params, first: Any, widen: Callable[[Code], Any]
+) -> tuple[Values, Params]:
+    """The operands and parameters that hand ``first`` to each inner jaxpr, as ``widen`` changes it.
+
+    It is for ``cond``, ``while``, linear solves and plain calls, and leaves any other as it is.
+    """
+    if primitive is primitives.cond_p:
+        return [operands[0], first, *operands[1:]], with_inner_code(params, widen)
+    if primitive is primitives.while_p:
+        for_test, for_body, carry = while_operands(operands, params)
+        form = WhileForm(*map(widen, WhileForm.of(params)))
+        given = [first, *for_test, first, *for_body, *carry]
+        return given, form.params(len(for_test) + 1, len(for_body) + 1)
+    if primitive is primitives.linear_solve_p:
+        codes, lengths = params["jaxprs"], params["const_lengths"]
+        *groups, right_side = _split(operands, *lengths)
+        groups = [[first, *own] if code else own for code, own in zip(codes, groups, strict=True)]
+        return [*itertools.chain(*groups), *right_side], params | {
+            "jaxprs": type(codes)(*(code and widen(code) for code in codes)),
+            "const_lengths": type(lengths)(*map(len, groups)),
+        }
+    if primitive is _CHECKPOINT:  # it takes a jaxpr without constants
+        body, apart = widen(params["jaxpr"]), params["prevent_cse"]
+        given = [*constants(body), first]
+        bare = opened(body).replace(constvars=[], invars=inputs(body))
+        apart = (False,) * len(given) + apart if isinstance(apart, tuple) else apart
+        return [*given, *operands], params | {"jaxpr": bare, "prevent_cse": apart}
+    if primitive in CALLS:
+        listed = {"in_shardings", "in_layouts", "donated_invars"} & params.keys()
+        longer = {key: (*_JIT_DEFAULTS[key], *params[key]) for key in listed}
+        return [first, *operands], with_inner_code(params, widen) | longer
+    return operands, params
 
 
 def is_high(eqn: JaxprEqn) -> bool:
@@ -240,6 +296,16 @@ class WhileForm(NamedTuple):
     def of(cls, params: Params) -> "WhileForm":
         return cls(params["cond_jaxpr"], params["body_jaxpr"])
 
+    @property
+    def has_lanes(self) -> bool:
+        """Whether a ``vmap`` has mapped its test."""
+        return bool(self.test.out_avals[0].shape)
+
+    def params(self, for_test: int, for_body: int) -> Params:
+        """It is given how many constants each has."""
+        codes = {"cond_jaxpr": self.test, "body_jaxpr": self.body}
+        return codes | {"cond_nconsts": for_test, "body_nconsts": for_body}
+
 
 def scan_operands(operands: Sequence[Any], params: Params) -> list[Values]:
     """The constants, the carry and the xs."""
@@ -274,8 +340,24 @@ def _split(values: Sequence[Any], *sizes: int) -> list[Values]:
 
 
 def batch(primitive: Primitive, axis: Any, operands: Values, dims: Any, params: Params) -> Any:
-    """Applies JAX's own ``vmap`` rule for a loop or a ``jit``."""
+    """Applies the ``vmap`` rule for one of JAX's loops, or for a ``jit``."""
     return batching.fancy_primitive_batchers[primitive](axis, operands, dims, **params)
+
+
+def wrap_batching(primitive: Primitive, rule: Callable[..., Any]) -> None:
+    """``rule`` takes the place of JAX's ``vmap`` rule, and is given that as its first argument."""
+    rules = batching.fancy_primitive_batchers
+    rules[primitive] = partial(rule, rules[primitive])
+
+
+def batch_code(axis: Any, code: Code, operands: Values, dims: Any) -> tuple[Values, Values]:
+    """For a ``vmap`` rule: the outputs of ``code`` over the rule's own axis, and their dims."""
+    (call,) = jax.make_jaxpr(jax.jit(jaxpr_as_fun(code)))(*argument_types(code)).eqns
+    return batch(primitives.jit_p, axis, operands, dims, call.params)  # type: ignore[no-any-return]
+
+
+def in_every_lane(axis: Any, value: Any) -> Any:
+    return batching.broadcast(value, axis.size, 0, axis.explicit_mesh_axis)
 
 
 def jvp(primitive: Primitive, primals: Any, tangents: Any, params: Params) -> Any:

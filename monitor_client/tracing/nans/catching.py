@@ -22,6 +22,7 @@ from monitor_client.tracing.jaxpr.versions import CALLBACK_EFFECTS
 from monitor_client.tracing.nans.keeper import Keeper
 from monitor_client.tracing.primitives import emit, finiteness, packing
 from monitor_client.tracing.primitives.callbacks import Target
+from monitor_client.tracing.primitives.lanes import by_flag, guards
 
 _Mapped = tuple[tuple[bool, ...], ...]
 
@@ -97,4 +98,5 @@ _catch_p.def_effectful_abstract_eval(lambda *_, **__: ([], CALLBACK_EFFECTS))
 batching.primitive_batchers[_catch_p] = _batch
 ad.primitive_jvps[_catch_p] = lambda primals, _, **params: (_catch_p.bind(*primals, **params), [])
 ad.primitive_transposes[_catch_p] = lambda _, *operands, **__: [None] * len(operands)
+guards[_catch_p] = by_flag(1)
 mlir.register_lowering(_catch_p, _lower, cacheable=False)

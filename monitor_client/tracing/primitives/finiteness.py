@@ -18,7 +18,7 @@ from jax.interpreters import batching, mlir
 
 from monitor_client.protocol.records import Array
 from monitor_client.tracing.jaxpr.versions import CALLBACK_EFFECTS
-from monitor_client.tracing.primitives import emit, packing
+from monitor_client.tracing.primitives import emit, lanes, packing
 from monitor_client.tracing.primitives.ask import ask
 
 Gate = Callable[[int, int], bool]
@@ -124,4 +124,5 @@ def _lower(ctx: Any, *operands: Any, gate: Gate) -> Any:
 _wanted_p.def_impl(_run_eagerly)
 _wanted_p.def_effectful_abstract_eval(lambda failed, *_, gate: (failed, CALLBACK_EFFECTS))
 batching.primitive_batchers[_wanted_p] = _batch
+lanes.guards[_wanted_p] = lanes.by_flag(0)
 mlir.register_lowering(_wanted_p, _lower, cacheable=False)

@@ -8,12 +8,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from monitor_client.tracing.arguments import is_tracer
 from monitor_client.tracing.primitives import emit
 from monitor_client.tracing.primitives.finiteness import can_fail
+from monitor_client.tracing.primitives.lanes import guards, only_if, with_recording_rule
 
 _Record = Callable[[Any, Any], None]
 
@@ -35,6 +37,7 @@ def tapped(value: Any, options: Any, record: _Record) -> Any:
         record(gradient, jax.tree.unflatten(form, _placed(known, traced, own)))
 
     @jax.custom_jvp
+    @with_recording_rule
     def identity(own: list[Any], values: list[Any]) -> list[Any]:
         return values
 
@@ -73,9 +76,20 @@ def _jvp(primals: Any, tangents: Any, **params: Any) -> tuple[Any, Any]:
     return _tap_p.bind(*primals, **params), _pass_on(*tangents, **params)
 
 
+def _guard(running: Any, operands: list[Any], params: dict[str, Any]) -> Any:
+    """``running`` becomes one more option."""
+
+    def receive(own: Sequence[Any], gradients: Sequence[Any]) -> None:
+        only_if(own[0], lambda: params["receive"](own[1:], gradients))
+
+    in_lanes = lax.broadcast(running, operands[-1].shape[: params["lanes"]])
+    return [in_lanes, *operands], params | {"receive": receive, "options": params["options"] + 1}
+
+
 _tap_p.def_impl(_pass_on)
 _tap_p.def_abstract_eval(_pass_on)
 ad.primitive_jvps[_tap_p] = _jvp
 ad.primitive_transposes[_tap_p] = _transpose
 batching.primitive_batchers[_tap_p] = _batch
+guards[_tap_p] = _guard
 mlir.register_lowering(_tap_p, lambda _, *operands, **params: _pass_on(*operands, **params))
