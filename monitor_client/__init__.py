@@ -7,6 +7,8 @@ server can import the protocol from this package without importing JAX.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from monitor_client.lifecycle import system_exit as _system_exit
+
 if TYPE_CHECKING:
     from monitor_client import integrations
     from monitor_client.lifecycle.exits import Stopped
@@ -64,6 +66,8 @@ _HOMES = {
     "snapshot": "tracing.calls",
     "trace_nans": "tracing.nans.wrapper",
 }
+
+_system_exit.wrap_sys_exit()
 
 if not TYPE_CHECKING:
 

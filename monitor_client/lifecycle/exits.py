@@ -19,7 +19,9 @@ from typing import Literal
 
 from monitor_client import notices, runtime
 from monitor_client.interrupts import handlers
+from monitor_client.lifecycle import system_exit
 from monitor_client.lifecycle.provenance import masking
+from monitor_client.lifecycle.watchdog import Watchdog
 from monitor_client.protocol import limits
 from monitor_client.protocol.records import INTERRUPTED, STOPPED_ON_REQUEST, Ending
 
@@ -77,10 +79,14 @@ def ending_for(error: BaseException | None) -> Ending:
         return INTERRUPTED
     if isinstance(itself, SystemExit) and by_signal:
         return Ending(status="stopped", error="Ended by the program's signal handler")
-    if isinstance(error, SystemExit) and not error.code:
+    if isinstance(error, SystemExit) and _is_success(error.code):
         return Ending(status="finished")
     story = masking.traceback("".join(traceback.format_exception(error)))
     return Ending(status="stopped" if by_signal else "failed", error=story[-_ERROR_CHARS:])
+
+
+def _is_success(code: object) -> bool:
+    return code is None or (isinstance(code, int) and code == 0)
 
 
 class _Interruption:
@@ -110,10 +116,17 @@ class _Hooks:
         self.close = close
         self.tried_sigterm = False
         self.wakeup: tuple[socket.socket, socket.socket] | None = None
+        self.watchdog: Watchdog | None = None
         self.terminating = threading.Event()
+        self.exited: Ending | None = None
+        """What a ``SystemExit`` that has ended the program means for its runs."""
+        system_exit.watch(self._on_system_exit)
         atexit.register(self.at_exit)
         if multiprocessing.parent_process():  # a forked worker skips atexit
             multiprocessing.util.Finalize(None, self.at_exit, exitpriority=0)
+
+    def _on_system_exit(self, error: SystemExit) -> None:
+        self.exited = ending_for(error)
 
     def at_exit(self) -> None:
         if self.pid != os.getpid():
@@ -122,13 +135,13 @@ class _Hooks:
             time.sleep(2 * limits.STALL_SECONDS)
         # At a prompt, the last error is just the last typing mistake.
         uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-        error = uncaught or sys.exception()
-        interrupted = interruption.recent or ending_for(error).status == "stopped"
+        ending = self.exited or ending_for(uncaught or sys.exception() or system_exit.of_worker())
+        interrupted = interruption.recent or ending.status == "stopped"
         try:
             (runtime.wait_briefly if interrupted else runtime.wait_for_rows)()
         except BaseException as interrupt:
-            error, interrupted = interrupt, True
-        exit = Exit(ending_for(error), "interrupt" if interrupted else "end")
+            ending, interrupted = ending_for(interrupt), True
+        exit = Exit(ending, "interrupt" if interrupted else "end")
         try:
             self.close(exit)
         except BaseException as interrupt:
@@ -136,12 +149,15 @@ class _Hooks:
                 raise
             # The process is ending anyway. The rows must reach the spool, but not the server.
             self.close(replace(exit, deadline=time.monotonic() + _PARTING_SECONDS))
+        if threading.current_thread() is threading.main_thread():
+            self.leave_sigterm()  # soon no Python will run that could act on it
 
     def catch_sigterm(self) -> None:
         """Unless the program handles SIGTERM itself, saves the runs and then dies of it as usual.
 
         A Python handler alone would not do: it cannot run while the main thread is inside XLA.
         The wake-up descriptor is written to at once, and a thread of ours listens on it.
+        If that thread cannot get the GIL, the watchdog ends the process.
         """
         self.tried_sigterm = True
         if os.name != "posix" or _c_handler(signal.SIGTERM):
@@ -152,6 +168,8 @@ class _Hooks:
             signal.set_wakeup_fd(taken)
         self.wakeup = listener, bell
         signal.signal(signal.SIGTERM, self._on_sigterm)
+        with handlers.suppress(OSError):
+            self.watchdog = Watchdog()
         threading.Thread(target=self._listen, name="jax-monitor signals", daemon=True).start()
 
     def leave_sigterm(self) -> None:
@@ -159,6 +177,10 @@ class _Hooks:
             return
         if (taken := signal.set_wakeup_fd(-1)) != self.wakeup[1].fileno():
             signal.set_wakeup_fd(taken)
+        if self.watchdog:
+            latest = _c_handler(signal.SIGTERM)
+            self.watchdog.disarm()
+            _set_c_handler(signal.SIGTERM, latest)
         if signal.getsignal(signal.SIGTERM) == self._on_sigterm:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
@@ -176,12 +198,13 @@ class _Hooks:
             if signal.SIGTERM in numbers and signal.getsignal(signal.SIGTERM) == self._on_sigterm:
                 break
         self.terminating.set()
+        if self.watchdog:
+            self.watchdog.grant(math.ceil(limits.STALL_SECONDS))
         try:
             ending = Ending(status="stopped", error="Terminated by SIGTERM")
             self.close(Exit(ending, "terminate", time.monotonic() + limits.STALL_SECONDS))
         finally:
-            # signal.signal is for the main thread only.
-            ctypes.pythonapi.PyOS_setsig(signal.SIGTERM, ctypes.c_void_p(None))
+            _set_c_handler(signal.SIGTERM, None)
             os.kill(os.getpid(), signal.SIGTERM)
             time.sleep(1)
             os._exit(128 + signal.SIGTERM)  # a container's first process ignores the signal
@@ -192,6 +215,11 @@ def _c_handler(number: int) -> int | None:
     getsig = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_int)(("PyOS_getsig", ctypes.pythonapi))
     handler: int | None = getsig(number)
     return handler
+
+
+def _set_c_handler(number: int, handler: int | None) -> None:
+    """Unlike signal.signal, it works on any thread."""
+    ctypes.pythonapi.PyOS_setsig(number, ctypes.c_void_p(handler))
 
 
 _hooks: _Hooks | None = None

@@ -41,6 +41,7 @@ SPOOL_BYTES = 16 * GIB
 SPOOL_MEMORY_BYTES = 64 * MIB  # held instead when the spool is full, or its disk fails or hangs
 STALL_SECONDS = 6.0  # without any advance, after which flush, close and exit stop waiting
 WRITER_SECONDS = 60.0  # the same for our own writer, which a busy machine may starve for long
+SIGTERM_SECONDS = 3  # for which native code may keep Python from acting on that signal
 LAST_FINDINGS_SECONDS = 1.0  # that close waits for the examination of a run's end
 REPLAY_SECONDS = 120.0  # after which trace_nans gives up on a step
 RECEIPT_SECONDS = 10.0  # without a word from the server, after which the client connects again

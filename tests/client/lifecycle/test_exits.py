@@ -5,8 +5,8 @@ import signal
 
 import pytest
 
-from harness.cases import combinations
-from harness.processes import cli, until
+from harness.cases import combinations, thorough
+from harness.processes import Process, cli, until
 from harness.stored import Stored
 
 ENDLESS = """
@@ -34,12 +34,85 @@ def assert_ended(server, client, status):
         ("raise KeyboardInterrupt", -signal.SIGINT, "stopped"),
         ("raise SystemExit(0)", 0, "finished"),
         ("with run: raise SystemExit(3)", 3, "failed"),
+        ("raise SystemExit(2)", 2, "failed"),
+        pytest.param("import sys; sys.exit('')", 1, "failed", marks=thorough),
+        pytest.param("exit(1)", 1, "failed", marks=thorough),
     ],
 )
 def test_an_uncaught_exception_sets_the_status(script, server, last_line, code, status):
     client = script(f"run = mc.run()\nmc.snapshot('x', 1, 0)\n{last_line}").finish(code)
 
     assert assert_ended(server, client, status).value.tolist() == [1]
+
+
+@pytest.mark.parametrize("call", ["leave", pytest.param("sys.exit", marks=thorough)])
+def test_an_exit_code_fails_the_run_and_says_where_it_came_from(tmp_path, server, spool, call):
+    code = f"""if True:
+        import sys
+        from sys import exit as leave
+        import monitor_client as mc
+        def main():
+            return mc.snapshot("x", 3, 0)
+        {call}(main())
+    """
+    client = Process(tmp_path / "early.py", code, url=server.url, spool=spool).finish(3)
+
+    assert_ended(server, client, "failed")
+    error = Stored(server.store / client.run_id).attrs["error"]
+    assert f"{call}(main())" in error
+    assert error.endswith("SystemExit: 3\n")
+
+
+def test_an_exit_that_does_not_end_the_process_fails_nothing(script, server):
+    code = """
+        import sys, threading
+        mc.snapshot("x", 1, 0)
+        threading.Thread(target=sys.exit, args=(1,)).start()
+        try:
+            sys.exit(1)
+        except SystemExit as error:
+            assert error.code == 1
+            error.code = 0
+            raise
+    """
+    assert_ended(server, script(code).finish(), "finished")
+
+
+HOLDS_THE_GIL = """
+    import ctypes, signal
+    from monitor_client.protocol import limits
+    limits.SIGTERM_SECONDS = 1
+    run = mc.run()
+    mc.snapshot("x", 1, 0)
+    run.flush()
+    def hold():  # PyDLL keeps the GIL, and system() waits for a line whatever signal comes
+        ctypes.PyDLL(None).system(b"echo holding; exec >&- 2>&-; read line")
+"""
+
+
+def test_sigterm_ends_native_code_that_holds_the_gil(script):
+    client = script(HOLDS_THE_GIL + "    hold()")
+    client.expect("holding")
+
+    client.signal(signal.SIGTERM)
+
+    assert client.popen.wait(60) == -signal.SIGTERM
+    client.popen.stdin.close()
+
+
+def test_the_watchdog_heeds_no_other_signal_no_child_and_no_later_handler(script, server):
+    code = """
+    import os, time
+    signal.signal(signal.SIGUSR1, lambda *_: None)
+    signal.raise_signal(signal.SIGUSR1)
+    if not os.fork():
+        signal.raise_signal(signal.SIGTERM)
+    assert os.wait()[1] == signal.SIGTERM
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    signal.raise_signal(signal.SIGTERM)
+    time.sleep(limits.SIGTERM_SECONDS + 0.5)
+    """
+    assert_ended(server, script(HOLDS_THE_GIL + code).finish(), "finished")
 
 
 @pytest.mark.parametrize(  # the small loop runs on the main thread, and the large one on XLA's
@@ -179,8 +252,10 @@ def test_a_notebook_records_across_cells_and_errors_and_closes_with_its_kernel(s
     output = []
 
     def cell(code):
-        hook = lambda message: output.append(message["content"].get("text", ""))
-        return kernel.execute_interactive(code, timeout=90, output_hook=hook)["content"]["status"]
+        reply = kernel.execute(code, reply=True, timeout=90)
+        while kernel.iopub_channel.msg_ready():  # also what a thread has printed between cells
+            output.append(kernel.get_iopub_msg()["content"].get("text", ""))
+        return reply["content"]["status"]
 
     try:
         loop = (
