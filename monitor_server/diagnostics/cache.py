@@ -40,7 +40,8 @@ class Cache:
         path = self._path(key)
         draft = path.with_suffix(f".{secrets.token_hex(4)}")
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
+            for folder in (self.folder.parent, self.folder):  # but not a store that was removed
+                folder.mkdir(exist_ok=True)
             draft.write_bytes(data)
             os.replace(draft, path)
         except OSError as error:

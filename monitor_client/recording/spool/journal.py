@@ -307,7 +307,8 @@ class Spool:
         if (self.folder / LABEL).exists():
             return
         # The label comes last: without it, sync leaves a folder alone.
-        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        for folder in (self.folder.parent, self.folder):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._owner.release(force=True)  # of a folder that someone deleted
         self._owner.acquire()
         (self.folder / _NOTE).write_bytes(bytes(_NOTE_BYTES))
