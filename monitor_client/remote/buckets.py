@@ -8,6 +8,8 @@ from datetime import timedelta
 from http import HTTPStatus
 from typing import TYPE_CHECKING
 
+from monitor_client.protocol.layout import METADATA
+
 if TYPE_CHECKING:
     from obstore import ObjectMeta
     from obstore.store import S3Store
@@ -18,6 +20,8 @@ _ENDPOINTS = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
 _RETRIES = 3
 _RETRY_TIME = timedelta(seconds=5)
 _DENIALS = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
+STUB_KEY = "deleted"
+"""It comes first in the stub that takes the place of a deleted run's record."""
 NEEDS_CONDITIONS = (
     "Runs are safe only where writes heed If-Match and If-None-Match. Upgrade the object store, or "
     "pass another one or a folder as --store"
@@ -54,7 +58,16 @@ def connect(url: str) -> "S3Store":
 def fetch(store: "S3Store", url: str, key: str) -> bytes:
     """Raises FileNotFoundError for what is not there, or another OSError."""
     with _asking(url, key):
-        return bytes(store.get(key).bytes())
+        data = bytes(store.get(key).bytes())
+    if key.rpartition("/")[2] == METADATA and is_stub(data):
+        raise FileNotFoundError(
+            f"The run of {url}/{key} was deleted. If it is in the server's bin, restore it there."
+        )
+    return data
+
+
+def is_stub(data: bytes) -> bool:
+    return data.startswith(f'{{"{STUB_KEY}"'.encode())
 
 
 def peek(store: "S3Store", url: str, key: str, end: slice) -> tuple[int, bytes]:

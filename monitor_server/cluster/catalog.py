@@ -42,6 +42,7 @@ class SharedCatalog(Catalog):
     def forget(self, run_id: str) -> None:
         super().forget(run_id)
         self._elsewhere.pop(run_id, None)
+        self._stale.add(run_id)  # another server may have restored it since
 
     def hear(self, writing: Iterable[RunSummary], changed: Iterable[str]) -> None:
         """Takes another server's announcement."""
@@ -91,6 +92,11 @@ class SharedCatalog(Catalog):
 
     def _unannounced(self) -> set[str]:
         return self._running() - self._elsewhere.keys()
+
+    def _read(self, due: set[str], known: set[str], relist: bool) -> dict[str, RunSummary | None]:
+        if relist:  # a server may have deleted one, and died before it could say so
+            due = due | (known & self._store.ever_binned())
+        return super()._read(due, known, relist)
 
     def _read_each(self, run_ids: Iterable[str]) -> Iterable[RunSummary | None]:
         with ThreadPoolExecutor(_READS_AT_ONCE) as pool:

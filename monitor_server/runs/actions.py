@@ -67,12 +67,13 @@ class Actions:
                 if run.status == "running" or run.ledger.dirty:
                     raise BusyRunError(f"Run {run_id} is running. Stop it, and then delete it.")
                 run.supersede()
+            store, damaged = registry.store, run is None or bool(run.damage)
             try:
                 with suppress(FileNotFoundError):
                     if to_bin:
-                        await asyncio.to_thread(registry.store.put_in_bin, _slip(run_id, run))
+                        await asyncio.to_thread(store.put_in_bin, _slip(run_id, run), damaged)
                     else:
-                        await asyncio.to_thread(registry.store.delete, run_id)
+                        await asyncio.to_thread(store.delete, run_id, damaged)
             except ForeignError as error:
                 raise BusyRunError(str(error)) from None
             except OutageError:
@@ -94,10 +95,7 @@ class Actions:
     async def keep_emptying_bin(self) -> None:
         while True:
             with suppress(OSError):
-                for run in await asyncio.to_thread(self._registry.store.binned):
-                    if run.expires < time.time():
-                        with suppress(UnknownRunError, BusyRunError):  # another was quicker
-                            await self.purge(run.id)
+                await asyncio.to_thread(self._registry.store.purge_expired)
             await asyncio.sleep(_BIN_ROUND_SECONDS)
 
     async def _take_from_bin(self, run_id: str, take: Callable[[str], None]) -> None:
@@ -109,6 +107,8 @@ class Actions:
                 await asyncio.to_thread(take, run_id)
             except ForeignError as error:
                 raise BusyRunError(str(error)) from None
+            except FileNotFoundError:
+                raise UnknownRunError(run_id, "bin") from None
 
     async def _acquire(self, run_id: str) -> LiveRun:
         await self._registry.check_known(run_id)

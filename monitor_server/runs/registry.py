@@ -158,8 +158,8 @@ class Registry:
         def read() -> StoredRun | None:
             nonlocal damage
             files = self.store.files(run_id)
-            if hello and hello.restore and not files.exists() and self.store.is_in_bin(run_id):
-                self.store.restore(run_id)
+            if hello and hello.restore and not files.exists():
+                self.store.bring_back(run_id)
             if files.exists():
                 stored = self._load(files, run)
                 damage = self.store.audits.damage(files, stored.committed_rows, to_write)

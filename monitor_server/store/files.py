@@ -6,6 +6,12 @@ from zarr.abc.store import Store as ZarrStore
 
 from monitor_client.reading import damage
 
+# The server's own entries in a store; docs/formats/store.md says what each holds.
+BIN, SLIP, KEPT = ".bin", "slip", "run"
+NOTES = ".notes"
+RUN_NOTES = f"{NOTES}/runs"
+TOMBSTONES = ".deleted"
+
 
 class StoreError(Exception):
     """The store cannot be used; the message says what to do."""

@@ -1,9 +1,9 @@
 """The store is a folder or a bucket of runs. This module lists them, and finds each one's files."""
 
 import itertools
-import re
 import shutil
 import tempfile
+import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -11,32 +11,35 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 import platformdirs
-from pydantic import ValidationError
 
-from monitor_client.protocol.messages import ID_PATTERN
 from monitor_client.remote import buckets
 from monitor_server.store import groups
 from monitor_server.store.audits import Audits
 from monitor_server.store.backends.disk import DRAFT_PREFIX
 from monitor_server.store.backends.local import InUseError, LocalRoot
-from monitor_server.store.files import Files, ForeignError, StoreError
+from monitor_server.store.backends.local_bin import LocalBin
+from monitor_server.store.files import (
+    BIN,
+    NOTES,
+    RUN_NOTES,
+    TOMBSTONES,
+    Files,
+    ForeignError,
+    StoreError,
+    SupersededError,
+)
 from monitor_server.store.folders import is_child
 from monitor_server.store.record import BinnedRun
 
 if TYPE_CHECKING:
     from monitor_server.store.backends.bucket import BucketRoot
+    from monitor_server.store.backends.bucket_bin import BucketBin
 
 __all__ = ["Store", "StoreError"]
 
-_BIN = ".bin"
-_SLIP = "slip"
-_KEPT = "run"
 _READS_AT_ONCE = 16
 _CACHE = ".cache"
 _JOBS = ".jobs"
-_NOTES = ".notes"
-_RUNS = "runs"
-_TOMBSTONES = ".deleted"
 
 
 class Store:
@@ -46,12 +49,14 @@ class Store:
         self.shared = "://" in str(location)
         self.audits = Audits()
         self._root: LocalRoot | BucketRoot
+        self._bin: LocalBin | BucketBin
         if self.shared:
             self.location = str(location).rstrip("/")
-            self._root = _open_bucket(str(location))
+            self._root, self._bin = _open_bucket(str(location))
             self._local = _borrow_folder()
         else:
             self._root = self._local = LocalRoot(Path(location).expanduser().resolve())
+            self._bin = LocalBin(self._local)
             self.location = str(self._local.folder)
 
     def files(self, run_id: str) -> Files:
@@ -86,74 +91,71 @@ class Store:
 
     def drop_cache(self, run_id: str) -> None:
         shutil.rmtree(self.cache(run_id), ignore_errors=True)
-        shutil.rmtree(self._local.folder / _NOTES / _RUNS / run_id, ignore_errors=True)
+        shutil.rmtree(self._local.folder / RUN_NOTES / run_id, ignore_errors=True)
 
     def read_note(self, run_id: str | None, name: str) -> bytes | None:
         """Notes are what all servers know of a run, or with None of the store, beside its group."""
-        return self._root.read(_NOTES, _note_key(run_id, name))
+        return self._root.read(NOTES, _note_key(run_id, name).removeprefix(f"{NOTES}/"))
 
     def revise_note(
         self, run_id: str | None, name: str, revise: Callable[[bytes | None], bytes | None]
     ) -> None:
         """Changes it atomically, unless ``revise`` returns None. That may be called again."""
-        self._root.revise(f"{_NOTES}/{_note_key(run_id, name)}", revise)
+        self._root.revise(_note_key(run_id, name), revise)
 
-    def delete(self, run_id: str) -> None:
-        """The run goes all at once, so that a crash leaves no part of it in view."""
+    def delete(self, run_id: str, even_running: bool = True) -> None:
+        """The run goes all at once, so that a crash leaves no part of it in view.
+
+        In a bucket this and the next few raise SupersededError if another server came between.
+        """
         self._check_own(run_id)
         self.drop_cache(run_id)
-        if self.shared:
-            self._root.delete(f"{_NOTES}/{_RUNS}/{run_id}")
-        try:
-            self._leave_tombstone(run_id)  # first, so that no writer slips in between
-        except OSError:  # deleting is how a user makes room in a full store
-            self._root.delete(run_id)
-            self._leave_tombstone(run_id)
-        else:
-            self._root.delete(run_id)
+        self._bin.delete(run_id, even_running)
 
-    def put_in_bin(self, run: BinnedRun) -> None:
-        """To all else it is then deleted. It takes the place of one with its id in the bin."""
+    def put_in_bin(self, run: BinnedRun, even_running: bool = True) -> None:
+        """To all else it is then deleted."""
         self._check_own(run.id)
-        self._drop_from_bin(run.id)
-        self._root.revise(f"{_BIN}/{run.id}/{_SLIP}", lambda _: run.model_dump_json().encode())
-        self._leave_tombstone(run.id)
-        self._root.hide(run.id, f"{_BIN}/{run.id}/{_KEPT}")
+        self._bin.put(run, even_running)
         shutil.rmtree(self.cache(run.id), ignore_errors=True)
 
     def binned(self) -> list[BinnedRun]:
         """The latest first."""
         with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
-            found = filter(None, pool.map(self._read_slip, self._root.children(_BIN)))
+            found = filter(None, pool.map(self._bin.slip, self.ever_binned()))
         return sorted(found, key=lambda run: run.deleted, reverse=True)
+
+    def ever_binned(self) -> set[str]:
+        """The ids of the runs in the bin and, in a bucket, of some that have left it."""
+        return set(self._root.children(BIN))
 
     def is_in_bin(self, run_id: str) -> bool:
         """``run_id`` may be any text."""
-        return is_child(run_id) and self._root.holds(f"{_BIN}/{run_id}/{_KEPT}")
+        return is_child(run_id) and self._bin.holds(run_id)
 
     def restore(self, run_id: str) -> None:
-        """Of a run that is in the bin."""
-        files = self.files(run_id)
-        if files.exists() or not (self.shared or files.is_empty()):
-            raise ForeignError(
-                f"{files.describe()} is in use again, so the run cannot go back there. Delete or "
-                "move that first."
-            )
-        self._root.reveal(run_id, f"{_BIN}/{run_id}/{_KEPT}")
-        self._drop_from_bin(run_id)
+        """Raises FileNotFoundError unless the run is in the bin."""
+        self._bin.restore(run_id)
 
-    def purge(self, run_id: str) -> None:
-        """Deletes for good what the bin has of a run."""
-        if not self.has(run_id):
+    def purge(self, run_id: str, expired_by: float | None = None) -> None:
+        """Deletes for good what the bin has of a run; with a time, only if that has expired."""
+        if self._bin.purge(run_id, expired_by) and not self.has(run_id):
             self.drop_cache(run_id)
-            if self.shared:  # there its arrays have stayed in their place
-                self._root.delete(f"{_NOTES}/{_RUNS}/{run_id}")
-                self._root.delete(run_id)
-        self._drop_from_bin(run_id)
+
+    def purge_expired(self) -> None:
+        for run_id in self.ever_binned():
+            with suppress(SupersededError, OSError):
+                self.purge(run_id, time.time())
+
+    def bring_back(self, run_id: str) -> None:
+        """For a writer: restores a run from the bin, or else lets it be made anew."""
+        if self.is_in_bin(run_id):
+            self.restore(run_id)
+        else:
+            self._bin.make_way(run_id)
 
     def was_deleted(self, run_id: str) -> bool:
         """Whether it ever was. It may have been restored since, or copied back in."""
-        return self._root.read(_TOMBSTONES, run_id) is not None
+        return self._root.read(TOMBSTONES, run_id) is not None
 
     def revise_jobs(self, key: str, revise: Callable[[bytes | None], bytes | None]) -> bytes | None:
         """Changes a list of multi-host jobs atomically, unless ``revise`` returns None."""
@@ -178,33 +180,21 @@ class Store:
                 "deleted. Move it out of the store, or delete it yourself."
             )
 
-    def _read_slip(self, run_id: str) -> BinnedRun | None:
-        with suppress(ValidationError):
-            run = BinnedRun.model_validate_json(self._root.read(_BIN, f"{run_id}/{_SLIP}") or "")
-            return run if run.id == run_id and self.is_in_bin(run_id) else None
-        return None
-
-    def _drop_from_bin(self, run_id: str) -> None:
-        with suppress(FileNotFoundError):
-            self._root.delete(f"{_BIN}/{run_id}")
-
-    def _leave_tombstone(self, run_id: str) -> None:
-        if re.fullmatch(ID_PATTERN, run_id):  # no writer can name any other folder
-            self._root.revise(f"{_TOMBSTONES}/{run_id}", lambda old: b"" if old is None else None)
-
 
 def _note_key(run_id: str | None, name: str) -> str:
-    return f"{_RUNS}/{run_id}/{name}" if run_id else name
+    return f"{RUN_NOTES}/{run_id}/{name}" if run_id else f"{NOTES}/{name}"
 
 
-def _open_bucket(url: str) -> "BucketRoot":
+def _open_bucket(url: str) -> "tuple[BucketRoot, BucketBin]":
     try:
         bucket = buckets.connect(url)
     except (ImportError, ValueError) as error:
         raise StoreError(f"--store: {error}") from None
-    from monitor_server.store.backends.bucket import BucketRoot  # it needs the extra
+    from monitor_server.store.backends.bucket import BucketRoot  # these need the extra
+    from monitor_server.store.backends.bucket_bin import BucketBin
 
-    return BucketRoot(bucket, url.rstrip("/"))
+    root = BucketRoot(bucket, url.rstrip("/"))
+    return root, BucketBin(root)
 
 
 def _borrow_folder() -> LocalRoot:
@@ -220,5 +210,7 @@ def _borrow_folder() -> LocalRoot:
                 f"a store in a bucket needs {home} for its caches, and that cannot be written. "
                 "Set XDG_CACHE_HOME to a folder that can."
             ) from None
+    with suppress(OSError):  # an earlier release made it, and its caches hold users' rows
+        local.folder.chmod(0o700)
     shutil.rmtree(local.folder / _CACHE, ignore_errors=True)
     return local

@@ -43,10 +43,7 @@ class BucketFiles:
         return f"{self._url}/{self.id}/{key}".rstrip("/")
 
     def exists(self) -> bool:
-        with reaching(), suppress(FileNotFoundError):
-            obstore.head(self._bucket, f"{self.id}/{METADATA}")
-            return True
-        return False
+        return sync(self._get(METADATA))[0] is not None
 
     def is_empty(self, folder: str = "") -> bool:
         with reaching():
@@ -85,7 +82,8 @@ class BucketFiles:
         self._failures += 1
 
     async def _get(self, key: str) -> tuple[bytes | None, str | None]:
-        return await _get(self._bucket, f"{self.id}/{key}")
+        data, tag = await get(self._bucket, f"{self.id}/{key}")
+        return (None, None) if key == METADATA and data and buckets.is_stub(data) else (data, tag)
 
     async def _write_record(self, data: bytes) -> None:
         path = f"{self.id}/{METADATA}"
@@ -118,7 +116,7 @@ class BucketFiles:
 
 class BucketRoot:
     def __init__(self, bucket: S3Store, url: str) -> None:
-        self._bucket = bucket
+        self.bucket = bucket
         self._url = url
         try:
             self._probe()
@@ -126,66 +124,41 @@ class BucketRoot:
             raise StoreError(f"--store {url}: {error}.") from None
 
     def files(self, run_id: str) -> BucketFiles:
-        return BucketFiles(self._bucket, self._url, run_id)
+        return BucketFiles(self.bucket, self._url, run_id)
 
     def names(self) -> list[str]:
         """Some may have no record: to ask would take a request for each."""
-        return [name for name in _folders(self._bucket, None) if not name.startswith(".")]
+        return [name for name in _folders(self.bucket, None) if not name.startswith(".")]
 
     def read(self, run_id: str, key: str) -> bytes | None:
         return self.files(run_id).read(key) if all(map(is_child, key.split("/"))) else None
 
-    def delete(self, run_id: str) -> None:
-        """The record goes first, which takes the run out of view and fences its owner."""
-        with reaching():
-            obstore.delete(self._bucket, f"{run_id}/{METADATA}")
-            for page in obstore.list(self._bucket, f"{run_id}/", chunk_size=1_000):
-                obstore.delete(self._bucket, [each["path"] for each in page])
-
     def children(self, key: str) -> list[str]:
-        return _folders(self._bucket, f"{key}/")
-
-    def hide(self, run_id: str, key: str) -> None:
-        """Only the record moves, so it takes the same time for a run of any size."""
-        self._move(f"{run_id}/{METADATA}", key)
-
-    def reveal(self, run_id: str, key: str) -> None:
-        self._move(key, f"{run_id}/{METADATA}")
-
-    def holds(self, key: str) -> bool:
-        return sync(_get(self._bucket, key))[0] is not None
-
-    def _move(self, old: str, new: str) -> None:
-        if (data := sync(_get(self._bucket, old))[0]) is None:
-            raise FileNotFoundError(f"{self._url}/{old}")
-        # With other bytes than it had, so that no ETag of its last owner's holds again.
-        sync(put_if(self._bucket, new, unique_json(data.rstrip()), None))
-        with reaching():
-            obstore.delete(self._bucket, old)
+        return _folders(self.bucket, f"{key}/")
 
     def revise(self, key: str, revise: Callable[[bytes | None], bytes | None]) -> bytes | None:
         for _ in range(_REVISIONS):
-            old, tag = sync(_get(self._bucket, key))
-            if (new := revise(old)) is None or sync(put_if(self._bucket, key, new, tag)):
+            old, tag = sync(get(self.bucket, key))
+            if (new := revise(old)) is None or sync(put_if(self.bucket, key, new, tag)):
                 return new or old
         raise OutageError(f"{self._url}/{key} changes faster than it can be written")
 
     def check(self) -> None:
         with reaching():
-            obstore.list_with_delimiter(self._bucket, ".probe/")
+            obstore.list_with_delimiter(self.bucket, ".probe/")
 
     def _probe(self) -> None:
         """Some stores that speak S3 ignore conditions, which would fence nothing."""
         path = f".probe/{secrets.token_hex(8)}"
 
         def put(tag: str | None) -> str | None:
-            return sync(put_if(self._bucket, path, secrets.token_bytes(8), tag))
+            return sync(put_if(self.bucket, path, secrets.token_bytes(8), tag))
 
         first = put(None)
         self.check()
         heeded = first and not put(None) and put(first) and not put(first)
         with reaching():
-            obstore.delete(self._bucket, path)
+            obstore.delete(self.bucket, path)
         if not heeded:
             raise StoreError(
                 f"--store {self._url}: this object store ignores the conditions of writes. "
@@ -193,7 +166,7 @@ class BucketRoot:
             )
 
 
-async def _get(bucket: S3Store, path: str) -> tuple[bytes | None, str | None]:
+async def get(bucket: S3Store, path: str) -> tuple[bytes | None, str | None]:
     """An object and its ETag."""
     with reaching(), suppress(FileNotFoundError):
         response = await obstore.get_async(bucket, path)

@@ -82,7 +82,7 @@ class LocalRoot:
         self._lock = FileLock(folder / STORE_LOCK, thread_local=False, blocking=False)
         try:
             new = [each for each in (folder, *folder.parents) if not each.exists()]
-            folder.mkdir(parents=True, exist_ok=True)
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # one that exists keeps its mode
             for each in new:
                 sync_path(each.parent)
             self._lock.acquire()
@@ -135,17 +135,10 @@ class LocalRoot:
     def children(self, key: str) -> list[str]:
         return os.listdir(self.folder / key) if (self.folder / key).is_dir() else []
 
-    def hide(self, run_id: str, key: str) -> None:
-        """Takes a run out of view at one stroke, and keeps under ``key`` what brings it back."""
-        self._move(run_id, key)
-
-    def reveal(self, run_id: str, key: str) -> None:
-        self._move(key, run_id)
-
     def holds(self, key: str) -> bool:
         return os.path.lexists(self.folder / key)
 
-    def _move(self, old: str, new: str) -> None:
+    def move(self, old: str, new: str) -> None:
         when_free(lambda: (self.folder / old).rename(self.folder / new))
         for key in (old, new):
             sync_path((self.folder / key).parent)

@@ -7,8 +7,11 @@ import json
 import multiprocessing
 import os
 import random
+import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -26,6 +29,19 @@ ROUNDS = int(os.environ.get("CLUSTER_ROUNDS", "1"))
 FAULTS = ["kill_server", "pause_server", "restart_valkey", "pause_store"]
 TOKEN, READ_TOKEN = "to-write", "to-read"
 SHORT_LEASES = "from monitor_client.protocol import limits; limits.LEASE_SECONDS = 2.0"
+# Once the file `pause` names an object, the server stops itself just before it changes that.
+PAUSING = """
+import obstore, os, pathlib, signal, threading
+def pausing(request):
+    def call(objects, paths, *arguments, **options):
+        order = pathlib.Path("pause")
+        if order.exists() and order.read_text() in ([paths] if isinstance(paths, str) else paths):
+            order.unlink()
+            signal.pthread_kill(threading.get_ident(), signal.SIGSTOP)
+        return request(objects, paths, *arguments, **options)
+    return call
+obstore.put_async, obstore.delete = pausing(obstore.put_async), pausing(obstore.delete)
+"""
 
 
 def compose():
@@ -50,7 +66,7 @@ class Cluster:
                 *["--valkey", self.valkey.url, "--read-token", READ_TOKEN],
                 store=bucket.url,
                 token=TOKEN,
-                prelude=SHORT_LEASES,
+                prelude=SHORT_LEASES + PAUSING,
             ).start()
             for name in services["proxy"]["depends_on"]
         ]
@@ -165,6 +181,46 @@ class Cluster:
         self.bucket.seaweed.start()
         yield
 
+    @contextmanager
+    def pause_in(self, method, path, key):
+        """One server pauses in a request, just before it changes ``key``. Gives the other."""
+        victim, other = self.servers
+        with ThreadPoolExecutor(1) as pool:
+            (order := Path(victim.process.popen.args[1]).with_name("pause")).write_text(key)
+            late = pool.submit(victim.http.request, method, path)
+            try:
+                os.waitid(os.P_PID, victim.process.popen.pid, os.WSTOPPED)
+                yield other
+            finally:
+                victim.process.signal(signal.SIGCONT)
+            assert late.result().status_code != 500
+            assert not order.exists()
+
+    def places(self, run_id):
+        """Where the servers show a run, once they agree."""
+
+        def seen_by(server):
+            lists = {"list": server.runs(), "bin": server.http.get("/api/bin").json()}
+            return [name for name, runs in lists.items() if run_id in [run["id"] for run in runs]]
+
+        until(lambda: seen_by(self.servers[0]) == seen_by(self.servers[1]))
+        return seen_by(self.servers[1])
+
+    def delete_and_restore(self, run_id):
+        """Each is repeated on the other server, and the run ends in the list."""
+        to_bin, back = f"/api/runs/{run_id}/bin", f"/api/bin/{run_id}/restore"
+        for path, place in ((to_bin, "bin"), (back, "list")):
+            with self.pause_in("POST", path, f"{run_id}/zarr.json") as other:
+                other.http.post(path).raise_for_status()
+            assert self.places(run_id) == [place]
+
+    def purge(self, run_id):
+        """Once that has begun, the run cannot be restored."""
+        self.servers[0].http.post(f"/api/runs/{run_id}/bin").raise_for_status()
+        with self.pause_in("DELETE", f"/api/bin/{run_id}", f"{run_id}/x/step/c.0") as other:
+            assert other.http.post(f"/api/bin/{run_id}/restore").status_code == 404
+        assert self.places(run_id) == self.bucket.objects(run_id).list().collect() == []
+
     def finish(self):
         for folder in self.clients:
             (folder / "finish").touch()
@@ -189,6 +245,8 @@ def test_every_row_is_stored_exactly_once_and_the_page_goes_on(tmp_path, bucket,
         for fault in faults:
             cluster.suffer(fault)
         cluster.finish()
+        cluster.delete_and_restore(next(iter(cluster.runs)))
+        cluster.purge(cluster.runs.popitem()[0])
 
     for run_id, folder in cluster.runs.items():
         stored = bucket.stored(run_id)
