@@ -5,8 +5,11 @@ The store keeps every row, also those of a loop that was resumed from a checkpoi
 of them count.
 
 1. A later attempt replaces the earlier ones from its first step on. Each chain is cut at its own
-   first step in that attempt. A chain that the attempt lacks is cut at the lowest of those.
-2. Within an attempt, the last row of a chain and step replaces the others.
+   first step in that attempt. If the attempt has the series' first chain, it stands for the whole
+   loop, and a chain that it lacks is cut at the lowest of those steps.
+2. Within an attempt, the last row of a chain and step replaces the others, but for its *repeats*:
+   the rows that the same compiled call recorded there. They share its ``wall_time``. A sampler's
+   series have no repeats.
 3. Siblings share a name but not their shapes. One that has no rows in a later attempt is cut where
    the others begin it. Within an attempt they stand side by side, unless one had ended when
    another started its steps over.
@@ -28,6 +31,7 @@ import numpy as np
 from monitor_client.analysis.labels import axes
 from monitor_client.analysis.outline import Outline, Tracks, look_up, track_keys
 from monitor_client.analysis.rows import RowIndex, Rows
+from monitor_client.protocol.layout import WALL_TIME
 from monitor_client.protocol.records import Array, Description, Series
 
 Role = Literal["draws", "statistics", "warmup", "warmup_statistics"]
@@ -79,19 +83,33 @@ class Cuts:
 NO_CUTS = Cuts(*np.empty((3, 0), np.int64))
 
 
-def current_rows(index: RowIndex, cuts: Cuts) -> RowIndex:
+def current_rows(index: RowIndex, cuts: Cuts, repeats: Rows | None = None) -> RowIndex:
     """Those of the rows that rules 1 and 2 leave, by chain, then by attempt, then by step.
 
-    Rows of the same chain, attempt and step must be in order of arrival.
+    That is one for each step, unless ``repeats`` has the rows of a series with repeats. Rows of
+    the same chain, attempt and step must be in order of arrival.
     """
     if len(cuts.step):
         index = index.only(~cuts.replace(index.chain, index.attempt, index.step))
     keys, step = track_keys(index.chain, index.attempt), index.step
     if ((keys[1:] > keys[:-1]) | ((keys[1:] == keys[:-1]) & (step[1:] > step[:-1]))).all():
         return index
-    order = np.lexsort((step, keys))
-    keys, step = keys[order], step[order]
-    return index.only(order[np.append((keys[1:] != keys[:-1]) | (step[1:] != step[:-1]), True)])
+    index = index.only(np.lexsort((step, keys)))
+    ends = np.append(index.step_starts()[1:], len(step))
+    if repeats is None:
+        return index.only(ends - 1)
+    times = repeats.take(WALL_TIME, index.row)
+    return index.only(times == np.repeat(times[ends - 1], np.diff(ends, prepend=0)))
+
+
+def step_means(index: RowIndex, values: Array) -> tuple[RowIndex, Array]:
+    """For current rows and a number for each: a row for each step, and the mean of its repeats."""
+    starts = index.step_starts()
+    counts = np.diff(starts, append=len(values))
+    # Divided first, so that a sum of huge values does not overflow.
+    shares = values.astype(np.result_type(values, float)) / np.repeat(counts, counts)
+    with np.errstate(invalid="ignore"):
+        return index.only(starts), np.add.reduceat(shares, starts)
 
 
 def _cuts(own: Tracks, siblings: Iterable[Tracks]) -> Cuts:
@@ -100,26 +118,36 @@ def _cuts(own: Tracks, siblings: Iterable[Tracks]) -> Cuts:
     every = own.joined(*others)
     if every.attempt.max() == own.attempt.min():
         return NO_CUTS
-    chains, chain_at = np.unique(every.chain, return_inverse=True)
-    own_at, own_of = np.searchsorted(chains, own.chain), _by_attempt(own)
-    cut_at = np.zeros(len(own.chain), np.int64)
-    later = np.full(len(chains), np.iinfo(np.int64).max)
-    for attempt, places in reversed(_by_attempt(every).items()):
-        if (mine := own_of.get(attempt)) is not None:
-            cut_at[mine] = later[own_at[mine]]
-        steps, present = every.first_step[places], chain_at[places]
-        firsts = np.full(len(chains), steps.min())
-        firsts[present] = steps.max()
-        np.minimum.at(firsts, present, steps)
-        later = np.minimum(later, firsts)
-    bites = (own.attempt < every.attempt.max()) & (cut_at <= own.last_step)
-    return Cuts(own.chain, own.attempt, cut_at).only(bites)
+    # Steps and attempts go by their ranks, which leaves room for one that is never reached.
+    steps, rank = np.unique(every.first_step, return_inverse=True)
+    keys, at = np.unique(track_keys(every.chain, every.attempt), return_inverse=True)
+    chain, first, never = _least(every.chain, at), _least(rank, at), len(steps)
+    _, attempt = np.unique(_least(every.attempt, at), return_inverse=True)
+    lowest_chain = _least(chain, attempt)
+    is_whole = lowest_chain == np.minimum.accumulate(lowest_chain)
+    cuts_others = np.where(is_whole, _least(first, attempt), never)
+
+    # A track is cut by its chain's next one, by the attempts between, and by all that cuts those.
+    goes_on = np.append(chain[1:] == chain[:-1], False)
+    until = np.where(goes_on, np.roll(attempt, -1), len(is_whole))
+    bounds = np.column_stack([attempt + 1, until]).ravel()
+    between = np.minimum.reduceat(np.append(cuts_others, never), bounds)[::2]
+    cut = np.minimum(
+        np.where(goes_on, np.roll(first, -1), never), np.where(attempt + 1 < until, between, never)
+    )
+    apart = (chain - chain[0]) * (never + 1)  # so that no later chain's cut is the least
+    cut = np.minimum.accumulate((cut + apart)[::-1])[::-1] - apart
+
+    cut = cut[look_up(keys, track_keys(own.chain, own.attempt))[0]]
+    cut_at = steps.take(cut, mode="clip")
+    return Cuts(own.chain, own.attempt, cut_at).only((cut < never) & (cut_at <= own.last_step))
 
 
-def _by_attempt(tracks: Tracks) -> dict[int, Array]:
-    order = np.argsort(tracks.attempt, kind="stable")
-    attempts, starts = np.unique(tracks.attempt[order], return_index=True)
-    return dict(zip(attempts.tolist(), np.split(order, starts[1:]), strict=True))
+def _least(values: Array, group: Array) -> Array:
+    """For each of the groups 0, 1, 2 and so on."""
+    least = np.full(group.max() + 1, values.max(), np.int64)
+    np.minimum.at(least, group, values.astype(np.int64))
+    return least
 
 
 def _uncut(tracks: Tracks, cuts: Cuts) -> Tracks:
@@ -232,8 +260,9 @@ class CurrentSeries:
 
     @property
     def version(self) -> int:
-        """Rises whenever its current rows may have changed."""
-        return self.rows.count + sum(each.rows.count for each in self._siblings)
+        """Changes whenever its current rows may have changed."""
+        rows = self.rows.count + sum(each.rows.count for each in self._siblings)
+        return 2 * rows + bool(self.repeats)
 
     @_lazy
     def labels(self) -> axes.Labelling:
@@ -264,8 +293,13 @@ class CurrentSeries:
 
     @_lazy
     def index(self) -> RowIndex:
-        """All its current rows, by chain and then by step. ``Timeline`` takes them in parts."""
+        """Each step's last current row, by chain and by step. ``Timeline`` takes them in parts."""
         return current_rows(self.rows.index(0, self.rows.count), self.cuts)
+
+    @property
+    def repeats(self) -> Rows | None:
+        """Its rows if several can count at one step, as ``current_rows`` wants them."""
+        return self.rows if self.rows.repeats and self.role is None else None
 
     @_lazy
     def tracks(self) -> Tracks:

@@ -23,7 +23,7 @@ class Tracks(NamedTuple):
     first_step: Array
     last_step: Array
     start_row: Array
-    """The latest row with the first step. A loop that is run again moves it."""
+    """The latest row with the first step."""
     end_row: Array
     start_time: Array
     end_time: Array

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 
 from monitor_client import extras
+from monitor_client.analysis.current import current_rows
 from monitor_client.analysis.labels.axes import LabelledAxis, Labelling
 from monitor_client.analysis.outline import look_up
+from monitor_client.analysis.rows import RowIndex
 from monitor_client.protocol.records import Array
 from monitor_client.reading import files
 from monitor_client.reading.stored import Column, RunReader, SeriesReader
@@ -26,8 +28,9 @@ def open_run(source: object, *, raw: bool = False) -> xr.DataTree:
     """Opens a run as an xarray tree, with a node for each series. Values are read on use.
 
     Dimensions are ``(chain, step, ...)``. The coordinate ``mask`` is false where a chain has no
-    row for a step; values there are NaN, or zero for a dtype without one. A later attempt
-    replaces earlier ones from its first step on, and within one the last row of a step wins.
+    row for a step; values there are NaN, or zero for a dtype without one. A loop that is resumed
+    or starts over replaces the earlier rows from its first step on. If one compiled call recorded
+    several rows at a step, as in a ``scan`` over layers, a dimension ``repeat`` follows ``step``.
     The node of an earlier fit with other shapes has the attribute ``superseded``.
     A leaf's own dimensions have the names and labels given to ``describe``, or by the model.
     A live run shows the rows that were in Zarr when it was opened.
@@ -43,30 +46,41 @@ def open_run(source: object, *, raw: bool = False) -> xr.DataTree:
         raw: Gives every row as it is stored, along the dimension ``row``.
     """
     run = RunReader(files.locate(source))
-    nodes = {folder: (_raw if raw else arranged)(run, folder) for folder in run.series}
+    nodes = {folder: (_raw if raw else _current)(run, folder) for folder in run.series}
     return xr.DataTree.from_dict({"/": xr.Dataset(attrs=run.attributes), **nodes})
 
 
-def arranged(run: RunReader, folder: str) -> xr.Dataset:
-    """A series' current rows, as a table of chains and steps."""
+def _current(run: RunReader, folder: str) -> xr.Dataset:
+    series = run.current[folder]
+    every = series.rows.index(0, series.rows.count)
+    return arranged(run, folder, current_rows(every, series.cuts, series.repeats))
+
+
+def arranged(run: RunReader, folder: str, index: RowIndex | None = None) -> xr.Dataset:
+    """Current rows of a series as a table of chains and steps. By default, each step's last."""
     series, current = run.series[folder], run.current[folder]
-    chains, chain_at = np.unique(current.index.chain, return_inverse=True)
-    steps, step_at = np.unique(current.index.step, return_inverse=True)
-    shape = len(chains), len(steps)
+    index = current.index if index is None else index
+    chains, chain_at = np.unique(index.chain, return_inverse=True)
+    steps, step_at = np.unique(index.step, return_inverse=True)
+    names = {column.name for column in series.leaves}
+    ticks, places = {"chain": chains, "step": steps}, [chain_at, step_at]
+    if len(starts := index.step_starts()) < len(index.row):
+        counts = np.diff(starts, append=len(index.row))
+        ticks[unused("repeat", names)] = np.arange(counts.max())
+        places.append(np.arange(len(index.row)) - np.repeat(starts, counts))
+    axes, shape = tuple(ticks), tuple(map(len, ticks.values()))
     rows: Array | _SparseTable
-    if math.prod(shape) > _CELLS_FOR_A_ROW * len(chain_at):
-        rows = _SparseTable(shape, chain_at, step_at, current.index.row)
+    if math.prod(shape) > _CELLS_FOR_A_ROW * len(index.row):
+        rows = _SparseTable(shape, places, index.row)
         mask: Any = indexing.LazilyIndexedArray(_Mask(rows))
     else:
         rows = np.full(shape, _MISSING)
-        rows[chain_at, step_at] = current.index.row
+        rows[tuple(places)] = index.row
         mask = rows != _MISSING
-    axes = ("chain", "step")
     leaves, labels = _leaves(series, current.labels, axes, rows)
     coords = {
         **labels,
-        "chain": chains,
-        "step": steps,
+        **ticks,
         unused("mask", leaves): (axes, mask),
         **{name: (axes, _lazy(series.index[name], rows)) for name in ("attempt", "wall_time")},
     }
@@ -123,7 +137,7 @@ def _leaves(
 ) -> tuple[dict[str, xr.Variable], dict[str, Any]]:
     """The variables, and the labels of their dimensions."""
     names, leaves = {column.name for column in series.leaves}, {}
-    dimensions = Dimensions({*names, *series.index, "row", unused("mask", names)})
+    dimensions = Dimensions({*names, *series.index, "row", *axes, unused("mask", names)})
     for at, column in enumerate(series.leaves):
         leaf = column.leaf
         own = dimensions.of(column.name, leaf.shape, labels.axes(at))
@@ -154,7 +168,8 @@ class _Values(BackendArray):
         if self._rows is None:
             rows, region = picks[0].ravel(), key[1:]
         else:
-            rows, region = self._rows[np.ix_(*map(np.ravel, picks[:2]))].ravel(), key[2:]
+            rank = len(self._rows.shape)
+            rows, region = self._rows[np.ix_(*map(np.ravel, picks[:rank]))].ravel(), key[rank:]
         values = np.full(shape, np.nan if self.dtype.kind in "fc" else 0, self.dtype)
         present = rows != _MISSING
         if values.size and present.any():
@@ -167,9 +182,9 @@ class _Values(BackendArray):
 class _SparseTable:
     """The row at each chain and step. Chains with steps of their own leave most cells empty."""
 
-    def __init__(self, shape: tuple[int, int], chains: Array, steps: Array, rows: Array) -> None:
+    def __init__(self, shape: tuple[int, ...], places: list[Array], rows: Array) -> None:
         self.shape = shape
-        cells = np.ravel_multi_index((chains, steps), shape)
+        cells = np.ravel_multi_index(places, shape)
         order = np.argsort(cells)
         self._cells, self._rows = cells[order], rows[order]
 
@@ -187,9 +202,9 @@ class _Mask(BackendArray):
         return indexing.explicit_indexing_adapter(key, self.shape, support, self._read)
 
     def _read(self, key: tuple[Any, ...]) -> Array:
-        chains, steps = _picks(key, self.shape)
-        present: Array = self._table[np.ix_(chains.ravel(), steps.ravel())] != _MISSING
-        return present.reshape(chains.shape + steps.shape)
+        picks = _picks(key, self.shape)
+        present: Array = self._table[np.ix_(*map(np.ravel, picks))] != _MISSING
+        return present.reshape([size for pick in picks for size in pick.shape])
 
 
 def _picks(key: tuple[Any, ...], shape: tuple[int, ...]) -> list[Array]:

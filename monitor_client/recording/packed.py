@@ -91,6 +91,20 @@ class Legend:
     description = Description()
 
 
+class CompiledSite(NamedTuple):
+    """Where a call site lies in a compiled program."""
+
+    program: object
+    site: int
+    """Tells it from the program's other sites."""
+    runs: float
+    """The most times that one call of the program can run it for one chain."""
+    lanes: int
+    """The lines of one run."""
+    disorder: int
+    """How many other callbacks of its name may overtake it."""
+
+
 @dataclass(frozen=True)
 class CallSite:
     """All that is static about a call to ``snapshot`` or ``progress``."""
@@ -106,6 +120,8 @@ class CallSite:
     """The series that is to get the gradient of these rows."""
     calls_apart: float = field(default=0, compare=False)
     """The most calls of a jitted step from one of its rows to the next; 0 in a compiled loop."""
+    compiled: CompiledSite | None = field(default=None, compare=False, repr=False)
+    """None if its rows come with a call from Python."""
 
     @cached_property
     def key(self) -> tuple[bool, str]:

@@ -22,6 +22,7 @@ from monitor_client.protocol.records import (
 from monitor_client.recording import packed
 from monitor_client.recording.admission import Admission
 from monitor_client.recording.cost import Cost
+from monitor_client.recording.numbering.restarts import Restarts
 from monitor_client.recording.packed import CallSite, Legend
 from monitor_client.recording.progress.bars import Bars
 from monitor_client.recording.progress.terminal import Terminal, say
@@ -49,6 +50,7 @@ class Writer:
         self._devices_spooled = False
         self._bars = Bars()
         self._terminal = Terminal()
+        self._restarts = Restarts()
         self._admission = Admission()
         self._described: dict[str, Description] = {}
         self._unspooled: dict[str, Description] = {}
@@ -124,12 +126,14 @@ class Writer:
                 times = _wall_times(group, lines[0].nbytes)
                 if (unfit := packed.unfit(lines)).any():
                     self._refuse(site, lines[unfit])
-                    lines, times = lines[~unfit], times[~unfit]
+                    lines = lines.copy()
+                    lines[unfit, packed.KEEP] = 0
                 block = packed.unpack(site, lines, times, group[0].fit)
                 if site.kind == "progress":
                     self._bars.update(block, site.tag)
                 elif len(block):
-                    if parts := list(self._admission.sort(block)):
+                    attempts = self._restarts.label(block, group, lines)
+                    if parts := [part for each in attempts for part in self._admission.sort(each)]:
                         self._heed_legend(site)
                         self._gradients |= {site.gradient} if site.gradient else set()
                         self._bars.note_rows(block)

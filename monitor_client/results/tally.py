@@ -1,13 +1,12 @@
 """Works out a run's results: the last, least and greatest value of each scalar.
 
 1. Only current rows count, and no superseded series.
-2. The last value is that of the highest step. If the loop was run again and has not come as far
-   as before, it is that of the highest step since it started over.
+2. A step's value is the mean of its repeats. The last value is that of the highest step.
 3. The least and the greatest pass over NaN, and are NaN only if every value is.
 4. A complex value counts by its real part, and a boolean as 0 or 1. Integers stay exact.
 5. Of several chains, each figure is the mean of theirs.
 
-While a series' steps rise, each row is read once. One that repeats a step is read again in full.
+While a series' steps rise, each row is read once. If they go back, it is read again in full.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,9 +15,15 @@ from typing import NamedTuple
 import numpy as np
 
 from monitor_client.analysis import Work
-from monitor_client.analysis.current import CurrentRun, CurrentSeries
+from monitor_client.analysis.current import (
+    NO_CUTS,
+    CurrentRun,
+    CurrentSeries,
+    current_rows,
+    step_means,
+)
 from monitor_client.analysis.outline import look_up
-from monitor_client.analysis.rows import BATCH_ROWS, RowIndex, Rows
+from monitor_client.analysis.rows import BATCH_ROWS, NO_ROWS, RowIndex, Rows
 from monitor_client.analysis.timeline import Timeline
 from monitor_client.protocol.layout import FIRST_LEAF
 from monitor_client.protocol.records import Array
@@ -61,8 +66,8 @@ class Tally:
         parts: dict[str, list[_Figures]] = {}
         for name, series, at in list(scalars(run)):
             tally = yield from self._advanced(series)
-            if at in tally.figures:
-                parts.setdefault(name, []).append(tally.figures[at])
+            if found := [each[at] for each in (tally.figures, tally.open_figures) if at in each]:
+                parts.setdefault(name, []).extend(found)
         return {name: _merged(*each).means() for name, each in parts.items()}
 
     def _advanced(self, series: CurrentSeries) -> Work["_SeriesTally"]:
@@ -94,27 +99,27 @@ class _Figures(NamedTuple):
 class _SeriesTally:
     def __init__(self, series: CurrentSeries) -> None:
         self.figures: dict[int, _Figures] = {}
+        self.open_figures: dict[int, _Figures] = {}
+        """Of each chain's highest step, which may get more repeats, if the series has any."""
+        self._open = NO_ROWS
         self._cursor = 0
         self._cuts = series.cuts
+        self._has_repeats = bool(series.repeats)
 
     def holds_for(self, series: CurrentSeries) -> bool:
-        if self._cursor > series.rows.count:
+        if self._cursor > series.rows.count or self._has_repeats != bool(series.repeats):
             return False
         if series.cuts is not self._cuts and series.cuts.table() == self._cuts.table():
             self._cuts = series.cuts
         return series.cuts is self._cuts
 
     def extend(self, series: CurrentSeries) -> Work[bool]:
-        """Takes in the new rows. False if one of them may replace another."""
+        """Takes in the new rows. False if one of them may replace one that has been counted."""
         rows = series.rows
         while (start := self._cursor) < rows.count:
             stop = min(start + BATCH_ROWS, rows.count)
-            index = rows.index(start, stop)
-            if len(self._cuts.step):
-                index = index.only(~self._cuts.replace(index.chain, index.attempt, index.step))
-            if (index.chain[1:] < index.chain[:-1]).any():
-                index = index.only(np.argsort(index.chain, kind="stable"))
-            if not self._rises(index):
+            new = self._open.joined(rows.index(start, stop))
+            if not self._rises(index := current_rows(new, self._cuts, series.repeats)):
                 return False
             yield from self._take(series, index)
             self._cursor = stop
@@ -122,47 +127,54 @@ class _SeriesTally:
 
     def recount(self, series: CurrentSeries) -> Work[None]:
         rows, timeline = series.rows, Timeline()
-        yield from timeline.scan_all(rows, series.cuts)
+        yield from timeline.scan_all(rows, series.cuts, series.repeats)
         index = timeline.index
-        for start in range(0, rows.count, BATCH_ROWS):
-            within = (start <= index.row) & (index.row < start + BATCH_ROWS)
-            yield from self._take(series, index.only(within))
-        ends = _last_rows(series, index)
-        for at, figures in self.figures.items():
-            self.figures[at] = figures._replace(last=real_values(rows.take(FIRST_LEAF + at, ends)))
-            if rows.committed:
-                yield
+        starts = index.step_starts()  # a step's repeats go with the first of them
+        batch = np.repeat(index.row[starts] // BATCH_ROWS, np.diff(starts, append=len(index.row)))
+        for number in np.unique(batch):
+            part = current_rows(
+                self._open.joined(index.only(batch == number)), NO_CUTS, series.repeats
+            )
+            yield from self._take(series, part)
         self._cursor = rows.count
 
     def _rises(self, index: RowIndex) -> bool:
-        chain, step = index.chain, index.step
-        if not ((chain[1:] != chain[:-1]) | (step[1:] > step[:-1])).all():
-            return False
-        if not len(chain) or not (known := next(iter(self.figures.values()), None)):
+        if not len(index.row) or not (known := next(iter(self.figures.values()), None)):
             return True
-        starts = _starts(chain)
-        places, present = look_up(known.chain, chain[starts])
-        return bool((~present | (step[starts] > known.step[places])).all())
+        starts = _starts(index.chain)
+        places, present = look_up(known.chain, index.chain[starts])
+        return bool((~present | (index.step[starts] > known.step[places])).all())
 
     def _take(self, series: CurrentSeries, index: RowIndex) -> Work[None]:
-        """``index`` is by chain and then by step, and lies within one batch of rows."""
-        if not len(index.row):
-            return
-        starts = _starts(index.chain)
-        ends = np.append(starts[1:], len(index.row)) - 1
-        highest, read = index.only(ends), _reader(series.rows, index.row)
-        for at in _scalar_leaves(series):
-            values = read(at)
-            extremes = np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)
-            new = _Figures(highest.chain, highest.attempt, highest.step, values[ends], *extremes)
-            self.figures[at] = _merged(self.figures[at], new) if at in self.figures else new
-            if index.row[0] < series.rows.committed:
-                yield
+        """``index`` is by chain and then by step, and has the open rows."""
+        if self._has_repeats and len(index.row):
+            highest = index.step[np.searchsorted(index.chain, index.chain, side="right") - 1]
+            self._open, index = index.only(index.step == highest), index.only(index.step < highest)
+            self.open_figures = {}
+            yield from _add(self.open_figures, series, self._open)
+        yield from _add(self.figures, series, index)
+
+
+def _add(figures: dict[int, _Figures], series: CurrentSeries, index: RowIndex) -> Work[None]:
+    if not len(index.row):
+        return
+    read = _reader(series.rows, index.row)
+    for at in _scalar_leaves(series):
+        steps, values = step_means(index, read(at)) if series.repeats else (index, read(at))
+        starts = _starts(steps.chain)
+        ends = np.append(starts[1:], len(values)) - 1
+        extremes = np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)
+        new = _Figures(*steps.only(ends)[:3], values[ends], *extremes)
+        figures[at] = _merged(figures[at], new) if at in figures else new
+        if index.row.min() < series.rows.committed:
+            yield
 
 
 def _reader(rows: Rows, wanted: Array) -> Callable[[int], Array]:
     """Gives a scalar leaf's values in these rows, which may be in any order."""
     start, stop = int(wanted.min()), int(wanted.max()) + 1
+    if stop - start > 2 * BATCH_ROWS:  # the open rows of a chain that ended long ago
+        return lambda at: real_values(rows.take(FIRST_LEAF + at, wanted))
     whole = stop - start == len(wanted) and (wanted[1:] > wanted[:-1]).all()
     picks = slice(None) if whole else wanted - start
     return lambda at: real_values(rows.between(FIRST_LEAF + at, start, stop))[picks]
@@ -174,19 +186,6 @@ def _scalar_leaves(series: CurrentSeries) -> list[int]:
 
 def _starts(chain: Array) -> Array:
     return np.flatnonzero(np.append(True, chain[1:] != chain[:-1]))
-
-
-def _last_rows(series: CurrentSeries, index: RowIndex) -> Array:
-    """Rule 2, for each chain. ``index`` has all current rows."""
-    tracks = series.tracks
-    latest = tracks.only(np.append(tracks.chain[1:] != tracks.chain[:-1], True))
-    at, starts = np.searchsorted(latest.chain, index.chain), _starts(index.chain)
-    own = index.attempt == latest.attempt[at]
-    repeated = np.bincount(at[own], minlength=len(latest.chain)) < latest.rows
-    since = own & repeated[at] & (index.row >= latest.start_row[at])
-    count = len(index.row)
-    ends: Array = np.maximum.reduceat(np.arange(count) + count * since, starts) % count
-    return index.only(ends).row
 
 
 def _merged(*parts: _Figures) -> _Figures:

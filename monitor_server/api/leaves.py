@@ -112,7 +112,7 @@ def add_to(app: FastAPI, service: Service) -> None:
     async def download_leaf(
         run_id: str, folder: Folder, leaf: Index, chain: Whole = 0, step: Whole | None = None
     ) -> Response:
-        """A leaf of one chain at one step, or at all its steps, with those as the first axis."""
+        """A leaf of one chain at one step, or at all. Steps and repeats make the first axis."""
         _, current = await find(run_id, folder)
         rows, series = current.rows, current.layout
         if leaf >= len(series.leaves):
@@ -135,6 +135,6 @@ def add_to(app: FastAPI, service: Service) -> None:
 
 
 def _indices(series: CurrentSeries, chain: int, step: int | None) -> Array:
-    finish((timeline := Timeline(chain)).scan_all(series.rows, series.cuts))
+    finish((timeline := Timeline(chain)).scan_all(series.rows, series.cuts, series.repeats))
     index = timeline.index
     return index.row if step is None else index.row[index.step == step].squeeze()

@@ -48,11 +48,18 @@ def replay(rows):
         own = [row for row in rows if row.attempt == attempt]
         for form, chain, step in list(standing):
             later = [row for row in own if row.form == form] or own
-            later = [row for row in later if row.chain == chain] or later
-            if step >= min(row.step for row in later):
+            before = [row for row in rows if row.attempt < attempt and _speaks_for(row, form, rows)]
+            is_whole = min(row.chain for row in later) <= min(row.chain for row in before)
+            later = [row for row in later if row.chain == chain] or (later if is_whole else [])
+            if later and step >= min(row.step for row in later):
                 del standing[form, chain, step]
         standing |= {(row.form, row.chain, row.step): row for row in own}
     return standing
+
+
+def _speaks_for(row, form, rows):
+    """In an attempt that lacks a form, its siblings stand in for it."""
+    return row.form == form or all(each[:2] != (form, row.attempt) for each in rows)
 
 
 def expected(rows):

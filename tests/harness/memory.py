@@ -14,7 +14,8 @@ from monitor_client.protocol.records import Leaf, Series
 class Table:
     """A series. ``values`` is an array, or a dict of them. It counts the values that are read."""
 
-    def __init__(self, step, chain, attempt, values, name="x", seconds=None):
+    def __init__(self, step, chain, attempt, values, name="x", seconds=None, repeats=False):
+        self.repeats = repeats
         tree = values if isinstance(values, dict) else {"": np.asarray(values)}
         index = (np.asarray(step, "i8"), np.asarray(chain, "i4"), np.asarray(attempt, "i4"))
         times = index[0] / 4 if seconds is None else np.asarray(seconds, float)
@@ -34,7 +35,7 @@ class Table:
         count = len(self.arrays[STEP]) if count is None else count
         committed = max(count - fresh, 0)
         tail = (tuple(a[committed:count] for a in self.arrays),) if committed < count else ()
-        return Rows(self, committed, tail, count)
+        return Rows(self, committed, tail, count, self.repeats)
 
     def at(self, count=None, fresh=0):
         """The same, as the only series of a run."""
@@ -60,7 +61,8 @@ def run(*blocks, **options):
         tree = {leaf.path: values for leaf, values in zip(series.leaves, leaves, strict=True)}
         nth = 1 + sum(each.stored.series.name == series.name for each in rows.values())
         folder = series.name.replace("/", ".") + (f"_{nth}" if nth > 1 else "")
-        rows[folder] = Table(step, chain, attempt, tree, series.name, times).rows()
+        repeats = any(block.repeats for block in blocks if block.series == series)
+        rows[folder] = Table(step, chain, attempt, tree, series.name, times, repeats).rows()
     return current(rows, **options)
 
 

@@ -1,9 +1,9 @@
 """The views of scalars and tensors, judged by their pixels and by what they say of them."""
 
 import re
+from dataclasses import replace
 
 import numpy as np
-import pytest
 from playwright.sync_api import expect
 
 from harness import runs
@@ -90,14 +90,28 @@ def test_values_that_are_not_finite_are_marked_where_they_occur(show, page):
     expect(chart.note).to_contain_text("9 rows · 3 not finite")
 
 
-@pytest.mark.parametrize(("fit", "word"), [(0, "laps"), (1, "attempts")])
-def test_steps_that_come_again_are_drawn_apart(show, page, fit, word):
-    show(rows(range(5), np.zeros(5)), rows(range(5), np.full(5, 10.0), fit=fit))
+def test_steps_that_come_again_are_drawn_apart(show, page):
+    show(rows(range(5), np.zeros(5)), rows(range(5), np.full(5, 10.0), fit=1))
     chart = Chart(page, "x")
 
-    expect(chart.note).to_contain_text(f"earlier {word} dashed")
+    expect(chart.note).to_contain_text("earlier attempts dashed")
     assert (chart.inked(2, 0), chart.inked(2, 10)) == (True, True)
     assert not any(chart.inked(x / 2, 5) for x in range(9))
+
+
+def test_a_chart_shows_every_repeat_and_a_picture_the_one_that_is_chosen(show, page):
+    steps, values = np.repeat(range(5), 3), np.tile([1.0, 9.0, 4.0], 5)
+    blocks = rows(steps, values), rows(steps, values[:, None, None] * np.ones((2, 2)), "w")
+    show(*(replace(block, repeats=True) for block in blocks))
+    line, picture = Chart(page, "x"), Chart(page, "w")
+
+    expect(line.legend).to_have_text("1 to 9")
+    assert (line.inked(2, 1), line.inked(2, 9)) == (True, True)
+    expect(page.get_by_label("Repeat")).to_have_value("2")
+    page.get_by_label("Repeat").fill("1")
+    page.keyboard.press("Enter")
+    picture.hover(0.5, 0.5)
+    expect(picture.note).to_contain_text("= 9")
 
 
 def test_a_tensor_can_be_stepped_through_played_and_followed_live(server, page):

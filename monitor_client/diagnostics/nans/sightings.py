@@ -4,8 +4,8 @@ A value that a chain opens with has not turned: ``best_loss`` begins at infinity
 throughout. It is excused for as long as it stays the same. A gradient never is.
 
 Each row is read once, and for each track the scan remembers only its earliest sighting. That is
-enough, since a later attempt replaces a track from some step on. Only if a repeated step overwrites
-the sighting must the rest of the track be searched again.
+enough, since a later attempt replaces a track from some step on. Only if the sighting's step is
+recorded again must the rest of the track be searched again.
 """
 
 import re
@@ -121,7 +121,7 @@ class Scan(BaseModel):
     """The leaves that some chain opened with a value that is not finite."""
 
     def holds_for(self, searched: Searched) -> bool:
-        """False once a new fit or lap has given a chain another opening."""
+        """False once a new attempt has given a chain another opening."""
         if self.cursor > searched.series.rows.committed:
             return False
         if not self.openings:
@@ -132,23 +132,24 @@ class Scan(BaseModel):
     def advance(self, searched: Searched, end: int) -> Work[None]:
         """Over the next batch of the rows up to ``end``."""
         stop = min(self.cursor + searched.batch, end)
-        index = current_rows(searched.series.rows.index(self.cursor, stop), NO_CUTS)
+        series = searched.series
+        index = current_rows(series.rows.index(self.cursor, stop), NO_CUTS, series.repeats)
         keys = track_keys(index.chain, index.attempt)
-        for key in keys[_against(self._steps(), index) == 0].tolist():
+        for key in set(keys[_against(self._steps(), index) == 0].tolist()):
             self.overwritten[key] = self.sightings.pop(key).step
         yield from self._search(searched, index.only(_against(self.overwritten, index) < 0))
         self.cursor = stop
 
     def search_again(self, searched: Searched) -> Work[None]:
-        rows, timeline = searched.series.rows, Timeline()
+        rows, repeats, timeline = searched.series.rows, searched.series.repeats, Timeline()
         so_far = Rows(rows.stored, min(self.cursor, rows.committed), rows.tail, self.cursor)
-        yield from timeline.scan_all(so_far, NO_CUTS)
+        yield from timeline.scan_all(so_far, NO_CUTS, repeats)
         index = timeline.index.only(_against(self.overwritten, timeline.index) >= 0)
         # Sightings of a search that is cut off must not pass for the earliest.
         again = self.model_copy(update={"sightings": dict(self.sightings), "latest": {}})
         index = index.only(np.argsort(index.step, kind="stable"))
         for start in range(0, len(index.row), searched.batch):
-            part = current_rows(index.only(slice(start, start + searched.batch)), NO_CUTS)
+            part = current_rows(index.only(slice(start, start + searched.batch)), NO_CUTS, repeats)
             yield from again._search(searched, part)
         self.sightings, self.overwritten = again.sightings, {}
 

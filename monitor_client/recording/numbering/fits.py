@@ -62,7 +62,7 @@ class Fits:
             if site.tag is None or site.tag.overwrites or packed.steps(lines).all():
                 return _join(state, lines)
             parts = []
-            for part in _laps(lines):
+            for part in _from_each_start(lines):
                 if starting := packed.chains(part)[packed.steps(part) == 0].tolist():
                     self.restart(name, starting)
                 parts += _join(state, part)
@@ -88,7 +88,7 @@ def _completed(site: CallSite, lines: Array) -> Array:
     return lines
 
 
-def _laps(lines: Array) -> list[Array]:
+def _from_each_start(lines: Array) -> list[Array]:
     """``lines``, cut before each run of step 0: a buffered block can hold several fits."""
     zero = packed.steps(lines) == 0
     cuts = [0, *(np.flatnonzero(zero[1:] & ~zero[:-1]) + 1).tolist(), len(lines)]

@@ -16,6 +16,7 @@ from monitor_client.protocol.records import Array
 from monitor_client.recording.packed import KEEP, WORD_BYTES, CallSite
 from monitor_client.tracing import stopping
 from monitor_client.tracing.buffering import pace
+from monitor_client.tracing.jaxpr import programs
 from monitor_client.tracing.primitives import callbacks, packing
 from monitor_client.tracing.primitives.ask import ask
 from monitor_client.tracing.primitives.callbacks import Target
@@ -48,6 +49,7 @@ class Tape:
         """
         self._target = target
         self._sites = {site: index for index, site in enumerate(bursts)}
+        self._placed: dict[CallSite, CallSite] = {}
         self._bursts = [lines * site.words for site, lines in bursts.items()]
         self._sizes = sizes
         self._stoppable = any(site.tag and site.tag.stoppable for site in bursts)
@@ -77,6 +79,7 @@ class Tape:
         index, size = self._sites[site], keep.size * site.words
         if not size:
             return state
+        self._place(site, keep.size, numbered)
         kept, (words, end) = same_everywhere(packing.any_kept(keep)), state.tracks[index]
 
         def put(words: jax.Array) -> jax.Array:
@@ -91,6 +94,12 @@ class Tape:
             words = lax.cond(kept, put, lambda words: words, words)
         track = Track(words, end + size * kept.astype(np.int32))
         return state._replace(tracks=(*state.tracks[:index], track, *state.tracks[index + 1 :]))
+
+    def _place(self, site: CallSite, lanes: int, numbered: bool) -> None:
+        known = self._placed.get(site, site).compiled
+        if self._target and (known is None or known.lanes < lanes):
+            devices = self._target.sharing(numbered)
+            self._placed[site] = programs.placed(site, lanes, devices, in_order=True)
 
     @property
     def has_small_lines(self) -> bool:
@@ -133,7 +142,8 @@ class Tape:
         seconds = pace.seconds_since(stamp)
         for site, words, end in zip(self._sites, arrays[-len(ends) :], ends, strict=True):
             if end:
-                active.deliver(site, words[:end].reshape(-1, site.words), "block", seconds or 0.0)
+                lines = words[:end].reshape(-1, site.words)
+                active.deliver(self._placed.get(site, site), lines, "block", seconds or 0.0)
         if self._stoppable:
             stopping.end_loop_if_asked()
         return pace.next_block(done, seconds), pace.stamp()

@@ -64,16 +64,18 @@ class Target:
         large = sum(each.nbytes for each in arrays) >= _POOLED_COPY_BYTES
         return large and self.on_cpu and not self.partitioned
 
-    def send(self, receive: Callable[[Array], None], words: jax.Array) -> None:
+    def send(self, receive: Callable[[Array], object], words: jax.Array) -> None:
         """Calls ``receive`` once with all of ``words``. It must not keep that view."""
         delivery = self.delivery(words)
 
+        def take(words: Any) -> None:
+            receive(np.asarray(words))
+
         def call(words: jax.Array) -> None:
             if delivery == "io":
-                io_callback(lambda words: receive(np.asarray(words)), None, words)
+                io_callback(take, None, words)
             else:
-                direct = lambda _, __, words: receive(np.asarray(words))
-                buffer_callback(direct, (), has_side_effect=True)(words)
+                buffer_callback(lambda _, __, words: take(words), (), has_side_effect=True)(words)
 
         if self.automatic_axes:
             _on_first_device(call, words, None, self.automatic_axes)

@@ -9,7 +9,7 @@ lanes, which are the shape of ``keep``; each lane is one row.
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -23,8 +23,10 @@ from jax.interpreters import ad, batching, mlir
 from monitor_client.lifecycle import active
 from monitor_client.protocol.records import Array
 from monitor_client.recording import packed
+from monitor_client.recording.cost import Delivery
 from monitor_client.recording.packed import CallSite
 from monitor_client.tracing import hosts
+from monitor_client.tracing.jaxpr import programs
 from monitor_client.tracing.jaxpr.versions import CALLBACK_EFFECTS
 from monitor_client.tracing.primitives import callbacks, eager, packing
 from monitor_client.tracing.primitives.callbacks import Target, dispatch_of
@@ -83,30 +85,41 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tupl
 
 def _lower(ctx: Any, *operands: Any, site: CallSite, numbered: bool, stack: bool) -> Any:
     target, dispatch = Target.of(ctx), dispatch_of(ctx)
+    site = programs.placed(site, ctx.avals_in[2].size, target.sharing(numbered))
+    takes_turns = bool(site.compiled and site.compiled.disorder) and target.devices == 1
+    answer = np.zeros(int(takes_turns), np.int32)
 
-    def receive(arrays: list[Array]) -> tuple[()]:
-        active.deliver(site, partial(_packed, site, numbered, *arrays), "buffer", 0.0, dispatch)
-        return ()
+    def receive(lines: Array | Callable[[], Array], delivery: Delivery) -> Any:
+        active.deliver(site, lines, delivery, 0.0, dispatch)
+        return answer
 
-    def program(step: Any, chain: Any, keep: Any, *leaves: Any) -> list[Any]:
+    def program(turn: list[Any], step: Any, chain: Any, keep: Any, *leaves: Any) -> list[Any]:
         # A lone lane is known to be kept once it is sent. With keep used only as the condition, XLA
         # makes one operation of the whole test, and a skipped step is that much cheaper.
         kept: Any = keep if keep.size > 1 else np.ones(keep.shape, bool)
 
-        def send() -> None:
+        def send() -> list[Any]:
             lines = packing.pack(step, chain, kept, leaves, numbered)
-            delivery = target.delivery(lines)
-            target.send(lambda lines: active.deliver(site, lines, delivery, 0.0, dispatch), lines)
+            take = partial(receive, delivery=target.delivery(lines))
+            if turn:
+                return [target.exchange(take, 1, lines)[0]]
+            target.send(take, lines)
+            return []
 
-        def show() -> None:
-            callbacks.show(receive, 0, [step, chain, kept, *leaves])
+        def show() -> list[Any]:
+            take = lambda arrays: receive(partial(_packed, site, numbered, *arrays), "buffer")
+            return list(callbacks.show(take, len(turn), [step, chain, kept, *leaves]))
 
-        if keep.size:
-            apart = target.shares_memory(leaves) and all(map(packing.is_native, leaves))
-            lax.cond(packing.any_kept(keep), show if apart else send, lambda: None)
+        if not keep.size:
+            return turn
+        apart = target.shares_memory(leaves) and all(map(packing.is_native, leaves))
+        due = packing.any_kept(keep) & (turn[0] == 0) if turn else packing.any_kept(keep)
+        return lax.cond(due, show if apart else send, lambda: turn)  # type: ignore[no-any-return]
+
+    if takes_turns:
+        programs.lower_in_turn(ctx, site.name, program, operands)
         return []
-
-    return mlir.lower_fun(program, multiple_results=True)(ctx, *operands)
+    return mlir.lower_fun(partial(program, []), multiple_results=True)(ctx, *operands)
 
 
 def _packed(

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from monitor_client.analysis import finish
-from monitor_client.analysis.current import CurrentSeries, count_chains
+from monitor_client.analysis.current import CurrentSeries, count_chains, step_means
+from monitor_client.analysis.outline import look_up
+from monitor_client.analysis.rows import RowIndex
 from monitor_client.analysis.timeline import Timeline
 from monitor_client.protocol.layout import FIRST_LEAF, STEP
 from monitor_client.protocol.records import Array
@@ -37,28 +39,41 @@ class Scalars:
         for name, series, at in leaves:
             most = max(_SAMPLED_ROWS, _ROWS_OF_A_CHAIN * count_chains(series.chains))
             timeline = self._timelines.setdefault(series.folder, Timeline(most=most))
-            finish(timeline.scan_all(series.rows, series.cuts))
-            sample, (last_rows, last_steps) = timeline.index, _ends(series, timeline)
-            values = series.rows.take(FIRST_LEAF + at, np.append(sample.row, last_rows)).ravel()
-            if np.iscomplexobj(values):
-                name, values = f"Re {name}", values.real
-            lasts = values[len(sample.row) :]
+            finish(timeline.scan_all(series.rows, series.cuts, series.repeats))
+            sample, values = _by_step(series, at, timeline.index)
+            ends, lasts = _by_step(series, at, _ends(series, timeline))
+            if series.layout.leaves[at].dtype.startswith("complex"):
+                name = f"Re {name}"
             yield Scalar(
                 name=name,
                 last=lasts[0].item() if len(lasts) == 1 else float(lasts.mean(dtype=float)),
-                step=int(last_steps.max()),
+                step=int(ends.step.max()),
                 chains=len(lasts),
-                steps=np.append(sample.step, last_steps),
-                values=values.astype(float),
+                steps=np.append(sample.step, ends.step),
+                values=np.append(values, lasts).astype(float),
             )
 
 
-def _ends(series: CurrentSeries, timeline: Timeline) -> tuple[Array, Array]:
-    """The row that each chain recorded last, and its step."""
+def _by_step(series: CurrentSeries, leaf: int, index: RowIndex) -> tuple[RowIndex, Array]:
+    values = series.rows.take(FIRST_LEAF + leaf, index.row).ravel().real
+    return step_means(index, values) if series.repeats else (index, values)
+
+
+def _ends(series: CurrentSeries, timeline: Timeline) -> RowIndex:
+    """The rows of each chain's highest step."""
     tracks = series.tracks
     tracks = tracks.only(np.append(tracks.chain[1:] != tracks.chain[:-1], True))
     # A chain that a later attempt lacks has lost its end, and is no longer going.
     tracks = tracks.only(~series.cuts.replace(tracks.chain, tracks.attempt, tracks.last_step))
     if not len(tracks.chain):  # a sibling has taken over from some step on
-        return timeline.index.row[-1:], timeline.index.step[-1:]
-    return tracks.end_row, series.rows.take(STEP, tracks.end_row)
+        return timeline.index.only(slice(-1, None))
+    if timeline.thinned:
+        if (
+            not series.repeats
+            and (series.rows.take(STEP, tracks.end_row) == tracks.last_step).all()
+        ):
+            return RowIndex(tracks.chain, tracks.attempt, tracks.last_step, tracks.end_row)
+        timeline = Timeline(since=int(tracks.last_step.min()))
+        finish(timeline.scan_all(series.rows, series.cuts, series.repeats))
+    places, going = look_up(tracks.chain, timeline.index.chain)
+    return timeline.index.only(going & (timeline.index.step == tracks.last_step[places]))

@@ -144,7 +144,7 @@ class Reductions:
         for name, series, at in tally.scalars(Outlines(self._cache(run)).current(run)):
             if name == curve.result:
                 timeline = Timeline(most=_ROWS)
-                yield from timeline.scan_all(series.rows, series.cuts)
+                yield from timeline.scan_all(series.rows, series.cuts, series.repeats)
                 index, rows, thinned = timeline.index, series.rows, thinned or timeline.thinned
                 x = index.step
                 if curve.axis == "time":

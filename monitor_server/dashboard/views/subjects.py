@@ -64,29 +64,32 @@ class Band(_OfElement):
     kind: Literal["band"]
 
 
-class Sweep(_OverTime):
+class _OfChain(_OfLeaf):
+    chain: Whole
+    repeat: Index | None = None
+    """Which of a step's repeats to show. A step with fewer shows its last, and so does None."""
+
+
+class Sweep(_OverTime, _OfChain):
     """The flattened leaf against its step."""
 
     kind: Literal["sweep"]
-    chain: Whole
     elements: tuple[Index, Index] | None = None
     pooling: Pooling = "extreme"
 
 
-class Histogram(_OverTime):
+class Histogram(_OverTime, _OfChain):
     """How the leaf's values are spread, against its step."""
 
     kind: Literal["histogram"]
-    chain: Whole
     bounds: tuple[Index, Index] | None = None
     """For a leaf that holds counts already: the leaves with the ends of their range."""
 
 
-class Plane(_OfLeaf):
+class Plane(_OfChain):
     """Up to three axes of one row, or of the difference between two."""
 
     kind: Literal["plane"]
-    chain: Whole
     step: Whole | None = None
     """The row shown is the last at or before it. None follows the newest."""
     versus: Whole | None = None

@@ -22,6 +22,7 @@ class Head(BaseModel):
     stride: int = Field(default=0, description="The values in a cell.")
     rows: int = Field(description="How many of the series' rows the view has seen.")
     loading: bool = Field(description="Whether more history follows.")
+    repeats: int = Field(default=1, description="In a tensor's picture, the most that a step has.")
 
 
 class LinesHead(Head):

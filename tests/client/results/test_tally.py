@@ -1,4 +1,5 @@
 import math
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -6,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from monitor_client.analysis import finish
+from monitor_client.results import tally as tallying
 from monitor_client.results.tally import Tally
 
 from harness import histories, memory
@@ -60,10 +62,33 @@ def test_every_kind_of_scalar_is_kept_exactly(values, expected, chains):
     assert results(*(rows(range(4), values, chain=c) for c in range(chains))) == {"x": expected}
 
 
-def test_the_last_value_is_of_the_highest_step_since_the_loop_started_over():
+def test_the_last_value_is_of_the_highest_current_step():
     assert results(rows([5, 3, 4], np.array([50, 30, 40])))["x"] == (50, 30, 50)
-    again = rows(range(5), np.array([0, 1, 2, 3, 4])), rows(range(2), np.array([7, 6]))
-    assert results(*again)["x"] == (6, 2, 7)
+    again = rows(range(5), np.array([0, 1, 2, 3, 4])), rows(range(2), np.array([7, 6]), fit=1)
+    assert results(*again)["x"] == (6, 6, 7)
+
+
+calls = st.lists(st.tuples(st.integers(0, 1), st.integers(0, 4), st.integers(1, 4)), min_size=1)
+
+
+@given(calls, st.integers(1, 9))
+def test_a_step_counts_with_the_mean_of_its_last_call_s_repeats(calls, pace):
+    made = [(chain, step, call) for call, (chain, step, n) in enumerate(calls) for _ in range(n)]
+    chain, step, call = np.array(made).T
+    values, tally = np.sin(np.arange(len(made))), Tally()
+    table = memory.Table(step, chain, 0, values, seconds=call, repeats=True)
+
+    with patch.object(tallying, "BATCH_ROWS", 4):
+        for count in [*range(pace, len(made), pace), len(made)]:
+            found = finish(tally.results(memory.current({"x": table.rows(count)})))
+
+    last_calls = dict(sorted({(c, s): at for c, s, at in made}.items()))
+    means = [
+        [values[call == at].mean() for (c, _), at in last_calls.items() if c == own]
+        for own in set(chain)
+    ]
+    expected = np.mean([[own[-1], min(own), max(own)] for own in means], axis=0)
+    assert found["x"] == pytest.approx(expected)
 
 
 def test_a_result_is_named_by_its_series_and_leaf_and_a_tensor_has_none():

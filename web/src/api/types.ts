@@ -35,6 +35,10 @@ export interface BandHead {
    * Whether more history follows.
    */
   loading: boolean;
+  /**
+   * In a tensor's picture, the most that a step has.
+   */
+  repeats: number;
   kind: "band";
   /**
    * Whether it is of evenly spaced steps only.
@@ -607,9 +611,10 @@ export interface Histogram {
   folder: string;
   leaf: number;
   part?: "real" | "imaginary" | "modulus" | "phase";
+  chain: number;
+  repeat?: number | null;
   window?: [number, number] | null;
   kind: "histogram";
-  chain: number;
   bounds?: [number, number] | null;
 }
 export interface HistogramHead {
@@ -627,6 +632,10 @@ export interface HistogramHead {
    * Whether more history follows.
    */
   loading: boolean;
+  /**
+   * In a tensor's picture, the most that a step has.
+   */
+  repeats: number;
   kind: "histogram";
   /**
    * Of a bin, in steps.
@@ -652,6 +661,10 @@ export interface LinesHead {
    * Whether more history follows.
    */
   loading: boolean;
+  /**
+   * In a tensor's picture, the most that a step has.
+   */
+  repeats: number;
   kind: "lines";
   /**
    * Of a bin, in steps or seconds.
@@ -831,9 +844,10 @@ export interface Sweep {
   folder: string;
   leaf: number;
   part?: "real" | "imaginary" | "modulus" | "phase";
+  chain: number;
+  repeat?: number | null;
   window?: [number, number] | null;
   kind: "sweep";
-  chain: number;
   elements?: [number, number] | null;
   pooling?: "extreme" | "mean";
 }
@@ -844,8 +858,9 @@ export interface Plane {
   folder: string;
   leaf: number;
   part?: "real" | "imaginary" | "modulus" | "phase";
-  kind: "plane";
   chain: number;
+  repeat?: number | null;
+  kind: "plane";
   step?: number | null;
   versus?: number | null;
   down?: number | null;
@@ -872,6 +887,10 @@ export interface PlaneHead {
    * Whether more history follows.
    */
   loading: boolean;
+  /**
+   * In a tensor's picture, the most that a step has.
+   */
+  repeats: number;
   kind: "plane";
   /**
    * Top, bottom, left and right.
@@ -1110,6 +1129,10 @@ export interface SweepHead {
    * Whether more history follows.
    */
   loading: boolean;
+  /**
+   * In a tensor's picture, the most that a step has.
+   */
+  repeats: number;
   kind: "sweep";
   width: number;
   skips: boolean;

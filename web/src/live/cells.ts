@@ -18,7 +18,7 @@ export function decode(message: ArrayBuffer): Update {
   return { head, cells: new Float64Array(message, 4 + length) };
 }
 
-const KEY_FIELDS = { lines: 5, band: 1, sweep: 1, histogram: 1, plane: 1 };
+const KEY_FIELDS = { lines: 4, band: 1, sweep: 1, histogram: 1, plane: 1 };
 
 /** Bounded by the number of bins, however long the run. */
 export class Cells {

@@ -6,6 +6,7 @@ import { type Entry, subscript } from "../leaves";
 import { type Topic, usePictures } from "../live/following";
 import { canvasOf, imagePixels, imageRange } from "../plot/colours";
 import { Blank } from "./Blank";
+import { RepeatField, useRepeat } from "./Repeat";
 
 interface Props extends Topic<Plane> {
   entry: Entry;
@@ -15,7 +16,9 @@ interface Props extends Topic<Plane> {
 
 /** A batch of images, on one scale from black to white. */
 export function ImageGrid({ feed, subject, entry, viewOf }: Props) {
-  const { pictures, problem, busy } = usePictures<PlaneHead>([{ feed, subject }]);
+  const { pictures, problem, busy } = usePictures<PlaneHead>([
+    { feed, subject: { ...subject, repeat: useRepeat() } },
+  ]);
   const [picture] = pictures;
   const { images, odd } = useMemo(() => {
     const values = picture?.cells[0]?.subarray(1);
@@ -57,6 +60,7 @@ export function ImageGrid({ feed, subject, entry, viewOf }: Props) {
         })}
       </div>
       <p class="note">
+        <RepeatField head={picture.head} />
         <span class="value">step {format.count(picture.head.step)}</span>
         {images.length < total
           ? ` · images ${first} to ${first + images.length - 1} of ${format.count(total)}`

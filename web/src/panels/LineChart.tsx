@@ -209,7 +209,7 @@ interface RemarksProps {
 
 function Remarks({ families, head, log, pointed }: RemarksProps) {
   const { axis, window } = useTimeline();
-  const { rows, nonFinite, reduced, hidden, again } = useMemo(() => {
+  const { rows, nonFinite, reduced, hidden, replaced } = useMemo(() => {
     // In a zoom, the outermost spans hold everything beyond it.
     const inside = ({ first, last }: Span) =>
       !window || (window[0] <= last[0] && first[0] <= window[1]);
@@ -223,20 +223,22 @@ function Remarks({ families, head, log, pointed }: RemarksProps) {
       nonFinite: spans.reduce((sum, span) => sum + span.nonFinite, 0),
       reduced: spans.some((span) => span.rows > 1),
       hidden: spans.some((span) => span.low[1] <= 0),
-      again: [
-        lines.some((line) => line.replaced) && "attempts",
-        lines.some((line) => line.earlier && !line.replaced) && "laps",
-      ].filter(Boolean),
+      replaced: lines.some((line) => line.replaced),
     };
   }, [families]);
   const width = head?.width ?? 1;
-  const bin = axis === "step" ? format.plural(width, "step") : `${format.number(width, 2)} s`;
+  const bin =
+    axis === "step"
+      ? width > 1
+        ? format.plural(width, "step")
+        : "step"
+      : `${format.number(width, 2)} s`;
   return (
     <>
       {!window && [" · ", <span class="rows">{format.plural(rows, "row")}</span>]}
       {head?.loading && " so far"}
       {reduced && !pointed && ` · min and max of each ${bin}`}
-      {again.length > 0 && ` · earlier ${again.join(" and ")} dashed`}
+      {replaced && " · earlier attempts dashed"}
       {log && hidden && " · values ≤ 0 left out"}
       {nonFinite > 0 && <span class="bad"> · {format.count(nonFinite)} not finite</span>}
     </>

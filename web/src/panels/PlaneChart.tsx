@@ -11,6 +11,7 @@ import { type Draw, Plot, type Point } from "../plot/Plot";
 import { pen } from "../plot/strokes";
 import { ink } from "../theme";
 import { unplaced } from "./groups";
+import { RepeatField } from "./Repeat";
 import { useSharedRamp } from "./sharedRange";
 
 interface Props {
@@ -133,6 +134,7 @@ export function PlaneChart({ entry, plane, picture, busy, asImage, onBox, onPick
         {ramp && <ColourBar ramp={ramp} />}
       </div>
       <p class="note">
+        <RepeatField head={head} />
         <span class="value">
           step {format.count(head.step)}
           {head.versus !== null && ` minus step ${format.count(head.versus)}`}

@@ -21,6 +21,7 @@ import {
   sideBySide,
 } from "./columns";
 import { unplaced } from "./groups";
+import { RepeatField, useRepeat } from "./Repeat";
 import { useSharedRamp } from "./sharedRange";
 import { pointAt, useCursor, useTimeline, zoomTo } from "./timeline";
 
@@ -39,7 +40,8 @@ const HISTOGRAM_ROWS = 96;
 function useColumns<H extends TilesHead>({ feed, subject }: Topic<Sweep | Histogram>) {
   const timeline = useTimeline();
   const window = timeline.axis === "step" ? timeline.window : undefined;
-  const { pictures, ...status } = usePictures<H>([{ feed, subject: { ...subject, window } }]);
+  const asked = { ...subject, window, repeat: useRepeat() };
+  const { pictures, ...status } = usePictures<H>([{ feed, subject: asked }]);
   const [picture] = pictures;
   const columns = useMemo(
     () => columnsOf(picture?.cells ?? [], picture?.head.width ?? 1),
@@ -200,6 +202,7 @@ function Heatmap(props: HeatmapProps) {
         {ramp && <ColourBar ramp={ramp} />}
       </div>
       <p class="note">
+        <RepeatField head={head} />
         <span class="value">
           {step === undefined ? "no row here" : `step ${format.count(step)}`}
           {point && column && ` · ${props.read(column, point[1])}`}

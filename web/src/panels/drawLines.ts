@@ -32,7 +32,7 @@ export function drawnOf(
       placing: across?.placing ?? ((at) => at),
       path: shown(pathOf(line)),
       smooth: smooth && shown(pathOf(smooth)),
-      edges: error && !line.earlier ? bandOf(line, error).map(shown) : undefined,
+      edges: error && !line.replaced ? bandOf(line, error).map(shown) : undefined,
     };
   });
 }
@@ -51,13 +51,13 @@ export function drawLines(
   for (const { colour, edges: [low, high] = [] } of lines) {
     if (low && high) band(context, x, y, ink(colour), low.xs, low.ys, high.ys);
   }
-  for (const { colour, earlier, path, smooth } of lines.toSorted(
-    (a, b) => +b.earlier - +a.earlier,
+  for (const { colour, replaced, path, smooth } of lines.toSorted(
+    (a, b) => +b.replaced - +a.replaced,
   )) {
-    const alpha = earlier ? 0.55 : lines.length > 1 ? 0.85 : 1;
+    const alpha = replaced ? 0.55 : lines.length > 1 ? 0.85 : 1;
     const reach = Math.min(x(path.xs.at(-1) ?? 0), right) - Math.max(x(path.xs[0] ?? 0), left);
     const sparse = (path.xs.length - 1) * PIXELS_FOR_A_DOT <= Math.abs(reach);
-    context.setLineDash(earlier ? [4, 3] : []);
+    context.setLineDash(replaced ? [4, 3] : []);
     const dense = 4 * path.xs.length > right - left;
     pen(context, ink(colour), dense ? 1 : 1.4, smooth ? alpha / 4 : alpha);
     stroke(context, x, y, path);

@@ -14,7 +14,7 @@ export interface LineTopic extends Topic<Trace> {
   error?: Pick<Trace, "folder" | "leaf">;
 }
 
-/** One chain of one topic. Each list has its attempts and laps, oldest first. */
+/** One chain of one topic. Each list has its attempts, oldest first. */
 export interface Family {
   key: string;
   name: string;
@@ -47,12 +47,12 @@ export function familiesOf(
   const [all, smoothed, errors] = [cells.values, cells.smoothed, cells.errors].map((each) =>
     linesOf(each ?? []),
   ) as [Line[], Line[], Line[]];
-  const across = cells.across && linesOf(cells.across).filter((line) => !line.earlier);
+  const across = cells.across && linesOf(cells.across).filter((line) => !line.replaced);
   const shared = across && new Set(across.map(({ chain }) => chain)).size === 1;
   const chains = [...new Set(all.map(({ chain }) => chain))];
   return chains.map((chain) => {
     const own = (lines: Line[]) =>
-      lines.filter((line) => line.chain === chain && !(across && line.earlier));
+      lines.filter((line) => line.chain === chain && !(across && line.replaced));
     const name = topic.name && chains.length > 1 ? `${topic.name} ${chain}` : topic.name;
     const scalar = across && (shared ? across : own(across));
     return {

@@ -46,12 +46,14 @@ const pointsOf = ({ first, low, high, odd, last, rows, nonFinite }: Span, [from,
     ([x]) => from <= x && x <= to,
   );
 
-/** Of one chain's lines, from old to new: the last row in the window. */
+/** Of one chain's lines, from old to new: the last row in the window, with its repeats. */
 export function lastReading(lines: Line[], window: Range): Reading | undefined {
   for (const { spans, replaced } of lines.toReversed()) {
     const span = spans.findLast((span) => pointsOf(span, window).length);
     const point = span && pointsOf(span, window).reduce((a, b) => (b[0] >= a[0] ? b : a));
-    if (point) return { ...ofPoint(point), replaced };
+    if (!span || !point) continue;
+    const [repeats] = span.first[0] === span.last[0] ? partsOf(span, window) : [];
+    return { ...(repeats ?? ofPoint(point)), replaced };
   }
   return undefined;
 }

@@ -6,14 +6,14 @@ import { linesOf, pathOf } from "./traces";
 
 const NONE = [Number.NaN, 0];
 const ALL: Range = [0, 20];
-const point = (lap: number, x: number, y: number, attempt = 0, replaced = 0) =>
-  Float64Array.of(0, attempt, lap, x, replaced, 0, 1, 0, y, x, y, x, y, x, y, x, y, ...NONE);
+const point = (x: number, y: number, attempt = 0, replaced = 0) =>
+  Float64Array.of(0, attempt, x, replaced, 0, 1, 0, y, x, y, x, y, x, y, x, y, ...NONE);
 /** The values 2, 5, 1 and 4, from step `x` on. */
 const span = (x: number) =>
-  Float64Array.of(0, 0, 0, x, 0, 0, 4, 0, 12, x, 2, x + 3, 4, x + 2, 1, x + 1, 5, ...NONE);
+  Float64Array.of(0, 0, x, 0, 0, 4, 0, 12, x, 2, x + 3, 4, x + 2, 1, x + 1, 5, ...NONE);
 
 test("a span is drawn through its ends and extremes, in the order of their steps", () => {
-  expect(linesOf([point(0, 8, 7), span(0)]).map(pathOf)).toEqual([
+  expect(linesOf([point(8, 7), span(0)]).map(pathOf)).toEqual([
     { xs: [0, 1, 2, 3, 8], ys: [2, 5, 1, 4, 7] },
   ]);
 });
@@ -22,8 +22,8 @@ test("between spans that adjoin, only their extremes are drawn", () => {
   expect(linesOf([span(0), span(4)]).map(pathOf)[0]?.ys).toEqual([2, 5, 1, 5, 1, 4]);
 });
 
-test("the cursor reads the latest lap that has reached it, at the step of its row", () => {
-  const lines = linesOf([point(1, 0, 5), point(0, 0, 1), point(0, 9, 2)]);
+test("the cursor reads the latest attempt that has reached it, at the step of its row", () => {
+  const lines = linesOf([point(0, 5, 1), point(0, 1), point(9, 2)]);
   expect([0, 8, 20].map((x) => readingAt(lines, x, ALL))).toMatchObject([
     { from: 0, low: 5 },
     { from: 9, low: 2 },
@@ -32,7 +32,7 @@ test("the cursor reads the latest lap that has reached it, at the step of its ro
 });
 
 test("the cursor reads a current row before one that was replaced, even of a later attempt", () => {
-  const lines = linesOf([point(0, 4, 1), point(0, 5, 2, 1, 1), point(0, 6, 3, 2)]);
+  const lines = linesOf([point(4, 1), point(5, 2, 1, 1), point(6, 3, 2)]);
   expect(lines.map(({ attempt, replaced }) => [attempt, replaced])).toEqual([
     [1, true],
     [0, false],
@@ -42,7 +42,7 @@ test("the cursor reads a current row before one that was replaced, even of a lat
 });
 
 test("of a span that reaches out of the zoom, only the rows inside are read", () => {
-  const lines = linesOf([span(0), span(4), point(0, 19, 7)]);
+  const lines = linesOf([span(0), span(4), point(19, 7)]);
   expect(readingAt(lines, 1, [0, 5])).toMatchObject({ from: 0, to: 3, low: 1, high: 5 });
   expect(readingAt(lines, 5, [0, 5])).toMatchObject({ from: 5, to: 5, low: 5 });
   expect(lastReading(lines, [0, 6])).toMatchObject({ from: 6, low: 1 });
@@ -57,6 +57,11 @@ test("a line that has no row under the cursor says where its value is from", () 
 });
 
 test("a scalar places the steps between its rows, and none beyond them", () => {
-  const placing = placingBy(linesOf([point(0, 0, 100), point(0, 10, 200)]));
+  const placing = placingBy(linesOf([point(0, 100), point(10, 200)]));
   expect([0, 5, 10, 11].map(placing)).toEqual([100, 150, 200, Number.NaN]);
+});
+
+test("the last reading of a step with repeats spans them all", () => {
+  const repeats = Float64Array.of(0, 0, 3, 0, 0, 3, 0, 9, 3, 2, 3, 2, 3, 1, 3, 6, ...NONE);
+  expect(lastReading(linesOf([repeats]), ALL)).toMatchObject({ from: 3, to: 3, low: 1, high: 6 });
 });

@@ -19,25 +19,21 @@ export interface Line {
   key: string;
   chain: number;
   attempt: number;
-  lap: number;
   /** Whether a later attempt has replaced its rows. */
   replaced: boolean;
-  /** Whether it was replaced, or a later lap follows it. */
-  earlier: boolean;
   spans: Span[];
 }
 
 /** By chain, with those that were replaced first, and then from old to new. */
 export function linesOf(cells: Float64Array[]): Line[] {
-  const found = new Map<string, Omit<Line, "earlier">>();
+  const found = new Map<string, Line>();
   for (const cell of cells) {
-    const [chain = 0, attempt = 0, lap = 0, , replaced, , rows = 0, nonFinite = 0, total = 0] =
-      cell;
-    const key = `${chain},${attempt},${lap},${replaced}`;
-    const line = found.get(key) ?? { key, chain, attempt, lap, replaced: !!replaced, spans: [] };
+    const [chain = 0, attempt = 0, , replaced, , rows = 0, nonFinite = 0, total = 0] = cell;
+    const key = `${chain},${attempt},${replaced}`;
+    const line = found.get(key) ?? { key, chain, attempt, replaced: !!replaced, spans: [] };
     found.set(key, line);
     const point = (at: number): Point => [cell[at] ?? 0, cell[at + 1] ?? 0];
-    const [first, last, low, high, odd] = [point(9), point(11), point(13), point(15), point(17)];
+    const [first, last, low, high, odd] = [point(8), point(10), point(12), point(14), point(16)];
     line.spans.push({
       rows,
       nonFinite,
@@ -50,15 +46,9 @@ export function linesOf(cells: Float64Array[]): Line[] {
     });
   }
   for (const line of found.values()) line.spans.sort((a, b) => a.first[0] - b.first[0]);
-  return [...found.values()]
-    .sort(
-      (a, b) =>
-        a.chain - b.chain || +b.replaced - +a.replaced || a.attempt - b.attempt || a.lap - b.lap,
-    )
-    .map((line, i, all) => {
-      const lapped = all[i + 1]?.chain === line.chain && all[i + 1]?.attempt === line.attempt;
-      return { ...line, earlier: line.replaced || lapped };
-    });
+  return [...found.values()].sort(
+    (a, b) => a.chain - b.chain || +b.replaced - +a.replaced || a.attempt - b.attempt,
+  );
 }
 
 /** Each span's extremes, and its ends unless the next span adjoins. NaN or infinity is a gap. */

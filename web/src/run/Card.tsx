@@ -18,6 +18,7 @@ import { ImageGrid } from "../panels/ImageGrid";
 import type { LineTopic } from "../panels/LineChart";
 import { Panel, useSwitch } from "../panels/Panel";
 import { PlaneChart } from "../panels/PlaneChart";
+import { useRepeat } from "../panels/Repeat";
 import { HistogramChart, SweepChart } from "../panels/Tiles";
 import { TracePanel } from "../panels/TracePanel";
 import { Choice } from "../parts/Choice";
@@ -122,7 +123,7 @@ function Newest({
   asImage,
 }: Topic<Plane> & { id: string; entry: Entry; asImage: boolean }) {
   const [crop, onBox] = useKeptField("crop", id);
-  const plane = { ...subject, box: boxIn(crop, "value") };
+  const plane = { ...subject, box: boxIn(crop, "value"), repeat: useRepeat() };
   const { pictures, problem, busy } = usePictures<PlaneHead>([{ feed, subject: plane }]);
   const [picture] = pictures;
   if (!picture?.cells.length) return <Blank {...{ problem, busy }} />;

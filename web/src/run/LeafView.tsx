@@ -10,6 +10,7 @@ import { Blank } from "../panels/Blank";
 import { ImageGrid } from "../panels/ImageGrid";
 import { Panel, useSwitch } from "../panels/Panel";
 import { PlaneChart } from "../panels/PlaneChart";
+import { useRepeat } from "../panels/Repeat";
 import { HistogramChart, SweepChart } from "../panels/Tiles";
 import { TracePanel } from "../panels/TracePanel";
 import { type Run, topicOf } from "./context";
@@ -94,9 +95,10 @@ function Tensor({ run, entry }: Props) {
   const [step, versus] = [address.whole("step"), address.whole("versus")];
   const { slicing, asImage } = slicingOf(address, entry);
   const parts = namedParts(entry);
+  const repeat = useRepeat();
   const planes = parts.map(
     ([part]): Plane => ({
-      ...{ kind: "plane", folder: entry.folder, leaf: entry.index, part, chain },
+      ...{ kind: "plane", folder: entry.folder, leaf: entry.index, part, chain, repeat },
       ...{ step, versus, ...slicing, cells: asImage ? 2 * PLANE_CELLS : PLANE_CELLS },
     }),
   );

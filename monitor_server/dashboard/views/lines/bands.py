@@ -83,7 +83,7 @@ class ChainBand:
 
     def advance(self, series: CurrentSeries) -> Update:
         band, rows, timeline = self._band, series.rows, self._timeline
-        timeline.scan(rows, series.cuts)
+        timeline.scan(rows, series.cuts, series.repeats)
         index, cells = timeline.index, np.empty((0, _FIELDS))
         loading = timeline.cursor < rows.count
         if not loading:

@@ -5,7 +5,7 @@ import numpy as np
 from monitor_client.analysis.current import CurrentSeries
 from monitor_client.protocol.records import Array
 from monitor_server.dashboard.views.lines import spans
-from monitor_server.dashboard.views.lines.digest import BlockSpans, Digest
+from monitor_server.dashboard.views.lines.digest import Digest
 from monitor_server.dashboard.views.lines.spans import NO_SPANS, Spans
 from monitor_server.dashboard.views.subjects import Trace
 from monitor_server.dashboard.views.update import NARROWEST, Bins, LinesHead, Update
@@ -30,7 +30,7 @@ class Lines:
         self._digest: Digest | None = None
         self._cursor: int | None = None
         """None until the digest is complete."""
-        self._coarse: list[BlockSpans] = []
+        self._coarse: list[int] = []
         self._bins = self._first_bins()
         self._cells = NO_SPANS
 
@@ -49,7 +49,7 @@ class Lines:
             new, self._cursor = [self._start_from(digest)], digest.rows
         for _ in range(_BLOCKS_IN_A_TURN):
             if self._coarse:
-                new.append(digest.revisited(rows, *self._coarse.pop()))
+                new.append(digest.revisited(rows, self._coarse.pop()))
             elif self._cursor < rows.count:
                 start, self._cursor = self._cursor, min(self._cursor + digest.block, rows.count)
                 new.append(digest.following(rows, start, self._cursor))

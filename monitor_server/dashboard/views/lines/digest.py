@@ -2,7 +2,6 @@
 
 import time
 import zlib
-from collections.abc import Callable
 from contextlib import suppress
 
 import numpy as np
@@ -14,9 +13,8 @@ from monitor_client.protocol.layout import ATTEMPT, CHAIN, FIRST_LEAF, STEP, WAL
 from monitor_client.protocol.records import Array
 from monitor_server.dashboard.views import values
 from monitor_server.dashboard.views.lines import spans
-from monitor_server.dashboard.views.lines.laps import Laps, groups
 from monitor_server.dashboard.views.lines.smoothing import Smoother
-from monitor_server.dashboard.views.lines.spans import NO_SPANS, Spans
+from monitor_server.dashboard.views.lines.spans import NO_SPANS, Spans, groups
 from monitor_server.dashboard.views.subjects import Trace
 from monitor_server.diagnostics.cache import Cache
 
@@ -27,17 +25,11 @@ _SPANS_IN_A_BLOCK = 256
 _SHORTEST_SHARE = 8
 _SAVE_SECONDS = 5.0
 
-Numbering = Callable[[RowIndex], Array]
-"""Gives the laps of rows."""
-BlockSpans = tuple[int, Spans]
-"""A block's number, and its spans."""
-
 
 class _Head(BaseModel):
     """A digest's file has this as its first line, and then the columns of its spans."""
 
     edges: list[int]
-    laps: Laps
     smoothers: list[Smoother]
     cuts: list[list[int]]
     checksum: int
@@ -52,14 +44,13 @@ class Digest:
         self.cuts = cuts.of_chains(trace.chains)
         self.edges = [0]
         """Where each block starts, and where the last ends."""
-        self._laps = Laps()
         self._smoothers = [Smoother()]
         """If the line is smoothed, as it stood at each edge. The last moves on with the rows."""
         self._trace = trace
         self._cache = cache
         self._key = trace.model_dump_json(exclude={"window", "bins"})
         self._parts: list[Spans] = []
-        self._stale: list[BlockSpans] = []
+        self._stale: list[int] = []
         """Blocks that were digested under other cuts."""
         self._saved_at = time.monotonic()
         if rows.committed >= self.block:
@@ -84,19 +75,19 @@ class Digest:
     def extend(self, rows: Rows) -> Spans:
         """Adds a block that is missing, and returns its spans."""
         if self._stale:
-            block, known = self._stale.pop()
-            number, (start, stop) = _as_numbered(known), self.edges[block : block + 2]
+            block = self._stale.pop()
+            start, stop = self.edges[block : block + 2]
             smoother = self._smoother_at(block)
         else:
-            number, start = self._count_laps, self.rows
+            start = self.rows
             self.edges.append(stop := min((start // self.block + 1) * self.block, rows.committed))
             if smoother := self._smoother_at(-1):
                 self._smoothers.append(smoother)
-        points = self._read(rows, start, stop, number, smoother, None)
+        points = self._read(rows, start, stop, smoother, None)
         points = spans.with_old_lines_folded(points) or points
         length = max(1, -(-points.size * self.block // (_SPANS_IN_A_BLOCK * (stop - start))))
         bins = np.empty(points.size)
-        for _, _, places in groups(points.chain, points.attempt):
+        for places in groups(points.chain, points.attempt):
             bins[places] = np.arange(len(places)) // length
         self._parts.append(found := spans.merged(points._replace(bin=bins)))
         overdue = time.monotonic() - self._saved_at > _SAVE_SECONDS
@@ -107,37 +98,31 @@ class Digest:
     def following(self, rows: Rows, start: int, stop: int) -> Spans:
         """A span for each of the rows that follow those read so far."""
         smoother = self._smoothers[-1] if self._trace.smoothing else None
-        return self._read(rows, start, stop, self._count_laps, smoother, self._trace.window)
+        return self._read(rows, start, stop, smoother, self._trace.window)
 
-    def revisited(self, rows: Rows, block: int, known: Spans) -> Spans:
-        """A span for each row of a block, given that block's spans."""
+    def revisited(self, rows: Rows, block: int) -> Spans:
+        """A span for each row of a block."""
         start, stop = self.edges[block : block + 2]
         smoother = self._smoother_at(block)
-        return self._read(rows, start, stop, _as_numbered(known), smoother, self._trace.window)
+        return self._read(rows, start, stop, smoother, self._trace.window)
 
-    def split(self, chosen: Array) -> tuple[list[BlockSpans], Spans]:
+    def split(self, chosen: Array) -> tuple[list[int], Spans]:
         """The blocks that hold one of the ``chosen`` spans, and the spans of all others."""
         known = self.spans
         if not chosen.any():
             return [], known
         blocks = np.searchsorted(self.edges, known.row, side="right") - 1
-        taken, order = np.unique(blocks[chosen]), np.argsort(blocks, kind="stable")
-        ends = np.searchsorted(blocks[order], [taken, taken + 1]).T.tolist()
-        own = (known.only(order[start:stop]) for start, stop in ends)
-        return list(zip(taken.tolist(), own, strict=True)), known.only(~np.isin(blocks, taken))
+        taken = np.unique(blocks[chosen])
+        return taken.tolist(), known.only(~np.isin(blocks, taken))
 
     def _smoother_at(self, edge: int) -> Smoother | None:
         return self._smoothers[edge].model_copy(deep=True) if self._trace.smoothing else None
-
-    def _count_laps(self, index: RowIndex) -> Array:
-        return self._laps.number(index.chain, index.attempt, index.step)
 
     def _read(
         self,
         rows: Rows,
         start: int,
         stop: int,
-        number: Numbering,
         smoother: Smoother | None,
         window: tuple[float, float] | None,
     ) -> Spans:
@@ -148,7 +133,6 @@ class Digest:
         x = index.step.astype(float)
         if self._trace.axis == "time":
             x = values.seconds(rows.take(WALL_TIME, row), self._cache.started)
-        lap = number(index)
         near: Array | slice = (
             _near(window, index.chain, index.attempt, x) if window else slice(None)
         )
@@ -157,7 +141,7 @@ class Digest:
             y = smoother.follow(index, y, self._trace.smoothing)[near]
         index = index.only(near)
         replaced = self.cuts.replace(index.chain, index.attempt, index.step)
-        return spans.of_points(index, lap[near], replaced, x[near], y)
+        return spans.of_points(index, replaced, x[near], y)
 
     def _load(self, rows: Rows) -> None:
         data = self._cache.read(self._key) or b""
@@ -165,7 +149,7 @@ class Digest:
             head = _Head.model_validate_json(data[: (end := data.index(b"\n"))])
             table = np.frombuffer(data, "<f8", offset=end + 1).reshape(len(Spans._fields), -1)
             if head.edges[-1] <= rows.committed and zlib.crc32(table.data) == head.checksum:
-                self._parts, self.edges, self._laps = [Spans(*table)], head.edges, head.laps
+                self._parts, self.edges = [Spans(*table)], head.edges
                 self._smoothers = head.smoothers
                 self._set_aside(Cuts(*np.array(head.cuts, np.int64)))
 
@@ -185,7 +169,6 @@ class Digest:
         table = np.array(self.spans, "<f8")
         head = _Head(
             edges=self.edges,
-            laps=self._laps,
             smoothers=self._smoothers,
             cuts=self.cuts.table(),
             checksum=zlib.crc32(table.data),
@@ -195,27 +178,11 @@ class Digest:
         self._saved_at = time.monotonic()
 
 
-def _as_numbered(known: Spans) -> Numbering:
-    """Gives the rows of a block the laps that its spans have."""
-
-    def number(index: RowIndex) -> Array:
-        laps = np.zeros(len(index.row))
-        for chain, attempt, places in groups(index.chain, index.attempt):
-            own = np.flatnonzero((known.chain == chain) & (known.attempt == attempt))
-            if known.lap[own].any():
-                own = own[np.argsort(known.row[own])]
-                latest = np.searchsorted(known.row[own], index.row[places], side="right") - 1
-                laps[places] = known.lap[own[np.maximum(latest, 0)]]
-        return laps
-
-    return number
-
-
 def _near(window: tuple[float, float], chain: Array, attempt: Array, x: Array) -> Array:
     """The rows in the window, and of those beyond it the ones that its lines run on to."""
     side = (x > window[1]).astype(np.int8) - (x < window[0])
     near = side == 0
-    for _, _, places in groups(chain, attempt):
+    for places in groups(chain, attempt):
         crossings = np.flatnonzero(np.diff(side[places]))
         near[places[np.concatenate([[0, -1], crossings, crossings + 1])]] = True
     return np.flatnonzero(near)

@@ -8,7 +8,7 @@ from pydantic import BaseModel, Field
 
 from monitor_client.analysis.rows import RowIndex
 from monitor_client.protocol.records import Array
-from monitor_server.dashboard.views.lines.laps import Laps, groups
+from monitor_server.dashboard.views.lines.spans import groups
 
 _NEGLIGIBLE = 1e-300
 
@@ -36,18 +36,16 @@ class Average(BaseModel):
 
 
 class Smoother(BaseModel):
-    """Must be shown each row once, in order. Each attempt and each lap starts anew."""
+    """Must be shown each row once, in order. Each attempt starts anew."""
 
-    laps: Laps = Field(default_factory=Laps)
-    lines: dict[str, tuple[int, Average]] = Field(default_factory=dict)
-    """For each chain and attempt, its latest lap and that lap's average."""
+    lines: dict[int, tuple[int, Average]] = Field(default_factory=dict)
+    """For each chain, the attempt of its latest rows and that attempt's average."""
 
     def follow(self, index: RowIndex, values: Array, weight: float) -> Array:
-        laps, found = self.laps.number(index.chain, index.attempt, index.step), values.copy()
-        for chain, attempt, places in groups(index.chain, index.attempt):
-            key = f"{chain} {attempt}"
-            for own in np.split(places, np.flatnonzero(np.diff(laps[places])) + 1):
-                if (lap := int(laps[own[0]])) != self.lines.get(key, (None,))[0]:
-                    self.lines[key] = lap, Average()
-                found[own] = self.lines[key][1].follow(values[own], weight)
+        found = values.copy()
+        for places in sorted(groups(index.chain, index.attempt), key=lambda each: each[-1]):
+            chain, attempt = int(index.chain[places[0]]), int(index.attempt[places[0]])
+            if attempt != self.lines.get(chain, (None,))[0]:
+                self.lines[chain] = attempt, Average()
+            found[places] = self.lines[chain][1].follow(values[places], weight)
         return found

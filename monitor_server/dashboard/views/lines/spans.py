@@ -8,18 +8,16 @@ import numpy as np
 from monitor_client.analysis.rows import RowIndex
 from monitor_client.protocol.records import Array
 
-KEY_FIELDS = 5
+KEY_FIELDS = 4
 
 _LINES_OF_A_CHAIN = 8
-_LAPS_OF_AN_ATTEMPT = 2.0**32
 
 
 class Spans(NamedTuple):
-    """Columns of float64. The first five are a span's key."""
+    """Columns of float64. The first four are a span's key."""
 
     chain: Array
     attempt: Array
-    lap: Array
     bin: Array
     replaced: Array
     """1 for rows that a later attempt has replaced."""
@@ -52,16 +50,24 @@ class Spans(NamedTuple):
 NO_SPANS = Spans(*np.empty((len(Spans._fields), 0)))
 
 
-def of_points(index: RowIndex, lap: Array, replaced: Array, x: Array, y: Array) -> Spans:
+def of_points(index: RowIndex, replaced: Array, x: Array, y: Array) -> Spans:
     finite, zero = np.isfinite(y), np.zeros(len(y))
     sound = np.where(finite, y, np.nan)
     keys = (
-        column.astype(float)
-        for column in (index.chain, index.attempt, lap, zero, replaced, index.row)
+        column.astype(float) for column in (index.chain, index.attempt, zero, replaced, index.row)
     )
     counts = zero + 1, zero + ~finite, np.where(finite, y, 0)
     points = x, y, x, y, x, sound, x, sound, np.where(finite, np.nan, x), y
     return Spans._make([*keys, *counts, *points])
+
+
+def groups(chain: Array, attempt: Array) -> list[Array]:
+    """The places of each line's rows, by chain and then by attempt."""
+    if (chain == chain[:1]).all() and (attempt == attempt[:1]).all():
+        return [np.arange(len(chain))] if len(chain) else []
+    order = np.lexsort((attempt, chain))
+    fresh = (np.diff(chain[order]) != 0) | (np.diff(attempt[order]) != 0)
+    return np.split(order, np.flatnonzero(fresh) + 1)
 
 
 def joined(*parts: Spans) -> Spans:
@@ -98,11 +104,11 @@ def merged(spans: Spans) -> Spans:
 
 
 def with_old_lines_folded(spans: Spans) -> Spans | None:
-    """A chain's oldest attempts and laps as one line, or None if no chain has too many.
+    """A chain's oldest attempts as one line, or None if no chain has too many.
 
     Rows that were replaced never share a line with the others.
     """
-    line = spans.attempt * _LAPS_OF_AN_ATTEMPT + spans.lap
+    line = spans.attempt.copy()
     if not spans.size or line.min() == line.max():
         return None
     folded = False
@@ -110,5 +116,4 @@ def with_old_lines_folded(spans: Spans) -> Spans | None:
         own = (spans.chain == chain) & (spans.replaced == replaced)
         if len(lines := np.unique(line[own])) > _LINES_OF_A_CHAIN:
             line[own], folded = np.maximum(line[own], lines[-_LINES_OF_A_CHAIN]), True
-    attempt, lap = np.divmod(line, _LAPS_OF_AN_ATTEMPT)
-    return spans._replace(attempt=attempt, lap=lap) if folded else None
+    return spans._replace(attempt=line) if folded else None

@@ -10,6 +10,7 @@ from monitor_client.protocol.records import Array, Leaf
 from monitor_server.dashboard.views import values
 from monitor_server.dashboard.views.subjects import Plane, SubjectError
 from monitor_server.dashboard.views.tensors.pooling import extremes, group_size, means
+from monitor_server.dashboard.views.tensors.repeats import scan_steps
 from monitor_server.dashboard.views.update import PlaneHead, Update
 
 _CHANNELS = 4
@@ -30,14 +31,14 @@ class Planes:
 
     def advance(self, series: CurrentSeries) -> Update:
         plane, rows, (top, bottom, left, right) = self._plane, series.rows, self._box()
-        self._timeline.scan(rows, series.cuts)
-        index = self._timeline.index
+        index, repeats = scan_steps(self._timeline, series, plane.repeat)
         down, across = (group_size(size, plane.cells) for size in (bottom - top, right - left))
         channels = 1 if plane.channel is None else self._leaf.shape[plane.channel]
         batch = self._batch()
         head = PlaneHead(
             rows=self._timeline.cursor,
             loading=self._timeline.cursor < rows.count,
+            repeats=repeats,
             box=(top, bottom, left, right),
             group=(down, across),
             shape=(-(-(bottom - top) // down), -(-(right - left) // across), channels),
@@ -49,9 +50,9 @@ class Planes:
             self._shown = []
             return Update(head, cells, reset=True)
 
-        places = [self._place(plane.step)]
+        places = [_place(steps, plane.step)]
         if plane.versus is not None:
-            places.append(self._place(plane.versus))
+            places.append(_place(steps, plane.versus))
             head.versus = int(steps[places[1]])
             head.around_versus = tuple(
                 steps.take([places[1] - 1, places[1] + 1], mode="clip").tolist()
@@ -71,11 +72,6 @@ class Planes:
             cells = np.append(0, np.concatenate(strips, axis=1))[np.newaxis]
             self._shown = shown
         return Update(head, cells, reset=False)
-
-    def _place(self, step: int | None) -> int:
-        steps = self._timeline.index.step
-        found = len(steps) if step is None else int(np.searchsorted(steps, step, side="right"))
-        return max(found - 1, 0)
 
     def _batch(self) -> slice:
         if (axis := self._plane.batch) is None:
@@ -114,6 +110,11 @@ class Planes:
             found = np.subtract(found, other[0], dtype=np.result_type(found, float))
         found = np.moveaxis(values.real(found, plane.part), self._axes, range(len(self._axes)))
         return found.reshape(batch.stop - batch.start, bottom - top, right - left, -1)
+
+
+def _place(steps: Array, step: int | None) -> int:
+    found = len(steps) if step is None else int(np.searchsorted(steps, step, side="right"))
+    return max(found - 1, 0)
 
 
 def _pooled(batch: Array, head: PlaneHead) -> Array:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from monitor_client.analysis.current import CurrentSeries
-from monitor_client.analysis.rows import Rows, batch_rows
+from monitor_client.analysis.rows import RowIndex, Rows, batch_rows
 from monitor_client.analysis.timeline import Timeline
 from monitor_client.protocol.layout import FIRST_LEAF
 from monitor_client.protocol.limits import MIB
@@ -13,6 +13,7 @@ from monitor_client.protocol.records import Array, Leaf
 from monitor_server.dashboard.views import values
 from monitor_server.dashboard.views.subjects import Histogram, SubjectError, Sweep
 from monitor_server.dashboard.views.tensors.pooling import extremes, group_size, means
+from monitor_server.dashboard.views.tensors.repeats import scan_steps
 from monitor_server.dashboard.views.update import Bins, Head, HistogramHead, SweepHead, Update
 
 _MOST_BINS = 512
@@ -38,9 +39,9 @@ class Tiles:
 
     def advance(self, series: CurrentSeries) -> Update:
         rows = series.rows
-        self._timeline.scan(rows, series.cuts)
-        seen = self._timeline.cursor
-        width, chosen = self._choose()
+        index, repeats = scan_steps(self._timeline, series, self._subject.repeat)
+        seen, index = self._timeline.cursor, index.only(self._within(index.step))
+        width, chosen = self._choose(index)
         reset = width != self._width or not self._sent.keys() <= chosen.keys()
         if reset:
             self._width, self._sent = width, {}
@@ -50,14 +51,13 @@ class Tiles:
         loading = len(batch) < len(due) or seen < rows.count
         self._sent |= {bin_: row for row, _, bin_ in batch}
         indices, steps, bins = (np.array([each[field] for each in batch]) for field in range(3))
-        skips = len(chosen) < self._within().stop - self._within().start
-        fields = {"rows": seen, "width": width, "loading": loading, "skips": skips}
+        fields = {"rows": seen, "width": width, "loading": loading, "repeats": repeats}
+        fields["skips"] = len(chosen) < len(index.row)
         head, columns = self._columns(rows, indices.astype(int), fields)
         return Update(head, np.column_stack([bins, steps, columns]), reset)
 
-    def _within(self) -> slice:
-        steps, window = self._timeline.index.step, self._subject.window
-        if not window:
+    def _within(self, steps: Array) -> slice:
+        if not (window := self._subject.window):
             return slice(0, len(steps))
         limit = float(np.nextafter(2.0**63, 0))
         first, last = np.clip([np.ceil(window[0]), np.floor(window[1])], -limit, limit).astype(
@@ -65,10 +65,9 @@ class Tiles:
         )
         return slice(int(np.searchsorted(steps, first)), int(np.searchsorted(steps, last, "right")))
 
-    def _choose(self) -> tuple[float, dict[float, tuple[int, int]]]:
+    def _choose(self, index: RowIndex) -> tuple[float, dict[float, tuple[int, int]]]:
         """The width of a bin, and each bin's row and step."""
-        index, within = self._timeline.index, self._within()
-        steps, indices = index.step[within], index.row[within]
+        steps, indices = index.step, index.row
         if not len(steps):
             return 1.0, {}
         bins = Bins(self._most)

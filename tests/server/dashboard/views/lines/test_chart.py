@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from monitor_server.dashboard.views.lines import digest
 from monitor_server.dashboard.views.lines.chart import Lines
-from monitor_server.dashboard.views.lines.laps import Laps
 from monitor_server.dashboard.views.lines.spans import Spans
 from monitor_server.dashboard.views.subjects import SubjectError, Trace
 from monitor_server.diagnostics.cache import Cache
@@ -46,7 +45,6 @@ def test_each_row_counts_once_and_lies_within_a_span_at_its_place(
     rows = [(s + i, c, a, v) for s, c, a, values in stretches for i, v in enumerate(values)]
     step, chain, attempt, value = map(np.array, zip(*rows, strict=True))
     series, shown = Table(step, chain, attempt, value), chain != 1
-    lap = Laps().number(chain, attempt, step)
     replaced = series.at().cuts.replace(chain, attempt, step)
     growing = [series.at(n, fresh) for n in range(instalment, len(step), instalment)]
 
@@ -68,7 +66,7 @@ def test_each_row_counts_once_and_lies_within_a_span_at_its_place(
             for at in np.flatnonzero(inside):
                 line = (spans.chain == chain[at]) & (spans.attempt == attempt[at])
                 line &= spans.replaced == replaced[at]
-                own = spans.only(line & (spans.lap == lap[at]) & (spans.first_x <= step[at]))
+                own = spans.only(line & (spans.first_x <= step[at]))
                 own = own.only(
                     (step[at] <= own.last_x) & (own.last_x - own.first_x <= 2 * found.width)
                 )
@@ -83,34 +81,18 @@ def test_each_row_counts_once_and_lies_within_a_span_at_its_place(
                 assert set(zip(x[~np.isnan(y)], y[~np.isnan(y)], strict=True)) <= points
 
 
-@pytest.mark.parametrize(
-    ("steps", "laps"),
-    [
-        ([0, 1, 2, 0, 1, 2], [0, 0, 0, 1, 1, 1]),
-        ([0, 2, 1, 3, 5, 4], [0] * 6),
-        ([5, 4, 3, 2], [0] * 4),
-        ([7, 7, 8, 8], [0] * 4),
-        ([*range(100), 30, 31], [0] * 100 + [1, 1]),
-    ],
-    ids=["epochs", "out of order", "backwards", "twice each", "restart"],
-)
-def test_a_lap_begins_only_where_steps_come_round_again(steps, laps):
-    state, zero = Laps(), np.zeros(1, int)
-
-    assert [state.number(zero, zero, np.array([step]))[0] for step in steps] == laps
-    assert Laps().number(*np.zeros((2, len(steps)), int), np.array(steps)).tolist() == laps
-
-
-def test_of_thousands_of_laps_the_last_stay_apart_and_the_rest_keep_their_spike(follow, tmp_path):
-    values = np.repeat(np.arange(20_000.0), 10)
+def test_of_thousands_of_attempts_the_last_stay_apart_and_the_rest_keep_their_spike(
+    follow, tmp_path
+):
+    attempts = np.repeat(np.arange(20_000), 10)
+    values = 1.0 * attempts
     values[1234] = -9
+    series = Table(np.tile(range(10), 20_000), 0, attempts, values)
 
-    spans = spans_of(
-        follow(lines(tmp_path), [Table(np.tile(range(10), 20_000), 0, 0, values).at()])
-    )
+    spans = spans_of(follow(lines(tmp_path), [series.at()]))
 
-    assert set(spans.lap) == set(range(19_992, 20_000))
-    assert spans.low[spans.lap == 19_999].tolist() == [19_999] * 10
+    assert set(spans.attempt) == set(range(19_991, 20_000))
+    assert spans.low[spans.replaced == 0].tolist() == [19_999] * 10
     assert (spans.low.min(), spans.low_x[spans.low.argmin()], spans.rows.sum()) == (-9, 4, 200_000)
 
 
@@ -177,7 +159,7 @@ def test_a_smoothed_value_is_the_same_in_any_zoom(follow, seed, window, instalme
     step, chain = np.tile(np.repeat(np.arange(100), 2), 2), np.tile([0, 1], 200)
     values = np.random.default_rng(seed).normal(size=400)
     values[[0, 77]] = np.nan
-    series = Table(step, chain, 0, values)
+    series = Table(step, chain, np.repeat([0, 1], 200), values)
     moments = [series.at(n, 3) for n in [*range(instalment, 400, instalment), 400]]
 
     with (
@@ -188,10 +170,10 @@ def test_a_smoothed_value_is_the_same_in_any_zoom(follow, seed, window, instalme
             view = lines(Path(folder), chains=(0, 1), window=window, smoothing=weight)
             spans = spans_of(follow(view, seen))
 
-            for lap, own, x, y in zip(
-                spans.lap, spans.chain, spans.last_x, spans.last, strict=True
+            for attempt, own, x, y in zip(
+                spans.attempt, spans.chain, spans.last_x, spans.last, strict=True
             ):
-                past = values.reshape(2, 100, 2)[int(lap), : int(x) + 1, int(own)]
+                past = values.reshape(2, 100, 2)[int(attempt), : int(x) + 1, int(own)]
                 finite = past[np.isfinite(past)]
                 weights = weight ** np.arange(len(finite))[::-1]
                 mean = np.average(finite, weights=weights) if np.isfinite(past[-1]) else np.nan

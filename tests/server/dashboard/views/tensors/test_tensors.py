@@ -101,7 +101,7 @@ def test_any_two_axes_of_any_step_can_be_shown(plane):
 
 
 def test_a_plane_empties_when_a_new_attempt_has_no_row_of_its_chain_yet(follow):
-    series = Table([0, 0], [0, 1], [0, 1], np.ones((2, 2, 2)))
+    series = Table([0, 0], [0, -1], [0, 1], np.ones((2, 2, 2)))
     subject = Plane(kind="plane", down=0, across=1, **LEAF)
 
     found = follow(Planes(subject, series.leaf, Timeline(0)), [series.at(1), series.at(2)])
