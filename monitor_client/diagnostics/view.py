@@ -9,6 +9,9 @@ from monitor_client.diagnostics.findings import Report
 from monitor_client.diagnostics.memo import Memo
 from monitor_client.protocol.records import BarState, Cause, Scope
 
+Bars: TypeAlias = Mapping[int, BarState]
+"""Those of one name, by chain."""
+
 
 @dataclass(frozen=True)
 class RunView:
@@ -18,8 +21,8 @@ class RunView:
     status: str = "finished"
     quiet_seconds: float = 0.0
     """For how long it has sent no news."""
-    bars: Mapping[str, Sequence[BarState]] = field(default_factory=dict)
-    """By name, one for each chain."""
+    bars: Mapping[str, Bars] = field(default_factory=dict)
+    """By name."""
     muted: Set[Scope] = frozenset()
     dropped: int = 0
     causes: Sequence[Cause] = ()

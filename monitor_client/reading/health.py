@@ -118,7 +118,7 @@ def stored_report(run: RunReader, status: str, memo: Memo) -> Report:
         status=status,
         quiet_seconds=time.time() - attributes["updated"],
         bars={
-            name: [Bar(name=name, chain=chain, **bar) for chain, bar in chains.items()]
+            name: {int(c): Bar(name=name, chain=c, **bar) for c, bar in chains.items()}
             for name, chains in attributes.get("bars", {}).items()
         },
         muted=frozenset(map(Scope.model_validate, attributes.get("muted_findings", ()))),

@@ -50,7 +50,7 @@ class _Basis(NamedTuple):
     @classmethod
     def of(cls, run: FrozenRun) -> Self:
         counts = len(run.rows), run.row_count, run.last_attempt
-        done = sum(bar.done for own in run.bars.values() for bar in own)
+        done = sum(bar.done for own in run.bars.values() for bar in own.values())
         return cls(run.described, run.muted, run.status, run.causes, *counts, done)
 
     def stands_for(self, now: Self) -> bool:

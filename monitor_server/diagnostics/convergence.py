@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from monitor_client.analysis import Work
-from monitor_client.analysis.current import CurrentRun, CurrentSeries, count_chains
+from monitor_client.analysis.current import CurrentRun
 from monitor_client.diagnostics.memo import Memo
 from monitor_client.diagnostics.sampling import criterion as criteria
 from monitor_client.diagnostics.sampling.sampler import samplers
@@ -46,9 +46,7 @@ class Referee:
         if earlier := {each.name for each in every} - {each.name for each in going}:
             described = {**run.described, **dict.fromkeys(earlier, Description(draws=False))}
             view = replace(view, current=current(replace(run, described=described)))
-        reached = None
-        if all(map(_has_every_chain, going)):
-            reached = yield from criteria.reached(view, memo, criterion.ess, criterion.r_hat)
+        reached = yield from criteria.reached(view, memo, criterion.ess, criterion.r_hat)
         fit = criterion, [(each.folder, each.tracks.attempt.max()) for each in going]
         last, self._last = self._last, (fit, reached.draws) if reached else None
         if not (reached and last and last[0] == fit):
@@ -62,8 +60,3 @@ class Referee:
                 r_hat=reached.r_hat,
                 until=min(each.tracks.end_time.max() for each in going),
             )
-
-
-def _has_every_chain(series: CurrentSeries) -> bool:
-    """Some may still be warming up."""
-    return not series.warmup or count_chains(series.chains) >= count_chains(series.warmup.chains)

@@ -23,7 +23,7 @@ class FrozenRun:
     """By the folder of their series, oldest series first."""
     chains: Mapping[str, Sequence[tuple[int, int]]]
     """For each folder, the chains that have rows, as ranges [first, last]."""
-    bars: Mapping[str, tuple[BarEntry, ...]]
+    bars: Mapping[str, Mapping[int, BarEntry]]
     """By name, one for each chain."""
     described: Mapping[str, Description]
     muted: frozenset[Scope]
@@ -46,7 +46,7 @@ class FrozenRun:
             last_attempt=commit.last_attempt,
             rows=MappingProxyType({folder: ledger.rows(folder) for folder in commit.series}),
             chains=MappingProxyType({f: tuple(entry.chains) for f, entry in commit.series.items()}),
-            bars=MappingProxyType({name: tuple(own.values()) for name, own in record.bars.items()}),
+            bars=MappingProxyType({name: dict(own) for name, own in record.bars.items()}),
             described=MappingProxyType(dict(record.described)),
             muted=frozenset(record.muted_findings),
             dropped=record.dropped,

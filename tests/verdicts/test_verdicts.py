@@ -34,7 +34,7 @@ def reports(name, seed):
             *(runs.draws(t, name) for name, t in trees.items()), described=fit.described
         )
         bars = [Bar(name="bar", chain=c, done=done, total=total, rate=None) for c in range(chains)]
-        yield memory.report(run, live=share < 1, bars={"bar": bars})
+        yield memory.report(run, live=share < 1, bars={"bar": dict(enumerate(bars))})
 
 
 @pytest.mark.parametrize("name", QUICK)

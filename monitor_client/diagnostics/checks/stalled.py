@@ -6,6 +6,7 @@ from monitor_client.diagnostics.findings import Evidence, Finding, Report
 from monitor_client.diagnostics.memo import Memo
 from monitor_client.diagnostics.view import Reports, RunView
 from monitor_client.protocol.layout import WALL_TIME
+from monitor_client.protocol.records import standing
 
 KIND = "stalled"
 RANK = 80
@@ -15,7 +16,8 @@ _LATEST_ROWS = 64
 
 
 def check(run: RunView, memo: Memo) -> Reports:
-    going = [bar for bars in run.bars.values() for bar in bars if bar.done != bar.total]
+    standings = (standing(bars) for bars in run.bars.values() if bars)
+    going = [bar for bar in standings if bar.done != bar.total]
     if not run.live or not (going if run.bars else run.current):
         return
     slowest, quiet = max((1 / bar.rate for bar in going if bar.rate), default=0), run.quiet_seconds

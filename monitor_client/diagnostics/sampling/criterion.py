@@ -38,6 +38,8 @@ def reached(view: RunView, memo: Memo, ess: float, r_hat: float) -> Work[Reached
 
 def _of_sampler(sampler: Sampler, ess: float, r_hat: float) -> Work[Reached | None]:
     known = yield from sampler.mixing()
+    if known.chains < sampler.chains:
+        return None
     if _meets(known, ess, r_hat) and known.in_full < known.elements:
         known = yield from mixing.judge(sampler.draws, sampler.warmup, whole=True)
     return _meets(known, ess, r_hat)

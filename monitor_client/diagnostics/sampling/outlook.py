@@ -9,7 +9,7 @@ import math
 from monitor_client.analysis import estimates
 from monitor_client.diagnostics.findings import Outlook
 from monitor_client.diagnostics.sampling.mixing import Extreme, Mixing
-from monitor_client.diagnostics.sampling.sampler import EARLY_DRAWS
+from monitor_client.diagnostics.sampling.sampler import EARLY_DRAWS, Sampler
 
 _FAR_R_HAT = 1.1
 _MIXES_ESS_OF_A_CHAIN = 50
@@ -45,21 +45,22 @@ def show_r_hat(value: float) -> str:
     return f"{value:.3f}" if value < 100 else "over 100"
 
 
-def of(series: str, found: Mixing, growth: float | None) -> Outlook:
-    enough, ess = estimates.enough_ess(found.chains), found.worst["ess"].value
+def of(sampler: Sampler, found: Mixing) -> Outlook:
+    series, share = sampler.draws.name, sampler.share_done(found)
+    enough, ess = estimates.enough_ess(sampler.chains), found.worst["ess"].value
     figures = f"ESS {math.floor(ess):,} (aim: {enough})"
     if r_hat := found.worst.get("r_hat"):
         name = "nested R-hat" if found.nested else "R-hat"
         figures = f"{name} {show_r_hat(r_hat.value)} (aim: {found.highest_r_hat}) and {figures}"
-    done = f", after {math.floor(100 / growth)}% of its draws" if growth else ""
-    on_course, words = _course(found, growth)
+    done = f", after {math.floor(round(100 * share, 9))}% of its draws" if share else ""
+    on_course, words = _course(found, sampler.growth(found), sampler.chains)
     return Outlook(
         series=series, on_course=on_course, text=f"{series} has {figures}{done}. {words}"
     )
 
 
-def _course(found: Mixing, growth: float | None) -> tuple[bool | None, str]:
-    if found.passes:
+def _course(found: Mixing, growth: float | None, chains: int) -> tuple[bool | None, str]:
+    if found.passes and found.chains == chains:
         return True, "That is enough already."
     if (r_hat := found.failing.get("r_hat")) and r_hat_is_lost(found, r_hat, growth):
         return False, "It is not on course."
@@ -67,7 +68,7 @@ def _course(found: Mixing, growth: float | None) -> tuple[bool | None, str]:
         return None, "With a total in mc.progress(), this would say whether it is on course."
     end = float(f"{found.likely_ess * growth:.2g}")
     telling = found.likely_ess >= _TELLING_ESS_OF_A_CHAIN * found.chains and not found.nested
-    if end >= estimates.enough_ess(found.chains):
+    if end >= estimates.enough_ess(chains):
         if telling:
             return True, f"It is on course, for an ESS of about {end:,.0f} at its end."
     elif telling or is_late(found, growth):

@@ -411,6 +411,6 @@ def test_a_run_has_stalled_when_its_rows_are_long_overdue(quiet, gap, done, stal
     bar = Bar(name="progress", chain=0, done=done, total=9, rate=None)
     block = runs.rows(range(5), np.ones(5), seconds=gap * np.arange(5))
 
-    found = findings(block, live=True, quiet_seconds=quiet, bars={"progress": [bar]})
+    found = findings(block, live=True, quiet_seconds=quiet, bars={"progress": {0: bar}})
 
     assert ("stalled" in found) == stalled

@@ -28,8 +28,8 @@ def _judge(sampler: Sampler) -> Work[Report]:
         notes=[f"{name}: {note}" for note in _notes(found)],
     )
     if growth != 1:
-        report.outlooks.append(outlook.of(name, found, growth))
-    if growth != 1 and not found.passes:
+        report.outlooks.append(outlook.of(sampler, found))
+    if growth != 1 and not (found.passes and found.chains == sampler.chains):
         report.unjudged.append(f"{name} is still being drawn.")
     elif (memory := found.failing.get("remembering")) and "never_forgetting" not in found.failing:
         report.unjudged.append(

@@ -21,7 +21,7 @@ def report(draws, /, total=None, name="posterior", bar="bar", **described):
     done = draws.shape[1]
     bars = [Bar(name=bar, chain=c, done=done, total=total, rate=None) for c in range(len(draws))]
     run = memory.run(runs.draws({"z": draws}, name), described={name: Description(**described)})
-    return memory.report(run, live=total is not None, bars={bar: bars})
+    return memory.report(run, live=total is not None, bars={bar: dict(enumerate(bars))})
 
 
 @pytest.fixture
@@ -165,3 +165,56 @@ def test_the_criterion_is_of_all_chains_and_of_the_halves_of_a_single_one():
     assert reached(runs.draws({"z": draws}), late) is None
     assert reached(runs.draws({"z": draws[:1]})) is not None
     assert reached(runs.draws({"z": drifting}), ess=1) is None
+
+
+def in_turn(draws, done, bar, first_bar=0, turns=4):
+    """A running fit after ``done`` draws of all its chains, which run one after another."""
+    length = draws.shape[1]
+    counts = {c: min(done - c * length, length) for c in range(-(-done // length))}
+    blocks = [runs.rows(range(n), {"z": draws[c, :n]}, "posterior", c) for c, n in counts.items()]
+    bars = {
+        c: Bar(name=bar, chain=c, done=n, total=length, rate=None, turns=turns)
+        for c, n in counts.items()
+        if c >= first_bar
+    }
+    return memory.run(*blocks), {bar: bars}
+
+
+@pytest.mark.parametrize("bar", ["sampling", "progress"])
+def test_chains_that_wait_for_their_turn_count(bar):
+    draws = wandering(0.7, 4, 1000)
+    draws[0] = wandering(0.88, 1, 1000)  # by itself, it has too few effective draws
+
+    for done in (500, 820, 1000, 1040, 1600, 2000, 2520, 3000, 3200):
+        run, bars = in_turn(draws, done, bar)
+        found = memory.report(run, live=True, bars=bars)
+
+        assert found.findings == []
+        assert f"(aim: 400), after {done // 40}% of its draws" in found.outlooks[0].text
+        assert found.verdict == "not_judged"
+
+
+@pytest.mark.parametrize("first_bar", [0, 2], ids=["all at once", "resumed"])
+def test_chains_in_turn_are_judged_when_the_last_has_ended(first_bar):
+    run, bars = in_turn(wandering(0.95, 4, 1000), 4000, "sampling", first_bar)
+
+    assert "ess" in [each.kind for each in memory.report(run, live=True, bars=bars).findings]
+
+
+def test_a_chain_that_is_still_warming_up_counts():
+    warmup = runs.draws({"z": wandering(0, 2, 50)}, "warmup_posterior")
+    bars = {"sampling": {0: Bar(name="sampling", chain=0, done=1000, total=1000, rate=None)}}
+    run = memory.run(warmup, runs.draws({"z": wandering(0.88, 1, 1000)}))
+
+    found = memory.report(run, live=True, bars=bars)
+
+    assert (found.findings, "after 50% of" in found.outlooks[0].text) == ([], True)
+
+
+@pytest.mark.parametrize(("done", "chains"), [(1000, None), (3000, None), (4000, 4)])
+def test_a_fit_has_not_converged_before_all_its_chains_have_run(done, chains):
+    run, bars = in_turn(wandering(0, 4, 1000), done, "sampling")
+
+    found = finish(criterion.reached(RunView(run, status="running", bars=bars), Memo(), 100, 1.05))
+
+    assert (found and found.chains) == chains
