@@ -15,8 +15,8 @@ import numpy as np
 from pydantic import BaseModel
 
 from monitor_client.analysis import Work
-from monitor_client.analysis.current import CurrentSeries, current_rows
-from monitor_client.analysis.outline import look_up, track_keys
+from monitor_client.analysis.current import CurrentSeries, current_rows, step_means
+from monitor_client.analysis.outline import track_keys
 from monitor_client.analysis.rows import NO_ROWS, RowIndex
 from monitor_client.diagnostics import losses
 from monitor_client.diagnostics.course import (
@@ -76,10 +76,12 @@ def _judge(series: CurrentSeries, loss: Loss, unit: float | None) -> Work[_Judge
     """``unit`` is the progress of the training loss, if that is another."""
     index = yield from _sample(series)
     values = series.rows.take(FIRST_LEAF + loss.leaf, index.row).ravel().astype(float)
+    steps_of_a_row = len(index.step_starts()) / max(len(values), 1)
+    index, values = step_means(index, values)
     index, values = index.only(finite := np.isfinite(values)), values[finite]
     several, flat, falls = series.tracks.chain[0] != series.tracks.chain[-1], [], []
     report = Report(judged=[f"the course of {loss.name}"])
-    for chain, courses in _courses(series, loss, index, values):
+    for chain, courses in _courses(series, loss, index, values, steps_of_a_row):
         name, latest = loss.name + f" of chain {chain}" * bool(several), courses[-1]
         falls += [course.progress for course in courses]
         if harmed := [course for course in courses if _is_harmed(course, latest, loss, unit)]:
@@ -134,12 +136,13 @@ def _figures(*values: float) -> list[str]:
 
 
 def _courses(
-    series: CurrentSeries, loss: Loss, index: RowIndex, values: Array
+    series: CurrentSeries, loss: Loss, index: RowIndex, values: Array, steps_of_a_row: float
 ) -> Iterator[tuple[int, list[Course]]]:
     """For each chain, those that have enough rows."""
     tracks, keys = series.tracks, track_keys(index.chain, index.attempt)
     starts = np.searchsorted(keys, track_keys(tracks.chain, tracks.attempt))
-    parts = zip(tracks.chain.tolist(), np.split(values, starts[1:]), tracks.rows, strict=True)
+    lengths = np.round(tracks.rows * steps_of_a_row).astype(int)
+    parts = zip(tracks.chain.tolist(), np.split(values, starts[1:]), lengths, strict=True)
     for chain, attempts in groupby(parts, key=lambda part: part[0]):
         joined: list[tuple[Array, int]] = []
         for _, own, rows in attempts:
@@ -167,12 +170,9 @@ def _sample(series: CurrentSeries) -> Work[RowIndex]:
 
 
 def _current(series: CurrentSeries, known: RowIndex, new: RowIndex) -> RowIndex:
-    """Both together, without the rows of earlier laps, which might pass for current in a sample."""
-    tracks = series.tracks
-    keys = track_keys(tracks.chain, tracks.attempt)
-    places, kept = look_up(keys, track_keys(new.chain, new.attempt))
-    both = known.joined(new.only(kept & (new.row >= tracks.start_row[places])))
-    return current_rows(both.only(np.argsort(both.row, kind="stable")), series.cuts)
+    both = known.joined(new)
+    in_order = both.only(np.unique(both.row, return_index=True)[1])
+    return current_rows(in_order, series.cuts, series.repeats)
 
 
 def _end(series: CurrentSeries, last: bool) -> Work[RowIndex]:

@@ -240,6 +240,17 @@ def test_draws_keep_the_last_row_of_a_step(server):
     assert current(run, "posterior") == current(run, "state") == {0: {0: 2, 1: 2}}
 
 
+def test_a_loss_is_judged_by_the_mean_of_its_microbatches(server):
+    def step(i):
+        losses = jnp.stack([jnp.exp(-i / 20) + jnp.exp(i / 10 - 12), jnp.exp(-i / 20)])
+        lax.map(lambda loss: mc.snapshot("loss", loss, i), losses)
+
+    with mc.run() as run:
+        lax.map(step, jnp.arange(200))
+
+    assert [each.kind for each in mc.findings(run.url)] == ["blow_up"]
+
+
 def test_a_nan_in_any_repeat_is_found(server):
     def step(i):
         values = jnp.array([1.0, jnp.where(i < 7, 1.0, jnp.nan), 1.0])
