@@ -23,7 +23,7 @@ with pm.Model(coords={"school": SCHOOLS}), mc.run("eight schools") as run:
     mu, tau = pm.Normal("mu", 0, 5), pm.HalfCauchy("tau", 5)
     theta = pm.Deterministic("theta", mu + tau * pm.Normal("z", dims="school"), dims="school")
     pm.Normal("y", theta, ERRORS, observed=EFFECTS, dims="school")
-    trace = sample(1000, tune=500, target_accept=0.95, random_seed=0)  # in place of pm.sample
+    trace = sample(1000, tune=500, chains=4, target_accept=0.95, random_seed=0)  # as pm.sample
 
 print("returned:", float(trace.posterior["theta"].sel(school="Choate").mean()))
 print("stored:", float(mc.to_arviz(run.url).posterior["theta"].sel(school="Choate").mean()))

@@ -183,6 +183,11 @@ class Monitor:
             stopping.poll()
         return None
 
+    def note_interrupt(self, interrupted: bool) -> None:
+        """Says whether Ctrl-C has ended the library's loop, for a library that may catch it."""
+        if active.opened() and (recorder := active.current()):
+            recorder.interrupted = interrupted
+
     def between_iterations(self) -> None:
         """Call it where the library's loop returns to Python. On TPU, it can stop only there."""
         if self.stoppable:

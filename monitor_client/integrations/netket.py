@@ -1,6 +1,7 @@
 """This module holds a logger for NetKet's drivers."""
 
 import numbers
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -58,6 +59,9 @@ class Logger(AbstractCallback, mutable=True):  # type: ignore[misc, call-arg]
     def callback_order(self) -> int:
         return _LOGGERS_TURN
 
+    def on_run_start(self, step: int, driver: Any) -> None:
+        self._monitor.note_interrupt(False)
+
     def on_step_start(self, step: int, log_data: Any, driver: Any) -> None:
         self._end_if_asked()
 
@@ -77,6 +81,14 @@ class Logger(AbstractCallback, mutable=True):  # type: ignore[misc, call-arg]
         # After early stopping, a bar with work left would have the run taken for stalled.
         if self._latest is not None:
             self._report(self._latest, self._latest + 1)
+        self._latest = None
+
+    def on_run_error(self, step: float, error: BaseException, driver: Any) -> None:
+        # At a prompt or in a notebook, the driver swallows Ctrl-C, and the run goes on.
+        if isinstance(error, KeyboardInterrupt):
+            self._monitor.note_interrupt(True)
+            if hasattr(sys, "ps1"):
+                self.on_run_end(step, driver)
         self._latest = None
 
     def __call__(self, step: Any, item: Mapping[str, Any], variational_state: Any = None) -> None:

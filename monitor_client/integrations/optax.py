@@ -26,11 +26,17 @@ _BINS = 64
 _MOST_BREAKS = 8
 
 
-class MonitoredState(NamedTuple):
+class _Fields(NamedTuple):
+    # Not "count", which would make optax.tree.get(state, "count") ambiguous.
+    monitored_steps: jax.Array
+    inner_state: Any
+
+
+class MonitoredState(_Fields):
     """The state of a monitored optimiser: a count of updates, and the wrapped optimiser's state.
 
-    It also offers the fields of that state. Make one yourself to go on from a checkpoint that was
-    saved without ``monitor``:
+    It also offers the fields and items of that state, as in ``state[0].mu``, and ``_replace`` takes
+    those fields. Make one yourself to go on from a checkpoint that was saved without ``monitor``:
 
     >>> import jax.numpy as jnp, optax
     >>> from monitor_client.integrations.optax import MonitoredState
@@ -42,14 +48,36 @@ class MonitoredState(NamedTuple):
         inner_state: The wrapped optimiser's state.
     """
 
-    # Not "count", which would make optax.tree.get(state, "count") ambiguous.
-    monitored_steps: jax.Array
-    inner_state: Any
+    __slots__ = ()
+
+    # A tuple has methods of these names, so __getattr__ would never be asked for them.
+    count: Any = property(lambda self: self.inner_state.count)
+    index: Any = property(lambda self: self.inner_state.index)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self.inner_state, name)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.inner_state[key]
+
+    def _replace(self, **fields: Any) -> "MonitoredState":
+        steps = fields.pop("monitored_steps", self.monitored_steps)
+        inner = fields.pop("inner_state", self.inner_state)
+        return MonitoredState(steps, inner._replace(**fields) if fields else inner)
+
+
+class _Monitored(optax.GradientTransformationExtraArgs):  # type: ignore[misc]
+    """It also offers all else that the wrapped optimiser has, such as ``has_updated``."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        # Kept on the function, since a copy of this tuple keeps nothing but its two functions.
+        found = getattr(getattr(self.update, "optimizer", None), name)
+        # That of MultiSteps would not be monitored.
+        return (lambda: self) if name == "gradient_transformation" else found
 
 
 def monitor(
@@ -84,21 +112,21 @@ def monitor(
             f"monitor() takes an optimiser, with init and update, not {type(optimizer).__name__}. "
             "Write monitor(optax.adam(1e-3))."
         )
-    if isinstance(optimizer, optax.MultiSteps):  # its update takes extra arguments too
-        optimizer = optax.GradientTransformationExtraArgs(optimizer.init, optimizer.update)
-    inner, warn = optax.with_extra_args_support(optimizer), notices.Once()
-    breaks = _Breaks()
+    takes_extras = isinstance(optimizer, optax.MultiSteps)  # though its type does not say so
+    inner = optimizer if takes_extras else optax.with_extra_args_support(optimizer)
+    breaks, warn = _Breaks(), notices.Once()
 
     def init(params: Any) -> MonitoredState:
         return MonitoredState(jnp.zeros((), np.int32), inner.init(params))
 
-    def update(grads: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
+    def update(updates: Any, state: Any, params: Any = None, **extra: Any) -> tuple[Any, Any]:
         if not isinstance(state, MonitoredState):
             raise TypeError(
                 f"This optimiser is monitored, and its state is a {type(state).__name__} that was "
                 "made without monitor(). Wrap it: MonitoredState(jnp.int32(steps_so_far), state), "
                 "from monitor_client.integrations.optax."
             )
+        grads = updates  # Optax's name for them, which callers may use
         updates, inner_state = inner.update(grads, state.inner_state, params, **extra)
         step = state.monitored_steps
         if settings.disabled():  # the state keeps its form, so that checkpoints still load
@@ -123,7 +151,8 @@ def monitor(
         _record(monitoring, {series: trees[series] for series in wanted}, step, due, reduce)
         return optax.safe_increment(step)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    update.optimizer = optimizer  # type: ignore[attr-defined]
+    return _Monitored(init, update)
 
 
 @jax.jit

@@ -25,6 +25,7 @@ with extras.needed("pymc"):
         find_constants,
         find_observations,
     )
+    from pymc.sampling.parallel import _cpu_count
     from pymc.stats.convergence import log_warnings, run_convergence_checks
     from pymc.util import _get_seeds_per_chain, get_default_varnames, get_random_generator
 
@@ -35,7 +36,7 @@ __all__ = ["sample"]
 
 _IS_PYMC_5 = pm.__version__.startswith("5.")
 _TUNE = 1000
-_CHAINS = 4
+_MOST_CORES, _FEWEST_CHAINS = 4, 2  # by default
 _STATISTICS = {  # with PyMC's names and signs, which for lp are not ArviZ's
     "acceptance_rate": "accept_prob",
     "step_size": "adapt_state.step_size",
@@ -45,7 +46,7 @@ _STATISTICS = {  # with PyMC's names and signs, which for lp are not ArviZ's
     "lp": "potential_energy",
 }
 _OF_OTHER_SAMPLERS = {  # pm.sample takes these, and does nothing with them for NumPyro
-    *("cores", "blas_cores", "mp_ctx", "progressbar_theme", "compile_kwargs", "backend"),
+    *("blas_cores", "mp_ctx", "progressbar_theme", "compile_kwargs", "backend"),
     *("init", "n_init", "jitter_max_retries", "discard_tuned_samples", "keep_warning_stat"),
 }
 _ONLY = {
@@ -67,7 +68,8 @@ def sample(
     draws: int = 1000,
     *,
     tune: int | None = _TUNE,
-    chains: int | None = _CHAINS,
+    chains: int | None = None,
+    cores: int | None = None,
     model: Any = None,
     random_seed: Any = None,
     initvals: Any = None,
@@ -97,7 +99,8 @@ def sample(
     Args:
         draws: The number of draws in each chain.
         tune: The number of warm-up steps in each chain. As in ``pm.sample``, None is the default.
-        chains: The number of chains. None is the default here too.
+        chains: The number of chains. As in ``pm.sample``, by default ``cores``, and at least 2.
+        cores: Only sets that default. By default half the machine's CPUs, and at most 4.
         model: By default, that of the ``with`` block.
         random_seed: As for ``pm.sample``.
         initvals: As for ``pm.sample``.
@@ -110,10 +113,14 @@ def sample(
         name: Goes before the names of the series and bars, as in ``name/posterior``.
         **options: ``target_accept``, ``chain_method``, ``jitter``, and ``nuts={...}`` or
             ``nuts_sampler_kwargs={...}`` for NumPyro's ``NUTS``. What ``pm.sample`` ignores for
-            NumPyro, such as ``cores``, is ignored here too.
+            NumPyro, such as ``init``, is ignored here too.
     """
     monitoring = Monitor.of(every, name, call="sample")
-    tune, chains = _TUNE if tune is None else tune, _CHAINS if chains is None else chains
+    tune = _TUNE if tune is None else tune
+    if chains is None:
+        cores = min(_MOST_CORES, _cpu_count()) if cores is None else cores
+        _check_counts(cores=(cores, 0))
+        chains = max(_FEWEST_CHAINS, cores)
     _check_counts(draws=(draws, 1), tune=(tune, 0), chains=(chains, 1))
     chosen, for_kernel = _sort(options)
     model = _checked(pm.modelcontext(model))

@@ -7,6 +7,7 @@ GIB = 1 << 30
 # What can be recorded.
 ROW_BYTES = 2 * GIB
 LEAVES = 16_384
+NODES = 16 * LEAVES  # of a row's tree, with its containers; a larger one is not even flattened
 RANK = 30
 CHAINS = 65_536  # lanes in one call
 SERIES = 4_096  # in one process's run

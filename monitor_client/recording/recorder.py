@@ -52,6 +52,8 @@ class Recorder:
         """Whether a ``with`` block will close it."""
         self.early_ending: Ending | None = None
         """How the run ends in place of ``finished``, once a control has cut its loop short."""
+        self.interrupted = False
+        """Whether Ctrl-C ended the latest fit, and its library may have kept that to itself."""
         self.fits = Fits()
         self.conditions = Conditions(stop_on, lambda: self.backlog.catch_up())
         self._alerts = alerts.Alerts()
@@ -150,6 +152,7 @@ class Recorder:
     def begin_fit(self) -> None:
         """An earlier fit's convergence says nothing of this one, or of how the run ends."""
         self.conditions.begin_fit()
+        self.interrupted = False
         if not self.is_stopped:
             self.early_ending = None
 
@@ -164,6 +167,8 @@ class Recorder:
             stopped = self.is_stopped and ending == STOPPED_ON_REQUEST
             if self.early_ending and (stopped or ending.status == "finished"):
                 ending = self.early_ending
+            if self.interrupted and ending.status == "finished":
+                ending = INTERRUPTED
             self._queue.mark(ending)
 
     def close(self, deadline: float = math.inf) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 
 from monitor_client import names
 from monitor_client.interrupts import handlers
+from monitor_client.protocol import limits
 from monitor_client.recording import packed
 
 _INT32_MAX = 2**31 - 1
@@ -99,7 +100,7 @@ def turns(call: str, value: Any, ids: Any) -> Any:
 
 
 def when(call: str, value: Any, chains: int | None) -> Any:
-    condition = _array(value)
+    condition = _array(call, "when", value.filled(False) if _is_masked_bool(value) else value)
     if condition is None or condition.dtype != bool:
         raise TypeError(
             f"{call}: when is {_describe(value)}, but must be a boolean. "
@@ -108,18 +109,41 @@ def when(call: str, value: Any, chains: int | None) -> Any:
     return _scalar(call, "when", condition, chains)
 
 
-def _array(value: Any) -> Any:
+def _is_masked_bool(value: Any) -> bool:
+    return np.ma.isMaskedArray(value) and value.dtype == bool and value.size <= limits.CHAINS
+
+
+def _array(call: str, argument: str, value: Any) -> Any:
     if is_tracer(value):
         return value
+    if (count := _count(value)) > limits.CHAINS:  # before it is copied
+        raise ValueError(
+            f"{call}: {argument} has {count:,} entries, over the limit of {limits.CHAINS:,} "
+            "chains in a call. Pass a scalar, or one entry for each chain."
+        )
+    if np.ma.is_masked(value):
+        raise ValueError(
+            f"{call}: {argument} is masked, so it has no value. Fill it in, and leave such rows "
+            "out with when=False."
+        )
     with handlers.suppress(TypeError, ValueError):
         return np.asarray(value)
     return None
 
 
+def _count(value: Any) -> int:
+    """How many entries it would have as an array."""
+    if isinstance(value, range):  # len() fails beyond 2**63
+        return max(0, -((value.start - value.stop) // value.step))
+    if isinstance(value, list | tuple):
+        return len(value) and len(value) * _count(value[0])
+    return size if isinstance(size := getattr(value, "size", 1), int) else 1
+
+
 def _integer(call: str, argument: str, value: Any) -> Any:
     if isinstance(value, int) and not -(2**63) <= value < 2**63:
         raise ValueError(f"{call}: {argument} is {value}, but must be below 2**63 in size.")
-    array = _array(value)
+    array = _array(call, argument, value)
     if array is None or not jnp.issubdtype(array.dtype, np.integer):
         fix = f"Pass an int, or {argument}.astype(int) for an array."
         if array is not None and jnp.issubdtype(array.dtype, np.floating):

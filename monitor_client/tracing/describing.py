@@ -113,4 +113,4 @@ def _check_known(call: str, argument: str, value: Any) -> None:
 
 
 def _shown(value: object) -> str:
-    return f"the {type(value).__name__} {str(value)[:40]}"
+    return f"the {type(value).__name__} {given.shown(value)}"

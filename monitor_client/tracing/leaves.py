@@ -1,5 +1,6 @@
 """This module turns a user's pytree into operands, or says why a leaf cannot be recorded."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -8,20 +9,49 @@ import numpy as np
 
 from monitor_client import names
 from monitor_client.protocol import limits
+from monitor_client.protocol.records import Array
 from monitor_client.recording.packed import Slot, packed_dtype
+
+_FEWER_LEAVES = (
+    "Stack like leaves into one array (a Python list counts one leaf for each item), or record "
+    "parts of the tree under different names."
+)
+
+
+class TooLargeError(ValueError):
+    """A tree has more nodes than the limit."""
+
+
+def counter() -> Callable[[Any], bool]:
+    """An ``is_leaf`` that changes nothing, but raises before a huge tree is flattened."""
+    left = limits.NODES
+
+    def count(node: Any) -> bool:
+        nonlocal left
+        left -= 1
+        if left < 0 or (isinstance(node, dict) and len(node) > left):  # JAX would sort it first
+            raise TooLargeError
+        return False
+
+    return count
 
 
 def flatten(call: str, value: Any, chains: int | None) -> tuple[tuple[Slot, ...], list[Any]]:
     """A slot and an operand for each leaf. With ``chains``, leading axes run over that many."""
-    found = jax.tree_util.tree_leaves_with_path(value)
-    if len(found) > limits.LEAVES:
+    try:
+        count = len(jax.tree_util.tree_leaves(value, counter()))
+    except TooLargeError:
         raise ValueError(
-            f"{call}: value has {len(found):,} leaves, over the limit of {limits.LEAVES:,}. "
-            "Stack like leaves into one array (a Python list counts one leaf for each item), "
-            "or record parts of the tree under different names."
+            f"{call}: value has more than {limits.NODES:,} parts, far over the limit of "
+            f"{limits.LEAVES:,} leaves. {_FEWER_LEAVES}"
+        ) from None
+    if count > limits.LEAVES:
+        raise ValueError(
+            f"{call}: value has {count:,} leaves, over the limit of {limits.LEAVES:,}. "
+            f"{_FEWER_LEAVES}"
         )
-    slots, operands = [], []
-    for keys, leaf in found:
+    slots, arrays = [], []
+    for keys, leaf in jax.tree_util.tree_leaves_with_path(value):
         path = path_of(keys)
         place = f"{call}: the leaf {path!r} of value" if keys else f"{call}: value"
         array, original = _as_array(place, leaf)
@@ -31,6 +61,10 @@ def flatten(call: str, value: Any, chains: int | None) -> tuple[tuple[Slot, ...]
                 f"{place} has dtype {array.dtype}, which cannot be recorded. "
                 "Convert it to a numeric or boolean dtype with .astype()."
             )
+        if np.ma.isMaskedArray(leaf) and dtype.kind in "biu":
+            # It needs room for NaN even if nothing is masked now, or its rows would be two series.
+            dtype = np.result_type(dtype, np.float32)
+            original = dtype.name
         if chains is not None and array.shape[:1] != (chains,):
             raise ValueError(
                 f"{place} has shape {array.shape}, but chain is a vector of {chains}, so every "
@@ -43,8 +77,20 @@ def flatten(call: str, value: Any, chains: int | None) -> tuple[tuple[Slot, ...]
             )
         shape = array.shape if chains is None else array.shape[1:]
         slots.append(Slot(path, shape, dtype, original, not shape and _is_number(leaf)))
-        operands.append(_as_words(array, dtype) if isinstance(array, np.ndarray) else array)
-    return tuple(slots), operands
+        arrays.append((array, np.ma.getmask(leaf) if np.ma.isMaskedArray(leaf) else None))
+    check_size(call, slots)  # nothing has been copied so far
+    return tuple(slots), [
+        _as_words(array, mask, slot.dtype) if isinstance(array, np.ndarray) else array
+        for (array, mask), slot in zip(arrays, slots, strict=True)
+    ]
+
+
+def check_size(call: str, slots: Iterable[Slot]) -> None:
+    if (size := sum(slot.stored_bytes for slot in slots)) > limits.ROW_BYTES:
+        raise ValueError(
+            f"{call}: a row takes {size:,} bytes, over the limit of {limits.ROW_BYTES:,}. Record "
+            "a slice or a summary, or parts of the tree under different names."
+        )
 
 
 def path_of(keys: Any) -> str:
@@ -71,8 +117,12 @@ def _as_array(place: str, leaf: Any) -> tuple[Any, str]:
 
 
 def _is_number(leaf: Any) -> bool:
-    """A Python number that is passed to a jitted function becomes a weakly typed array."""
-    return isinstance(leaf, int | float) or bool(getattr(leaf, "weak_type", False))
+    """A Python number that is passed to a jitted function becomes a weakly typed array.
+
+    ``np.ma.masked`` has no dtype that anyone chose either.
+    """
+    weak = leaf is np.ma.masked or getattr(leaf, "weak_type", False)
+    return isinstance(leaf, int | float) or bool(weak)
 
 
 def _explain(leaf: object) -> str:
@@ -91,9 +141,11 @@ def _explain(leaf: object) -> str:
     )
 
 
-def _as_words(array: np.ndarray[Any, Any], dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
+def _as_words(array: Array, mask: Any, dtype: np.dtype[Any]) -> Array:
     """Host values go in as they are packed, since JAX would narrow 64-bit ones."""
-    array = array.astype(dtype, copy=False)
+    array = array.astype(dtype, copy=mask is not None)
+    if mask is not None:
+        np.copyto(array, np.array(np.nan).astype(dtype), where=mask)
     if dtype.itemsize <= 4:
         return array
     return np.ravel(array).view(np.uint32).reshape(*array.shape, dtype.itemsize // 4)

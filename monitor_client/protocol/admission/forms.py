@@ -2,8 +2,9 @@
 
 Python numbers have no dtype that their user chose, so 0 and then 0.5 must make one series. A leaf
 that begins as a Python number is therefore *loose*: it takes any signed or floating scalar, and
-widens to float64 when its own dtype is no longer theirs. Any float64 scalar takes Python numbers.
-No value ever changes. A row that would need that starts a sibling, as any new dtype does.
+widens to float64 when its own dtype is no longer theirs. Any float64 scalar takes Python numbers,
+and any floating one takes their NaN, which also stands for a masked scalar. No value ever changes.
+A row that would need that starts a sibling, as any new dtype does.
 """
 
 from collections.abc import Iterator
@@ -33,9 +34,11 @@ class Form:
         for at, new in enumerate(block.series.leaves):
             if new.dtype == (own := leaves[at]).dtype:
                 continue
-            if at not in self.loose and not (at in block.numbers and own.dtype == "float64"):
+            if at not in self.loose and not (at in block.numbers and own.dtype.startswith("float")):
                 return None, block
-            if own.dtype.startswith("int") and new.dtype.startswith("int"):
+            if at not in self.loose and own.dtype != "float64":
+                fits &= np.isnan(values[at])
+            elif own.dtype.startswith("int") and new.dtype.startswith("int"):
                 fits &= values[at].astype(own.dtype) == values[at]
             else:
                 fits &= _fit_a_float(values[at])

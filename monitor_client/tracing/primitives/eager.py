@@ -109,7 +109,10 @@ def record(
         chain is not None and (type(chain) is not int or chain not in _INT)
     ):
         return False
-    given, tree = jax.tree_util.tree_flatten(value)
+    try:
+        given, tree = jax.tree_util.tree_flatten(value, leaves.counter())
+    except leaves.TooLargeError:
+        return False
     form = (kind, name, 1 if decided else every, active.legend(name), tree, *map(_form, given))
     try:
         packer = _forms.get(form, _UNKNOWN)

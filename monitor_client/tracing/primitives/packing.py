@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec
 from monitor_client.protocol import limits
 from monitor_client.recording import packed
 from monitor_client.recording.packed import CallSite
+from monitor_client.tracing.leaves import check_size
 
 
 def operand_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
@@ -29,11 +30,7 @@ def check_limits(site: CallSite, lanes: int) -> None:
         )
     if (rank := max((len(slot.shape) for slot in site.slots), default=0)) > limits.RANK:
         raise ValueError(f"{call}: a leaf has {rank} axes. Reshape it to {limits.RANK} or fewer.")
-    if (size := sum(slot.stored_bytes for slot in site.slots)) > limits.ROW_BYTES:
-        raise ValueError(
-            f"{call}: a row takes {size:,} bytes, over the limit of {limits.ROW_BYTES:,}. Record "
-            "a slice or a summary, or parts of the tree under different names."
-        )
+    check_size(call, site.slots)
 
 
 @partial(jax.jit, static_argnames="numbered")  # so that like calls are lowered once

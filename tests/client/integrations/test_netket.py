@@ -55,6 +55,19 @@ assert np.array_equal(energy["error_of_mean"][:6], log["Energy"]["Sigma"])
 assert np.array_equal(energy["variance"][:6], log["Energy"]["Variance"])
 assert np.array_equal(tree["a.twice"]["H.mean"][0], log["twice"]["H"]["Mean"].real)
 assert sorted(tree) == ["a.Energy", "a.twice"]
+
+import sys
+sys.ps1 = ">>> "  # at a prompt, the driver swallows Ctrl-C
+
+def interrupt(*_):
+    raise KeyboardInterrupt
+
+for more, status in [(0, "stopped"), (2, "finished")]:
+    with mc.run() as run:
+        driver.run(5, out=out[0], callback=interrupt, show_progress=False)
+        if more:
+            driver.run(more, out=out[0], show_progress=False)
+    assert mc.open_run(run.url).attrs["status"] == status
 """
     run = stopped_once_going_on(script, server, code)
 

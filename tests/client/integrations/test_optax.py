@@ -1,10 +1,13 @@
+import collections
+import pickle
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
+from flax import nnx, serialization
 
 import monitor_client as mc
 from monitor_client.integrations.optax import MonitoredState, monitor
@@ -120,6 +123,41 @@ def test_the_state_offers_the_wrapped_one_s_fields():
 
     assert not multi.has_updated(monitor(multi).init(PARAMS))
     assert optax.tree.get(lbfgs.init(PARAMS), "count") == 0
+
+
+def test_it_is_called_and_read_as_the_plain_optimiser_is(record):
+    def use(wrap):
+        injected = wrap(optax.inject_hyperparams(optax.sgd)(0.1))
+        state = injected.init(params=PARAMS)
+        state = state._replace(hyperparams={**state.hyperparams, "learning_rate": jnp.float32(2)})
+        updates, state = injected.update(updates=PARAMS, state=state, params=PARAMS)
+        adam = wrap(optax.adam(0.1))
+        moments = adam.update(PARAMS, adam.init(PARAMS), PARAMS)[1][0].mu
+        multi = wrap(optax.MultiSteps(optax.sgd(0.1), 2))
+        accumulated, done = multi.init(PARAMS), []
+        for _ in range(2):
+            _, accumulated = multi.gradient_transformation().update(PARAMS, accumulated, PARAMS)
+            done.append(multi.has_updated(accumulated))
+        assert not hasattr(adam, "has_updated")
+        return updates, state.count, moments, done, multi.inner_opt.init(PARAMS)
+
+    run = record(use, monitor)
+
+    jax.tree.map(assert_same_bits, run.result, use(lambda optimizer: optimizer))
+    assert run["grads"].step.tolist() == [0, 0, 0]
+
+
+def test_a_checkpoint_has_the_form_that_it_had_in_the_first_release():
+    released = collections.namedtuple("MonitoredState", "monitored_steps inner_state")
+    state = monitor(optax.adam(0.1)).init(PARAMS)
+    old = released(jnp.int32(7), jax.tree.map(lambda x: x + 1, state.inner_state))
+
+    loaded = serialization.from_bytes(state, serialization.to_bytes(old))
+    steps, inner = pickle.loads(pickle.dumps(loaded))
+
+    jax.tree.map(assert_same_bits, (steps, inner), tuple(old))
+    paths = [[path for path, _ in jax.tree.leaves_with_path(each)] for each in (state, old)]
+    assert (type(loaded), paths[0]) == (MonitoredState, paths[1])
 
 
 def test_a_flax_nnx_model_is_trained_and_its_leaves_are_named(record):

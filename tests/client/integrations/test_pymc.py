@@ -33,10 +33,10 @@ assert type(ours) is type(theirs) and groups(ours) == groups(theirs)
 for group in groups(theirs):
     assert ours[group].equals(theirs[group]), group
     assert ours[group].attrs.keys() == theirs[group].attrs.keys()
-assert jax.local_device_count() >= shared["chains"]  # opening a run has not started JAX
+assert jax.local_device_count() >= ours.posterior.sizes["chain"]  # a run does not start JAX
 stored = mc.to_arviz(run.url)
 assert stored.posterior.equals(ours.posterior)
-assert stored.warmup_posterior["z"].sel(county="Anoka").shape == (shared["chains"], 20)
+assert stored.warmup_posterior["z"].sel(county="Anoka").shape == (ours.posterior.sizes["chain"], 20)
 for name in ("diverging", "energy", "n_steps", "step_size", "acceptance_rate"):
     assert stored.sample_stats[name].equals(ours.sample_stats[name])
 """
@@ -49,6 +49,7 @@ for options, words in [
     ({"max_tree_depth": 3}, "pass nuts="),
     ({"var_names": ["w"]}, "Choose from"),
     ({"draws": 0}, "draws is 0"),
+    ({"cores": 1.5}, "cores is 1.5"),
     ({"target_accept": 95}, "between 0 and 1"),
     ({"every": 0}, r"sample\\(\\): every is 0"),
 ]:
@@ -62,6 +63,8 @@ for options, words in [
     [
         "seed, options = lambda: 3, dict(chains=1, idata_kwargs={'log_likelihood': True})",
         pytest.param("seed, options = lambda: 3, dict(chains=4, cores=2)", marks=thorough),
+        pytest.param("seed, options = lambda: 3, dict(cores=3)", marks=thorough),
+        pytest.param("seed, options = lambda: 3, {}", marks=thorough),
         pytest.param(
             "seed, options = lambda: np.random.default_rng(1), dict(chains=2, target_accept=0.9, "
             "var_names=['z'], initvals={'tau': 2.0}, "
@@ -70,7 +73,7 @@ for options, words in [
             marks=thorough,
         ),
     ],
-    ids=["one chain", "parallel", "options"],
+    ids=["one chain", "parallel", "cores", "default", "options"],
 )
 @costly
 def test_it_returns_and_stores_what_pymc_itself_draws(script, choices):

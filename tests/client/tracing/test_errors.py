@@ -1,11 +1,14 @@
 """Each mistake raises at trace time, naming the argument or leaf, and the fix."""
 
+import itertools
+import tracemalloc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from monitor_client import progress, snapshot
+from monitor_client import describe, progress, snapshot
 
 
 def huge(*shape):
@@ -47,6 +50,7 @@ MISTAKES = [
     (lambda x, i: snapshot("s", huge(2**15, 2**15)), ValueError, "4,294,967,296 bytes.*slice"),
     (lambda x, i: snapshot("s", huge(*[1] * 31)), ValueError, "31 axes"),
     (lambda x, i: jax.vmap(lambda x: snapshot("s", x))(huge(70_000)), ValueError, "stack=True"),
+    (lambda x, i: snapshot("s", x, np.ma.array(1, mask=True)), ValueError, "step is masked"),
     (lambda x, i: progress(i / 2, 10), TypeError, r"progress\(\): step"),
     (lambda x, i: progress(i, 1e4), TypeError, "total is the float"),
     (lambda x, i: progress(i, -1), ValueError, "total is -1"),
@@ -59,6 +63,36 @@ MISTAKES = [
 def test_a_mistake_raises_before_anything_runs(call, kind, message):
     with pytest.raises(kind, match=message):
         jax.eval_shape(call, jnp.ones(3), 0)
+
+
+VAST = np.broadcast_to(1.0, 2**30)
+FAR_PAST = {
+    "list": lambda many: snapshot("s", many, 0),
+    "nested lists": lambda many: snapshot("s", {"a": [many[:2_000]] * 2_000}),
+    "row": lambda _: snapshot("s", VAST, 0),
+    "row of chains": lambda _: snapshot("s", VAST[np.newaxis], 0, chain=[0]),
+    "many leaves": lambda _: snapshot("s", [VAST[: 2**24]] * 64, 0),
+    "masked row": lambda _: snapshot("s", np.ma.array(np.broadcast_to(1, 2**30)), 0),
+    "traced row": lambda _: jax.make_jaxpr(lambda: snapshot("s", VAST, 0))(),
+    "chains": lambda _: snapshot("s", 1.0, 0, chain=range(10**9)),
+    "steps": lambda _: progress(np.broadcast_to(1, 10**9)),
+    "coords": lambda _: describe("s", coords={"i": range(10**9)}),
+    "array of coords": lambda _: describe("s", coords={"i": VAST}),
+    "long coords": lambda _: describe("s", coords={"i": ["x" * 250] * 10**6}),
+    "endless coords": lambda _: describe("s", coords={"i": itertools.repeat("x" * 100)}),
+}
+
+
+@pytest.mark.parametrize("call", FAR_PAST.values(), ids=FAR_PAST)
+def test_what_is_far_past_a_limit_is_refused_before_it_is_copied(call):
+    many = [0.5] * 3_000_000
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="over the limit"):
+            call(many)
+        assert tracemalloc.get_traced_memory()[1] < 20 * 2**20
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("name", ["URL", "CALLBACK", "SPOOL_LIMIT"])

@@ -251,3 +251,40 @@ def test_is_traced_finds_a_tracer_at_any_depth():
 
     assert seen == [(True, False)] * 3 + [(False, False)]
     assert not mc.is_traced(None)
+
+
+@pytest.mark.parametrize("traced", [False, True])
+def test_masked_elements_are_nan(record, traced):
+    def tree(mask):
+        kinds = ["float32", "float64", "complex64", "int64", "uint8", "bool"]
+        return {kind: np.ma.array([1, 0], kind, mask=mask) for kind in kinds}
+
+    def loop():
+        for step, mask in enumerate([np.ma.nomask, [False, True], True]):
+            call = lambda: mc.snapshot("x", given, step) and None  # noqa: B023
+            given = tree(mask)
+            (jax.jit(call) if traced else call)()
+            assert given["float32"].data.tolist() == [1, 0]
+
+    stored = record(loop)
+
+    assert stored.names == ["x"]
+    for values in stored["x"].leaves.values():
+        np.testing.assert_array_equal(values, [[1, 0], [1, np.nan], [np.nan, np.nan]])
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_scalar_that_is_masked_at_times_stays_one_series(record, first):
+    values = np.ma.array([1, 2, 3, 4], "float32", mask=[False, True, False, True])[first:]
+
+    stored = record(lambda: [mc.snapshot("x", each, step) for step, each in enumerate(values)])
+
+    np.testing.assert_array_equal(stored["x"].value, values.filled(np.nan))
+
+
+def test_a_masked_condition_does_not_hold(record):
+    when = np.ma.array([True, True], mask=[True, False])
+
+    stored = record(lambda: mc.snapshot("x", np.ones(2), 0, when=when, chain=[0, 1]))
+
+    assert stored["x"].chain.tolist() == [1]
