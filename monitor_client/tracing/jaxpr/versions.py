@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import jax
+import numpy as np
 from jax import lax
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, Var, jaxpr_as_fun, primitives
@@ -395,10 +396,28 @@ class Placement(NamedTuple):
         return cls(platforms, context.num_devices)
 
 
+def main_function(lowering_context: Any) -> tuple[Any, Any]:
+    """That of the program which is being lowered, and the table of its module's functions."""
+    module = lowering_context.module_context
+    return module.module.body.operations[0], module.symbol_table
+
+
+def lower_in_main(lowering_context: Any, fn: Callable[[Any], None], floats: Any) -> None:
+    """Lowers ``fn`` of a float32 value as the main function would, outside any ``shard_map``."""
+    everywhere = mlir.ShardingContext(Placement.of(lowering_context).devices)
+    module = lowering_context.module_context.replace(axis_context=everywhere)
+    with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        aval = jax.core.ShapedArray(tuple(floats.type.shape), np.dtype(np.float32))
+        context = lowering_context.replace(
+            module_context=module, avals_in=[aval], avals_out=[], tokens_out=None
+        )
+        mlir.lower_fun(lambda floats: fn(floats) or [])(context, floats)
+
+
 def arrays_of_program(lowering_context: Any) -> int:
     """How many go in and out of the program that is being lowered, or 0 if that does not show."""
     try:
-        main = lowering_context.module_context.module.body.operations[0]
+        main, _ = main_function(lowering_context)
         return len(main.type.inputs) + len(main.type.results)
     except (AttributeError, IndexError):
         return 0

@@ -17,6 +17,7 @@ from monitor_client.protocol.records import Array
 from monitor_client.recording.cost import Delivery, Dispatch
 from monitor_client.tracing.jaxpr import versions
 from monitor_client.tracing.jaxpr.versions import Placement
+from monitor_client.tracing.primitives import results
 
 # On CPU, io_callback has XLA's thread pool copy an operand of this size or more. If the loop
 # holds every thread of the pool (one core, or as many devices as cores), that copy never starts
@@ -39,9 +40,12 @@ class Target:
 
     @classmethod
     def of(cls, lowering_context: Any) -> Self:
+        """It also makes that program ready for a callback."""
         platforms, devices, mesh, manual_axes = Placement.of(lowering_context)
         on_cpu = platforms == ("cpu",)
-        if not on_cpu:
+        if on_cpu:
+            results.protect(lowering_context)
+        else:
             _check_cpu_backend()
         if mesh is None:
             return cls(on_cpu, devices > 1, devices)
@@ -106,8 +110,8 @@ def show(answer: Reader, size: int, arrays: Sequence[jax.Array]) -> Any:
         for output, value in zip(outputs, answer(list(map(np.asarray, buffers))), strict=True):
             np.asarray(output)[...] = value
 
-    results = (jax.ShapeDtypeStruct((), np.int32),) * size
-    return buffer_callback(direct, results, has_side_effect=True)(*arrays)
+    integers = (jax.ShapeDtypeStruct((), np.int32),) * size
+    return buffer_callback(direct, integers, has_side_effect=True)(*arrays)
 
 
 quietly: ContextVar[bool] = ContextVar("quietly", default=False)
