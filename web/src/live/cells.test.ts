@@ -7,7 +7,7 @@ const head: Head = {
   kind: "histogram",
   width: 1,
   skips: false,
- repeats: 1,
+  repeats: 1,
   rows: 0,
   reset: false,
   stride: 3,

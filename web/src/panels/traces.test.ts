@@ -61,7 +61,8 @@ test("a scalar places the steps between its rows, and none beyond them", () => {
   expect([0, 5, 10, 11].map(placing)).toEqual([100, 150, 200, Number.NaN]);
 });
 
-test("the last reading of a step with repeats spans them all", () => {
+test("a step with repeats is drawn and read from the least to the greatest", () => {
   const repeats = Float64Array.of(0, 0, 3, 0, 0, 3, 0, 9, 3, 2, 3, 2, 3, 1, 3, 6, ...NONE);
   expect(lastReading(linesOf([repeats]), ALL)).toMatchObject({ from: 3, to: 3, low: 1, high: 6 });
+  expect(linesOf([repeats]).map(pathOf)[0]?.ys).toEqual([3, 1, 6, 3]);
 });

@@ -51,7 +51,10 @@ export function linesOf(cells: Float64Array[]): Line[] {
   );
 }
 
-/** Each span's extremes, and its ends unless the next span adjoins. NaN or infinity is a gap. */
+/**
+ * Each span's extremes, and its ends unless the next span adjoins. NaN or infinity is a gap. Between
+ * steps with repeats, the line runs from mean to mean.
+ */
 export function pathOf({ spans }: Line): Path {
   const [xs, ys]: [number[], number[]] = [[], []];
   function add(point: Point): void {
@@ -61,6 +64,11 @@ export function pathOf({ spans }: Line): Path {
   }
   spans.forEach((span, i) => {
     const { first, low, high, last } = span;
+    if (first[0] === last[0] && span.rows > 1 && !span.nonFinite) {
+      const mean: Point = [first[0], span.mean];
+      for (const point of [mean, low, high, mean]) add(point);
+      return;
+    }
     if (!adjoin(spans[i - 1], span)) add(first);
     if (span.nonFinite < span.rows) {
       add(low[0] <= high[0] ? low : high);
