@@ -80,8 +80,7 @@ def test_every_function_class_argument_and_flag_is_still_there(released, tmp_pat
 
     samples = {"mc.Run.flush", "mc.serve().close", "mc.integrations.optax.monitor"}
     assert old.keys() >= {*samples, "jax-monitor export", "jax-monitor serve --log-format json"}
-    (changed,) = surface.breaks(old, new)  # its default is now PyMC's own, as CHANGELOG.md says
-    assert changed.startswith("mc.integrations.pymc.sample had Argument(name='chains'")
+    assert list(surface.breaks(old, new)) == []
 
 
 def test_every_route_is_still_there_with_its_fields(released_server, server):
