@@ -36,14 +36,15 @@ from monitor_client.tracing import calls, describing, hosts, stopping
 from monitor_client.tracing.arguments import is_tracer
 from monitor_client.tracing.buffering import carried
 from monitor_client.tracing.buffering.tape import TapeState
-from monitor_client.tracing.jaxpr import staging
+from monitor_client.tracing.jaxpr import staging, versions
 from monitor_client.tracing.primitives import emit
 from monitor_client.tracing.primitives.ask import ask
 
 CarriedTape: TypeAlias = TapeState | None
-"""What a library's loop carries for ``Monitor.iteration``. With None, it is not buffered."""
+"""What a library's loop carries for ``Monitor.iteration``. With None, it cannot be stopped."""
 
 _Kept = TypeVar("_Kept")
+_State = TypeVar("_State")
 
 _serials = itertools.count()
 _kept: WeakKeyDictionary[object, dict[object, Any]] = WeakKeyDictionary()
@@ -128,8 +129,9 @@ class Monitor:
     def running(self, arguments: Any, *, has_bar: bool) -> Iterator[Self]:
         """Goes around a library's own loop, and raises ``Stopped`` if a request ends that.
 
-        It gives the monitor for that loop, whose step must go through ``iteration``. The block
-        must end with ``wait_for``. ``has_bar`` says whether the library draws a bar of its own.
+        It gives the monitor for that loop, whose step must go through ``unless_stopped`` and
+        ``iteration``. The block must end with ``wait_for``. ``has_bar`` says whether the library
+        draws a bar of its own.
         """
         active.prepare()
         now = not (calls.is_traced(arguments) or staging.is_staged())
@@ -167,36 +169,50 @@ class Monitor:
             obstacle = "it runs under jit or vmap. Call run outside them"
         return Finish.of(self.prefix + series, chains, ends, obstacle)
 
-    def new_tape(self) -> CarriedTape:
+    def new_tape(self, buffered: bool = True) -> CarriedTape:
         """A loop that runs later gets none, since nothing would wait for its last rows."""
-        return carried.start() if self.stoppable else None
+        return carried.start(buffered) if self.stoppable else None
+
+    def unless_stopped(
+        self,
+        step: Callable[[_State], _State],
+        state: _State,
+        tape: CarriedTape,
+        allowed: Any = None,
+    ) -> _State:
+        """``step(state)``, or just ``state`` once the loop's ``tape`` has heard a request to stop.
+
+        So it is too where ``allowed`` is false. A loop in Python ends in ``between_iterations``.
+        """
+        if tape is None or (allowed is None and not versions.is_in_loop()):
+            return step(state)
+        going = ~carried.is_stopped(tape) & (True if allowed is None else allowed)
+        # A loop of one trip or none. XLA would copy the state for a branch, and would not move
+        # constants into it or out of it, which changes the step's speed and its last bit.
+        once = lambda at: (np.False_, step(at[1]))
+        return lax.while_loop(lambda at: at[0], once, (going, state))[1]
 
     def iteration(self, tape: CarriedTape, record: Callable[[], None], last: Any) -> CarriedTape:
         """Calls ``record``, and hears of a request to stop. Gives the tape to carry on.
 
         ``record`` makes the same calls each time. ``last`` holds in the loop's last iteration.
         """
-        if tape is not None:
-            return carried.record(tape, record, last)
-        record()
-        if self.stoppable:
-            stopping.poll()
-        return None
+        return record() if tape is None else carried.record(tape, record, last)
 
     def note_interrupt(self, interrupted: bool) -> None:
         """Says whether Ctrl-C has ended the library's loop, for a library that may catch it."""
         if active.opened() and (recorder := active.current()):
             recorder.interrupted = interrupted
 
-    def between_iterations(self) -> None:
-        """Call it where the library's loop returns to Python. On TPU, it can stop only there."""
-        if self.stoppable:
-            stopping.end_loop_if_heard()
+    def between_iterations(self, tape: CarriedTape) -> None:
+        """Call it where the library's loop returns to Python. A request to stop leaves it there."""
+        if tape is not None and isinstance(tape.allowed, jax.Array) and not is_tracer(tape.allowed):
+            stopping.end_loop_if_heard(lambda: carried.is_stopped(tape).any().item())
 
     def wait_for(self, results: Any) -> None:
-        """JAX runs the loop in the background, and a stop shows only in its results."""
+        """JAX runs the loop in the background, and it may yet hear a request to stop."""
         if self.stoppable:
-            stopping.wait_for(results)
+            jax.block_until_ready(results)
 
 
 def across_hosts(chain: Any, chains: int) -> Any:

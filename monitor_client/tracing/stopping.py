@@ -1,30 +1,27 @@
 """This module alone knows what the control ``stop`` does to a loop.
 
-A user's own loop asks ``should_stop``. A library's loop has a fixed length, so it is ended by an
-exception from a callback, which ``heeded`` turns into ``Stopped``. A runtime may ignore that
-exception, so a request that has been heard is raised again wherever the loop returns to Python.
+A user's own loop asks ``should_stop``. A library's loop has a fixed length, so it carries the
+host's answer, and skips the iterations that are left. An exception in a callback would end only one
+device of several, and none on TPU. Once the loop returns to Python, ``heeded`` raises ``Stopped``.
 """
 
-import logging
 import sys
 import threading
 from bisect import bisect_right
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from types import FrameType
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.experimental import io_callback
 
-from monitor_client import notices, settings
+from monitor_client import notices, runtime, settings
 from monitor_client.interrupts import handlers
 from monitor_client.lifecycle import active, notebooks
 from monitor_client.lifecycle.exits import Stopped
@@ -33,6 +30,7 @@ from monitor_client.protocol.records import STOPPED_ON_REQUEST, Array
 from monitor_client.recording.feedback import stacks
 from monitor_client.recording.feedback.conditions import ending_on
 from monitor_client.recording.recorder import Recorder
+from monitor_client.tracing.buffering.stepping import barrier
 from monitor_client.tracing.jaxpr import staging
 from monitor_client.tracing.primitives.ask import ask
 
@@ -139,57 +137,44 @@ class _Agreement:
 
 
 class _LoopEndedError(Exception):
-    """An exception in a callback is the only way out of a loop that has a fixed length."""
+    """It takes Python out of the library's loop."""
 
 
-def end_loop_if_asked() -> None:
-    """For callbacks of code that runs under ``heeded``."""
-    if not _is_asked():  # not on convergence, since an exception would lose the draws
+def is_asked() -> bool:
+    """For callbacks of code that runs under ``heeded``. A fit that converges ends by itself."""
+    return _is_asked()
+
+
+def poll() -> jax.Array:
+    """Traces a call of ``is_asked``."""
+    return ask(lambda _: np.array([_is_asked()], np.int32), 1, _NO_QUESTION)[0] != 0
+
+
+def end_loop_if_heard(told: Callable[[], bool] | None = None) -> None:
+    """For Python that runs under ``heeded``. ``told`` waits to see if the loop has been told."""
+    if (recorder := _heeding.get()) is None:
         return
-    if jax.default_backend() != "tpu":
+    if told and runtime.process_count() > 1:
+        # One host is asked for all, and they must leave after the same step.
+        if told():
+            recorder.cut_short(STOPPED_ON_REQUEST)
+            raise _LoopEndedError
+    elif recorder.is_stopped:
         raise _LoopEndedError
-    # There the loop would run on all the same, with uninitialised memory for our answer.
-    _warn(
-        tuple(recorder.url for recorder in active.opened()),
-        "the run was asked to stop, but a compiled loop on TPU cannot be interrupted. The fit "
-        "stops when its loop next returns to Python, which may be at its end.",
-    )
-
-
-def end_loop_if_heard() -> None:
-    """For Python that runs under ``heeded``, after a callback that may have heard a request."""
-    if (recorder := _heeding.get()) and recorder.is_stopped:
-        raise _LoopEndedError
-
-
-def _end_loop(_: Array) -> Array:
-    end_loop_if_asked()
-    return _NO_QUESTION
-
-
-def poll() -> None:
-    """Traces a call of ``end_loop_if_asked``."""
-    ask(_end_loop, 1, _NO_QUESTION)
 
 
 @contextmanager
 def heeded() -> Iterator[None]:
-    """Turns the end of a loop into ``Stopped``. The block must ``wait_for`` its results."""
-    log = logging.getLogger(io_callback.__module__)  # it reports each exception in a callback
-
-    def is_news(entry: logging.LogRecord) -> bool:
-        return not (entry.exc_info and entry.exc_info[0] is _LoopEndedError)
-
-    log.addFilter(is_news)
+    """Turns the end of a loop into ``Stopped``. The block must wait for its results."""
     recorder = active.current()
     outer = _heeding.set(recorder)
     try:
         yield
         end_loop_if_heard()
-    except Exception as error:
-        if recorder is None or _LoopEndedError.__name__ not in f"{error!r}":
-            raise
-        _forget_failures()
+    except _LoopEndedError:
+        assert recorder
+        barrier.expect()
+        runtime.wait_for_rows()  # of the steps that Python had sent ahead
         reason = recorder.early_ending and recorder.early_ending.stop_reason
         said = reason or "The run was asked to stop."
         stopped = Stopped(f"{said} Its rows so far are at {recorder.url}")
@@ -200,24 +185,5 @@ def heeded() -> Iterator[None]:
         raise stopped from None
     finally:
         _heeding.reset(outer)
-        log.removeFilter(is_news)
         if recorder:
             recorder.ignore(STOP)
-
-
-def wait_for(results: Any) -> None:
-    """Waits for every device, even once one has failed."""
-    for leaf in jax.tree.leaves(results):
-        for shard in leaf.addressable_shards if isinstance(leaf, jax.Array) else ():
-            with handlers.suppress(Exception):
-                shard.data.block_until_ready()
-    jax.block_until_ready(results)
-
-
-def _forget_failures() -> None:
-    """``effects_barrier`` would raise for each device's last callback, until it makes another."""
-    for device in jax.local_devices():
-        _harmless(jax.device_put(0, device))
-
-
-_harmless = jax.jit(lambda x: jax.debug.callback(lambda _: None, x))

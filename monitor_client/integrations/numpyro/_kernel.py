@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from numpyro.infer import HMC, SA
 
 from monitor_client.analysis.current import DRAWS
@@ -87,7 +86,7 @@ class Kernel:
 
     def wrap(self, inner: Any, chain: Any) -> WrappedState:
         # A tape cannot be sent from under vmap, where both branches of a cond run.
-        blank = None if self._plan.method == "mapped" else self._plan.monitor.new_tape()
+        blank = self._plan.monitor.new_tape(buffered=self._plan.method != "mapped")
         allowance = Allowance.first() if self._plan.may_end_early else None
         counters = _Counters(
             jnp.int32(0), jnp.int32(chain), jnp.array(self._lengths, np.int32), blank, allowance
@@ -112,9 +111,9 @@ class Kernel:
 
     def sample(self, state: WrappedState, model_args: Any, model_kwargs: Any) -> WrappedState:
         step = partial(self._step, model_args=model_args, model_kwargs=model_kwargs)
-        if (allowance := (counters := state.monitor_counters).allowance) is None:
-            return step(state)
-        return lax.cond(counters.done < allowance.iterations, step, lambda state: state, state)  # type: ignore[no-any-return]
+        counters = state.monitor_counters
+        allowed = counters.allowance and counters.done < counters.allowance.iterations
+        return state.plan.monitor.unless_stopped(step, state, counters.tape, allowed)  # type: ignore[no-any-return]
 
     def _step(self, state: WrappedState, model_args: Any, model_kwargs: Any) -> WrappedState:
         plan, counters = state.plan, state.monitor_counters

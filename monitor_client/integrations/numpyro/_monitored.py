@@ -35,7 +35,7 @@ class WrappedState:
 
     def __post_init__(self) -> None:
         """JAX makes one from the results of each compiled call, as under NumPyro's own bar."""
-        self.plan.monitor.between_iterations()
+        self.plan.monitor.between_iterations(getattr(self.monitor_counters, "tape", None))
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "inner":

@@ -1,6 +1,7 @@
 """Each update of a monitored SVI records its loss, and the parameters that it leaves."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -72,6 +73,12 @@ class MonitoredSVI(Monitored):
             after, loss = update(before)
             self._record(self._monitoring, before, after, loss)
             return after, loss
+        monitor, tape = before.plan.monitor, before.monitor_counters.tape
+        step = jax.jit(partial(self._step, update), inline=True)  # so that it is traced once
+        no_loss = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, before)[1])
+        return monitor.unless_stopped(lambda at: step(at[0]), (before, no_loss), tape)
+
+    def _step(self, update: Callable[[Any], Any], before: WrappedState) -> tuple[Any, Any]:
         after, loss = update(before.inner)
         (done, tape), (monitor, total) = before.monitor_counters, before.plan
 

@@ -8,10 +8,12 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from monitor_client.protocol.limits import KIB
 from monitor_client.recording.packed import WORD_BYTES, CallSite
+from monitor_client.tracing import stopping
 from monitor_client.tracing.buffering import tape as tapes
 from monitor_client.tracing.buffering.rewriting import Rewriter
 from monitor_client.tracing.buffering.stepping import quiet
@@ -22,8 +24,13 @@ from monitor_client.tracing.primitives.emit import emit_p
 _SIZES = [16 * KIB // WORD_BYTES] * 6
 
 
-def start() -> TapeState:
-    return tapes.start(_SIZES)
+def start(buffered: bool) -> TapeState:
+    """If it is not ``buffered`` it has no tracks, and only carries a request to stop."""
+    return tapes.start(_SIZES if buffered else [])
+
+
+def is_stopped(state: TapeState) -> Any:
+    return state.allowed == tapes.STOP
 
 
 def record(state: TapeState, calls: Callable[[], None], last: Any) -> TapeState:
@@ -32,6 +39,9 @@ def record(state: TapeState, calls: Callable[[], None], last: Any) -> TapeState:
     Rows that do not fit the tape take the plain path. The tape is sent when ``last`` holds.
     JAX sees no effect in it, so the caller must use the result, and wait for the loop to end.
     """
+    if not state.tracks:
+        calls()
+        return state._replace(allowed=jnp.where(stopping.poll(), tapes.STOP, state.allowed))
     outputs = quiet.silently(jax.make_jaxpr(lambda: _record(state, calls, last))())
     return jax.tree.unflatten(jax.tree.structure(state), outputs)  # type: ignore[no-any-return]
 

@@ -22,6 +22,8 @@ from monitor_client.tracing.primitives.ask import ask
 from monitor_client.tracing.primitives.callbacks import Target
 
 BLOCK_BYTES = MIB
+STOP = -1
+"""The iterations that a library's loop is allowed once its run is asked to stop."""
 _ALWAYS_PACKED_BYTES = 4 * KIB  # packing this much for nothing costs less than a branch
 
 
@@ -52,7 +54,7 @@ class Tape:
         self._placed: dict[CallSite, CallSite] = {}
         self._bursts = [lines * site.words for site, lines in bursts.items()]
         self._sizes = sizes
-        self._stoppable = any(site.tag and site.tag.stoppable for site in bursts)
+        self._stoppable = not target and any(site.tag and site.tag.stoppable for site in bursts)
 
     def __contains__(self, site: CallSite) -> bool:
         return site in self._sites
@@ -144,8 +146,8 @@ class Tape:
             if end:
                 lines = words[:end].reshape(-1, site.words)
                 active.deliver(self._placed.get(site, site), lines, "block", seconds or 0.0)
-        if self._stoppable:
-            stopping.end_loop_if_asked()
+        if self._stoppable and stopping.is_asked():
+            return STOP, pace.stamp()
         return pace.next_block(done, seconds), pace.stamp()
 
 

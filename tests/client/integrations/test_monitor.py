@@ -1,6 +1,6 @@
 """The interface is enough for a new integration: here is one, for a toy library."""
 
-import threading
+from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,10 @@ from jax import lax
 
 import monitor_client as mc
 from monitor_client.integrations._monitor import Monitor
+from monitor_client.lifecycle import active
+from monitor_client.protocol.controls import STOP
+
+from harness.processes import until
 
 
 def solve(step, state, steps):
@@ -28,7 +32,8 @@ def monitored_solve(monitoring, x, steps, buffered=True):
 
             return x + 1, monitor.iteration(tape, record, i + 1 == steps)
 
-        state = solve(step, (x, monitor.new_tape() if buffered else None), steps)
+        stoppable = lambda i, state: monitor.unless_stopped(partial(step, i), state, state[1])
+        state = solve(stoppable, (x, monitor.new_tape(buffered)), steps)
         monitor.wait_for(state)
     return state[0]
 
@@ -58,13 +63,14 @@ def test_starting_a_fit_has_the_host_count_from_zero_again(record, transform):
 
 @pytest.mark.parametrize("buffered", [True, False])
 def test_a_request_to_stop_ends_the_library_s_loop(server, buffered):
-    def stop():
-        server.await_run(run.id, stoppable=True)
-        server.http.post(f"/api/runs/{run.id}/stop")
-
     run = mc.run()
-    threading.Thread(target=stop, daemon=True).start()
+    active.current().heed(STOP)
+    server.await_run(run.id, stoppable=True)
+    server.http.post(f"/api/runs/{run.id}/stop")
+    until(lambda: active.current().heed(STOP).stop)
+
     with pytest.raises(mc.Stopped), run:
-        monitored_solve(Monitor.of(1000, None), jnp.int32(0), 2**31 - 1, buffered)
+        monitored_solve(Monitor.of(1, None), jnp.int32(0), 1000, buffered)
 
     assert server.run(run.id)["status"] == "stopped"
+    assert mc.open_run(run.url)["x"].step.values.tolist() == [0]

@@ -2,6 +2,7 @@ import pickle
 import threading
 import time
 from collections import namedtuple
+from functools import partial
 from operator import attrgetter
 
 import jax
@@ -11,18 +12,15 @@ import numpyro
 import numpyro.distributions as dist
 import pytest
 from jax.experimental import io_callback
+from jax.sharding import AxisType, NamedSharding, PartitionSpec
 from numpyro.infer import AIES, HMC, MCMC, NUTS, SA, SVI, DiscreteHMCGibbs, Trace_ELBO
 from numpyro.infer.autoguide import AutoNormal
 from numpyro.infer.mcmc import MCMCKernel
 
 import monitor_client as mc
 from monitor_client.integrations.numpyro import monitor
-from monitor_client.lifecycle import active
-from monitor_client.protocol.controls import STOP
-from monitor_client.tracing.primitives import ask, callbacks
 
-from harness.cases import costly, thorough
-from harness.processes import until
+from harness.cases import combinations, costly, thorough
 from harness.stored import Stored, assert_same_bits
 
 KEY = jax.random.key(0)
@@ -336,64 +334,35 @@ def test_a_stopped_svi_closes_a_run_that_no_block_will(server, bar):
     assert server.run(run.id)["status"] == "stopped"
 
 
-@pytest.fixture(params=["tpu", "unknown"])
-def deaf_runtime(request, monkeypatch):
-    """As PJRT on TPU, it ignores an exception in a callback, and goes on with any answer."""
-    ignored = []
-
-    def deaf_callback(callback, result, *operands):
-        def call(*operands):
-            try:
-                return callback(*operands)
-            except Exception as error:
-                ignored.append(error)
-                return np.full(result.shape, -7, result.dtype)
-
-        return io_callback(call, result, *operands)
-
-    for module in (ask, callbacks):
-        monkeypatch.setattr(module, "io_callback", deaf_callback)
-    if request.param == "tpu":
-        monkeypatch.setattr(jax, "default_backend", lambda: "tpu")
-    yield request.param
-    assert bool(ignored) == (request.param != "tpu")
+def regression(x):
+    numpyro.sample("x", dist.Normal(numpyro.sample("loc", dist.Normal())), obs=x)
 
 
-@pytest.mark.parametrize(
-    "fit",
-    [
-        lambda: monitor(make(Walk(), True, num_samples=20_000_000)).run(KEY),
-        lambda: monitor(SVI(lambda: None, lambda: None, numpyro.optim.SGD(1), Trace_ELBO())).run(
-            KEY, 20_000_000
-        ),
-    ],
-    ids=["MCMC", "SVI"],
-)
+def long_mcmc(bar):
+    kernel = HMC(regression, num_steps=2, trajectory_length=None, adapt_step_size=False)
+    return partial(monitor(make(kernel, bar, num_samples=2_000_000)).run, KEY)
+
+
+def long_svi(bar):
+    svi = SVI(regression, AutoNormal(regression), numpyro.optim.Adam(0.05), Trace_ELBO())
+    return partial(monitor(svi).run, KEY, 2_000_000, progress_bar=bar)
+
+
+@pytest.mark.parametrize(("fit", "bar"), combinations([long_mcmc, long_svi], [False, True]))
 @costly
-def test_a_fit_with_a_bar_stops_although_exceptions_are_ignored(server, deaf_runtime, fit):
+def test_a_fit_of_sharded_data_stops_on_every_device(server, caplog, fit, bar):
+    mesh = jax.make_mesh((2,), ("data",), (AxisType.Auto,))
+    x = jax.device_put(jnp.arange(8.0), NamedSharding(mesh, PartitionSpec("data")))
     stop_when_possible(server, run := mc.run())
 
     with pytest.raises(mc.Stopped), run:
-        fit()
+        fit(bar)(x)
 
-    assert server.run(run.id)["status"] == "stopped"
-
-
-@costly
-def test_a_loop_that_cannot_be_interrupted_keeps_every_draw_and_then_stops(
-    server, deaf_runtime, caplog
-):
-    plain, mcmc = (make(Walk(), num_samples=300) for _ in range(2))
-    plain.run(KEY)
-    stop_when_possible(server, run := mc.run())
-    until(lambda: active.current().heed(STOP).stop)
-
-    with pytest.raises(mc.Stopped), run:
-        monitor(mcmc).run(KEY)
-
-    assert server.run(run.id)["status"] == "stopped"
-    assert_same_bits(mc.open_run(run.url)["posterior"]["value"].values, plain.get_samples(True))
-    assert caplog.text.count("cannot be interrupted") == (deaf_runtime == "tpu")
+    jax.effects_barrier()
+    state = server.run(run.id)
+    assert state["status"] == "stopped"
+    assert 0 < state["rows"] < 2_000_000
+    assert not [entry for entry in caplog.records if entry.exc_info]  # no callback has raised
 
 
 def test_a_run_stops_listening_when_its_fit_ends(server):
