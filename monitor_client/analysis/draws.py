@@ -115,8 +115,19 @@ def rectangle(index: RowIndex, chains: Sequence[int]) -> RowIndex:
     return index.only(np.flatnonzero(np.isin(index.step, steps)).reshape(len(starts), -1))
 
 
+def resample(weights: Array) -> Array:
+    """As many places as there are weights, each as often as its weight says.
+
+    This is systematic resampling at fixed points, so the same weights give the same places, and
+    equal ones leave all as they are. So do weights that say nothing, such as NaNs.
+    """
+    places, sums = np.arange(len(weights)), np.cumsum(weights, dtype=float)
+    if not 0 < sums[-1] < math.inf:
+        return places
+    return np.searchsorted(sums, (places + 0.5) / len(places) * sums[-1])
+
+
 def _resampled(table: RowIndex, statistics: CurrentSeries) -> RowIndex:
-    """Each chain's particles in proportion to their weights, by systematic resampling."""
     paths = [leaf.path for leaf in statistics.layout.leaves]
     column, length = FIRST_LEAF + paths.index(PARTICLE_WEIGHT), table.row.shape[1]
     picks = np.tile(np.arange(length), (len(table.row), 1))
@@ -125,8 +136,8 @@ def _resampled(table: RowIndex, statistics: CurrentSeries) -> RowIndex:
             continue
         places, present = look_up(own.step, steps)
         weights = statistics.rows.take(column, own.row[places]).astype(float).ravel()
-        if len(weights) == length and 0 < (sums := np.cumsum(weights * present))[-1] < math.inf:
-            picks[at] = np.searchsorted(sums, (picks[at] + 0.5) / length * sums[-1])
+        if len(weights) == length:
+            picks[at] = resample(weights * present)
     return RowIndex(*(np.take_along_axis(each, picks, 1) for each in table))
 
 

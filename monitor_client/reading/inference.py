@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from monitor_client import extras, notices
+from monitor_client import extras
 from monitor_client.analysis.current import (
     DRAWS,
     PARTICLE_WEIGHT,
@@ -15,7 +15,7 @@ from monitor_client.analysis.current import (
     CurrentRun,
     CurrentSeries,
 )
-from monitor_client.analysis.draws import longest_chains, shared_steps
+from monitor_client.analysis.draws import longest_chains, resample, shared_steps
 from monitor_client.analysis.labels.axes import LabelledAxis, Labelling
 from monitor_client.analysis.rows import RowIndex
 from monitor_client.protocol.records import Array
@@ -34,6 +34,7 @@ class _Default(int):
 
 
 _STORED_CUT = _Default(0)
+_Groups = dict[str, tuple[xr.Dataset, Labelling]]
 
 
 def to_arviz(
@@ -48,7 +49,8 @@ def to_arviz(
     """A run's latest fit, as the installed ArviZ's own type. The coordinate ``draw`` is the step.
 
     Ragged chains, as of a run that was killed, are trimmed to the steps that all have, with a
-    warning that also says how to get the draws that the dashboard takes.
+    warning that also says how to get the draws that the dashboard takes. Weighted particles, as of
+    SMC, are resampled, with the same result each time.
 
     >>> import numpy as np, monitor_client as mc
     >>> with mc.run() as run:
@@ -92,7 +94,7 @@ def to_arviz(
         groups |= _aligned(run, draws.warmup, ids, steps, WARMUP)
 
     if draws.is_particles and STATISTICS in groups:
-        _mention_weights(groups[STATISTICS][0][PARTICLE_WEIGHT].values)
+        groups |= _resampled(groups)
 
     known = set(_variable_names(groups[DRAWS][0]).values())
     if unknown := sorted(set(dims or {}) - known):
@@ -103,12 +105,19 @@ def to_arviz(
     return xr.DataTree.from_dict(datasets)
 
 
-def _mention_weights(weights: Array) -> None:
-    if weights.min() < weights.max():
-        notices.warn(
-            "these draws are particles with unequal weights, which ArviZ does not heed. Weigh "
-            f"them by sample_stats[{PARTICLE_WEIGHT!r}], as in posterior.weighted(...).mean()."
-        )
+def _resampled(groups: _Groups) -> _Groups:
+    """ArviZ heeds no weights. They come out equal, for whoever weighs the draws all the same."""
+    weights = groups[STATISTICS][0][PARTICLE_WEIGHT].values
+    picks = np.array([resample(own.ravel()) for own in weights])
+    found = {}
+    for name in (DRAWS, STATISTICS):
+        data, labels = groups[name]
+        lanes = np.arange(len(picks))[:, np.newaxis]
+        picked = {key: variable.values[lanes, picks] for key, variable in data.data_vars.items()}
+        if name == STATISTICS and (weights != weights[:, :1]).any():
+            picked[PARTICLE_WEIGHT] = np.zeros_like(weights) + weights.mean(1, keepdims=True)
+        found[name] = data.copy(data=picked), labels
+    return found
 
 
 def _draws(run: CurrentRun, name: str) -> CurrentSeries:
@@ -168,7 +177,7 @@ def _size(chains: list[int], draws: int) -> str:
 
 def _aligned(
     run: RunReader, draws: CurrentSeries, chains: list[int], steps: Array, stage: str
-) -> dict[str, tuple[xr.Dataset, Labelling]]:
+) -> _Groups:
     groups = {stage + DRAWS: draws}
     if statistics := draws.statistics:
         both = np.intersect1d(steps, shared_steps(statistics.index, chains))

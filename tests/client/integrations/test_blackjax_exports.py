@@ -236,10 +236,12 @@ def test_smc_shows_its_course_and_its_last_particles_are_the_posterior(record, s
     last = jax.tree.map(lambda x: x[-1], states)
     tree, data = mc.open_run(run.folder), mc.to_arviz(run.folder)
     smc = {key: each.values[0] for key, each in tree["smc"].data_vars.items()}
-    assert_same_bits(data.posterior["value"].values[0], last.particles)
+    assert_same_bits(tree["posterior"]["value"].values[0], last.particles)
+    mean = np.average(last.particles, 0, getattr(last, "weights", None))
+    assert data.posterior["value"].values[0].mean(0) == pytest.approx(mean, abs=0.02)
     assert (mc.findings(run.folder), len(smc["ess"])) == ([], STEPS)
     if hasattr(last, "weights"):
-        assert_same_bits(data.sample_stats["particle_weight"].values[0], last.weights)
+        assert_same_bits(tree["sample_stats"]["particle_weight"].values[0], last.weights)
         assert_close(smc["ess"], 1 / (states.weights**2).sum(1))
         assert_same_bits(smc["log_evidence_increment"], infos.log_likelihood_increment)
     if name == "partial_posteriors_smc":
@@ -250,7 +252,6 @@ def test_smc_shows_its_course_and_its_last_particles_are_the_posterior(record, s
         assert_close(smc["log_evidence"], infos.log_likelihood_increment.cumsum())
     api = f"{server.url}/api/runs/{run.id}"
     table = httpx.get(f"{api}/draws/table", params={"folder": "posterior"}).json()
-    mean = np.average(last.particles, 0, getattr(last, "weights", None))
     assert [each["mean"] for each in table["estimates"]] == pytest.approx(mean, abs=0.02)
     assert table["estimates"][0]["ess_bulk"] is None
     pair = {"folder": "posterior", "leaf": 0, "other_leaf": 0, "other_element": 1}

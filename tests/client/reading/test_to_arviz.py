@@ -120,3 +120,27 @@ def test_a_leaf_may_have_the_name_of_another_s_dimension(convert):
 
     np.testing.assert_array_equal(data.posterior["x"], DRAWS)
     np.testing.assert_array_equal(data.posterior["x_dim_0"], DRAWS[..., 1])
+
+
+def test_particles_are_resampled_by_their_weights_with_their_statistics(convert):
+    particles = np.random.default_rng(0).normal(size=(2, 2000))
+    weights = np.exp([[1], [0]] * particles)  # the first chain's mean moves to 1
+    weights /= weights.sum(1, keepdims=True)
+    blocks = [
+        wire.block(range(2000), tree, name, chain)
+        for chain, (x, w) in enumerate(zip(particles, weights, strict=True))
+        for name, tree in {
+            "posterior": {"x": x, "pair": np.stack([x, -x], 1)},
+            "sample_stats": {"particle_weight": w, "lp": 2 * x},
+        }.items()
+    ]
+
+    data, again = convert(blocks), convert(blocks)
+
+    x, weighted = data.posterior["x"], data.sample_stats["particle_weight"]
+    assert x.mean("draw").values == pytest.approx((particles * weights).sum(1), abs=0.02)
+    assert x.weighted(weighted).mean().item() == pytest.approx(x.mean().item())
+    assert x.values[1].tolist() == particles[1].tolist()
+    assert (data.sample_stats["lp"] == 2 * x).all()
+    assert (data.posterior["pair"][..., 1] == -x).all()
+    assert x.equals(again.posterior["x"])
