@@ -14,6 +14,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    FiniteFloat,
     JsonValue,
     StrictBool,
     StrictFloat,
@@ -286,6 +287,7 @@ class Scope(Record):
     """Its path. None for a finding about a whole series."""
 
 
+MOST_RESULTS = 16
 _Prose = Annotated[str, AfterValidator(lambda text: text[: limits.PROSE_CHARS])]
 
 
@@ -296,8 +298,13 @@ class Cause(Record):
     """It holds that step's inputs."""
     chain: int
     step: int | None
+    """The one that it recorded under, if it did."""
+    guess: int | None = None
+    """Otherwise, what seems to count its calls."""
+    results: Annotated[tuple[FiniteFloat | None, ...], Field(max_length=MOST_RESULTS)] = ()
+    """Its scalar outputs, with None for those that are not finite. They help to find its step."""
     time: Seconds = 0.0
-    """When they reached the host."""
+    """When its inputs reached the host."""
     leaf: _Prose | None = None
     element: Count | None = None
     """Both are set if the value came in with the inputs."""
@@ -314,6 +321,15 @@ class Cause(Record):
     def scope(self) -> Scope:
         """The alarm and the outcome are each told once."""
         return Scope(kind=NON_FINITE, series=self.series, leaf="" if self.pending else None)
+
+    @property
+    def when(self) -> str:
+        at = "in" if self.step is None else f"at step {self.step:,} of"
+        return f"{at} chain {self.chain}"
+
+    def at(self, step: int | None) -> "Cause":
+        found = self.model_copy(update={"step": step})
+        return found.model_copy(update={"text": self.text.replace(self.when, found.when, 1)})
 
     @property
     def place(self) -> object:

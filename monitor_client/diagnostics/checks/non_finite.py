@@ -4,18 +4,20 @@ A leaf that has been so from its first step is often a placeholder, and gets onl
 finding where it cannot be one: in a loss, in a whole draw, in some chains but not in others, or in
 all that the run has recorded.
 
-What ``trace_nans`` has found says more than any row can. It takes the place of a later step's.
+What ``trace_nans`` has found says more than any row can. It takes the place of a later step's,
+also once it is muted.
 """
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from monitor_client.analysis import Work
 from monitor_client.analysis.current import count_chains
 from monitor_client.diagnostics import losses
 from monitor_client.diagnostics.findings import Evidence, Finding, Report
 from monitor_client.diagnostics.memo import Memo
-from monitor_client.diagnostics.nans import spread
+from monitor_client.diagnostics.nans import dating, spread
 from monitor_client.diagnostics.nans.sightings import Blank, Scan, Searched, watched
 from monitor_client.diagnostics.nans.spread import Seen
 from monitor_client.diagnostics.view import Reports, RunView
@@ -31,7 +33,10 @@ _ROWS_OF_A_BLANK = 3
 
 def check(run: RunView, memo: Memo) -> Reports:
     turned: list[Seen] = []
-    scans = []
+    scans, causes = [], []
+    for cause in run.causes:
+        causes.append((yield from dating.dated(run, memo, cause)))
+    run = replace(run, causes=causes)
     yield _of_turned(run, turned)
     for searched in sorted(_searched(run), key=_bytes):
         series, key = searched.series, f"scan of {searched.series.folder}"
@@ -90,13 +95,13 @@ def _first(searched: Searched, scan: Scan) -> list[Seen]:
 
 def _of_turned(run: RunView, turned: list[Seen], finite: Sequence[str] = ()) -> Report:
     ordered = spread.in_order(turned) if turned else []
-    causes = [c for c in run.causes if c.scope not in run.muted and not _is_past(run, c, turned)]
+    causes = [cause for cause in run.causes if not _is_past(run, cause, turned)]
     causes.sort(key=lambda cause: (cause.file is None, cause.pending, cause.step or 0, cause.chain))
     # A chain whose replay found nothing may have had its NaN from another.
     places = {c.place: c for c in reversed(causes) if c.file or c is causes[0]}
-    findings = [
-        _of_cause(run, cause, ordered) for cause in causes if places.get(cause.place) is cause
-    ]
+    muted = {each.series for each in run.muted if each.kind == KIND}  # as an alarm, or its outcome
+    shown = (c for c in causes if places.get(c.place) is c and c.series not in muted)
+    findings = [_of_cause(run, cause, ordered) for cause in shown]
     if ordered and all(each.step is not None and ordered[0].at.step < each.step for each in causes):
         text = f"{ordered[0]}.{spread.of_the_others(ordered, finite)}"
         advice = "A step size may be too large, or a log or root may have left its domain."
@@ -114,8 +119,13 @@ def _is_past(run: RunView, cause: Cause, turned: list[Seen]) -> bool:
     for series in run.series():
         tracks = series.tracks
         again = (tracks.chain == cause.chain) & (tracks.start_time > cause.time)
-        again &= (tracks.first_step < (cause.step or 1)) & (series.name != cause.series)
-        if again.any() and series.rows.between(WALL_TIME, 0, 1)[0] < cause.time:
+        if cause.step is not None:
+            again &= tracks.first_step < (cause.step or 1)
+        if (
+            again.any()
+            and series.name != cause.series
+            and series.rows.between(WALL_TIME, 0, 1)[0] < cause.time
+        ):
             return True
     return False
 

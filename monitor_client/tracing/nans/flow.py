@@ -2,7 +2,7 @@
 
 An output that is an input passed on has not turned NaN, even if it holds one: ``best_loss`` begins
 at infinity, and a history is often filled with NaN before it is written. And since the wrapper is
-not told the step, an integer that the step records under, or adds 1 to, has to stand for it.
+not told the step, it looks for an integer that the step records under, or adds 1 to.
 """
 
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
+from monitor_client.recording.packed import CallSite
 from monitor_client.tracing.jaxpr import versions
 from monitor_client.tracing.jaxpr.versions import Code
 from monitor_client.tracing.primitives.emit import emit_p
@@ -31,7 +32,7 @@ _Sources = frozenset[Passed]
 
 class Flow:
     def __init__(self, code: Code) -> None:
-        self.recorded_steps: list[Passed] = []
+        self.recorded_steps: list[tuple[CallSite, Passed]] = []
         """Those that the calls of ``snapshot`` and ``progress`` inside it are given."""
         self._avals: list[Any] = [var.aval for var in versions.inputs(code)]
         own = [frozenset([Passed(at)]) for at in range(len(self._avals))]
@@ -70,8 +71,8 @@ class Flow:
         if eqn.primitive is emit_p and eqn.params["site"].kind != "counted":
             if len(operands[0]) == 1:
                 (step,) = operands[0]
-                offset = eqn.params["site"].step_offset
-                self.recorded_steps.append(step._replace(plus=step.plus + offset))
+                site = eqn.params["site"]
+                self.recorded_steps.append((site, step._replace(plus=step.plus + site.step_offset)))
         elif eqn.primitive in versions.CALLS or name == "cond":
             given = operands[1:] if name == "cond" else operands
             each = [self._follow(body, given) for body in versions.bodies(eqn)]

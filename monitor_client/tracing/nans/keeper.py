@@ -1,9 +1,11 @@
 """A keeper stores the inputs of a step that failed, and has the step replayed on another thread.
 
 What comes from the device is one packed line: the call's inputs, then the traced values that the
-step closes over, and last a flag for each output that failed. Only the inputs are stored.
+step closes over, its scalar outputs, and last a flag for each output that failed. Only the inputs
+are stored.
 """
 
+import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -53,6 +55,9 @@ class Keeper:
     """How many of the site's slots are inputs."""
     step: Passed | None
     """Its source is a slot."""
+    is_a_guess: bool
+    results: int
+    """How many slots before the last are scalar outputs."""
     program: Replayable | None
 
     def take(self, lines: Array) -> None:
@@ -77,7 +82,15 @@ class Keeper:
         packed.steps(row)[:] = step or 0
         active.deliver(site, row, "eager")
         if recorder := active.current():
-            blank = Cause(series=site.name, chain=chain, step=step, time=time.time())
+            results = map(float, values[-1 - self.results : -1])
+            blank = Cause(
+                series=site.name,
+                chain=chain,
+                step=None if self.is_a_guess else step,
+                guess=step if self.is_a_guess else None,
+                results=tuple(x if math.isfinite(x) else None for x in results),
+                time=time.time(),
+            )
             recorder.inquiries.begin(
                 explaining.pending(blank), partial(self._explain, values, blank)
             )

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from monitor_client.protocol.records import MOST_RESULTS
 from monitor_client.recording.packed import CallSite
 from monitor_client.tracing import leaves
 from monitor_client.tracing.arguments import is_tracer
@@ -23,10 +24,17 @@ from monitor_client.tracing.primitives import packing
 
 _STEP_NAMES = ("monitored_steps", r"step|iter|(^|/)(i|t|it|k|idx|index)$", "count")
 """What an integer that counts the steps may be called, the likeliest first."""
+_OTHER_COUNTS = re.compile("rng|seed|epoch|mini_step|gradient_step|inner_opt_state", re.IGNORECASE)
+"""NNX counts its random draws, and Optax's MultiSteps updates once in several steps."""
 
 
 def keeper_for(
-    quota: Quota, call: Invocation, staged: Staged | None, flags: Any, number: int | None
+    quota: Quota,
+    call: Invocation,
+    staged: Staged | None,
+    flags: Any,
+    outputs: Values,
+    number: int | None,
 ) -> tuple[Keeper, Values]:
     """``staged`` is None if the call cannot be traced, and ``number`` unless it is from Python."""
     label = f"trace_nans({quota.series.rpartition('/')[0]!r})"
@@ -37,7 +45,7 @@ def keeper_for(
         for at, slot in slot_of.items()
         if type(call.leaves[at]) is int or is_index(call.leaves[at])
     }
-    program, step = None, None
+    program, recorded, step = None, None, None
     closed_over: Values = []
     if staged:
         constants, places = versions.constants(staged.code), []
@@ -49,25 +57,45 @@ def keeper_for(
         sources = [_source(*pair) for pair in zip(inputs, places, strict=True)]
         x64 = bool(jax.config.jax_enable_x64)  # type: ignore[attr-defined]
         program = Replayable(staged.code, sources, staged.outputs, staged.tested, x64)
-        step = _step_in(staged, places, integers, from_python=number is not None)
+        recorded = _recorded_step(staged, places, integers, from_python=number is not None)
+        step = recorded or _counter(staged, places, integers, from_python=number is not None)
     if step is None and number is not None:
         named = _likeliest(integers, needs_a_name=True)
         step = Passed(None, number) if named is None else Passed(named)
-    others, more = leaves.flatten(label, [*closed_over, flags], None)
+    scalars = (
+        x for x in outputs if not np.ndim(x) and jnp.issubdtype(jnp.result_type(x), jnp.floating)
+    )
+    results = [] if recorded else list(scalars)[:MOST_RESULTS]
+    others, more = leaves.flatten(label, [*closed_over, *results, flags], None)
     site = CallSite("rows", quota.series, (*slots, *(replace(slot, path="") for slot in others)))
     packing.check_limits(site, 1)
-    return Keeper(quota, site, len(slots), step, program), [*operands, *more]
+    keeper = Keeper(quota, site, len(slots), step, not recorded, len(results), program)
+    return keeper, [*operands, *more]
 
 
-def _step_in(
+def _recorded_step(
     staged: Staged, slots: Sequence[int | None], integers: dict[int, str], from_python: bool
 ) -> Passed | None:
-    """What the step records under, or else an integer that its name or its use gives away."""
-    for source, plus in staged.flow.recorded_steps:
+    """The user's own rows come before a library's, which may count otherwise, and before bars."""
+
+    def doubts(recorded: tuple[CallSite, Passed]) -> tuple[bool, ...]:
+        site, (source, _) = recorded
+        slot = None if source is None else slots[source]
+        is_other = slot is not None and bool(_OTHER_COUNTS.search(integers.get(slot, "")))
+        return is_other, site.kind == "progress", site.tag is not None
+
+    for _, (source, plus) in sorted(staged.flow.recorded_steps, key=doubts):
         if source is not None and slots[source] is not None:
             return Passed(slots[source], plus)
         if source is None and from_python:  # in compiled code, a fixed step is no loop's
             return Passed(None, plus)
+    return None
+
+
+def _counter(
+    staged: Staged, slots: Sequence[int | None], integers: dict[int, str], from_python: bool
+) -> Passed | None:
+    """An integer that its name or its use gives away."""
     counting = {slots[at] for at in staged.flow.counters()}
     counters = {slot: path for slot, path in integers.items() if slot in counting}
     traced = {slot: path for slot, path in integers.items() if slot in slots}
@@ -83,8 +111,7 @@ def _step_in(
 
 
 def _likeliest(integers: dict[int, str], needs_a_name: bool) -> int | None:
-    """NNX counts its random draws too."""
-    paths = {slot: path for slot, path in integers.items() if "rng" not in path.lower()}
+    paths = {slot: path for slot, path in integers.items() if not _OTHER_COUNTS.search(path)}
     for pattern in _STEP_NAMES:
         if named := [slot for slot, path in paths.items() if re.search(pattern, path)]:
             return named[0]

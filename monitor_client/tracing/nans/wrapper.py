@@ -85,8 +85,8 @@ class _Step:
             staged = None
         if staged is None:
             result = run()
-            failed = finiteness.any_fails(_tested([result, call.changed_state()]))
-            self._catch(call, None, jnp.ravel(failed))
+            outputs = _tested([result, call.changed_state()])
+            self._catch(call, None, jnp.ravel(finiteness.any_fails(outputs)), outputs)
             return result
         given = [call.leaves[at] for at in staged.arguments]
 
@@ -94,8 +94,9 @@ class _Step:
             outputs = jaxpr_as_fun(staged.code)(*given)
             inputs = [*versions.constants(staged.code), *given]
             passed = [[inputs[at] for at in own] for own in staged.tested.values()]
+            own = [outputs[at] for at in staged.tested]
             with jax.transfer_guard("allow"):
-                self._catch(call, staged, _turned([outputs[at] for at in staged.tested], passed))
+                self._catch(call, staged, _turned(own, passed), own)
             return list(outputs)
 
         outputs = quiet.run(tested) if staged.tested else jaxpr_as_fun(staged.code)(*given)
@@ -132,7 +133,7 @@ class _Step:
                 return
         staged = _stage_if_possible(call)
         if staged is None or not staged.tested:
-            self._catch(call, None, np.ones(1, bool), number)
+            self._catch(call, None, np.ones(1, bool), [*outputs, *on_host], number)
             return
         flags = np.ones(len(staged.tested), bool)
         if len(flags) == len(outputs) and not on_host:
@@ -142,12 +143,19 @@ class _Step:
                 for own in staged.tested.values()
             ]
             flags = _turned(outputs, [[call.leaves[at] for at in own] for own in passed])
-        self._catch(call, staged, flags, number)
+        self._catch(call, staged, flags, outputs, number)
 
     def _catch(
-        self, call: Invocation, staged: Staged | None, flags: Any, number: int | None = None
+        self,
+        call: Invocation,
+        staged: Staged | None,
+        flags: Any,
+        outputs: Values,
+        number: int | None = None,
     ) -> None:
-        keeper, values = preparing.keeper_for(self._quota, call, staged, flags, number)
+        if staged and len(outputs) == len(staged.tested):  # a best_loss is of an earlier step
+            outputs = [x for x, old in zip(outputs, staged.tested.values(), strict=True) if not old]
+        keeper, values = preparing.keeper_for(self._quota, call, staged, flags, outputs, number)
         catching.catch(keeper, jnp.any(flags), values)
 
 

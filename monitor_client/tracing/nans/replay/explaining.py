@@ -31,7 +31,7 @@ _LOAD = "Load the kept inputs with open_run, and call the step on them."
 def explain(blank: Cause, trail: Trail, inputs: Sequence[str | None], output: str) -> Cause:
     """``inputs`` has the name of each of the jaxpr's, if it is an argument of the step."""
     hop = trail.hops[-1] if trail.hops else None
-    when, reached = _when(blank), f"It reached the step's {output}."
+    when, reached = blank.when, f"It reached the step's {output}."
     if trail.began_in == "unknown" and hop:
         text = (
             f"The step's {output} is not finite {when}. It depends on "
@@ -54,13 +54,13 @@ def explain(blank: Cause, trail: Trail, inputs: Sequence[str | None], output: st
 
 
 def pending(blank: Cause) -> Cause:
-    text = f"An output of the step is not finite {_when(blank)}. Its replay has not ended."
+    text = f"An output of the step is not finite {blank.when}. Its replay has not ended."
     return _told(blank, text, _LOAD, None).model_copy(update={"pending": True})
 
 
 def stayed_finite(blank: Cause, output: str) -> Cause:
     text = (
-        f"The step's {output} is not finite {_when(blank)}, but a replay on the CPU, one "
+        f"The step's {output} is not finite {blank.when}, but a replay on the CPU, one "
         "operation at a time, stayed finite."
     )
     advice = f"Compiled code rounds differently, and other devices add their part. {_LOAD}"
@@ -69,7 +69,7 @@ def stayed_finite(blank: Cause, output: str) -> Cause:
 
 def untraceable(blank: Cause) -> Cause:
     text = (
-        f"An output of the step is not finite {_when(blank)}. The step cannot be traced and so not "
+        f"An output of the step is not finite {blank.when}. The step cannot be traced and so not "
         "replayed, as when it needs the value of an array for an if or for float()."
     )
     return _told(blank, text, f"Wrap only the part that you could pass to jax.jit. {_LOAD}", None)
@@ -77,7 +77,7 @@ def untraceable(blank: Cause) -> Cause:
 
 def cut_short(blank: Cause, output: str, error: Exception) -> Cause:
     why = masking.text(str(error).partition("\n")[0][:_CODE_CHARS]).rstrip(".")
-    text = f"The step's {output} is not finite {_when(blank)}, and its replay failed: {why}."
+    text = f"The step's {output} is not finite {blank.when}, and its replay failed: {why}."
     return _told(blank, text, _LOAD, None)
 
 
@@ -134,12 +134,6 @@ def _told(blank: Cause, text: str, advice: str, hop: Hop | None) -> Cause:
         code = masking.text(linecache.getline(site.file, site.line).strip())[:_CODE_CHARS]
         fields |= {"file": site.file, "line": site.line, "code": code}
     return Cause(**(dict(blank) | fields))
-
-
-def _when(cause: Cause) -> str:
-    if cause.step is None:
-        return f"in chain {cause.chain} (no argument counts the steps)"
-    return f"at step {cause.step:,} of chain {cause.chain}"
 
 
 def _spoken(name: str) -> str:

@@ -10,7 +10,9 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 import monitor_client as mc
 from monitor_client.protocol import limits
+from monitor_client.protocol.records import Cause, Scope
 
+from harness import memory, runs
 from harness.cases import thorough
 from harness.processes import cli
 from harness.stored import assert_same_bits
@@ -266,3 +268,63 @@ def test_a_bad_argument_is_explained():
         mc.trace_nans(jnp.ones(2))
     with pytest.raises((TypeError, ValueError), match="name"):
         mc.trace_nans(sink, 3)
+
+
+BAD = 13
+
+
+def train(optimiser, first=0, every=1, around=False, fault=jnp.sqrt, ahead=False):
+    """The loss is recorded from Python. With a root it stays finite, but its gradient does not."""
+
+    def step(w, state, x, epoch):
+        value, grad = jax.value_and_grad(lambda w: fault((x * w**2).sum()))(w)
+        updates, state = optimiser.update(grad, state)
+        return w + updates, state, value
+
+    step = mc.trace_nans(jax.jit(step)) if around else jax.jit(mc.trace_nans(step))
+    w, losses = jnp.ones(2), []
+    state = optimiser.init(w)
+    for i in range(20):
+        w, state, value = step(w, state, jnp.float32(i != BAD), i // 10)
+        losses.append(value)
+        if not ahead:
+            mc.snapshot("loss", value, first + i, every=every)
+    for i, value in enumerate(losses * ahead):
+        mc.snapshot("loss", value, first + i)
+
+
+ADAM = optax.adam(0.01)
+COUNTS = {
+    "MultiSteps": (lambda: train(optax.MultiSteps(ADAM, 4)), BAD),
+    "an epoch": (lambda: train(optax.sgd(0.01), fault=jnp.log), BAD),
+    "a checkpoint": (lambda: train(ADAM, 1000), 1000 + BAD),
+    "calls after a checkpoint": (lambda: train(optax.sgd(0.01), 1000, around=True), 1000 + BAD),
+    "recorded afterwards": (lambda: train(ADAM, 1, fault=jnp.log, ahead=True), 1 + BAD),
+    "thinned": (lambda: train(ADAM, every=5), BAD),
+    "thinned, after a checkpoint": (lambda: train(ADAM, 1, every=5), None),
+    "thinned, with MultiSteps": (lambda: train(optax.MultiSteps(ADAM, 4), every=5), None),
+}
+
+
+@pytest.mark.parametrize(
+    "count", [pytest.param(n, marks=() if at % 2 == 0 else thorough) for at, n in enumerate(COUNTS)]
+)
+def test_the_step_is_that_of_the_runs_own_series_or_none(server, capfd, count):
+    program, step = COUNTS[count]
+
+    (finding,), run = traced(program)
+
+    assert (finding.series, finding.step) == ("nan/inputs", step)
+    assert ("in chain 0" if step is None else f"at step {step:,} of chain 0") in finding.text
+    assert "pass at step" not in capfd.readouterr().err
+    assert mc.findings(server.store / run.id) == [finding]
+
+
+@pytest.mark.parametrize("leaf", [None, ""], ids=["the outcome", "the alarm"])
+def test_muting_its_finding_does_not_bring_the_nan_back_under_another_name(leaf):
+    cause = Cause(series="nan/inputs", chain=0, step=2, time=4e9)
+    loss = runs.rows(range(6), np.array([3, 2, 1, np.nan, np.nan, np.nan]), "loss")
+    muted = {Scope(kind="non_finite", series="nan/inputs", leaf=leaf)}
+
+    assert memory.findings(loss, causes=[cause])["non_finite"].series == "nan/inputs"
+    assert memory.findings(loss, causes=[cause], muted=muted) == {}
