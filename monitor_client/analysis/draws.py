@@ -121,10 +121,11 @@ def resample(weights: Array) -> Array:
     This is systematic resampling at fixed points, so the same weights give the same places, and
     equal ones leave all as they are. So do weights that say nothing, such as NaNs.
     """
-    places, sums = np.arange(len(weights)), np.cumsum(weights, dtype=float)
+    places: Array = np.arange(len(weights))
+    sums = np.cumsum(weights, dtype=float)
     if not 0 < sums[-1] < math.inf:
         return places
-    return np.searchsorted(sums, (places + 0.5) / len(places) * sums[-1])
+    return np.asarray(np.searchsorted(sums, (places + 0.5) / len(places) * sums[-1]))
 
 
 def _resampled(table: RowIndex, statistics: CurrentSeries) -> RowIndex:

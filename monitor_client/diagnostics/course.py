@@ -66,7 +66,7 @@ class Course(NamedTuple):
             opening=(opening.min(), opening.max()),
             levels=levels,
             length=length,
-            is_short=np.count_nonzero(np.diff(values)) + 1 < 2 * FEWEST_ROWS,
+            is_short=int(np.count_nonzero(np.diff(values))) + 1 < 2 * FEWEST_ROWS,
             start=float(np.median(values[:length])),
             start_range=float(np.ptp(values[: max(count // PARTS, FEWEST_ROWS)])),
             best_noise=_noise_before(values, end, enough) * doubt,

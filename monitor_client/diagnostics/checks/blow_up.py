@@ -50,7 +50,8 @@ class _Judged(BaseModel):
 def check(run: RunView, memo: Memo) -> Reports:
     every = [(series, loss) for series in run.series() for loss in losses.among(series)]
     highest = max((_standing(loss) for _, loss in every), default=None)
-    findings, deciding, progress = [], Report(), None
+    findings, deciding = [], Report()
+    progress: float | None = None
     for series, loss in sorted(every, key=lambda each: not each[1].is_minimised):
         unit = None if loss.is_minimised else progress
         key, judge = f"course of {series.folder} {loss.leaf}", partial(_judge, series, loss, unit)
