@@ -15,6 +15,8 @@ import time
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
+from types import TracebackType
 from typing import Literal
 
 from monitor_client import notices, runtime
@@ -69,6 +71,18 @@ def _ignore_interrupts(unraisable: "sys.UnraisableHookArgs") -> None:
         sys.__unraisablehook__(unraisable)
 
 
+def _exit_if_meant(
+    report: Callable[..., object],
+    kind: type[BaseException],
+    error: BaseException,
+    trace: TracebackType | None,
+) -> None:
+    """JAX wraps the ``sys.exit`` of a signal handler that ran inside one of our callbacks."""
+    if isinstance(itself := handlers.unwrap(error), SystemExit) and itself is not error:
+        raise itself
+    report(kind, error, trace)
+
+
 def ending_for(error: BaseException | None) -> Ending:
     if error is None:
         return Ending(status="finished")
@@ -121,6 +135,7 @@ class _Hooks:
         self.exited: Ending | None = None
         """What a ``SystemExit`` that has ended the program means for its runs."""
         system_exit.watch(self._on_system_exit)
+        sys.excepthook = partial(_exit_if_meant, sys.excepthook)
         atexit.register(self.at_exit)
         if multiprocessing.parent_process():  # a forked worker skips atexit
             multiprocessing.util.Finalize(None, self.at_exit, exitpriority=0)
@@ -135,7 +150,8 @@ class _Hooks:
             time.sleep(2 * limits.STALL_SECONDS)
         # At a prompt, the last error is just the last typing mistake.
         uncaught = None if hasattr(sys, "ps1") else getattr(sys, "last_value", None)
-        ending = self.exited or ending_for(uncaught or sys.exception() or system_exit.of_worker())
+        exited = None if uncaught else self.exited  # an excepthook may have exited
+        ending = exited or ending_for(uncaught or sys.exception() or system_exit.of_worker())
         interrupted = interruption.recent or ending.status == "stopped"
         try:
             (runtime.wait_briefly if interrupted else runtime.wait_for_rows)()

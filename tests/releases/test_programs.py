@@ -80,7 +80,9 @@ def test_every_function_class_argument_and_flag_is_still_there(released, tmp_pat
 
     samples = {"mc.Run.flush", "mc.serve().close", "mc.integrations.optax.monitor"}
     assert old.keys() >= {*samples, "jax-monitor export", "jax-monitor serve --log-format json"}
-    assert list(surface.breaks(old, new)) == []
+    # Its default is now that of pm.sample, as was always promised. CHANGELOG.md has the upgrade.
+    mended = "mc.integrations.pymc.sample had Argument(name='chains', position=None, required=False"
+    assert [each for each in surface.breaks(old, new) if not each.startswith(mended)] == []
 
 
 def test_every_route_is_still_there_with_its_fields(released_server, server):

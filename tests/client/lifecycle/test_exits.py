@@ -189,6 +189,22 @@ def test_a_handler_that_exits_in_a_jitted_loop_gets_its_exit(script, server, siz
     assert steps == list(range(0, 1000 * len(steps), 1000))
 
 
+@pytest.mark.parametrize("size", [2, pytest.param(2000, marks=thorough)])
+def test_such_a_handler_gets_its_exit_code_without_a_with_block_too(script, server, size):
+    code = f"""
+    import signal, sys
+    EVERY, UNTIL, SIZE = 1000, 2**31 - 1, {size}
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(7))
+    loop()
+    """
+    client = script(ENDLESS + code)
+    until(lambda: server.run(client.run_id).get("rows"))
+
+    client.signal(signal.SIGTERM)
+
+    assert_ended(server, client.finish(7), "stopped")
+
+
 def test_a_thread_that_outlives_the_script_keeps_its_rows(script, server):
     code = """
         import threading
