@@ -10,7 +10,7 @@ import sys
 from collections.abc import Mapping, MutableSequence, Sequence, Set, ValuesView
 from contextlib import suppress
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from pydantic import JsonValue
@@ -80,8 +80,10 @@ def _check_fits(nbytes: int) -> None:
 
 def _plain(value: Any) -> dict[Any, Any] | list[Any] | str | float | None:
     """One level of ``value`` in built-in types."""
-    if type(value) is int and value.bit_length() <= 64:  # a long list is mostly of these
+    if type(value) is int and value.bit_length() <= 64:  # a large config is mostly of these
         return value
+    if type(value) in (list, dict):
+        return cast("list[Any] | dict[Any, Any]", value)
     if isinstance(value, enum.Enum):
         return value.name
     if value is None or isinstance(value, bool | str):

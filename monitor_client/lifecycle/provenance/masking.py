@@ -38,9 +38,7 @@ _ORDINARY = re.compile(
     r"|first|last|next|per|image|blank|space|prefix|suffix|placeholder|target) token$"
     r"|^(?:n|num|max|min) .*s$"
 )
-_NUMBER_FOR_A_TOKEN = re.compile(
-    r"(?:[a-z][-_ ]?token=\d{1,6}|token=\d{1,9}\.\d{1,20})$", re.IGNORECASE
-)
+_PLACE_OR_RATE = re.compile(r"(?i)(?:[^=]*[a-z][-_ ]?token=\d{1,6}|[^=]*token=\d+\.\d+)")
 _NO_VALUE = ("", "none", "null", "true", "false", "???", HIDDEN)
 
 # Names with their values in a text: a=1, a = 1, a: 1, "a": 1, --a 1 and '--a', '1'.
@@ -151,10 +149,13 @@ def news(said: News) -> News:
 
 
 def traceback(story: str) -> str:
-    """An error may quote a secret without its name, so every one that is known here is hidden."""
+    """An error may quote a secret without its name, so every one that is known here is hidden.
+
+    A run keeps only the end of a long one.
+    """
     for variable, value in os.environ.items():
         _hide(variable, value)
-    return text(_without(story, set(_met)))
+    return text(_without(story[-limits.MIB :], set(_met)))
 
 
 def _is_secret(label: str) -> bool:
@@ -169,7 +170,7 @@ def _hide(label: str, value: object) -> bool:
     if not (isinstance(value, str | int) and _is_secret(label)):
         return False
     secret = str(value)
-    if secret.lower() in _NO_VALUE or _NUMBER_FOR_A_TOKEN.search(f"{label[-8:]}={secret}"):
+    if secret.lower() in _NO_VALUE or _PLACE_OR_RATE.fullmatch(f"{label[-8:]}={secret}"):
         return False
     if _SHORTEST_ELSEWHERE <= len(secret) <= _REMEMBERED_CHARS:
         _met.append(secret)

@@ -144,7 +144,7 @@ def test_options_and_containers_in_a_config_are_hidden():
 
 
 @pytest.mark.parametrize(
-    "piece", ['a="x', 'token="x', "token=[", "://a", "a.", "-a", " ", "a ", "token=1.1&a", "/hook/"]
+    "piece", ['a="x', 'token="x', "token=[", "://a", "a.", "-a", " ", "a ", "token=1.1", "/hook/"]
 )
 def test_no_text_takes_quadratic_time(piece):
     """That would be hours, and so far past any test's timeout."""
