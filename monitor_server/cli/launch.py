@@ -51,13 +51,15 @@ class LaunchOptions:
 class _DrainingServer(uvicorn.Server):
     """Drains while the connections are still open, so that writers get their last receipts."""
 
-    def __init__(self, config: uvicorn.Config, service: Service) -> None:
+    def __init__(self, config: uvicorn.Config, service: Service, cleanup: ExitStack) -> None:
         super().__init__(config)
+        self._cleanup = cleanup
         self._service = service
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         await self._service.drain()
         await super().shutdown(sockets)
+        self._cleanup.close()  # uvicorn then raises the signal again, which may end the process
 
 
 def serve(options: LaunchOptions, on_listening: Callable[[Server], None] = lambda _: None) -> None:
@@ -111,7 +113,7 @@ def serve(options: LaunchOptions, on_listening: Callable[[Server], None] = lambd
                 timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
             )
             on_listening(server)
-            _DrainingServer(config, service).run([listener])
+            _DrainingServer(config, service, stack).run([listener])
 
 
 def _is_private(options: LaunchOptions, address: str) -> bool:

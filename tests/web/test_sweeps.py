@@ -198,6 +198,32 @@ def test_tags_and_a_note_are_edited_and_a_blank_name_is_refused(server, show, pa
     expect(page.locator(".runs .tag")).to_have_text([f"<b> {run_id}", "new"])
 
 
+def test_a_dialog_keeps_what_was_changed_elsewhere_while_it_was_open(server, show, page):
+    run_id = show(rows([0], np.ones(1)))
+    change = lambda **changes: server.http.patch(f"/api/runs/{run_id}", json=changes)
+    dialog = page.get_by_role("dialog")
+    change(tags=["a, b", "old"])
+
+    button(page, "Edit tags or a note").click()
+    expect(dialog.get_by_label("Tags")).to_have_value('"a, b", old')
+    change(add_tags=["theirs"], note="Theirs.")
+    dialog.get_by_label("Tags").fill('"a, b", "c, d"')
+    dialog.get_by_label("Note", exact=True).fill("Mine.")
+    button(page, "Save").click()
+    expect(dialog.get_by_role("alert")).to_contain_text("changed elsewhere, to “Theirs.”")
+    assert server.run(run_id)["note"] == "Theirs."
+    button(page, "Save").click()
+    server.await_run(run_id, tags=["a, b", "theirs", "c, d"], note="Mine.")
+
+    page.goto(f"{server.url}/#q={run_id}&tick={run_id}")
+    button(page, "Tag").click()
+    change(add_tags=["later"], remove_tags=["theirs"])
+    dialog.get_by_label("Add tags").fill("new")
+    dialog.get_by_label("Remove a, b").check()
+    button(page, "Save").click()
+    expect(page.locator(".runs .tag")).to_have_text(["c, d", "later", "new"])
+
+
 def test_delete_takes_only_ticked_runs_in_view_stops_when_told_and_is_undone(new_server, page):
     server = new_server().start()
     odd, even = ([store(server, name=name) for _ in range(4)] for name in ("odd", "even"))

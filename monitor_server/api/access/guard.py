@@ -29,7 +29,7 @@ _LIVE_FEED = re.compile(r"/api/runs/[^/]+/live")
 _READ_ONLY = "This token may only read. To record or to change runs, use the server's main token"
 _NOT_YOURS = (
     "This server answers only the user who started it. Start your own with another --port, or "
-    "have that user start it with --token"
+    "ask that user to give it a token, in JAX_MONITOR_TOKEN"
 )
 _POLICY_VIOLATION = 1008
 _FORM_BYTES = 4096

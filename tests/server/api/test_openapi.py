@@ -2,4 +2,6 @@
 
 
 def test_the_api_describes_itself(server):
-    assert "/api/runs/{run_id}" in server.http.get("/openapi.json").json()["paths"]
+    paths = server.http.get("/openapi.json").json()["paths"]
+
+    assert set(paths) >= {"/api/health", "/api/runs", "/api/runs/{run_id}"}

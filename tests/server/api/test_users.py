@@ -160,3 +160,4 @@ def test_where_the_system_cannot_tell_only_a_browser_needs_the_token(tmp_path, m
 
     assert Stored(tmp_path / "runs" / run.id)["x"].value.tolist() == [1]
     assert not peers.is_own_server((address.host, address.port))
+    assert not settings.token_file(address.port).exists()

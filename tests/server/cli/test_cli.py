@@ -3,6 +3,7 @@ import signal
 import pytest
 
 from harness import wire
+from harness.hooks import Hook
 from harness.processes import cli
 from harness.stored import Stored
 
@@ -61,7 +62,11 @@ def test_a_signal_commits_what_the_server_holds_and_ends_it_quietly(new_server, 
     assert "Traceback" not in server.process.stderr
 
 
-def test_openapi_describes_the_routes(server):
-    paths = server.http.get("/openapi.json").json()["paths"]
+def test_the_public_address_may_come_from_the_environment(new_server):
+    with Hook() as hook:
+        settings = {"public_url": "https://example.org/monitor/", "notify": hook.url}
+        run_id = wire.store_run(new_server(env=settings).start(), wire.block([0]))
 
-    assert set(paths) >= {"/api/health", "/api/runs", "/api/runs/{run_id}"}
+        link = hook.expect(run_id, "finished")["url"]
+
+    assert link == f"https://example.org/monitor/runs/{run_id}"

@@ -101,6 +101,32 @@ def test_a_viewer_on_the_other_server_sees_rows_before_their_commit(a, b, shared
     b.await_run(writer.id, status="finished", rows=52)
 
 
+def test_tags_are_added_through_either_server(a, b):
+    with Wire(a) as writer:
+        writer.commit(1, block([0]))
+        for server, tag in [(a, "one"), (b, "two")]:
+            server.http.patch(f"/api/runs/{writer.id}", json={"add_tags": [tag]})
+
+        assert a.run(writer.id)["tags"] == ["one", "two"]
+
+
+def test_signing_out_at_one_server_ends_the_feed_at_another(a, member):
+    run_id = wire.store_run(a, block([0]))
+    one, other = (member("--token", "sesame") for _ in range(2))
+    one.http.post("/", data={"token": "sesame"})
+    cookie = {"Cookie": "=".join(*one.http.cookies.items())}
+
+    with wire.open_socket(other, f"api/runs/{run_id}/live", additional_headers=cookie) as tab:
+        tab.recv()
+        one.http.post("/sign-out")
+        with pytest.raises(ConnectionClosed, match="1008"):
+            list(tab)
+
+    assert other.http.get("/api/runs", headers=cookie).status_code == 401
+    for server in (one, other):
+        server.stop()
+
+
 def test_stop_rename_amend_read_and_delete_work_through_the_other_server(a, b, shared):
     with Wire(a) as writer:
         path = f"/api/runs/{writer.id}"

@@ -29,8 +29,8 @@ export function Disconnected() {
     <div class="outage">
       {error instanceof Unauthorized ? (
         <Notice bad>
-          The server refused this browser's token. Reload the page, and enter the one that the
-          server has now.
+          The server refused this browser's token, or you have signed out. Reload the page, and
+          enter the token that the server has now.
         </Notice>
       ) : (
         <Notice>
