@@ -31,6 +31,7 @@ PIECE_BYTES = MIB
 MANIFEST_BYTES = 32 * MIB
 PAYLOAD_BYTES = ROW_BYTES + MIB
 MESSAGE_BYTES = 4 * MIB
+REQUEST_BYTES = 2 * MIB  # of an HTTP body: room for a whole config, with tags and a note
 WINDOW_BYTES = 64 * MIB  # sent but not acknowledged, for each writer
 FRAME_MIN_CHARGE = 4 * KIB  # a tiny frame still costs the server this much memory
 

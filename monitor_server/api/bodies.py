@@ -9,7 +9,6 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from monitor_client.protocol import limits
 
-_BYTES = 2 * limits.CONFIG_BYTES  # room for a whole config, with tags and a note
 _LINGER_SECONDS = 10.0
 
 
@@ -20,7 +19,7 @@ class BoundedBodies:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
-        if int(Headers(scope=scope).get("content-length", 0)) > _BYTES:
+        if int(Headers(scope=scope).get("content-length", 0)) > limits.REQUEST_BYTES:
             return await _refuse(receive, send, more=True)
         body, more = bytearray(), True
         while more:  # a chunked body does not say how long it is
@@ -28,7 +27,7 @@ class BoundedBodies:
                 return None
             body += message.get("body", b"")
             more = message.get("more_body", False)
-            if len(body) > _BYTES:
+            if len(body) > limits.REQUEST_BYTES:
                 return await _refuse(receive, send, more)
         unread: list[Message] = [{"type": "http.request", "body": bytes(body)}]
 
@@ -40,7 +39,7 @@ class BoundedBodies:
 
 async def _refuse(receive: Receive, send: Send, more: bool) -> None:
     detail = (
-        f"The request's body is over the limit of {_BYTES:,} bytes. "
+        f"The request's body is over the limit of {limits.REQUEST_BYTES:,} bytes. "
         "Keep settings in config, and record data with snapshot()."
     )
     answer = JSONResponse({"detail": detail}, 413)
