@@ -11,4 +11,5 @@ Never make a release's fixtures again to get a test to pass: users cannot make t
 
 RELEASES = {
     "0.1.0": "d46820cf809dc593a4f07a506afa1bbbbcc53768",
+    "f0a3eda": "f0a3edaed03142a10f9d04be9659009978001a77",
 }

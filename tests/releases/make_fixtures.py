@@ -1,6 +1,7 @@
 """Writes fixtures/VERSION.zip with that release's own client and server.
 
 The archive has a store in runs/, a spool in spool/, and each program's run id in ids.json.
+After the first release it has the same in annotated/, for the programs of annotating.py.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import platform
 import re
 import signal
 import socket
+import subprocess
 import sys
 import tempfile
 import zipfile
@@ -57,15 +59,47 @@ def record(tree, folder, cleanup):
     assert server.process.popen.wait(60) == -signal.SIGKILL
     ids |= recording.ids(process)
 
-    held = cleanup.enter_context(socket.socket())
-    held.bind(("127.0.0.1", 0))
-    ids |= recording.ids(start(["unsent"], f"127.0.0.1:{held.getsockname()[1]}"))
+    ids |= recording.ids(start(["unsent"], _nowhere(cleanup)))
     (output / "ids.json").write_text(json.dumps(ids, indent=2))
     return output
 
 
+def record_annotated(tree, folder, output, cleanup):
+    """Most programs run twice: with a server, and into the spool."""
+    server = tree.server(folder / "annotating", store=output / "runs")
+    cleanup.callback(server.kill)
+    server.start()
+    (project := folder / "project").mkdir()
+    git = ["git", "-C", project, "-c", "user.name=user", "-c", "user.email=user@example.org"]
+    for command in (["init", "-q"], ["commit", "-q", "--allow-empty", "-m", "Begin"]):
+        subprocess.run([*git, *command], check=True)
+
+    def run(names, url):
+        process = recording.start(tree, project, names, url, output / "spool", "annotating")
+        cleanup.callback(process.kill)
+        return recording.ids(process)
+
+    both = ["labelled", "numbers", "repeated", "traced", "fitted"]
+    stored = run([*both, "halted", "binned"], server.url)
+    scope = recording.health(server, stored["halted"])["findings"][0]["scope"]
+    server.http.post(f"/api/runs/{stored['halted']}/mute", json=scope).raise_for_status()
+    for run_id in stored.values():
+        recording.health(server, run_id)
+    server.http.post(f"/api/runs/{stored['binned']}/bin").raise_for_status()
+    server.stop()
+    ids = {"stored": stored, "spooled": run(both, _nowhere(cleanup))}
+    (output / "ids.json").write_text(json.dumps(ids, indent=2))
+
+
+def _nowhere(cleanup):
+    held = cleanup.enter_context(socket.socket())
+    held.bind(("127.0.0.1", 0))
+    return f"127.0.0.1:{held.getsockname()[1]}"
+
+
 def pack(folder, archive):
-    private = [tempfile.gettempdir(), ROOT, sys.prefix, platform.node(), getpass.getuser()]
+    users = {getpass.getuser()} - {"root"}  # that tells nothing, and is in the advice for a NaN
+    private = [tempfile.gettempdir(), ROOT, sys.prefix, platform.node(), Path.home(), *users]
     pattern = b"|".join(rb"(?<!\w)%b(?!\w)" % re.escape(str(word).encode()) for word in private)
     files = {
         path.relative_to(folder).as_posix(): path.read_bytes()
@@ -86,7 +120,10 @@ def main():
     version = parser.parse_args().version
     with tempfile.TemporaryDirectory() as folder, ExitStack() as cleanup:
         tree = trees.check_out(RELEASES[version], Path(folder, "tree"))
-        pack(record(tree, Path(folder), cleanup), trees.FIXTURES / f"{version}.zip")
+        output = record(tree, Path(folder), cleanup)
+        if version != "0.1.0":
+            record_annotated(tree, Path(folder), output / "annotated", cleanup)
+        pack(output, trees.FIXTURES / f"{version}.zip")
 
 
 if __name__ == "__main__":

@@ -5,8 +5,8 @@ import re
 from harness.processes import until
 
 
-def start(tree, folder, names, url, spool):
-    code = "from releases import programs\nprograms.main()\n"
+def start(tree, folder, names, url, spool, module="programs"):
+    code = f"from releases import {module}\n{module}.main()\n"
     return tree.process(folder / f"{names[0]}.py", code, *names, url=url, spool=spool)
 
 
