@@ -1,6 +1,7 @@
 """This module holds ``buffered``, which chooses the cheapest way out for a function's rows."""
 
 import functools
+import types
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -23,6 +24,7 @@ def buffered(fn: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]
 
     Put it around a jitted step that you call from Python. Small rows then leave the step as one
     more output, which another thread reads. It also takes ``nnx.jit`` and ``eqx.filter_jit``.
+    The result has the jitted function's methods, such as ``lower``.
 
     >>> import jax, jax.numpy as jnp, monitor_client as mc
     >>> @mc.buffered
@@ -57,7 +59,37 @@ def buffered(fn: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]
             return twin(*args, **kwargs)  # type: ignore[no-any-return]
         return _traced(fn, args, kwargs, warn)  # type: ignore[no-any-return]
 
-    return call
+    return call if twin is None else _Jitted(call, fn)
+
+
+class _Jitted:
+    """A buffered function with the methods of the jitted one inside it.
+
+    They are not in its ``__dict__``, which ``jax.jit`` and ``jax.vmap`` would take for their own.
+    """
+
+    __slots__ = ("__dict__", "__weakref__", "_call", "_fn")
+
+    def __init__(self, call: Callable[..., Any], fn: Any) -> None:
+        self._call, self._fn = call, fn
+        functools.update_wrapper(self, fn, updated=())
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        found = getattr(self._fn, name)
+        ours = name in ("trace", "lower", "clear_cache") and not settings.disabled()
+        return twins.of(self._fn, name) if ours else found
+
+    def __reduce__(self) -> str:
+        """By its name, as a function is."""
+        return vars(self).get("__qualname__", "buffered")  # type: ignore[no-any-return]
 
 
 def _traced(fn: Callable[..., Any], args: Any, kwargs: Any, warn: notices.Once) -> Any:

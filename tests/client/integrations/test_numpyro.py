@@ -290,7 +290,7 @@ def stop_when_possible(server, run):
 @costly
 def test_a_stopped_fit_raises_and_keeps_its_draws(server, caplog, method, bar):
     options = {"num_chains": 2, "chain_method": method, "num_warmup": 0}
-    mcmc = monitor(make(Walk(), bar, num_samples=20_000_000, **options))
+    mcmc = monitor(make(Walk(), bar, num_samples=5_000_000, **options))
 
     with pytest.raises(mc.Stopped), mc.run() as run:  # noqa: PT012
         stop_when_possible(server, run)
@@ -309,7 +309,7 @@ def test_a_stopped_fit_raises_and_keeps_its_draws(server, caplog, method, bar):
 
 
 def test_the_bar_of_a_stopped_thinned_fit_ends_at_its_draws_and_counts_every_chain(server):
-    options = {"num_warmup": 0, "num_samples": 20_000_000, "thinning": 5}
+    options = {"num_warmup": 0, "num_samples": 5_000_000, "thinning": 5}
     mcmc = monitor(make(Walk(), num_chains=3, chain_method="sequential", **options))
 
     with pytest.raises(mc.Stopped), mc.run() as run:  # noqa: PT012
@@ -319,7 +319,7 @@ def test_the_bar_of_a_stopped_thinned_fit_ends_at_its_draws_and_counts_every_cha
     found = server.run(run.id)
     bar = found["progress"]["sampling"]
     draws = [each["rows"] for each in found["series"] if each["folder"] == "posterior"]
-    assert (bar["done"] // 5, bar["total"]) == (sum(draws), 6e7)
+    assert (bar["done"] // 5, bar["total"]) == (sum(draws), 15e6)
 
 
 @pytest.mark.parametrize("bar", [False, pytest.param(True, marks=thorough)])
@@ -329,7 +329,7 @@ def test_a_stopped_svi_closes_a_run_that_no_block_will(server, bar):
     stop_when_possible(server, run := mc.run())
 
     with pytest.raises(mc.Stopped, match=run.id):
-        svi.run(KEY, 20_000_000, Y, progress_bar=bar)
+        svi.run(KEY, 2_000_000, Y, progress_bar=bar)
 
     assert server.run(run.id)["status"] == "stopped"
 
@@ -340,12 +340,12 @@ def regression(x):
 
 def long_mcmc(bar):
     kernel = HMC(regression, num_steps=2, trajectory_length=None, adapt_step_size=False)
-    return partial(monitor(make(kernel, bar, num_samples=2_000_000)).run, KEY)
+    return partial(monitor(make(kernel, bar, num_samples=500_000)).run, KEY)
 
 
 def long_svi(bar):
     svi = SVI(regression, AutoNormal(regression), numpyro.optim.Adam(0.05), Trace_ELBO())
-    return partial(monitor(svi).run, KEY, 2_000_000, progress_bar=bar)
+    return partial(monitor(svi).run, KEY, 500_000, progress_bar=bar)
 
 
 @pytest.mark.parametrize(("fit", "bar"), combinations([long_mcmc, long_svi], [False, True]))
@@ -361,7 +361,7 @@ def test_a_fit_of_sharded_data_stops_on_every_device(server, caplog, fit, bar):
     jax.effects_barrier()
     state = server.run(run.id)
     assert state["status"] == "stopped"
-    assert 0 < state["rows"] < 2_000_000
+    assert 0 < state["rows"] < 500_000
     assert not [entry for entry in caplog.records if entry.exc_info]  # no callback has raised
 
 

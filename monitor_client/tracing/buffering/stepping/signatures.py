@@ -4,13 +4,16 @@ A trace shows which arguments are donated, but leaves the static ones out withou
 were. The shardings show when the function is called inside another.
 """
 
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, TypeAlias
 
 import jax
 from jax.extend.core import primitives
 
 from monitor_client.interrupts import handlers
 from monitor_client.tracing.jaxpr import staging, versions
+
+Key: TypeAlias = Callable[[Any, Any], Hashable]
 
 
 def options(fn: Any, traced: Any, args: Any, kwargs: Any) -> dict[str, Any]:
@@ -50,6 +53,29 @@ def shardings(fn: Any, traced: Any, options: Any, args: Any, kwargs: Any) -> dic
     static = {key: value for key, value in options.items() if key.startswith("static")}
     jax.jit(look, **static).trace(*args, **kwargs)
     return found
+
+
+def key(options: dict[str, Any], sharded: bool, args: Any, kwargs: Any) -> Key | None:
+    """What another call must share with this one, for what was found out to hold. None if nothing.
+
+    Shardings are known only leaf by leaf. So is donation, which an argument such as None hides.
+    """
+    places, names = options["static_argnums"], options["static_argnames"]
+    if sharded:
+        return lambda args, kwargs: (
+            jax.tree.structure((args, kwargs)),
+            *(args[at] for at in places),
+            *(kwargs[name] for name in names),
+        )
+    given = (*enumerate(args), *kwargs.items())
+    empty = [at for at, each in given if at not in (*places, *names) and not jax.tree.leaves(each)]
+
+    def still_empty(args: Any, kwargs: Any) -> Hashable:
+        return tuple(
+            not jax.tree.leaves(args[at] if type(at) is int else kwargs[at]) for at in empty
+        )
+
+    return still_empty if empty else None
 
 
 def _is_donated(info: Any) -> bool:

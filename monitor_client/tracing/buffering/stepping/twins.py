@@ -5,7 +5,6 @@ work for each array. Its program has no effect, and for small rows no callback e
 """
 
 import functools
-import time
 import types
 import weakref
 from collections.abc import Callable
@@ -16,9 +15,8 @@ from jax.extend.core import jaxpr_as_fun
 
 from monitor_client import notices, runtime
 from monitor_client.interrupts import handlers
-from monitor_client.lifecycle import active
 from monitor_client.tracing.buffering import marking, sites
-from monitor_client.tracing.buffering.stepping import outlets, quiet, signatures
+from monitor_client.tracing.buffering.stepping import outlets, quiet, signatures, stages
 from monitor_client.tracing.jaxpr import staging, versions
 
 _Function: TypeAlias = Callable[..., Any]
@@ -28,56 +26,88 @@ _JITTED = type(jax.jit(lambda: None))
 _twins: weakref.WeakKeyDictionary[_Function, "_Twin"] = weakref.WeakKeyDictionary()
 
 
-def of(fn: Any) -> _Function | None:
-    """What to call in place of ``fn`` outside a trace, or None if ``fn`` is not jitted."""
+def of(fn: Any, method: str | None = None) -> _Function | None:
+    """What to call in place of ``fn`` or its ``method`` outside a trace, if ``fn`` is jitted."""
     if isinstance(fn, _JITTED):
-        return _twins.get(fn) or _twins.setdefault(fn, _Twin(fn))
+        twin = _twins.get(fn) or _twins.setdefault(fn, _Twin(fn))
+        return getattr(twin, method) if method else twin
     if type(fn) is functools.partial and (inner := of(fn.func)):
         return functools.partial(inner, *fn.args, **fn.keywords)
-    if isinstance(fn, types.MethodType) and (inner := of(fn.__func__)):
-        return functools.partial(inner, fn.__self__)
+    if isinstance(fn, types.MethodType) and (inner := of(fn.__func__, method)):
+        return inner if method else functools.partial(inner, fn.__self__)
     if hasattr(fn, "lower"):
         own = getattr(fn, "__dict__", {})
         found = [key for key, each in own.items() if isinstance(each, _JITTED) and "__" not in key]
         if len(found) == 1:
-            return functools.partial(_through, fn, found[0], own[found[0]])
+            call = getattr(fn, method) if method else fn
+            return functools.partial(_through, call, own, found[0], own[found[0]])
     return None
 
 
-def _through(wrapper: Any, key: str, jitted: _Function, /, *args: Any, **kwargs: Any) -> Any:
+def _through(
+    call: _Function, own: dict[str, Any], key: str, jitted: _Function, /, *args: Any, **kwargs: Any
+) -> Any:
     """``nnx.jit`` and ``eqx.filter_jit`` take their arguments apart, and then call a ``jax.jit``.
 
     Its twin stands in for that during the call. Another thread may meet either, and both are right.
     """
     try:
-        vars(wrapper)[key] = of(jitted)
-        return wrapper(*args, **kwargs)
+        own[key] = of(jitted)
+        return call(*args, **kwargs)
     finally:
-        vars(wrapper)[key] = jitted
+        own[key] = jitted
+
+
+class _Form:
+    """A twin, and which calls it holds for: those whose ``key`` is that of its first."""
+
+    def __init__(self, twin: Any, key: signatures.Key | None, args: Any, kwargs: Any) -> None:
+        self.twin, self.key = twin, key
+        self.first = key and key(args, kwargs)
+        self.others: dict[Any, _Form] = {}
 
 
 class _Twin:
     def __init__(self, fn: _Function) -> None:
         self._fn: Callable[[], Any] = weakref.ref(fn)  # whoever calls the twin holds it
         self._name = getattr(fn, "__name__", "its function")
-        self._forms: dict[tuple[Any, ...], _Function] = {}
+        self._forms: dict[tuple[Any, ...], _Form] = {}
         """By the number of positional arguments, and the names of the others."""
         self._warn = notices.Once()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if versions.is_tracing():
+        if versions.is_tracing() or (twin := self._twin_for(args, kwargs)) is None:
             return self._fn()(*args, **kwargs)
-        if (compiled := self._forms.get(form := (len(args), *kwargs))) is None:
-            compiled = self._forms[form] = self._compile(args, kwargs)
-        result, outlet, words = compiled(*args, **kwargs)
-        if outlet is not None:
-            active.defer(outlet, (words,), (words,), time.time())
-        return result
+        return stages.result_of(*twin(*args, **kwargs))
+
+    def trace(self, /, *args: Any, **kwargs: Any) -> Any:
+        if versions.is_tracing() or (twin := self._twin_for(args, kwargs)) is None:
+            return self._fn().trace(*args, **kwargs)
+        return stages.Stage(twin.trace(*args, **kwargs))
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.trace(*args, **kwargs).lower()
+
+    def clear_cache(self) -> None:
+        self._forms.clear()
+        self._fn().clear_cache()
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._fn(), name)
 
-    def _compile(self, args: Any, kwargs: Any, by_structure: bool = False) -> _Function:
+    def _twin_for(self, args: Any, kwargs: Any) -> Any:
+        """None if there can be none."""
+        if (form := self._forms.get(names := (len(args), *kwargs))) is None:
+            form = self._forms[names] = self._compile(args, kwargs)
+        while form.key and (key := form.key(args, kwargs)) != form.first:
+            if key not in form.others:
+                other = form.others[key] = self._compile(args, kwargs)
+                if other.twin and not other.key:  # it holds for all
+                    self._forms[names] = other
+            form = form.others[key]
+        return form.twin
+
+    def _compile(self, args: Any, kwargs: Any) -> _Form:
         fn = self._fn()
         traced = fn.trace(*args, **kwargs)  # the user's own errors come from here
 
@@ -88,8 +118,6 @@ class _Twin:
         try:
             options = signatures.options(fn, traced, args, kwargs)
             if shardings := signatures.shardings(fn, traced, options, args, kwargs):
-                if not by_structure:
-                    return self._for_each_structure(options)
                 shardings["out_shardings"] = shardings["out_shardings"], None, None
             twin = jax.jit(step, **options, **shardings)
             twin.trace(*args, **kwargs)
@@ -101,21 +129,8 @@ class _Twin:
                 f"buffered() cannot go around the jit of {self._name}, so it records the same rows "
                 f"unbuffered. Put it inside: jax.jit(mc.buffered(...)). The cause: {error}",
             )
-            return lambda *args, **kwargs: (self._fn()(*args, **kwargs), None, None)
-        return twin
-
-    def _for_each_structure(self, options: dict[str, Any]) -> _Function:
-        """Shardings are known only leaf by leaf, so they hold only for like arguments."""
-        twins: dict[Any, _Function] = {}
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            static = [args[at] for at in options["static_argnums"]]
-            static += [kwargs[name] for name in options["static_argnames"]]
-            if (twin := twins.get(key := (jax.tree.structure((args, kwargs)), *static))) is None:
-                twin = twins[key] = self._compile(args, kwargs, by_structure=True)
-            return twin(*args, **kwargs)
-
-        return call
+            return _Form(None, None, args, kwargs)
+        return _Form(twin, signatures.key(options, bool(shardings), args, kwargs), args, kwargs)
 
     def _stage(self, args: Any, kwargs: Any) -> Any:
         code, rebuild = staging.trace(lambda: self._fn()(*args, **kwargs))

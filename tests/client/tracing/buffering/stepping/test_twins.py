@@ -246,3 +246,62 @@ def test_flax_and_equinox_train_as_they_did(record, callbacks, caplog, fit, jit,
     jax.tree.map(assert_same_bits, stored.result, fit(jit, lambda _, loss, __: loss))
     assert_same_bits(stored["loss"].value, stored.result[0])
     assert (callbacks, caplog.text) == (set() if outside else {"loss"}, "")
+
+
+@pytest.mark.parametrize("nothing", [None, (), {}])
+@pytest.mark.parametrize("by_name", [False, True])
+def test_it_donates_an_argument_that_was_empty_in_the_first_call(record, nothing, by_name):
+    @mc.buffered
+    @partial(jax.jit, donate_argnames="x")
+    def step(i, other, x):
+        return double(x, i) if jax.tree.leaves(x) else jnp.ones(3)
+
+    def fit():
+        call = lambda i, other, x: step(i, other, x=x) if by_name else step(i, other, x)
+        first = call(0, nothing, nothing)
+        second, other = call(1, nothing, first), jnp.ones(3)
+        call(2, other, second)
+        return first.is_deleted(), second.is_deleted(), other.is_deleted()
+
+    assert record(fit).result == (True, True, False)
+
+
+@pytest.mark.parametrize("lower", [lambda f: f.lower, lambda f: lambda *a: f.trace(*a).lower()])
+def test_compiled_ahead_of_time_it_has_the_same_results_and_rows(record, callbacks, lower):
+    plain = jax.jit(double, static_argnums=2, donate_argnums=0)
+    given = jax.ShapeDtypeStruct((3,), jnp.float32), 0, 2
+    compiled, expected = (lower(f)(*given).compile() for f in (mc.buffered(plain), plain))
+
+    stored = record(repeat, compiled, first := jnp.ones(3))
+
+    assert stored.result.tolist() == [32] * 3
+    assert stored["x"].value[:, 0].tolist() == [1, 4, 16]
+    assert first.is_deleted()
+    assert not callbacks
+    for name in ("in_tree", "out_tree", "out_info", "output_shardings"):
+        assert getattr(compiled, name) == getattr(expected, name)
+    assert compiled.memory_analysis().alias_size_in_bytes == first.nbytes
+
+
+def test_it_has_the_other_methods_of_a_jitted_function_and_lends_them_to_no_wrapper(record):
+    traces = []
+    step = mc.buffered(jax.jit(lambda x, i: traces.append(i) or double(x, i)))
+
+    record(lambda: [step(1.0, 0), step.clear_cache(), step(1.0, 1)])
+
+    assert len(traces) == 2
+    assert step.eval_shape(jnp.ones(3), 0).shape == (3,)
+    assert not hasattr(jax.vmap(step), "lower")
+    assert isinstance(jax.jit(step).lower(1.0, 0), jax.stages.Lowered)
+    with pytest.raises(ValueError, match="JAX_MONITOR_DISABLED"):
+        jax.export.export(step)(1.0, 0)
+
+
+@pytest.mark.parametrize("jit", [nnx.jit, eqx.filter_jit])
+def test_a_library_s_jit_is_compiled_ahead_of_time_too(record, callbacks, jit):
+    step = mc.buffered(jit(lambda x, i: double(x, i))).lower(jnp.ones(3), jnp.int32(0)).compile()
+
+    stored = record(repeat, lambda x, i: step(x, jnp.int32(i)), jnp.ones(3))
+
+    assert (stored.result[0], stored["x"].step.tolist()) == (32, [0, 1, 2, 3, 4])
+    assert not callbacks
