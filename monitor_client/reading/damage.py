@@ -10,6 +10,8 @@ import json
 import math
 import zlib
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -26,6 +28,9 @@ _BLOSC_HEADER = slice(0, 16)  # it ends with the length of the chunk
 _GZIP_TRAILER = slice(-4, None)  # the length of what is inside, which level 0 only frames
 _GZIP_FRAME_BYTES = 64
 _GZIP_GROWTH = 1.01
+_REMOTE_PEEKS = 16
+"""At so many of an array's last chunks. Of the others, only the size is looked at."""
+_REQUESTS_AT_ONCE = 16
 
 
 class Entry(NamedTuple):
@@ -38,8 +43,8 @@ class Listable(Protocol):
     """A run's files in a folder or a bucket."""
 
     @property
-    def ends_checked(self) -> int | None:
-        """How many of an array's last chunks are worth a peek, if not all."""
+    def is_remote(self) -> bool:
+        """Whether each look at a file takes a request."""
 
     def describe(self, key: str) -> str: ...
 
@@ -110,25 +115,47 @@ def find(
     It reads no values, and the run may be written meanwhile.
     """
     folders = [folder for folder, count in rows.items() if count]
-    listing = files.listing(folders) if listing is None else listing
-    key = ""
+    listed = files.listing(folders) if listing is None else listing
+
+    def arrays_of(folder: str) -> list[str]:
+        with _looking_at(files, f"{folder}/{METADATA}"):
+            leaves = json.loads(files.fetch(f"{inside(folder)}/{METADATA}"))["attributes"]["leaves"]
+            names = (*(leaf.path for leaf in INDEX), *(leaf["array"] for leaf in leaves))
+            return [f"{folder}/{inside(name)}" for name in names]
+
+    def check(array: str) -> None:
+        count = rows[array.partition("/")[0]]
+        with _looking_at(files, key := f"{array}/{METADATA}"):
+            chunking = Chunking(json.loads(files.fetch(key)))
+            if chunking.metadata["shape"][0] < count:
+                raise _DamageError(sentence(files.describe(key), "has too few rows"))
+            keys = [f"{array}/{chunk}" for chunk in chunking.keys(count)]
+        for from_end, key in enumerate(reversed(keys)):
+            with _looking_at(files, key):
+                if not _is_whole(files, chunking, key, listed.get(key), from_end):
+                    raise _DamageError(sentence(files.describe(key), "is cut short"))
+
     try:
-        for folder in folders:
-            leaves = json.loads(files.fetch(key := f"{folder}/{METADATA}"))["attributes"]["leaves"]
-            for name in (*(leaf.path for leaf in INDEX), *(leaf["array"] for leaf in leaves)):
-                array = f"{inside(folder)}/{inside(name)}"
-                chunking = Chunking(json.loads(files.fetch(key := f"{array}/{METADATA}")))
-                if chunking.metadata["shape"][0] < rows[folder]:
-                    return sentence(files.describe(key), "has too few rows")
-                keys = [f"{array}/{chunk}" for chunk in chunking.keys(rows[folder])]
-                for from_end, key in enumerate(reversed(keys)):
-                    if not _is_whole(files, chunking, key, listing.get(key), from_end):
-                        return sentence(files.describe(key), "is cut short")
-    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-        return sentence(files.describe(key), "is missing")
-    except (ValueError, LookupError, TypeError, ZeroDivisionError):
-        return sentence(files.describe(key), "cannot be read")
+        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+            each: Any = pool.map if files.is_remote else map
+            list(each(check, [array for own in each(arrays_of, folders) for array in own]))
+    except _DamageError as error:
+        return str(error)
     return None
+
+
+class _DamageError(Exception):
+    pass
+
+
+@contextmanager
+def _looking_at(files: Listable, key: str) -> Iterator[None]:
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        raise _DamageError(sentence(files.describe(key), "is missing")) from None
+    except (ValueError, LookupError, TypeError, ZeroDivisionError):
+        raise _DamageError(sentence(files.describe(key), "cannot be read")) from None
 
 
 def inside(name: str) -> str:
@@ -141,8 +168,8 @@ def _is_whole(
     files: Listable, chunking: Chunking, key: str, listed: Entry | None, from_end: int
 ) -> bool:
     """The listing only saves requests: a file that it lacks may have been written since."""
-    telltale, most = chunking.telltale, files.ends_checked
-    if listed and (telltale is None or (most is not None and from_end >= most)):
+    telltale = chunking.telltale
+    if listed and (telltale is None or (files.is_remote and from_end >= _REMOTE_PEEKS)):
         return chunking.is_whole(listed.size)
     size, found = files.peek(key, telltale or _BLOSC_HEADER)
     return chunking.is_whole(size, found if telltale else None)

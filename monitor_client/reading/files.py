@@ -38,7 +38,7 @@ class Place(Protocol):
 @dataclass(frozen=True)
 class OnDisk:
     path: Path
-    ends_checked: ClassVar[int | None] = None
+    is_remote: ClassVar[bool] = False
 
     @property
     def run_id(self) -> str:
@@ -90,7 +90,7 @@ class InBucket:
     url: str
     folder: str = ""
     """The run's, with a slash after it, if ``url`` is that of its store."""
-    ends_checked: ClassVar[int | None] = 16  # each takes a request
+    is_remote: ClassVar[bool] = True
 
     @property
     def run_id(self) -> str:

@@ -161,8 +161,11 @@ class Registry:
             if hello and hello.restore and not files.exists():
                 self.store.bring_back(run_id)
             if files.exists():
-                stored = self._load(files, run)
-                damage = self.store.audits.damage(files, stored.committed_rows, to_write)
+                stored, audits = self._load(files, run), self.store.audits
+                # A running run is read at every commit, and was audited by whoever writes it.
+                ended = stored.attributes["status"] != "running"
+                if ended or to_write or audits.found_damage(run_id):
+                    damage = audits.damage(files, stored.committed_rows, to_write)
                 if to_write and not damage:
                     stored.claim()
                 return stored

@@ -28,6 +28,11 @@ class Audits:
         self._known: dict[str, _Audit] = {}
         self._guard = threading.Lock()
 
+    def found_damage(self, run_id: str) -> bool:
+        """At its last audit."""
+        known = self._known.get(run_id)
+        return bool(known and known.damage)
+
     def damage(self, files: Files, rows: Mapping[str, int], to_write: bool = False) -> str | None:
         """As a sentence without the full stop. ``rows`` are those committed, by folder."""
         if not (folders := [folder for folder, count in rows.items() if count]):

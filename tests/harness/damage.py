@@ -50,6 +50,9 @@ def assert_told(server, run_id, key, place, tmp_path):
         assert main(["export", source, str(tmp_path / "rows.npz")]) == 1
         with pytest.raises((FileNotFoundError, ValueError), match="is damaged"):
             mc.open_run(source).load()
+        if "wall_time" not in key:
+            with pytest.raises((FileNotFoundError, ValueError), match="is damaged"):
+                mc.to_arviz(source, posterior=folder).posterior.load()
         assert mc.open_run(source, raw=True)["y"]["value"].values.tolist() == [1]
     assert not (tmp_path / "rows.npz").exists()
 

@@ -85,7 +85,7 @@ class BucketBin:
 
     def slip(self, run_id: str) -> BinnedRun | None:
         stub, _ = self._stub(run_id)
-        return stub and stub.slip
+        return stub.slip if stub else None
 
     def restore(self, run_id: str) -> None:
         """Its entry under .bin stays, since a late deletion would hide it from a later listing."""
