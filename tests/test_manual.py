@@ -13,7 +13,8 @@ import monitor_client as mc
 
 from harness.processes import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "benchmarks/README.md"]
+PAGES += sorted(ROOT.glob("docs/**/*.md"))
 TUTORIAL = ROOT / "examples" / "tutorial"
 
 
