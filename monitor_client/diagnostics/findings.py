@@ -110,10 +110,10 @@ def _once(first: Iterable[str], second: Iterable[str]) -> list[str]:
 
 def of_damage(damage: str) -> Report:
     """``damage`` says which file of the run is lost, and what to do."""
-    text = "The run could not be examined in full."
-    advice = f"{damage.rstrip('.')}."
+    text = f"{damage.rstrip('.')}."
+    advice = "Until then it is left as it is, and cannot be resumed."
     finding = Finding(kind="unreadable", title="damaged", text=text, advice=advice, evidence=None)
-    return Report(findings=[finding], unjudged=[text], complete=True)
+    return Report(findings=[finding], unjudged=["Its rows were not examined."], complete=True)
 
 
 def unreadable(error: Exception) -> str:

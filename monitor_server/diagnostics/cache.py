@@ -14,7 +14,7 @@ from monitor_server.store.root import Store
 
 _log = logging.getLogger(__name__)
 
-VERSION = 2
+VERSION = 3
 """Raise it when the content of any file changes its meaning."""
 
 

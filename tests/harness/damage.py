@@ -45,7 +45,7 @@ def assert_told(server, run_id, key, place, tmp_path):
         assert (download.status_code, "is damaged" in download.text) == (409, True)
     assert server.http.get(f"{path}/leaf.npy", params={"folder": "y", "leaf": 0}).is_success
     for source in (str(place), f"{server.url}/runs/{run_id}"):
-        assert any(key in each.advice for each in mc.findings(source))
+        assert any(key in each.text for each in mc.findings(source))
         assert main(["check", source]) == 1
         assert main(["export", source, str(tmp_path / "rows.npz")]) == 1
         with pytest.raises((FileNotFoundError, ValueError), match="is damaged"):

@@ -152,9 +152,6 @@ function Absent({ kind, problem }: Absence) {
 function Troubles({ state, info }: { state: RunState; info: RunInfo }) {
   return (
     <>
-      {state.damaged && (
-        <Notice bad>{state.trouble}. Until then it is left as it is, and cannot be resumed.</Notice>
-      )}
       {state.trouble && !state.damaged && (
         <Notice bad>
           The server cannot write this run: {state.trouble}. Its rows wait in the client's spool.
