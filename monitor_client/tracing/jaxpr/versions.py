@@ -376,6 +376,27 @@ def keep_when_dead(primitive: Primitive, rule: Callable[[list[bool], JaxprEqn], 
     partial_eval.dce_rules[primitive] = apply
 
 
+_HOISTING = ("_scan_known_hoisting", "_scan_partial_eval_custom")
+
+
+def stay_in_loops(primitive: Primitive) -> None:
+    """Keeps it in the body of a ``scan`` that is differentiated, even if its operands never change.
+
+    JAX moves such code out of the loop, effects included. It finds it by a partial evaluation, and
+    only the stack tells that from the one which splits off the backward pass. One level further
+    in it must not object: a ``cond`` would drop it, and a ``jit`` would remember that elsewhere.
+    """
+
+    def rule(trace: Any, *operands: Any, **params: Any) -> Any:
+        names = (frame.f_code.co_name for frame, _ in traceback.walk_stack(inspect.currentframe()))
+        levels = (name for name in names if name.startswith("process_") or name in _HOISTING)
+        if next(itertools.islice(levels, 1, None), None) in _HOISTING:
+            operands = tuple(trace.instantiate_const(trace.to_jaxpr_tracer(x)) for x in operands)
+        return trace.default_process_primitive(primitive, operands, params)
+
+    partial_eval.custom_partial_eval_rules[primitive] = rule
+
+
 class Placement(NamedTuple):
     """The devices that a lowering rule compiles for."""
 

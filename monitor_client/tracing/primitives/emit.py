@@ -26,7 +26,7 @@ from monitor_client.recording import packed
 from monitor_client.recording.cost import Delivery
 from monitor_client.recording.packed import CallSite
 from monitor_client.tracing import hosts
-from monitor_client.tracing.jaxpr import programs
+from monitor_client.tracing.jaxpr import programs, versions
 from monitor_client.tracing.jaxpr.versions import CALLBACK_EFFECTS
 from monitor_client.tracing.primitives import callbacks, eager, packing
 from monitor_client.tracing.primitives.callbacks import Target, dispatch_of
@@ -134,6 +134,7 @@ emit_p.def_impl(eager.run)
 emit_p.def_effectful_abstract_eval(lambda *_, **__: ([], CALLBACK_EFFECTS))
 batching.primitive_batchers[emit_p] = _batch
 ad.primitive_jvps[emit_p] = _jvp
+versions.stay_in_loops(emit_p)
 ad.primitive_transposes[emit_p] = lambda _, *operands, **__: [None] * len(operands)
 # On TPU every callback needs a channel of its own, which a cached lowering would share.
 mlir.register_lowering(emit_p, _lower, cacheable=False)

@@ -347,3 +347,21 @@ def test_a_step_keeps_the_call_inside_a_loop_that_never_changes_its_value(record
     stored = record(TRANSFORMATIONS[name][0](f), jnp.ones(2))
 
     assert stored["weights"].step.tolist() == list(range(STEPS))
+
+
+@pytest.mark.parametrize("name", ["grad", "hessian", "grad of checkpoint"])
+def test_so_does_a_call_without_a_step_and_none_is_lost_further_in(record, name):
+    def f(watch, x):
+        def body(i, y):
+            jax.jit(partial(watch, "in a call"))(x)
+            lax.cond(x[0] > 0, partial(watch, "in a branch"), same, x)
+            return y * watch("weights", x)
+
+        return scan(body, x)
+
+    transform, x = TRANSFORMATIONS[name][0], jnp.full(2, 1.5)
+    stored = record(transform(partial(f, mc.snapshot)), x)
+
+    assert stored["weights"].step.tolist() == list(range(STEPS))
+    assert stored.names == ["in a branch", "in a call", "weights"]
+    assert_same_bits(stored.result, transform(partial(f, lambda _, x: x))(x))
