@@ -48,7 +48,7 @@ def snapshot(
         step: The iteration. If you leave it out, the calls where ``when`` is true are numbered
             from 0, for each name and chain. Each of those then costs a callback, kept or not.
         every: Keeps the steps that are multiples of this.
-        when: A boolean. Under ``vmap``, use it to leave out lanes that have finished.
+        when: A boolean. Under ``vmap``, each lane has its own.
         chain: By default, lanes of ``vmap`` and devices of ``pmap`` or ``shard_map`` are chains
             0, 1, 2 and so on. A vector says that the leaves' leading axis runs over its chains.
         stack: Keeps the lanes of ``vmap`` in one row, as leading axes.

@@ -83,9 +83,15 @@ class _Jitted:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        found = getattr(self._fn, name)
-        ours = name in ("trace", "lower", "clear_cache") and not settings.disabled()
-        return twins.of(self._fn, name) if ours else found
+        return getattr(self._fn, name)
+
+    def _of_the_twin(self, name: str) -> Any:
+        plain = getattr(self._fn, name)
+        return plain if settings.disabled() else twins.of(self._fn, name)
+
+    trace = property(lambda self: self._of_the_twin("trace"))
+    lower = property(lambda self: self._of_the_twin("lower"))
+    clear_cache = property(lambda self: self._of_the_twin("clear_cache"))
 
     def __reduce__(self) -> str:
         """By its name, as a function is."""

@@ -219,6 +219,12 @@ def jit_body(params: Params) -> Any:
     return params["jaxpr"]
 
 
+def jit_params(code: Code) -> Params:
+    """Those of a ``jit`` around ``code``."""
+    (call,) = jax.make_jaxpr(jax.jit(jaxpr_as_fun(code)))(*argument_types(code)).eqns
+    return call.params
+
+
 def jit_shardings(eqn: JaxprEqn) -> tuple[Values, Values]:
     """Those that a ``jit`` was given for its operands and its outputs, and None for the rest."""
     given = lambda each: each if isinstance(each, jax.sharding.Sharding) else None
@@ -349,12 +355,6 @@ def wrap_batching(primitive: Primitive, rule: Callable[..., Any]) -> None:
     """``rule`` takes the place of JAX's ``vmap`` rule, and is given that as its first argument."""
     rules = batching.fancy_primitive_batchers
     rules[primitive] = partial(rule, rules[primitive])
-
-
-def batch_code(axis: Any, code: Code, operands: Values, dims: Any) -> tuple[Values, Values]:
-    """For a ``vmap`` rule: the outputs of ``code`` over the rule's own axis, and their dims."""
-    (call,) = jax.make_jaxpr(jax.jit(jaxpr_as_fun(code)))(*argument_types(code)).eqns
-    return batch(primitives.jit_p, axis, operands, dims, call.params)  # type: ignore[no-any-return]
 
 
 def in_every_lane(axis: Any, value: Any) -> Any:

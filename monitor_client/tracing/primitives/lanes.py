@@ -197,17 +197,15 @@ def _batch_while(
         return as_it_is()
     for_test, for_body, carry = versions.while_operands(operands, params)
     test_dims, body_dims, carry_dims = versions.while_operands(dims, params)
+    first_test, loop = _with_test_in_carry(form, len(for_test), len(for_body))
 
-    (flag,) = form.test.out_avals
-    everywhere = versions.in_every_lane(axis, ~ad.zeros_like_aval(flag))
-    test = _guarded(flag, form.test)
+    everywhere = versions.in_every_lane(axis, ~ad.zeros_like_aval(form.test.out_avals[0]))
     given, mapped = [everywhere, *for_test, *carry], [0, *test_dims, *carry_dims]
-    (going,), (going_dim,) = versions.batch_code(axis, test, given, mapped)
+    (going,), (going_dim,) = versions.batch(primitives.jit_p, axis, given, mapped, first_test)
 
-    params = _with_test_in_carry(form, len(for_test), len(for_body))
     given = [*for_test, *for_body, going, *carry]
     mapped = [*test_dims, *body_dims, going_dim, *carry_dims]
-    outputs, found = plain(axis, given, mapped, **params)
+    outputs, found = plain(axis, given, mapped, **loop)
     return outputs[1:], found[1:]
 
 
@@ -217,7 +215,9 @@ def _makes_lanes(batch: Callable[[], Any]) -> bool:
     return any(WhileForm.of(eqn.params).has_lanes for eqn in made)
 
 
-def _with_test_in_carry(form: WhileForm, for_test: int, for_body: int) -> Params:
+def _with_test_in_carry(form: WhileForm, for_test: int, for_body: int) -> tuple[Params, Params]:
+    """The parameters of a ``jit`` that makes the first test, and those of the loop."""
+
     def iterate(for_test: Values, for_body: Values, going: Any, carry: Values) -> Values:
         guarder = _Guarder(going)
         carry = guarder.outputs(form.body, *for_body, *carry)
@@ -226,11 +226,13 @@ def _with_test_in_carry(form: WhileForm, for_test: int, for_body: int) -> Params
     known = _guarded_code.setdefault(form.body, {})
     if form.test not in known:
         of_test, of_body = map(versions.argument_types, form)
-        carried = form.test.out_avals[0], of_body[for_body:]
-        known[form.test] = WhileForm(
-            jax.make_jaxpr(lambda going, _: going)(*carried),
-            jax.make_jaxpr(iterate)(of_test[:for_test], of_body[:for_body], *carried),
-        ).params(0, for_test + for_body)
+        flag, carry = form.test.out_avals[0], of_body[for_body:]
+        loop = WhileForm(
+            jax.make_jaxpr(lambda going, _: going)(flag, carry),
+            jax.make_jaxpr(iterate)(of_test[:for_test], of_body[:for_body], flag, carry),
+        )
+        first_test = versions.jit_params(_guarded(flag, form.test))
+        known[form.test] = first_test, loop.params(0, for_test + for_body)
     return known[form.test]  # type: ignore[no-any-return]
 
 

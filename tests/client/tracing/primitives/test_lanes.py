@@ -275,6 +275,17 @@ def test_a_watched_loop_in_a_branch_records_only_where_it_is_taken(record):
     assert_only_running_lanes(stored["x"], [2, 0, 2, 0])
 
 
+def test_an_eager_loop_that_is_run_again_compiles_nothing(record, caplog):
+    going, step = lambda c: c[0] < c[1], lambda c: (doubled(0, c[0]), c[1])
+    run = partial(record, jax.vmap(partial(lax.while_loop, going, step)), (X, 2 * X[::-1]))
+    run()
+
+    with jax.log_compiles():
+        run()
+
+    assert "Compiling" not in caplog.text
+
+
 def test_inexact_results_keep_every_bit(record):
     def solve(watch, x):
         def step(i, x):

@@ -293,7 +293,7 @@ def test_it_has_the_other_methods_of_a_jitted_function_and_lends_them_to_no_wrap
     assert step.eval_shape(jnp.ones(3), 0).shape == (3,)
     assert not hasattr(jax.vmap(step), "lower")
     assert isinstance(jax.jit(step).lower(1.0, 0), jax.stages.Lowered)
-    with pytest.raises(ValueError, match="export"):
+    with pytest.raises(ValueError, match="JAX_MONITOR_DISABLED"):
         jax.export.export(step)(1.0, 0)
 
 
