@@ -197,7 +197,10 @@ class Monitor:
 
         ``record`` makes the same calls each time. ``last`` holds in the loop's last iteration.
         """
-        return record() if tape is None else carried.record(tape, record, last)
+        if tape is not None:
+            return carried.record(tape, record, last)
+        record()
+        return None
 
     def note_interrupt(self, interrupted: bool) -> None:
         """Says whether Ctrl-C has ended the library's loop, for a library that may catch it."""
@@ -206,7 +209,7 @@ class Monitor:
 
     def between_iterations(self, tape: CarriedTape) -> None:
         """Call it where the library's loop returns to Python. A request to stop leaves it there."""
-        if tape is not None and isinstance(tape.allowed, jax.Array) and not is_tracer(tape.allowed):
+        if tape is not None and isinstance(tape.allowed, jax.Array) and not versions.is_tracing():
             stopping.end_loop_if_heard(lambda: carried.is_stopped(tape).any().item())
 
     def wait_for(self, results: Any) -> None:

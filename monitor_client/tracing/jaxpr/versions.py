@@ -222,7 +222,7 @@ def jit_body(params: Params) -> Any:
 def jit_params(code: Code) -> Params:
     """Those of a ``jit`` around ``code``."""
     (call,) = jax.make_jaxpr(jax.jit(jaxpr_as_fun(code)))(*argument_types(code)).eqns
-    return call.params
+    return dict(call.params)
 
 
 def jit_shardings(eqn: JaxprEqn) -> tuple[Values, Values]:
@@ -423,7 +423,7 @@ def main_function(lowering_context: Any) -> tuple[Any, Any]:
     return module.module.body.operations[0], module.symbol_table
 
 
-def lower_in_main(lowering_context: Any, fn: Callable[[Any], None], floats: Any) -> None:
+def lower_in_main(lowering_context: Any, fn: Callable[[Any], object], floats: Any) -> None:
     """Lowers ``fn`` of a float32 value as the main function would, outside any ``shard_map``."""
     everywhere = mlir.ShardingContext(Placement.of(lowering_context).devices)
     module = lowering_context.module_context.replace(axis_context=everywhere)

@@ -33,17 +33,18 @@ def protect(lowering_context: Any) -> None:
     if not isinstance(result, ir.RankedTensorType) or math.prod(result.shape) < _FUSED_ELEMENTS:
         return
     at_the_end = ir.InsertionPoint(main.parent.regions[0].blocks[0])
-    body = func.FuncOp(_BODY, main.type, visibility="private", ip=at_the_end)
+    body = func.FuncOp(_BODY, main.type, ip=at_the_end)
+    body.attributes["sym_visibility"] = ir.StringAttr.get("private")
     symbols.insert(body)
     main.entry_block.append_to(body.body)
     with ir.InsertionPoint(main.add_entry_block()):
-        value = func.CallOp(body, list(main.arguments)).result
+        value = func.CallOp([result], _BODY, list(main.arguments)).result
         _pretend_to_use(lowering_context, value)
         func.ReturnOp([value])
 
 
 def _pretend_to_use(lowering_context: Any, value: Any) -> None:
-    first = stablehlo.OptimizationBarrierOp([mlir.ir_constant(np.int32(0))]).result
+    (first,) = stablehlo.OptimizationBarrierOp([mlir.ir_constant(np.int32(0))]).results
     taken, untaken = stablehlo.CaseOp([], first, 2).regions
     with ir.InsertionPoint(taken.blocks.append()):
         stablehlo.return_([])

@@ -157,3 +157,28 @@ def test_numpyro_s_chains_are_numbered_over_the_processes(job, server):
 
     (run_id,) = {process.finish().expect(r"id (\S+)")[1] for process in processes}
     assert Stored(server.store / run_id)["posterior"].sorted().chain[::3].tolist() == [0, 1, 2, 3]
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("bar", [False, True])
+def test_a_request_stops_a_fit_of_sharded_data_in_every_process(job, server, bar):
+    processes = job(f"""
+        import numpyro, numpyro.distributions as dist
+        from numpyro.infer import HMC, MCMC
+        def model(x):
+            numpyro.sample("x", dist.Normal(numpyro.sample("loc", dist.Normal())), obs=x)
+        mcmc = MCMC(HMC(model), num_warmup=0, num_samples=500_000, jit_model_args=True)
+        mcmc.progress_bar = {bar}
+        try:
+            with mc.run():
+                data = spread(np.arange(8.0, dtype="f4"), "d")
+                mc.integrations.numpyro.monitor(mcmc).run(jax.random.key(0), data)
+        except mc.Stopped:
+            print("stopped")
+    """)
+    server.await_run(run_id := processes[0].run_id, stoppable=True)
+
+    server.http.post(f"/api/runs/{run_id}/stop")
+
+    assert [process.finish().stdout.split()[-1] for process in processes] == ["stopped"] * 2
+    assert server.run(run_id)["status"] == "stopped"
