@@ -9,7 +9,7 @@ from pathlib import Path
 import griffe
 
 TARGET = Path(__file__).with_name("api.md")
-_PACKAGE = "monitor_client"
+_PACKAGES = ("monitor_client", "monitor_core")
 _SECTION = griffe.DocstringSectionKind
 _OPENING = """# API reference
 
@@ -22,7 +22,8 @@ terms.
 
 
 def reference():
-    package = griffe.load(_PACKAGE, search_paths=[TARGET.parents[1]], allow_inspection=False)
+    loader = griffe.GriffeLoader(search_paths=[TARGET.parents[1]], allow_inspection=False)
+    package, _ = map(loader.load, _PACKAGES)
     public = dict(_exports(package, "mc"))
     returned = {kind.name: kind for kind in _returned(public.values())}
     public |= {name: kind for name, kind in returned.items() if f"mc.{name}" not in public}
@@ -56,7 +57,7 @@ def _returned(things):
 def _ours(expression, user):
     """What a name in the source stands for, if that is in this package."""
     is_name = isinstance(expression, griffe.ExprName | griffe.ExprAttribute)
-    if is_name and expression.canonical_path.startswith(f"{_PACKAGE}."):
+    if is_name and expression.canonical_path.startswith(_PACKAGES):
         return user.modules_collection[expression.canonical_path]
     return None
 

@@ -1,7 +1,7 @@
 """Watch a jitted JAX loop from a browser.
 
-The names in ``__all__`` are the whole public interface. They load on first use, so that the
-server can import the protocol from this package without importing JAX.
+The names in ``__all__`` are the whole public interface. They load on first use, so that
+reading a run does not import JAX.
 """
 
 from importlib import import_module
@@ -11,20 +11,20 @@ from monitor_client.lifecycle import system_exit as _system_exit
 
 if TYPE_CHECKING:
     from monitor_client import integrations
+    from monitor_client.buffering.wrapper import buffered
     from monitor_client.lifecycle.exits import Stopped
     from monitor_client.lifecycle.runs import Run, run
     from monitor_client.lifecycle.serving import serve
-    from monitor_client.protocol.controls import Converged
+    from monitor_client.nans.wrapper import trace_nans
     from monitor_client.reading.health import findings
     from monitor_client.reading.inference import to_arviz
     from monitor_client.reading.listing import list_runs
     from monitor_client.reading.tree import open_run
-    from monitor_client.tracing.buffering.wrapper import buffered
     from monitor_client.tracing.calls import is_traced, progress, snapshot
     from monitor_client.tracing.describing import describe
-    from monitor_client.tracing.nans.wrapper import trace_nans
     from monitor_client.tracing.stopping import should_stop
-    from monitor_client.tracing.watching.wrapper import watch
+    from monitor_client.watching.wrapper import watch
+    from monitor_core.protocol.controls import Converged
 
 __all__ = [
     "Converged",
@@ -48,23 +48,23 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Converged": "protocol.controls",
-    "Run": "lifecycle.runs",
-    "run": "lifecycle.runs",
-    "Stopped": "lifecycle.exits",
-    "serve": "lifecycle.serving",
-    "findings": "reading.health",
-    "list_runs": "reading.listing",
-    "open_run": "reading.tree",
-    "to_arviz": "reading.inference",
-    "watch": "tracing.watching.wrapper",
-    "buffered": "tracing.buffering.wrapper",
-    "describe": "tracing.describing",
-    "is_traced": "tracing.calls",
-    "progress": "tracing.calls",
-    "should_stop": "tracing.stopping",
-    "snapshot": "tracing.calls",
-    "trace_nans": "tracing.nans.wrapper",
+    "Stopped": "monitor_client.lifecycle.exits",
+    "Run": "monitor_client.lifecycle.runs",
+    "run": "monitor_client.lifecycle.runs",
+    "serve": "monitor_client.lifecycle.serving",
+    "Converged": "monitor_core.protocol.controls",
+    "findings": "monitor_client.reading.health",
+    "to_arviz": "monitor_client.reading.inference",
+    "list_runs": "monitor_client.reading.listing",
+    "open_run": "monitor_client.reading.tree",
+    "buffered": "monitor_client.buffering.wrapper",
+    "is_traced": "monitor_client.tracing.calls",
+    "progress": "monitor_client.tracing.calls",
+    "snapshot": "monitor_client.tracing.calls",
+    "describe": "monitor_client.tracing.describing",
+    "trace_nans": "monitor_client.nans.wrapper",
+    "should_stop": "monitor_client.tracing.stopping",
+    "watch": "monitor_client.watching.wrapper",
 }
 
 _system_exit.wrap_sys_exit()
@@ -76,7 +76,7 @@ if not TYPE_CHECKING:
             return import_module(f"{__name__}.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        home = f"{__name__}.{_HOMES[name]}"
+        home = _HOMES[name]
         try:
             value = globals()[name] = getattr(import_module(home), name)
         except ModuleNotFoundError:

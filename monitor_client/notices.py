@@ -13,7 +13,7 @@ import sys
 from collections.abc import Hashable, Iterator
 from typing import Any
 
-from monitor_client.interrupts.handlers import suppress
+from monitor_core.interrupts import suppress
 
 _log = logging.getLogger("jax_monitor")
 
@@ -42,11 +42,6 @@ def warn(message: str) -> None:
             entry = _log.makeRecord(_log.name, logging.WARNING, __file__, 0, text, (message,), None)
             for handler in ready if _log.filter(entry) else ():
                 handler.handle(entry)
-
-
-def one_line(text: str) -> str:
-    """A user's text, without what could move a cursor or begin a line."""
-    return "".join(c if c.isprintable() else " " for c in text)
 
 
 def may_draw() -> bool:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 
-from monitor_client.interrupts import handlers
+from monitor_core import interrupts
 
 _BRIEF_SECONDS = 2.0
 _POLL_SECONDS = 0.01
@@ -30,10 +30,12 @@ def wait_for_rows() -> bool:
     """Waits for the loops that this thread has dispatched, and says whether they have ended."""
     if (jax := sys.modules.get("jax")) is None:
         return True
-    if handlers.running():
+    if interrupts.running():
         return wait_briefly()
     for wait in (jax.effects_barrier, *_waits):
-        with handlers.suppress(Exception):  # a loop's own error is raised where its result is used
+        with interrupts.suppress(
+            Exception
+        ):  # a loop's own error is raised where its result is used
             wait()
     return True
 
@@ -45,7 +47,7 @@ def wait_briefly() -> bool:
     """
     deadline = time.monotonic() + _BRIEF_SECONDS
     for array in sys.modules["jax"].live_arrays() if _traced else ():
-        with handlers.suppress(Exception):  # it may have been donated since
+        with interrupts.suppress(Exception):  # it may have been donated since
             while not array.is_ready():
                 if time.monotonic() > deadline:
                     return False

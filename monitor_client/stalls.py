@@ -2,7 +2,7 @@
 
 import time
 
-from monitor_client.protocol import limits
+from monitor_core.protocol import limits
 
 POLL_SECONDS = 0.05
 # A longer gap between two looks means that this process was suspended or starved, which says

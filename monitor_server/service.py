@@ -8,8 +8,9 @@ import logging
 from contextlib import suppress
 from functools import partial
 
+from monitor_core.store.root import Store
 from monitor_server import metrics
-from monitor_server.cluster.messaging.bus import Bus
+from monitor_server.cluster.bus import Bus
 from monitor_server.cluster.node import ClusterNode
 from monitor_server.dashboard.digesting import Digesting
 from monitor_server.dashboard.sweeps import curves
@@ -22,7 +23,6 @@ from monitor_server.notices.notifier import Notifier
 from monitor_server.notices.outbox import Outbox
 from monitor_server.runs.actions import Actions
 from monitor_server.runs.registry import Registry
-from monitor_server.store.root import Store
 from monitor_server.tasks import cancel_all
 
 _log = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 
-from monitor_client.protocol.limits import MIB
+from monitor_core.protocol.limits import MIB
 
 _MEMORY_SECONDS = 0.5
 _HEAVY_BYTES_A_SECOND = 8 * MIB

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import monitor_client as mc
-from monitor_server.dashboard.views.lines.spans import Spans
+from monitor_server.dashboard.charts.spans import Spans
 
 from harness import feeds, histories, runs, wire
 

@@ -13,9 +13,8 @@ import time
 import numpy as np
 import pytest
 
-from monitor_client import settings
-from monitor_client.recording.spool import segments
-from monitor_client.recording.transport import sync
+from monitor_client.recording import segments, sync
+from monitor_core import settings
 
 from harness import casualties
 from harness.processes import environment, free_port, until

@@ -6,7 +6,7 @@ from harness.processes import ROOT
 
 MODULES = {
     path.relative_to(ROOT): ast.parse(path.read_text(encoding="utf-8"))
-    for package in ("monitor_client", "monitor_server")
+    for package in ("monitor_core", "monitor_client", "monitor_server")
     for path in (ROOT / package).rglob("*.py")
 }
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from monitor_client import names
 from monitor_client.tracing import arguments
+from monitor_core import names
 
 
 def every(call: str, value: object) -> int:

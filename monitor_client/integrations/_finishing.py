@@ -16,12 +16,12 @@ import numpy as np
 from jax import lax
 
 from monitor_client import runtime
+from monitor_client.buffering import pace
 from monitor_client.lifecycle import active
-from monitor_client.protocol.records import Array
-from monitor_client.recording.feedback.conditions import ending_on
+from monitor_client.recording.conditions import ending_on
 from monitor_client.recording.recorder import Recorder
-from monitor_client.tracing.buffering import pace
-from monitor_client.tracing.primitives.ask import ask
+from monitor_client.tracing.ask import ask
+from monitor_core.protocol.records import Array
 
 _BLOCKS_AT_ONCE = 5
 """Of the tape's. A stop is seconds late anyway, and each question costs a callback."""

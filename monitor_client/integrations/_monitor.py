@@ -25,20 +25,18 @@ import numpy as np
 from jax import lax
 
 from monitor_client import runtime
-from monitor_client.analysis.labels import given
+from monitor_client.buffering import carried
+from monitor_client.buffering.tape import TapeState
 from monitor_client.integrations import _arguments
 from monitor_client.integrations._finishing import Finish
-from monitor_client.interrupts.handlers import suppress
 from monitor_client.lifecycle import active
-from monitor_client.protocol.records import Array, Description
 from monitor_client.recording.packed import MonitorTag
-from monitor_client.tracing import calls, describing, hosts, stopping
+from monitor_client.tracing import calls, describing, emit, hosts, staging, stopping, versions
+from monitor_client.tracing import labels as given
 from monitor_client.tracing.arguments import is_tracer
-from monitor_client.tracing.buffering import carried
-from monitor_client.tracing.buffering.tape import TapeState
-from monitor_client.tracing.jaxpr import staging, versions
-from monitor_client.tracing.primitives import emit
-from monitor_client.tracing.primitives.ask import ask
+from monitor_client.tracing.ask import ask
+from monitor_core.interrupts import suppress
+from monitor_core.protocol.records import Array, Description
 
 CarriedTape: TypeAlias = TapeState | None
 """What a library's loop carries for ``Monitor.iteration``. With None, it cannot be stopped."""

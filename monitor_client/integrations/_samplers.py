@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from monitor_client.analysis.current import DRAWS, PARTICLE_WEIGHT, STATISTICS, WARMUP
-from monitor_client.analysis.statistics import DEPTH_LIMIT, USUAL_DEPTH_LIMIT
 from monitor_client.integrations._monitor import Monitor, own_chain
-from monitor_client.protocol import limits
+from monitor_core.analysis.current import DRAWS, PARTICLE_WEIGHT, STATISTICS, WARMUP
+from monitor_core.analysis.statistics import DEPTH_LIMIT, USUAL_DEPTH_LIMIT
+from monitor_core.protocol import limits
 
 _PARTICLES_AT_ONCE = limits.CHAINS // 16
 """Each takes a lane of a call, and so does each of the chains that run side by side."""

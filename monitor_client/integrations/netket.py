@@ -9,10 +9,10 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
-from monitor_client import extras, settings
-from monitor_client.analysis.statistics import ERROR, MEAN, ROUGH_FIGURES
 from monitor_client.integrations._monitor import Monitor
 from monitor_client.tracing.stopping import should_stop
+from monitor_core import extras, settings
+from monitor_core.analysis.statistics import ERROR, MEAN, ROUGH_FIGURES
 
 with extras.needed("netket"):
     from netket.callbacks import AbstractCallback, StopRun

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from monitor_client import extras, notices, settings
+from monitor_client import notices
 from monitor_client.integrations import _arguments
 from monitor_client.integrations._monitor import Monitor, aside
-from monitor_client.tracing.buffering.stepping import quiet
+from monitor_client.tracing import finiteness, quiet
 from monitor_client.tracing.calls import is_traced
-from monitor_client.tracing.primitives import finiteness
+from monitor_core import extras, settings
 
 with extras.needed("optax"):
     import optax

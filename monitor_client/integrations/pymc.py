@@ -12,8 +12,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from monitor_client import extras, settings
 from monitor_client.integrations._monitor import Monitor
+from monitor_core import extras, settings
 
 with extras.needed("pymc"):
     import arviz

@@ -9,19 +9,18 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from monitor_client import notices, runtime, settings
-from monitor_client.interrupts import handlers
-from monitor_client.lifecycle import exits, multihost
-from monitor_client.lifecycle.provenance import masking, origin
-from monitor_client.protocol import limits
-from monitor_client.protocol.messages import Hello, Process
-from monitor_client.protocol.records import INTERRUPTED, Array, Ending
+from monitor_client import notices, runtime
+from monitor_client.lifecycle import exits, multihost, origin
 from monitor_client.recording.backlog import Packer
+from monitor_client.recording.conditions import StopOn
 from monitor_client.recording.cost import Delivery, Dispatch
-from monitor_client.recording.feedback.conditions import StopOn
 from monitor_client.recording.packed import CallSite, Legend
 from monitor_client.recording.recorder import Recorder
-from monitor_client.settings import Server
+from monitor_core import interrupts, masking, settings
+from monitor_core.protocol import limits
+from monitor_core.protocol.messages import Hello, Process
+from monitor_core.protocol.records import INTERRUPTED, Array, Ending
+from monitor_core.settings import Server
 
 
 class _State:
@@ -143,7 +142,7 @@ def defer(packer: Packer, values: Sequence[Any], on_device: Sequence[Any], began
 
 
 def _report_fault(site: CallSite, error: Exception) -> None:
-    if handlers.raised(error):
+    if interrupts.raised(error):
         raise error
     _state.warn("fault", f"rows of {site.name!r} could not be recorded: {error!r}")
 
@@ -213,7 +212,7 @@ def _close(recorders: Iterable[Recorder], ending: Ending, deadline: float) -> No
     _state.legends.clear()
     try:
         for recorder in recorders:
-            if ending != INTERRUPTED and deadline == math.inf and not handlers.running():
+            if ending != INTERRUPTED and deadline == math.inf and not interrupts.running():
                 recorder.inquiries.wait()
     finally:
         for recorder in recorders:

@@ -20,12 +20,11 @@ from types import TracebackType
 from typing import Literal
 
 from monitor_client import notices, runtime
-from monitor_client.interrupts import handlers
 from monitor_client.lifecycle import system_exit
-from monitor_client.lifecycle.provenance import masking
 from monitor_client.lifecycle.watchdog import Watchdog
-from monitor_client.protocol import limits
-from monitor_client.protocol.records import INTERRUPTED, STOPPED_ON_REQUEST, Ending
+from monitor_core import interrupts, masking
+from monitor_core.protocol import limits
+from monitor_core.protocol.records import INTERRUPTED, STOPPED_ON_REQUEST, Ending
 
 _ERROR_CHARS = 8_000
 _INTERRUPTED_SECONDS = 2.0
@@ -78,7 +77,7 @@ def _exit_if_meant(
     trace: TracebackType | None,
 ) -> None:
     """JAX wraps the ``sys.exit`` of a signal handler that ran inside one of our callbacks."""
-    if isinstance(itself := handlers.unwrap(error), SystemExit) and itself is not error:
+    if isinstance(itself := interrupts.unwrap(error), SystemExit) and itself is not error:
         raise itself
     report(kind, error, trace)
 
@@ -88,7 +87,7 @@ def ending_for(error: BaseException | None) -> Ending:
         return Ending(status="finished")
     if isinstance(error, Stopped):
         return STOPPED_ON_REQUEST
-    itself, by_signal = handlers.unwrap(error), handlers.raised(error)
+    itself, by_signal = interrupts.unwrap(error), interrupts.raised(error)
     if isinstance(itself, KeyboardInterrupt):
         return INTERRUPTED
     if isinstance(itself, SystemExit) and by_signal:
@@ -161,7 +160,7 @@ class _Hooks:
         try:
             self.close(exit)
         except BaseException as interrupt:
-            if not handlers.raised(interrupt) and not isinstance(interrupt, KeyboardInterrupt):
+            if not interrupts.raised(interrupt) and not isinstance(interrupt, KeyboardInterrupt):
                 raise
             # The process is ending anyway. The rows must reach the spool, but not the server.
             self.close(replace(exit, deadline=time.monotonic() + _PARTING_SECONDS))
@@ -184,7 +183,7 @@ class _Hooks:
             signal.set_wakeup_fd(taken)
         self.wakeup = listener, bell
         signal.signal(signal.SIGTERM, self._on_sigterm)
-        with handlers.suppress(OSError):
+        with interrupts.suppress(OSError):
             self.watchdog = Watchdog()
         threading.Thread(target=self._listen, name="jax-monitor signals", daemon=True).start()
 

@@ -16,9 +16,9 @@ from contextlib import suppress
 import psutil
 
 from monitor_client import runtime
-from monitor_client.protocol import limits
-from monitor_client.protocol.messages import Ticket
-from monitor_client.settings import Server
+from monitor_core.protocol import limits
+from monitor_core.protocol.messages import Ticket
+from monitor_core.settings import Server
 
 # Each is the same in all the processes of one job, where a launcher sets it.
 _JOB_VARIABLES = (

@@ -7,18 +7,16 @@ from collections.abc import Iterable
 from types import TracebackType
 from typing import Self
 
-from monitor_client import names, runtime, settings
-from monitor_client.interrupts import handlers
-from monitor_client.lifecycle import active, notebooks
-from monitor_client.lifecycle.provenance import origin, revisions
-from monitor_client.protocol.controls import Converged
-from monitor_client.protocol.messages import ID_PATTERN
-from monitor_client.protocol.records import Revision
-from monitor_client.recording.feedback.conditions import StopOn
+from monitor_client import rest, runtime
+from monitor_client.lifecycle import active, notebooks, origin, revisions
+from monitor_client.recording import sync
+from monitor_client.recording.conditions import StopOn
 from monitor_client.recording.recorder import Recorder
-from monitor_client.recording.transport import sync
-from monitor_client.remote import rest
-from monitor_client.results.values import with_settings
+from monitor_core import interrupts, names, settings
+from monitor_core.analysis.values import with_settings
+from monitor_core.protocol.controls import Converged
+from monitor_core.protocol.messages import ID_PATTERN
+from monitor_core.protocol.records import Revision
 
 
 class Run:
@@ -79,7 +77,7 @@ class Run:
             try:
                 rest.request(recorder.server, "PATCH", path, sent=sent)
             except OSError as error:
-                if handlers.raised(error):
+                if interrupts.raised(error):
                     raise
                 raise OSError(
                     f"update(): the run is closed, and its server could not change it: {error} "
@@ -112,7 +110,7 @@ class Run:
     ) -> None:
         if self._recorder:
             active.close_recorder(self._recorder, error)
-            if error and (itself := handlers.unwrap(error)) is not error:
+            if error and (itself := interrupts.unwrap(error)) is not error:
                 raise itself from None
 
     def __repr__(self) -> str:
@@ -214,7 +212,7 @@ def _check_stop_on(given: object) -> StopOn:
 
 
 def _kinds_of_finding() -> list[str]:
-    from monitor_client.diagnostics import examination  # most runs never need the checks
+    from monitor_core.health import examination  # most runs never need the checks
 
     return examination.kinds()
 

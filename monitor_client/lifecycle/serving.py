@@ -9,9 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from monitor_client import notices, settings
+from monitor_client import notices, rest
 from monitor_client.lifecycle import active, notebooks
-from monitor_client.remote import rest
+from monitor_core import settings
 
 _SHUTDOWN_SECONDS = 30.0
 _URL = "JAX_MONITOR_URL"

@@ -13,7 +13,7 @@ import signal
 from collections.abc import Sequence
 from typing import Any
 
-from monitor_client.protocol import limits
+from monitor_core.protocol import limits
 
 _CONTEXT_BYTES = 16 * limits.KIB  # more than a ucontext_t takes on any machine
 _STACK_BYTES = 64 * limits.KIB

@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from monitor_client.analysis.current import CurrentRun
-from monitor_client.analysis.labels.axes import Labelling, subscript
-from monitor_client.names import printable
-from monitor_client.protocol.limits import MIB
-from monitor_client.protocol.records import Array, Leaf
-from monitor_client.reading.stored import Column, SeriesReader
+from monitor_core.analysis.axes import Labelling, subscript
+from monitor_core.analysis.current import CurrentRun
+from monitor_core.names import printable
+from monitor_core.protocol.limits import MIB
+from monitor_core.protocol.records import Array, Leaf
+from monitor_core.store.reader import Column, SeriesReader
 
 _SLAB_BYTES = 8 * MIB
 _SLAB_CELLS = 500_000

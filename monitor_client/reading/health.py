@@ -12,18 +12,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from monitor_client import notices
-from monitor_client.diagnostics.examination import examine
-from monitor_client.diagnostics.findings import Finding, Report, of_damage
-from monitor_client.diagnostics.memo import Memo
-from monitor_client.diagnostics.view import RunView
-from monitor_client.protocol import limits
-from monitor_client.protocol.layout import STORE_LOCK
-from monitor_client.protocol.records import Bar, Scope, Series
-from monitor_client.reading import files
-from monitor_client.reading.files import OnDisk, Place, Served
-from monitor_client.reading.stored import RunReader
-from monitor_client.remote import rest
+from monitor_client import notices, rest
+from monitor_client.reading import sources
+from monitor_client.reading.sources import Served
+from monitor_core.health.examination import examine
+from monitor_core.health.findings import Finding, Report, of_damage
+from monitor_core.health.memo import Memo
+from monitor_core.health.view import RunView
+from monitor_core.protocol import limits
+from monitor_core.protocol.layout import STORE_LOCK
+from monitor_core.protocol.records import Bar, Scope, Series
+from monitor_core.store.places import OnDisk, Place
+from monitor_core.store.reader import RunReader
 
 _POLL_SECONDS = 0.2
 _EXAMINATION_SECONDS = 3600.0
@@ -80,7 +80,7 @@ def findings(source: object) -> list[FindingRecord]:
     Args:
         source: As for ``open_run``. A folder or a bucket needs no server.
     """
-    place = files.locate(source)
+    place = sources.locate(source)
     if isinstance(place, Served):
         report = served_report(place)
         detail = json.loads(rest.request(place.server, "GET", rest.run_path(place.run_id)))

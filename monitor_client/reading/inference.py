@@ -6,8 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from monitor_client import extras
-from monitor_client.analysis.current import (
+from monitor_client.reading import sources
+from monitor_core import extras
+from monitor_core.analysis.axes import LabelledAxis, Labelling
+from monitor_core.analysis.current import (
     DRAWS,
     PARTICLE_WEIGHT,
     STATISTICS,
@@ -15,12 +17,10 @@ from monitor_client.analysis.current import (
     CurrentRun,
     CurrentSeries,
 )
-from monitor_client.analysis.draws import longest_chains, resample, shared_steps
-from monitor_client.analysis.labels.axes import LabelledAxis, Labelling
-from monitor_client.analysis.rows import RowIndex
-from monitor_client.protocol.records import Array
-from monitor_client.reading import files
-from monitor_client.reading.stored import RunReader
+from monitor_core.analysis.draws import longest_chains, resample, shared_steps
+from monitor_core.analysis.rows import RowIndex
+from monitor_core.protocol.records import Array
+from monitor_core.store.reader import RunReader
 
 with extras.needed("arviz"):
     import arviz
@@ -73,7 +73,7 @@ def to_arviz(
         raise ValueError(
             f"to_arviz(): warmup is {warmup!r}. Pass the number of steps to leave out."
         )
-    run = RunReader(files.locate(source))
+    run = RunReader(sources.locate(source))
     draws = _draws(run.current, posterior)
     ids = _chains(draws, chains)
     stored = draws.warmup_end() if warmup is _STORED_CUT else None

@@ -11,20 +11,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urlsplit
 
-from monitor_client import extras, notices, settings
-from monitor_client.analysis import finish
-from monitor_client.protocol.layout import FORMAT, METADATA
-from monitor_client.protocol.records import Remarks
-from monitor_client.reading import damage, health
-from monitor_client.reading.files import InBucket, OnDisk, Place, Served
-from monitor_client.reading.stored import RunReader
-from monitor_client.remote import buckets, rest
-from monitor_client.results.listed import Listed
-from monitor_client.results.query import parse
-from monitor_client.results.search import Finder
-from monitor_client.results.tally import Tally
-from monitor_client.results.values import ASPECTS, Results, number_of
-from monitor_client.settings import Server
+from monitor_client import notices, rest
+from monitor_client.reading import health
+from monitor_client.reading.sources import Served
+from monitor_core import extras, settings
+from monitor_core.analysis import finish
+from monitor_core.analysis.listed import Listed
+from monitor_core.analysis.query import parse
+from monitor_core.analysis.search import Finder
+from monitor_core.analysis.tally import Tally
+from monitor_core.analysis.values import ASPECTS, Results, number_of
+from monitor_core.protocol.layout import FORMAT, METADATA
+from monitor_core.protocol.records import Remarks
+from monitor_core.settings import Server
+from monitor_core.store import damage, s3
+from monitor_core.store.places import InBucket, OnDisk, Place
+from monitor_core.store.reader import RunReader
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -115,8 +117,8 @@ def _read(source: object) -> list[Listed]:
         )
     text = None if source is None else os.fspath(source)
     if text and text.startswith("s3://"):
-        store, url = buckets.connect(text), text.rstrip("/")
-        runs = _of_places(InBucket(store, url, f"{name}/") for name in buckets.folders(store, url))
+        store, url = s3.connect(text), text.rstrip("/")
+        runs = _of_places(InBucket(store, url, f"{name}/") for name in s3.folders(store, url))
     elif text and text.startswith("file://"):
         runs = _of_folder(Path(unquote(urlsplit(text).path)))
     elif text and not _is_address(text):

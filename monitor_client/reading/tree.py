@@ -6,14 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from monitor_client import extras
-from monitor_client.analysis.current import current_rows
-from monitor_client.analysis.labels.axes import LabelledAxis, Labelling
-from monitor_client.analysis.outline import look_up
-from monitor_client.analysis.rows import RowIndex
-from monitor_client.protocol.records import Array
-from monitor_client.reading import files
-from monitor_client.reading.stored import Column, RunReader, SeriesReader
+from monitor_client.reading import sources
+from monitor_core import extras
+from monitor_core.analysis.axes import LabelledAxis, Labelling
+from monitor_core.analysis.current import current_rows
+from monitor_core.analysis.outline import look_up
+from monitor_core.analysis.rows import RowIndex
+from monitor_core.protocol.records import Array
+from monitor_core.store.reader import Column, RunReader, SeriesReader
 
 with extras.needed("xarray"):
     import xarray as xr
@@ -45,7 +45,7 @@ def open_run(source: object, *, raw: bool = False) -> xr.DataTree:
         source: The run's folder, its URL, or ``s3://bucket/prefix/<id>``.
         raw: Gives every row as it is stored, along the dimension ``row``.
     """
-    run = RunReader(files.locate(source))
+    run = RunReader(sources.locate(source))
     nodes = {folder: (_raw if raw else _current)(run, folder) for folder in run.series}
     return xr.DataTree.from_dict({"/": xr.Dataset(attrs=run.attributes), **nodes})
 

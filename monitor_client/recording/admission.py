@@ -3,10 +3,9 @@
 from collections.abc import Iterator
 
 from monitor_client import notices
-from monitor_client.protocol import limits
-from monitor_client.protocol.admission import chains
-from monitor_client.protocol.admission.forms import Forms
-from monitor_client.protocol.records import Block, Series
+from monitor_core.protocol import chains, limits
+from monitor_core.protocol.forms import Forms
+from monitor_core.protocol.records import Block, Series
 
 
 class Admission:

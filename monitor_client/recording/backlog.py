@@ -18,13 +18,13 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 import numpy as np
 
 from monitor_client import notices, runtime
-from monitor_client.interrupts import handlers
-from monitor_client.interrupts.bell import Bell
-from monitor_client.protocol.records import Array
 from monitor_client.recording import packed
+from monitor_client.recording.bell import Bell
 from monitor_client.recording.cost import Cost, Delivery
 from monitor_client.recording.packed import CallSite
 from monitor_client.recording.queue import OVERHEAD_BYTES, Queue
+from monitor_core import interrupts
+from monitor_core.protocol.records import Array
 
 
 class Packer(Protocol):
@@ -119,7 +119,7 @@ class Backlog:
         calls = self._calls.copy()
         for _, on_device, _, _ in calls.values():
             for array in on_device:
-                with handlers.suppress(Exception):  # it is raised where the result is used
+                with interrupts.suppress(Exception):  # it is raised where the result is used
                     array.block_until_ready()
         self._await_round(bool(calls))
 

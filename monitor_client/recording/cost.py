@@ -9,9 +9,9 @@ import time
 from collections import defaultdict
 from typing import Literal, NamedTuple, TypeAlias
 
-from monitor_client.protocol.records import Array
 from monitor_client.recording import packed
 from monitor_client.recording.packed import CallSite
+from monitor_core.protocol.records import Array
 
 Delivery: TypeAlias = Literal["eager", "checked", "output", "io", "buffer", "block"]
 """How rows reached the host. An eager call that is not like an earlier one is ``checked``."""

@@ -14,7 +14,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias, cast, get_args
 import ml_dtypes
 import numpy as np
 
-from monitor_client.protocol.records import Array, Block, Description, Leaf, Series, StoredDtype
+from monitor_core.protocol.records import Array, Block, Description, Leaf, Series, StoredDtype
 
 WORD_BYTES = 4
 HEADER_WORDS = 4

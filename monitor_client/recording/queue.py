@@ -17,12 +17,12 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from monitor_client import notices
-from monitor_client.interrupts.bell import Bell
-from monitor_client.protocol import limits
-from monitor_client.protocol.records import Array, Cause, Description, Ending, Revision
 from monitor_client.recording import packed
+from monitor_client.recording.bell import Bell
 from monitor_client.recording.packed import CallSite
 from monitor_client.stalls import POLL_SECONDS, StallTimer
+from monitor_core.protocol import limits
+from monitor_core.protocol.records import Array, Cause, Description, Ending, Revision
 
 BATCH_BYTES = 4 * limits.MIB
 # How long a row waits for others to share its frame. Each frame takes the GIL from the loop's

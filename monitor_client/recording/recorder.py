@@ -7,11 +7,24 @@ import time
 from collections.abc import Callable
 from functools import partial
 
-from monitor_client import notices, settings
-from monitor_client.protocol import limits
-from monitor_client.protocol.controls import Controls
-from monitor_client.protocol.messages import Hello, Receipt
-from monitor_client.protocol.records import (
+from monitor_client import notices
+from monitor_client.recording import alerts, sync, terminal
+from monitor_client.recording.backlog import Backlog, Collected
+from monitor_client.recording.conditions import Conditions, StopOn
+from monitor_client.recording.cost import Delivery, Dispatch
+from monitor_client.recording.fits import Fits
+from monitor_client.recording.inquiries import Inquiries
+from monitor_client.recording.packed import CallSite
+from monitor_client.recording.queue import Item, Mark, Queue, Statement
+from monitor_client.recording.sender import Sender
+from monitor_client.recording.spool import Label, Spool
+from monitor_client.recording.upload import Upload
+from monitor_client.recording.writer import Writer
+from monitor_core import settings
+from monitor_core.protocol import limits
+from monitor_core.protocol.controls import Controls
+from monitor_core.protocol.messages import Hello, Receipt
+from monitor_core.protocol.records import (
     INTERRUPTED,
     STOPPED_ON_REQUEST,
     Array,
@@ -20,21 +33,7 @@ from monitor_client.protocol.records import (
     Ending,
     Revision,
 )
-from monitor_client.recording.backlog import Backlog, Collected
-from monitor_client.recording.cost import Delivery, Dispatch
-from monitor_client.recording.feedback import alerts
-from monitor_client.recording.feedback.conditions import Conditions, StopOn
-from monitor_client.recording.feedback.inquiries import Inquiries
-from monitor_client.recording.numbering.fits import Fits
-from monitor_client.recording.packed import CallSite
-from monitor_client.recording.progress import terminal
-from monitor_client.recording.queue import Item, Mark, Queue, Statement
-from monitor_client.recording.spool.journal import Label, Spool
-from monitor_client.recording.transport import sync
-from monitor_client.recording.transport.sender import Sender
-from monitor_client.recording.transport.upload import Upload
-from monitor_client.recording.writer import Writer
-from monitor_client.settings import Server
+from monitor_core.settings import Server
 
 
 class Recorder:

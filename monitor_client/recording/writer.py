@@ -7,29 +7,21 @@ from contextlib import suppress
 import numpy as np
 
 from monitor_client import notices
-from monitor_client.analysis.labels import axes
-from monitor_client.protocol import frame, limits
-from monitor_client.protocol.frame import Frame
-from monitor_client.protocol.records import (
-    Array,
-    Block,
-    Cause,
-    Description,
-    Ending,
-    News,
-    Revision,
-)
 from monitor_client.recording import packed
 from monitor_client.recording.admission import Admission
+from monitor_client.recording.bars import Bars
 from monitor_client.recording.cost import Cost
-from monitor_client.recording.numbering.restarts import Restarts
 from monitor_client.recording.packed import CallSite, Legend
-from monitor_client.recording.progress.bars import Bars
-from monitor_client.recording.progress.terminal import Terminal, say
 from monitor_client.recording.queue import BATCH_BYTES, Batch, Item, Queue
-from monitor_client.recording.spool.journal import Medium, Spool
-from monitor_client.recording.transport.sender import Sender
+from monitor_client.recording.restarts import Restarts
+from monitor_client.recording.sender import Sender
+from monitor_client.recording.spool import Medium, Spool
+from monitor_client.recording.terminal import Terminal, say
 from monitor_client.stalls import POLL_SECONDS, StallTimer
+from monitor_core.analysis import axes
+from monitor_core.protocol import frame, limits
+from monitor_core.protocol.frame import Frame
+from monitor_core.protocol.records import Array, Block, Cause, Description, Ending, News, Revision
 
 _JOINED_BYTES = 256 * limits.KIB  # a larger item is a block by itself, which saves a copy
 _LEAF_MANIFEST_BYTES = 100  # roughly, besides its path

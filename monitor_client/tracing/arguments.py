@@ -10,10 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from monitor_client import names
-from monitor_client.interrupts import handlers
-from monitor_client.protocol import limits
 from monitor_client.recording import packed
+from monitor_core import interrupts, names
+from monitor_core.protocol import limits
 
 _INT32_MAX = 2**31 - 1
 _FIX_FOR_FLOAT = {
@@ -126,7 +125,7 @@ def _array(call: str, argument: str, value: Any) -> Any:
             f"{call}: {argument} is masked, so it has no value. Fill it in, and leave such rows "
             "out with when=False."
         )
-    with handlers.suppress(TypeError, ValueError):
+    with interrupts.suppress(TypeError, ValueError):
         return np.asarray(value)
     return None
 

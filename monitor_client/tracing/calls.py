@@ -10,13 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike
 
-from monitor_client import settings
 from monitor_client.lifecycle import active
 from monitor_client.recording.packed import CallSite, MonitorTag
-from monitor_client.tracing import arguments, leaves, steps
+from monitor_client.tracing import arguments, eager, emit, gradients, leaves, steps, versions
 from monitor_client.tracing.arguments import is_tracer
-from monitor_client.tracing.jaxpr import versions
-from monitor_client.tracing.primitives import eager, emit, gradients
+from monitor_core import settings
 
 _Tree = TypeVar("_Tree")
 

@@ -7,13 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from monitor_client import settings
-from monitor_client.analysis.labels import given
 from monitor_client.lifecycle import active
-from monitor_client.protocol import limits
-from monitor_client.protocol.records import HIGHEST_COUNT, Description
-from monitor_client.tracing import arguments
-from monitor_client.tracing.jaxpr import versions
+from monitor_client.tracing import arguments, labels, versions
+from monitor_core import settings
+from monitor_core.protocol import limits
+from monitor_core.protocol.records import HIGHEST_COUNT, Description
 
 
 def describe(
@@ -56,8 +54,8 @@ def describe(
     said = Description(
         draws=_draws(call, draws),
         warmup=_warmup(call, warmup),
-        dims=None if dims is None else given.dims(call, dims),
-        coords=None if coords is None else given.coords(call, coords),
+        dims=None if dims is None else labels.dims(call, dims),
+        coords=None if coords is None else labels.coords(call, coords),
     )
     if said == Description():
         raise TypeError(f"{call} says nothing. Pass draws, warmup, dims or coords.")
@@ -113,4 +111,4 @@ def _check_known(call: str, argument: str, value: Any) -> None:
 
 
 def _shown(value: object) -> str:
-    return f"the {type(value).__name__} {given.shown(value)}"
+    return f"the {type(value).__name__} {labels.shown(value)}"

@@ -16,7 +16,7 @@ from jax.interpreters import mlir
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from monitor_client import runtime
-from monitor_client.tracing.jaxpr.versions import Placement
+from monitor_client.tracing.versions import Placement
 
 # Which kind of program it is shows only when it is lowered.
 _number_p = Primitive("jax_monitor_number")

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from monitor_client import names
-from monitor_client.protocol import limits
-from monitor_client.protocol.records import Array
 from monitor_client.recording.packed import Slot, packed_dtype
+from monitor_core import names
+from monitor_core.protocol import limits
+from monitor_core.protocol.records import Array
 
 _FEWER_LEAVES = (
     "Stack like leaves into one array (a Python list counts one leaf for each item), or record "

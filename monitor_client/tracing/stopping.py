@@ -21,18 +21,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from monitor_client import notices, runtime, settings
-from monitor_client.interrupts import handlers
+from monitor_client import notices, runtime
 from monitor_client.lifecycle import active, notebooks
 from monitor_client.lifecycle.exits import Stopped
-from monitor_client.protocol.controls import STOP
-from monitor_client.protocol.records import STOPPED_ON_REQUEST, Array
-from monitor_client.recording.feedback import stacks
-from monitor_client.recording.feedback.conditions import ending_on
+from monitor_client.recording import stacks
+from monitor_client.recording.conditions import ending_on
 from monitor_client.recording.recorder import Recorder
-from monitor_client.tracing.buffering.stepping import barrier
-from monitor_client.tracing.jaxpr import staging
-from monitor_client.tracing.primitives.ask import ask
+from monitor_client.tracing import barrier, staging
+from monitor_client.tracing.ask import ask
+from monitor_core import interrupts, settings
+from monitor_core.protocol.controls import STOP
+from monitor_core.protocol.records import STOPPED_ON_REQUEST, Array
 
 _NO_QUESTION = np.zeros(1, np.int32)
 _warn = notices.Once()
@@ -89,7 +88,7 @@ def _is_asked(place: Hashable = None, frame: FrameType | None = None) -> bool:
             notebooks.after_this_cell(partial(active.close_recorder, recorder, None))
         return True
     except Exception as error:
-        if handlers.raised(error):
+        if interrupts.raised(error):
             raise
         _warn("fault", f"a request to stop cannot be heard: {error!r}")
         return False

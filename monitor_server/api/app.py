@@ -8,12 +8,11 @@ from typing import Any
 from fastapi import FastAPI, Request, Response, WebSocket
 from pydantic import BaseModel
 
-from monitor_client.protocol.messages import INGEST_PATH
+from monitor_core.protocol.messages import INGEST_PATH
 from monitor_server import metrics
-from monitor_server.api import dashboard, pages, runs
-from monitor_server.api.access import openapi
-from monitor_server.api.access.guard import ALIVE_PATH, HEALTH_PATH, Access, Policy, may_write
+from monitor_server.api import dashboard, openapi, pages, runs
 from monitor_server.api.bodies import BoundedBodies
+from monitor_server.api.guard import ALIVE_PATH, HEALTH_PATH, Access, Policy, may_write
 from monitor_server.api.sockets import accepted
 from monitor_server.service import Service
 

@@ -7,7 +7,7 @@ from starlette.datastructures import Headers
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from monitor_client.protocol import limits
+from monitor_core.protocol import limits
 
 _LINGER_SECONDS = 10.0
 

@@ -6,18 +6,18 @@ from weakref import WeakValueDictionary
 from fastapi import FastAPI, WebSocket
 from pydantic import ValidationError
 
-from monitor_client.diagnostics.findings import Report
+from monitor_core.health.findings import Report
+from monitor_core.store.run import DamagedRunError
 from monitor_server.api import leaves, sweeps
 from monitor_server.api.sockets import accepted
 from monitor_server.dashboard.broadcast import Broadcast
+from monitor_server.dashboard.charts.subjects import Whole
 from monitor_server.dashboard.feed import Absence, Feed, FeedMessage
-from monitor_server.dashboard.views.subjects import Whole
 from monitor_server.diagnostics.cache import Cache
 from monitor_server.runs import summaries
 from monitor_server.runs.live import LiveRun
 from monitor_server.runs.registry import UnknownRunError
 from monitor_server.service import Service
-from monitor_server.store.run import DamagedRunError
 
 
 def add_to(app: FastAPI, service: Service) -> None:

@@ -12,22 +12,22 @@ from fastapi import FastAPI, HTTPException, Query, Response
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel
 
-from monitor_client.analysis import Work, finish
-from monitor_client.analysis.current import CurrentSeries
-from monitor_client.analysis.draws import Stretch
-from monitor_client.analysis.timeline import Timeline
-from monitor_client.diagnostics.findings import unreadable
-from monitor_client.protocol.layout import FIRST_LEAF
-from monitor_client.protocol.records import Array
-from monitor_client.results.query import QUERY_CHARS
-from monitor_server.dashboard.sampler import ordering, plots, table
-from monitor_server.dashboard.views import download
-from monitor_server.dashboard.views.subjects import Index, SubjectError, Whole
+from monitor_core.analysis import Work, finish
+from monitor_core.analysis.current import CurrentSeries
+from monitor_core.analysis.draws import Stretch
+from monitor_core.analysis.query import QUERY_CHARS
+from monitor_core.analysis.timeline import Timeline
+from monitor_core.health.findings import unreadable
+from monitor_core.protocol.layout import FIRST_LEAF
+from monitor_core.protocol.records import Array
+from monitor_core.store.files import OutageError
+from monitor_server.dashboard import sampler_order, sampler_plots, sampler_table
+from monitor_server.dashboard.charts import download
+from monitor_server.dashboard.charts.subjects import Index, SubjectError, Whole
 from monitor_server.diagnostics.cache import Cache
 from monitor_server.diagnostics.outlines import Outlines
 from monitor_server.runs.frozen import FrozenRun
 from monitor_server.service import Service
-from monitor_server.store.files import OutageError
 
 _FILE_NAME_CHARS = 150
 
@@ -70,14 +70,14 @@ def add_to(app: FastAPI, service: Service) -> None:
             raise HTTPException(409, unreadable(error)) from None
         return Response(text, media_type="application/json")
 
-    @app.get("/api/runs/{run_id}/draws/table", response_model=table.Table)
+    @app.get("/api/runs/{run_id}/draws/table", response_model=sampler_table.Table)
     async def read_table(
         run_id: str,
         folder: Folder,
         warmup: Whole | None = None,
         offset: Index = 0,
         all_chains: AllChains = False,
-        order: Annotated[str, Query(pattern=ordering.ORDERS)] = "",
+        order: Annotated[str, Query(pattern=sampler_order.ORDERS)] = "",
         query: Annotated[str, Query(max_length=QUERY_CHARS)] = "",
         leaf: Index | None = None,
         element: Index = 0,
@@ -87,11 +87,15 @@ def add_to(app: FastAPI, service: Service) -> None:
         The order and the query cover all its elements. With a leaf, the page is the one that has
         its element.
         """
-        excerpt = table.Excerpt(order, query, offset, None if leaf is None else (leaf, element))
+        excerpt = sampler_table.Excerpt(
+            order, query, offset, None if leaf is None else (leaf, element)
+        )
         cache = Cache.of(service.registry.store, (await find(run_id, folder))[0])
-        return await diagnose(run_id, folder, table.summarise, warmup, all_chains, excerpt, cache)
+        return await diagnose(
+            run_id, folder, sampler_table.summarise, warmup, all_chains, excerpt, cache
+        )
 
-    @app.get("/api/runs/{run_id}/draws/plots", response_model=plots.Plots)
+    @app.get("/api/runs/{run_id}/draws/plots", response_model=sampler_plots.Plots)
     async def read_plots(
         run_id: str,
         folder: Folder,
@@ -106,7 +110,9 @@ def add_to(app: FastAPI, service: Service) -> None:
         """The plots of one element of a series of draws, and its pair plot with another."""
         x = Stretch(leaf, element, element + 1)
         y = Stretch(other_leaf, other_element, other_element + 1)
-        return await diagnose(run_id, folder, plots.plot, warmup, all_chains, x, y, first_chain)
+        return await diagnose(
+            run_id, folder, sampler_plots.plot, warmup, all_chains, x, y, first_chain
+        )
 
     @app.get("/api/runs/{run_id}/leaf.npy", response_class=StreamingResponse)
     async def download_leaf(

@@ -7,8 +7,8 @@ from fastapi import FastAPI, Request
 from fastapi.responses import HTMLResponse, PlainTextResponse, Response
 from fastapi.staticfiles import StaticFiles
 
-from monitor_server.api.access import login
-from monitor_server.api.access.guard import is_signed_in
+from monitor_server.api import login
+from monitor_server.api.guard import is_signed_in
 
 _STATIC = Path(__file__).parent.parent / "static"
 _MEDIA_TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}

@@ -9,20 +9,20 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, Field, model_validator
 
-from monitor_client.lifecycle.provenance import masking
-from monitor_client.protocol import limits
-from monitor_client.protocol.controls import Controls
-from monitor_client.protocol.records import Description, Name, Revision, Scope, Step, VisibleName
-from monitor_server.cluster.messaging.bus import BusError
+from monitor_core import masking
+from monitor_core.protocol import limits
+from monitor_core.protocol.controls import Controls
+from monitor_core.protocol.records import Description, Name, Revision, Scope, Step, VisibleName
+from monitor_core.store.files import OutageError
+from monitor_core.store.record import Amendment, BinnedRun
+from monitor_core.store.run import DamagedRunError
+from monitor_server.cluster.bus import BusError
 from monitor_server.diagnostics.scheduler import OverloadedError
 from monitor_server.runs import summaries
 from monitor_server.runs.actions import BusyRunError
 from monitor_server.runs.registry import UnknownRunError
 from monitor_server.runs.summaries import RunDetail, RunItem, RunPage, RunSummary
 from monitor_server.service import Service
-from monitor_server.store.files import OutageError
-from monitor_server.store.record import Amendment, BinnedRun
-from monitor_server.store.run import DamagedRunError
 
 _STATUS_OF = {
     UnknownRunError: 404,

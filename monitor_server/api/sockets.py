@@ -5,10 +5,10 @@ from contextlib import asynccontextmanager, suppress
 
 from fastapi import WebSocket, WebSocketDisconnect
 
-from monitor_client.protocol.messages import INGEST_PATH
+from monitor_core.protocol.messages import INGEST_PATH
+from monitor_core.store.files import OutageError
 from monitor_server import metrics
 from monitor_server.duplex import Closed
-from monitor_server.store.files import OutageError
 
 
 class _Socket:

@@ -8,8 +8,9 @@ from weakref import WeakSet
 
 from fastapi import FastAPI, HTTPException, Query, Response
 
-from monitor_client.results.listed import Listed
-from monitor_client.results.query import QueryError
+from monitor_core.analysis.listed import Listed
+from monitor_core.analysis.query import QueryError
+from monitor_core.store.run import DamagedRunError
 from monitor_server.dashboard.sweeps import comparison, listing
 from monitor_server.dashboard.sweeps.comparison import (
     ComparedRuns,
@@ -25,7 +26,6 @@ from monitor_server.diagnostics.outlines import Outlines
 from monitor_server.runs.frozen import FrozenRun
 from monitor_server.runs.registry import UnknownRunError
 from monitor_server.service import Service
-from monitor_server.store.run import DamagedRunError
 
 _OPENED_AT_ONCE = 8
 

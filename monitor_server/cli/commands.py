@@ -9,14 +9,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from monitor_client import notices, settings
-from monitor_client.names import printable
-from monitor_client.protocol.layout import METADATA
-from monitor_client.remote import rest
-from monitor_client.settings import Server
+from monitor_client import notices, rest
+from monitor_core import settings
+from monitor_core.names import printable
+from monitor_core.protocol.layout import METADATA
+from monitor_core.settings import Server
 
 if TYPE_CHECKING:
-    from monitor_client.reading.files import Place
+    from monitor_core.store.places import Place
 
 Command = Callable[[argparse.Namespace], int]
 
@@ -103,12 +103,13 @@ def _find(run: str) -> tuple[Server | Path | None, str]:
     """The server or store that a run's URL or folder names, and its id. An id alone names none."""
     if not _is_path(run):
         return None, run
-    from monitor_client.reading import files
+    from monitor_client.reading import sources
+    from monitor_core.store.places import OnDisk
 
-    place = files.locate(run)
-    if isinstance(place, files.Served):
+    place = sources.locate(run)
+    if isinstance(place, sources.Served):
         return place.server, place.run_id
-    if isinstance(place, files.OnDisk):
+    if isinstance(place, OnDisk):
         folder = Path(os.path.normpath(place.path))
         return folder.parent, folder.name
     raise ValueError(f"{run} is in a bucket. Pass the run's id, and its server as --server.")
@@ -138,17 +139,18 @@ def _list(arguments: argparse.Namespace) -> None:
 
 
 def _runs_in(where: Server | Path, query: str, with_results: bool) -> list[dict[str, Any]]:
-    from monitor_client.reading import files, listing
-    from monitor_client.results.search import Finder
-    from monitor_client.results.values import named
+    from monitor_client.reading import listing, sources
+    from monitor_core.analysis.search import Finder
+    from monitor_core.analysis.values import named
+    from monitor_core.store.places import OnDisk
 
     runs = list(listing.served_runs(where) if isinstance(where, Server) else _stored_runs(where))
     for run in runs:
         if with_results and run.get("results") is None:
             place = (
-                files.Served(where, run["id"])
+                sources.Served(where, run["id"])
                 if isinstance(where, Server)
-                else files.OnDisk(where / run["id"])
+                else OnDisk(where / run["id"])
             )
             run["results"] = named(listing.worked_out(place))
     found = {run.id for run in Finder(map(listing.of_item, runs)).find(query)}
@@ -157,8 +159,8 @@ def _runs_in(where: Server | Path, query: str, with_results: bool) -> list[dict[
 
 def _stored_runs(store: Path) -> Iterator[dict[str, Any]]:
     """Takes no lock, so it works beside a server."""
+    from monitor_core.store.record import RunRecord
     from monitor_server.runs import summaries
-    from monitor_server.store.record import RunRecord
 
     for file in store.glob(f"*/{METADATA}"):
         try:
@@ -186,7 +188,7 @@ def _remove(arguments: argparse.Namespace) -> None:
 
 
 def _remove_from(where: Server | Path, run_ids: list[str]) -> None:
-    from monitor_server.store.root import Store, StoreError
+    from monitor_core.store.root import Store, StoreError
 
     if isinstance(where, Server):
         for run_id in run_ids:
@@ -211,17 +213,17 @@ def _remove_from(where: Server | Path, run_ids: list[str]) -> None:
 
 
 def _place(arguments: argparse.Namespace) -> "Place":
-    from monitor_client.reading import files
+    from monitor_client.reading import sources
 
     if _is_path(arguments.run) or Path(arguments.run, METADATA).exists():
-        return files.locate(arguments.run)
+        return sources.locate(arguments.run)
     if isinstance(where := _where(arguments), Server):
-        return files.Served(where, arguments.run)
-    return files.locate(where / arguments.run)
+        return sources.Served(where, arguments.run)
+    return sources.locate(where / arguments.run)
 
 
 def _check(arguments: argparse.Namespace) -> int:
-    from monitor_server.cli.terminal import display
+    from monitor_server.cli import display
 
     try:
         return display.check(_place(arguments))
@@ -232,14 +234,14 @@ def _check(arguments: argparse.Namespace) -> int:
 
 
 def _show(arguments: argparse.Namespace) -> None:
-    from monitor_server.cli.terminal import display
+    from monitor_server.cli import display
 
     display.show(_place(arguments), arguments.follow, arguments.all)
 
 
 def _export(arguments: argparse.Namespace) -> None:
     from monitor_client.reading import export
-    from monitor_client.reading.stored import RunReader
+    from monitor_core.store.reader import RunReader
 
     run = RunReader(_place(arguments))
     series = list(run.series.values())

@@ -10,9 +10,10 @@ from collections.abc import Callable, Sequence
 from importlib import metadata
 from pathlib import Path
 
-from monitor_client import notices, settings
-from monitor_client.recording.transport import sync
-from monitor_client.settings import Server
+from monitor_client import notices
+from monitor_client.recording import sync
+from monitor_core import settings
+from monitor_core.settings import Server
 from monitor_server.cli import commands
 
 
@@ -134,8 +135,8 @@ def _serve(
     arguments: argparse.Namespace, on_listening: Callable[[Server], None] = lambda _: None
 ) -> int:
     # Imported here, so that sync and --help do not wait for FastAPI and Zarr.
+    from monitor_core.store.root import StoreError
     from monitor_server.cli.launch import LaunchError, LaunchOptions, serve
-    from monitor_server.store.root import StoreError
 
     try:
         token, read_token = (

@@ -11,18 +11,18 @@ from urllib.parse import quote
 
 import uvicorn
 
-from monitor_client import notices, settings
-from monitor_client.protocol import limits
-from monitor_client.remote import peers
-from monitor_client.settings import Server
-from monitor_server.api.access.guard import Policy, hostname, is_loopback
+from monitor_client import notices
+from monitor_core import peers, settings
+from monitor_core.protocol import limits
+from monitor_core.settings import Server
+from monitor_core.store.root import Store
 from monitor_server.api.app import create_app
+from monitor_server.api.guard import Policy, hostname, is_loopback
 from monitor_server.cli import logs, tokens
-from monitor_server.cluster.messaging.bus import Bus, BusError
+from monitor_server.cluster.bus import Bus, BusError
 from monitor_server.notices import recipients
 from monitor_server.notices.outbox import Outbox
 from monitor_server.service import Service
-from monitor_server.store.root import Store
 
 _log = logging.getLogger(__name__)
 
@@ -135,7 +135,7 @@ def _makes_token(options: LaunchOptions, address: str) -> bool:
 
 def _join(url: str, store: Store) -> Bus:
     try:
-        from monitor_server.cluster.messaging.valkey_bus import ValkeyBus
+        from monitor_server.cluster.valkey_bus import ValkeyBus
     except ImportError:
         raise LaunchError("--valkey needs a client: pip install 'jax-monitor[cluster]'") from None
     try:

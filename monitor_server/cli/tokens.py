@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from monitor_client import notices, settings
+from monitor_client import notices
+from monitor_core import settings
 
 
 def for_store(location: str) -> str:

@@ -7,8 +7,8 @@ from contextlib import aclosing
 from pydantic import BaseModel
 
 from monitor_server import metrics
+from monitor_server.cluster.bus import Bus, BusError
 from monitor_server.cluster.leases import round_seconds
-from monitor_server.cluster.messaging.bus import Bus, BusError
 from monitor_server.cluster.registry import SharedRegistry
 from monitor_server.runs import summaries
 from monitor_server.runs.live import LiveRun

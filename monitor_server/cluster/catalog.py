@@ -6,10 +6,10 @@ import time
 from collections.abc import Iterable, Set
 from concurrent.futures import ThreadPoolExecutor
 
-from monitor_client.protocol import limits
+from monitor_core.protocol import limits
+from monitor_core.store.root import Store
 from monitor_server.runs.catalog import Catalog
 from monitor_server.runs.summaries import RunSummary
-from monitor_server.store.root import Store
 
 _RELIST_SECONDS = 10.0  # other servers announce their runs sooner
 _READS_AT_ONCE = 16

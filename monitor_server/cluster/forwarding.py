@@ -12,23 +12,23 @@ from typing import TypeVar
 
 from pydantic import BaseModel
 
-from monitor_client.protocol import limits
-from monitor_client.protocol.controls import Controls
-from monitor_client.protocol.messages import Hello
-from monitor_server.cluster.following import replication
+from monitor_core.protocol import limits
+from monitor_core.protocol.controls import Controls
+from monitor_core.protocol.messages import Hello
+from monitor_core.store.files import SupersededError
+from monitor_core.store.record import Amendment
+from monitor_core.store.run import DamagedRunError
+from monitor_server.cluster import replication
+from monitor_server.cluster.bus import BusError
+from monitor_server.cluster.calls import Call
 from monitor_server.cluster.leases import ElsewhereError
-from monitor_server.cluster.messaging.bus import BusError
-from monitor_server.cluster.messaging.calls import Call
-from monitor_server.cluster.messaging.tunnels import Multiplexer
 from monitor_server.cluster.registry import SharedRegistry
+from monitor_server.cluster.tunnels import Multiplexer
 from monitor_server.duplex import Closed, Duplex, until_one_ends
 from monitor_server.ingest.handshake import Ingest
 from monitor_server.runs.actions import Actions, BusyRunError
 from monitor_server.runs.registry import Registry, UnknownRunError
 from monitor_server.runs.summaries import RunSummary
-from monitor_server.store.files import SupersededError
-from monitor_server.store.record import Amendment
-from monitor_server.store.run import DamagedRunError
 
 _RETRY_SECONDS = 0.05
 _LEASES_AWAITED = 3

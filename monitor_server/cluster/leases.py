@@ -10,9 +10,9 @@ import time
 from collections.abc import Mapping
 from contextlib import suppress
 
-from monitor_client.protocol import limits
-from monitor_server.cluster.following.shared_run import SharedRun
-from monitor_server.cluster.messaging.bus import Bus, BusError
+from monitor_core.protocol import limits
+from monitor_server.cluster.bus import Bus, BusError
+from monitor_server.cluster.shared_run import SharedRun
 from monitor_server.signals import Signal
 
 _ROUNDS_PER_LEASE = 10

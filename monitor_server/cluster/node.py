@@ -9,12 +9,12 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from monitor_core.store.root import Store
 from monitor_server.cluster import forwarding
 from monitor_server.cluster.announcements import Announcer
-from monitor_server.cluster.messaging.bus import Bus, LocalBus
-from monitor_server.cluster.messaging.tunnels import Multiplexer
+from monitor_server.cluster.bus import Bus, LocalBus
 from monitor_server.cluster.registry import SharedRegistry
-from monitor_server.store.root import Store
+from monitor_server.cluster.tunnels import Multiplexer
 
 _CHECK_SECONDS = 2.0
 _BUCKET_THREADS = 128

@@ -4,18 +4,18 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import cast
 
+from monitor_core.store.files import Files, OutageError, SupersededError
+from monitor_core.store.root import Store
+from monitor_core.store.run import DamagedRunError, StoredRun
+from monitor_server.cluster.bus import Bus
 from monitor_server.cluster.catalog import SharedCatalog
-from monitor_server.cluster.following.follower import Follower
-from monitor_server.cluster.following.replica import ReplicaLedger
-from monitor_server.cluster.following.shared_run import SharedRun
+from monitor_server.cluster.follower import Follower
 from monitor_server.cluster.leases import ElsewhereError, Leases
-from monitor_server.cluster.messaging.bus import Bus
-from monitor_server.cluster.messaging.tunnels import Multiplexer
+from monitor_server.cluster.replica import ReplicaLedger
+from monitor_server.cluster.shared_run import SharedRun
+from monitor_server.cluster.tunnels import Multiplexer
 from monitor_server.runs.live import LiveRun
 from monitor_server.runs.registry import Registry, UnknownRunError
-from monitor_server.store.files import Files, OutageError, SupersededError
-from monitor_server.store.root import Store
-from monitor_server.store.run import DamagedRunError, StoredRun
 
 
 class SharedRegistry(Registry):

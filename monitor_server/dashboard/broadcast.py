@@ -7,24 +7,24 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from weakref import WeakValueDictionary
 
-from monitor_client.analysis.current import CurrentRun, CurrentSeries
-from monitor_client.analysis.timeline import Timeline
-from monitor_client.protocol.records import Series
+from monitor_core.analysis.current import CurrentRun, CurrentSeries
+from monitor_core.analysis.timeline import Timeline
+from monitor_core.protocol.records import Series
+from monitor_core.store.files import OutageError
+from monitor_server.dashboard.charts.bands import ChainBand
+from monitor_server.dashboard.charts.lines import Lines
+from monitor_server.dashboard.charts.picture import Picture
+from monitor_server.dashboard.charts.planes import Planes
+from monitor_server.dashboard.charts.subjects import Band, Plane, Subject, Trace
+from monitor_server.dashboard.charts.tiles import Tiles
+from monitor_server.dashboard.charts.update import Update
 from monitor_server.dashboard.roles import RoleSurvey
-from monitor_server.dashboard.views.lines.bands import ChainBand
-from monitor_server.dashboard.views.lines.chart import Lines
-from monitor_server.dashboard.views.picture import Picture
-from monitor_server.dashboard.views.subjects import Band, Plane, Subject, Trace
-from monitor_server.dashboard.views.tensors.planes import Planes
-from monitor_server.dashboard.views.tensors.tiles import Tiles
-from monitor_server.dashboard.views.update import Update
 from monitor_server.diagnostics.cache import Cache
 from monitor_server.diagnostics.outlines import Outlines
 from monitor_server.runs import summaries
 from monitor_server.runs.frozen import FrozenRun
 from monitor_server.runs.live import LiveRun
 from monitor_server.signals import Signal
-from monitor_server.store.files import OutageError
 
 _TURN_SECONDS = 0.02
 _LONGEST_TURN_SECONDS = 0.05

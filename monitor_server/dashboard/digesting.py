@@ -3,15 +3,15 @@
 import itertools
 from weakref import WeakKeyDictionary
 
-from monitor_client.analysis import Work
-from monitor_server.dashboard.views.lines.digest import BLOCK_ROWS, Digest
-from monitor_server.dashboard.views.subjects import CHAINS_AT_ONCE, Trace
+from monitor_core.analysis import Work
+from monitor_core.store.root import Store
+from monitor_server.dashboard.charts.digest import BLOCK_ROWS, Digest
+from monitor_server.dashboard.charts.subjects import CHAINS_AT_ONCE, Trace
 from monitor_server.diagnostics.cache import Cache
 from monitor_server.diagnostics.outlines import Outlines
 from monitor_server.diagnostics.scheduler import Scheduler
 from monitor_server.runs.frozen import FrozenRun
 from monitor_server.runs.live import LiveRun
-from monitor_server.store.root import Store
 
 _LEAVES = 24
 """Of a series: as many as its section of the page shows at first."""

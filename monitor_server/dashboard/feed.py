@@ -10,8 +10,8 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from monitor_server.dashboard.broadcast import Broadcast
+from monitor_server.dashboard.charts.subjects import Subject
 from monitor_server.dashboard.roles import Roles
-from monitor_server.dashboard.views.subjects import Subject
 from monitor_server.duplex import Closed, Duplex, until_one_ends
 from monitor_server.runs.summaries import RunInfo, RunState, SeriesLayout
 

@@ -8,9 +8,9 @@ from typing import Self
 
 from pydantic import BaseModel, Field
 
-from monitor_client.analysis.current import CurrentRun, CurrentSeries, Role
-from monitor_client.analysis.labels.axes import Labelling
-from monitor_client.protocol.records import Description
+from monitor_core.analysis.axes import Labelling
+from monitor_core.analysis.current import CurrentRun, CurrentSeries, Role
+from monitor_core.protocol.records import Description
 from monitor_server.runs.frozen import FrozenRun
 
 _TURN_SECONDS = 0.1

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from monitor_core.store.root import Store
 from monitor_server.runs.frozen import FrozenRun
-from monitor_server.store.root import Store
 
 _log = logging.getLogger(__name__)
 

@@ -11,21 +11,21 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple, Self, get_args
 
-from monitor_client.analysis import Work
-from monitor_client.analysis.current import CurrentRun
-from monitor_client.diagnostics import examination
-from monitor_client.diagnostics.checks import non_finite
-from monitor_client.diagnostics.examination import Lane, Seniority
-from monitor_client.diagnostics.findings import Finding, Report
-from monitor_client.diagnostics.memo import Memo
-from monitor_client.diagnostics.view import RunView
-from monitor_client.protocol.controls import Alert, Converged
-from monitor_client.protocol.records import Cause, Description, Scope
+from monitor_core.analysis import Work
+from monitor_core.analysis.current import CurrentRun
+from monitor_core.checks import non_finite
+from monitor_core.health import examination
+from monitor_core.health.examination import Lane, Seniority
+from monitor_core.health.findings import Finding, Report
+from monitor_core.health.memo import Memo
+from monitor_core.health.view import RunView
+from monitor_core.protocol.controls import Alert, Converged
+from monitor_core.protocol.records import Cause, Description, Scope
 from monitor_server.diagnostics.cache import Cache
 from monitor_server.diagnostics.convergence import Referee
 from monitor_server.diagnostics.outlines import Outlines
+from monitor_server.runs.diagnosis import Diagnosis, Occurrence
 from monitor_server.runs.frozen import FrozenRun
-from monitor_server.runs.writing.diagnosis import Diagnosis, Occurrence
 
 _REPEAT_SECONDS: dict[Lane, float] = {"quick": 0.2, "slow": 1.0}
 _QUIET_REPEAT_SECONDS = 2.0

@@ -7,14 +7,14 @@ must hold on two checks in a row, with new draws between them.
 from collections.abc import Callable
 from dataclasses import replace
 
-from monitor_client.analysis import Work
-from monitor_client.analysis.current import CurrentRun
-from monitor_client.diagnostics.memo import Memo
-from monitor_client.diagnostics.sampling import criterion as criteria
-from monitor_client.diagnostics.sampling.sampler import samplers
-from monitor_client.diagnostics.view import RunView
-from monitor_client.protocol.controls import Converged, Convergence
-from monitor_client.protocol.records import Description
+from monitor_core.analysis import Work
+from monitor_core.analysis.current import CurrentRun
+from monitor_core.health import criterion as criteria
+from monitor_core.health.memo import Memo
+from monitor_core.health.sampler import samplers
+from monitor_core.health.view import RunView
+from monitor_core.protocol.controls import Converged, Convergence
+from monitor_core.protocol.records import Description
 from monitor_server.runs.frozen import FrozenRun
 
 

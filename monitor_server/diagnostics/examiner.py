@@ -12,20 +12,20 @@ from itertools import takewhile
 from typing import get_args
 from weakref import WeakKeyDictionary, WeakSet
 
-from monitor_client.analysis import Work
-from monitor_client.diagnostics.examination import Lane
-from monitor_client.diagnostics.findings import Report, of_damage
+from monitor_core.analysis import Work
+from monitor_core.health.examination import Lane
+from monitor_core.health.findings import Report, of_damage
+from monitor_core.store.run import DamagedRunError
 from monitor_server.diagnostics.cache import Cache
 from monitor_server.diagnostics.case import Case
 from monitor_server.diagnostics.scheduler import Scheduler
 from monitor_server.diagnostics.verdicts import Verdicts
 from monitor_server.runs import summaries
+from monitor_server.runs.diagnosis import Diagnosis
 from monitor_server.runs.frozen import FrozenRun
 from monitor_server.runs.live import LiveRun
 from monitor_server.runs.registry import Registry, UnknownRunError
 from monitor_server.runs.summaries import RunSummary
-from monitor_server.runs.writing.diagnosis import Diagnosis
-from monitor_server.store.run import DamagedRunError
 from monitor_server.tasks import Background
 
 _ROUND_SECONDS = 0.2

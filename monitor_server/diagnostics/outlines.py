@@ -6,9 +6,9 @@ from contextlib import suppress
 
 import numpy as np
 
-from monitor_client.analysis.current import CurrentRun
-from monitor_client.analysis.outline import Outline, Tracks
-from monitor_client.analysis.rows import Rows
+from monitor_core.analysis.current import CurrentRun
+from monitor_core.analysis.outline import Outline, Tracks
+from monitor_core.analysis.rows import Rows
 from monitor_server.diagnostics.cache import Cache
 from monitor_server.runs.frozen import FrozenRun
 

@@ -24,8 +24,8 @@ from weakref import WeakSet
 
 import numpy as np
 
-from monitor_client.analysis import Work
-from monitor_client.diagnostics.examination import Lane
+from monitor_core.analysis import Work
+from monitor_core.health.examination import Lane
 from monitor_server.runs.live import LiveRun
 from monitor_server.signals import Signal
 from monitor_server.tasks import cancel_all

@@ -8,10 +8,10 @@ from importlib import metadata
 
 from pydantic import BaseModel, ValidationError
 
+from monitor_core.store.root import Store
 from monitor_server.diagnostics import cache
+from monitor_server.runs.diagnosis import Diagnosis
 from monitor_server.runs.summaries import RunSummary
-from monitor_server.runs.writing.diagnosis import Diagnosis
-from monitor_server.store.root import Store
 
 _log = logging.getLogger(__name__)
 

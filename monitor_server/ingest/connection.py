@@ -4,19 +4,19 @@ import asyncio
 import logging
 from dataclasses import replace
 
-from monitor_client.lifecycle.provenance import masking
-from monitor_client.protocol import limits, messages
-from monitor_client.protocol.controls import Alert
-from monitor_client.protocol.frame import ProtocolError
-from monitor_client.protocol.messages import Hello, Receipt
-from monitor_client.protocol.records import Scope
+from monitor_core import masking
+from monitor_core.protocol import limits, messages
+from monitor_core.protocol.controls import Alert
+from monitor_core.protocol.frame import ProtocolError
+from monitor_core.protocol.messages import Hello, Receipt
+from monitor_core.protocol.records import Scope
 from monitor_server import metrics
 from monitor_server.duplex import Duplex, until_one_ends
 from monitor_server.ingest.reassembly import Assembly
+from monitor_server.runs.diagnosis import Diagnosis
 from monitor_server.runs.live import LiveRun
 from monitor_server.runs.registry import Registry
-from monitor_server.runs.writing.diagnosis import Diagnosis
-from monitor_server.runs.writing.writers import ConnectedWriter
+from monitor_server.runs.writers import ConnectedWriter
 
 _log = logging.getLogger(__name__)
 

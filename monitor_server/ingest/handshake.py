@@ -4,15 +4,15 @@ import asyncio
 import logging
 from contextlib import suppress
 
-from monitor_client.lifecycle.provenance import masking
-from monitor_client.protocol import limits, messages
-from monitor_client.protocol.frame import ProtocolError
-from monitor_client.protocol.messages import Hello, Receipt
+from monitor_core import masking
+from monitor_core.protocol import limits, messages
+from monitor_core.protocol.frame import ProtocolError
+from monitor_core.protocol.messages import Hello, Receipt
+from monitor_core.store.run import DamagedRunError, explain
 from monitor_server import metrics
 from monitor_server.duplex import Closed, Duplex
 from monitor_server.ingest import connection, multihost
 from monitor_server.runs.registry import DeletedRunError, Registry
-from monitor_server.store.run import DamagedRunError, explain
 
 _log = logging.getLogger(__name__)
 

@@ -6,9 +6,9 @@ it holds on every server, and for a spool sent later.
 
 from pydantic import BaseModel, Field, ValidationError
 
-from monitor_client.protocol import limits
-from monitor_client.protocol.messages import Hello, Ticket
-from monitor_server.store.root import Store
+from monitor_core.protocol import limits
+from monitor_core.protocol.messages import Hello, Ticket
+from monitor_core.store.root import Store
 
 _KEPT_MEMBERS = 8_192
 _KEPT_JOBS = 256

@@ -4,8 +4,8 @@ import mmap
 from collections.abc import Callable
 from typing import IO
 
-from monitor_client.protocol import frame, limits
-from monitor_client.protocol.frame import Frame, ProtocolError
+from monitor_core.protocol import frame, limits
+from monitor_core.protocol.frame import Frame, ProtocolError
 
 _QUICK_BYTES = 32 * limits.KIB
 _IN_MEMORY_BYTES = 16 * limits.MIB

@@ -13,16 +13,16 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
-from monitor_client.protocol.records import INTERRUPTED, STOPPED_ON_REQUEST
+from monitor_core.protocol.records import INTERRUPTED, STOPPED_ON_REQUEST
+from monitor_core.store.run import DamagedRunError
 from monitor_server.diagnostics.examiner import Examiner
 from monitor_server.notices import wording
 from monitor_server.notices.outbox import Event, Outbox
 from monitor_server.runs import summaries
+from monitor_server.runs.diagnosis import Diagnosis
 from monitor_server.runs.live import LiveRun
 from monitor_server.runs.registry import Registry, UnknownRunError
 from monitor_server.runs.summaries import RunInfo, RunSummary
-from monitor_server.runs.writing.diagnosis import Diagnosis
-from monitor_server.store.run import DamagedRunError
 from monitor_server.tasks import Background
 
 _AWAITED = "awaited"

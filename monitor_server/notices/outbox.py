@@ -19,10 +19,10 @@ from weakref import WeakValueDictionary
 
 from pydantic import BaseModel, Field, ValidationError
 
+from monitor_core.store.root import Store
 from monitor_server import metrics
 from monitor_server.notices.recipients import SEND_SECONDS, Recipient, UndeliveredError
 from monitor_server.notices.wording import Notice
-from monitor_server.store.root import Store
 from monitor_server.tasks import cancel_all
 
 _log = logging.getLogger(__name__)

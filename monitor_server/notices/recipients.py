@@ -16,7 +16,7 @@ from urllib import request
 from urllib.error import HTTPError, URLError
 from urllib.parse import unquote, urlsplit
 
-from monitor_client import extras
+from monitor_core import extras
 from monitor_server.notices.wording import Notice
 
 SEND_SECONDS = 30.0

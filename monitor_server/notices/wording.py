@@ -4,9 +4,9 @@ import re
 
 from pydantic import BaseModel, Field
 
-from monitor_client.diagnostics.findings import Report
-from monitor_client.notices import one_line
-from monitor_client.protocol.controls import Alert
+from monitor_core.health.findings import Report
+from monitor_core.names import one_line
+from monitor_core.protocol.controls import Alert
 from monitor_server.runs.summaries import RunInfo, RunSummary
 
 _QUOTED_CHARS = 500

@@ -8,18 +8,18 @@ from contextlib import suppress
 
 from pydantic import JsonValue
 
-from monitor_client.protocol import limits
-from monitor_client.protocol.controls import Controls
-from monitor_client.protocol.records import Remarks
-from monitor_client.results.values import with_settings
+from monitor_core.analysis.values import with_settings
+from monitor_core.protocol import limits
+from monitor_core.protocol.controls import Controls
+from monitor_core.protocol.records import Remarks
+from monitor_core.store.files import ForeignError, OutageError
+from monitor_core.store.record import Amendment, BinnedRun
+from monitor_core.store.run import explain
 from monitor_server.runs import summaries
 from monitor_server.runs.frozen import FrozenRun
 from monitor_server.runs.live import LiveRun
 from monitor_server.runs.registry import Registry, UnknownRunError
 from monitor_server.runs.summaries import RunSummary
-from monitor_server.store.files import ForeignError, OutageError
-from monitor_server.store.record import Amendment, BinnedRun
-from monitor_server.store.run import explain
 
 _BIN_ROUND_SECONDS = 3600.0
 

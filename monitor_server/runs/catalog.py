@@ -6,12 +6,12 @@ import time
 from collections.abc import Iterable, Sequence, Set
 from contextlib import suppress
 
-from monitor_client.reading import damage
+from monitor_core.store import damage
+from monitor_core.store.root import Store
+from monitor_core.store.run import DamagedRunError, read_record
 from monitor_server import metrics
 from monitor_server.runs import summaries
 from monitor_server.runs.summaries import RunSummary
-from monitor_server.store.root import Store
-from monitor_server.store.run import DamagedRunError, read_record
 
 _log = logging.getLogger(__name__)
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Self
 
-from monitor_client.analysis.rows import Rows
-from monitor_client.protocol.records import Cause, Description, Scope
+from monitor_core.analysis.rows import Rows
+from monitor_core.protocol.records import Cause, Description, Scope
+from monitor_core.store.record import BarEntry, Status
 from monitor_server.runs.ledger import Ledger
-from monitor_server.store.record import BarEntry, Status
 
 
 @dataclass(frozen=True)

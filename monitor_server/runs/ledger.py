@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from monitor_client.analysis.rows import Rows
-from monitor_client.protocol import frame as frames
-from monitor_client.protocol import limits
-from monitor_client.protocol.admission import chains
-from monitor_client.protocol.admission.forms import Form, Forms
-from monitor_client.protocol.controls import Controls
-from monitor_client.protocol.frame import Frame
-from monitor_client.protocol.layout import STEP, Columns
-from monitor_client.protocol.messages import Hello, Origin, Process
-from monitor_client.protocol.records import (
+from monitor_core.analysis.rows import Rows
+from monitor_core.analysis.values import with_settings
+from monitor_core.protocol import chains, limits
+from monitor_core.protocol import frame as frames
+from monitor_core.protocol.controls import Controls
+from monitor_core.protocol.forms import Form, Forms
+from monitor_core.protocol.frame import Frame
+from monitor_core.protocol.layout import STEP, Columns
+from monitor_core.protocol.messages import Hello, Origin, Process
+from monitor_core.protocol.records import (
     HIGHEST_COUNT,
     Bar,
     Block,
@@ -27,8 +27,7 @@ from monitor_client.protocol.records import (
     Series,
     since_pass,
 )
-from monitor_client.results.values import with_settings
-from monitor_server.store.record import (
+from monitor_core.store.record import (
     Amendment,
     BarEntry,
     RunRecord,
@@ -36,7 +35,7 @@ from monitor_server.store.record import (
     Status,
     WriterEntry,
 )
-from monitor_server.store.run import StoredRun
+from monitor_core.store.run import StoredRun
 
 # A multi-host run ends as the worst of its processes does. None is one that has not ended.
 _WORST_FIRST = ("failed", "stopped", None, "finished")

@@ -12,18 +12,18 @@ from contextlib import contextmanager
 
 from pydantic import BaseModel
 
-from monitor_client.diagnostics.findings import Report
-from monitor_client.protocol.controls import Controls, Heartbeat
-from monitor_client.protocol.frame import Frame
-from monitor_client.protocol.messages import Hello
+from monitor_core.health.findings import Report
+from monitor_core.protocol.controls import Controls, Heartbeat
+from monitor_core.protocol.frame import Frame
+from monitor_core.protocol.messages import Hello
+from monitor_core.store.record import Status
+from monitor_server.runs.committer import RETRY_SECONDS, Committer
+from monitor_server.runs.diagnosis import Diagnosis
 from monitor_server.runs.frozen import FrozenRun
 from monitor_server.runs.ledger import Ledger
-from monitor_server.runs.writing.committer import RETRY_SECONDS, Committer
-from monitor_server.runs.writing.diagnosis import Diagnosis
-from monitor_server.runs.writing.silence import Silence
-from monitor_server.runs.writing.writers import ConnectedWriter, ProcessState, Writers
+from monitor_server.runs.silence import Silence
+from monitor_server.runs.writers import ConnectedWriter, ProcessState, Writers
 from monitor_server.signals import Signal
-from monitor_server.store.record import Status
 
 _log = logging.getLogger(__name__)
 

@@ -10,15 +10,15 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from weakref import WeakValueDictionary
 
-from monitor_client.protocol.messages import Hello
+from monitor_core.protocol.messages import Hello
+from monitor_core.store.files import Files, OutageError
+from monitor_core.store.root import Store
+from monitor_core.store.run import DamagedRunError, StoredRun
 from monitor_server.runs import summaries
 from monitor_server.runs.catalog import Catalog
 from monitor_server.runs.ledger import Ledger, first_record
 from monitor_server.runs.live import LiveRun
 from monitor_server.runs.summaries import RunSummary
-from monitor_server.store.files import Files, OutageError
-from monitor_server.store.root import Store
-from monitor_server.store.run import DamagedRunError, StoredRun
 from monitor_server.traffic import Traffic
 
 _log = logging.getLogger(__name__)

@@ -8,8 +8,10 @@ from typing import Self
 
 from pydantic import BaseModel, Field, JsonValue, SkipValidation
 
-from monitor_client.protocol.controls import STOP
-from monitor_client.protocol.records import (
+from monitor_core.analysis.listed import Listed
+from monitor_core.analysis.values import Results, StrictNumber, named, settings_of, text_of
+from monitor_core.protocol.controls import STOP
+from monitor_core.protocol.records import (
     Checkout,
     Count,
     Description,
@@ -19,11 +21,9 @@ from monitor_client.protocol.records import (
     Series,
     standing,
 )
-from monitor_client.results.listed import Listed
-from monitor_client.results.values import Results, StrictNumber, named, settings_of, text_of
+from monitor_core.store.record import BarEntry, RunRecord, Status
 from monitor_server.runs.live import LiveRun
-from monitor_server.runs.writing.writers import ProcessState
-from monitor_server.store.record import BarEntry, RunRecord, Status
+from monitor_server.runs.writers import ProcessState
 
 _CHAINS_SHOWN = 64
 

@@ -16,9 +16,9 @@ import numpy as np
 
 import monitor_client as mc
 from monitor_client import notices
-from monitor_client.protocol import frame, limits
-from monitor_client.protocol.layout import STEP
-from monitor_client.recording.spool.journal import Spool
+from monitor_client.recording.spool import Spool
+from monitor_core.protocol import frame, limits
+from monitor_core.protocol.layout import STEP
 from monitor_server.cli import main
 
 from harness.processes import fill

@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from monitor_client.analysis.current import CurrentRun, chain_ranges
-from monitor_client.analysis.rows import Rows
-from monitor_client.diagnostics.examination import examine
-from monitor_client.diagnostics.memo import Memo
-from monitor_client.diagnostics.view import RunView
-from monitor_client.protocol.layout import ATTEMPT, CHAIN, FIRST_LEAF, INDEX, STEP
-from monitor_client.protocol.records import Leaf, Series
+from monitor_core.analysis.current import CurrentRun, chain_ranges
+from monitor_core.analysis.rows import Rows
+from monitor_core.health.examination import examine
+from monitor_core.health.memo import Memo
+from monitor_core.health.view import RunView
+from monitor_core.protocol.layout import ATTEMPT, CHAIN, FIRST_LEAF, INDEX, STEP
+from monitor_core.protocol.records import Leaf, Series
 
 
 class Table:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from monitor_client.protocol.messages import Origin
+from monitor_core.protocol.messages import Origin
 
 from harness import wire
 from harness.processes import until

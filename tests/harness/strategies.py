@@ -3,7 +3,7 @@ from typing import get_args
 import numpy as np
 from hypothesis import strategies as st
 
-from monitor_client.protocol.records import Block, Leaf, Series, StoredDtype
+from monitor_core.protocol.records import Block, Leaf, Series, StoredDtype
 
 leaves = st.builds(
     Leaf,

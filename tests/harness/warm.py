@@ -6,9 +6,9 @@ from unittest import mock
 
 import uvicorn
 
-from monitor_client.lifecycle.provenance import origin
-from monitor_server.api.access.guard import Policy
+from monitor_client.lifecycle import origin
 from monitor_server.api.app import create_app
+from monitor_server.api.guard import Policy
 
 for name in ("monitor_client.tracing.calls", "monitor_server.cli.launch", "harness.casualties"):
     import_module(name)

@@ -7,10 +7,10 @@ from dataclasses import replace
 import numpy as np
 from websockets.sync.client import connect
 
-from monitor_client.protocol import frame, limits, messages
-from monitor_client.protocol.controls import Heartbeat
-from monitor_client.protocol.messages import Hello, Origin, Process, Receipt, Ticket
-from monitor_client.protocol.records import Block, Ending, Leaf, News, Series
+from monitor_core.protocol import frame, limits, messages
+from monitor_core.protocol.controls import Heartbeat
+from monitor_core.protocol.messages import Hello, Origin, Process, Receipt, Ticket
+from monitor_core.protocol.records import Block, Ending, Leaf, News, Series
 
 FINISHED = Ending(status="finished")
 

@@ -72,7 +72,7 @@ def _module(module, prefix):
 
 
 def _is_ours(kind):
-    return kind.__module__.startswith("monitor_client")
+    return kind.__module__.startswith(("monitor_client", "monitor_core"))
 
 
 def _class(kind, path):

@@ -13,7 +13,7 @@ import optax
 from numpyro.infer import MCMC, NUTS, SVI, Trace_ELBO
 from numpyro.infer.autoguide import AutoNormal
 
-from monitor_client.protocol.records import Description
+from monitor_core.protocol.records import Description
 
 HEALTHY, BROKEN = {}, {}
 

@@ -10,7 +10,7 @@ import jax
 import numpy as np
 import pytest
 
-from monitor_client.protocol.records import Bar
+from monitor_core.protocol.records import Bar
 
 from harness import memory, runs
 from verdicts.fits import BROKEN, HEALTHY

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from monitor_client.protocol.messages import Process
+from monitor_core.protocol.messages import Process
 
 from harness import runs, wire
 from harness.charts import Chart, panel

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
-from monitor_client.protocol.records import Bar
+from monitor_core.protocol.records import Bar
 
 from harness import runs
 from harness.charts import panel

@@ -7,9 +7,9 @@ What a step returns decides how it is recorded, so a user's own algorithm works 
 from collections.abc import Callable
 from typing import Any
 
-from monitor_client import extras, settings
 from monitor_client.integrations import _arguments, _samplers
 from monitor_client.integrations._monitor import Monitor
+from monitor_core import extras, settings
 
 with extras.needed("blackjax"):
     from blackjax.base import SamplingAlgorithm, VIAlgorithm

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from monitor_client import notices
-from monitor_client.analysis.statistics import FULL_TEMPERATURE, PARTICLES_ESS, SMC, TEMPERATURE
 from monitor_client.integrations import _samplers
 from monitor_client.integrations._monitor import Monitor
-from monitor_client.protocol.records import Array
+from monitor_core.analysis.statistics import FULL_TEMPERATURE, PARTICLES_ESS, SMC, TEMPERATURE
+from monitor_core.protocol.records import Array
 
 _SVGD = "particles"
 _EVIDENCE, _INCREMENT = "log_evidence", "log_evidence_increment"

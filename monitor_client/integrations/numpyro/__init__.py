@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from typing import TypeVar
 
-from monitor_client import extras, settings
 from monitor_client.integrations import _arguments
 from monitor_client.integrations._monitor import Monitor
+from monitor_core import extras, settings
 
 with extras.needed("numpyro"):
     from numpyro.infer import MCMC, SVI

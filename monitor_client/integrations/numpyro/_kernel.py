@@ -12,13 +12,13 @@ import jax.numpy as jnp
 import numpy as np
 from numpyro.infer import HMC, SA
 
-from monitor_client.analysis.current import DRAWS
 from monitor_client.integrations import _samplers
 from monitor_client.integrations._finishing import Allowance, Finish
 from monitor_client.integrations._monitor import CarriedTape, Monitor, across_hosts
 from monitor_client.integrations.numpyro._monitored import WrappedState, choose
 from monitor_client.integrations.numpyro._plates import Plates
-from monitor_client.protocol.records import Array
+from monitor_core.analysis.current import DRAWS
+from monitor_core.protocol.records import Array
 
 _STATISTICS = {
     "diverging": "diverging",

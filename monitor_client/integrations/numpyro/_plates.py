@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from numpyro.primitives import Messenger
 
-from monitor_client.protocol import limits
+from monitor_core.protocol import limits
 
 
 class Plates(Messenger):  # type: ignore[misc]

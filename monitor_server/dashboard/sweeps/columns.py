@@ -9,9 +9,9 @@ from typing import Literal, NamedTuple, Self
 
 from pydantic import BaseModel, Field
 
-from monitor_client.results import values
-from monitor_client.results.listed import CONFIG, FIELDS, Listed
-from monitor_client.results.values import ASPECTS
+from monitor_core.analysis import values
+from monitor_core.analysis.listed import CONFIG, FIELDS, Listed
+from monitor_core.analysis.values import ASPECTS
 
 _SETTINGS_AT_FIRST = 6
 _RESULTS_AT_FIRST = 4

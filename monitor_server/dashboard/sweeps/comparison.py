@@ -2,8 +2,8 @@
 
 from pydantic import BaseModel, Field
 
-from monitor_client.results.query import QueryError
-from monitor_client.results.search import Finder
+from monitor_core.analysis.query import QueryError
+from monitor_core.analysis.search import Finder
 from monitor_server.dashboard.sweeps import columns, groups
 from monitor_server.dashboard.sweeps.columns import ListColumn
 from monitor_server.dashboard.sweeps.groups import SINGLY, Members, RunGroup

@@ -13,26 +13,25 @@ from typing import Literal, NamedTuple
 import numpy as np
 from pydantic import BaseModel, Field
 
-from monitor_client.analysis import Work
-from monitor_client.analysis.timeline import Timeline
-from monitor_client.protocol.layout import FIRST_LEAF, WALL_TIME
-from monitor_client.protocol.records import Array
-from monitor_client.results import tally
-from monitor_client.results.listed import Listed
+from monitor_core.analysis import Work, tally
+from monitor_core.analysis.listed import Listed
+from monitor_core.analysis.timeline import Timeline
+from monitor_core.protocol.layout import FIRST_LEAF, WALL_TIME
+from monitor_core.protocol.records import Array
+from monitor_core.store.files import OutageError
+from monitor_core.store.root import Store
+from monitor_server.dashboard.charts import values
+from monitor_server.dashboard.charts.bands import combined
+from monitor_server.dashboard.charts.subjects import Position, Smoothing
 from monitor_server.dashboard.sweeps import columns
 from monitor_server.dashboard.sweeps.comparison import ComparedRuns
 from monitor_server.dashboard.sweeps.groups import Members, ResultSpread, spread
-from monitor_server.dashboard.views import values
-from monitor_server.dashboard.views.lines.bands import combined
-from monitor_server.dashboard.views.subjects import Position, Smoothing
 from monitor_server.diagnostics.cache import Cache
 from monitor_server.diagnostics.outlines import Outlines
 from monitor_server.diagnostics.scheduler import Scheduler
 from monitor_server.runs import summaries
 from monitor_server.runs.frozen import FrozenRun
 from monitor_server.runs.live import LiveRun
-from monitor_server.store.files import OutageError
-from monitor_server.store.root import Store
 
 _ROWS = 1 << 21
 _BINS = 256

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from pydantic import BaseModel, Field
 
-from monitor_client.results import values
-from monitor_client.results.listed import CONFIG, Listed
-from monitor_client.results.search import rank_of
-from monitor_client.results.values import Number, Rank
+from monitor_core.analysis import values
+from monitor_core.analysis.listed import CONFIG, Listed
+from monitor_core.analysis.search import rank_of
+from monitor_core.analysis.values import Number, Rank
 from monitor_server.dashboard.sweeps import columns
 from monitor_server.dashboard.sweeps.columns import Cell
 

@@ -7,10 +7,10 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field
 
-from monitor_client.diagnostics.findings import Report
-from monitor_client.results.listed import Listed
-from monitor_client.results.query import QUERY_CHARS, QueryError
-from monitor_client.results.search import Finder, ordered
+from monitor_core.analysis.listed import Listed
+from monitor_core.analysis.query import QUERY_CHARS, QueryError
+from monitor_core.analysis.search import Finder, ordered
+from monitor_core.health.findings import Report
 from monitor_server.dashboard.sweeps import columns, groups
 from monitor_server.dashboard.sweeps.columns import Cell, ListColumn
 from monitor_server.dashboard.sweeps.groups import RunGroup

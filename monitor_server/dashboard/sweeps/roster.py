@@ -10,17 +10,17 @@ from contextlib import suppress
 
 from pydantic import BaseModel, ValidationError
 
-from monitor_client.analysis import Work
-from monitor_client.results.listed import Listed
-from monitor_client.results.search import Finder
-from monitor_client.results.tally import Tally
-from monitor_client.results.values import Results
+from monitor_core.analysis import Work
+from monitor_core.analysis.listed import Listed
+from monitor_core.analysis.search import Finder
+from monitor_core.analysis.tally import Tally
+from monitor_core.analysis.values import Results
+from monitor_core.store.files import OutageError
 from monitor_server.diagnostics.cache import Cache
 from monitor_server.diagnostics.outlines import Outlines
 from monitor_server.diagnostics.scheduler import OverloadedError, Scheduler
 from monitor_server.runs.registry import Registry, UnknownRunError
 from monitor_server.runs.summaries import RunSummary
-from monitor_server.store.files import OutageError
 
 _log = logging.getLogger(__name__)
 

@@ -80,7 +80,7 @@ def test_an_exit_that_does_not_end_the_process_fails_nothing(script, server):
 
 HOLDS_THE_GIL = """
     import ctypes, signal
-    from monitor_client.protocol import limits
+    from monitor_core.protocol import limits
     limits.SIGTERM_SECONDS = 1
     run = mc.run()
     mc.snapshot("x", 1, 0)

@@ -12,7 +12,7 @@ import pytest
 
 import monitor_client as mc
 from monitor_client.lifecycle import active
-from monitor_client.protocol import limits
+from monitor_core.protocol import limits
 
 from harness.processes import cli
 from harness.stored import Stored

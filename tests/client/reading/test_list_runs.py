@@ -95,7 +95,7 @@ def test_results_are_worked_out_for_a_record_without_them(server, word, tmp_path
 @pytest.mark.thorough
 def test_a_commit_does_not_wait_for_results_that_take_long(new_server):
     prelude = """
-        from monitor_server.runs.writing import results as r
+        from monitor_server.runs import results as r
         r._RUNNING_SECONDS = r._ENDED_SECONDS = 0
     """
     server = new_server(prelude=prelude).start()

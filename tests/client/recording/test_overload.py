@@ -10,12 +10,11 @@ import numpy as np
 import pytest
 
 import monitor_client as mc
-from monitor_client import settings
-from monitor_client.protocol import limits
-from monitor_client.recording import writer
-from monitor_client.recording.spool import disk as disk_module
-from monitor_client.recording.spool import journal as spool_module
-from monitor_client.recording.transport import sync
+from monitor_client.recording import disk as disk_module
+from monitor_client.recording import spool as spool_module
+from monitor_client.recording import sync, writer
+from monitor_core import settings
+from monitor_core.protocol import limits
 
 from harness.processes import cli, until
 from harness.stored import Stored
@@ -69,7 +68,7 @@ def test_at_the_cap_rows_are_dropped_counted_and_warned_of(script, server, spool
 
 
 def test_a_client_that_runs_short_of_room_has_the_server_commit(new_server, spool, monkeypatch):
-    unhurried = "from monitor_server.runs.writing import committer; committer._COMMIT_SECONDS = 600"
+    unhurried = "from monitor_server.runs import committer; committer._COMMIT_SECONDS = 600"
     server = new_server(prelude=unhurried).start()
     monkeypatch.setenv("JAX_MONITOR_SPOOL_LIMIT", "4M")
     spooled = lambda: sum(map(size_of, spool.glob("*/*.frames")))

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import monitor_client as mc
-from monitor_client.protocol.records import Description
+from monitor_core.protocol.records import Description
 from monitor_server.cli import main
 
 from harness import runs, wire

@@ -6,7 +6,7 @@ import json
 import psutil
 import pytest
 
-from monitor_client.protocol.limits import MIB
+from monitor_core.protocol.limits import MIB
 
 from harness import wire
 

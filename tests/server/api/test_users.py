@@ -9,8 +9,8 @@ import sys
 import pytest
 
 import monitor_client as mc
-from monitor_client import settings
-from monitor_client.remote import peers, rest
+from monitor_client import rest
+from monitor_core import peers, settings
 from monitor_server.cli import main
 
 from harness import wire

@@ -48,7 +48,7 @@ def test_a_bad_command_line_names_its_fix(arguments, message):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_signal_commits_what_the_server_holds_and_ends_it_quietly(new_server, number):
-    unhurried = "from monitor_server.runs.writing import committer as c; c._COMMIT_SECONDS = 600"
+    unhurried = "from monitor_server.runs import committer as c; c._COMMIT_SECONDS = 600"
     server = new_server(prelude=unhurried).start()
     with wire.Wire(server) as writer:
         writer.commit(1, wire.block([0]))

@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 
-from monitor_client.protocol.records import Description
+from monitor_core.protocol.records import Description
 from monitor_server.cli import main
 
 from harness import wire

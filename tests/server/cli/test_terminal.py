@@ -13,9 +13,8 @@ import numpy as np
 import pytest
 
 import monitor_client as mc
-from monitor_client.protocol.records import Bar, Description, Ending
-from monitor_server.cli import main
-from monitor_server.cli.terminal import display
+from monitor_core.protocol.records import Bar, Description, Ending
+from monitor_server.cli import display, main
 
 from harness import runs, wire
 from harness.processes import Process, until

@@ -4,8 +4,8 @@ import secrets
 import pytest
 from zarr.storage import ObjectStore
 
-from monitor_server.cluster.messaging.bus import Broker, LocalBus
-from monitor_server.cluster.messaging.valkey_bus import ValkeyBus
+from monitor_server.cluster.bus import Broker, LocalBus
+from monitor_server.cluster.valkey_bus import ValkeyBus
 
 from harness.services import BUCKET, Seaweed, Valkey
 from harness.stored import Stored

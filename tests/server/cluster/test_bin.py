@@ -11,14 +11,14 @@ import obstore
 import pytest
 
 import monitor_client as mc
-from monitor_client.protocol.frame import Frame
-from monitor_client.protocol.records import News
+from monitor_core.protocol.frame import Frame
+from monitor_core.protocol.records import News
+from monitor_core.store import bucket_bin
+from monitor_core.store.files import OutageError, SupersededError
+from monitor_core.store.record import BinnedRun
+from monitor_core.store.root import Store
+from monitor_core.store.run import StoredRun
 from monitor_server.runs.ledger import Ledger, first_record
-from monitor_server.store.backends import bucket_bin
-from monitor_server.store.files import OutageError, SupersededError
-from monitor_server.store.record import BinnedRun
-from monitor_server.store.root import Store
-from monitor_server.store.run import StoredRun
 
 from harness import wire
 

@@ -16,8 +16,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from monitor_client import settings
-from monitor_client.recording.transport import sync
+from monitor_client.recording import sync
+from monitor_core import settings
 
 from harness import casualties
 from harness.browser import chromium
@@ -28,7 +28,7 @@ CLIENTS = 20
 ROUNDS = int(os.environ.get("CLUSTER_ROUNDS", "1"))
 FAULTS = ["kill_server", "pause_server", "restart_valkey", "pause_store"]
 TOKEN, READ_TOKEN = "to-write", "to-read"
-SHORT_LEASES = "from monitor_client.protocol import limits; limits.LEASE_SECONDS = 2.0"
+SHORT_LEASES = "from monitor_core.protocol import limits; limits.LEASE_SECONDS = 2.0"
 # Once the file `pause` names an object, the server stops itself just before it changes that.
 PAUSING = """
 import obstore, os, pathlib, signal, threading

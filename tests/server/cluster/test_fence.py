@@ -13,14 +13,14 @@ import obstore
 import pytest
 import xarray
 
-from monitor_client.protocol.frame import Frame
-from monitor_client.protocol.records import News
+from monitor_core.protocol.frame import Frame
+from monitor_core.protocol.records import News
+from monitor_core.store import fence
+from monitor_core.store import series as series_module
+from monitor_core.store.files import OutageError, StoreError, SupersededError
+from monitor_core.store.root import Store
+from monitor_core.store.run import StoredRun
 from monitor_server.runs.ledger import Ledger, first_record
-from monitor_server.store import series as series_module
-from monitor_server.store.backends import fence
-from monitor_server.store.files import OutageError, StoreError, SupersededError
-from monitor_server.store.root import Store
-from monitor_server.store.run import StoredRun
 
 from harness import wire
 

@@ -9,7 +9,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 
 import monitor_client as mc
-from monitor_client.protocol import limits
+from monitor_core.protocol import limits
 
 from harness import runs, wire
 from harness.hooks import Hook
@@ -17,8 +17,8 @@ from harness.processes import Server, cli, free_port, until
 from harness.wire import Wire, block
 
 UNHURRIED = """
-from monitor_server.runs.writing import committer as c; c._COMMIT_SECONDS = 600
-from monitor_client.protocol import limits; limits.DISCONNECTED_SECONDS = 1
+from monitor_server.runs import committer as c; c._COMMIT_SECONDS = 600
+from monitor_core.protocol import limits; limits.DISCONNECTED_SECONDS = 1
 """
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from websockets.exceptions import ConnectionClosed
 
-from monitor_server.dashboard.views.lines.spans import Spans
+from monitor_server.dashboard.charts.spans import Spans
 
 from harness import feeds, wire
 from harness.processes import until

@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
 
-from monitor_client.analysis import finish
-from monitor_client.analysis.estimates import Estimator
-from monitor_client.diagnostics.memo import Memo
-from monitor_client.diagnostics.sampling.criterion import reached
-from monitor_client.diagnostics.view import RunView
-from monitor_client.protocol.controls import Converged
+from monitor_core.analysis import finish
+from monitor_core.analysis.estimates import Estimator
+from monitor_core.health.criterion import reached
+from monitor_core.health.memo import Memo
+from monitor_core.health.view import RunView
+from monitor_core.protocol.controls import Converged
 from monitor_server.diagnostics.convergence import Referee
 
 from harness import memory, runs

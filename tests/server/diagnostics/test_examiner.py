@@ -4,9 +4,9 @@ import time
 
 import numpy as np
 
-from monitor_client.protocol.records import Bar
-from monitor_client.reading import files
-from monitor_client.reading.stored import RunReader
+from monitor_client.reading import sources
+from monitor_core.protocol.records import Bar
+from monitor_core.store.reader import RunReader
 
 from harness import memory, runs, wire
 from harness.processes import until
@@ -28,7 +28,7 @@ def test_each_cut_has_its_own_report_and_a_folder_gives_the_same_without_a_serve
     draws = np.random.default_rng(0).normal(size=(4, 1000))
     draws[0, :300] += 9
     run_id = runs.store(server, runs.draws({"a": draws}))
-    copy = RunReader(files.locate(shutil.copytree(server.store / run_id, tmp_path / "copy")))
+    copy = RunReader(sources.locate(shutil.copytree(server.store / run_id, tmp_path / "copy")))
 
     assert list(runs.findings(server, run_id)) == ["r_hat", "ess"]
     assert runs.findings(server, run_id, warmup=300) == {}
@@ -46,7 +46,7 @@ def test_a_run_is_judged_in_full_once_it_has_ended(server):
 
 
 def test_a_run_has_stalled_by_the_server_s_clock_and_until_it_is_heard_of(new_server):
-    prelude = "from monitor_client.diagnostics.checks import stalled; stalled._SECONDS = 1.5"
+    prelude = "from monitor_core.checks import stalled; stalled._SECONDS = 1.5"
     server = new_server(prelude=prelude).start()
     with runs.writer(server) as writer:
         bar = Bar(name="progress", chain=0, done=5, total=9, rate=None)

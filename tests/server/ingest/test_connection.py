@@ -6,7 +6,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 
 import monitor_client as mc
-from monitor_client.protocol import limits
+from monitor_core.protocol import limits
 
 from harness import wire
 from harness.stored import Stored
@@ -81,7 +81,7 @@ def test_a_bad_hello_is_refused_and_makes_no_run(server, change):
 def test_a_writer_that_ignores_its_window_is_cut_off(new_server):
     stuck = """
         import time
-        from monitor_server.store.run import StoredRun
+        from monitor_core.store.run import StoredRun
         StoredRun.commit = lambda *_: time.sleep(600)
     """
     with Wire(new_server(prelude=stuck).start()) as writer:

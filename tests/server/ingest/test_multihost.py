@@ -5,9 +5,9 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from monitor_client.protocol.records import Ending
+from monitor_core.protocol.records import Ending
+from monitor_core.store.root import Store
 from monitor_server.ingest import multihost
-from monitor_server.store.root import Store
 
 from harness import wire
 from harness.stored import Stored

@@ -5,13 +5,13 @@ import time
 import numpy as np
 import pytest
 
-from monitor_client.protocol.records import STOPPED_ON_REQUEST, Ending
+from monitor_core.protocol.records import STOPPED_ON_REQUEST, Ending
 
 from harness import runs, wire
 from harness.hooks import Hook
 from harness.processes import Server, until
 
-QUICK_TO_LOSE = "from monitor_client.protocol import limits; limits.DISCONNECTED_SECONDS = 0.2\n"
+QUICK_TO_LOSE = "from monitor_core.protocol import limits; limits.DISCONNECTED_SECONDS = 0.2\n"
 
 
 def nan(step=1, fit=0):

@@ -3,11 +3,11 @@ from contextlib import closing
 
 import pytest
 
+from monitor_core.store.root import Store
 from monitor_server.notices import outbox as outbox_module
 from monitor_server.notices import recipients
 from monitor_server.notices.outbox import Event, Outbox
 from monitor_server.notices.recipients import Recipient
-from monitor_server.store.root import Store
 
 from harness.hooks import Hook
 from harness.processes import until

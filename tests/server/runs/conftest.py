@@ -1,8 +1,8 @@
 import pytest
 
+from monitor_core.store.local import LocalFiles
+from monitor_core.store.run import StoredRun
 from monitor_server.runs.ledger import Ledger, first_record
-from monitor_server.store.backends.local import LocalFiles
-from monitor_server.store.run import StoredRun
 
 from harness import wire
 

@@ -3,13 +3,13 @@ import itertools
 import numpy as np
 import pytest
 
-from monitor_client.protocol import limits
-from monitor_client.protocol.controls import Controls
-from monitor_client.protocol.frame import Frame
-from monitor_client.protocol.layout import ATTEMPT, STEP
-from monitor_client.protocol.messages import Origin, Process
-from monitor_client.protocol.records import Bar, Ending, News
-from monitor_server.store.record import WriterEntry
+from monitor_core.protocol import limits
+from monitor_core.protocol.controls import Controls
+from monitor_core.protocol.frame import Frame
+from monitor_core.protocol.layout import ATTEMPT, STEP
+from monitor_core.protocol.messages import Origin, Process
+from monitor_core.protocol.records import Bar, Ending, News
+from monitor_core.store.record import WriterEntry
 
 from harness import wire
 

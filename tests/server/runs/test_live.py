@@ -8,16 +8,15 @@ from contextlib import closing
 
 import pytest
 
-from monitor_client.protocol import limits
-from monitor_client.protocol.controls import Controls, Heartbeat
-from monitor_client.protocol.frame import Frame
-from monitor_client.protocol.layout import STEP
-from monitor_client.protocol.records import News
-from monitor_server.runs import summaries
+from monitor_core.protocol import limits
+from monitor_core.protocol.controls import Controls, Heartbeat
+from monitor_core.protocol.frame import Frame
+from monitor_core.protocol.layout import STEP
+from monitor_core.protocol.records import News
+from monitor_core.store.root import Store
+from monitor_server.runs import committer, summaries
 from monitor_server.runs.actions import Actions, BusyRunError
 from monitor_server.runs.registry import Registry, UnknownRunError
-from monitor_server.runs.writing import committer
-from monitor_server.store.root import Store
 
 from harness import wire
 

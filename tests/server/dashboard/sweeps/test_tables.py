@@ -1,4 +1,4 @@
-from monitor_client.results.search import Finder
+from monitor_core.analysis.search import Finder
 from monitor_server.dashboard.sweeps.comparison import ComparisonRequest, contrast
 from monitor_server.dashboard.sweeps.listing import ListRequest, page_of
 from monitor_server.runs.summaries import RunSummary

@@ -1,1 +1,0 @@
-"""Finds the NaNs and infinities among a run's rows."""

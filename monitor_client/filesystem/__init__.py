@@ -1,1 +1,0 @@
-"""Operating systems differ in how files behave. The spool and the store both ask this package."""

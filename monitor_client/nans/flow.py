@@ -1,0 +1,95 @@
+"""This module finds the values that a step only passes on or counts up, without running it.
+
+An output that is an input passed on has not turned NaN, even if it holds one: ``best_loss`` begins
+at infinity, and a history is often filled with NaN before it is written. And since the wrapper is
+not told the step, it looks for an integer that the step records under, or adds 1 to.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from jax.extend.core import JaxprEqn, Literal
+
+from monitor_client.recording.packed import CallSite
+from monitor_client.tracing import versions
+from monitor_client.tracing.emit import emit_p
+from monitor_client.tracing.versions import Code
+
+_PASSING = {"select_n", "min", "max", "dynamic_update_slice", "scatter", "convert_element_type"}
+_PASSING |= {"copy", "copy_p", "stop_gradient", "sharding_constraint", "pvary"}
+
+
+class Passed(NamedTuple):
+    """An input of the jaxpr, plus a whole number. With no input, just that number."""
+
+    source: int | None
+    plus: int = 0
+
+
+_Sources = frozenset[Passed]
+
+
+class Flow:
+    def __init__(self, code: Code) -> None:
+        self.recorded_steps: list[tuple[CallSite, Passed]] = []
+        """Those that the calls of ``snapshot`` and ``progress`` inside it are given."""
+        self._avals: list[Any] = [var.aval for var in versions.inputs(code)]
+        own = [frozenset([Passed(at)]) for at in range(len(self._avals))]
+        self._outputs = self._follow(code, own)
+        self._shapes = [_form(var.aval) for var in versions.opened(code).outvars]
+
+    def passed_to(self, output: int) -> list[int]:
+        """The inputs whose elements may come out in the same places."""
+        found = (each.source for each in self._outputs[output] if not each.plus)
+        alike = (
+            at for at in found if at is not None and _form(self._avals[at]) == self._shapes[output]
+        )
+        return sorted(alike)
+
+    def counters(self) -> list[int]:
+        """The integer inputs that come out one higher."""
+        found = {each.source for own in self._outputs for each in own if each.plus == 1}
+        return sorted(at for at in found if at is not None and is_index(self._avals[at]))
+
+    def _follow(self, code: Code, given: Sequence[_Sources]) -> list[_Sources]:
+        inputs = versions.inputs(code)
+        known = dict(zip(inputs[len(inputs) - len(given) :], given, strict=True))
+
+        def read(atom: Any) -> _Sources:
+            if isinstance(atom, Literal):
+                return frozenset([Passed(None, int(atom.val))] if is_index(atom.aval) else [])
+            return known.get(atom, frozenset())
+
+        for eqn in versions.opened(code).eqns:
+            outputs = self._through(eqn, [read(atom) for atom in eqn.invars])
+            known.update(zip(eqn.outvars, outputs, strict=False))
+        return [read(atom) for atom in versions.opened(code).outvars]
+
+    def _through(self, eqn: JaxprEqn, operands: list[_Sources]) -> list[_Sources]:
+        name = eqn.primitive.name
+        if eqn.primitive is emit_p and eqn.params["site"].kind != "counted":
+            if len(operands[0]) == 1:
+                (step,) = operands[0]
+                site = eqn.params["site"]
+                self.recorded_steps.append((site, step._replace(plus=step.plus + site.step_offset)))
+        elif eqn.primitive in versions.CALLS or name == "cond":
+            given = operands[1:] if name == "cond" else operands
+            each = [self._follow(body, given) for body in versions.bodies(eqn)]
+            return [frozenset().union(*same) for same in zip(*each, strict=True)]
+        elif name in _PASSING:
+            return [frozenset().union(*operands[name == "select_n" :])]
+        elif name == "add":
+            for term, other in (operands, operands[::-1]):
+                if len(term) == 1 and (number := next(iter(term))).source is None:
+                    return [frozenset(Passed(x.source, x.plus + number.plus) for x in other)]
+        return []
+
+
+def is_index(aval: Any) -> bool:
+    dtype = getattr(aval, "dtype", None)
+    return isinstance(dtype, np.dtype) and dtype.kind in "iu" and aval.shape == ()
+
+
+def _form(aval: Any) -> object:
+    return getattr(aval, "shape", None), getattr(aval, "dtype", None)

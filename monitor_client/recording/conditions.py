@@ -1,0 +1,168 @@
+"""This module decides whether one of the conditions in ``stop_on`` holds, from the server's word.
+
+A finding holds for the rest of the run. Convergence holds only for the fit whose draws showed it.
+The server's word takes a while, and the next fit may have begun by then. So it names the time of
+the latest draw that it judged, and counts only if that came after the latest beginning.
+"""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from types import FrameType
+
+import numpy as np
+
+from monitor_client import notices
+from monitor_client.recording import packed
+from monitor_client.recording.audience import Audience
+from monitor_client.recording.packed import CallSite
+from monitor_core.names import one_line
+from monitor_core.protocol.controls import Converged, Convergence
+from monitor_core.protocol.messages import Receipt
+from monitor_core.protocol.records import Array, Ending
+
+_PATIENCE_SECONDS = 60.0
+"""From a run's first row, for a loop to ask and for draws to come."""
+
+
+@dataclass(frozen=True)
+class StopOn:
+    kinds: frozenset[str] = frozenset()
+    criterion: Converged | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self.kinds or self.criterion)
+
+
+class Conditions:
+    def __init__(self, stop_on: StopOn, catch_up: Callable[[], None]) -> None:
+        """``catch_up`` returns once ``note`` has had the rows that have been made so far."""
+        self.stop_on = stop_on
+        self._catch_up = catch_up
+        self.finding: Ending | None = None
+        """How the run ends if its loop stops on the finding that holds."""
+        self.listened = False
+        """Whether any loop has asked yet."""
+        self._convergence: Convergence | None = None
+        self._lacks_draws = False
+        self._in_turn: str | None = None
+        """The bar of a loop whose chains run one after another."""
+        self._first_row_at = math.inf
+        self._begun_at = time.time()
+        self._starts: dict[str, float] = {}
+        """When each series last started over, or else had its first row."""
+        self._first_steps: dict[str, int] = {}
+        self._audience = -math.inf, Audience()
+        """With the beginning of its fit."""
+        self._guard = threading.RLock()
+        self._judged: frozenset[str] = frozenset()
+        self._warn = notices.Once()
+
+    @property
+    def convergence(self) -> Convergence | None:
+        if self._current() is None:
+            return None
+        self._catch_up()  # the next fit may have begun
+        return self._current()
+
+    def _current(self) -> Convergence | None:
+        if (found := self._convergence) is None or self._in_turn:
+            return None
+        return found if found.until > self._fit_begun_at else None
+
+    @property
+    def _fit_begun_at(self) -> float:
+        return max([self._begun_at, *(self._starts.get(name, -math.inf) for name in self._judged)])
+
+    def convergence_for(self, place: Hashable, frame: FrameType | None) -> Convergence | None:
+        """For a call of ``should_stop``, which may be the next fit's. ``frame`` is Python's."""
+        if (found := self.convergence) is None:
+            return None
+        with self._guard:
+            return found if self._of_this_fit().hears(place, frame) else None
+
+    def _of_this_fit(self) -> Audience:
+        if self._audience[0] != (begun_at := self._fit_begun_at):
+            self._audience = begun_at, Audience()
+        return self._audience[1]
+
+    def begin_fit(self) -> None:
+        self._begun_at, self._in_turn = time.time(), None
+
+    def note(self, site: CallSite, lines: Array, wall_time: float | Array) -> None:
+        """Call for all rows, once they have their steps."""
+        if site.kind == "progress":
+            if self.stop_on.criterion and not site.tag and _counts_chains_in_turn(site, lines):
+                self._in_turn = site.name
+                self.cannot_converge("its chains are sequential. Run them together, as with vmap")
+            elif site.name == self._in_turn:
+                self._in_turn = None
+            return
+        before = np.broadcast_to(np.nextafter(wall_time, 0), len(lines))
+        if site.name not in self._starts and len(lines):
+            self._starts[site.name] = float(before[0])
+            self._begun_at = max(self._begun_at, self._starts[site.name])
+            self._first_row_at = min(self._first_row_at, time.monotonic())
+        if self.stop_on.criterion and (kept := lines[:, packed.KEEP] != 0).any():
+            self._note_steps(site.name, packed.steps(lines)[kept], before[kept])
+
+    def _note_steps(self, name: str, steps: Array, times: Array) -> None:
+        first = self._first_steps.setdefault(name, int(steps.min()))
+        if len(firsts := times[steps <= first]):
+            self._starts[name], self._first_steps[name] = float(firsts[-1]), int(steps.min())
+        elif name in self._judged and self._current():
+            self._of_this_fit().note_draws()
+
+    def hear(self, receipt: Receipt) -> None:
+        if receipt.alerts is None:
+            self.cannot_work("old", "because the server is too old. Upgrade jax-monitor there")
+            return
+        for alert in receipt.alerts:
+            if self.finding is None and alert.scope.kind in self.stop_on.kinds:
+                reason = f"Stopped on {alert.scope.kind}: {one_line(alert.text)}"
+                self.finding = Ending(status="stopped", stop_reason=reason)
+        if found := receipt.convergence:
+            self._judged |= set(found.series)
+        self._convergence, self._lacks_draws = found, receipt.lacks_draws
+        if self.finding or found or time.monotonic() > self._first_row_at + _PATIENCE_SECONDS:
+            self.review()
+
+    def review(self) -> None:
+        """Says what has kept ``stop_on`` from working so far."""
+        if not self.listened:
+            self.cannot_work(
+                "deaf",
+                "because nothing has listened so far. Have the loop test mc.should_stop(), or "
+                "monitor a NumPyro fit outside jit",
+            )
+        if self._lacks_draws and self.stop_on.criterion:
+            self.cannot_converge(
+                "no series holds a sampler's draws so far. Name one posterior, or call "
+                "mc.describe(name, draws=True)"
+            )
+
+    def cannot_work(self, topic: str, why: str) -> None:
+        if self.stop_on:
+            self._warn(topic, f"stop_on cannot end this run {why}.")
+
+    def cannot_converge(self, why: str) -> None:
+        self._warn(why, f"stop_on cannot end this fit on Converged(), because {why}.")
+
+
+def _counts_chains_in_turn(site: CallSite, lines: Array) -> bool:
+    """Whether this is ``progress(chains=n)``, for more than one."""
+    if "turns" not in (paths := [slot.path for slot in site.slots]):
+        return False
+    leaves = packed.unpack(site, lines, np.zeros(len(lines)), 0).columns[-len(paths) :]
+    return bool((leaves[paths.index("turns")] > 1).any())
+
+
+def ending_on(found: Convergence) -> Ending:
+    chains = f"{found.chains:,} chain{'s' * (found.chains != 1)}"
+    reason = (
+        f"Converged: with {chains} of {found.draws:,} draws, the lowest ESS was {found.ess:,.0f} "
+        f"and the highest R-hat {found.r_hat:.3f}, when last checked."
+    )
+    return Ending(status="finished", stop_reason=reason)

@@ -1,1 +1,0 @@
-"""This package keeps the state of progress bars, and draws them in the terminal."""

@@ -1,1 +1,0 @@
-"""The spool keeps a writer's frames on disk until the server has stored them."""

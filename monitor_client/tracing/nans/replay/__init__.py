@@ -1,1 +1,0 @@
-"""Runs a step again on the host, and follows a bad output back to the line that made it."""

@@ -1,0 +1,97 @@
+"""This module finds the calls that record inside a loop, and chooses those to buffer."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from jax.core import ShapedArray
+from jax.extend.core import JaxprEqn, Primitive, primitives
+
+from monitor_client.recording.packed import WORD_BYTES, CallSite
+from monitor_client.tracing import versions
+from monitor_client.tracing.emit import emit_p
+from monitor_client.tracing.loops import LOOPS, Loop, marked_p, unmarked
+from monitor_client.tracing.versions import CALLBACK_EFFECTS, CALLS, Code, Params, ScanForm
+from monitor_core.protocol.limits import KIB
+
+# Copying this much takes as long as a callback, so buffering it would save nothing.
+_LARGEST_BYTES = 256 * KIB
+
+
+class _Use(NamedTuple):
+    site: CallSite
+    lines: int
+    reachable: bool
+
+
+def call_sites(code: Code | JaxprEqn) -> Iterator[CallSite]:
+    return (eqn.params["site"] for eqn in _effectful(code) if eqn.primitive is emit_p)
+
+
+def records(code: Code | JaxprEqn) -> bool:
+    return any(call_sites(code))
+
+
+def has_marked_loop(code: Code) -> bool:
+    return any(eqn.primitive is marked_p for eqn in _effectful(code))
+
+
+def only_records(eqn: JaxprEqn) -> bool:
+    """Whether it has effects, all of them our callbacks, and none of them in a loop."""
+    if not eqn.effects or not eqn.effects <= CALLBACK_EFFECTS:
+        return False
+    calling = [each for each in _effectful(eqn) if each.effects & CALLBACK_EFFECTS]
+    inmost = (each for each in calling if not list(versions.inner_jaxprs(each.params)))
+    ours = all(each.primitive.name.startswith("jax_monitor_") for each in inmost)
+    return ours and not any(unmarked(each)[0] in LOOPS for each in calling)
+
+
+def is_innermost(loop: Loop) -> bool:
+    """Whether no other loop inside it has effects."""
+    inside = (eqn for jaxpr in versions.inner_jaxprs(loop.params) for eqn in _effectful(jaxpr))
+    return not any(unmarked(eqn)[0] in LOOPS for eqn in inside)
+
+
+def bursts(loop: Loop) -> dict[CallSite, int]:
+    """The call sites to buffer, each with the most lines it can write between two iterations."""
+    lines: Counter[CallSite] = Counter()
+    by_name: dict[tuple[bool, str], list[_Use]] = {}
+    for use in _uses(loop.primitive, loop.params, 1, True):
+        lines[use.site] += use.lines
+        by_name.setdefault(use.site.key, []).append(use)
+
+    def bufferable(found: list[_Use]) -> bool:
+        """Calls under one name must keep their order, unless they make different series."""
+        sites = {use.site for use in found}
+        apart = len({site.series for site in sites if site.kind == "rows"}) == len(sites)
+        small = all(lines[s] * s.words * WORD_BYTES <= _LARGEST_BYTES for s in sites)
+        return small and (apart or len(sites) == 1) and all(use.reachable for use in found)
+
+    chosen = {key for key, found in by_name.items() if bufferable(found)}
+    return {site: count for site, count in lines.items() if count and site.key in chosen}
+
+
+def _uses(primitive: Primitive, params: Params, times: int, reachable: bool) -> Iterator[_Use]:
+    if primitive is primitives.scan_p:
+        form = ScanForm.of(params)
+        times *= form.unroll + form.left_over
+    reachable = reachable and primitive in (*LOOPS, *CALLS, primitives.cond_p)
+    for jaxpr in versions.inner_jaxprs(params):
+        for eqn in jaxpr.eqns:
+            if eqn.primitive is emit_p:
+                yield _Use(eqn.params["site"], times * eqn.invars[2].aval.size, reachable)  # type: ignore[attr-defined]
+            elif eqn.effects:
+                yield from _uses(*unmarked(eqn), times, reachable and is_plain(eqn))
+
+
+def is_plain(eqn: JaxprEqn) -> bool:
+    """False if it takes a mutable reference."""
+    return all(isinstance(var.aval, ShapedArray) for var in eqn.invars)
+
+
+def _effectful(code: Code | JaxprEqn) -> Iterator[JaxprEqn]:
+    for eqn in [code] if isinstance(code, JaxprEqn) else code.eqns:
+        if eqn.effects:
+            yield eqn
+            for jaxpr in versions.inner_jaxprs(unmarked(eqn)[1]):
+                yield from _effectful(jaxpr)

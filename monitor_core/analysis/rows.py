@@ -1,0 +1,125 @@
+"""Reads a series' rows in order of arrival: those in Zarr, and then those still in memory."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from monitor_core.protocol.layout import ATTEMPT, CHAIN, STEP, Columns
+from monitor_core.protocol.limits import MIB
+from monitor_core.protocol.records import Array, Leaf, Series
+
+BATCH_BYTES = 16 * MIB
+"""How much of a leaf to hold at once, where its rows are not larger."""
+BATCH_ROWS = 1 << 19
+"""The same for the steps, chains and attempts of rows."""
+
+_FEW_ROWS = 64
+
+Region = tuple[slice, ...]
+"""A part of each row, along its leading axes."""
+
+
+class Arrays(Protocol):
+    """Where a series' committed rows lie."""
+
+    @property
+    def series(self) -> Series: ...
+
+    @property
+    def columns(self) -> tuple[Leaf, ...]:
+        """The index columns, and then the leaves."""
+
+    def read(self, column: int, rows: slice | Array, region: Region = ()) -> Array: ...
+
+
+class RowIndex(NamedTuple):
+    """Where some rows belong. ``row`` is their place in the series."""
+
+    chain: Array
+    attempt: Array
+    step: Array
+    row: Array
+
+    def only(self, chosen: Array | slice) -> "RowIndex":
+        return RowIndex(*(column[chosen] for column in self))
+
+    def joined(self, other: "RowIndex") -> "RowIndex":
+        return RowIndex(*map(np.concatenate, zip(self, other, strict=True)))
+
+    def step_starts(self) -> Array:
+        """Where the rows of each step begin, if they are by chain, by attempt and by step."""
+        fresh = np.logical_or.reduce([column[1:] != column[:-1] for column in self[:3]])
+        return np.flatnonzero(np.append(True, fresh)[: len(self.row)])
+
+
+NO_ROWS = RowIndex(*(np.empty(0, kind) for kind in ("i4", "i4", "i8", "i8")))
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Fixed at one moment, so it can be read on any thread while ingest goes on.
+
+    A row keeps its place when it moves from memory to Zarr. A reader that remembers how far it
+    has come therefore meets each row once.
+    """
+
+    stored: Arrays
+    committed: int
+    tail: tuple[Columns, ...]
+    count: int
+    repeats: bool = False
+    """Whether some compiled call has recorded several rows at one step."""
+
+    def index(self, start: int, stop: int) -> RowIndex:
+        columns = (self.between(column, start, stop) for column in (CHAIN, ATTEMPT, STEP))
+        return RowIndex._make([*columns, np.arange(start, stop)])
+
+    def between(self, column: int, start: int, stop: int) -> Array:
+        parts = []
+        if start < self.committed:
+            parts.append(self.stored.read(column, slice(start, min(stop, self.committed))))
+        offset = self.committed
+        for part in self.tail:
+            end = offset + len(part[STEP])
+            if start < end and offset < stop:
+                parts.append(part[column][max(start - offset, 0) : stop - offset])
+            offset = end
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def take(self, column: int, rows: Array, region: Region = ()) -> Array:
+        """``rows`` may be in any order."""
+        if (rows[1:] <= rows[:-1]).any():
+            rising, places = np.unique(rows, return_inverse=True)
+            return self.take(column, rising, region)[places]
+        split, within = int(np.searchsorted(rows, self.committed)), (slice(None), *region)
+        parts = [self._stored(column, rows[:split], region)] if split else []
+        if split < len(rows):
+            parts.append(self._fresh(column, rows[split:])[within])
+        if not parts:
+            leaf = self.stored.columns[column]
+            return np.empty((0, *leaf.shape), leaf.dtype)[within]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+    def _stored(self, column: int, rows: Array, region: Region) -> Array:
+        start, stop = int(rows[0]), int(rows[-1]) + 1
+        if stop - start == len(rows):
+            return self.stored.read(column, slice(start, stop), region)
+        if (stop - start) * self.stored.columns[column].nbytes <= BATCH_BYTES:
+            # Zarr is slow to pick rows.
+            return self.stored.read(column, slice(start, stop), region).take(rows - start, axis=0)
+        return self.stored.read(column, rows, region)
+
+    def _fresh(self, column: int, rows: Array) -> Array:
+        if len(rows) > _FEW_ROWS:
+            start = int(rows[0])
+            return self.between(column, start, int(rows[-1]) + 1).take(rows - start, axis=0)
+        starts = np.cumsum([self.committed, *(len(part[STEP]) for part in self.tail)])
+        parts = np.searchsorted(starts, rows, side="right") - 1
+        places = zip(parts, rows - starts[parts], strict=True)
+        return np.stack([self.tail[part][column][place] for part, place in places])
+
+
+def batch_rows(leaf: Leaf) -> int:
+    """How many of its rows to read at once."""
+    return max(1, BATCH_BYTES // max(leaf.nbytes, 1))

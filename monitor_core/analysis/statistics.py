@@ -1,0 +1,62 @@
+"""Reads what a sampler says about its own transitions, such as which diverged."""
+
+from dataclasses import dataclass
+
+from monitor_core.analysis import Work
+from monitor_core.analysis.current import CurrentSeries
+from monitor_core.analysis.draws import is_real
+from monitor_core.analysis.rows import RowIndex
+from monitor_core.analysis.timeline import Timeline
+from monitor_core.protocol.layout import FIRST_LEAF
+from monitor_core.protocol.records import Array
+
+DIVERGING = ("diverging", "is_divergent")
+ENERGY = ("energy",)
+LEAPFROG_STEPS = ("n_steps", "num_steps", "num_integration_steps")
+TREE_DEPTH = ("tree_depth", "num_trajectory_expansions")
+DEPTH_LIMIT = "max_tree_depth"
+USUAL_DEPTH_LIMIT = 10
+"""Of NUTS in every library. A sampler with another limit records it beside its statistics."""
+
+SMC, TEMPERATURE, PARTICLES_ESS = "smc", "temperature", "ess"
+"""The series that SMC records beside its particles, and two of its leaves."""
+FULL_TEMPERATURE = 1 - 1e-6
+"""A sum of steps may fall short of 1 by rounding."""
+
+MEAN, ERROR = "mean", "error_of_mean"
+"""The leaves of a Monte Carlo estimate, as NetKet calls them."""
+ROUGH_FIGURES = (ERROR, "tau_corr", "R_hat")
+"""Beside such a mean. They are NaN when they cannot be estimated, which is no fault."""
+
+_MOST_ROWS = 4_000_000
+
+
+@dataclass(frozen=True)
+class Statistic:
+    folder: str
+    leaf: int
+    index: RowIndex
+    values: Array
+    thinned: bool
+
+
+def read(
+    draws: CurrentSeries, paths: tuple[str, ...], warmup: int | None
+) -> Work[Statistic | None]:
+    """The statistic with one of these paths, of every chain in full, however ragged they are."""
+    return of(draws.statistics, paths, warmup)
+
+
+def of(
+    series: CurrentSeries | None, paths: tuple[str, ...], warmup: int | None
+) -> Work[Statistic | None]:
+    """The same, from any series."""
+    if series is None:
+        return None
+    for at, leaf in enumerate(series.layout.leaves):
+        if leaf.path in paths and leaf.size == 1 and is_real(leaf):
+            timeline = series.shared(Timeline, None, warmup, _MOST_ROWS)  # of all chains
+            yield from timeline.scan_all(series.rows, series.cuts)
+            values = series.rows.take(FIRST_LEAF + at, timeline.index.row).ravel()
+            return Statistic(series.folder, at, timeline.index, values, timeline.thinned)
+    return None

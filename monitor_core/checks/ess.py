@@ -1,0 +1,35 @@
+"""Finds elements with too few effective draws."""
+
+import math
+
+from monitor_core.analysis import Work, estimates
+from monitor_core.health import outlook
+from monitor_core.health.findings import Report
+from monitor_core.health.memo import Memo
+from monitor_core.health.sampler import Sampler, and_others, for_each_sampler
+from monitor_core.health.view import Reports, RunView
+
+KIND = "ess"
+RANK = 60
+LANE = "slow"
+
+
+def check(run: RunView, memo: Memo) -> Reports:
+    return for_each_sampler(run, memo, _judge)
+
+
+def _judge(sampler: Sampler) -> Work[Report]:
+    found = yield from sampler.mixing()
+    worst, growth = found.failing.get("ess"), sampler.growth(found)
+    if not worst or not (growth == 1 or outlook.ess_is_lost(found, growth)):
+        return Report()
+    ess = math.floor(worst.value)
+    finding = sampler.finding(
+        worst,
+        kind=KIND,
+        title=f"ESS {ess}",
+        text=f"The bulk or tail ESS of {sampler.name_of(worst)} is {ess}, below "
+        f"{estimates.enough_ess(found.chains)}{and_others(found, worst, growth)}.",
+        advice=f"Its estimates are noisy. Draw more, or reparametrise.{sampler.about_warmup}",
+    )
+    return Report(findings=[finding])

@@ -1,0 +1,110 @@
+"""Finds elements on which the chains disagree, and says what was judged of a series of draws."""
+
+from monitor_core.analysis import Work, estimates
+from monitor_core.health import outlook
+from monitor_core.health.findings import Diagnostics, Finding, Report, Worst
+from monitor_core.health.memo import Memo
+from monitor_core.health.mixing import Mixing
+from monitor_core.health.sampler import Sampler, and_others, for_each_sampler
+from monitor_core.health.view import Reports, RunView
+
+KIND = "r_hat"
+RANK = 50
+LANE = "slow"
+_HIGHEST_SHOWN = 1e9  # JSON has no infinity
+
+
+def check(run: RunView, memo: Memo) -> Reports:
+    return for_each_sampler(run, memo, _judge)
+
+
+def _judge(sampler: Sampler) -> Work[Report]:
+    found, name = (yield from sampler.mixing()), sampler.draws.name
+    if "ess" not in found.worst:
+        return Report(unjudged=[_why_not(sampler, found)])
+    growth = sampler.growth(found)
+    report = Report(
+        findings=_findings(sampler, found, growth),
+        diagnostics=[_diagnostics(name, found)],
+        notes=[f"{name}: {note}" for note in _notes(found)],
+    )
+    if growth != 1:
+        report.outlooks.append(outlook.of(sampler, found))
+    if growth != 1 and not (found.passes and found.chains == sampler.chains):
+        report.unjudged.append(f"{name} is still being drawn.")
+    elif (memory := found.failing.get("remembering")) and "never_forgetting" not in found.failing:
+        report.unjudged.append(
+            f"The chains of {name} are too short to show that they mix: their last draws of "
+            f"{memory.name} still depend on their first. Draw more."
+        )
+    else:
+        figures = "ESS" if found.chains == 1 else f"{'nested ' * found.nested}R-hat and ESS"
+        elements = f"{found.elements:,} element{'s' * (found.elements > 1)}"
+        report.judged.append(f"{figures} of {name} ({elements})")
+    return report
+
+
+def _findings(sampler: Sampler, found: Mixing, growth: float | None) -> list[Finding]:
+    name, late = sampler.draws.name, growth == 1 or outlook.is_late(found, growth)
+    advice = "The chains disagree. Run them longer, or reparametrise."
+    worst = found.failing.get("r_hat")
+    if worst and (growth == 1 or outlook.r_hat_is_lost(found, worst, growth)):
+        figure, shown = "Nested R-hat" if found.nested else "R-hat", outlook.show_r_hat(worst.value)
+        title = f"R-hat {shown}"
+        text = f"{figure} of {sampler.name_of(worst)} is {shown}, above {found.highest_r_hat}"
+    elif late and (worst := found.failing.get("never_forgetting")):
+        title = "chains apart"
+        text = (
+            f"The chains of {name} keep to places of their own: in {worst.name}, their first and "
+            f"last quarters have a correlation of {worst.value:.2f}"
+        )
+    elif growth == 1 and (worst := found.failing.get("drifting")):
+        title, advice = "still drifting", "The chains have not settled. Warm them up for longer."
+        text = (
+            f"The chains of {name} drift together: in {worst.name}, their second half is "
+            f"{worst.value:.2f} standard deviations from their first"
+        )
+    else:
+        return []
+    text, advice = f"{text}{and_others(found, worst, growth)}.", advice + sampler.about_warmup
+    return [sampler.finding(worst, kind=KIND, title=title, text=text, advice=advice)]
+
+
+def _why_not(sampler: Sampler, found: Mixing) -> str:
+    name, yet = sampler.draws.name, " yet" if sampler.run.live else ""
+    if not found.elements:
+        return f"{name} has no real numbers."
+    if not found.draws and sampler.warmup is not None:
+        return f"{name} has no draws{yet} after its warm-up, which ends at step {sampler.warmup:,}."
+    if found.draws < estimates.FEWEST_DRAWS:
+        return f"{name} has fewer than {estimates.FEWEST_DRAWS} draws a chain."
+    return f"No element of {name} has finite draws that differ{yet}."
+
+
+def _notes(found: Mixing) -> list[str]:
+    notes = []
+    if found.passes and (chance := found.failing.get("by_chance")):
+        who = chance.name if chance.among == 1 else f"{chance.among:,} elements"
+        notes.append(
+            f"{who} missed a threshold, by no more than chance explains"
+            + (f" (R-hat {outlook.show_r_hat(chance.value)} at most)." if chance.value else ".")
+        )
+    if found.in_full < found.elements:
+        notes.append(f"all elements were screened, and the worst {found.in_full:,} judged in full.")
+    if found.chains_left_out:
+        chains = found.chains + found.chains_left_out
+        notes.append(f"R-hat and ESS are of the longest {found.chains:,} of its {chains:,} chains.")
+    if found.thinned:
+        notes.append(f"R-hat and ESS are of {found.draws:,} evenly spaced draws a chain.")
+    return notes
+
+
+def _diagnostics(name: str, found: Mixing) -> Diagnostics:
+    r_hat, bulk, tail = (
+        Worst(name=each.name, value=min(each.value, _HIGHEST_SHOWN)) if each else None
+        for each in map(found.worst.get, ("r_hat", "ess_bulk", "ess_tail"))
+    )
+    chains, draws = found.chains, found.draws
+    return Diagnostics(
+        series=name, chains=chains, draws=draws, r_hat=r_hat, ess_bulk=bulk, ess_tail=tail
+    )

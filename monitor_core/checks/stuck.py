@@ -1,0 +1,41 @@
+"""Finds a chain in which nothing moved for a long stretch."""
+
+from monitor_core.analysis import Work
+from monitor_core.health.findings import Report
+from monitor_core.health.memo import Memo
+from monitor_core.health.sampler import EARLY_DRAWS, Sampler, for_each_sampler
+from monitor_core.health.view import Reports, RunView
+
+KIND = "stuck"
+RANK = 30
+LANE = "slow"
+_DRAWS = 50
+_SHARE_OF_THE_CHAIN = 0.1
+_MISSED_MOVES = 20
+"""A sampler that accepts few proposals often rests for long, but seldom for this many moves."""
+_FEWEST_MOVES = 0.01
+
+
+def check(run: RunView, memo: Memo) -> Reports:
+    return for_each_sampler(run, memo, _judge)
+
+
+def _judge(sampler: Sampler) -> Work[Report]:
+    found = yield from sampler.mixing()
+    still = found.standstill
+    if not still or still.draws < max(_DRAWS, _SHARE_OF_THE_CHAIN * found.draws):
+        return Report()
+    usual = _FEWEST_MOVES < still.usual_moves < _MISSED_MOVES / still.draws
+    if usual or (sampler.run.live and found.draws < EARLY_DRAWS):
+        return Report()
+    worst = found.worst.get("ess")
+    shown = {"leaf": worst.leaf, "element": worst.element} if worst else {}
+    finding = sampler.finding(
+        kind=KIND,
+        title="stuck chain",
+        text=f"Chain {still.chain} of {sampler.draws.name} did not move from step {still.step:,} "
+        f"to {still.until:,}.",
+        advice="Every proposal was rejected. Lower the step size, or reparametrise.",
+        evidence=shown | {"chain": still.chain, "step": still.step, "until": still.until},
+    )
+    return Report(findings=[finding])

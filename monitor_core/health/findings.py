@@ -1,0 +1,120 @@
+"""Defines what an examination reports: findings, what it judged, and what it could not."""
+
+from collections.abc import Iterable
+from typing import Literal
+
+from pydantic import BaseModel, Field, computed_field
+
+from monitor_core.protocol.records import Scope
+
+Verdict = Literal["ok", "problems", "not_judged"]
+
+
+class Evidence(BaseModel):
+    folder: str
+    leaf: int | None = None
+    element: int | None = None
+    chain: int | None = None
+    step: int | None = None
+    until: int | None = Field(default=None, description="The last step, if it is a stretch.")
+
+
+class Link(BaseModel):
+    title: str
+    evidence: Evidence
+
+
+class Finding(BaseModel):
+    kind: str = Field(description="The check that made it, such as non_finite or r_hat.")
+    title: str
+    text: str
+    advice: str
+    series: str | None = Field(default=None, description="The name of the series that it is about.")
+    leaf: str | None = Field(default=None, description="The path of the leaf that shows it best.")
+    of_leaf: bool = Field(default=False, description="Whether it is about that leaf alone.")
+    evidence: Evidence | None
+    links: list[Link] = Field(default_factory=list, description="Other leaves that show it.")
+    file: str | None = Field(default=None, description="With line, the code that caused it.")
+    line: int | None = None
+    shown_in: Literal["leaf", "logarithmic_leaf", "sampler", "charts_by_time"] = Field(
+        default="leaf", description="The view in which the evidence is best seen."
+    )
+
+    @computed_field(description="What muting it mutes.")  # type: ignore[prop-decorator]
+    @property
+    def scope(self) -> Scope:
+        return Scope(kind=self.kind, series=self.series, leaf=self.leaf if self.of_leaf else None)
+
+
+class Outlook(BaseModel):
+    """How far a running sampler is from the thresholds."""
+
+    series: str
+    on_course: bool | None = Field(description="Null if that cannot be said yet.")
+    text: str
+
+
+class Worst(BaseModel):
+    name: str
+    value: float
+
+
+class Diagnostics(BaseModel):
+    """The worst figures of a series of draws. Each is null if no element has one."""
+
+    series: str
+    chains: int
+    draws: int = Field(description="In each chain.")
+    r_hat: Worst | None
+    ess_bulk: Worst | None
+    ess_tail: Worst | None
+
+
+class Report(BaseModel):
+    findings: list[Finding] = Field(default_factory=list, description="The gravest first.")
+    complete: bool = Field(
+        default=False, description="False until the examination has ended; ask again."
+    )
+    judged: list[str] = Field(
+        default_factory=list, description="What was judged, as phrases for a list."
+    )
+    unjudged: list[str] = Field(
+        default_factory=list, description="Why the run cannot be called well, as sentences."
+    )
+    outlooks: list[Outlook] = Field(default_factory=list)
+    diagnostics: list[Diagnostics] = Field(default_factory=list)
+    notes: list[str] = Field(default_factory=list, description="Limits of what was judged.")
+    muted: list[Scope] = Field(default_factory=list, description="Left out of the findings.")
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def verdict(self) -> Verdict:
+        if self.findings:
+            return "problems"
+        return "ok" if self.complete and self.judged and not self.unjudged else "not_judged"
+
+    def __add__(self, other: "Report") -> "Report":
+        return Report(
+            findings=[*self.findings, *other.findings],
+            judged=_once(self.judged, other.judged),
+            unjudged=_once(self.unjudged, other.unjudged),
+            outlooks=[*self.outlooks, *other.outlooks],
+            diagnostics=[*self.diagnostics, *other.diagnostics],
+            notes=_once(self.notes, other.notes),
+        )
+
+
+def _once(first: Iterable[str], second: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys([*first, *second]))
+
+
+def of_damage(damage: str) -> Report:
+    """``damage`` says which file of the run is lost, and what to do."""
+    text = f"{damage.rstrip('.')}."
+    advice = "Until then it is left as it is, and cannot be resumed."
+    finding = Finding(kind="unreadable", title="damaged", text=text, advice=advice, evidence=None)
+    return Report(findings=[finding], unjudged=["Its rows were not examined."], complete=True)
+
+
+def unreadable(error: Exception) -> str:
+    return f"Its arrays cannot be read ({type(error).__name__}). Restore them from a backup."

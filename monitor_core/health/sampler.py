@@ -1,0 +1,202 @@
+"""Picks the series that the checks of a sampler look at, and says how far each fit has come."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from pydantic import BaseModel
+
+from monitor_core.analysis import Work, estimates
+from monitor_core.analysis.current import AMBIGUOUS, CurrentSeries, count_chains
+from monitor_core.analysis.draws import Draws
+from monitor_core.health import losses, mixing, movement
+from monitor_core.health.findings import Evidence, Finding, Report
+from monitor_core.health.memo import Memo
+from monitor_core.health.mixing import Extreme, Mixing
+from monitor_core.health.view import Bars, Reports, RunView
+
+EARLY_DRAWS = 100
+"""Every healthy fit begins with few draws, so a running one has no finding about them till here."""
+
+_SAMPLING_BAR = "sampling"
+_WARMUP_BAR = re.compile("warm|tun|adapt|burn", re.IGNORECASE)
+_BAR_AHEAD_OF_ITS_ROWS = 1.2
+
+
+class _Path(BaseModel):
+    descends: bool
+
+
+@dataclass(frozen=True)
+class Sampler:
+    """A series of draws, as a check of a sampler is given it."""
+
+    draws: CurrentSeries
+    run: RunView
+    memo: Memo
+
+    @property
+    def warmup(self) -> int | None:
+        return self.draws.warmup_end(self.run.warmup)
+
+    @property
+    def version(self) -> object:
+        return self.draws.version, self.warmup, self.draws.warmup_apart, self.draws.labels.digest
+
+    @property
+    def about_warmup(self) -> str:
+        """Ends the advice of a finding that an uncut warm-up could explain."""
+        cut = (
+            " If the first draws are warm-up, say where it ends, under Sampler or with describe()."
+        )
+        return "" if self.draws.warmup_apart or self.warmup is not None else cut
+
+    def mixing(self) -> Work[Mixing]:
+        key, judge = (
+            f"mixing of {self.draws.folder}",
+            partial(mixing.judge, self.draws, self.warmup),
+        )
+        return self.memo.recall(key, Mixing, self.version, judge)
+
+    @property
+    def chains(self) -> int:
+        """How many the fit will end with. Some may be warming up, or waiting for their turn."""
+        begun = count_chains(self.draws.chains)
+        if not self.run.live:
+            return begun
+        in_turn = (len(own) + sum(_without_a_bar(own)) for own in self._bars if _takes_turns(own))
+        return max([begun + self._warming_up, *in_turn])
+
+    def growth(self, found: Mixing) -> float | None:
+        """How many times the draws that were judged the fit will end with. None if no bar tells."""
+        if (share := self.share_done(found)) is None:
+            return None
+        return 1 / share / found.share_used if share < 1 else 1.0
+
+    def share_done(self, found: Mixing) -> float | None:
+        """Of the draws of all its chains."""
+        if not self.run.live:
+            return 1.0
+        bars = [own for own in self._bars if all(bar.total for bar in own.values())]
+        steps = max(int(self.draws.tracks.last_step.max()) + 1, 1)
+        for own in bars:
+            if self._own_bar:
+                return self._share(own, 0)
+            ratio = max(bar.done for bar in own.values()) / steps
+            if 1 / _BAR_AHEAD_OF_ITS_ROWS < ratio < _BAR_AHEAD_OF_ITS_ROWS:  # it counts the steps
+                return self._share(own, found.first_step)
+        going = (self._share(own, 0) for own in bars)
+        return min((each for each in going if each and each < 1), default=None)
+
+    def _share(self, bars: Bars, start: int) -> float | None:
+        """Of the iterations from ``start`` on. A chain with no bar is as long as the longest."""
+        lengths = [max((bar.total or 0) - start, 0) for bar in bars.values()]
+        earlier, later = _without_a_bar(bars)
+        done = sum(max(bar.done - start, 0) for bar in bars.values()) + earlier * max(lengths)
+        total = sum(lengths) + (earlier + max(later, self._warming_up)) * max(lengths)
+        return min(done / total, 1.0) if done and total else None
+
+    @property
+    def _warming_up(self) -> int:
+        """How many chains have no draws yet, but a warm-up."""
+        warmed = count_chains(self.draws.warmup.chains) if self.draws.warmup else 0
+        return max(warmed - count_chains(self.draws.chains), 0)
+
+    @property
+    def _own_bar(self) -> Bars | None:
+        prefix = self.draws.name.rpartition("/")[0]
+        return self.run.bars.get(f"{prefix}/{_SAMPLING_BAR}" if prefix else _SAMPLING_BAR)
+
+    @property
+    def _bars(self) -> list[Bars]:
+        """Those that may count its draws."""
+        if own := self._own_bar:
+            return [own]
+        named = self.run.bars.items()
+        return [
+            own for name, own in named if own and not _WARMUP_BAR.search(name.rpartition("/")[2])
+        ]
+
+    def name_of(self, element: Extreme) -> str:
+        """With that of its series, which the name of a bare array's element begins with."""
+        has_a_path = self.draws.layout.leaves[element.leaf].path
+        return f"{element.name} in {self.draws.name}" if has_a_path else element.name
+
+    def finding(self, about: Extreme | None = None, **fields: Any) -> Finding:
+        evidence = fields.pop("evidence", {})
+        if about:
+            evidence = {"leaf": about.leaf, "element": about.element}
+        return Finding(
+            series=self.draws.name,
+            leaf=self.draws.layout.leaves[about.leaf].path if about else None,
+            evidence=Evidence(folder=self.draws.folder, **evidence),
+            shown_in="sampler",
+            **fields,
+        )
+
+    def is_an_optimiser(self) -> Work[bool]:
+        """Both kinds of loop have a ``position``, so that name alone does not make it draws."""
+        draws = self.draws
+        said = draws.description.draws or draws.description.warmup is not None
+        if said or draws.name.rpartition("/")[2] != AMBIGUOUS or draws.statistics:
+            return False
+        if any(map(losses.among, self.run.series())):
+            return True
+        path = yield from self.memo.recall(
+            f"path of {draws.folder}", _Path, self.version, self._path
+        )
+        return path.descends
+
+    def _path(self) -> Work[_Path]:
+        draws = yield from Draws.of(self.draws, None)
+        if draws.length < estimates.FEWEST_DRAWS or not len(draws.elements):
+            return _Path(descends=False)
+        return _Path(descends=(yield from movement.descends(draws)))
+
+
+def samplers(run: RunView, memo: Memo) -> Work[list[Sampler]]:
+    found = []
+    for draws in run.current.with_role("draws"):
+        sampler = Sampler(draws, run, memo)
+        if not (draws.is_particles or (yield from sampler.is_an_optimiser())):
+            found.append(sampler)
+    return found
+
+
+def for_each_sampler(run: RunView, memo: Memo, judge: Callable[[Sampler], Work[Report]]) -> Reports:
+    """Makes a check of ``judge``. It is asked again only once what it is given changes."""
+    found = Report()
+    bars = [bar for own in run.bars.values() for bar in own.values()]
+    come = run.live and (sum(bar.done for bar in bars), sum(bar.total or 0 for bar in bars))
+    for sampler in (yield from samplers(run, memo)):
+        draws = sampler.draws
+        statistics = draws.statistics and (draws.statistics.folder, draws.statistics.version)
+        version = sampler.version, statistics, come, sampler.chains
+        key = f"{judge.__module__} of {draws.folder}"
+        found += yield from memo.recall(key, Report, version, partial(judge, sampler))
+        yield found
+
+
+def and_others(found: Mixing, worst: Extreme, growth: float | None) -> str:
+    if growth != 1:  # most of the others only need more draws
+        return ""
+    some = "at least " if found.in_full < found.elements else ""
+    verb = "fails" if worst.among == 2 else "fail"
+    return f", and {some}{worst.among - 1:,} more {verb}" if worst.among > 1 else ""
+
+
+def _without_a_bar(bars: Bars) -> tuple[int, int]:
+    """Of chains that run in turn: how many ran before the run was resumed, and how many wait."""
+    queues: dict[tuple[int, int], list[int]] = {}
+    for chain, bar in bars.items():  # each host has a queue of its own
+        queues.setdefault((bar.turns, chain // bar.turns), []).append(chain % bar.turns)
+    later = sum(turns - 1 - max(begun) for (turns, _), begun in queues.items())
+    return sum(map(min, queues.values())), later
+
+
+def _takes_turns(bars: Bars) -> bool:
+    """Whether its chains run one after another, and have not all ended."""
+    going = any(bar.turns > 1 and bar.done != bar.total for bar in bars.values())
+    return going or _without_a_bar(bars)[1] > 0

@@ -1,0 +1,160 @@
+"""A frame is a numbered, checksummed batch of whole rows. This module encodes and decodes it.
+
+It has the same bytes in the spool and on the wire.
+"""
+
+import mmap
+import struct
+from dataclasses import dataclass
+from typing import Annotated, TypeAlias
+
+import numpy as np
+from pydantic import Field, ValidationError
+from zlib_ng.zlib_ng import crc32  # the same checksum as zlib's, several times as fast
+
+from monitor_core.protocol import limits
+from monitor_core.protocol.records import Array, Block, Count, Leaf, News, Record, Series
+
+VERSION = 1
+MAGIC = b"JXMF"
+_HEADER = struct.Struct("<4sIIIQQ")  # magic, CRC-32, version, manifest bytes, payload bytes, number
+HEADER_BYTES = _HEADER.size
+_CHECKED_FROM = 8  # the CRC covers all that follows it
+_ALIGNMENT = 8
+
+Bytes: TypeAlias = bytes | bytearray | memoryview | mmap.mmap
+
+
+class ProtocolError(Exception):
+    """Bytes or a message that break the protocol."""
+
+
+class VersionError(ProtocolError):
+    def __init__(self, version: int) -> None:
+        super().__init__(
+            f"protocol version {version} is unknown to this release, which speaks {VERSION}; "
+            "upgrade jax-monitor on the side that reads it"
+        )
+
+
+class _BlockEntry(Record):
+    series: Series
+    rows: Annotated[int, Field(ge=1)]
+    fit: Annotated[int, Field(ge=0, le=limits.FITS)] = 0
+    numbers: frozenset[Count] = frozenset()
+    repeats: bool = False
+
+
+class _Manifest(Record):
+    blocks: tuple[_BlockEntry, ...]
+    news: News
+
+
+@dataclass(frozen=True)
+class Frame:
+    number: int
+    blocks: tuple[Block, ...]
+    news: News
+
+
+@dataclass(frozen=True)
+class Header:
+    number: int
+    crc: int
+    manifest_bytes: int
+    payload_bytes: int
+
+    @property
+    def frame_bytes(self) -> int:
+        return HEADER_BYTES + self.manifest_bytes + self.payload_bytes
+
+
+def charge(frame_bytes: int) -> int:
+    """What a frame takes of its writer's window until it is acknowledged."""
+    return max(frame_bytes, limits.FRAME_MIN_CHARGE)
+
+
+def encode(frame: Frame) -> list[memoryview]:
+    """The frame's bytes, in parts that share the memory of its columns."""
+    entries = tuple(
+        _BlockEntry(series=b.series, rows=len(b), fit=b.fit, numbers=b.numbers, repeats=b.repeats)
+        for b in frame.blocks
+    )
+    manifest = _Manifest(blocks=entries, news=frame.news).model_dump_json().encode()
+    manifest += b" " * (-len(manifest) % _ALIGNMENT)
+    parts = [memoryview(manifest)]
+    for block in frame.blocks:
+        for leaf, column in zip(block.series.columns, block.columns, strict=True):
+            flat = np.ascontiguousarray(column, _wire_dtype(leaf)).reshape(-1)
+            parts.append(flat.view(np.uint8).data)
+            if padding := -flat.nbytes % _ALIGNMENT:
+                parts.append(memoryview(bytes(padding)))
+    fields = (VERSION, len(manifest), sum(map(len, parts[1:])), frame.number)
+    crc = crc32(_HEADER.pack(MAGIC, 0, *fields)[_CHECKED_FROM:])
+    for part in parts:
+        crc = crc32(part, crc)
+    return [memoryview(_HEADER.pack(MAGIC, crc, *fields)), *parts]
+
+
+def read_header(data: Bytes) -> Header:
+    """The header at the start of ``data``, which need not hold the rest of the frame."""
+    if len(data) < HEADER_BYTES:
+        raise ProtocolError(f"a frame of {len(data)} bytes is shorter than its header")
+    magic, crc, version, manifest_bytes, payload_bytes, number = _HEADER.unpack_from(data)
+    if magic != MAGIC:
+        raise ProtocolError("these bytes are not a jax-monitor frame")
+    if version != VERSION:
+        raise VersionError(version)
+    if manifest_bytes > limits.MANIFEST_BYTES or payload_bytes > limits.PAYLOAD_BYTES:
+        raise ProtocolError(
+            f"a frame of {manifest_bytes:,} + {payload_bytes:,} bytes is over the limit of "
+            f"{limits.MANIFEST_BYTES:,} + {limits.PAYLOAD_BYTES:,}"
+        )
+    if not 0 < number < 2**63:
+        raise ProtocolError(f"{number} is not a frame number")
+    return Header(number, crc, manifest_bytes, payload_bytes)
+
+
+def verify(data: Bytes) -> Header:
+    """Checks that ``data`` is exactly one undamaged frame."""
+    header = read_header(data)
+    if len(data) != header.frame_bytes:
+        raise ProtocolError(f"a frame claims {header.frame_bytes:,} bytes and has {len(data):,}")
+    if crc32(memoryview(data)[_CHECKED_FROM:]) != header.crc:
+        raise ProtocolError(f"frame {header.number} fails its checksum")
+    return header
+
+
+def decode(data: Bytes) -> Frame:
+    """The frame in ``data``. Its columns are views, so no claimed size is ever allocated."""
+    header = verify(data)
+    offset = HEADER_BYTES + header.manifest_bytes
+    try:
+        manifest = _Manifest.model_validate_json(bytes(data[HEADER_BYTES:offset]))
+    except ValidationError as error:
+        raise invalid("a frame's manifest", error) from None
+
+    blocks = []
+    for entry in manifest.blocks:
+        columns: list[Array] = []
+        for leaf in entry.series.columns:
+            nbytes = entry.rows * leaf.nbytes
+            if offset + nbytes > len(data):
+                raise ProtocolError(f"frame {header.number} describes more rows than it holds")
+            flat = np.frombuffer(data, _wire_dtype(leaf), entry.rows * leaf.size, offset)
+            columns.append(flat.reshape(entry.rows, *leaf.shape))
+            offset += nbytes + -nbytes % _ALIGNMENT
+        blocks.append(Block(entry.series, tuple(columns), entry.fit, entry.numbers, entry.repeats))
+    if offset != len(data):
+        raise ProtocolError(f"frame {header.number} is not as long as its manifest says")
+    return Frame(header.number, tuple(blocks), manifest.news)
+
+
+def invalid(what: str, error: ValidationError) -> ProtocolError:
+    first = error.errors(include_input=False)[0]
+    place = ".".join(map(str, first["loc"]))
+    return ProtocolError(f"{what} is invalid: {place[:200]} {first['msg'][:200]}")
+
+
+def _wire_dtype(leaf: Leaf) -> np.dtype[np.generic]:
+    return np.dtype(leaf.dtype).newbyteorder("<")

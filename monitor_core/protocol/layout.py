@@ -1,0 +1,22 @@
+"""The server writes the store and the client reads it. This is what they must agree on."""
+
+from monitor_core.protocol import records
+from monitor_core.protocol.records import Array, Leaf
+
+FORMAT = 1
+METADATA = "zarr.json"
+"""The file that holds a Zarr group's or array's attributes."""
+STORE_LOCK = ".lock"
+"""The file in a store's folder that its server keeps locked."""
+INDEX = (
+    records.STEP,
+    records.CHAIN,
+    Leaf(path="attempt", dtype="int32", shape=()),
+    records.WALL_TIME,
+)
+"""The columns that come before a series' leaves."""
+STEP, CHAIN, ATTEMPT, WALL_TIME, FIRST_LEAF = range(5)
+"""Their places among a stored series' columns."""
+
+Columns = tuple[Array, ...]
+"""Rows, as one array for each column."""

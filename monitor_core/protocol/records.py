@@ -1,0 +1,416 @@
+"""These records make up the JSON part of a frame, and describe its rows and progress bars."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Annotated, Any, Literal, NamedTuple, Protocol, Self, TypeAlias, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    FiniteFloat,
+    JsonValue,
+    StrictBool,
+    StrictFloat,
+    StrictInt,
+    StrictStr,
+    ValidationError,
+    model_validator,
+)
+
+from monitor_core.protocol import limits
+
+Array: TypeAlias = NDArray[Any]
+Name = Annotated[str, Field(min_length=1, max_length=limits.NAME_CHARS)]
+NON_FINITE = "non_finite"
+"""The one kind of finding that a client can make too."""
+HIGHEST_COUNT = 2**63 - 1
+Count = Annotated[int, Field(ge=0, le=HIGHEST_COUNT)]
+Step = Annotated[int, Field(ge=-HIGHEST_COUNT, le=HIGHEST_COUNT)]
+Seconds = Annotated[float, Field(allow_inf_nan=False)]
+StoredDtype = Literal[
+    "bool",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "float16",
+    "float32",
+    "float64",
+    "complex64",
+    "complex128",
+]
+
+
+def _strict(value: JsonValue) -> JsonValue:
+    json.dumps(value, allow_nan=False)
+    return value
+
+
+StrictJson = Annotated[JsonValue, AfterValidator(_strict)]
+
+
+class Record(BaseModel):
+    """Unknown fields are ignored, so that a later release can add optional ones."""
+
+    model_config = ConfigDict(frozen=True)
+
+
+class Leaf(Record):
+    path: Annotated[str, Field(max_length=limits.PATH_CHARS)]
+    dtype: StoredDtype
+    shape: Annotated[tuple[Count, ...], Field(max_length=limits.RANK)]
+    original: Name | None = None
+    """The dtype in the user's program, where that is not the stored one."""
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * np.dtype(self.dtype).itemsize
+
+    @model_validator(mode="after")
+    def _fits(self) -> Self:
+        # One empty axis makes the size 0, however absurd the others are.
+        if math.prod(filter(None, self.shape)) > limits.ROW_BYTES:
+            raise ValueError(f"the shape {self.shape} is too large")
+        return self
+
+
+STEP = Leaf(path="step", dtype="int64", shape=())
+CHAIN = Leaf(path="chain", dtype="int32", shape=())
+WALL_TIME = Leaf(path="wall_time", dtype="float64", shape=())
+
+
+class Series(Record):
+    """A name with one tree of shapes and dtypes."""
+
+    name: Name
+    leaves: Annotated[tuple[Leaf, ...], Field(max_length=limits.LEAVES)]
+
+    @property
+    def columns(self) -> tuple[Leaf, ...]:
+        return (STEP, CHAIN, WALL_TIME, *self.leaves)
+
+
+@dataclass(frozen=True)
+class Block:
+    """Rows of one series, as one array for each of ``series.columns``."""
+
+    series: Series
+    columns: tuple[Array, ...]
+    fit: int = 0
+    """How often this writer has started over under the series' name before these rows."""
+    numbers: frozenset[int] = frozenset()
+    """The places of the leaves that were Python numbers."""
+    repeats: bool = False
+    """Whether some row is a repeat: one of several that a compiled call recorded at one step."""
+
+    @property
+    def index(self) -> tuple[Array, ...]:
+        return self.columns[: len(self.columns) - len(self.series.leaves)]
+
+    @property
+    def values(self) -> tuple[Array, ...]:
+        """An array for each leaf."""
+        return self.columns[len(self.index) :]
+
+    def __len__(self) -> int:
+        return len(self.columns[0])
+
+    def __getitem__(self, rows: slice | Array) -> "Block":
+        return replace(self, columns=tuple(column[rows] for column in self.columns))
+
+    @cached_property
+    def nbytes(self) -> int:
+        return sum(column.nbytes for column in self.columns)
+
+
+class Bar(Record):
+    """The state of one chain's progress bar."""
+
+    name: Name
+    chain: int
+    done: Count
+    total: Count | None
+    rate: Seconds | None
+    """Iterations a second."""
+    pass_number: Count = 0
+    """Rises each time that the writer's loop of this name is run again."""
+    turns: Annotated[int, Field(ge=1, le=HIGHEST_COUNT)] = 1
+    """How many chains run one after another, this one among them."""
+    pause: Annotated[Seconds, Field(ge=0)] = 0.0
+    """Between the turn before and this one, as for compiling or a warm-up."""
+
+
+class BarState(Protocol):
+    """One chain's bar, as it is sent or as it is stored."""
+
+    @property
+    def done(self) -> int: ...
+
+    @property
+    def total(self) -> int | None: ...
+
+    @property
+    def rate(self) -> float | None: ...
+
+    @property
+    def pass_number(self) -> int: ...
+
+    @property
+    def turns(self) -> int: ...
+
+    @property
+    def pause(self) -> float: ...
+
+
+_State = TypeVar("_State", bound=BarState)
+
+
+def since_pass(chains: Mapping[int, _State], pass_number: int) -> dict[int, _State]:
+    """A name's bars once a pass has begun. It may have fewer chains, so the earlier ones all go."""
+    return {chain: bar for chain, bar in chains.items() if bar.pass_number >= pass_number}
+
+
+class Standing(NamedTuple):
+    """How far a name's loop has come, over all its chains."""
+
+    done: int
+    total: int | None
+    rate: float | None
+    """What is left, over the time that it will take."""
+    turns: int
+
+
+def standing(chains: Mapping[int, BarState]) -> Standing:
+    """Chains that run in turn add up. Of those that run side by side, the slowest stands for all.
+
+    The turns go in order from chain 0. In a multi-host job each process has turns of its own, and
+    numbers its chains on from the process before it.
+    """
+    side_by_side: list[BarState] = []
+    queues: dict[tuple[int, int], dict[int, BarState]] = {}
+    for chain, bar in chains.items():
+        if bar.turns == 1:
+            side_by_side.append(bar)
+        else:
+            queues.setdefault((bar.turns, chain // bar.turns), {})[chain % bar.turns] = bar
+    every: list[BarState | Standing] = [*side_by_side, *map(_added_up, queues.values())]
+    slowest = min(every, key=lambda bar: (bar.done == bar.total, bar.done))
+    return Standing(slowest.done, slowest.total, slowest.rate, slowest.turns)
+
+
+def _added_up(queue: Mapping[int, BarState]) -> Standing:
+    """A chain with no bar is taken to be as long as the latest, and done if it came before all."""
+    bars = [queue[turn] for turn in sorted(queue, reverse=True)]
+    length, turns = bars[0].total or 0, bars[0].turns
+    done = sum(bar.done for bar in bars) + min(queue) * length  # as when a run is resumed
+    total = sum(bar.total or 0 for bar in bars) + (turns - len(bars)) * length
+    rate = next((bar.rate for bar in bars if bar.rate and bar.rate > 0), None)
+    if rate and done < total:
+        pauses = (turns - 1 - max(queue)) * bars[0].pause
+        rate /= 1 + pauses * rate / (total - done)
+    return Standing(
+        done=min(done, HIGHEST_COUNT),
+        total=None if bars[0].total is None else min(total, HIGHEST_COUNT),
+        rate=rate,
+        turns=turns,
+    )
+
+
+Coordinate: TypeAlias = (
+    Annotated[StrictStr, Field(max_length=limits.NAME_CHARS)]
+    | Annotated[StrictInt, Field(ge=-HIGHEST_COUNT, le=HIGHEST_COUNT)]
+    | Annotated[StrictFloat, Field(allow_inf_nan=False)]
+    | StrictBool
+)
+_IfSaid = Field(exclude_if=lambda value: value is None)
+
+
+class Labels(Record):
+    """Names for the axes of a series' leaves, and for the positions along them, as in ArviZ."""
+
+    dims: Annotated[dict[str, tuple[Name | None, ...]] | None, _IfSaid] = None
+    """By the path of a leaf."""
+    coords: Annotated[dict[Name, tuple[Coordinate, ...]] | None, _IfSaid] = None
+    """By the name of a dimension."""
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.model_dump_json().encode())
+
+
+class Description(Labels):
+    """What has been said of the series with some name. None is what nobody has said."""
+
+    draws: bool | None = None
+    """Whether its rows are a sampler's draws."""
+    warmup: Step | None = None
+    """The first step after its warm-up."""
+    implied: Annotated[Labels | None, _IfSaid] = None
+    """The labels that the latest fit's model gives. The user's own win over them."""
+
+    def __or__(self, later: Self) -> Self:
+        """All that either says. Where both speak of one thing, ``later`` wins."""
+        said = {name: value for name, value in later if value is not None}
+        for name in said.keys() & Labels.model_fields.keys():
+            said[name] = (getattr(self, name) or {}) | said[name]
+        return self.model_construct(**dict(self) | said)
+
+    @property
+    def has_labels(self) -> bool:
+        return bool(self.dims or self.coords or (self.implied and self.implied.dims))
+
+    def __hash__(self) -> int:
+        return hash((self.draws, self.warmup))
+
+
+class Scope(Record):
+    """What a finding is about. It stays the same while the finding's figures change."""
+
+    kind: Name
+    series: Name | None = None
+    leaf: Annotated[str, Field(max_length=limits.PATH_CHARS)] | None = None
+    """Its path. None for a finding about a whole series."""
+
+
+MOST_RESULTS = 16
+_Prose = Annotated[str, AfterValidator(lambda text: text[: limits.PROSE_CHARS])]
+
+
+class Cause(Record):
+    """What ``trace_nans`` found when it replayed a step."""
+
+    series: Name
+    """It holds that step's inputs."""
+    chain: int
+    step: int | None
+    """The one that it recorded under, if it did."""
+    guess: int | None = None
+    """Otherwise, what seems to count its calls."""
+    results: Annotated[tuple[FiniteFloat | None, ...], Field(max_length=MOST_RESULTS)] = ()
+    """Its scalar outputs, with None for those that are not finite. They help to find its step."""
+    time: Seconds = 0.0
+    """When its inputs reached the host."""
+    leaf: _Prose | None = None
+    element: Count | None = None
+    """Both are set if the value came in with the inputs."""
+    text: _Prose = ""
+    advice: _Prose = ""
+    file: _Prose | None = None
+    line: Count | None = None
+    code: _Prose = ""
+    """The text of that line."""
+    pending: bool = False
+    """Whether the replay is yet to end. Its outcome then takes the place of this."""
+
+    @property
+    def scope(self) -> Scope:
+        """The alarm and the outcome are each told once."""
+        return Scope(kind=NON_FINITE, series=self.series, leaf="" if self.pending else None)
+
+    @property
+    def when(self) -> str:
+        at = "in" if self.step is None else f"at step {self.step:,} of"
+        return f"{at} chain {self.chain}"
+
+    def at(self, step: int | None) -> "Cause":
+        found = self.model_copy(update={"step": step})
+        return found.model_copy(update={"text": self.text.replace(self.when, found.when, 1)})
+
+    @property
+    def place(self) -> object:
+        """Is the same for chains that have met one fault."""
+        return self.series, self.file, self.line, self.pending
+
+    @property
+    def story(self) -> str:
+        """The line of code comes last, on a line of its own."""
+        return f"{self.text}\n{self.file}:{self.line}: {self.code}" if self.file else self.text
+
+
+def _trimmed(text: str) -> str:
+    if not text.strip():
+        raise ValueError("it is blank. Type some text")
+    return text.strip()
+
+
+VisibleName = Annotated[Name, AfterValidator(_trimmed)]
+
+
+class Checkout(Record):
+    """The state of the git repository that a program ran from."""
+
+    commit: Name
+    dirty: bool | None = Field(
+        default=None, description="Whether tracked files had changed. Null if git took too long."
+    )
+
+
+class Remarks(Record):
+    """A run's attributes that its user may have given another meaning before jax-monitor did."""
+
+    tags: tuple[str, ...] = ()
+    note: str = ""
+    git: Checkout | None = None
+
+    @classmethod
+    def of(cls, attributes: Mapping[str, Any]) -> Self:
+        """Passes over those of another form."""
+        given = {key: attributes[key] for key in cls.model_fields if key in attributes}
+        try:
+            return cls.model_validate(given)
+        except ValidationError as error:
+            odd = {fault["loc"][0] for fault in error.errors()}
+            return cls.model_validate({key: given[key] for key in given.keys() - odd})
+
+
+class Revision(Record):
+    """What is said of a run after its start. Null leaves a field as it was."""
+
+    config: StrictJson = Field(default=None, description="Settings to add.")
+    tags: Annotated[tuple[VisibleName, ...], Field(max_length=limits.TAGS)] | None = None
+    note: Annotated[str, Field(max_length=limits.NOTE_CHARS)] | None = None
+
+
+class Ending(Record):
+    status: Literal["finished", "failed", "stopped"]
+    error: str | None = None
+    stop_reason: str | None = None
+    """Which of the conditions in ``stop_on`` ended it."""
+
+
+STOPPED_ON_REQUEST = Ending(status="stopped", error="Stopped on request")
+INTERRUPTED = Ending(status="stopped", error="Interrupted by Ctrl-C")
+
+
+class News(Record):
+    """All that a frame says besides its rows."""
+
+    time: Seconds = 0.0
+    produced: Count = 0
+    """Rows that the writer has been handed so far. Those that never arrive count as dropped."""
+    cost: Seconds | None = None
+    """The estimated share of the loop's time that goes to monitoring."""
+    bars: tuple[Bar, ...] = ()
+    described: dict[Name, Description] = Field(default_factory=dict)
+    """What has been said of each series since the last frame."""
+    causes: Annotated[tuple[Cause, ...], Field(max_length=2 * limits.CAUSES)] = ()
+    revisions: tuple[Revision, ...] = ()
+    """In the order in which they were made."""
+    devices: tuple[str, ...] | None = None
+    flush: bool = False
+    ending: Ending | None = None

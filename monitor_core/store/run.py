@@ -1,0 +1,209 @@
+"""This module opens one run in the store, and commits rows to it."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any, Self, TypeVar
+
+from monitor_core.protocol.layout import FORMAT, Columns
+from monitor_core.protocol.records import Series
+from monitor_core.store import groups
+from monitor_core.store.files import DamagedRunError, Files, OutageError
+from monitor_core.store.folders import Folders
+from monitor_core.store.record import RunRecord
+from monitor_core.store.series import StoredSeries
+
+__all__ = ["DamagedRunError", "StoredRun", "explain", "read_record"]
+
+_SERIES_AT_ONCE = 8
+_Result = TypeVar("_Result")
+
+
+def explain(error: Exception) -> str:
+    """Why the store failed, for a user, without a full stop."""
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.strerror}. Make room in the server's store, or check its permissions"
+    return str(error).rstrip(".") if isinstance(error, DamagedRunError | OSError) else repr(error)
+
+
+def read_record(files: Files) -> RunRecord:
+    try:
+        attributes = groups.read_attributes(files)
+        if attributes["format"] != FORMAT:
+            raise DamagedRunError(
+                f"Its format is {attributes['format']!r}, and this release reads {FORMAT}. "
+                "Upgrade jax-monitor."
+            )
+        return RunRecord.model_validate(attributes)
+    except OutageError:
+        raise
+    except (OSError, ValueError, KeyError) as error:
+        raise _damaged(files, "", error) from error
+
+
+class StoredRun:
+    def __init__(self, files: Files, record: RunRecord) -> None:
+        self.files = files
+        self.series: dict[str, StoredSeries] = {}
+        self.attributes = record.model_dump(mode="json")
+        """As last committed."""
+        self._folders = Folders(record.commit.series)
+        self._leftovers: dict[Series, StoredSeries] = {}
+        """In a bucket, the series that an earlier owner began and never committed."""
+
+    @classmethod
+    def create(cls, files: Files, record: RunRecord) -> Self:
+        # A user may have saved files here already, but series mean that a record was lost.
+        if not files.is_empty() and any(StoredSeries.find(files, name) for name in files.folders()):
+            raise _damaged(files, "", FileNotFoundError())
+        run = cls(files, record)
+        run._sign()
+        return run
+
+    @classmethod
+    def open(cls, files: Files) -> Self:
+        """To read. Call ``claim`` before a commit."""
+        record = read_record(files)
+        run, names = cls(files, record), list(record.commit.series)
+        run.series = dict(zip(names, run._for_each(run._open_series, names), strict=True))
+        return run
+
+    def claim(self) -> None:
+        """Shuts out the run's last owner. Raises SupersededError if it changed since ``open``."""
+        if not self.files.owner:
+            return
+        self._sign()
+        folders = self.files.folders()
+        self._folders = Folders([*folders, *self.series])
+        for name in sorted(set(folders) - set(self.series)):
+            with suppress(DamagedRunError):  # then it is not ours
+                leftover = self._open_series(name)
+                self._leftovers.setdefault(leftover.series, leftover)
+
+    @property
+    def committed_rows(self) -> dict[str, int]:
+        """By folder."""
+        return {name: entry["rows"] for name, entry in self.attributes["commit"]["series"].items()}
+
+    def is_current(self) -> bool:
+        """Whether the store still has the record that was last read or committed."""
+        known = RunRecord.model_validate(self.attributes)
+        return read_record(self.files).model_dump_json() == known.model_dump_json()
+
+    def add_series(self, series: Series, folder: str | None = None) -> str:
+        """Picks the folder of a new series, unless its owner has. It writes nothing."""
+        if leftover := self._leftovers.pop(series, None):
+            folder = leftover.folder
+        name = folder or self._free_folder(series.name)
+        self.series[name] = StoredSeries.plan(self.files, name, series)
+        return name
+
+    def commit(
+        self, attributes: dict[str, Any], rows: Mapping[str, Sequence[Columns]], trim: bool
+    ) -> None:
+        """Writes ``rows`` after the committed ones, and then the record that counts them.
+
+        If it fails or is cut off at any point, the old record still holds, and it can be repeated.
+        """
+        if not self.files.owner:
+            attributes = self._with_outside_changes(attributes)
+        if rows and self.attributes["status"] != "running":
+            # Only a running run may have arrays that are longer than its record says.
+            running = {key: self.attributes[key] for key in RunRecord.model_fields}
+            self._write_attributes(attributes | running | {"status": "running"})
+        if self.attributes["status"] == "running":
+            self._write_rows(attributes, rows, trim)
+        self._write_attributes(attributes)
+
+    def _with_outside_changes(self, attributes: dict[str, Any]) -> dict[str, Any]:
+        """With the attributes that a user has on the disk. Raises if that has rows unknown here."""
+        if not self.files.exists():
+            raise DamagedRunError(f"{self.files.describe()} was moved or deleted. Put it back")
+        try:
+            found = read_record(self.files)
+        except DamagedRunError:  # the one in memory is all that is left
+            return attributes
+        known = attributes["commit"]["writers"]
+        for writer, entry in found.commit.writers.items():
+            if writer not in known or entry.frame > known[writer]["frame"]:
+                raise DamagedRunError(
+                    f"{self.files.describe()} was replaced by a copy with other rows while it was "
+                    "being written. Put it back, or restart the server to go on from the copy"
+                )
+        added = found.model_dump_json(exclude=set(RunRecord.model_fields))  # with null for NaN
+        return {**{key: attributes[key] for key in RunRecord.model_fields}, **json.loads(added)}
+
+    def _free_folder(self, name: str) -> str:
+        """A bucket's folders were listed when it was claimed. On a disk, a user may add one."""
+        while True:
+            files, folder = self.files, self._folders.claim(name)
+            with suppress(OSError):  # the commit will meet that too, and say so
+                if not (files.owner or files.is_empty(folder) or StoredSeries.find(files, folder)):
+                    continue
+            return folder
+
+    def _write_rows(
+        self, attributes: dict[str, Any], rows: Mapping[str, Sequence[Columns]], trim: bool
+    ) -> None:
+        ended, names = attributes["status"] != "running", list(attributes["commit"]["series"])
+        committed = self.attributes["commit"]["series"]
+
+        def write(name: str) -> None:
+            start = committed[name]["rows"] if name in committed else 0
+            self.series[name].write(start, rows.get(name, ()), exact=trim or ended)
+
+        try:
+            self._for_each(write, names if trim or ended else list(rows))
+            if ended:
+                self._clear_uncommitted(names)
+        except BaseException:
+            self.files.abandon()
+            for series in [*self.series.values(), *self._leftovers.values()]:
+                series.forget()
+            raise
+        self.files.barrier()
+
+    def _sign(self) -> None:
+        commit = self.attributes["commit"]
+        if self.files.owner:
+            commit = commit | {"epoch": commit["epoch"] + 1, "owner": self.files.owner}
+        self._write_attributes(self.attributes | {"commit": commit})
+
+    def _write_attributes(self, attributes: dict[str, Any]) -> None:
+        groups.write_attributes(self.files, "", attributes)
+        self.files.barrier()
+        self.attributes = attributes
+
+    def _open_series(self, name: str) -> StoredSeries:
+        try:
+            return StoredSeries.open(self.files, name)
+        except OutageError:
+            raise
+        except (OSError, ValueError, KeyError) as error:
+            raise _damaged(self.files, name, error) from error
+
+    def _clear_uncommitted(self, committed: Sequence[str]) -> None:
+        """A crash can leave a series half made. Its rows are still in the writer's spool."""
+        if self.files.owner:
+            for leftover in list(self._leftovers.values()):
+                leftover.write(0, (), exact=True)
+            return
+        for name in set(self.files.folders()) - set(committed):
+            with suppress(OSError):
+                if unfinished := StoredSeries.find(self.files, name):
+                    unfinished.discard()
+
+    def _for_each(self, action: Callable[[str], _Result], names: Sequence[str]) -> list[_Result]:
+        """A bucket takes long to answer, so its requests overlap."""
+        if not self.files.owner or len(names) < 2:
+            return [action(name) for name in names]
+        with ThreadPoolExecutor(_SERIES_AT_ONCE) as pool:
+            return list(pool.map(action, names))
+
+
+def _damaged(files: Files, folder: str, error: Exception) -> DamagedRunError:
+    return DamagedRunError(
+        f"{files.describe(groups.key(folder))} cannot be read ({type(error).__name__}). Restore "
+        "it from a backup; the arrays beside it may still open with zarr."
+    )

@@ -1,1 +1,0 @@
-"""This package decides who may use the server, and asks a browser for its token."""

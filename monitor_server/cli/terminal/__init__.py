@@ -1,1 +1,0 @@
-"""Shows a run in the terminal: the commands ``check`` and ``show``."""

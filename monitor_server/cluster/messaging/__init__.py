@@ -1,1 +1,0 @@
-"""The servers of one bucket reach each other through this package."""

@@ -1,0 +1,154 @@
+"""A run's leader sends its followers the record, and the rows that are not in the store yet.
+
+The follower asks for each update, so a slow one gets fewer. Rows that do not fit are left out,
+and the follower finds them in the store after their commit.
+"""
+
+import asyncio
+import struct
+import time
+from collections.abc import Callable
+
+import numpy as np
+from pydantic import BaseModel
+
+from monitor_core.analysis.rows import Rows
+from monitor_core.protocol import limits
+from monitor_core.protocol.records import Series
+from monitor_core.store.record import RunRecord
+from monitor_server.cluster.calls import Call
+from monitor_server.cluster.shared_run import SharedRun
+from monitor_server.duplex import Duplex
+from monitor_server.runs.live import Activity
+
+_SERIES_BYTES = 2 * limits.MIB
+_UPDATE_BYTES = 8 * limits.MIB
+_BYTES_PER_SECOND = 16 * limits.MIB
+_TURN_SECONDS = 0.05
+_REST_PER_WORK = 4
+_IDLE_SECONDS = 1.0
+_LENGTH = struct.Struct("<I")
+_WATCHED, _UNWATCHED = "watched", "unwatched"
+
+
+class _Span(BaseModel):
+    """A series has ``committed`` rows in the store, and the update has ``start`` to ``stop``."""
+
+    committed: int
+    start: int
+    stop: int
+    series: Series | None = None
+    """At first, and whenever it has widened."""
+
+
+class _Head(BaseModel):
+    """Followed by each span's columns."""
+
+    record: RunRecord
+    activity: Activity
+    spans: dict[str, _Span]
+    same_config: bool
+
+
+async def tell(tunnel: Duplex, run: SharedRun, call: Call) -> None:
+    """Serves a follower for as long as this server leads the run."""
+    if call.owner != run.ledger.record.commit.owner:
+        return  # one of the two is out of date, and row numbers may differ
+    sent, config = dict(call.rows), None
+    layouts: dict[str, Series] = {}
+    try:
+        while not run.superseded:
+            started, seen, last = time.monotonic(), run.changed.count, not run.leading
+            rows = {folder: run.ledger.rows(folder) for folder in run.ledger.record.commit.series}
+            spans, same_config = _spans(rows, sent, layouts), config is run.ledger.record.config
+            head = _head(run, spans, same_config)
+            config = run.ledger.record.config
+            sent |= {folder: span.stop for folder, span in spans.items()}
+            layouts |= {folder: span.series for folder, span in spans.items() if span.series}
+            update = await asyncio.to_thread(_encode, head, rows, spans)
+            work = time.monotonic() - started
+            await tunnel.send(update)
+            if last:
+                return
+            run.watch_from_afar(tunnel, await tunnel.receive() == _WATCHED)
+            await asyncio.sleep(
+                max(_TURN_SECONDS, _REST_PER_WORK * work, len(update) / _BYTES_PER_SECOND)
+            )
+            cut_short = any(span.start < span.stop < rows[f].count for f, span in spans.items())
+            if run.changed.count == seen and not cut_short:
+                await run.changed.wait(_IDLE_SECONDS)
+    finally:
+        run.watch_from_afar(tunnel, False)
+
+
+async def follow(tunnel: Duplex, run: SharedRun, go_on: Callable[[], bool]) -> None:
+    """Keeps ``run``, as just read from the store, like the leader's. Asks after each update."""
+    ledger, commit = run.ledger, run.ledger.record.commit
+    rows = {folder: entry.rows for folder, entry in commit.series.items()}
+    await tunnel.send(
+        Call(kind="follow", run=run.id, owner=commit.owner, rows=rows).model_dump_json()
+    )
+    while True:
+        update = await tunnel.receive()
+        assert isinstance(update, bytes)
+        if run.ledger is not ledger:  # the store was read again meanwhile
+            return
+        _apply(run, update)
+        if not go_on():
+            return
+        await tunnel.send(_WATCHED if run.viewers else _UNWATCHED)
+
+
+def _spans(
+    series: dict[str, Rows], sent: dict[str, int], layouts: dict[str, Series]
+) -> dict[str, _Span]:
+    spans, room = {}, _UPDATE_BYTES
+    for folder, rows in series.items():
+        start = max(sent.get(folder, 0), rows.committed)
+        row_bytes = sum(leaf.nbytes for leaf in rows.stored.columns) if start < rows.count else 1
+        stop = min(rows.count, start + min(room, _SERIES_BYTES) // row_bytes)
+        if not stop:  # series appear with a row, and in their order
+            break
+        room -= (stop - start) * row_bytes
+        new = None if layouts.get(folder) is rows.stored.series else rows.stored.series
+        spans[folder] = _Span(committed=rows.committed, start=start, stop=stop, series=new)
+    return spans
+
+
+def _head(run: SharedRun, spans: dict[str, _Span], same_config: bool) -> bytes:
+    record = run.ledger.record
+    head = _Head(record=record, activity=run.activity, spans=spans, same_config=same_config)
+    origins = {"writers": {"__all__": {"origin": {"config", "command", "versions"}}}}
+    bulky = {"commit": origins | {"results": True, "added_config": True}} | (
+        {"config": True} if same_config else {}
+    )
+    return head.model_dump_json(exclude={"record": bulky}).encode()
+
+
+def _encode(head: bytes, series: dict[str, Rows], spans: dict[str, _Span]) -> bytes:
+    parts = [_LENGTH.pack(len(head)), head]
+    for folder, span in spans.items():
+        if span.start < span.stop:
+            columns = range(len(series[folder].stored.columns))
+            parts += [series[folder].between(c, span.start, span.stop).tobytes() for c in columns]
+    return b"".join(parts)
+
+
+def _apply(run: SharedRun, update: bytes) -> None:
+    ledger, offset = run.ledger, _LENGTH.size + _LENGTH.unpack_from(update)[0]
+    head = _Head.model_validate_json(update[_LENGTH.size : offset])
+    if head.same_config:
+        head.record.config = ledger.record.config
+    news = {}
+    for folder, span in head.spans.items():
+        if span.series and folder in ledger.stored.series:
+            ledger.widen(folder, span.series)
+        elif span.series:
+            ledger.stored.add_series(span.series, folder)
+        count, columns = span.stop - span.start, []
+        for leaf in ledger.stored.series[folder].columns if count else ():
+            flat = np.frombuffer(update, leaf.dtype, count * leaf.size, offset)
+            columns.append(flat.reshape(count, *leaf.shape))
+            offset += flat.nbytes
+        news[folder] = span.committed, span.stop, tuple(columns)
+    run.mirror(head.activity, committed=ledger.mirror(head.record, news))

@@ -1,0 +1,94 @@
+"""A run in a bucket is led by this server at some times, and followed at others.
+
+It stays one object through both, so that its viewers keep their place.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+
+from monitor_core.health.findings import Report
+from monitor_core.store.files import SupersededError
+from monitor_core.store.record import Status
+from monitor_core.store.run import StoredRun
+from monitor_server import metrics
+from monitor_server.cluster.replica import ReplicaLedger
+from monitor_server.runs.live import Activity, LiveRun
+
+_log = logging.getLogger(__name__)
+
+
+class SharedRun(LiveRun):
+    ledger: ReplicaLedger
+
+    def __init__(
+        self,
+        ledger: ReplicaLedger,
+        executor: Executor,
+        on_change: Callable[[LiveRun], None],
+        on_commit: Sequence[Callable[[LiveRun], None]],
+    ) -> None:
+        super().__init__(ledger, executor, on_change, on_commit)
+        self.leading = False
+        """Whether this server writes it. If not, its ledger follows the store or another's."""
+        self._mirrored: Activity | None = None
+        self._watching_servers: set[object] = set()
+
+    @property
+    def status(self) -> Status:
+        return self._mirrored.status if self._mirrored else super().status
+
+    @property
+    def trouble(self) -> str | None:
+        return self._mirrored.trouble if self._mirrored else super().trouble
+
+    @property
+    def activity(self) -> Activity:
+        return self._mirrored or super().activity
+
+    @property
+    def report_of_leader(self) -> Report | None:
+        return self._mirrored.report if self._mirrored else None
+
+    @property
+    def watched(self) -> bool:
+        return super().watched or bool(self._watching_servers)
+
+    def watch_from_afar(self, follower: object, watching: bool) -> None:
+        before = self.watched
+        (self._watching_servers.add if watching else self._watching_servers.discard)(follower)
+        if self.watched != before:
+            self.committed.fire()
+
+    def mirror(self, activity: Activity | None, committed: bool) -> None:
+        """Call after the ledger has followed another server's, or with None the store."""
+        ended = self._mirrored and activity and self._mirrored.status != activity.status
+        self._mirrored = activity
+        if committed or ended:
+            self._tell_of_commit()
+        self.changed.fire()
+
+    def move_on_to(self, stored: StoredRun, to_write: bool) -> bool:
+        """Takes a newer reading of the store, unless that voids rows which were shown."""
+        if self.superseded:
+            return False
+        if to_write or self._mirrored or stored.attributes != self.ledger.stored.attributes:
+            if not self.ledger.leads_to((later := ReplicaLedger(stored)).record):
+                return False
+            self.ledger = later
+            self.mirror(None, committed=True)
+        return True
+
+    def cede(self) -> None:
+        """Says that another server has taken the run over."""
+        if self.leading:
+            metrics.ERRORS.labels("takeover").inc()
+            details = {"event": "superseded", "run": self.id}
+            _log.warning("another server has taken over run %s", self.id, extra=details)
+            self.supersede()
+
+    async def _commit(self) -> None:
+        try:
+            await super()._commit()
+        except SupersededError:
+            self.cede()

@@ -1,1 +1,0 @@
-"""Computes the Sampler tab: a table of estimates, and plots of a series of draws."""

@@ -1,1 +1,0 @@
-"""Computes heatmaps, histograms and images of a tensor."""

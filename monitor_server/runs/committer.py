@@ -1,0 +1,100 @@
+"""The committer decides when a run's ledger goes to the store, and writes it there on a thread.
+
+A commit costs much the same for few rows as for many, so it rests after each. It cuts the rest
+short for a flush or an ending, and for a writer that has used half of its window.
+"""
+
+import asyncio
+import logging
+import time
+from concurrent.futures import Executor
+
+from monitor_core.protocol import limits
+from monitor_core.store.files import SupersededError
+from monitor_core.store.run import StoredRun, explain
+from monitor_server import metrics
+from monitor_server.runs.frozen import FrozenRun
+from monitor_server.runs.ledger import Ledger, Pending
+from monitor_server.runs.results import ResultKeeper
+from monitor_server.signals import Signal
+
+_log = logging.getLogger(__name__)
+
+RETRY_SECONDS = 1.0
+_COMMIT_SECONDS = 2.0
+_REST_PER_WORK = 30  # the server often shares its cores with the loop
+_LONGEST_REST_SECONDS = 30.0
+
+
+class Committer:
+    def __init__(self, executor: Executor) -> None:
+        self.trouble: str | None = None
+        """Why the last commit failed, if it did."""
+        self._executor = executor
+        self._dirty_since: float | None = None
+        self._next_commit = 0.0
+        self._hurry = Signal()
+        self._keeper = ResultKeeper()
+
+    @property
+    def waited(self) -> float:
+        """For how many seconds something has been waiting for a commit."""
+        return 0.0 if self._dirty_since is None else time.monotonic() - self._dirty_since
+
+    def notice(self, ledger: Ledger) -> None:
+        """Call after any change to the ledger."""
+        if ledger.dirty and self._dirty_since is None:
+            self._dirty_since = time.monotonic()
+        if _is_pressing(ledger):
+            self.hurry()
+
+    def hurry(self) -> None:
+        self._hurry.fire()
+
+    async def until_due(self, ledger: Ledger) -> None:
+        if self.trouble:
+            await asyncio.sleep(RETRY_SECONDS)
+        elif not _is_pressing(ledger):
+            await self._hurry.wait(self._next_commit - time.monotonic())
+
+    async def commit(self, ledger: Ledger) -> bool:
+        """False if the store failed. The ledger then still holds everything, for the next try."""
+        pending, started = ledger.pending(), time.monotonic()
+        frozen = FrozenRun.of(ledger.stored.files.id, ledger.record.status, ledger)
+        try:
+            await asyncio.get_running_loop().run_in_executor(
+                self._executor, self._write, ledger.stored, pending, frozen
+            )
+        except SupersededError:  # no later try can succeed
+            raise
+        except Exception as error:
+            ledger.retry(pending)
+            self._report(ledger.stored.files.id, explain(error))
+            return False
+        ledger.settle(pending)
+        self.trouble = None
+        metrics.ROWS.inc(sum(len(part[0]) for parts in pending.rows.values() for part in parts))
+        metrics.ACK_LAG.observe(self.waited)
+        self._dirty_since = started if ledger.dirty else None
+        rest = max(_REST_PER_WORK * (time.monotonic() - started), _COMMIT_SECONDS)
+        self._next_commit = time.monotonic() + min(rest, _LONGEST_REST_SECONDS)
+        return True
+
+    def _write(self, stored: StoredRun, pending: Pending, frozen: FrozenRun) -> None:
+        before, attributes = stored.attributes, pending.attributes
+        results = before["commit"].get("results")
+        if results is None or pending.rows or before["described"] != attributes["described"]:
+            results = self._keeper.results(frozen)
+        attributes["commit"]["results"] = results
+        stored.commit(attributes, pending.rows, pending.trim)
+
+    def _report(self, run_id: str, trouble: str) -> None:
+        metrics.ERRORS.labels("commit").inc()
+        if self.trouble is None:
+            details = {"event": "unwritable", "run": run_id}
+            _log.error("run %s cannot be written: %s", run_id, trouble, extra=details)
+        self.trouble = trouble
+
+
+def _is_pressing(ledger: Ledger) -> bool:
+    return ledger.urgent or max(ledger.charges.values(), default=0) >= limits.WINDOW_BYTES // 2

@@ -1,0 +1,169 @@
+"""Calls from Python, which the writer's thread turns into rows."""
+
+import threading
+import time
+from contextlib import contextmanager
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from jax.experimental import io_callback
+
+import monitor_client as mc
+from monitor_client.tracing import eager
+from monitor_core.protocol import limits
+
+from harness.cases import costly
+from harness.processes import until
+from harness.stored import Stored, assert_same_bits
+
+SLOWLY = jax.jit(lambda x: jax.lax.fori_loop(0, 20, lambda _, x: x @ x, x))
+DONATING = jax.jit(lambda x: x * 0, donate_argnums=0)
+
+
+@contextmanager
+def unready(*values):
+    """Arrays that the device computes only when the block ends."""
+    if jax.__version_info__ >= (0, 11):
+        pytest.skip("this JAX waits for any program with a callback, so none can hold the device")
+    going, eye, caller = threading.Event(), jnp.eye(512), threading.current_thread()
+
+    def hold(_):
+        return np.int32(0 if threading.current_thread() is caller else going.wait(60) - 1)
+
+    @jax.jit
+    def later(x):
+        zero = io_callback(hold, jnp.int32(0), x[0, 0])
+        return [jnp.where(zero == 0, each, jnp.zeros_like(each)) for each in values]
+
+    going.set()
+    jax.block_until_ready([DONATING(each) for each in later(SLOWLY(eye))])
+    going.clear()
+    try:
+        # A program with a callback runs at once, on this thread, if its input is ready.
+        tries = (later(SLOWLY(eye)) for _ in range(20))
+        yield next(arrays for arrays in tries if not arrays[0].is_ready())
+    finally:
+        going.set()
+
+
+def test_it_does_not_wait_for_the_device_and_the_array_may_then_be_donated(server):
+    with mc.run() as run:
+        with unready(np.float32([1, 2]), np.int32(6), np.True_) as (x, step, when):
+            mc.snapshot("x", {"x": x, "n": 1}, 0)
+            mc.snapshot("x", {"x": x, "n": 2}, step, every=3, when=when)
+            mc.snapshot("x", {"x": x, "n": 3}, step, every=4)
+            mc.snapshot("chains", x, 0, chain=np.arange(2))
+            mc.snapshot("x", {"x": np.float32([5, 6]), "n": 4}, 7)
+            assert not x.is_ready()
+            DONATING(x), DONATING(step)
+        run.flush()
+        stored = Stored(server.store / run.id)
+
+    assert x.is_deleted()
+    assert stored["x"].step.tolist() == [0, 6, 7]
+    assert stored["x"].leaves["x"].tolist() == [[1, 2], [1, 2], [5, 6]]
+    assert stored["chains"].value.tolist() == [1, 2]
+
+
+def test_a_row_is_live_and_is_not_dated_before_its_array_was_made(server):
+    with mc.run() as run:
+        with unready(np.float32(1)) as (x,):
+            mc.snapshot("x", x, 0)
+            called = time.time()
+            backlog = run._recorder.backlog
+            until(lambda: backlog._unready_at > called + 0.1)
+        until(lambda: server.run(run.id).get("rows"))
+
+    assert Stored(server.store / run.id)["x"].wall_time[0] > called + 0.1
+
+
+def test_an_array_that_is_not_ready_holds_back_its_own_series_and_no_other(server, monkeypatch):
+    monkeypatch.setattr(limits, "QUEUE_BYTES", 2_800)  # what is held leaves no room
+    with mc.run() as run:
+        with unready(np.float32(0), np.zeros(500, np.float32)) as (x, large):
+            mc.snapshot("held", x)
+            mc.snapshot("held", np.float32(1))
+            mc.snapshot("large", large, 0)
+            for step in range(50):
+                mc.snapshot("free", 1.0, step)
+            called = time.time()
+            until(lambda: server.run(run.id).get("rows") == 50)
+        mc.snapshot("held", np.float32(2))
+
+    stored = Stored(server.store / run.id)
+    assert stored["held"].step.tolist() == stored["held"].value.tolist() == [0, 1, 2]
+    assert stored["free"].step.tolist() == list(range(50))
+    assert stored["free"].wall_time.max() <= called
+
+
+def test_a_row_follows_the_loop_that_made_its_array_and_precedes_the_next(record):
+    loop = jax.jit(
+        lambda x, at: jax.lax.fori_loop(at, at + 3, lambda i, x: mc.snapshot("x", x, i), x)
+    )
+
+    def program():
+        x = jnp.eye(256)
+        for at in range(0, 20, 4):
+            x = mc.snapshot("x", loop(SLOWLY(x), at), at + 3)
+
+    assert record(program)["x"].step.tolist() == list(range(20))
+
+
+def test_an_array_may_be_changed_after_the_call(record):
+    def program():
+        x = np.zeros(2)
+        for step in range(3):
+            mc.snapshot("x", x, step)
+            x += 1
+
+    assert record(program)["x"].value[:, 0].tolist() == [0, 1, 2]
+
+
+def test_python_numbers_in_a_jitted_function_are_recorded_at_each_call(record):
+    step = jax.jit(lambda: mc.snapshot("x", 1.0, 0))
+
+    assert len(record(lambda: (mc.snapshot("x", 1.0, 0), step(), step()))["x"].step) == 3
+
+
+@pytest.mark.parametrize("wrong", [{"step": 1.5}, {"every": 0}, {"when": 1}, {"chain": -1}])
+def test_a_wrong_call_is_refused_also_after_sound_ones(server, wrong):
+    with mc.run():
+        mc.snapshot("x", 1.0, 0)
+        with pytest.raises((TypeError, ValueError), match=next(iter(wrong))):
+            mc.snapshot("x", 1.0, **{"step": 0, **wrong})
+
+
+VALUES = [0.5, 2**40, True, np.float32(2), np.int8([1, 2]), {"a": 1.5, "b": np.float64(2)}]
+calls = st.fixed_dictionaries(
+    {
+        "name": st.sampled_from("ab"),
+        "value": st.sampled_from(VALUES)
+        | st.sampled_from([jnp.float32, jnp.bfloat16]).map(lambda t: t(3)),
+        "step": st.none() | st.integers(-3, 9) | st.just(2**40) | st.just(np.int32(4)),
+        "every": st.integers(1, 3),
+        "when": st.sampled_from([True, True, False, np.True_]),
+        "chain": st.none() | st.integers(0, 2),
+    }
+)
+
+
+@settings(max_examples=5)
+@given(st.lists(calls, min_size=10, max_size=25))
+@costly
+def test_the_short_way_stores_what_the_long_way_does(record, program):
+    run = lambda: [mc.snapshot(**call) for call in program]
+    short = record(run)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(eager, "record", lambda *_: False)
+        patch.setattr(eager, "checked", set())
+        long = record(run)
+
+    assert sorted(short.names) == sorted(long.names)
+    for name in {call["name"] for call in program} & set(short.names):
+        for ours, theirs in zip(short.siblings(name), long.siblings(name), strict=True):
+            assert ours.keys == theirs.keys
+            jax.tree.map(assert_same_bits, ours.leaves, theirs.leaves)
