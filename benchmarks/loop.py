@@ -12,7 +12,7 @@ from jax import lax
 from jax.experimental import io_callback
 
 import monitor_client as mc
-from benchmarks.method import counted_run, interleaved, line, monitored, seconds
+from benchmarks.method import interleaved, line, monitored, seconds
 
 CALLBACKS = 5_000  # in one repeat of a loop that calls back, which takes about a second
 STEPS = 300_000  # in one repeat of any other
@@ -106,9 +106,3 @@ def measure(server):
         yield line(
             work, f"{share:.2f}× `cond` + `io_callback` by hand", f"≤ {most}×", share <= most
         )
-
-    long = jax.jit(langevin(4 * tenth, snapshot(10))).lower(x).compile()
-    with counted_run(server, 4 * CALLBACKS) as run:
-        actual = 1 - 4 * tenth * took.median("bare") / seconds(long, x)
-    estimate = server.run(run.id)["cost"]
-    yield line("a run's estimate of its cost", f"{estimate:.0%}, where it is {actual:.0%}")

@@ -63,25 +63,6 @@ def counted_run(server, rows):
     assert stored == rows, f"{stored} rows were stored, not {rows}"
 
 
-class Estimates:
-    """What each contender's runs said of their own cost."""
-
-    def __init__(self, server):
-        self._server, self._shares = server, {}
-
-    def timed(self, name, rows, function, *arguments):
-        with counted_run(self._server, rows) as run:
-            took = seconds(function, *arguments)
-        self._shares.setdefault(name, []).append(self._server.run(run.id)["cost"] or 0)
-        return took
-
-    def line(self, name, ratio):
-        estimate, actual = statistics.median(self._shares[name][1:]), 1 - 1 / ratio
-        close = estimate / 1.5 <= actual <= estimate * 1.5
-        measured = f"{estimate:.0%}, where it is {actual:.0%}"
-        return line("the run's estimate of that cost", measured, "within 1.5×", close)
-
-
 def monitored(server, rows, function, *arguments):
     """The loop's own time, while the server stores its rows."""
     with counted_run(server, rows):

@@ -9,12 +9,12 @@ import optax
 
 import monitor_client as mc
 from benchmarks import peers
-from benchmarks.method import Estimates, counted_run, interleaved, line, seconds
+from benchmarks.method import counted_run, interleaved, line, seconds
 from benchmarks.storing import rate_of_peer
 from monitor_client.integrations.optax import monitor
 
 LAYERS, WIDTH, BATCH = 12, 32, 32
-STEPS, SLOW_STEPS = 5_000, 1_000  # either takes over the second that a run needs for its estimate
+STEPS, SLOW_STEPS = 5_000, 1_000
 CALLS, PEER_CALLS = 500_000, 30_000
 REPEATS = 15
 
@@ -56,12 +56,11 @@ def measure(server):
 
 def steps(server):
     adam, x = optax.adam(1e-3), jax.random.normal(jax.random.key(1), (BATCH, WIDTH))
-    monitored = monitor(adam, every=100)
-    estimates = Estimates(server)
+    wrapped = monitor(adam, every=100)
 
-    def ours(name, step, steps, rows, optimizer=adam):
+    def ours(step, steps, rows, optimizer=adam):
         state = start(optimizer)
-        return lambda: estimates.timed(name, rows, loop, step, steps, state, x) / steps
+        return lambda: monitored(server, rows, loop, step, steps, state, x) / steps
 
     outside = lambda every: mc.buffered(jax.jit(stepper(adam, every)))
     inside, plain = jax.jit(mc.buffered(stepper(adam, 100))), jax.jit(stepper(adam, 100))
@@ -72,15 +71,15 @@ def steps(server):
         "`jax.jit(mc.buffered(step))`, the loss every 100": (1.5, inside, STEPS, few),
         "Optax's `monitor(every=100)`": (
             1.5,
-            jax.jit(stepper(monitored)),
+            jax.jit(stepper(wrapped)),
             STEPS,
             3 * few,
-            monitored,
+            wrapped,
         ),
         "a plain `snapshot`, the loss every 100": (None, plain, SLOW_STEPS, SLOW_STEPS // 100),
     }
     bare = partial(seconds, loop, jax.jit(stepper(adam)), STEPS, start(adam), x)
-    contenders = {work: ours(work, *given) for work, (_, *given) in works.items()}
+    contenders = {work: ours(*given) for work, (_, *given) in works.items()}
     baselines = dict.fromkeys(["bare", "again"], lambda: bare() / STEPS)
     took = interleaved(baselines | contenders, REPEATS)
 
@@ -89,7 +88,6 @@ def steps(server):
     for work, (most, *_) in works.items():
         ratio = took.ratio(work)
         yield line(work, took.spread(work), *([f"≤ {most}×", ratio <= most] if most else []))
-        yield estimates.line(work, ratio)
 
 
 def calls(server):

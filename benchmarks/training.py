@@ -9,7 +9,7 @@ from jax.example_libraries import optimizers, stax
 from jax.experimental import io_callback
 
 import monitor_client as mc
-from benchmarks.method import Estimates, interleaved, line, seconds
+from benchmarks.method import interleaved, line, monitored, seconds
 
 STEPS, BATCH, WIDTH = 500, 256, 384
 REPEATS, LONG_REPEATS = 9, 15
@@ -63,13 +63,12 @@ def running(server):
     arguments = first_arguments()
     bare, plain = jax.jit(training(nothing)), jax.jit(training(usual))
     buffered, rows = jax.jit(mc.buffered(training(usual))), STEPS + STEPS // 100
-    estimates = Estimates(server)
     took = interleaved(
         {
             "bare": lambda: seconds(bare, *arguments),
             "again": lambda: seconds(bare, *arguments),
-            "plain": lambda: estimates.timed("plain", rows, plain, *arguments),
-            "`buffered`": lambda: estimates.timed("`buffered`", rows, buffered, *arguments),
+            "plain": lambda: monitored(server, rows, plain, *arguments),
+            "`buffered`": lambda: monitored(server, rows, buffered, *arguments),
         },
         LONG_REPEATS,
     )
@@ -79,7 +78,6 @@ def running(server):
         ratio = took.ratio(path)
         work = f"loss each step, parameters every 100, {path}"
         yield line(work, took.spread(path), "≤ 1.05×", ratio <= 1.05)
-        yield estimates.line(path, ratio)
 
 
 def compile_time(_):

@@ -15,7 +15,6 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var, primitives
 
 from monitor_client.buffering.tape import same_everywhere
-from monitor_client.recording.cost import Delivery
 from monitor_client.recording.packed import WORD_BYTES, CallSite
 from monitor_client.tracing import packing, sites, versions
 from monitor_client.tracing.emit import emit_p
@@ -43,8 +42,6 @@ _Gathered: TypeAlias = tuple[_Made, ...]
 @jax.tree_util.register_static
 class Outlet:
     """The layout of that output. It is static, so each compiled step returns its own."""
-
-    delivery: Delivery = "output"
 
     def __init__(self, made: _Gathered) -> None:
         self.sites: Sequence[CallSite] = [each.site for each in made]
@@ -75,7 +72,7 @@ def _uses(code: Code, reachable: bool) -> Iterator[tuple[CallSite, bool]]:
         if eqn.primitive is emit_p:
             site = eqn.params["site"]
             size = eqn.invars[2].aval.size * site.words * WORD_BYTES  # type: ignore[union-attr]
-            most = _ALWAYS_KEPT_BYTES if site.calls_apart == 1 else _SELDOM_KEPT_BYTES
+            most = _ALWAYS_KEPT_BYTES if site.always_kept else _SELDOM_KEPT_BYTES
             yield site, reachable and 0 < size <= most
         elif eqn.effects:
             known = eqn.primitive in (*versions.CALLS, primitives.cond_p) or versions.is_shard_map(

@@ -1,6 +1,5 @@
 """A twin that is compiled ahead of time: its stages pass for those of the user's own function."""
 
-import time
 from functools import partial
 from typing import Any
 
@@ -12,7 +11,7 @@ _OF_OUTPUTS = frozenset({"out_info", "output_shardings", "output_formats"})
 def result_of(result: Any, outlet: Any, words: Any) -> Any:
     """Takes the outputs of a twin. Its rows are put aside for the writer's thread."""
     if outlet is not None:
-        active.defer(outlet, (words,), (words,), time.time())
+        active.defer(outlet, (words,), (words,))
     return result
 
 

@@ -143,7 +143,7 @@ class Tape:
         for site, words, end in zip(self._sites, arrays[-len(ends) :], ends, strict=True):
             if end:
                 lines = words[:end].reshape(-1, site.words)
-                active.deliver(self._placed.get(site, site), lines, "block", seconds or 0.0)
+                active.deliver(self._placed.get(site, site), lines, seconds or 0.0)
         if self._stoppable and stopping.is_asked():
             return STOP, pace.stamp()
         return pace.next_block(done, seconds), pace.stamp()

@@ -13,7 +13,6 @@ from monitor_client import notices, runtime
 from monitor_client.lifecycle import exits, multihost, origin
 from monitor_client.recording.backlog import Packer
 from monitor_client.recording.conditions import StopOn
-from monitor_client.recording.cost import Delivery, Dispatch
 from monitor_client.recording.packed import CallSite, Legend
 from monitor_client.recording.recorder import Recorder
 from monitor_core import interrupts, masking, settings
@@ -108,19 +107,11 @@ def close_recorder(recorder: Recorder, error: BaseException | None) -> None:
             exits.interruption.note()
 
 
-def deliver(
-    site: CallSite,
-    lines: Array | Callable[[], Array],
-    delivery: Delivery,
-    span: float = 0.0,
-    dispatch: Dispatch | None = None,
-) -> None:
+def deliver(site: CallSite, lines: Array | Callable[[], Array], span: float = 0.0) -> None:
     """For a callback's rows. Called from inside the user's loop, so no fault may escape it."""
     try:
         lines = lines() if callable(lines) else lines
-        while (recorder := current()) and not recorder.record(
-            site, lines, delivery, span, dispatch
-        ):
+        while (recorder := current()) and not recorder.record(site, lines, span):
             _forget(recorder)
     except Exception as error:
         _report_fault(site, error)
@@ -129,10 +120,10 @@ def deliver(
             _state.exit.meet_late_row(_state.warn)
 
 
-def defer(packer: Packer, values: Sequence[Any], on_device: Sequence[Any], began: float) -> None:
+def defer(packer: Packer, values: Sequence[Any], on_device: Sequence[Any]) -> None:
     """The same for a call from Python. The arguments are as for ``Backlog.add``."""
     try:
-        while (run := current()) and not run.backlog.add(packer, values, on_device, began):
+        while (run := current()) and not run.backlog.add(packer, values, on_device):
             _forget(run)
     except Exception as error:
         _report_fault(packer.sites[0], error)

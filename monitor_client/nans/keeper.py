@@ -80,7 +80,7 @@ class Keeper:
         site = replace(self.site, slots=self.site.slots[: self.stored])
         row = lines[:, : site.words].copy()
         packed.steps(row)[:] = step or 0
-        active.deliver(site, row, "eager")
+        active.deliver(site, row)
         if recorder := active.current():
             results = map(float, values[-1 - self.results : -1])
             blank = Cause(

@@ -20,7 +20,6 @@ import numpy as np
 from monitor_client import notices, runtime
 from monitor_client.recording import packed
 from monitor_client.recording.bell import Bell
-from monitor_client.recording.cost import Cost, Delivery
 from monitor_client.recording.packed import CallSite
 from monitor_client.recording.queue import OVERHEAD_BYTES, Queue
 from monitor_core import interrupts
@@ -30,7 +29,6 @@ from monitor_core.protocol.records import Array
 class Packer(Protocol):
     """It knows what the values of some calls mean. Calls that share one are read together."""
 
-    delivery: Delivery
     sites: Sequence[CallSite]
     keys: frozenset[tuple[bool, str]]
     nbytes: int
@@ -52,8 +50,8 @@ class Collected(NamedTuple):
         return times
 
 
-_Call: TypeAlias = tuple[Sequence[Any], Sequence[Any], float, float]
-"""Its values, those of them that are on a device, and when it began and ended."""
+_Call: TypeAlias = tuple[Sequence[Any], Sequence[Any], float]
+"""Its values, those of them that are on a device, and when it was made."""
 
 
 @dataclass
@@ -68,9 +66,9 @@ class _Held:
 
 
 class Backlog:
-    def __init__(self, queue: Queue, cost: Cost, on_rows: Callable[[], None]) -> None:
+    def __init__(self, queue: Queue, on_rows: Callable[[], None]) -> None:
         """``on_rows`` is called before the first rows of each name."""
-        self._queue, self._cost, self._on_rows = queue, cost, on_rows
+        self._queue, self._on_rows = queue, on_rows
         self._calls: dict[int, _Call] = {}
         self._packers: dict[int, Packer] = {}
         """Apart from the calls, since the garbage collector skips tuples of plain numbers."""
@@ -83,9 +81,7 @@ class Backlog:
         self._collected = Bell()
         self._warn = notices.Once()
 
-    def add(
-        self, packer: Packer, values: Sequence[Any], on_device: Sequence[Any], began: float
-    ) -> bool:
+    def add(self, packer: Packer, values: Sequence[Any], on_device: Sequence[Any]) -> bool:
         """Nothing may change or donate ``values`` from now on. False if the run has ended."""
         queue = self._queue
         unready = bool(on_device) or not self._held.keys.isdisjoint(packer.keys)
@@ -97,7 +93,7 @@ class Backlog:
             self._on_rows()
             self._keys |= packer.keys
         self._packers[number := next(self._numbers)] = packer
-        self._calls[number] = values, on_device, began, time.time()
+        self._calls[number] = values, on_device, time.time()
         if queue.last:  # whoever pops it has it
             return self._calls.pop(number, None) is None
         queue.count(packer.nbytes)
@@ -117,7 +113,7 @@ class Backlog:
     def settle(self) -> None:
         """Waits for the device, and then until every call so far is in the queue."""
         calls = self._calls.copy()
-        for _, on_device, _, _ in calls.values():
+        for _, on_device, _ in calls.values():
             for array in on_device:
                 with interrupts.suppress(Exception):  # it is raised where the result is used
                     array.block_until_ready()
@@ -171,8 +167,8 @@ class Backlog:
 
     def _in_order(self, packers: list[Packer], calls: dict[int, _Call]) -> Iterator[Collected]:
         """Each site's lines together, but never out of their order within a name."""
-        values, on_device, began, ended = transposed(list(calls.values()))
-        times, spent = np.array(ended), np.subtract(ended, began)
+        values, on_device, made = transposed(list(calls.values()))
+        times = np.array(made)
         if held := self._held.numbers:
             # Python may run ahead of the device, and a row was not made while it had to wait.
             waited = [number in held for number in calls]
@@ -182,7 +178,6 @@ class Backlog:
             places[packer].append(place)
         parts: defaultdict[tuple[bool, str], dict[CallSite, list[Array]]] = defaultdict(dict)
         for packer, own in places.items():
-            reading = time.thread_time()
             if any(on_device):
                 own, given = self._fetch(packer, own, values, on_device)
             else:
@@ -195,9 +190,6 @@ class Backlog:
                 lines = lines.reshape(-1, site.words)
                 kept = lines[:, packed.KEEP] != 0
                 parts[site.key].setdefault(site, []).append(lines if kept.all() else lines[kept])
-            seconds = float(spent[own].sum()) + time.thread_time() - reading
-            span = began[own[0]], ended[own[-1]]
-            self._cost.add_calls(packer.sites[0], packer.delivery, len(own), seconds, *span)
         for named in parts.values():
             yield from (Collected(site, lines, times) for site, lines in _merged(named))
 

@@ -118,8 +118,8 @@ class CallSite:
     legend: Legend | None = field(default=None, compare=False, repr=False)
     gradient: str | None = None
     """The series that is to get the gradient of these rows."""
-    calls_apart: float = field(default=0, compare=False)
-    """The most calls of a jitted step from one of its rows to the next; 0 in a compiled loop."""
+    always_kept: bool = field(default=False, compare=False)
+    """Whether each call is known to give a row."""
     compiled: CompiledSite | None = field(default=None, compare=False, repr=False)
     """None if its rows come with a call from Python."""
 

@@ -11,7 +11,6 @@ from monitor_client import notices
 from monitor_client.recording import alerts, sync, terminal
 from monitor_client.recording.backlog import Backlog, Collected
 from monitor_client.recording.conditions import Conditions, StopOn
-from monitor_client.recording.cost import Delivery, Dispatch
 from monitor_client.recording.fits import Fits
 from monitor_client.recording.inquiries import Inquiries
 from monitor_client.recording.packed import CallSite
@@ -71,7 +70,7 @@ class Recorder:
         if hello.ticket is None:
             self._announce(hello.run)
         self._writer = Writer(self._queue, self._spool, self._sender)
-        self.backlog = Backlog(self._queue, self._writer.cost, self._meet_devices)
+        self.backlog = Backlog(self._queue, self._meet_devices)
         write = partial(self._writer.run, partial(self.backlog.collect, self._insert))
         threading.Thread(target=write, name="jax-monitor writer", daemon=True).start()
 
@@ -83,14 +82,7 @@ class Recorder:
         """Gives the server a moment to say which run the processes of this job share."""
         self._announced.wait(limits.STALL_SECONDS)
 
-    def record(
-        self,
-        site: CallSite,
-        lines: Array,
-        delivery: Delivery,
-        span: float,
-        dispatch: Dispatch | None,
-    ) -> bool:
+    def record(self, site: CallSite, lines: Array, span: float) -> bool:
         """Takes a copy of a callback's ``lines``. False if the run has ended."""
         entered = time.time()
         self._meet_devices()
@@ -100,8 +92,7 @@ class Recorder:
             if self.conditions.stop_on:
                 self.conditions.note(site, part, entered)
             taken = not len(part) or self._queue.put(site, part, span, fit)
-        self._writer.cost.add_dispatch(site, lines, dispatch)
-        self._writer.cost.add(site.kind, site.name, delivery, entered, time.time())
+        self._writer.hint.count(site, entered)
         return taken
 
     def _meet_devices(self) -> None:

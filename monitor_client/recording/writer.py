@@ -10,7 +10,7 @@ from monitor_client import notices
 from monitor_client.recording import packed
 from monitor_client.recording.admission import Admission
 from monitor_client.recording.bars import Bars
-from monitor_client.recording.cost import Cost
+from monitor_client.recording.hint import Hint
 from monitor_client.recording.packed import CallSite, Legend
 from monitor_client.recording.queue import BATCH_BYTES, Batch, Item, Queue
 from monitor_client.recording.restarts import Restarts
@@ -31,7 +31,7 @@ class Writer:
     def __init__(self, queue: Queue, spool: Spool, sender: Sender) -> None:
         self.devices: tuple[str, ...] | None = None
         self.dropped = 0
-        self.cost = Cost()
+        self.hint = Hint()
         self._hinted = False
         self._queue = queue
         self._spool = spool
@@ -91,7 +91,7 @@ class Writer:
         self._emit(frames[-1], flush=bool(batch.marks), ending=ending)
         for name in moved:
             self._terminal.draw(name, *self._bars.overall(name))
-        if not self._hinted and (hint := self.cost.hint()):
+        if not self._hinted and (hint := self.hint.text):
             self._hinted = True
             say(f"hint: {hint}")
         if ending:
@@ -218,7 +218,6 @@ class Writer:
         news = News(
             time=time.time(),
             produced=self._produced + rows,
-            cost=self.cost.share,
             bars=bars,
             described=self._unspooled,
             causes=tuple(self._causes),

@@ -1,9 +1,8 @@
 """This module calls the host from compiled code, whatever the platform and the sharding."""
 
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any, Self, TypeAlias
+from typing import Any, Literal, Self, TypeAlias
 
 import jax
 import numpy as np
@@ -12,8 +11,7 @@ from jax.experimental import io_callback
 from jax.experimental.buffer_callback import buffer_callback
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from monitor_client.recording.cost import Delivery, Dispatch
-from monitor_client.tracing import results, versions
+from monitor_client.tracing import results
 from monitor_client.tracing.versions import Placement
 from monitor_core import settings
 from monitor_core.protocol.records import Array
@@ -55,7 +53,7 @@ class Target:
         """How many devices may record one chain. If it is ``numbered``, each has its own."""
         return 1 if numbered or (self.partitioned and not self.automatic_axes) else self.devices
 
-    def delivery(self, words: jax.Array) -> Delivery:
+    def delivery(self, words: jax.Array) -> Literal["io", "buffer"]:
         large = words.nbytes >= _POOLED_COPY_BYTES
         return "buffer" if self.on_cpu and (large or settings.callback() == "buffer") else "io"
 
@@ -111,15 +109,6 @@ def show(answer: Reader, size: int, arrays: Sequence[jax.Array]) -> Any:
 
     integers = (jax.ShapeDtypeStruct((), np.int32),) * size
     return buffer_callback(direct, integers, has_side_effect=True)(*arrays)
-
-
-quietly: ContextVar[bool] = ContextVar("quietly", default=False)
-"""Whether the code that is being lowered has its effects hidden from JAX."""
-
-
-def dispatch_of(lowering_context: Any) -> Dispatch:
-    """How JAX will dispatch the program, for the estimate of what a callback in it costs."""
-    return Dispatch(versions.arrays_of_program(lowering_context), quietly.get())
 
 
 def _check_cpu_backend() -> None:

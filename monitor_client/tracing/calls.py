@@ -1,6 +1,5 @@
 """This module holds ``snapshot`` and ``progress``, the calls that users put in their loops."""
 
-import math
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -101,11 +100,10 @@ def record(
         keep = arguments.when(call, when, chains)
         site = CallSite("rows", name, (), tag=tag, gradient=gradient)
         if step is None:
-            site = replace(site, kind="counted", calls_apart=_calls_apart(1))
+            site = replace(site, kind="counted")
             _emit(call, site, value, stride, keep, ids, bool(stack))
         else:
             index = arguments.step(call, step, chains)
-            site = replace(site, calls_apart=_calls_apart(stride, keep))
             keep = _both(keep, steps.is_multiple(call, index, stride))
             _emit(call, site, value, index, keep, ids, bool(stack))
 
@@ -180,7 +178,7 @@ def report(
         if turns is not None:
             value["turns"] = arguments.turns(call, turns, ids)
         keep = keep if also is None else keep | also
-        site = CallSite("progress", name, (), tag=tag, calls_apart=_calls_apart(stride, when))
+        site = CallSite("progress", name, (), tag=tag)
         _emit(call, site, value, index, _both(keep, when), ids, False)
 
 
@@ -207,12 +205,6 @@ def _chains(call: str, chain: Any) -> tuple[Any, int | None]:
     return ids, None if ids is None or ids.ndim == 0 else len(ids)
 
 
-def _calls_apart(stride: Any, when: Any = True) -> float:
-    if not versions.is_tracing() or versions.is_in_loop():
-        return 0
-    return math.inf if is_tracer(stride) or is_tracer(when) else int(stride)
-
-
 def _emit(
     call: str, site: CallSite, value: Any, step: Any, keep: Any, ids: Any, stack: bool
 ) -> None:
@@ -222,7 +214,7 @@ def _emit(
     active.prepare()
     if not is_tracer(keep) and not keep.any():
         return
-    offset = 0
+    site, offset = replace(site, always_kept=not is_tracer(keep)), 0
     if not is_tracer(step):
         if step.max() >= 2**31 or step.min() < -(2**31):
             offset = int(step.min())

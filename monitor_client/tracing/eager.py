@@ -5,7 +5,6 @@ makes rows of them. Most calls are like an earlier one but for their values, and
 """
 
 import functools
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,7 +15,6 @@ from monitor_client import runtime
 from monitor_client.lifecycle import active
 from monitor_client.recording import packed
 from monitor_client.recording.backlog import transposed
-from monitor_client.recording.cost import Delivery
 from monitor_client.recording.packed import CallKind, CallSite, Legend
 from monitor_client.tracing import arguments, hosts, leaves, packing
 from monitor_core import interrupts
@@ -35,12 +33,10 @@ _BOOLEANS = frozenset({np.dtype(bool)})
 class _Values:
     """Packs calls whose values are their step, their chain, ``when`` and then their leaves."""
 
-    def __init__(
-        self, site: CallSite, delivery: Delivery, numbered: bool, lanes: int = 1, every: int = 1
-    ) -> None:
+    def __init__(self, site: CallSite, numbered: bool, lanes: int = 1, every: int = 1) -> None:
         self.sites: Sequence[CallSite] = (site,)
         self.keys = frozenset({site.key})
-        self.kind, self.delivery = site.kind, delivery
+        self.kind = site.kind
         self.chain = runtime.process_index() or 0
         """That of a call which names none."""
         self.nbytes = lanes * site.words * packed.WORD_BYTES
@@ -62,7 +58,6 @@ class _Values:
 
 def run(*operands: Any, site: CallSite, numbered: bool, stack: bool) -> list[Any]:
     """What ``emit_p`` does outside a trace."""
-    began = time.time()
     with runtime.transfers_allowed():
         if (whole := hosts.gather(operands)) is None:
             return []
@@ -70,7 +65,7 @@ def run(*operands: Any, site: CallSite, numbered: bool, stack: bool) -> list[Any
             return []
         values, on_device = _put_aside(whole)
     if lanes := np.size(keep):
-        active.defer(_Values(site, "checked", numbered, lanes), values, on_device, began)
+        active.defer(_Values(site, numbered, lanes), values, on_device)
     return []
 
 
@@ -93,11 +88,10 @@ def record(
 
     That is so for all that is rare or wrong: the errors have one home, in ``arguments``.
     """
-    began = time.time()
     if type(value) is float and type(step) is int and when is True and chain is None:
         known = _floats.get(active.legend(name))
         if known and known.kind == kind and -(2**63) < step < 2**63 and not step % every:
-            active.defer(known, (step, known.chain, True, value), (), began)
+            active.defer(known, (step, known.chain, True, value), ())
             return True
     if (type(step) is not int and (step := _scalar(step, _STEPS)) is None) or (
         when is not True and (when := _scalar(when, _BOOLEANS)) is None
@@ -127,9 +121,9 @@ def record(
         return True
     values = (step, packer.chain if chain is None else chain, when, *given)
     if decided and _NUMBERS.issuperset(map(type, given)):
-        active.defer(packer, values, (), began)
+        active.defer(packer, values, ())
     else:
-        active.defer(packer, *_put_aside(values), began)
+        active.defer(packer, *_put_aside(values))
     return True
 
 
@@ -139,7 +133,7 @@ def report(name: str, step: Any, total: int | None, chain: Any) -> bool:
         return record("progress", name, {}, step, 1, True, chain)
     known = _bars.get(active.legend(name))
     if known and type(step) is int and -(2**63) < step < 2**63 and chain is None:
-        active.defer(known, (step, known.chain, True, total), (), time.time())
+        active.defer(known, (step, known.chain, True, total), ())
         return True
     return record("progress", name, {"total": total}, step, 1, True, chain)
 
@@ -157,7 +151,7 @@ def _learn(form: tuple[Any, ...], value: Any) -> _Values | None:
         slots, _ = leaves.flatten(f"snapshot({valid!r})", value, None)
         site = CallSite(kind, valid, slots, legend=legend)
         packing.check_limits(site, 1)
-        packer = _Values(site, "eager", numbered=False, every=every)
+        packer = _Values(site, numbered=False, every=every)
         checked.add(name)
         active.prepare()
         if type(value) is float and every == 1:

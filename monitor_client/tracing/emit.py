@@ -22,10 +22,9 @@ from jax.interpreters import ad, batching, mlir
 
 from monitor_client.lifecycle import active
 from monitor_client.recording import packed
-from monitor_client.recording.cost import Delivery
 from monitor_client.recording.packed import CallSite
 from monitor_client.tracing import callbacks, eager, hosts, packing, programs, versions
-from monitor_client.tracing.callbacks import Target, dispatch_of
+from monitor_client.tracing.callbacks import Target
 from monitor_client.tracing.versions import CALLBACK_EFFECTS
 from monitor_core.protocol.records import Array
 
@@ -82,13 +81,13 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tupl
 
 
 def _lower(ctx: Any, *operands: Any, site: CallSite, numbered: bool, stack: bool) -> Any:
-    target, dispatch = Target.of(ctx), dispatch_of(ctx)
+    target = Target.of(ctx)
     site = programs.placed(site, ctx.avals_in[2].size, target.sharing(numbered))
     takes_turns = bool(site.compiled and site.compiled.disorder) and target.devices == 1
     answer = np.zeros(int(takes_turns), np.int32)
 
-    def receive(lines: Array | Callable[[], Array], delivery: Delivery) -> Any:
-        active.deliver(site, lines, delivery, 0.0, dispatch)
+    def receive(lines: Array | Callable[[], Array]) -> Any:
+        active.deliver(site, lines)
         return answer
 
     def program(turn: list[Any], step: Any, chain: Any, keep: Any, *leaves: Any) -> list[Any]:
@@ -98,14 +97,13 @@ def _lower(ctx: Any, *operands: Any, site: CallSite, numbered: bool, stack: bool
 
         def send() -> list[Any]:
             lines = packing.pack(step, chain, kept, leaves, numbered)
-            take = partial(receive, delivery=target.delivery(lines))
             if turn:
-                return [target.exchange(take, 1, lines)[0]]
-            target.send(take, lines)
+                return [target.exchange(receive, 1, lines)[0]]
+            target.send(receive, lines)
             return []
 
         def show() -> list[Any]:
-            take = lambda arrays: receive(partial(_packed, site, numbered, *arrays), "buffer")
+            take = lambda arrays: receive(partial(_packed, site, numbered, *arrays))
             return list(callbacks.show(take, len(turn), [step, chain, kept, *leaves]))
 
         if not keep.size:

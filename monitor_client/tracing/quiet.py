@@ -16,7 +16,7 @@ import jax
 from jax.extend.core import JaxprEqn, Primitive, jaxpr_as_fun, primitives
 from jax.interpreters import ad, batching, mlir
 
-from monitor_client.tracing import barrier, callbacks, sites, staging, versions
+from monitor_client.tracing import barrier, sites, staging, versions
 from monitor_client.tracing.versions import Values, quiet_p
 
 _silent_p = Primitive("jax_monitor_silent")
@@ -73,11 +73,7 @@ def _remove_dead_code(used: list[bool], eqn: JaxprEqn) -> JaxprEqn:
 
 
 def _lower_silently(ctx: Any, *operands: Any, code: _Opaque) -> Any:
-    before = callbacks.quietly.set(True)
-    try:
-        return mlir.lower_fun(code.run)(ctx, *operands)
-    finally:
-        callbacks.quietly.reset(before)
+    return mlir.lower_fun(code.run)(ctx, *operands)
 
 
 def _lower(ctx: Any, *operands: Any, **params: Any) -> Any:

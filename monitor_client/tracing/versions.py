@@ -435,15 +435,6 @@ def lower_in_main(lowering_context: Any, fn: Callable[[Any], object], floats: An
         mlir.lower_fun(lambda floats: fn(floats) or [])(context, floats)
 
 
-def arrays_of_program(lowering_context: Any) -> int:
-    """How many go in and out of the program that is being lowered, or 0 if that does not show."""
-    try:
-        main, _ = main_function(lowering_context)
-        return len(main.type.inputs) + len(main.type.results)
-    except (AttributeError, IndexError):
-        return 0
-
-
 # Traces
 
 _LOOP_FUNCTIONS = {inspect.unwrap(each).__code__ for each in (lax.scan, lax.while_loop)}

@@ -403,8 +403,6 @@ class News(Record):
     time: Seconds = 0.0
     produced: Count = 0
     """Rows that the writer has been handed so far. Those that never arrive count as dropped."""
-    cost: Seconds | None = None
-    """The estimated share of the loop's time that goes to monitoring."""
     bars: tuple[Bar, ...] = ()
     described: dict[Name, Description] = Field(default_factory=dict)
     """What has been said of each series since the last frame."""

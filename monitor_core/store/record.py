@@ -84,7 +84,6 @@ class RunRecord(BaseModel):
     devices: tuple[str, ...] = ()
     host: str = ""
     dropped: Count = 0
-    cost: float | None = None
     bars: dict[str, dict[int, BarEntry]] = Field(default_factory=dict)
     described: dict[str, Description] = Field(default_factory=dict)
     """By the name of their series."""

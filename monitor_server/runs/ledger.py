@@ -257,7 +257,6 @@ class Ledger:
         record.dropped = min(dropped, HIGHEST_COUNT)
         if self._is_newest(writer):
             record.updated = max(record.updated, news.time)
-            record.cost = news.cost
             record.devices = news.devices or record.devices
             self._take_bars(entry, news.bars, shares)
         for name, said in news.described.items():

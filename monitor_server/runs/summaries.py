@@ -141,9 +141,6 @@ class SeriesLayout(BaseModel):
 class RunState(RunSummary):
     """The part of a run that changes with its rows."""
 
-    cost: float | None = Field(
-        default=None, description="The estimated share of the loop's time spent on monitoring."
-    )
     stoppable: bool = Field(default=False, description="Whether it listens for a request to stop.")
     stopping: bool = Field(default=False, description="Whether it was asked to, and still runs.")
     processes: list[ProcessState] = Field(
@@ -239,7 +236,6 @@ def state(run: LiveRun) -> RunState:
     ]
     return RunState(
         **dict(summary(run)),
-        cost=record.cost,
         stoppable=STOP in activity.heeded,
         stopping=activity.status == "running" and run.ledger.open_controls.stop,
         processes=activity.processes,

@@ -91,7 +91,8 @@ def test_every_route_is_still_there_with_its_fields(released_server, server):
     )
 
     assert old.keys() >= {"POST /api/runs/{}/stop 202", "GET /api/runs 200 runs progress done"}
-    assert list(surface.breaks(old, new)) == []
+    # CHANGELOG.md says why a run has no cost.
+    assert [each for each in surface.breaks(old, new) if " cost" not in each] == []
 
 
 def test_the_routes_that_openapi_leaves_out_are_still_there(server):

@@ -73,9 +73,6 @@ export function rate(perSecond: number): string {
   return perSecond >= 1 ? `${perSecond.toFixed(1)} it/s` : `${(1 / perSecond).toFixed(1)} s/it`;
 }
 
-export const share = (part: number) =>
-  part < 0.01 ? "under 1%" : `about ${Math.round(100 * part)}%`;
-
 export function date(seconds: number): string {
   if (!(Math.abs(seconds) < LAST_SECOND)) return "";
   const day = new Date(seconds * 1000);

@@ -137,7 +137,7 @@ def test_bad_arguments_say_what_to_write(server, tmp_path):
             ({"tags": [" "]}, "blank"),
             ({"note": 3}, "must be a string"),
             ({"config": 3}, "named settings"),
-            ({"config": {"data": "x" * 2**20}}, "over the limit"),
+            ({"config": {"data": "x" * 2**20}}, "the limit"),
         ]:
             with pytest.raises((TypeError, ValueError), match=said):
                 run.update(**arguments)

@@ -370,10 +370,6 @@ export interface RunState {
   damaged: boolean;
   tags: string[];
   /**
-   * The estimated share of the loop's time spent on monitoring.
-   */
-  cost: number | null;
-  /**
    * Whether it listens for a request to stop.
    */
   stoppable: boolean;
@@ -1058,10 +1054,6 @@ export interface RunDetail {
    */
   damaged: boolean;
   tags: string[];
-  /**
-   * The estimated share of the loop's time spent on monitoring.
-   */
-  cost: number | null;
   /**
    * Whether it listens for a request to stop.
    */

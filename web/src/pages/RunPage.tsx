@@ -72,7 +72,6 @@ function Heading({ state, info }: { state: RunState; info: RunInfo }) {
       <span class="quiet">
         {format.date(state.started)} · {format.duration(state.updated - state.started)}
         {info.attempts > 1 && ` · ${info.attempts} attempts`}
-        {state.cost !== null && ` · monitoring costs ${format.share(state.cost)}`}
       </span>
       <code class="quiet id">{state.id}</code>
       {mayWrite && (
