@@ -9,7 +9,7 @@ import optax
 
 import monitor_client as mc
 from benchmarks import peers
-from benchmarks.method import counted_run, interleaved, line, seconds
+from benchmarks.method import counted_run, interleaved, line, monitored, seconds
 from benchmarks.storing import rate_of_peer
 from monitor_client.integrations.optax import monitor
 

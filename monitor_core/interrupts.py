@@ -4,7 +4,7 @@ The handler may raise, or call us again. So code that the program's threads run 
 
 1. It lets a handler's exception through, wherever it catches our own.
 2. It holds no lock that the writer or the sender needs, and none that is not re-entrant. It waits
-   with a ``Bell``.
+   with a ``SignalSafeEvent``.
 
 This module tells the work of such a handler from ours, without replacing it.
 """

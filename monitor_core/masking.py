@@ -19,7 +19,7 @@ from pydantic import JsonValue
 from monitor_core import names, settings
 from monitor_core.protocol import limits
 from monitor_core.protocol.messages import Hello
-from monitor_core.protocol.records import News, Revision
+from monitor_core.protocol.records import FrameMetadata, RunUpdate
 
 HIDDEN = "***"
 
@@ -121,8 +121,8 @@ def command(arguments: Sequence[str]) -> tuple[str, ...]:
     return tuple(map(text, _without_options(arguments)))
 
 
-def revision(said: Revision) -> Revision:
-    return Revision(
+def revision(said: RunUpdate) -> RunUpdate:
+    return RunUpdate(
         config=config(said.config),
         tags=said.tags and tuple(map(name, said.tags)),
         note=said.note and text(said.note)[: limits.NOTE_CHARS],
@@ -140,7 +140,7 @@ def hello(said: Hello) -> Hello:
     )
 
 
-def news(said: News) -> News:
+def news(said: FrameMetadata) -> FrameMetadata:
     """For the server, as ``hello`` is."""
     if (ending := said.ending) and ending.error:
         ending = ending.model_copy(update={"error": text(ending.error)})

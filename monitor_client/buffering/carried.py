@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from monitor_client.buffering import tape as tapes
+from monitor_client.buffering import row_buffer as tapes
 from monitor_client.buffering.rewriting import Rewriter
-from monitor_client.buffering.tape import Tape, TapeState
+from monitor_client.buffering.row_buffer import BufferState, RowBuffer
 from monitor_client.recording.packed import WORD_BYTES, CallSite
 from monitor_client.tracing import quiet, stopping
 from monitor_client.tracing.emit import emit_p
@@ -23,16 +23,16 @@ from monitor_core.protocol.limits import KIB
 _SIZES = [16 * KIB // WORD_BYTES] * 6
 
 
-def start(buffered: bool) -> TapeState:
+def start(buffered: bool) -> BufferState:
     """If it is not ``buffered`` it has no tracks, and only carries a request to stop."""
     return tapes.start(_SIZES if buffered else [])
 
 
-def is_stopped(state: TapeState) -> Any:
+def is_stopped(state: BufferState) -> Any:
     return state.allowed == tapes.STOP
 
 
-def record(state: TapeState, calls: Callable[[], None], last: Any) -> TapeState:
+def record(state: BufferState, calls: Callable[[], None], last: Any) -> BufferState:
     """One iteration's ``calls``: the same each time, and each under a name of its own.
 
     Rows that do not fit the tape take the plain path. The tape is sent when ``last`` holds.
@@ -41,11 +41,11 @@ def record(state: TapeState, calls: Callable[[], None], last: Any) -> TapeState:
     if not state.tracks:
         calls()
         return state._replace(allowed=jnp.where(stopping.poll(), tapes.STOP, state.allowed))
-    outputs = quiet.silently(jax.make_jaxpr(lambda: _record(state, calls, last))())
+    outputs = quiet.eval_without_effects(jax.make_jaxpr(lambda: _record(state, calls, last))())
     return jax.tree.unflatten(jax.tree.structure(state), outputs)  # type: ignore[no-any-return]
 
 
-def _record(state: TapeState, calls: Callable[[], None], last: Any) -> TapeState:
+def _record(state: BufferState, calls: Callable[[], None], last: Any) -> BufferState:
     code = jax.make_jaxpr(calls)()
     lines: Counter[CallSite] = Counter()
     for eqn in code.eqns:
@@ -54,7 +54,7 @@ def _record(state: TapeState, calls: Callable[[], None], last: Any) -> TapeState
     small = [(site, n) for site, n in lines.items() if 0 < n * site.words <= _SIZES[0]]
     bursts = dict(small[: len(_SIZES)])
     used, spare = state.tracks[: len(bursts)], state.tracks[len(bursts) :]
-    tape = Tape(bursts, _SIZES[: len(bursts)], None)
+    tape = RowBuffer(bursts, _SIZES[: len(bursts)], None)
     _, state = Rewriter(tape).run(code, state._replace(tracks=used))
     state = state._replace(done=state.done + 1)
     state = lax.cond(tape.has_room(state) & ~last, lambda state: state, tape.send, state)

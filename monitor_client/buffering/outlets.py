@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Var, primitives
 
-from monitor_client.buffering.tape import same_everywhere
+from monitor_client.buffering.row_buffer import same_everywhere
 from monitor_client.recording.packed import WORD_BYTES, CallSite
 from monitor_client.tracing import packing, sites, versions
 from monitor_client.tracing.emit import emit_p

@@ -25,9 +25,9 @@ from jax import lax
 from jax.extend.core import JaxprEqn, jaxpr_as_fun
 
 from monitor_client import notices
-from monitor_client.buffering.tape import (
-    Tape,
-    TapeState,
+from monitor_client.buffering.row_buffer import (
+    BufferState,
+    RowBuffer,
     rewound,
     same_everywhere,
     sizes_for,
@@ -41,7 +41,7 @@ from monitor_client.tracing.versions import ScanForm, Values
 from monitor_client.tracing.walker import Walker
 from monitor_core import interrupts
 
-_Loop = tuple[Any, TapeState]
+_Loop = tuple[Any, BufferState]
 
 
 def run(target: Target, loop: Loop, *operands: Any) -> Values:
@@ -52,7 +52,7 @@ def run(target: Target, loop: Loop, *operands: Any) -> Values:
 
     def rewritten(*operands: Any) -> Values:
         sizes = sizes_for(bursts, loop.length if sites.is_innermost(loop) else None)
-        tape = Tape(bursts, sizes, target)
+        tape = RowBuffer(bursts, sizes, target)
         rewriter = Rewriter(tape, use_scratch=target.on_cpu and tape.has_small_lines)
         outputs, state = rewriter.loop(loop, operands, start(sizes))
         tape.send(state)
@@ -71,8 +71,8 @@ def run(target: Target, loop: Loop, *operands: Any) -> Values:
     return list(jaxpr_as_fun(jaxpr)(*operands))
 
 
-class Rewriter(Walker[TapeState]):
-    def __init__(self, tape: Tape, use_scratch: bool = False) -> None:
+class Rewriter(Walker[BufferState]):
+    def __init__(self, tape: RowBuffer, use_scratch: bool = False) -> None:
         self._tape = tape
         self._use_scratch = use_scratch
         # Read before the loop, since JAX 0.8.0 aborts on an axis_index in one with no callback.
@@ -83,8 +83,8 @@ class Rewriter(Walker[TapeState]):
         return any(site in self._tape for site in sites.call_sites(eqn))
 
     def operation(
-        self, eqn: JaxprEqn, operands: Values, state: TapeState
-    ) -> tuple[Values, TapeState]:
+        self, eqn: JaxprEqn, operands: Values, state: BufferState
+    ) -> tuple[Values, BufferState]:
         primitive, params = unmarked(eqn)
         if primitive is emit_p and params["site"] in self._tape:
             return [], self._tape.write(state, params["site"], operands, params["numbered"])
@@ -96,14 +96,14 @@ class Rewriter(Walker[TapeState]):
         self,
         loop: Loop,
         unfinished: Callable[[Any], Any],
-        iterate: Callable[[Any, TapeState], _Loop],
+        iterate: Callable[[Any, BufferState], _Loop],
         tested: tuple[Any, Values],
-        state: TapeState,
+        state: BufferState,
     ) -> _Loop:
         anywhere = lambda tested: same_everywhere(unfinished(tested))
         return self._in_blocks(anywhere, iterate, (tested, state), sites.is_innermost(loop))
 
-    def scan(self, loop: Loop, operands: Values, state: TapeState) -> tuple[Values, TapeState]:
+    def scan(self, loop: Loop, operands: Values, state: BufferState) -> tuple[Values, BufferState]:
         """It becomes a ``while``, since a ``scan`` cannot pause when a block is over."""
         form = ScanForm.of(loop.params)
         consts, carry, xs = versions.scan_operands(operands, loop.params)
@@ -115,7 +115,7 @@ class Rewriter(Walker[TapeState]):
                 return index.astype(operands[position].dtype)
             return lax.dynamic_index_in_dim(operands[position], index, keepdims=False, **along)
 
-        def steps(count: int, at: Any, state: TapeState) -> _Loop:
+        def steps(count: int, at: Any, state: BufferState) -> _Loop:
             done, carry, ys = at
             for _ in range(count):
                 index = form.length - 1 - done if form.reverse else done
@@ -141,7 +141,7 @@ class Rewriter(Walker[TapeState]):
     def _in_blocks(
         self,
         unfinished: Callable[[Any], Any],
-        iterate: Callable[[Any, TapeState], tuple[Any, TapeState]],
+        iterate: Callable[[Any, BufferState], tuple[Any, BufferState]],
         first: _Loop,
         may_use_scratch: bool,
     ) -> _Loop:

@@ -26,7 +26,7 @@ from jax import lax
 
 from monitor_client import runtime
 from monitor_client.buffering import carried
-from monitor_client.buffering.tape import TapeState
+from monitor_client.buffering.row_buffer import BufferState
 from monitor_client.integrations import _arguments
 from monitor_client.integrations._finishing import Finish
 from monitor_client.lifecycle import active
@@ -38,7 +38,7 @@ from monitor_client.tracing.ask import ask
 from monitor_core.interrupts import suppress
 from monitor_core.protocol.records import Array, Description
 
-CarriedTape: TypeAlias = TapeState | None
+CarriedBuffer: TypeAlias = BufferState | None
 """What a library's loop carries for ``Monitor.iteration``. With None, it cannot be stopped."""
 
 _Kept = TypeVar("_Kept")
@@ -167,7 +167,7 @@ class Monitor:
             obstacle = "it runs under jit or vmap. Call run outside them"
         return Finish.of(self.prefix + series, chains, ends, obstacle)
 
-    def new_tape(self, buffered: bool = True) -> CarriedTape:
+    def new_tape(self, buffered: bool = True) -> CarriedBuffer:
         """A loop that runs later gets none, since nothing would wait for its last rows."""
         return carried.start(buffered) if self.stoppable else None
 
@@ -175,7 +175,7 @@ class Monitor:
         self,
         step: Callable[[_State], _State],
         state: _State,
-        tape: CarriedTape,
+        tape: CarriedBuffer,
         allowed: Any = None,
     ) -> _State:
         """``step(state)``, or just ``state`` once the loop's ``tape`` has heard a request to stop.
@@ -190,7 +190,9 @@ class Monitor:
         once = lambda at: (np.False_, step(at[1]))
         return lax.while_loop(lambda at: at[0], once, (going, state))[1]
 
-    def iteration(self, tape: CarriedTape, record: Callable[[], None], last: Any) -> CarriedTape:
+    def iteration(
+        self, tape: CarriedBuffer, record: Callable[[], None], last: Any
+    ) -> CarriedBuffer:
         """Calls ``record``, and hears of a request to stop. Gives the tape to carry on.
 
         ``record`` makes the same calls each time. ``last`` holds in the loop's last iteration.
@@ -205,7 +207,7 @@ class Monitor:
         if active.opened() and (recorder := active.current()):
             recorder.interrupted = interrupted
 
-    def between_iterations(self, tape: CarriedTape) -> None:
+    def between_iterations(self, tape: CarriedBuffer) -> None:
         """Call it where the library's loop returns to Python. A request to stop leaves it there."""
         if tape is not None and isinstance(tape.allowed, jax.Array) and not versions.is_tracing():
             stopping.end_loop_if_heard(lambda: carried.is_stopped(tape).any().item())

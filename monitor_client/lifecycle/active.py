@@ -13,7 +13,7 @@ from monitor_client import notices, runtime
 from monitor_client.lifecycle import exits, multihost, origin
 from monitor_client.recording.backlog import Packer
 from monitor_client.recording.conditions import StopOn
-from monitor_client.recording.packed import CallSite, Legend
+from monitor_client.recording.packed import CallSite, TracedDescription
 from monitor_client.recording.recorder import Recorder
 from monitor_core import interrupts, masking, settings
 from monitor_core.protocol import limits
@@ -27,7 +27,7 @@ class _State:
         self.lock = threading.RLock()
         self.open: tuple[Recorder, ...] = ()
         self.closing: set[Recorder] = set()
-        self.legends: defaultdict[str, Legend] = defaultdict(Legend)
+        self.legends: defaultdict[str, TracedDescription] = defaultdict(TracedDescription)
         self.exit: exits.Exit | None = None
         self.warn = notices.Once()
 
@@ -144,7 +144,7 @@ def _settle_backlogs() -> None:
         recorder.backlog.settle()
 
 
-def legend(name: str) -> Legend:
+def legend(name: str) -> TracedDescription:
     """Shared by all that is traced under ``name`` until a run closes."""
     return _state.legends[name]
 

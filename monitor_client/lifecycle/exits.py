@@ -258,7 +258,7 @@ def _unblock_sigterm() -> None:
 
 
 def _disown_hooks() -> None:
-    """Otherwise a SIGTERM to the child would ring the parent's bell."""
+    """Otherwise a SIGTERM to the child would wake the parent."""
     global _hooks
     try:
         if _hooks:

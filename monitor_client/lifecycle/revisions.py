@@ -6,19 +6,19 @@ from collections.abc import Iterable
 from monitor_client.lifecycle import origin
 from monitor_core import masking
 from monitor_core.protocol import limits
-from monitor_core.protocol.records import Revision
+from monitor_core.protocol.records import RunUpdate
 
 _TAGS_WITH_REPEATS = 100 * limits.TAGS
 
 
-def check(call: str, config: object, tags: object, note: object) -> Revision:
+def check(call: str, config: object, tags: object, note: object) -> RunUpdate:
     added = origin.checked_config(call, config)
     if not isinstance(added, dict | None):
         raise TypeError(
             f"{call}(): config must have named settings, and {type(config).__name__} has none. "
             'Write it as config={"name": value}.'
         )
-    return Revision(
+    return RunUpdate(
         config=added,
         tags=None if tags is None else _tags(call, tags),
         note=None if note is None else _note(call, note),

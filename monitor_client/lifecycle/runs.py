@@ -16,7 +16,7 @@ from monitor_core import interrupts, names, settings
 from monitor_core.analysis.values import with_settings
 from monitor_core.protocol.controls import Converged
 from monitor_core.protocol.messages import ID_PATTERN
-from monitor_core.protocol.records import Revision
+from monitor_core.protocol.records import RunUpdate
 
 
 class Run:
@@ -72,7 +72,7 @@ class Run:
         if revision.config:
             whole = with_settings(recorder.config, revision.config)
             recorder.config = origin.checked_config("update", whole)
-        if revision != Revision() and not recorder.revise(revision):
+        if revision != RunUpdate() and not recorder.revise(revision):
             path, sent = rest.run_path(recorder.id), revision.model_dump_json(exclude_none=True)
             try:
                 rest.request(recorder.server, "PATCH", path, sent=sent)

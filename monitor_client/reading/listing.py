@@ -22,7 +22,7 @@ from monitor_core.analysis.search import Finder
 from monitor_core.analysis.tally import Tally
 from monitor_core.analysis.values import ASPECTS, Results, number_of
 from monitor_core.protocol.layout import FORMAT, METADATA
-from monitor_core.protocol.records import Remarks
+from monitor_core.protocol.records import Annotations
 from monitor_core.settings import Server
 from monitor_core.store import damage, s3
 from monitor_core.store.places import InBucket, OnDisk, Place
@@ -189,7 +189,7 @@ def _listed(run_id: str, said: dict[str, Any], rows: int, results: Results | Non
         run_id,
         **{key: said[key] for key in ("name", "status", "started", "updated")},
         rows=rows,
-        **dict(Remarks.of(said)),
+        **dict(Annotations.of(said)),
         config=said.get("config"),
         results=results,
     )

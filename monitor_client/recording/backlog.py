@@ -19,7 +19,7 @@ import numpy as np
 
 from monitor_client import notices, runtime
 from monitor_client.recording import packed
-from monitor_client.recording.bell import Bell
+from monitor_client.recording.events import SignalSafeEvent
 from monitor_client.recording.packed import CallSite
 from monitor_client.recording.queue import OVERHEAD_BYTES, Queue
 from monitor_core import interrupts
@@ -78,7 +78,7 @@ class Backlog:
         """How many rounds of collecting the writer has begun, and how many it has ended."""
         self._held = _Held()
         self._unready_at = 0.0
-        self._collected = Bell()
+        self._collected = SignalSafeEvent()
         self._warn = notices.Once()
 
     def add(self, packer: Packer, values: Sequence[Any], on_device: Sequence[Any]) -> bool:
@@ -135,7 +135,7 @@ class Backlog:
         except Exception as error:  # out of memory, most likely
             self._warn("fault", f"the rows of {len(calls):,} calls may be lost: {error!r}")
         self._held, self._unready_at, self._ended = held, started, self._begun
-        self._collected.ring()
+        self._collected.set()
         return held.nbytes
 
     def _sort(self, calls: dict[int, _Call]) -> tuple[list[int], _Held]:

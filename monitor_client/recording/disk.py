@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
 
-from monitor_client.recording.bell import Bell
+from monitor_client.recording.events import SignalSafeEvent
 from monitor_client.stalls import POLL_SECONDS, StallTimer
 from monitor_core.protocol import limits
 
@@ -49,7 +49,7 @@ class Disk:
         if self._stalled_at == self._advances and not patient:
             raise silence
         outcome: list[Exception | None] = []
-        ended = Bell()
+        ended = SignalSafeEvent()
 
         def attempt() -> None:
             try:
@@ -57,7 +57,7 @@ class Disk:
                 outcome.append(None)
             except Exception as error:
                 outcome.append(error)
-            ended.ring()
+            ended.set()
 
         self.later(attempt)
         # The shorter wait ends before the queue behind it stops holding the loop back.

@@ -81,7 +81,7 @@ class MonitorTag(NamedTuple):
     """Fills in, on the host, what a row that is counted cannot know. It gets chains and leaves."""
 
 
-class Legend:
+class TracedDescription:
     """What traced code has said of a series with ``describe``.
 
     Compiled code runs no Python. So the calls that record the series keep this, and bring it to
@@ -115,7 +115,7 @@ class CallSite:
     step_offset: int = 0
     """The part of a Python step that does not fit in JAX's default 32 bits."""
     tag: MonitorTag | None = None
-    legend: Legend | None = field(default=None, compare=False, repr=False)
+    legend: TracedDescription | None = field(default=None, compare=False, repr=False)
     gradient: str | None = None
     """The series that is to get the gradient of these rows."""
     always_kept: bool = field(default=False, compare=False)

@@ -18,11 +18,11 @@ import numpy as np
 
 from monitor_client import notices
 from monitor_client.recording import packed
-from monitor_client.recording.bell import Bell
+from monitor_client.recording.events import SignalSafeEvent
 from monitor_client.recording.packed import CallSite
 from monitor_client.stalls import POLL_SECONDS, StallTimer
 from monitor_core.protocol import limits
-from monitor_core.protocol.records import Array, Cause, Description, Ending, Revision
+from monitor_core.protocol.records import Array, Cause, Description, Ending, RunUpdate
 
 BATCH_BYTES = 4 * limits.MIB
 # How long a row waits for others to share its frame. Each frame takes the GIL from the loop's
@@ -52,7 +52,7 @@ class Statement(NamedTuple):
     description: Description
 
 
-Remark: TypeAlias = Statement | Cause | Revision
+Remark: TypeAlias = Statement | Cause | RunUpdate
 """All that travels with the rows, and is not one."""
 
 
@@ -64,7 +64,7 @@ class Mark:
     number: int = 0
     """The frame that carries it, once it is spooled."""
     spooled_at: float = 0.0
-    bell: Bell = field(default_factory=Bell)
+    bell: SignalSafeEvent = field(default_factory=SignalSafeEvent)
 
     @property
     def spooled(self) -> bool:
@@ -72,7 +72,7 @@ class Mark:
 
     def settle(self, number: int) -> None:
         self.spooled_at, self.number = time.monotonic(), number
-        self.bell.ring()
+        self.bell.set()
 
 
 class Batch(NamedTuple):
@@ -80,7 +80,7 @@ class Batch(NamedTuple):
     marks: list[Mark]
     statements: list[Statement]
     causes: list[Cause]
-    revisions: list[Revision]
+    revisions: list[RunUpdate]
     refused: int
     """Rows that were turned away since the last batch."""
 
@@ -103,7 +103,7 @@ class Queue:
         """The mark with the ending, once the queue is closed."""
         self._entries: dict[int, Item | Mark | Remark] = {}
         self._keys = itertools.count()
-        self._arrival, self._room = Bell(), Bell()
+        self._arrival, self._room = SignalSafeEvent(), SignalSafeEvent()
         self._hurried = False
         self._refused = self._reported = 0
         self._among_callers = threading.RLock()
@@ -135,7 +135,9 @@ class Queue:
             size, unready
         )
 
-    def await_writer(self, bell: Bell, done: Callable[[], object], patient: bool = False) -> bool:
+    def await_writer(
+        self, bell: SignalSafeEvent, done: Callable[[], object], patient: bool = False
+    ) -> bool:
         """Waits until ``done``, which ``bell`` announces. False if the writer is stuck.
 
         Until such a writer advances again, only a ``patient`` caller waits for it.
@@ -157,9 +159,9 @@ class Queue:
         self._bytes += size + OVERHEAD_BYTES
         if self._since is None:
             self._since = time.monotonic()
-            self._arrival.ring()
+            self._arrival.set()
         elif self._bytes >= BATCH_BYTES:
-            self._arrival.ring()
+            self._arrival.set()
 
     def insert(self, item: Item) -> None:
         """For rows from the backlog, which have been admitted and counted."""
@@ -168,12 +170,12 @@ class Queue:
     def hurry(self) -> None:
         """Has the writer begin its next round at once."""
         self._hurried = True
-        self._arrival.ring()
+        self._arrival.set()
 
     def say(self, remark: Remark) -> bool:
         """False if the queue is closed."""
         added = self._add(remark)
-        self._arrival.ring()
+        self._arrival.set()
         return added
 
     def mark(self, ending: Ending | None = None) -> Mark:
@@ -217,7 +219,7 @@ class Queue:
             [entry for entry in entries if isinstance(entry, Mark)],
             [entry for entry in entries if isinstance(entry, Statement)],
             [entry for entry in entries if isinstance(entry, Cause)],
-            [entry for entry in entries if isinstance(entry, Revision)],
+            [entry for entry in entries if isinstance(entry, RunUpdate)],
             self._reported - reported,
         )
 
@@ -228,7 +230,7 @@ class Queue:
     def done(self) -> None:
         self._taken_bytes, self._taken_since = 0, None
         self.advance()
-        self._room.ring()
+        self._room.set()
 
     def _add(self, entry: Item | Mark | Remark) -> bool:
         if self.last:
@@ -268,7 +270,7 @@ class Queue:
                 "and its rows are dropped and counted. Check for a logging handler that blocks.",
             )
             return False
-        self._room.ring()  # for the next caller that waits
+        self._room.set()  # for the next caller that waits
         if not for_device:
             self._waited += time.monotonic() - started
         if self._waited > _NOTICEABLE_SECONDS:

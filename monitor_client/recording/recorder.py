@@ -30,7 +30,7 @@ from monitor_core.protocol.records import (
     Cause,
     Description,
     Ending,
-    Revision,
+    RunUpdate,
 )
 from monitor_core.settings import Server
 
@@ -111,7 +111,7 @@ class Recorder:
     def describe(self, name: str, description: Description) -> None:
         self._queue.say(Statement(name, description))
 
-    def revise(self, revision: Revision) -> bool:
+    def revise(self, revision: RunUpdate) -> bool:
         """False if the run has ended."""
         return self._queue.say(revision)
 

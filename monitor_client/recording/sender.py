@@ -14,7 +14,7 @@ from websockets.asyncio.client import ClientConnection
 from websockets.exceptions import ConnectionClosedOK
 
 from monitor_client import connection, notices
-from monitor_client.recording.bell import Bell
+from monitor_client.recording.events import SignalSafeEvent
 from monitor_client.recording.segments import Entry
 from monitor_client.recording.sender_state import SenderState
 from monitor_client.recording.spool import Spool
@@ -46,7 +46,7 @@ class Sender:
         on_receipt: Callable[[Receipt], None] = lambda _: None,
     ) -> None:
         self.state = SenderState(hello, server.url, on_problem, on_run, on_receipt)
-        self.changed = Bell()
+        self.changed = SignalSafeEvent()
         self.stopped = False
         self._spool = spool
         self._server = server
@@ -103,7 +103,7 @@ class Sender:
                 orderly = isinstance(error, ConnectionClosedOK)
                 self.state.lost(connection.explain(self._server, error), orderly)
             pause = self.state.retry()
-            self.changed.ring()
+            self.changed.set()
             await _wait(self._retry_now, pause)
 
     async def _converse(self, hello: Hello) -> None:
@@ -138,7 +138,7 @@ class Sender:
         self._spool.release(receipt.acked)
         self.state.receive(receipt, self._spool.last, time.monotonic())
         self._wake.set()
-        self.changed.ring()
+        self.changed.set()
 
     async def _send(self, socket: ClientConnection) -> None:
         entry: Entry | None = None

@@ -11,7 +11,7 @@ from monitor_client.recording import packed
 from monitor_client.recording.admission import Admission
 from monitor_client.recording.bars import Bars
 from monitor_client.recording.hint import Hint
-from monitor_client.recording.packed import CallSite, Legend
+from monitor_client.recording.packed import CallSite, TracedDescription
 from monitor_client.recording.queue import BATCH_BYTES, Batch, Item, Queue
 from monitor_client.recording.restarts import Restarts
 from monitor_client.recording.sender import Sender
@@ -21,7 +21,15 @@ from monitor_client.stalls import POLL_SECONDS, StallTimer
 from monitor_core.analysis import axes
 from monitor_core.protocol import frame, limits
 from monitor_core.protocol.frame import Frame
-from monitor_core.protocol.records import Array, Block, Cause, Description, Ending, News, Revision
+from monitor_core.protocol.records import (
+    Array,
+    Block,
+    Cause,
+    Description,
+    Ending,
+    FrameMetadata,
+    RunUpdate,
+)
 
 _JOINED_BYTES = 256 * limits.KIB  # a larger item is a block by itself, which saves a copy
 _LEAF_MANIFEST_BYTES = 100  # roughly, besides its path
@@ -50,7 +58,7 @@ class Writer:
         """What has been said since the last frame that reached the disk."""
         self._causes: list[Cause] = []
         """Likewise."""
-        self._revisions: list[Revision] = []
+        self._revisions: list[RunUpdate] = []
         """Likewise."""
         self._gradients: set[str] = set()
         """The series that snapshot(grad=True) has promised."""
@@ -173,7 +181,7 @@ class Writer:
 
     def _heed_legend(self, site: CallSite) -> None:
         """It only adds to what has been said in this run."""
-        if site.legend and site.legend.description is not Legend.description:
+        if site.legend and site.legend.description is not TracedDescription.description:
             if self._heeded.get(site.name) is site.legend.description:
                 return
             self._heeded[site.name] = site.legend.description
@@ -215,7 +223,7 @@ class Writer:
         rows = sum(map(len, blocks))
         devices = None if self._devices_spooled else self.devices
         bars = self._bars.news()
-        news = News(
+        news = FrameMetadata(
             time=time.time(),
             produced=self._produced + rows,
             bars=bars,

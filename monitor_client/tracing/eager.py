@@ -15,7 +15,7 @@ from monitor_client import runtime
 from monitor_client.lifecycle import active
 from monitor_client.recording import packed
 from monitor_client.recording.backlog import transposed
-from monitor_client.recording.packed import CallKind, CallSite, Legend
+from monitor_client.recording.packed import CallKind, CallSite, TracedDescription
 from monitor_client.tracing import arguments, hosts, leaves, packing
 from monitor_core import interrupts
 from monitor_core.protocol import limits
@@ -73,9 +73,9 @@ def run(*operands: Any, site: CallSite, numbered: bool, stack: bool) -> list[Any
 # such calls take the long way.
 _forms: dict[Any, _Values | None] = {}
 _UNKNOWN: Any = object()
-_floats: dict[Legend, _Values] = {}
+_floats: dict[TracedDescription, _Values] = {}
 """Those of the commonest call, for which even that key takes too long to make."""
-_bars: dict[Legend, _Values] = {}
+_bars: dict[TracedDescription, _Values] = {}
 """Likewise, for ``progress`` with a total."""
 checked: set[str] = set()
 """Names that have had a sound call, so that a skipped step need not be looked at."""

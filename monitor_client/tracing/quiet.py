@@ -40,7 +40,7 @@ def _quietened(eqn: JaxprEqn) -> Any:
     return eqn.replace(primitive=quiet_p) if safe and sites.only_records(eqn) else eqn
 
 
-def silently(code: Any) -> Values:
+def eval_without_effects(code: Any) -> Values:
     """Runs a jaxpr without arguments, and JAX never sees its effects. Its result must be used."""
     opened = versions.with_constants(code, [None] * len(code.consts))  # they are tracers
     run = lambda *constants: jaxpr_as_fun(versions.with_constants(opened, constants))()

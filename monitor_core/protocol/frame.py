@@ -13,7 +13,7 @@ from pydantic import Field, ValidationError
 from zlib_ng.zlib_ng import crc32  # the same checksum as zlib's, several times as fast
 
 from monitor_core.protocol import limits
-from monitor_core.protocol.records import Array, Block, Count, Leaf, News, Record, Series
+from monitor_core.protocol.records import Array, Block, Count, FrameMetadata, Leaf, Record, Series
 
 VERSION = 1
 MAGIC = b"JXMF"
@@ -47,14 +47,14 @@ class _BlockEntry(Record):
 
 class _Manifest(Record):
     blocks: tuple[_BlockEntry, ...]
-    news: News
+    news: FrameMetadata
 
 
 @dataclass(frozen=True)
 class Frame:
     number: int
     blocks: tuple[Block, ...]
-    news: News
+    news: FrameMetadata
 
 
 @dataclass(frozen=True)

@@ -360,7 +360,7 @@ class Checkout(Record):
     )
 
 
-class Remarks(Record):
+class Annotations(Record):
     """A run's attributes that its user may have given another meaning before jax-monitor did."""
 
     tags: tuple[str, ...] = ()
@@ -378,7 +378,7 @@ class Remarks(Record):
             return cls.model_validate({key: given[key] for key in given.keys() - odd})
 
 
-class Revision(Record):
+class RunUpdate(Record):
     """What is said of a run after its start. Null leaves a field as it was."""
 
     config: StrictJson = Field(default=None, description="Settings to add.")
@@ -397,7 +397,7 @@ STOPPED_ON_REQUEST = Ending(status="stopped", error="Stopped on request")
 INTERRUPTED = Ending(status="stopped", error="Interrupted by Ctrl-C")
 
 
-class News(Record):
+class FrameMetadata(Record):
     """All that a frame says besides its rows."""
 
     time: Seconds = 0.0
@@ -407,7 +407,7 @@ class News(Record):
     described: dict[Name, Description] = Field(default_factory=dict)
     """What has been said of each series since the last frame."""
     causes: Annotated[tuple[Cause, ...], Field(max_length=2 * limits.CAUSES)] = ()
-    revisions: tuple[Revision, ...] = ()
+    revisions: tuple[RunUpdate, ...] = ()
     """In the order in which they were made."""
     devices: tuple[str, ...] | None = None
     flush: bool = False

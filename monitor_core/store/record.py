@@ -8,7 +8,7 @@ from monitor_core.analysis.values import Results
 from monitor_core.protocol.compatibility import CarriesControls
 from monitor_core.protocol.layout import FORMAT
 from monitor_core.protocol.messages import Origin
-from monitor_core.protocol.records import Cause, Count, Description, Name, Revision, Scope
+from monitor_core.protocol.records import Cause, Count, Description, Name, RunUpdate, Scope
 
 Status = Literal["running", "finished", "failed", "stopped", "lost"]
 
@@ -88,21 +88,21 @@ class RunRecord(BaseModel):
     described: dict[str, Description] = Field(default_factory=dict)
     """By the name of their series."""
     muted_findings: list[Scope] = Field(default_factory=list)
-    # These three are read through Remarks, since a user may have put anything under such a name.
+    # These three are read through Annotations, since a user may have put anything under such a name.
     tags: JsonValue = Field(default_factory=list)
     note: JsonValue = ""
     git: JsonValue = None
     commit: Commit = Field(default_factory=Commit)
 
 
-class Amendment(BaseModel):
+class RunPatch(BaseModel):
     """What a user says of a run through the server."""
 
     described: dict[Name, Description] = Field(default_factory=dict)
     """Each replaces all that was said of its series, but only adds to its labels."""
     mute: Scope | None = None
     unmute: Scope | None = None
-    revision: Revision = Revision()
+    revision: RunUpdate = RunUpdate()
     add_tags: tuple[str, ...] = ()
     remove_tags: tuple[str, ...] = ()
     """Both apply to the tags that the run has when its leader makes the change."""

@@ -12,9 +12,9 @@ from pydantic import BaseModel, Field, model_validator
 from monitor_core import masking
 from monitor_core.protocol import limits
 from monitor_core.protocol.controls import Controls
-from monitor_core.protocol.records import Description, Name, Revision, Scope, Step, VisibleName
+from monitor_core.protocol.records import Description, Name, RunUpdate, Scope, Step, VisibleName
 from monitor_core.store.files import OutageError
-from monitor_core.store.record import Amendment, BinnedRun
+from monitor_core.store.record import BinnedRun, RunPatch
 from monitor_core.store.run import DamagedRunError
 from monitor_server.cluster.bus import BusError
 from monitor_server.diagnostics.scheduler import OverloadedError
@@ -39,7 +39,7 @@ _FAULTS = 10
 _Tags = Annotated[tuple[VisibleName, ...], Field(max_length=limits.TAGS)]
 
 
-class RunChanges(Revision):
+class RunChanges(RunUpdate):
     """What is null or left out stays as it is. Tags and the note replace the old ones."""
 
     name: VisibleName | None = None
@@ -112,12 +112,12 @@ def add_to(app: FastAPI, service: Service) -> None:
     @app.patch("/api/runs/{run_id}", responses=_REFUSED)
     async def change_run(run_id: str, changes: RunChanges) -> RunSummary:
         """Changes a run's name, tags or note, or adds to its config. Its id stays."""
-        amendment = Amendment(
+        amendment = RunPatch(
             revision=await asyncio.to_thread(masking.revision, changes),
             add_tags=tuple(map(masking.name, changes.add_tags or ())),
             remove_tags=changes.remove_tags or (),
         )
-        if amendment != Amendment():
+        if amendment != RunPatch():
             await actions.amend(run_id, amendment)
         if changes.name:
             return await actions.rename(run_id, masking.name(changes.name))
@@ -129,13 +129,13 @@ def add_to(app: FastAPI, service: Service) -> None:
         described = {
             describing.series: Description(draws=describing.draws, warmup=describing.warmup)
         }
-        await actions.amend(run_id, Amendment(described=described))
+        await actions.amend(run_id, RunPatch(described=described))
 
     @app.post("/api/runs/{run_id}/mute", status_code=204, responses=_REFUSED)
     async def mute_finding(run_id: str, muting: Muting) -> None:
         """Leaves a finding out of this run's health or, with muted false, takes it back in."""
         scope = Scope(**dict(muting))
-        amendment = Amendment(mute=scope) if muting.muted else Amendment(unmute=scope)
+        amendment = RunPatch(mute=scope) if muting.muted else RunPatch(unmute=scope)
         await actions.amend(run_id, amendment)
 
     @app.delete("/api/runs/{run_id}", status_code=204, responses=_REFUSED)

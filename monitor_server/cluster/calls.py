@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import BaseModel, Field
 
 from monitor_core.protocol.controls import Controls
-from monitor_core.store.record import Amendment
+from monitor_core.store.record import RunPatch
 
 
 class Call(BaseModel):
@@ -17,7 +17,7 @@ class Call(BaseModel):
     """To control."""
     name: str = ""
     """To rename."""
-    amendment: Amendment = Amendment()
+    amendment: RunPatch = RunPatch()
     """To amend."""
     owner: str | None = None
     rows: dict[str, int] = Field(default_factory=dict)

@@ -16,7 +16,7 @@ from monitor_core.protocol import limits
 from monitor_core.protocol.controls import Controls
 from monitor_core.protocol.messages import Hello
 from monitor_core.store.files import SupersededError
-from monitor_core.store.record import Amendment
+from monitor_core.store.record import RunPatch
 from monitor_core.store.run import DamagedRunError
 from monitor_server.cluster import replication
 from monitor_server.cluster.bus import BusError
@@ -70,7 +70,7 @@ class ForwardingActions(Actions):
         assert summary is not None
         return summary
 
-    async def amend(self, run_id: str, amendment: Amendment) -> None:
+    async def amend(self, run_id: str, amendment: RunPatch) -> None:
         await self._call(Call(kind="amend", run=run_id, amendment=amendment))
 
     async def control(self, run_id: str, controls: Controls) -> None:

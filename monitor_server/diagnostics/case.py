@@ -59,7 +59,7 @@ class _Basis(NamedTuple):
         return now == (moved_on if now.status == "running" else self)
 
 
-class _Said(NamedTuple):
+class _CheckResults(NamedTuple):
     """The latest word of a lane's checks. Its thread replaces it whole."""
 
     parts: Mapping[Seniority, Report] = {}
@@ -69,7 +69,7 @@ class _Said(NamedTuple):
 
 @dataclass
 class _Passes:
-    said: _Said = field(default_factory=_Said)
+    said: _CheckResults = field(default_factory=_CheckResults)
     whole: _Basis | None = None
     """Of the last that came to its end."""
     wanted: _Basis | None = None
@@ -204,7 +204,7 @@ def _pass(
     memo: Memo,
     on_news: Callable[[], object],
 ) -> Work[None]:
-    earlier = passes.said if passes.said.described == run.described else _Said()
+    earlier = passes.said if passes.said.described == run.described else _CheckResults()
     standing: dict[Seniority, Report] = dict(earlier.parts)
     parts: dict[Seniority, Report] = {}
 
@@ -215,7 +215,7 @@ def _pass(
         new = {finding.scope: _occurrence(finding, run, view) for finding in findings}
         scopes = {finding.scope for part in merged.values() for finding in part.findings}
         kept = {scope: each for scope, each in earlier.occurrences.items() if scope in scopes}
-        passes.said = _Said(merged, kept | new, run.described)
+        passes.said = _CheckResults(merged, kept | new, run.described)
 
     unsaid = False
     for place, found, ended in examination.take_turns(view, memo, lane):

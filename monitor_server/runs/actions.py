@@ -11,9 +11,9 @@ from pydantic import JsonValue
 from monitor_core.analysis.values import with_settings
 from monitor_core.protocol import limits
 from monitor_core.protocol.controls import Controls
-from monitor_core.protocol.records import Remarks
+from monitor_core.protocol.records import Annotations
 from monitor_core.store.files import ForeignError, OutageError
-from monitor_core.store.record import Amendment, BinnedRun
+from monitor_core.store.record import BinnedRun, RunPatch
 from monitor_core.store.run import explain
 from monitor_server.runs import summaries
 from monitor_server.runs.frozen import FrozenRun
@@ -42,7 +42,7 @@ class Actions:
             if not run.superseded:  # or else the name may not have reached the store
                 return summaries.summary(run)
 
-    async def amend(self, run_id: str, amendment: Amendment) -> None:
+    async def amend(self, run_id: str, amendment: RunPatch) -> None:
         while True:
             run = await self._acquire(run_id)
             run.touch()
@@ -120,11 +120,11 @@ def _slip(run_id: str, run: LiveRun | None) -> BinnedRun:
     return BinnedRun(**dict(known), deleted=now, expires=now + limits.BIN_DAYS * 86_400)
 
 
-def _with_whole_tags(run: LiveRun, amendment: Amendment) -> Amendment:
+def _with_whole_tags(run: LiveRun, amendment: RunPatch) -> RunPatch:
     if not (amendment.add_tags or amendment.remove_tags):
         return amendment
     if (before := amendment.revision.tags) is None:
-        before = Remarks.of(dict(run.ledger.record)).tags
+        before = Annotations.of(dict(run.ledger.record)).tags
     kept = [tag for tag in before if tag not in amendment.remove_tags]
     if len(tags := tuple(dict.fromkeys([*kept, *amendment.add_tags]))) > limits.TAGS:
         raise BusyRunError(f"Run {run.id} would have over {limits.TAGS} tags. Remove some first.")
@@ -141,7 +141,7 @@ def _check_size(run: LiveRun, added: JsonValue) -> None:
         )
 
 
-def _check_fits(run: FrozenRun, amendment: Amendment) -> None:
+def _check_fits(run: FrozenRun, amendment: RunPatch) -> None:
     names = {rows.stored.series.name for rows in run.rows.values()} | run.described.keys()
     for name in amendment.described.keys() - names:
         raise BusyRunError(f"Run {run.id} has no series {name!r}. Pass the name of one.")

@@ -22,14 +22,14 @@ from monitor_core.protocol.records import (
     Cause,
     Description,
     Ending,
-    News,
-    Revision,
+    FrameMetadata,
+    RunUpdate,
     Series,
     since_pass,
 )
 from monitor_core.store.record import (
-    Amendment,
     BarEntry,
+    RunPatch,
     RunRecord,
     SeriesEntry,
     Status,
@@ -140,7 +140,7 @@ class Ledger:
         self.record.name = name
         self._change(urgent=True)
 
-    def amend(self, amendment: Amendment) -> None:
+    def amend(self, amendment: RunPatch) -> None:
         record = self.record
         described = dict(record.described)
         for name, said in amendment.described.items():
@@ -250,7 +250,7 @@ class Ledger:
             series.repeats |= block.repeats
             entry.rows += len(kept)
 
-    def _take_news(self, writer: str, news: News, shares: float) -> None:
+    def _take_news(self, writer: str, news: FrameMetadata, shares: float) -> None:
         record, entry = self.record, self.record.commit.writers[writer]
         entry.produced = max(entry.produced, news.produced)
         dropped = sum(other.produced - other.rows for other in record.commit.writers.values())
@@ -270,7 +270,7 @@ class Ledger:
         self._trim = self._trim or news.flush
         self._change(urgent=news.flush or news.ending is not None)
 
-    def _revise(self, revision: Revision, late: bool = False) -> None:
+    def _revise(self, revision: RunUpdate, late: bool = False) -> None:
         """One that is ``late``, from the spool of an earlier attempt, only fills gaps."""
         record, commit, added = self.record, self.record.commit, revision.config
         if added:

@@ -12,11 +12,11 @@ from monitor_core.analysis.listed import Listed
 from monitor_core.analysis.values import Results, StrictNumber, named, settings_of, text_of
 from monitor_core.protocol.controls import STOP
 from monitor_core.protocol.records import (
+    Annotations,
     Checkout,
     Count,
     Description,
     Leaf,
-    Remarks,
     Scope,
     Series,
     standing,
@@ -195,7 +195,7 @@ def of_record(run_id: str, record: RunRecord) -> RunSummary:
         progress={name: Progress(done=bar.done, total=bar.total) for name, bar in bars.items()},
         terms=Terms.of(record),
         results=record.commit.results,
-        **dict(Remarks.of(vars(record))),
+        **dict(Annotations.of(vars(record))),
     )
 
 
@@ -254,7 +254,7 @@ def info(run: LiveRun) -> RunInfo:
     record = run.ledger.record
     attempts = len({writer.attempt for writer in record.commit.writers.values()})
     settings = [(name, text_of(value)) for name, value in settings_of(record.config).items()]
-    worked_out = dict(Remarks.of(vars(record)), attempts=attempts, settings=settings)
+    worked_out = dict(Annotations.of(vars(record)), attempts=attempts, settings=settings)
     return RunInfo.model_validate(dict(record) | worked_out)
 
 

@@ -7,7 +7,7 @@ import monitor_client as mc
 from monitor_client.lifecycle.config import to_json
 from monitor_core import masking
 from monitor_core.protocol.messages import Origin
-from monitor_core.protocol.records import Ending, Revision
+from monitor_core.protocol.records import Ending, RunUpdate
 
 from harness import wire
 
@@ -165,7 +165,7 @@ def test_the_server_masks_what_a_writer_has_not(server):
         server, wire.hello(name="token=zq3").model_copy(update={"origin": origin})
     ) as writer:
         ending = Ending(status="failed", error="password: zq4")
-        writer.commit(1, revisions=(Revision(note="password: zq5"),), ending=ending)
+        writer.commit(1, revisions=(RunUpdate(note="password: zq5"),), ending=ending)
 
     stored = (server.store / writer.id / "zarr.json").read_text()
     assert ("password: ***" in stored, "zq" in stored) == (True, False)

@@ -10,7 +10,7 @@ from websockets.sync.client import connect
 from monitor_core.protocol import frame, limits, messages
 from monitor_core.protocol.controls import Heartbeat
 from monitor_core.protocol.messages import Hello, Origin, Process, Receipt, Ticket
-from monitor_core.protocol.records import Block, Ending, Leaf, News, Series
+from monitor_core.protocol.records import Block, Ending, FrameMetadata, Leaf, Series
 
 FINISHED = Ending(status="finished")
 
@@ -47,7 +47,7 @@ def numbers(steps, values, name="x"):
 
 
 def encode(number, *blocks, **news):
-    return b"".join(frame.encode(frame.Frame(number, blocks, News(**news))))
+    return b"".join(frame.encode(frame.Frame(number, blocks, FrameMetadata(**news))))
 
 
 def open_socket(server, path, **options):

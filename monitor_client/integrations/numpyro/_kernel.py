@@ -14,7 +14,7 @@ from numpyro.infer import HMC, SA
 
 from monitor_client.integrations import _samplers
 from monitor_client.integrations._finishing import Allowance, Finish
-from monitor_client.integrations._monitor import CarriedTape, Monitor, across_hosts
+from monitor_client.integrations._monitor import CarriedBuffer, Monitor, across_hosts
 from monitor_client.integrations.numpyro._monitored import WrappedState, choose
 from monitor_client.integrations.numpyro._plates import Plates
 from monitor_core.analysis.current import DRAWS
@@ -60,7 +60,7 @@ class _Counters(NamedTuple):
     chain: jax.Array
     lengths: jax.Array
     """Warm-up, sampling, thinning and the first draw's step. Traced, so that fits share code."""
-    tape: CarriedTape
+    tape: CarriedBuffer
     allowance: Allowance | None
 
 

@@ -7,14 +7,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from monitor_client.integrations._monitor import CarriedTape, Monitor, aside
+from monitor_client.integrations._monitor import CarriedBuffer, Monitor, aside
 from monitor_client.integrations.numpyro._monitored import Monitored, WrappedState, choose
 from monitor_client.integrations.numpyro._plates import Plates
 
 
 class _Counters(NamedTuple):
     done: jax.Array
-    tape: CarriedTape
+    tape: CarriedBuffer
 
 
 class _Plan(NamedTuple):

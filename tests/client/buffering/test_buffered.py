@@ -13,7 +13,7 @@ from jax.experimental import io_callback
 
 import monitor_client as mc
 from monitor_client import notices
-from monitor_client.buffering import pace, tape
+from monitor_client.buffering import pace, row_buffer
 from monitor_client.lifecycle import active
 
 from harness.cases import costly
@@ -107,7 +107,7 @@ def test_any_loop_gives_the_same_results_and_rows(record, program, mapped, block
         return record(f, jnp.float32(1), 0)
 
     plain = outcome(lambda f: f)
-    with mock.patch.object(tape, "BLOCK_BYTES", block_bytes):
+    with mock.patch.object(row_buffer, "BLOCK_BYTES", block_bytes):
         buffered = outcome(mc.buffered)
 
     jax.tree.map(assert_same_bits, *jax.tree.map(jnp.asarray, (buffered.result, plain.result)))
@@ -130,7 +130,7 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_rows_come_in_order_in_few_blocks_of_bounded_size(record, deliveries, monkeypatch, form):
     monkeypatch.setattr(pace, "_BLOCK_SECONDS", 1e6)
-    monkeypatch.setattr(tape, "BLOCK_BYTES", 200_000)
+    monkeypatch.setattr(row_buffer, "BLOCK_BYTES", 200_000)
 
     rows = record(FORMS[form])["x"]
 
@@ -188,7 +188,7 @@ def test_what_cannot_be_buffered_takes_the_plain_path(record, deliveries):
 def test_a_loop_that_the_rewriter_does_not_understand_still_records(record, monkeypatch):
     warnings = []
     monkeypatch.setattr(notices, "warn", warnings.append)
-    monkeypatch.setattr(tape.Tape, "has_room", None)
+    monkeypatch.setattr(row_buffer.RowBuffer, "has_room", None)
 
     assert record(mc.buffered(counting), 3, 0)["x"].value.tolist() == [0, 1, 2]
     assert ["could not rewrite" in warning for warning in warnings] == [True]

@@ -303,7 +303,7 @@ def test_a_bar_at_the_last_step_there_is_costs_no_row(record, server, caplog):
     assert server.run(stored.id)["progress"]["progress"]["done"] == 2**63 - 1
 
 
-@pytest.mark.parametrize("part", ["_groups", "_split", "News"])
+@pytest.mark.parametrize("part", ["_groups", "_split", "FrameMetadata"])
 def test_a_fault_of_the_writer_costs_only_its_batch_and_blames_no_disk(server, caplog, part):
     sound, faults = getattr(writer, part), [ZeroDivisionError()]
 

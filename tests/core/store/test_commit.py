@@ -15,7 +15,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, pr
 
 from monitor_core.protocol.frame import Frame
 from monitor_core.protocol.layout import ATTEMPT
-from monitor_core.protocol.records import News
+from monitor_core.protocol.records import FrameMetadata
 from monitor_core.store import series as series_module
 from monitor_core.store.disk import Disk
 from monitor_core.store.local import LocalFiles
@@ -55,7 +55,7 @@ class StoreMachine(RuleBasedStateMachine):
     @rule(data=st.data(), flush=st.booleans(), repeat=st.booleans())
     def send(self, data, flush, repeat):
         blocks = data.draw(st.lists(strategies.blocks(self.kinds), min_size=1, max_size=2))
-        self.frames.append(Frame(len(self.frames) + 1, tuple(blocks), News(flush=flush)))
+        self.frames.append(Frame(len(self.frames) + 1, tuple(blocks), FrameMetadata(flush=flush)))
         self.ledger.set_lost(False)
         for frame in self.frames[0 if repeat else self.received :]:
             self.ledger.accept(self.hello.writer, frame, 0)

@@ -10,7 +10,7 @@ import pytest
 
 from monitor_core.protocol.frame import Frame
 from monitor_core.protocol.layout import FIRST_LEAF
-from monitor_core.protocol.records import News
+from monitor_core.protocol.records import FrameMetadata
 from monitor_core.store import series as series_module
 from monitor_core.store.disk import Disk
 from monitor_core.store.local import LocalFiles
@@ -98,7 +98,7 @@ def cut_everywhere(tmp_path, monkeypatch, rows=pairs):
         ledger.greet(hello)
         for number in (1, 2, 3):
             block = rows(np.arange(3 * number - 3, 3 * number))
-            ledger.accept(hello.writer, Frame(number, (block,), News()), 0)
+            ledger.accept(hello.writer, Frame(number, (block,), FrameMetadata()), 0)
             pending = ledger.pending()
             ledger.stored.commit(pending.attributes, pending.rows, pending.trim)
             ledger.settle(pending)

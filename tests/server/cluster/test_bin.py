@@ -12,7 +12,7 @@ import pytest
 
 import monitor_client as mc
 from monitor_core.protocol.frame import Frame
-from monitor_core.protocol.records import News
+from monitor_core.protocol.records import FrameMetadata
 from monitor_core.store import bucket_bin
 from monitor_core.store.files import OutageError, SupersededError
 from monitor_core.store.record import BinnedRun
@@ -43,7 +43,7 @@ def write(store, run_id, value, ending=wire.FINISHED):
         stored = StoredRun.create(files, first_record(hello))
     (ledger := Ledger(stored)).greet(hello)
     block = wire.block([value], np.full(1, value))
-    ledger.accept(hello.writer, Frame(1, (block,), News(ending=ending)), 0)
+    ledger.accept(hello.writer, Frame(1, (block,), FrameMetadata(ending=ending)), 0)
     pending = ledger.pending()
     stored.commit(pending.attributes, pending.rows, trim=True)
 

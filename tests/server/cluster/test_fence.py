@@ -14,7 +14,7 @@ import pytest
 import xarray
 
 from monitor_core.protocol.frame import Frame
-from monitor_core.protocol.records import News
+from monitor_core.protocol.records import FrameMetadata
 from monitor_core.store import fence
 from monitor_core.store import series as series_module
 from monitor_core.store.files import OutageError, StoreError, SupersededError
@@ -34,7 +34,7 @@ def store(bucket, monkeypatch):
 
 def commit(ledger, hello, number, *blocks, **news):
     ledger.greet(hello)
-    ledger.accept(hello.writer, Frame(number, blocks, News(**news)), 0)
+    ledger.accept(hello.writer, Frame(number, blocks, FrameMetadata(**news)), 0)
     pending = ledger.pending()
     ledger.stored.commit(pending.attributes, pending.rows, pending.trim)
     ledger.settle(pending)

@@ -8,7 +8,7 @@ import numpy as np
 
 from monitor_core.protocol.frame import Frame
 from monitor_core.protocol.layout import FIRST_LEAF, STEP
-from monitor_core.protocol.records import News
+from monitor_core.protocol.records import FrameMetadata
 from monitor_core.store.root import Store
 from monitor_server.cluster import replication
 from monitor_server.runs import committer
@@ -66,7 +66,7 @@ def test_a_follower_has_each_row_at_the_leaders_index_also_if_some_are_too_large
                     values[name][steps] += 0.5 * (number > 6)
                     kind = float if number > 6 else int
                     block = wire.numbers(steps, values[name][steps].astype(kind), name)
-                led.accept(writer, Frame(number, (block,), News()), 0)
+                led.accept(writer, Frame(number, (block,), FrameMetadata()), 0)
                 counts[name] += count
                 if name == "large":
                     await led.drain()

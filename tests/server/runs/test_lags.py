@@ -1,11 +1,11 @@
 from monitor_core.protocol.frame import Frame
-from monitor_core.protocol.records import Bar, News
+from monitor_core.protocol.records import Bar, FrameMetadata
 from monitor_server.runs.lags import Lags
 
 
 def reach(lags, writer, done, now, clock_error=0, pass_number=0):
     bar = Bar(name="x", chain=0, done=done, total=None, rate=None, pass_number=pass_number)
-    lags.note(writer, Frame(1, (), News(time=now + clock_error, bars=[bar])), now)
+    lags.note(writer, Frame(1, (), FrameMetadata(time=now + clock_error, bars=[bar])), now)
 
 
 def test_a_process_lags_by_the_time_since_the_front_was_at_its_step_whatever_its_clock_says():

@@ -8,7 +8,7 @@ from monitor_core.protocol.controls import Controls
 from monitor_core.protocol.frame import Frame
 from monitor_core.protocol.layout import ATTEMPT, STEP
 from monitor_core.protocol.messages import Origin, Process
-from monitor_core.protocol.records import Bar, Ending, News
+from monitor_core.protocol.records import Bar, Ending, FrameMetadata
 from monitor_core.store.record import WriterEntry
 
 from harness import wire
@@ -26,7 +26,7 @@ def greet(ledger, index=None, **fields):
 
 def send(ledger, writer, *blocks, **news):
     number = ledger.record.commit.writers[writer].frame + 1
-    ledger.accept(writer, Frame(number, blocks, News(**news)), 0)
+    ledger.accept(writer, Frame(number, blocks, FrameMetadata(**news)), 0)
 
 
 def report(ledger, writer, chains, pass_number):
@@ -48,7 +48,7 @@ def test_a_writer_is_held_to_the_limits_on_gaps_and_bars(ledger, monkeypatch, li
     keys = [("a", 0), ("b", 0), ("c", 0), ("a", 1), ("a", 2)]
     bars = [Bar(name=name, chain=chain, **state) for name, chain in keys]
 
-    ledger.accept(greet(ledger), Frame(1, blocks, News(bars=bars)), 0, limited)
+    ledger.accept(greet(ledger), Frame(1, blocks, FrameMetadata(bars=bars)), 0, limited)
 
     series, extra = ledger.record.commit.series["x"], not limited
     assert series.chains == [(0, 4), (10, 10), (20, 20), (30, 30), *[(40, 40)] * extra]
@@ -59,7 +59,7 @@ def test_a_writer_is_held_to_the_limits_on_gaps_and_bars(ledger, monkeypatch, li
 
 
 def test_a_frame_counts_once_and_is_acknowledged_only_when_its_commit_has_settled(ledger):
-    writer, frame = greet(ledger), Frame(1, (wire.block([0, 1]),), News())
+    writer, frame = greet(ledger), Frame(1, (wire.block([0, 1]),), FrameMetadata())
     ledger.accept(writer, frame, 0)
     ledger.accept(writer, frame, 0)
     pending = ledger.pending()

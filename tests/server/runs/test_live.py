@@ -12,7 +12,7 @@ from monitor_core.protocol import limits
 from monitor_core.protocol.controls import Controls, Heartbeat
 from monitor_core.protocol.frame import Frame
 from monitor_core.protocol.layout import STEP
-from monitor_core.protocol.records import News
+from monitor_core.protocol.records import FrameMetadata
 from monitor_core.store.root import Store
 from monitor_server.runs import committer, summaries
 from monitor_server.runs.actions import Actions, BusyRunError
@@ -47,7 +47,7 @@ async def until(run, condition):
 async def finish(registry):
     run = await registry.acquire("run", HELLO)
     with run.writer(HELLO) as writer:
-        run.accept(writer, Frame(1, (wire.block([0]),), News(ending=wire.FINISHED)), 0)
+        run.accept(writer, Frame(1, (wire.block([0]),), FrameMetadata(ending=wire.FINISHED)), 0)
         assert run.status == "running"
         await run.drain()
     assert run.status == "finished"
@@ -62,7 +62,7 @@ async def test_a_killed_writer_s_spool_is_committed_at_once_and_whole(registry, 
     with run.writer(hello) as writer:
         await run.drain()
 
-        run.accept(writer, Frame(1, (wire.block([0, 0, 0], chain=[0, 5, 9]),), News()), 0)
+        run.accept(writer, Frame(1, (wire.block([0, 0, 0], chain=[0, 5, 9]),), FrameMetadata()), 0)
 
         await until(run, lambda: run.ledger.acked(hello.writer) == 1)
         assert run.freeze().rows["x"].committed == 3
@@ -73,10 +73,10 @@ async def test_rows_wait_for_their_commit_unless_a_flush_hurries_it(registry, mo
     run = await registry.acquire("run", HELLO)
     with run.writer(HELLO) as writer:
         await run.drain()
-        run.accept(writer, Frame(1, (wire.block([0]),), News()), 0)
+        run.accept(writer, Frame(1, (wire.block([0]),), FrameMetadata()), 0)
         assert (run.freeze().rows["x"].committed, run.ledger.acked(HELLO.writer)) == (0, 0)
 
-        run.accept(writer, Frame(2, (wire.block([1]),), News(flush=True)), 0)
+        run.accept(writer, Frame(2, (wire.block([1]),), FrameMetadata(flush=True)), 0)
 
         await until(run, lambda: run.ledger.acked(HELLO.writer) == 2)
         assert run.freeze().rows["x"].committed == 2
@@ -92,7 +92,7 @@ async def test_a_commit_that_fails_acknowledges_nothing_and_is_repeated(registry
     with run.writer(HELLO) as writer:
         with monkeypatch.context() as patch:
             patch.setattr(run.ledger.stored, "commit", fail)
-            run.accept(writer, Frame(1, (wire.block([0]),), News()), 0)
+            run.accept(writer, Frame(1, (wire.block([0]),), FrameMetadata()), 0)
             await until(run, lambda: run.trouble)
             assert "No space left" in run.trouble
             assert run.ledger.acked(HELLO.writer) == 0
@@ -105,10 +105,10 @@ async def test_a_commit_that_fails_acknowledges_nothing_and_is_repeated(registry
 async def test_a_frozen_run_stays_as_it_was(registry, monkeypatch):
     run = await registry.acquire("run", HELLO)
     with run.writer(HELLO) as writer:
-        run.accept(writer, Frame(1, (wire.block([0, 1]),), News()), 0)
+        run.accept(writer, Frame(1, (wire.block([0, 1]),), FrameMetadata()), 0)
         frozen = run.freeze()
         later = wire.block([2], chain=1), wire.block([0], name="y")
-        run.accept(writer, Frame(2, later, News(ending=wire.FINISHED)), 0)
+        run.accept(writer, Frame(2, later, FrameMetadata(ending=wire.FINISHED)), 0)
         await run.drain()
 
     rows = frozen.rows["x"]

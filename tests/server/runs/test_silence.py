@@ -2,7 +2,7 @@ import pytest
 
 from monitor_core.protocol.frame import Frame
 from monitor_core.protocol.limits import DISCONNECTED_SECONDS, SILENT_SECONDS
-from monitor_core.protocol.records import News
+from monitor_core.protocol.records import FrameMetadata
 from monitor_server.runs.silence import Silence
 
 from harness import wire
@@ -45,5 +45,5 @@ def test_a_writer_of_an_earlier_attempt_does_not_keep_a_run_alive(ledger):
 
 def test_a_run_that_has_ended_is_never_lost(ledger):
     hello = connect(ledger, silence := Silence())
-    ledger.accept(hello.writer, Frame(1, (), News(ending=wire.FINISHED)), 0)
+    ledger.accept(hello.writer, Frame(1, (), FrameMetadata(ending=wire.FINISHED)), 0)
     assert status_at(ledger, silence, 10 * SILENT_SECONDS) == "finished"

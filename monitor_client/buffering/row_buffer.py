@@ -31,7 +31,7 @@ class Track(NamedTuple):
     """Where the next line goes."""
 
 
-class TapeState(NamedTuple):
+class BufferState(NamedTuple):
     tracks: tuple[Track, ...]
     done: jax.Array
     """Iterations in this block, of loops at any depth."""
@@ -39,7 +39,7 @@ class TapeState(NamedTuple):
     stamp: jax.Array
 
 
-class Tape:
+class RowBuffer:
     def __init__(
         self, bursts: dict[CallSite, int], sizes: list[int], target: Target | None
     ) -> None:
@@ -57,14 +57,14 @@ class Tape:
     def __contains__(self, site: CallSite) -> bool:
         return site in self._sites
 
-    def has_room(self, state: TapeState) -> jax.Array:
+    def has_room(self, state: BufferState) -> jax.Array:
         """Whether the block may take one more iteration."""
         room = state.done < state.allowed
         for track, size, burst in zip(state.tracks, self._sizes, self._bursts, strict=True):
             room &= track.end <= size - burst
         return room
 
-    def count(self, state: TapeState) -> TapeState:
+    def count(self, state: BufferState) -> BufferState:
         """Adds an iteration, by a detour that makes the addition wait for the iteration's lines.
 
         When over eight operations are ready at once, XLA on CPU hands some to another thread,
@@ -73,8 +73,8 @@ class Tape:
         return state._replace(done=state.done + (state.tracks[0].end >= 0).astype(np.int32))
 
     def write(
-        self, state: TapeState, site: CallSite, operands: list[Any], numbered: bool
-    ) -> TapeState:
+        self, state: BufferState, site: CallSite, operands: list[Any], numbered: bool
+    ) -> BufferState:
         step, chain, keep, *leaves = operands
         index, size = self._sites[site], keep.size * site.words
         if not size:
@@ -109,19 +109,19 @@ class Tape:
         """Room for the lines of one iteration."""
         return _blank(self._bursts)
 
-    def is_idle(self, state: TapeState) -> jax.Array:
+    def is_idle(self, state: BufferState) -> jax.Array:
         """Whether the block may go on, and nothing has been written."""
         idle = state.done < state.allowed
         for track in state.tracks:
             idle &= track.end == 0
         return idle
 
-    def append(self, state: TapeState, written: TapeState) -> TapeState:
+    def append(self, state: BufferState, written: BufferState) -> BufferState:
         pairs = zip(state.tracks, written.tracks, strict=True)
         tracks = (Track(_put(a.words, b.words, a.end), a.end + b.end) for a, b in pairs)
         return state._replace(tracks=tuple(tracks), done=written.done)
 
-    def send(self, state: TapeState) -> TapeState:
+    def send(self, state: BufferState) -> BufferState:
         """Hands the block to the host, which says how long the next may be."""
         ends, words = [each.end for each in state.tracks], [each.words for each in state.tracks]
         numbers = [state.done, state.stamp, *ends]
@@ -131,7 +131,7 @@ class Tape:
             header = lax.bitcast_convert_type(jnp.stack(numbers), np.uint32)
             exchange = self._target.exchange if self._target else ask
             allowed, stamp = exchange(self._receive_joined, 2, jnp.concatenate([header, *words]))
-        return rewound(TapeState((), jnp.int32(0), allowed, stamp), state.tracks)
+        return rewound(BufferState((), jnp.int32(0), allowed, stamp), state.tracks)
 
     def _receive_joined(self, joined: Array) -> Array:
         header, *words = np.split(joined, np.cumsum([2 + len(self._sites), *self._sizes[:-1]]))
@@ -157,11 +157,11 @@ def sizes_for(bursts: dict[CallSite, int], iterations: int | None) -> list[int]:
     return [max(min(share, burst * (iterations or share)), burst) for burst in words]
 
 
-def start(sizes: list[int]) -> TapeState:
-    return TapeState(_blank(sizes), jnp.int32(0), jnp.int32(1), jnp.int32(pace.UNTIMED))
+def start(sizes: list[int]) -> BufferState:
+    return BufferState(_blank(sizes), jnp.int32(0), jnp.int32(1), jnp.int32(pace.UNTIMED))
 
 
-def rewound(state: TapeState, used: tuple[Track, ...]) -> TapeState:
+def rewound(state: BufferState, used: tuple[Track, ...]) -> BufferState:
     """``state``, about to write over ``used``."""
     return state._replace(tracks=tuple(Track(each.words, jnp.int32(0)) for each in used))
 
@@ -171,7 +171,7 @@ def _blank(sizes: list[int]) -> tuple[Track, ...]:
 
 
 def _any_kept(words: jax.Array, start: jax.Array, lanes: int, width: int) -> Any:
-    """Read back from the tape, so that it is ready late; see ``Tape.count``."""
+    """Read back from the tape, so that it is ready late; see ``RowBuffer.count``."""
     lines = lax.dynamic_slice(words, (start,), (lanes * width,), allow_negative_indices=False)
     flags = lax.slice(lines, (KEEP,), (lines.size,), (width,))
     return packing.any_kept(lax.convert_element_type(flags, bool))
