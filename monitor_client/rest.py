@@ -1,16 +1,108 @@
-"""This module asks a server over HTTP, and its errors say what to do."""
+"""Reaches a server, by HTTP or by the websocket for rows. Its errors say what to do.
+
+Any user of this machine can listen on a port, so nothing goes to one until it is known whose it is.
+"""
 
 import json
+import secrets
+import socket
 from contextlib import suppress
 from http import HTTPStatus
-from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from urllib.parse import quote
 
-from monitor_client import connection
-from monitor_core import interrupts
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import InvalidStatus
+
+from monitor_core import interrupts, peers, settings
+from monitor_core.protocol.messages import INGEST_PATH
 from monitor_core.settings import Server
 
+CONNECT_SECONDS = 3.0
+_CLOSE_SECONDS = 0.5
+_PROOF_BYTES = 1_024
+_START = "Start it with `jax-monitor serve`, or set JAX_MONITOR_URL"
 _ANSWER_SECONDS = 60.0
+
+
+class StrangerError(ConnectionError):
+    """Another user of this machine holds the server's port."""
+
+
+def credentials(server: Server, connected: socket.socket) -> dict[str, str]:
+    """The headers for a request on this connection. Raises if nothing may be sent on it."""
+    token, far = server.token, connected.getpeername()
+    if not server.secure and peers.is_local(connected.getsockname(), far):
+        if peers.is_own_server(far):
+            token = token or _token_left_for(server)
+        elif not (token and _proves(connected, token)):
+            # A server that is shutting down has no listener, and so no user.
+            socket.create_connection(far[:2], CONNECT_SECONDS).close()
+            raise StrangerError
+    return {"Authorization": f"Bearer {token}"} if token else {}
+
+
+def _token_left_for(server: Server) -> str | None:
+    with interrupts.suppress(OSError, ValueError):
+        return settings.check_token(settings.token_file(server.port).read_text())
+    return None
+
+
+def _proves(connected: socket.socket, token: str) -> bool:
+    """Whether the server has the token already, as when its user has shared it."""
+    challenge = secrets.token_hex(16)
+    request = f"GET /{peers.PROOF_PATH}?challenge={challenge} HTTP/1.1\r\nHost: localhost\r\n\r\n"
+    with interrupts.suppress(HTTPException, TimeoutError), HTTPResponse(connected) as answer:
+        connected.sendall(request.encode())
+        answer.begin()
+        expected = peers.proof(token, challenge, connected.getpeername())
+        return expected.encode() in answer.read(_PROOF_BYTES)
+    return False
+
+
+async def open_ingest(server: Server) -> ClientConnection:
+    # Connected here, blocking: asyncio resolves names in a thread pool, and those refuse work
+    # once the interpreter is exiting.
+    raw = socket.create_connection((server.host, server.port), CONNECT_SECONDS)
+    try:
+        return await connect(
+            f"ws{server.url.removeprefix('http')}/{INGEST_PATH}",
+            sock=raw,
+            additional_headers=credentials(server, raw),
+            compression=None,  # it saves 5% on floats, at 11 MB/s
+            ping_interval=None,  # a ping would wait behind the frames; receipts do its job
+            open_timeout=CONNECT_SECONDS,
+            close_timeout=_CLOSE_SECONDS,
+        )
+    except BaseException:
+        raw.close()
+        raise
+
+
+def explain(server: Server, error: Exception) -> str:
+    """The cause and its fix, as a sentence without the full stop."""
+    if isinstance(error, StrangerError):
+        unproven = " and did not show that it has your token" * bool(server.token)
+        return (
+            f"another user holds the port of {server.url}{unproven}, so nothing goes there. Start "
+            "your own server with `jax-monitor serve --port 0`, and set JAX_MONITOR_URL as it "
+            "says. To use theirs, set JAX_MONITOR_TOKEN to its token"
+        )
+    if not isinstance(error, InvalidStatus):
+        cause = getattr(error, "strerror", None) or type(error).__name__
+        return f"no server answers at {server.url} ({cause}). {_START}"
+    return explain_status(server, error.response.status_code, bytes(error.response.body))
+
+
+def explain_status(server: Server, status: int, body: bytes) -> str:
+    if status == HTTPStatus.UNAUTHORIZED:
+        fault = "did not accept the token" if server.token else "needs a token"
+        return f"the server at {server.url} {fault}. Set JAX_MONITOR_TOKEN to the one it printed"
+    if status == HTTPStatus.FORBIDDEN and body:
+        return f"the server at {server.url} refused: {body[:300].decode(errors='replace')}"
+    if HTTPStatus.BAD_GATEWAY <= status <= HTTPStatus.GATEWAY_TIMEOUT:
+        return f"no server is ready behind {server.url} (HTTP {status}). Check the servers' logs"
+    return f"{server.url} answered HTTP {status}, not as a jax-monitor server would. {_START}"
 
 
 class NoServerError(ConnectionError):
@@ -34,10 +126,10 @@ def request(
     """
     headers = {"Content-Type": "application/json"} if sent else {}
     kind = HTTPSConnection if server.secure else HTTPConnection
-    http = kind(server.host, server.port, timeout=connection.CONNECT_SECONDS)
+    http = kind(server.host, server.port, timeout=CONNECT_SECONDS)
     try:
         http.connect()
-        headers |= connection.credentials(server, http.sock)
+        headers |= credentials(server, http.sock)
         http.sock.settimeout(timeout)
         http.request(method, f"{server.prefix}/{path}", sent.encode() if sent else None, headers)
         response = http.getresponse()
@@ -45,7 +137,7 @@ def request(
     except (OSError, HTTPException) as error:
         if interrupts.raised(error):  # an alarm's TimeoutError is an OSError
             raise
-        raise NoServerError(f"{connection.explain(server, error)}.") from None
+        raise NoServerError(f"{explain(server, error)}.") from None
     finally:
         http.close()
     if status < HTTPStatus.MULTIPLE_CHOICES:
@@ -55,13 +147,13 @@ def request(
         detail = json.loads(body)["detail"]
     if isinstance(detail, str) and detail != HTTPStatus.NOT_FOUND.phrase:
         raise (FileNotFoundError if status == HTTPStatus.NOT_FOUND else OSError)(detail)
-    raise OSError(f"{connection.explain_status(server, status, body)}.")
+    raise OSError(f"{explain_status(server, status, body)}.")
 
 
 def lacks_run(server: Server, run_id: str) -> bool:
     """True only if the server answers, and says that it has no such run."""
     try:
-        request(server, "GET", run_path(run_id), connection.CONNECT_SECONDS)
+        request(server, "GET", run_path(run_id), CONNECT_SECONDS)
     except OSError as error:
         if interrupts.raised(error):
             raise

@@ -13,7 +13,7 @@ import time
 import numpy as np
 import pytest
 
-from monitor_client.recording import segments, sync
+from monitor_client.recording import spool_files, sync
 from monitor_core import settings
 
 from harness import casualties
@@ -113,7 +113,7 @@ class Round:
         for folder in sync.spools(self.folder / "spool")[-1:]:
             for path in sorted(folder.glob("*.frames"))[-1:]:
                 data = path.read_bytes()
-                if sum(each.end - each.start for each in segments.scan(path)[0]) == len(data):
+                if sum(each.end - each.start for each in spool_files.scan(path)[0]) == len(data):
                     path.write_bytes(data + data[: self.luck.randrange(100)])
 
     def finish(self):

@@ -18,8 +18,8 @@ from jax import lax
 from monitor_client import runtime
 from monitor_client.buffering import pace
 from monitor_client.lifecycle import active
-from monitor_client.recording.conditions import ending_on
 from monitor_client.recording.recorder import Recorder
+from monitor_client.recording.stop_on import ending_on
 from monitor_client.tracing.ask import ask
 from monitor_core.protocol.records import Array
 

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from monitor_client import notices, runtime
-from monitor_client.lifecycle import exits, multihost, origin
+from monitor_client.lifecycle import exits, metadata, multihost
 from monitor_client.recording.backlog import Packer
-from monitor_client.recording.conditions import StopOn
 from monitor_client.recording.packed import CallSite, TracedDescription
 from monitor_client.recording.recorder import Recorder
+from monitor_client.recording.stop_on import StopOn
 from monitor_core import interrupts, masking, settings
 from monitor_core.protocol import limits
 from monitor_core.protocol.messages import Hello, Process
@@ -56,9 +56,9 @@ def open_recorder(
     hello = Hello(
         run=resume or f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}",
         writer=writer,
-        name=masking.name(name) if name else (None if resume else origin.script_name()),
+        name=masking.name(name) if name else (None if resume else metadata.script_name()),
         resumed=resume is not None,
-        origin=origin.describe(config, process),
+        origin=metadata.origin(config, process),
         ticket=multihost.ticket(server, resume, by_hand) if process else None,
         criterion=stop_on.criterion,
     )

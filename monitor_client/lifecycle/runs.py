@@ -8,10 +8,10 @@ from types import TracebackType
 from typing import Self
 
 from monitor_client import rest, runtime
-from monitor_client.lifecycle import active, notebooks, origin, revisions
+from monitor_client.lifecycle import active, metadata, notebooks
 from monitor_client.recording import sync
-from monitor_client.recording.conditions import StopOn
 from monitor_client.recording.recorder import Recorder
+from monitor_client.recording.stop_on import StopOn
 from monitor_core import interrupts, names, settings
 from monitor_core.analysis.values import with_settings
 from monitor_core.protocol.controls import Converged
@@ -68,10 +68,10 @@ class Run:
         """
         if not (recorder := self._recorder):
             return
-        revision = revisions.check("update", config, tags, note)
+        revision = metadata.checked_update("update", config, tags, note)
         if revision.config:
             whole = with_settings(recorder.config, revision.config)
-            recorder.config = origin.checked_config("update", whole)
+            recorder.config = metadata.checked_config("update", whole)
         if revision != RunUpdate() and not recorder.revise(revision):
             path, sent = rest.run_path(recorder.id), revision.model_dump_json(exclude_none=True)
             try:
@@ -157,7 +157,7 @@ def run(
     if not isinstance(server, str | None):
         raise TypeError(f"run(): server must be an address such as 'host:8765', not {server!r}.")
     conditions, target = _check_stop_on(stop_on), settings.server(server)
-    revision = revisions.check("run", None, tags, None)
+    revision = metadata.checked_update("run", None, tags, None)
     if resume is not None:
         _check_resumable(resume, target)
     runtime.wait_for_rows()  # rows of loops dispatched before now belong to the run before

@@ -1,4 +1,4 @@
-"""Python hides the exit code from exit hooks. This module learns it from the ``SystemExit``.
+"""Learns the exit code from the ``SystemExit``, since Python hides it from exit hooks.
 
 To find its exit code, the interpreter reads ``code`` from the exception that has ended the program.
 It does so with no Python code on the stack, which is true of no other read. So ``code`` becomes a

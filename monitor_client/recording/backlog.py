@@ -19,9 +19,9 @@ import numpy as np
 
 from monitor_client import notices, runtime
 from monitor_client.recording import packed
-from monitor_client.recording.events import SignalSafeEvent
 from monitor_client.recording.packed import CallSite
 from monitor_client.recording.queue import OVERHEAD_BYTES, Queue
+from monitor_client.waiting import SignalSafeEvent
 from monitor_core import interrupts
 from monitor_core.protocol.records import Array
 

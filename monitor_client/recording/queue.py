@@ -18,9 +18,8 @@ import numpy as np
 
 from monitor_client import notices
 from monitor_client.recording import packed
-from monitor_client.recording.events import SignalSafeEvent
 from monitor_client.recording.packed import CallSite
-from monitor_client.stalls import POLL_SECONDS, StallTimer
+from monitor_client.waiting import POLL_SECONDS, SignalSafeEvent, StallTimer
 from monitor_core.protocol import limits
 from monitor_core.protocol.records import Array, Cause, Description, Ending, RunUpdate
 

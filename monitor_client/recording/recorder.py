@@ -1,25 +1,27 @@
-"""A recorder is one process's part in one run. It owns the queue, writer, spool and sender."""
+"""One process's part in one run. A recorder owns its backlog, queue, writer, spool and sender."""
 
 import math
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from functools import partial
 
 from monitor_client import notices
-from monitor_client.recording import alerts, sync, terminal
+from monitor_client.recording import sync, terminal
 from monitor_client.recording.backlog import Backlog, Collected
-from monitor_client.recording.conditions import Conditions, StopOn
-from monitor_client.recording.fits import Fits
-from monitor_client.recording.inquiries import Inquiries
+from monitor_client.recording.numbering import Fits
 from monitor_client.recording.packed import CallSite
 from monitor_client.recording.queue import Item, Mark, Queue, Statement
 from monitor_client.recording.sender import Sender
 from monitor_client.recording.spool import Label, Spool
-from monitor_client.recording.upload import Upload
+from monitor_client.recording.stop_on import Conditions, StopOn
+from monitor_client.recording.sync import Upload
 from monitor_client.recording.writer import Writer
+from monitor_client.waiting import POLL_SECONDS
 from monitor_core import settings
+from monitor_core.interrupts import suppress
 from monitor_core.protocol import limits
 from monitor_core.protocol.controls import Controls
 from monitor_core.protocol.messages import Hello, Receipt
@@ -33,6 +35,11 @@ from monitor_core.protocol.records import (
     RunUpdate,
 )
 from monitor_core.settings import Server
+
+Inquiry = Callable[[threading.Event], Cause]
+"""It gives up once the event is set."""
+
+_PARTING_SECONDS = 2.0
 
 
 class Recorder:
@@ -54,7 +61,7 @@ class Recorder:
         """Whether Ctrl-C ended the latest fit, and its library may have kept that to itself."""
         self.fits = Fits()
         self.conditions = Conditions(stop_on, lambda: self.backlog.catch_up())
-        self._alerts = alerts.Alerts()
+        self._alerts = terminal.Alerts()
         self.inquiries = Inquiries(self._report)
         self._pid = os.getpid()
         self._devices = devices
@@ -172,7 +179,7 @@ class Recorder:
             if not self._sender.stopped:
                 self._deliver(mark, deadline)
                 if mark.ending != INTERRUPTED:
-                    alerts.await_last(self._sender, deadline)
+                    sync.await_last_findings(self._sender, deadline)
                 if mark.ending and mark.ending.status == "finished":
                     self.conditions.review()
         except KeyboardInterrupt:
@@ -256,3 +263,41 @@ class Recorder:
                 "server takes them. If this process ends first, run `jax-monitor sync`."
             )
             self.conditions.cannot_work("away", "while no server takes its rows")
+
+
+class Inquiries:
+    def __init__(self, on_cause: Callable[[Cause], None]) -> None:
+        self._on_cause = on_cause
+        self._waiting: deque[Inquiry] = deque()
+        self._turn = threading.Lock()
+        self._abandoned = threading.Event()
+        self._threads: list[threading.Thread] = []
+
+    def begin(self, alarm: Cause, inquiry: Inquiry) -> None:
+        self._on_cause(alarm)
+        self._waiting.append(inquiry)
+        thread = threading.Thread(target=self._work, name="jax-monitor replay", daemon=True)
+        with suppress(RuntimeError):  # Python starts no thread at exit, and so wait does the work
+            thread.start()
+            self._threads.append(thread)
+
+    def wait(self) -> None:
+        for thread in list(self._threads):
+            while thread.is_alive():
+                thread.join(POLL_SECONDS)
+        if self._waiting:
+            self._work()
+
+    def abandon(self) -> None:
+        """A thread that is inside XLA when the interpreter ends could crash it."""
+        self._abandoned.set()
+        for thread in list(self._threads):
+            thread.join(_PARTING_SECONDS)
+
+    def _work(self) -> None:
+        with self._turn:
+            while self._waiting:
+                try:
+                    self._on_cause(self._waiting.popleft()(self._abandoned))
+                except Exception as error:
+                    notices.warn(f"trace_nans() could not report what it found: {error!r}")

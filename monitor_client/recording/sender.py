@@ -13,11 +13,11 @@ from contextlib import suppress
 from websockets.asyncio.client import ClientConnection
 from websockets.exceptions import ConnectionClosedOK
 
-from monitor_client import connection, notices
-from monitor_client.recording.events import SignalSafeEvent
-from monitor_client.recording.segments import Entry
+from monitor_client import notices, rest
 from monitor_client.recording.sender_state import SenderState
 from monitor_client.recording.spool import Spool
+from monitor_client.recording.spool_files import Entry
+from monitor_client.waiting import SignalSafeEvent
 from monitor_core import interrupts
 from monitor_core.protocol import limits, messages
 from monitor_core.protocol.frame import ProtocolError
@@ -101,13 +101,13 @@ class Sender:
                 self._skip_unreadable()
             except Exception as error:
                 orderly = isinstance(error, ConnectionClosedOK)
-                self.state.lost(connection.explain(self._server, error), orderly)
+                self.state.lost(rest.explain(self._server, error), orderly)
             pause = self.state.retry()
             self.changed.set()
             await _wait(self._retry_now, pause)
 
     async def _converse(self, hello: Hello) -> None:
-        socket = await connection.open_ingest(self._server)
+        socket = await rest.open_ingest(self._server)
         tasks: list[asyncio.Task[None]] = []
         try:
             await socket.send(hello.model_dump_json())

@@ -13,9 +13,8 @@ from typing import Literal, Self
 
 from filelock import FileLock
 
-from monitor_client.recording import segments
-from monitor_client.recording.disk import Disk
-from monitor_client.recording.segments import Entry, Segment
+from monitor_client.recording import spool_files
+from monitor_client.recording.spool_files import Disk, Entry, Segment
 from monitor_core.durability import sync_path
 from monitor_core.protocol import frame, limits, messages
 from monitor_core.protocol.messages import Hello
@@ -80,13 +79,13 @@ class Spool:
             spool._owner.acquire()
         try:
             for path in sorted(folder.glob(f"*{_SUFFIX}")):
-                found, damaged = segments.scan(path)
+                found, damaged = spool_files.scan(path)
                 if damaged:
                     spool.damaged.add(path)
                 for segment in found:
                     spool._add(segment)
             with suppress(FileNotFoundError):
-                for note in segments.scan(folder / _NOTE)[0][:1]:
+                for note in spool_files.scan(folder / _NOTE)[0][:1]:
                     if note.last > spool.last:
                         spool._note = note
         except BaseException:
@@ -209,7 +208,7 @@ class Spool:
                 continue
             found = []
             with suppress(FileNotFoundError):
-                found = segments.scan(segment.home)[0]
+                found = spool_files.scan(segment.home)[0]
             if any(s.start <= segment.start and s.end >= end for s in found):
                 unsent += end - segment.start
             elif segment.home not in spoilt:

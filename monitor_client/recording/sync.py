@@ -1,6 +1,8 @@
-"""This module sends the spools that finished or killed processes have left."""
+"""Waits until the server has stored a spool, and sends the spools that dead processes left."""
 
+import math
 import shlex
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -9,10 +11,76 @@ from filelock import Timeout
 
 from monitor_client.recording.sender import Sender
 from monitor_client.recording.spool import LABEL, Spool, read_label
-from monitor_client.recording.upload import Upload
+from monitor_client.recording.terminal import Meter
+from monitor_client.waiting import POLL_SECONDS, StallTimer
 from monitor_core import settings
+from monitor_core.interrupts import suppress
+from monitor_core.protocol import limits
 from monitor_core.protocol.frame import ProtocolError
 from monitor_core.settings import Server
+
+_QUIET_SECONDS = 2.0
+
+
+class Upload:
+    """Ends once frame ``number`` is in Zarr, the server is absent or stalls, or the run is gone."""
+
+    def __init__(self, sender: Sender, spool: Spool, number: int, since: float = math.inf) -> None:
+        self._sender = sender
+        self._spool = spool
+        self._number = number
+        self._failures = sender.state.failures
+        # Runs that close together are awaited in turn, but a stall is sat out only once.
+        idle = max(0.0, time.monotonic() - max(since, sender.state.advanced_at))
+        self._stall = StallTimer(sender.state.advanced_at, idle)
+        self._started = time.monotonic()
+        self._bytes = spool.nbytes
+        self._meter: Meter | None = None
+        sender.hurry()
+
+    @property
+    def delivered(self) -> bool:
+        return self._sender.state.acked >= self._number
+
+    @property
+    def problem(self) -> str:
+        return self._sender.state.problem or "the server has stalled. Check its log and its disk"
+
+    def wait(self, deadline: float = math.inf) -> None:
+        sender = self._sender
+        try:
+            while not (self.delivered or sender.stopped) and time.monotonic() < deadline:
+                # A server that was here may be restarting; one that never was is not awaited.
+                absent = not sender.state.reached and sender.state.failures > self._failures
+                if absent or sender.state.deleted or self._stall.expired(sender.state.advanced_at):
+                    return
+                self._draw()
+                sender.changed.wait(POLL_SECONDS)
+        finally:
+            if self._meter is not None:
+                self._draw()
+                with suppress(Exception):
+                    self._meter.close()
+
+    def _draw(self) -> None:
+        if time.monotonic() - self._started < _QUIET_SECONDS:
+            return
+        with suppress(Exception):  # a broken stderr costs only the picture
+            if self._meter is None:
+                self._meter = Meter(
+                    desc="jax-monitor: uploading", total=self._bytes, unit="B", unit_scale=True
+                )
+            left = 0 if self.delivered else min(self._spool.nbytes, self._bytes)
+            self._meter.update(max(0, self._bytes - left - self._meter.n))
+
+
+def await_last_findings(sender: Sender, deadline: float) -> None:
+    """Call once the run's ending is acknowledged. The server says when it has no more."""
+    deadline = min(deadline, time.monotonic() + limits.LAST_FINDINGS_SECONDS)
+    while sender.state.examining and not sender.stopped:
+        if (left := deadline - time.monotonic()) <= 0:
+            return
+        sender.changed.wait(min(left, POLL_SECONDS))
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""This module draws bars on stderr, in a terminal, a notebook or a log file."""
+"""What a run shows on stderr while it records: progress bars, findings and a hint."""
 
 import sys
 import threading
@@ -8,11 +8,15 @@ from typing import Any
 from tqdm import tqdm
 
 from monitor_client import notices
+from monitor_client.recording.packed import CallSite
 from monitor_core.names import one_line
-from monitor_core.protocol.records import Standing
+from monitor_core.protocol.messages import Receipt
+from monitor_core.protocol.records import Cause, Scope, Standing
 
 _SCREEN_SECONDS = 0.1
 _LOG_SECONDS = 10.0
+_CALLBACKS = 2_000
+"""So many within a second are worth a hint."""
 
 
 class Meter(tqdm):  # type: ignore[type-arg]
@@ -87,3 +91,57 @@ def say(message: str) -> None:
         return
     with suppress(Exception), Meter.external_write_mode(sys.stderr):
         notices.say(message)
+
+
+class Alerts:
+    """A server tells of every finding again on each new connection."""
+
+    def __init__(self) -> None:
+        self._printed: set[tuple[Scope, int]] = set()
+        self._causes: dict[object, Scope] = {}
+
+    def hear(self, receipt: Receipt) -> None:
+        for alert in receipt.alerts or ():
+            if (key := (alert.scope, alert.attempt)) not in self._printed:
+                self._printed.add(key)
+                if alert.scope not in list(self._causes.values()):
+                    _print(f"found {alert.scope.kind}: {alert.text} {alert.advice}")
+
+    def tell(self, cause: Cause) -> None:
+        """The client has found this itself, and so needs no server to say it."""
+        if cause.place not in self._causes:
+            self._causes[cause.place] = cause.scope
+            if not cause.pending:
+                _print(*f"found {cause.scope.kind}: {cause.story}".split("\n", 1), cause.advice)
+
+
+def _print(*lines: str) -> None:
+    say("\n    ".join(one_line(line).rstrip() for line in lines))
+
+
+class Hint:
+    """Callbacks count here, and the writer prints the text. A lost count only delays it."""
+
+    def __init__(self) -> None:
+        self.text: str | None = None
+        self._counts: dict[tuple[bool, str], tuple[float, int]] = {}
+        """For each name, when its present second began, and the callbacks since."""
+
+    def count(self, site: CallSite, now: float) -> None:
+        if self.text or not site.compiled or site.compiled.runs < _CALLBACKS:
+            return
+        began, count = self._counts.get(site.key, (now, 0))
+        if now - began < 1:
+            self._counts[site.key] = began, count + 1
+            return
+        self._counts[site.key] = now, 1
+        if count >= _CALLBACKS:
+            what = f"the {'bar' if site.kind == 'progress' else 'series'} {site.name!r}"
+            remedy = "Pass step=, so that skipped calls stay on the device. " * (
+                site.kind == "counted"
+            )
+            self.text = (
+                f"{what} made {count:,} calls to the host in one second, and the loop waits for "
+                f"each. {remedy}Wrap the function that holds the loop in mc.buffered, or raise "
+                "every=."
+            )

@@ -1,4 +1,4 @@
-"""The writer is a thread that turns the queue's packed rows into frames in the spool."""
+"""The thread that turns the queue's packed rows into frames, and appends them to the spool."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -8,18 +8,17 @@ import numpy as np
 
 from monitor_client import notices
 from monitor_client.recording import packed
-from monitor_client.recording.admission import Admission
-from monitor_client.recording.bars import Bars
-from monitor_client.recording.hint import Hint
+from monitor_client.recording.numbering import Restarts
 from monitor_client.recording.packed import CallSite, TracedDescription
+from monitor_client.recording.progress import Bars
 from monitor_client.recording.queue import BATCH_BYTES, Batch, Item, Queue
-from monitor_client.recording.restarts import Restarts
 from monitor_client.recording.sender import Sender
 from monitor_client.recording.spool import Medium, Spool
-from monitor_client.recording.terminal import Terminal, say
-from monitor_client.stalls import POLL_SECONDS, StallTimer
+from monitor_client.recording.terminal import Hint, Terminal, say
+from monitor_client.waiting import POLL_SECONDS, StallTimer
 from monitor_core.analysis import axes
-from monitor_core.protocol import frame, limits
+from monitor_core.protocol import chains, frame, limits
+from monitor_core.protocol.forms import Forms
 from monitor_core.protocol.frame import Frame
 from monitor_core.protocol.records import (
     Array,
@@ -29,6 +28,7 @@ from monitor_core.protocol.records import (
     Ending,
     FrameMetadata,
     RunUpdate,
+    Series,
 )
 
 _JOINED_BYTES = 256 * limits.KIB  # a larger item is a block by itself, which saves a copy
@@ -339,3 +339,62 @@ def _split(blocks: Iterator[Block]) -> Iterator[list[Block]]:
             size += overhead + part.nbytes
     if current:
         yield current
+
+
+class Admission:
+    def __init__(self) -> None:
+        self._forms = Forms()
+        self._series_count = 0
+        self._fits: dict[str, int] = {}
+        self._chains: dict[Series, chains.Ranges] = {}
+        self._gaps = 0
+        self._warn = notices.Once()
+
+    def has_rows(self, name: str) -> bool:
+        return name in self._fits
+
+    def forms(self, name: str) -> list[Series]:
+        return [series for series in self._chains if series.name == name]
+
+    def sort(self, block: Block) -> Iterator[Block]:
+        """Its rows by the series that they join, but for those over the limit."""
+        for form, rows in self._forms.sort(block):
+            if form or self._begin(rows):
+                self._fits[block.series.name] = block.fit
+                yield rows
+
+    def _begin(self, block: Block) -> bool:
+        series = block.series
+        if self._series_count >= limits.SERIES:
+            self._warn(
+                "series",
+                f"this run has {limits.SERIES:,} series, the limit, so rows of {series.name!r} and "
+                "of other new ones are dropped and counted. Keep the name fixed, and pass the "
+                "number that changes as step= or chain=.",
+            )
+            return False
+        if self._fits.get(series.name) == block.fit:  # a fresh fit may well be of another model
+            self._warn(
+                ("sibling", series.name),
+                f"{series.name!r} was recorded with a new shape, dtype or tree. Nothing is lost: "
+                "each form is stored as a series of its own under that name. To keep them in "
+                "one, record a value whose shape is fixed, such as a mean over the batch.",
+            )
+        self._forms.begin(block)
+        self._series_count += 1
+        return True
+
+    def with_known_chains(self, block: Block) -> Block:
+        """Without the rows of new chains that are over the limit."""
+        before = self._chains.get(block.series, [])
+        after, kept = chains.admit(before, block, lambda: limits.CHAIN_GAPS - self._gaps)
+        self._chains[block.series] = after
+        self._gaps += chains.gaps(after) - chains.gaps(before)
+        if len(kept) < len(block):
+            self._warn(
+                "chains",
+                f"the ids of this run's chains have {limits.CHAIN_GAPS:,} gaps, the limit, so rows "
+                f"of new chains of {block.series.name!r} are dropped and counted. Number the "
+                "chains 0, 1, 2 and so on, and record a seed or an id as a leaf.",
+            )
+        return kept

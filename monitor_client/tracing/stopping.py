@@ -24,9 +24,8 @@ from jax import lax
 from monitor_client import notices, runtime
 from monitor_client.lifecycle import active, notebooks
 from monitor_client.lifecycle.exits import Stopped
-from monitor_client.recording import stacks
-from monitor_client.recording.conditions import ending_on
 from monitor_client.recording.recorder import Recorder
+from monitor_client.recording.stop_on import call_position, ending_on, stack_of
 from monitor_client.tracing import barrier, staging
 from monitor_client.tracing.ask import ask
 from monitor_core import interrupts, settings
@@ -56,10 +55,10 @@ def should_stop() -> jax.Array:
 
 def _ask_to_stop(caller: FrameType) -> jax.Array:
     active.prepare()
-    axes, place = jax.sharding.get_abstract_mesh().manual_axes, stacks.position(caller)
+    axes, place = jax.sharding.get_abstract_mesh().manual_axes, call_position(caller)
     if not (axes or staging.is_staged()):
         return ask(_Asker(place, caller), 1, _NO_QUESTION)[0] != 0
-    place = hash((place, stacks.of(caller)))  # the same if the loop is traced again
+    place = hash((place, stack_of(caller)))  # the same if the loop is traced again
     if not axes:
         return ask(_Asker(place), 1, _NO_QUESTION)[0] != 0
     reply = ask(_Agreement(place), 1, lax.axis_index(axes)[np.newaxis])[0]

@@ -4,7 +4,7 @@ import json
 import pytest
 
 import monitor_client as mc
-from monitor_client.lifecycle.config import to_json
+from monitor_client.lifecycle.metadata import to_json
 from monitor_core import masking
 from monitor_core.protocol.messages import Origin
 from monitor_core.protocol.records import Ending, RunUpdate

@@ -6,7 +6,7 @@ from unittest import mock
 
 import uvicorn
 
-from monitor_client.lifecycle import origin
+from monitor_client.lifecycle import metadata
 from monitor_server.api.app import create_app
 from monitor_server.api.guard import Policy
 
@@ -17,5 +17,5 @@ for name in ("monitor_client.lifecycle.runs", "encodings.idna", "uvicorn.loops.a
 uvicorn.Config(
     create_app(mock.MagicMock(), Policy(None, frozenset(), None)), log_config=None
 ).load()
-origin.describe(None, None)
+metadata.origin(None, None)
 gc.freeze()  # or each child's first collection would copy all of this memory

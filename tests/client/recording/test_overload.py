@@ -10,9 +10,8 @@ import numpy as np
 import pytest
 
 import monitor_client as mc
-from monitor_client.recording import disk as disk_module
 from monitor_client.recording import spool as spool_module
-from monitor_client.recording import sync, writer
+from monitor_client.recording import spool_files, sync, writer
 from monitor_core import settings
 from monitor_core.protocol import limits
 
@@ -151,7 +150,7 @@ def test_rows_pass_a_disk_that_hangs_on_their_way_to_the_server(server, monkeypa
     monkeypatch.setattr(spool_module, part, lambda *_: answering.wait())
     monkeypatch.setattr(limits, "QUEUE_BYTES", 100_000)
     monkeypatch.setattr(limits, "SPOOL_MEMORY_BYTES", 300_000)
-    monkeypatch.setattr(disk_module, "limits", mock.Mock(STALL_SECONDS=0.2))
+    monkeypatch.setattr(spool_files, "limits", mock.Mock(STALL_SECONDS=0.2))
 
     with mc.run() as run:
         record_hundred()
@@ -163,13 +162,13 @@ def test_rows_pass_a_disk_that_hangs_on_their_way_to_the_server(server, monkeypa
 
 
 def test_rows_reach_a_disk_that_answers_again(server, spool, monkeypatch, caplog, disk):
-    monkeypatch.setattr(disk_module, "limits", mock.Mock(STALL_SECONDS=0.2))
+    monkeypatch.setattr(spool_files, "limits", mock.Mock(STALL_SECONDS=0.2))
 
     with mc.run(server="127.0.0.1:1") as run:
         record_hundred()
         run.flush()
         assert "does not answer" in caplog.text
-        monkeypatch.setattr(disk_module, "limits", limits)
+        monkeypatch.setattr(spool_files, "limits", limits)
         disk.set()
         until(lambda: not run._recorder._spool.volatile)
 
@@ -178,7 +177,7 @@ def test_rows_reach_a_disk_that_answers_again(server, spool, monkeypatch, caplog
 
 
 def test_with_a_disk_that_hangs_and_no_server_the_loop_goes_on(new_server, monkeypatch, disk):
-    monkeypatch.setattr(disk_module, "limits", mock.Mock(STALL_SECONDS=0.2))
+    monkeypatch.setattr(spool_files, "limits", mock.Mock(STALL_SECONDS=0.2))
     monkeypatch.setattr(limits, "QUEUE_BYTES", 100_000)
     monkeypatch.setattr(limits, "SPOOL_MEMORY_BYTES", 300_000)
     server = new_server()

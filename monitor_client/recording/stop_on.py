@@ -1,22 +1,27 @@
-"""This module decides whether one of the conditions in ``stop_on`` holds, from the server's word.
+"""Decides from the server's receipts whether a condition in ``run(stop_on=...)`` holds.
 
 A finding holds for the rest of the run. Convergence holds only for the fit whose draws showed it.
-The server's word takes a while, and the next fit may have begun by then. So it names the time of
-the latest draw that it judged, and counts only if that came after the latest beginning.
+A receipt takes a while, and the next fit may have begun by then. So it gives the time of the
+latest draw that the server judged, and counts only if that came after the latest fit began.
 """
 
+import dis
+import functools
 import math
+import sys
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
-from types import FrameType
+from itertools import islice, takewhile
+from types import CodeType, FrameType
+from typing import NamedTuple
 
 import numpy as np
 
 from monitor_client import notices
 from monitor_client.recording import packed
-from monitor_client.recording.audience import Audience
 from monitor_client.recording.packed import CallSite
 from monitor_core.names import one_line
 from monitor_core.protocol.controls import Converged, Convergence
@@ -25,6 +30,10 @@ from monitor_core.protocol.records import Array, Ending
 
 _PATIENCE_SECONDS = 60.0
 """From a run's first row, for a loop to ask and for draws to come."""
+_MOST_DOUBTS = 4
+"""A loop of fixed length cannot leave. It only skips its work, and asks again."""
+Stack = tuple[tuple[CodeType, int], ...]
+"""The code and the line of each frame, the outermost first."""
 
 
 @dataclass(frozen=True)
@@ -83,7 +92,7 @@ class Conditions:
         with self._guard:
             return found if self._of_this_fit().hears(place, frame) else None
 
-    def _of_this_fit(self) -> Audience:
+    def _of_this_fit(self) -> "Audience":
         if self._audience[0] != (begun_at := self._fit_begun_at):
             self._audience = begun_at, Audience()
         return self._audience[1]
@@ -166,3 +175,114 @@ def ending_on(found: Convergence) -> Ending:
         f"and the highest R-hat {found.r_hat:.3f}, when last checked."
     )
     return Ending(status="finished", stop_reason=reason)
+
+
+class Audience:
+    """Of one fit, from when it is known to have converged."""
+
+    def __init__(self) -> None:
+        self._deliveries = 0
+        self._waiting: dict[Hashable, int] = {}
+        """For each asker that was told no, the deliveries of draws until then."""
+        self._told: Counter[Hashable] = Counter()
+        self._told_lately: set[Hashable] = set()
+        """Since anyone was last told no."""
+        self._running: list[Stack] | None = None
+        """Where Python was when the fit was last known to be going on."""
+        self._leaving: Stack = ()
+        """Of the last asker that was told yes, if that was Python."""
+
+    def note_draws(self) -> None:
+        self._deliveries += 1
+        if self._running is None:
+            self._running = all_stacks()
+
+    def hears(self, place: Hashable, frame: FrameType | None = None) -> bool:
+        """``frame`` is the caller's, unless compiled code asks."""
+        stack = stack_of(frame)
+        asker = place, stack
+        if heard := self._is_of_this_fit(asker, stack):
+            self._told[asker] += 1
+            self._told_lately.add(asker)
+            self._waiting.pop(asker, None)
+            if self._told[asker] <= _MOST_DOUBTS:
+                self._running, self._leaving = all_stacks(), stack
+            return heard
+        if self._told_lately:  # a new loop may have begun, and so all are in doubt again
+            self._waiting, self._told_lately, self._running = {}, set(), []
+        self._waiting.setdefault(asker, self._deliveries)
+        return False
+
+    def _is_of_this_fit(self, asker: Hashable, stack: Stack) -> bool:
+        if self._told[asker] >= _MOST_DOUBTS:
+            return True
+        loop = innermost_loop(stack)
+        # An earlier line of the loop that was just told: it has gone round, or begun again.
+        if loop and self._told_lately and (left_at := loop.line_in(self._leaving)):
+            is_own = innermost_loop(self._leaving) == loop
+            if is_own and stack[len(loop.callers)][1] < left_at:
+                return False
+        if asker in self._waiting:
+            only_waits = bool(stack) and not self._told
+            return self._deliveries > self._waiting[asker] or only_waits
+        if not stack or asker in self._told_lately:
+            return False
+        if self._running is None:  # the word came after the fit's last draw
+            return loop is None or len(loop.callers) < len(stack) - 1
+        return loop.runs_in(self._running) if loop else bool(self._running)
+
+
+class Loop(NamedTuple):
+    callers: Stack
+    code: CodeType
+    lines: range
+
+    def line_in(self, stack: Stack) -> int | None:
+        """Where in this loop the stack is. None if it is elsewhere."""
+        depth = len(self.callers)
+        if len(stack) <= depth or stack[:depth] != self.callers:
+            return None
+        code, line = stack[depth]
+        return line if code == self.code and line in self.lines else None
+
+    def runs_in(self, stacks: Iterable[Stack]) -> bool:
+        return any(self.line_in(stack) is not None for stack in stacks)
+
+
+def stack_of(frame: FrameType | None) -> Stack:
+    found = []
+    while frame:
+        found.append((frame.f_code, frame.f_lineno))
+        frame = frame.f_back
+    return tuple(reversed(found))
+
+
+def all_stacks() -> list[Stack]:
+    return [stack_of(frame) for frame in sys._current_frames().values()]
+
+
+def call_position(frame: FrameType) -> Hashable:
+    """Of the call in the source. Python compiles the condition of a ``while`` twice."""
+    return frame.f_code, next(islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
+
+
+def innermost_loop(stack: Stack) -> Loop | None:
+    for depth, (code, line) in reversed(list(enumerate(stack))):
+        if around := [lines for lines in _loops(code) if line in lines]:
+            return Loop(stack[:depth], code, min(around, key=len))
+    return None
+
+
+@functools.lru_cache(maxsize=256)
+def _loops(code: CodeType) -> list[range]:
+    """Their lines."""
+    # From 3.12, exception handlers come last, and jump back without being loops.
+    handler = "PUSH_EXC_INFO" if sys.version_info >= (3, 12) else None
+    steps = list(takewhile(lambda step: step.opname != handler, dis.get_instructions(code)))
+    lines = {s.offset: line for s in steps if s.positions and (line := s.positions.lineno)}
+    ends: dict[int, int] = {}
+    for jump in steps:
+        if "BACKWARD" in jump.opname:
+            own = [line for at, line in lines.items() if jump.argval <= at <= jump.offset] or [0]
+            ends[min(own)] = max(*own, ends.get(min(own), 0))
+    return [range(first, last + 1) for first, last in ends.items()]

@@ -8,8 +8,8 @@ import pytest
 from omegaconf import OmegaConf
 
 import monitor_client as mc
-from monitor_client.lifecycle import revisions
-from monitor_client.lifecycle.config import to_json
+from monitor_client.lifecycle import metadata
+from monitor_client.lifecycle.metadata import to_json
 from monitor_core.protocol.limits import MIB
 
 
@@ -62,7 +62,7 @@ def test_far_past_a_limit_nothing_is_copied(make):
     tracemalloc.start()
     try:
         with pytest.raises(ValueError, match=r"the limit of|Use at most|Use between"):
-            revisions.check("update", **given)
+            metadata.checked_update("update", **given)
         assert tracemalloc.get_traced_memory()[1] < 2 * MIB
     finally:
         tracemalloc.stop()

@@ -7,7 +7,7 @@ import pytest
 
 import monitor_client as mc
 from monitor_client.lifecycle import active
-from monitor_client.recording.conditions import Conditions, StopOn
+from monitor_client.recording.stop_on import Conditions, StopOn
 from monitor_core.protocol.controls import Convergence
 from monitor_core.protocol.messages import Receipt
 

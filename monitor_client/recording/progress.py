@@ -1,4 +1,4 @@
-"""This module turns a loop's reports, which may arrive out of order, into progress bars.
+"""Turns a loop's reports, which may arrive out of order, into progress bars.
 
 A bar never goes back, unless its loop starts again. The loop may then have fewer chains, so each
 name's passes are numbered, and only the chains of the latest pass have a bar.

@@ -1,6 +1,7 @@
-"""This module lets a caller wait for as long as something advances, and no longer."""
+"""Two ways to wait that cannot hang: an event, and a timer that runs out when nothing advances."""
 
 import time
+from queue import Empty, SimpleQueue
 
 from monitor_core.protocol import limits
 
@@ -8,6 +9,23 @@ POLL_SECONDS = 0.05
 # A longer gap between two looks means that this process was suspended or starved, which says
 # nothing about the thing that it waits for.
 _LONGEST_GAP_SECONDS = 0.5
+
+
+class SignalSafeEvent:
+    """It wakes one waiter, perhaps for old news. So each checks for itself, with a timeout."""
+
+    def __init__(self) -> None:
+        self._wakeups: SimpleQueue[None] = SimpleQueue()  # written in C, and re-entrant
+
+    def set(self) -> None:
+        if self._wakeups.empty():
+            self._wakeups.put(None)
+
+    def wait(self, seconds: float) -> None:
+        try:
+            self._wakeups.get(timeout=max(seconds, 0.0))
+        except Empty:
+            return
 
 
 class StallTimer:

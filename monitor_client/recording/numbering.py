@@ -1,4 +1,7 @@
-"""What it means when a chain records a step again.
+"""Gives each row its fit, its attempt and, if the call gave none, its step.
+
+``Fits`` does its part as rows enter the queue, and ``Restarts`` as the writer takes them out.
+When a chain records a step again:
 
 - At its latest step, and in the same compiled call, the row is a *repeat*, as of a ``scan`` over
   layers. It gets the ``wall_time`` of the step's first row, which tells readers that both count.
@@ -12,19 +15,151 @@ is merely lower starts nothing, unless it lies far behind a loop that was rising
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from monitor_client.recording import packed
+from monitor_client.recording.packed import CallSite, MonitorTag
 from monitor_client.recording.queue import Item
 from monitor_core.protocol import limits
 from monitor_core.protocol.records import Array, Block
 
 _RECENT_STEPS = 32
 _TREND_STEPS = 8
+
+
+class CallCounter:
+    def __init__(self) -> None:
+        self._calls: defaultdict[str, defaultdict[int, int]] = defaultdict(lambda: defaultdict(int))
+        self._guard = threading.RLock()
+
+    def number(self, name: str, lines: Array) -> Array:
+        """A copy of the lines whose turn it is, with the number of their call as their step."""
+        kept = np.flatnonzero(lines[:, packed.KEEP])
+        chains = packed.chains(lines)[kept]
+        if len(kept) == 1:  # as for most calls, where sorting would be most of the work
+            numbers = np.array(self._advance(name, chains.tolist(), [1]))
+        else:
+            order = np.argsort(chains, kind="stable")
+            ids, starts, counts = np.unique(chains[order], return_index=True, return_counts=True)
+            earlier = np.array(self._advance(name, ids.tolist(), counts.tolist()), np.int64)
+            numbers = np.empty(len(kept), np.int64)
+            numbers[order] = np.arange(len(kept)) + np.repeat(earlier - starts, counts)
+        turn = numbers % np.maximum(packed.steps(lines)[kept], 1) == 0
+        chosen: Array = lines[kept[turn]]
+        packed.steps(chosen)[:] = numbers[turn]
+        return chosen
+
+    def reset(self, name: str, chains: Iterable[int] | None) -> None:
+        """Counts from 0 again, for all chains if ``chains`` is None."""
+        with self._guard:
+            calls = self._calls[name]
+            for chain in list(calls) if chains is None else chains:
+                calls.pop(chain, None)
+
+    def _advance(self, name: str, chains: list[int], counts: list[int]) -> list[int]:
+        """Each chain's count before these calls."""
+        with self._guard:
+            calls, earlier = self._calls[name], []
+            for chain, count in zip(chains, counts, strict=True):
+                calls[chain] = total = calls[chain] + count  # at once, for a signal handler's sake
+                earlier.append(total - count)
+        return earlier
+
+
+@dataclass
+class _FitsOfName:
+    latest: int = 0
+    joined: dict[int, int] = field(default_factory=dict)
+    """The fit of each chain that has had rows. Any other joins the latest."""
+    serial: int = -1
+    serials: dict[int, int] = field(default_factory=dict)
+
+
+class Fits:
+    """Chains restart one by one, since they may run in turn, or on devices that are not in step.
+
+    A fresh fit gets a number only if one of its chains has rows in the latest. So chains that
+    restart one after another share it, and restarting twice is the same as once.
+    """
+
+    def __init__(self) -> None:
+        self._names: dict[str, _FitsOfName] = {}
+        self._counter = CallCounter()
+        self._guard = threading.RLock()
+
+    def restart(self, name: str, chains: Sequence[int] | None) -> None:
+        """The next rows of ``chains``, or of all chains, are of a fresh fit."""
+        with self._guard:
+            state = self._names.setdefault(name, _FitsOfName())
+            left = [state.joined.pop(c, None) for c in chains or list(state.joined)]
+            if state.latest in left:
+                state.latest = min(state.latest + 1, limits.FITS)
+            self._counter.reset(name, chains)
+
+    def label(self, site: CallSite, lines: Array) -> Iterable[tuple[int, Array]]:
+        """``lines`` in parts, each with its fit, and with steps if they had none."""
+        name = site.name
+        if site.kind == "progress":
+            return [(0, lines)]
+        if site.tag is None and name not in self._names:
+            return [(0, self._counter.number(name, lines) if site.kind == "counted" else lines)]
+        if not (keep := lines[:, packed.KEEP]).all():
+            lines = lines[keep != 0]
+        with self._guard:
+            state = self._names.setdefault(name, _FitsOfName())
+            if site.tag:
+                self._meet(name, site.tag, lines)
+            if site.kind == "counted":
+                return _join(state, _completed(site, self._counter.number(name, lines)))
+            if site.tag is None or site.tag.overwrites or packed.steps(lines).all():
+                return _join(state, lines)
+            parts = []
+            for part in _from_each_start(lines):
+                if starting := packed.chains(part)[packed.steps(part) == 0].tolist():
+                    self.restart(name, starting)
+                parts += _join(state, part)
+            return parts
+
+    def _meet(self, name: str, tag: MonitorTag, lines: Array) -> None:
+        state = self._names[name]
+        if not tag.all_chains:
+            chains = set(packed.chains(lines).tolist())
+            if new := [c for c in chains if state.serials.get(c, state.serial) < tag.serial]:
+                state.serials.update(dict.fromkeys(new, tag.serial))
+                self.restart(name, new)
+        elif tag.serial > state.serial:
+            state.serial = tag.serial
+            self.restart(name, None)
+
+
+def _completed(site: CallSite, lines: Array) -> Array:
+    if site.tag and site.tag.complete and len(lines):
+        views = packed.unpack(site, lines, np.zeros(len(lines)), 0).values
+        leaves = {slot.path: view for slot, view in zip(site.slots, views, strict=True)}
+        site.tag.complete(packed.chains(lines), leaves)
+    return lines
+
+
+def _from_each_start(lines: Array) -> list[Array]:
+    """``lines``, cut before each run of step 0: a buffered block can hold several fits."""
+    zero = packed.steps(lines) == 0
+    cuts = [0, *(np.flatnonzero(zero[1:] & ~zero[:-1]) + 1).tolist(), len(lines)]
+    return [lines[start:stop] for start, stop in itertools.pairwise(cuts)]
+
+
+def _join(state: _FitsOfName, lines: Array) -> list[tuple[int, Array]]:
+    chains = packed.chains(lines).tolist()
+    fits = {chain: state.joined.setdefault(chain, state.latest) for chain in set(chains)}
+    if len(distinct := set(fits.values())) <= 1:
+        return [(fit, lines) for fit in distinct]
+    each = np.array([fits[chain] for chain in chains])
+    return [(fit, lines[each == fit]) for fit in sorted(distinct)]
 
 
 class _Source(NamedTuple):
@@ -98,7 +233,7 @@ class _Chain:
 
 
 @dataclass
-class _Name:
+class _AttemptsOfName:
     """Chains start over one by one, since they may run in turn, or on devices out of step.
 
     The first chain stands for the whole loop: no other stays in an attempt before its own.
@@ -128,12 +263,12 @@ class Restarts:
     """Must be shown each row of a run once, in order of arrival within its name."""
 
     def __init__(self) -> None:
-        self._names: dict[str, _Name] = {}
+        self._names: dict[str, _AttemptsOfName] = {}
         self._items = 0
 
     def label(self, block: Block, items: Sequence[Item], lines: Array) -> Iterator[Block]:
         """``block``, made of the ``lines`` of ``items``, in parts that each have one ``fit``."""
-        tag, name = items[0].site.tag, self._names.setdefault(block.series.name, _Name())
+        tag, name = items[0].site.tag, self._names.setdefault(block.series.name, _AttemptsOfName())
         shapes = tuple((leaf.path, leaf.shape) for leaf in block.series.leaves)
         chains, floor = name.siblings.setdefault(shapes, {}), name.floor(block.fit)
         if tag and tag.overwrites:
@@ -174,7 +309,7 @@ class Restarts:
 
 
 def _rise(
-    name: _Name,
+    name: _AttemptsOfName,
     chains: dict[int, _Chain],
     block: Block,
     sources: Callable[[Array], Iterator[_Source]],
@@ -207,7 +342,7 @@ def _rise(
 
 
 def _row_by_row(
-    name: _Name,
+    name: _AttemptsOfName,
     chains: dict[int, _Chain],
     block: Block,
     sources: Callable[[Array], Iterator[_Source]],

@@ -3,8 +3,8 @@ import re
 import numpy as np
 import pytest
 
-from monitor_client.recording.bars import Bars
 from monitor_client.recording.packed import MonitorTag
+from monitor_client.recording.progress import Bars
 from monitor_client.recording.terminal import Terminal
 
 from harness import wire
