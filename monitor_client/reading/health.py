@@ -96,7 +96,7 @@ def findings(source: object) -> list[FindingRecord]:
 
 def why_not(report: Report) -> str:
     """Why a complete report is not a verdict."""
-    return " ".join(report.unjudged) or "Its server does not say what it judged. Upgrade that."
+    return " ".join(report.unjudged)
 
 
 def served_report(place: Served, wait: bool = True) -> Report:

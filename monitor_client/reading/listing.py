@@ -104,7 +104,7 @@ def served_runs(server: Server) -> Iterator[dict[str, Any]]:
 
 def of_item(item: dict[str, Any]) -> Listed:
     """Of a run as the server lists it."""
-    figures = item.get("results")
+    figures = item["results"]
     results = figures and {name: (x["last"], x["min"], x["max"]) for name, x in figures.items()}
     return _listed(item["id"], item, item["rows"], results)
 
@@ -148,17 +148,15 @@ def _of_folder(folder: Path) -> list[Listed]:
 
 
 def _of_server(server: Server) -> list[Listed]:
-    runs, bare = [], []
+    runs = []
     for item in served_runs(server):
-        if item.get("damaged"):
+        if item["damaged"]:
             notices.warn(f"run {item['id']}: {item['trouble'].rstrip('.')}.")
-        if "results" not in item:  # the server is of an earlier release
-            bare.append(Served(server, item["id"]))
-        elif item["results"] is None and item["started"]:
+        if item["results"] is None and item["started"]:
             runs.append(replace(of_item(item), results=worked_out(Served(server, item["id"]))))
         else:
             runs.append(of_item(item))
-    return runs + _of_places(bare)
+    return runs
 
 
 def _of_places(places: Iterable[Place]) -> list[Listed]:
@@ -179,8 +177,7 @@ def _of_place(place: Place) -> Listed | None:
     except _DAMAGE as error:
         notices.warn(f"the record of run {place.run_id} cannot be read: {error!r}")
         return Listed(place.run_id, place.run_id, "lost", 0, 0)
-    if not isinstance(place, Served):
-        run = replace(run, status=health.stored_status(place, record))
+    run = replace(run, status=health.stored_status(place, record))
     return replace(run, results=worked_out(place)) if run.results is None else run
 
 

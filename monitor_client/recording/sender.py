@@ -132,7 +132,7 @@ class Sender:
 
     async def _receive(self, socket: ClientConnection) -> None:
         async with asyncio.timeout(limits.RECEIPT_SECONDS):
-            receipt = messages.parse(Receipt, await socket.recv())
+            receipt = messages.parse_receipt(await socket.recv())
         if receipt.refusal:
             raise _RefusedError(receipt.refusal, receipt.deleted)
         self._spool.release(receipt.acked)

@@ -106,7 +106,7 @@ class SenderState:
         if heeds == stream.heeds and now - stream.beaten_at < messages.BEAT_SECONDS:
             return None
         stream.heeds, stream.beaten_at = heeds, now
-        return messages.encode_heartbeat(Heartbeat(heeds=heeds), self._receipt)
+        return Heartbeat(heeds=heeds).model_dump_json()
 
     def send_after(self) -> int | None:
         """The next frame to send is the first after this number. None if it has to wait."""

@@ -43,7 +43,10 @@ class Label(Record):
 
 
 def read_label(folder: Path) -> Label:
-    return messages.parse(Label, (folder / LABEL).read_bytes())
+    text = (folder / LABEL).read_bytes()
+    if (version := messages.parse(messages.Versions, text).version) != frame.VERSION:
+        raise frame.VersionError(version)
+    return messages.parse(Label, text)
 
 
 class Spool:

@@ -125,9 +125,6 @@ class Conditions:
             self._of_this_fit().note_draws()
 
     def hear(self, receipt: Receipt) -> None:
-        if receipt.alerts is None:
-            self.cannot_work("old", "because the server is too old. Upgrade jax-monitor there")
-            return
         for alert in receipt.alerts:
             if self.finding is None and alert.scope.kind in self.stop_on.kinds:
                 reason = f"Stopped on {alert.scope.kind}: {one_line(alert.text)}"

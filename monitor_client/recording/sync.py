@@ -17,6 +17,7 @@ from monitor_core import settings
 from monitor_core.interrupts import suppress
 from monitor_core.protocol import limits
 from monitor_core.protocol.frame import ProtocolError
+from monitor_core.protocol.messages import PROTOCOL
 from monitor_core.settings import Server
 
 _QUIET_SECONDS = 2.0
@@ -115,7 +116,9 @@ def send(folder: Path, server: Server | None = None, restore: bool = False) -> O
         return Outcome("in use", "its own process, or another sync, is sending it")
     except (OSError, ProtocolError, ValueError) as error:
         return Outcome("failed", f"it cannot be read: {error}")
-    hello = spool.label.hello.model_copy(update={"live": False, "restore": restore})
+    # The stored hello has the version of the release that wrote it, but this one does the talking.
+    changes = {"version": PROTOCOL, "live": False, "restore": restore}
+    hello = spool.label.hello.model_copy(update=changes)
     sender = Sender(spool, hello, server)
     upload = Upload(sender, spool, spool.last)
     sender.start()

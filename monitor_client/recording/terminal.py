@@ -101,7 +101,7 @@ class Alerts:
         self._causes: dict[object, Scope] = {}
 
     def hear(self, receipt: Receipt) -> None:
-        for alert in receipt.alerts or ():
+        for alert in receipt.alerts:
             if (key := (alert.scope, alert.attempt)) not in self._printed:
                 self._printed.add(key)
                 if alert.scope not in list(self._causes.values()):

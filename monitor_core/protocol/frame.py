@@ -32,7 +32,7 @@ class ProtocolError(Exception):
 class VersionError(ProtocolError):
     def __init__(self, version: int) -> None:
         super().__init__(
-            f"protocol version {version} is unknown to this release, which speaks {VERSION}; "
+            f"format version {version} is unknown to this release, which reads {VERSION}; "
             "upgrade jax-monitor on the side that reads it"
         )
 

@@ -1,14 +1,16 @@
-"""These text messages surround the frames on the ingest websocket."""
+"""The text messages that surround the frames on the ingest websocket."""
 
 from typing import Annotated, TypeVar
 
 from pydantic import Field, ValidationError
 
-from monitor_core.protocol import compatibility, limits
-from monitor_core.protocol.controls import Alert, Converged, Convergence, Heartbeat
-from monitor_core.protocol.frame import VERSION, VersionError, invalid
+from monitor_core.protocol import limits
+from monitor_core.protocol.controls import Alert, Controls, Converged, Convergence
+from monitor_core.protocol.frame import ProtocolError, invalid
 from monitor_core.protocol.records import Checkout, Count, Name, Record, Seconds, StrictJson
 
+PROTOCOL = 2
+"""The version of these messages. Client and server must have the same; frames have their own."""
 INGEST_PATH = "api/ingest"
 ID_PATTERN = r"[a-z0-9][a-z0-9_-]{0,63}"
 BEAT_SECONDS = 1.0
@@ -51,7 +53,7 @@ class Origin(Record):
 class Hello(Record):
     """A writer's first message on every connection."""
 
-    version: int = VERSION
+    version: int = PROTOCOL
     run: Id
     writer: Id
     name: Name | None
@@ -67,14 +69,13 @@ class Hello(Record):
     """Asks the server to say when the draws meet it."""
 
 
-class Receipt(Record, compatibility.CarriesControls):
-    """The server's only message: the answer to Hello, then on each change and at every beat.
+class Receipt(Record):
+    """The server's only message: the answer to Hello, then on each change and at every beat."""
 
-    Its ``controls`` are all that has been asked of the writer's loop so far.
-    """
-
-    stop_flag = "stop"
-
+    protocol: int = PROTOCOL
+    """Not named ``version``: a client of protocol 1 would then drop the refusal unread."""
+    controls: Controls = Controls()
+    """All that has been asked of the writer's loop so far."""
     run: Id | None = None
     """Where the frames go, which for a writer with a ticket may not be the run that it named."""
     acked: Count = 0
@@ -89,8 +90,8 @@ class Receipt(Record, compatibility.CarriesControls):
     """Why the server is closing the connection."""
     deleted: bool = False
     """Whether the refusal is because the run was deleted."""
-    alerts: tuple[Alert, ...] | None = None
-    """The findings that are new on this connection. None from a server that tells of none."""
+    alerts: tuple[Alert, ...] = ()
+    """The findings that are new on this connection."""
     convergence: Convergence | None = None
     lacks_draws: bool = False
     """Whether the writer has a criterion, and the run no series to hold to it."""
@@ -98,8 +99,11 @@ class Receipt(Record, compatibility.CarriesControls):
     """Whether the run has ended, and findings about its last rows may still come."""
 
 
-class _Versioned(Record):
-    version: int = VERSION
+class Versions(Record):
+    """Is read first, since the rest of a message of another version may have any form."""
+
+    version: int = 1
+    protocol: int = 1
 
 
 _Message = TypeVar("_Message", bound=Record)
@@ -107,17 +111,26 @@ _Message = TypeVar("_Message", bound=Record)
 
 def parse(kind: type[_Message], text: str | bytes) -> _Message:
     try:
-        if (version := _Versioned.model_validate_json(text).version) != VERSION:
-            raise VersionError(version)
         return kind.model_validate_json(text)
     except ValidationError as error:
         raise invalid(f"the message {kind.__name__}", error) from None
 
 
-def encode_heartbeat(heartbeat: Heartbeat, receipt: Receipt) -> str:
-    """In the form that the server which sent ``receipt`` understands."""
-    return compatibility.to_word(heartbeat) if receipt.flag_only else heartbeat.model_dump_json()
+def parse_hello(text: str) -> Hello:
+    if (client := parse(Versions, text).version) != PROTOCOL:
+        raise ProtocolError(_mismatch(client, PROTOCOL))
+    return parse(Hello, text)
 
 
-def parse_heartbeat(text: str) -> Heartbeat:
-    return compatibility.from_word(text) or parse(Heartbeat, text)
+def parse_receipt(text: str | bytes) -> Receipt:
+    if (server := parse(Versions, text).protocol) != PROTOCOL:
+        return Receipt(refusal=_mismatch(PROTOCOL, server))
+    return parse(Receipt, text)
+
+
+def _mismatch(client: int, server: int) -> str:
+    older = "client" if client < server else "server"
+    return (
+        f"the client speaks protocol {client} and the server {server}, so upgrade jax-monitor on "
+        f"the {older}. The rows wait in the spool until then"
+    )

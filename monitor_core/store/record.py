@@ -5,7 +5,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
 from monitor_core.analysis.values import Results
-from monitor_core.protocol.compatibility import CarriesControls
+from monitor_core.protocol.controls import Controls
 from monitor_core.protocol.layout import FORMAT
 from monitor_core.protocol.messages import Origin
 from monitor_core.protocol.records import Cause, Count, Description, Name, RunUpdate, Scope
@@ -23,9 +23,7 @@ class SeriesEntry(BaseModel):
     """Whether some compiled call has recorded several rows at one step."""
 
 
-class WriterEntry(CarriesControls):
-    stop_flag = "asked_to_stop"
-
+class WriterEntry(BaseModel):
     attempt: Count
     origin: Origin
     fit: Count = 0
@@ -34,6 +32,7 @@ class WriterEntry(CarriesControls):
     rows: Count = 0
     produced: Count = 0
     ending: Status | None = None
+    controls: Controls = Controls()
     passes: dict[str, Count] = Field(default_factory=dict)
     """The latest pass of each bar that the writer has run more than once."""
     causes: list[Cause] = Field(default_factory=list)
@@ -51,7 +50,7 @@ class Commit(BaseModel):
     owner: str | None = None
     """Drawn at random for each epoch, since a deleted run's epochs can come round again."""
     results: Results | None = None
-    """Of these rows, or None if they were not worked out. An earlier release drops them."""
+    """Of these rows, or None if they were not worked out."""
 
     @property
     def last_attempt(self) -> int:
@@ -88,7 +87,7 @@ class RunRecord(BaseModel):
     described: dict[str, Description] = Field(default_factory=dict)
     """By the name of their series."""
     muted_findings: list[Scope] = Field(default_factory=list)
-    # These three are read through Annotations, since a user may have put anything under such a name.
+    # Read these three through Annotations: a user may have put anything under such a name.
     tags: JsonValue = Field(default_factory=list)
     note: JsonValue = ""
     git: JsonValue = None

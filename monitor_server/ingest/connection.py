@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from monitor_core import masking
 from monitor_core.protocol import limits, messages
-from monitor_core.protocol.controls import Alert
+from monitor_core.protocol.controls import Alert, Heartbeat
 from monitor_core.protocol.frame import ProtocolError
 from monitor_core.protocol.messages import Hello, Receipt
 from monitor_core.protocol.records import Scope
@@ -62,7 +62,7 @@ class _Connection:
                 self._run.hear(self._writer)
                 await self._take_piece(message)
             else:
-                self._run.hear(self._writer, messages.parse_heartbeat(message))
+                self._run.hear(self._writer, messages.parse(Heartbeat, message))
 
     async def _take_piece(self, piece: bytes) -> None:
         if self._assembly is None:

@@ -42,7 +42,7 @@ class Ingest:
             greeting = await socket.receive()
         if not isinstance(greeting, str):
             raise ProtocolError("the first message must be a Hello, as text")
-        hello = await asyncio.to_thread(masking.hello, messages.parse(Hello, greeting))
+        hello = await asyncio.to_thread(masking.hello, messages.parse_hello(greeting))
         if not hello.ticket:
             return hello
         async with self._joining:
@@ -52,16 +52,7 @@ class Ingest:
         try:
             run = await self._registry.acquire(hello.run, hello)
         except DeletedRunError:  # no fault, and a live writer asks again and again: not logged
-            await socket.send(_deletion(hello).model_dump_json())
+            refusal = Receipt(run=hello.run, refusal=f"run {hello.run} was deleted", deleted=True)
+            await socket.send(refusal.model_dump_json())
         else:
             await connection.serve(socket, self._registry, run, hello)
-
-
-def _deletion(hello: Hello) -> Receipt:
-    """A client that does not know the field ``deleted`` shows the text."""
-    refusal = (
-        f"run {hello.run} was deleted, and stays so. The rows that it had not sent are in the "
-        f"spool, in the folder that ends in .{hello.writer}. Remove that folder or, to store them "
-        "after all, upgrade jax-monitor and run `jax-monitor sync --restore` on it"
-    )
-    return Receipt(run=hello.run, refusal=refusal, deleted=True)

@@ -9,7 +9,7 @@ from websockets.sync.client import connect
 
 from monitor_core.protocol import frame, limits, messages
 from monitor_core.protocol.controls import Heartbeat
-from monitor_core.protocol.messages import Hello, Origin, Process, Receipt, Ticket
+from monitor_core.protocol.messages import Hello, Origin, Process, Ticket
 from monitor_core.protocol.records import Block, Ending, FrameMetadata, Leaf, Series
 
 FINISHED = Ending(status="finished")
@@ -74,14 +74,14 @@ class Wire:
         self.send_bytes(encode(number, *blocks, **news))
 
     def beat(self, *heeds):
-        self.socket.send(messages.encode_heartbeat(Heartbeat(heeds=heeds), self.welcome))
+        self.socket.send(Heartbeat(heeds=heeds).model_dump_json())
 
     def send_bytes(self, data):
         for start in range(0, len(data), limits.PIECE_BYTES):
             self.socket.send(data[start : start + limits.PIECE_BYTES])
 
     def receipt(self, wanted=lambda receipt: True):
-        while not wanted(receipt := messages.parse(Receipt, self.socket.recv(60))):
+        while not wanted(receipt := messages.parse_receipt(self.socket.recv(60))):
             assert not receipt.refusal, receipt.refusal
         return receipt
 

@@ -1,13 +1,10 @@
-"""A program written against a release keeps working, whichever side is upgraded first."""
+"""A program written against a release keeps working with today's client and server."""
 
 import json
 
 import pytest
 from websockets.sync.client import connect
 
-import monitor_client as mc
-
-from harness import wire
 from releases import known, recording, surface, trees
 from releases.comparing import assert_served
 
@@ -22,51 +19,18 @@ def released_server(released, tmp_path_factory):
     assert "Traceback" not in server.process.stderr
 
 
-@pytest.fixture
-def check_programs(tmp_path, spool, request):
-    def check(client, server):
-        process = recording.start(client, tmp_path, PROGRAMS, server.url, spool)
-        request.addfinalizer(process.kill)
-
-        recording.ask_to_stop(process, server)
-
-        ids = recording.ids(process)
-        for name in PROGRAMS:
-            assert_served(server, ids[name], name, known.RUNS[name])
-        assert list(spool.iterdir()) == []
-
-    return check
-
-
-def test_the_released_client_records_to_today_s_server_and_hears_a_stop(
-    check_programs, released, server
+def test_the_released_programs_store_what_they_did_and_hear_a_stop(
+    server, spool, tmp_path, request
 ):
-    check_programs(released, server)
+    process = recording.start(trees.TODAY, tmp_path, PROGRAMS, server.url, spool)
+    request.addfinalizer(process.kill)
 
+    recording.ask_to_stop(process, server)
 
-def test_today_s_client_records_to_the_released_server_and_hears_a_stop(
-    check_programs, released_server
-):
-    check_programs(trees.TODAY, released_server)
-
-
-def test_the_released_client_leaves_a_deleted_run_deleted_and_says_where_its_rows_are(
-    released, server, nowhere, spool, tmp_path, request, capsys
-):
-    with mc.run(server=nowhere) as run:
-        mc.snapshot("x", 1, 0)
-    assert "is saved" in capsys.readouterr().err
-    wire.store_run(server, run=run.id)
-    server.http.delete(f"/api/runs/{run.id}").raise_for_status()
-    code = "from monitor_server.cli import main\nraise SystemExit(main(['sync']))\n"
-    sync = released.process(tmp_path / "sync.py", code, url=server.url, spool=spool)
-    request.addfinalizer(sync.kill)
-
-    said = sync.finish(1).stderr
-
-    (folder,) = spool.iterdir()
-    assert all(part in said for part in (folder.name, "was deleted", "sync --restore"))
-    assert not (server.store / run.id).exists()
+    ids = recording.ids(process)
+    for name in PROGRAMS:
+        assert_served(server, ids[name], name, known.RUNS[name])
+    assert list(spool.iterdir()) == []
 
 
 def test_every_function_class_argument_and_flag_is_still_there(released, tmp_path, request):

@@ -1,5 +1,3 @@
-import json
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,7 +9,7 @@ from monitor_client.recording.sender_state import (
     SenderState,
 )
 from monitor_core.protocol import frame, limits, messages
-from monitor_core.protocol.controls import STOP, Controls
+from monitor_core.protocol.controls import Controls, Heartbeat
 from monitor_core.protocol.messages import Hello, Origin, Receipt, Ticket
 
 HELLO = Hello(run="mine", writer="w", name="test", origin=Origin(started=0))
@@ -178,7 +176,7 @@ def test_a_ticket_is_shown_until_the_shared_run_has_stored_a_frame():
 def test_a_heartbeat_is_due_each_second_and_whenever_the_server_lacks_what_is_heeded(state):
     def beat(now):
         text = state.heartbeat(now)
-        return text and messages.parse_heartbeat(text).heeds
+        return text and messages.parse(Heartbeat, text).heeds
 
     hear(state)
     assert [beat(0.9), beat(1.0), beat(1.9)] == [None, set(), None]
@@ -196,14 +194,6 @@ def test_what_was_asked_for_is_kept_when_a_later_server_does_not_ask(state):
     reconnect(state)
 
     assert state.controls == Controls(stop=True)
-
-
-def test_a_server_of_the_first_release_can_stop_the_loop(state):
-    state.heeds = frozenset([STOP])
-
-    state.receive(messages.parse(Receipt, json.dumps({"acked": 0, "stop": True})), 0, 0.0)
-
-    assert (state.heartbeat(0.0), state.controls.stop) == ("listening", True)
 
 
 SIZES = st.sampled_from([1, limits.WINDOW_BYTES // 3, limits.WINDOW_BYTES + 1])

@@ -7,7 +7,6 @@ import pytest
 
 import monitor_client as mc
 from monitor_client.lifecycle import active
-from monitor_client.recording.stop_on import Conditions, StopOn
 from monitor_core.protocol.controls import Convergence
 from monitor_core.protocol.messages import Receipt
 
@@ -87,15 +86,6 @@ def test_it_says_once_that_there_is_no_server(server, nowhere, caplog, capsys):
     capsys.readouterr()
 
     assert caplog.text.count("stop_on cannot end this run while no server") == 1
-
-
-def test_it_says_once_that_the_server_is_too_old(caplog):
-    for stop_on in (StopOn(), StopOn(frozenset(["ess"]))):
-        conditions = Conditions(stop_on, lambda: None)
-        for _ in range(2):
-            conditions.hear(Receipt.model_validate_json('{"acked": 1, "stop": false}'))
-
-    assert caplog.text.count("too old") == 1
 
 
 @pytest.mark.parametrize(

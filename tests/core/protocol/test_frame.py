@@ -125,5 +125,5 @@ def test_a_fuzzed_frame_with_a_true_checksum_is_refused_or_consistent(fuzzed, pa
 def test_a_later_version_is_refused_with_the_fix():
     with pytest.raises(ProtocolError, match=r"version 2.*upgrade"):
         frame.decode(sealed(manifest(), version=2))
-    with pytest.raises(ProtocolError, match=r"version 2.*upgrade"):
-        messages.parse(messages.Hello, '{"version": 2}')
+    with pytest.raises(ProtocolError, match=r"protocol 3.*upgrade"):
+        messages.parse_hello('{"version": 3}')

@@ -9,7 +9,6 @@ from monitor_core.protocol.frame import Frame
 from monitor_core.protocol.layout import ATTEMPT, STEP
 from monitor_core.protocol.messages import Origin, Process
 from monitor_core.protocol.records import Bar, Ending, FrameMetadata
-from monitor_core.store.record import WriterEntry
 
 from harness import wire
 
@@ -98,13 +97,6 @@ def test_controls_reach_a_process_that_comes_late_but_not_a_writer_that_resumes(
 
     found = [ledger.record.commit.writers[each].controls for each in (early, late, resuming)]
     assert found == [STOP, STOP, Controls()]
-
-
-def test_a_record_of_the_first_release_keeps_its_request_to_stop():
-    stored = {"attempt": 0, "origin": {"started": 0}, "asked_to_stop": True}
-    entry = WriterEntry.model_validate(stored)
-    assert entry.controls == STOP
-    assert entry.model_dump()["asked_to_stop"] is True
 
 
 def test_a_later_pass_drops_the_bars_of_earlier_ones(ledger):
