@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from monitor_client.tracing.calls import is_traced, progress, snapshot
     from monitor_client.tracing.describing import describe
     from monitor_client.tracing.stopping import should_stop
-    from monitor_client.watching.wrapper import watch
+    from monitor_client.watching import watch
     from monitor_core.protocol.controls import Converged
 
 __all__ = [
@@ -64,7 +64,7 @@ _HOMES = {
     "describe": "monitor_client.tracing.describing",
     "trace_nans": "monitor_client.nans.wrapper",
     "should_stop": "monitor_client.tracing.stopping",
-    "watch": "monitor_client.watching.wrapper",
+    "watch": "monitor_client.watching",
 }
 
 _system_exit.wrap_sys_exit()

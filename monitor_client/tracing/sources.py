@@ -71,7 +71,7 @@ def _installed() -> tuple[str, ...]:
 def _folders(packages: Sequence[str]) -> tuple[str, ...]:
     """With Python's own, and the code that it makes for a dataclass."""
     files = (getattr(sys.modules.get(name), "__file__", None) for name in packages)
-    folders = (os.path.join(os.path.dirname(file), "") for file in files if file)
+    folders = (file.removesuffix("__init__.py") for file in files if file)  # or a lone module
     return (
         *folders,
         "<frozen ",
