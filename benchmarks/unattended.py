@@ -23,8 +23,8 @@ REPEATS = 5
 PARAMETERS, CHAINS, DRAWS = 20_000, 4, 500
 SCALARS, LARGE_ROWS = 10_000_000, 512
 IDLE = (
-    "from monitor_server.diagnostics.examiner import Examiner\n"
-    "from monitor_server.runs.diagnosis import Diagnosis\n"
+    "from monitor_server.diagnostics.checker import Examiner\n"
+    "from monitor_server.runs.live import Diagnosis\n"
     "Examiner.attend = lambda self, run: run.publish(Diagnosis(final=True))"
 )
 LOOP = f"""

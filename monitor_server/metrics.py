@@ -1,4 +1,11 @@
-"""These are the figures that this server counts for Prometheus. docs/deployment.md lists them."""
+"""The server's figures for Prometheus, and the rate at which frames come in.
+
+docs/deployment.md lists the figures. Slow work reads the rate, to give way to a burst.
+"""
+
+import asyncio
+import math
+import time
 
 from prometheus_client import (
     CollectorRegistry,
@@ -8,6 +15,8 @@ from prometheus_client import (
     ProcessCollector,
     generate_latest,
 )
+
+from monitor_core.protocol.limits import MIB
 
 MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -36,6 +45,32 @@ for _kind in ("writer", "viewer"):
 for _kind in ("refusal", "commit", "listing", "takeover", "valkey", "notice"):
     ERRORS.labels(_kind)
 
+_MEMORY_SECONDS = 0.5
+_HEAVY_BYTES_A_SECOND = 8 * MIB
+_POLL_SECONDS = 0.1
+
 
 def exposition() -> bytes:
     return generate_latest(_REGISTRY)
+
+
+class Traffic:
+    def __init__(self) -> None:
+        self._bytes = 0.0
+        self._at = time.monotonic()
+
+    def add(self, nbytes: int) -> None:
+        now = time.monotonic()
+        self._bytes = self._bytes * math.exp((self._at - now) / _MEMORY_SECONDS) + nbytes
+        self._at = now
+
+    @property
+    def heavy(self) -> bool:
+        self.add(0)
+        return self._bytes / _MEMORY_SECONDS > _HEAVY_BYTES_A_SECOND
+
+    async def lull(self, seconds: float) -> None:
+        """Waits until it is light, or for this long."""
+        deadline = time.monotonic() + seconds
+        while self.heavy and (left := deadline - time.monotonic()) > 0:  # noqa: ASYNC110
+            await asyncio.sleep(min(_POLL_SECONDS, left))

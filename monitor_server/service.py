@@ -12,18 +12,17 @@ from monitor_core.store.root import Store
 from monitor_server import metrics
 from monitor_server.cluster.bus import Bus
 from monitor_server.cluster.node import ClusterNode
-from monitor_server.dashboard.digesting import Digesting
-from monitor_server.dashboard.sweeps import curves
-from monitor_server.dashboard.sweeps.roster import Roster
-from monitor_server.diagnostics.examiner import Examiner
+from monitor_server.concurrency import cancel_all
+from monitor_server.dashboard.charts.digest import Digesting
+from monitor_server.dashboard.sweeps import comparison
+from monitor_server.dashboard.sweeps.listing import Roster
+from monitor_server.diagnostics.checker import Examiner
 from monitor_server.diagnostics.scheduler import Scheduler
-from monitor_server.ingest import watchdog
 from monitor_server.ingest.handshake import Ingest
 from monitor_server.notices.notifier import Notifier
 from monitor_server.notices.outbox import Outbox
 from monitor_server.runs.actions import Actions
-from monitor_server.runs.registry import Registry
-from monitor_server.tasks import cancel_all
+from monitor_server.runs.registry import Registry, watch_for_lost_runs
 
 _log = logging.getLogger(__name__)
 
@@ -42,7 +41,7 @@ class Service:
         self.roster = Roster(self.registry, self.scheduler)
         digesting = Digesting(store, self.scheduler)
         self.registry.on_commit += [self.scheduler.notice, digesting.notice]
-        self.registry.on_commit.append(partial(curves.prepare, store, self.scheduler))
+        self.registry.on_commit.append(partial(comparison.prepare, store, self.scheduler))
         self.registry.on_take_up.append(self.examiner.attend)
         self._notifier = Notifier(self.registry, self.examiner, outbox) if outbox else None
         if self._notifier:
@@ -53,7 +52,7 @@ class Service:
         runs = self.registry.writing.values()
         metrics.RUNS.set_function(lambda: len(runs))
         metrics.UNACKED.set_function(lambda: max((run.committer.waited for run in runs), default=0))
-        jobs = [watchdog.watch(self.registry), *(self._node.start() if self._node else ())]
+        jobs = [watch_for_lost_runs(self.registry), *(self._node.start() if self._node else ())]
         jobs.append(self.actions.keep_emptying_bin())
         jobs += [self._notifier.sweep()] if self._notifier else []
         self._tasks = [asyncio.create_task(job) for job in jobs]

@@ -146,7 +146,7 @@ def test_chains_that_resume_at_different_steps_are_each_cut_at_their_own(server)
 
 
 def test_a_busy_server_tells_no_role_that_it_has_not_worked_out(new_server):
-    hurried = "from monitor_server.dashboard import roles; roles._TURN_SECONDS = 0"
+    hurried = "from monitor_server.dashboard import feed; feed._ROLES_TURN_SECONDS = 0"
     server = new_server(prelude=hurried).start()
     fits = [runs.rows(range(5), np.ones((5, size)), "x", 0, size - 1) for size in (1, 2, 3)]
 

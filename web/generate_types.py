@@ -17,9 +17,9 @@ from pydantic import BaseModel
 from pydantic.json_schema import JsonSchemaMode, models_json_schema
 
 from monitor_core.store.root import Store
+from monitor_server.api.access import Policy
 from monitor_server.api.app import create_app
-from monitor_server.api.guard import Policy
-from monitor_server.dashboard.charts.update import Head
+from monitor_server.dashboard.charts.views import Head
 from monitor_server.dashboard.feed import FeedMessage, Subscription
 from monitor_server.service import Service
 

@@ -1,19 +1,30 @@
-"""Puts the routes together into one application, which starts and ends the service."""
+"""The FastAPI application: all routes, the dashboard's files, and the service's start and end."""
 
+import mimetypes
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI, Request, Response, WebSocket
+from fastapi.responses import HTMLResponse, PlainTextResponse
+from fastapi.staticfiles import StaticFiles
 from pydantic import BaseModel
 
 from monitor_core.protocol.messages import INGEST_PATH
 from monitor_server import metrics
-from monitor_server.api import dashboard, openapi, pages, runs
-from monitor_server.api.bodies import BoundedBodies
-from monitor_server.api.guard import ALIVE_PATH, HEALTH_PATH, Access, Policy, may_write
-from monitor_server.api.sockets import accepted
+from monitor_server.api import access, dashboard, login, runs
+from monitor_server.api.access import (
+    ALIVE_PATH,
+    HEALTH_PATH,
+    Access,
+    BoundedBodies,
+    Policy,
+    is_signed_in,
+    may_write,
+)
+from monitor_server.api.websockets import accepted
 from monitor_server.service import Service
 
 _DESCRIPTION = (
@@ -21,6 +32,9 @@ _DESCRIPTION = (
     "/api/ingest, and the dashboard follows a run on the websocket /api/runs/{run_id}/live."
 )
 _UNAVAILABLE: dict[int | str, dict[str, Any]] = {503: {"description": "status says why not"}}
+
+_STATIC = Path(__file__).parent.parent / "static"
+_MEDIA_TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 
 
 class Health(BaseModel):
@@ -50,8 +64,8 @@ def create_app(service: Service, policy: Policy) -> FastAPI:
     )
     app.add_middleware(BoundedBodies)
     app.add_middleware(Access, policy=policy, store=service.registry.store)  # the outermost
-    openapi.add_to(app)
-    pages.add_to(app)
+    access.add_to_openapi(app)
+    _add_pages(app)
     runs.add_to(app, service)
     dashboard.add_to(app, service)
 
@@ -86,3 +100,23 @@ def create_app(service: Service, policy: Policy) -> FastAPI:
 def _verdict(response: Response, obstacle: str | None) -> Health:
     response.status_code = 503 if obstacle else 200
     return Health(status=obstacle or "ok")
+
+
+def _add_pages(app: FastAPI) -> None:
+    # Windows takes these from its registry, which may say text/plain. A browser would refuse that.
+    for suffix, media_type in _MEDIA_TYPES.items():
+        mimetypes.add_type(media_type, suffix)
+    app.mount("/assets", StaticFiles(directory=_STATIC / "assets", check_dir=False))
+    for path in ("/", "/docs", "/runs/{run_id}"):
+        app.add_api_route(path, _page, methods=["GET", "HEAD"], include_in_schema=False)
+
+
+def _page(request: Request) -> Response:
+    try:
+        html = (_STATIC / "index.html").read_text(encoding="utf-8")
+    except FileNotFoundError:
+        advice = "The dashboard is not built. Run `pip install -e .` in the checkout."
+        return PlainTextResponse(advice, 503)
+    base = f'<head><base href="{login.to_root(request.scope["path"])}">'
+    head = base + '<meta name="signed-in" content="true">' * is_signed_in(request)
+    return HTMLResponse(html.replace("<head>", head, 1), headers={"Cache-Control": "no-cache"})

@@ -1,30 +1,72 @@
-"""Serves health and the live feed. These routes may change with the dashboard."""
+"""The dashboard's routes: health, the Sampler tab, downloads, the list of runs and comparisons.
+
+They may change with the dashboard.
+"""
 
 import asyncio
-from weakref import WeakValueDictionary
+import re
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from typing import Annotated
+from urllib.parse import quote
+from weakref import WeakSet, WeakValueDictionary
 
-from fastapi import FastAPI, WebSocket
-from pydantic import ValidationError
+from fastapi import FastAPI, HTTPException, Query, Response, WebSocket
+from fastapi.responses import StreamingResponse
+from pydantic import BaseModel, ValidationError
 
-from monitor_core.health.findings import Report
+from monitor_core.analysis import Work, finish
+from monitor_core.analysis.current import CurrentSeries
+from monitor_core.analysis.draws import Stretch
+from monitor_core.analysis.listed import Listed
+from monitor_core.analysis.query import QUERY_CHARS, QueryError
+from monitor_core.analysis.timeline import Timeline
+from monitor_core.health.findings import Report, unreadable
+from monitor_core.protocol.layout import FIRST_LEAF
+from monitor_core.protocol.records import Array
+from monitor_core.store.files import OutageError
 from monitor_core.store.run import DamagedRunError
-from monitor_server.api import leaves, sweeps
-from monitor_server.api.sockets import accepted
-from monitor_server.dashboard.broadcast import Broadcast
-from monitor_server.dashboard.charts.subjects import Whole
-from monitor_server.dashboard.feed import Absence, Feed, FeedMessage
-from monitor_server.diagnostics.cache import Cache
+from monitor_server.api.websockets import accepted
+from monitor_server.dashboard import sampler
+from monitor_server.dashboard.charts import values
+from monitor_server.dashboard.charts.views import Index, SubjectError, Whole
+from monitor_server.dashboard.feed import Absence, Broadcast, Feed, FeedMessage
+from monitor_server.dashboard.sweeps import comparison, listing
+from monitor_server.dashboard.sweeps.comparison import (
+    ComparedRuns,
+    ComparisonRequest,
+    Contrast,
+    CurvesRequest,
+    Fit,
+    GroupCurves,
+    Reductions,
+)
+from monitor_server.dashboard.sweeps.listing import Listing, ListRequest
+from monitor_server.dashboard.sweeps.tables import Members
+from monitor_server.diagnostics.cache import Cache, Outlines
 from monitor_server.runs import summaries
+from monitor_server.runs.ledger import FrozenRun
 from monitor_server.runs.live import LiveRun
 from monitor_server.runs.registry import UnknownRunError
 from monitor_server.service import Service
+
+_FILE_NAME_CHARS = 150
+
+Folder = Annotated[str, Query(description="The series' folder.")]
+AllChains = Annotated[
+    bool, Query(description="Keeps chains that have barely begun, and cuts the others to them.")
+]
+
+_OPENED_AT_ONCE = 8
 
 
 def add_to(app: FastAPI, service: Service) -> None:
     registry, report = service.registry, service.examiner.report
     broadcasts: WeakValueDictionary[LiveRun, Broadcast] = WeakValueDictionary()
-    leaves.add_to(app, service)
-    sweeps.add_to(app, service)
+    _add_series_routes(app, service)
+    _add_sweep_routes(app, service)
 
     @app.get("/api/runs/{run_id}/health")
     async def read_health(
@@ -56,3 +98,180 @@ def add_to(app: FastAPI, service: Service) -> None:
                 await socket.send(FeedMessage(absence=absence).encode())
             except ValidationError:
                 await websocket.close(1008, "That is not a subscription.")
+
+
+def _add_series_routes(app: FastAPI, service: Service) -> None:
+    async def find(run_id: str, folder: str) -> tuple[FrozenRun, CurrentSeries]:
+        run = (await service.registry.get(run_id)).freeze()
+        if folder not in run.rows:
+            raise HTTPException(404, f"The run has no series in the folder {folder!r}.")
+        return run, Outlines(Cache.of(service.registry.store, run)).current(run)[folder]
+
+    async def diagnose(
+        run_id: str,
+        folder: str,
+        compute: Callable[..., Work[BaseModel]],
+        warmup: int | None,
+        *arguments: object,
+    ) -> Response:
+        run, series = await find(run_id, folder)
+        said = series.description, series.labels.digest
+        key = run.id, run.started, folder, compute, warmup, said, arguments
+        live = run.status == "running"
+
+        def as_json() -> Work[str]:
+            found = yield from compute(series, series.warmup_end(warmup), *arguments)
+            return found.model_dump_json()
+
+        try:
+            text = await service.scheduler.answer(key, run.row_count, live, as_json)
+        except SubjectError as error:
+            raise HTTPException(404, str(error)) from None
+        except OutageError:
+            raise
+        except (OSError, RuntimeError, ValueError) as error:
+            raise HTTPException(409, unreadable(error)) from None
+        return Response(text, media_type="application/json")
+
+    @app.get("/api/runs/{run_id}/draws/table", response_model=sampler.Table)
+    async def read_table(
+        run_id: str,
+        folder: Folder,
+        warmup: Whole | None = None,
+        offset: Index = 0,
+        all_chains: AllChains = False,
+        order: Annotated[str, Query(pattern=sampler.ORDERS)] = "",
+        query: Annotated[str, Query(max_length=QUERY_CHARS)] = "",
+        leaf: Index | None = None,
+        element: Index = 0,
+    ) -> Response:
+        """Estimates and diagnostics of a series of draws. By default, warmup is the stored cut.
+
+        The order and the query cover all its elements. With a leaf, the page is the one that has
+        its element.
+        """
+        excerpt = sampler.Excerpt(order, query, offset, None if leaf is None else (leaf, element))
+        cache = Cache.of(service.registry.store, (await find(run_id, folder))[0])
+        return await diagnose(run_id, folder, sampler.summarise, warmup, all_chains, excerpt, cache)
+
+    @app.get("/api/runs/{run_id}/draws/plots", response_model=sampler.Plots)
+    async def read_plots(
+        run_id: str,
+        folder: Folder,
+        leaf: Index,
+        other_leaf: Index,
+        element: Index = 0,
+        other_element: Index = 0,
+        warmup: Whole | None = None,
+        first_chain: Whole | None = None,
+        all_chains: AllChains = False,
+    ) -> Response:
+        """The plots of one element of a series of draws, and its pair plot with another."""
+        x = Stretch(leaf, element, element + 1)
+        y = Stretch(other_leaf, other_element, other_element + 1)
+        return await diagnose(run_id, folder, sampler.plot, warmup, all_chains, x, y, first_chain)
+
+    @app.get("/api/runs/{run_id}/leaf.npy", response_class=StreamingResponse)
+    async def download_leaf(
+        run_id: str, folder: Folder, leaf: Index, chain: Whole = 0, step: Whole | None = None
+    ) -> Response:
+        """A leaf of one chain at one step, or at all. Steps and repeats make the first axis."""
+        _, current = await find(run_id, folder)
+        rows, series = current.rows, current.layout
+        if leaf >= len(series.leaves):
+            raise HTTPException(404, f"The series has {len(series.leaves)} leaves.")
+        indices = await asyncio.to_thread(_indices, current, chain, step)
+        if not indices.size:
+            at = "" if step is None else f" at step {step}"
+            raise HTTPException(404, f"The series has no row of chain {chain}{at}.")
+        pieces = partial(values.npy_pieces, rows, FIRST_LEAF + leaf, indices)
+        if (await service.registry.get(run_id)).damage:  # once it has begun, it cannot be refused
+            await asyncio.to_thread(deque, pieces(), 0)
+        stem = ".".join(filter(None, [series.name, series.leaves[leaf].path]))
+        stem = re.sub(r"[^\w.-]", ".", stem)[:_FILE_NAME_CHARS].lstrip(".")
+        name = f"{stem}-chain{chain}{'' if step is None else f'-step{step}'}.npy"
+        return StreamingResponse(
+            pieces(),
+            media_type="application/octet-stream",
+            headers={"Content-Disposition": f"attachment; filename*=UTF-8''{quote(name)}"},
+        )
+
+
+def _indices(series: CurrentSeries, chain: int, step: int | None) -> Array:
+    finish((timeline := Timeline(chain)).scan_all(series.rows, series.cuts, series.repeats))
+    index = timeline.index
+    return index.row if step is None else index.row[index.step == step].squeeze()
+
+
+def _add_sweep_routes(app: FastAPI, service: Service) -> None:
+    roster, registry = service.roster, service.registry
+    without_draws: WeakSet[Listed] = WeakSet()  # a run that changes is listed anew
+
+    async def members(asked: ComparedRuns) -> Members:
+        try:
+            return await asyncio.to_thread(asked.members, await roster.finder())
+        except QueryError as error:
+            raise HTTPException(422, str(error)) from None
+
+    async def opened(runs: Iterable[Listed]) -> list[FrozenRun]:
+        """Those that can be."""
+        found, waiting = [], iter(runs)
+
+        async def work() -> None:
+            for run in waiting:
+                with suppress(UnknownRunError, DamagedRunError):
+                    found.append((await registry.get(run.id)).freeze())
+
+        await asyncio.gather(*(work() for _ in range(_OPENED_AT_ONCE)))
+        return found
+
+    @app.get("/api/search")
+    async def search_runs(asked: Annotated[ListRequest, Query()]) -> Listing:
+        """One page of the runs that match, or of their groups, with their health so far."""
+        finder = await roster.finder()
+        page = await asyncio.to_thread(listing.page_of, finder, roster.summaries, asked)
+        await registry.catalog.audit(page.runs, wait=False)
+        reports = await asyncio.gather(*map(service.examiner.report, page.runs))
+        page.health = {run.id: report for run, report in zip(page.runs, reports, strict=True)}
+        return page
+
+    @app.get("/api/comparison")
+    async def compare_runs(asked: Annotated[ComparisonRequest, Query()]) -> Contrast:
+        """Some runs or their groups, with their results and the settings in which they differ."""
+        return await asyncio.to_thread(comparison.contrast, await roster.finder(), asked)
+
+    @app.get("/api/comparison/curves", response_model=GroupCurves)
+    async def read_curves(asked: Annotated[CurvesRequest, Query()]) -> Response:
+        """One result over time, as the mean and the band of each group."""
+        runs, reductions = await members(asked), Reductions(registry.store, asked)
+        unknown = await opened(await asyncio.to_thread(reductions.recall, runs))
+        groups = await asyncio.to_thread(asked.parted, runs)
+        key = asked.model_dump_json(), tuple((k, *(r.id for r in g)) for k, g in groups.items())
+        version = tuple((run.started, run.rows, run.results is None) for run in runs)
+        live = any(run.status == "running" for run in runs)
+        start = lambda: reductions.as_json(groups, unknown)
+        text = await service.scheduler.answer(key, version, live, start)
+        return Response(text, media_type="application/json")
+
+    @app.get("/api/comparison/fits")
+    async def list_fits(asked: Annotated[ComparedRuns, Query()]) -> list[Fit]:
+        """Those of the runs that have a sampler's draws."""
+        runs = await members(asked)
+        frozen = await opened(run for run in runs if run not in without_draws)
+
+        bare: set[str] = set()
+
+        def folders() -> dict[str, str]:
+            found: dict[str, str] = {}
+            for run in frozen:
+                with suppress(OSError, RuntimeError, ValueError):  # its health says so
+                    current = Outlines(Cache.of(registry.store, run)).current(run)
+                    if draws := current.with_role("draws"):
+                        found[run.id] = draws[0].folder
+                    else:
+                        bare.add(run.id)
+            return found
+
+        found = await asyncio.to_thread(folders)
+        without_draws.update(run for run in runs if run.id in bare)
+        return comparison.fits(runs, found)

@@ -1,5 +1,5 @@
 """This package is the ``jax-monitor`` command."""
 
-from monitor_server.cli.entry import main
+from monitor_server.cli.commands import main
 
 __all__ = ["main"]

@@ -9,12 +9,12 @@ import signal
 import sys
 import threading
 
-from monitor_server.cli import entry
+from monitor_server.cli import commands
 
 
 def main() -> None:
     threading.Thread(target=_end_with_parent, args=(_take_stdin(),), daemon=True).start()
-    sys.exit(entry.main(["serve", *sys.argv[1:]]))
+    sys.exit(commands.main(["serve", *sys.argv[1:]]))
 
 
 def _take_stdin() -> int:

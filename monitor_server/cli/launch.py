@@ -1,12 +1,19 @@
-"""This module starts uvicorn on a store, and reports a bad option before anything has started."""
+"""``jax-monitor serve``: checks the options, sets up the token and the logs, and starts uvicorn."""
 
 import errno
+import hashlib
+import json
 import logging
+import os
 import platform
+import secrets
 import socket
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
 from urllib.parse import quote
 
 import uvicorn
@@ -16,9 +23,8 @@ from monitor_core import peers, settings
 from monitor_core.protocol import limits
 from monitor_core.settings import Server
 from monitor_core.store.root import Store
+from monitor_server.api.access import Policy, hostname, is_loopback
 from monitor_server.api.app import create_app
-from monitor_server.api.guard import Policy, hostname, is_loopback
-from monitor_server.cli import logs, tokens
 from monitor_server.cluster.bus import Bus, BusError
 from monitor_server.notices import recipients
 from monitor_server.notices.outbox import Outbox
@@ -28,6 +34,9 @@ _log = logging.getLogger(__name__)
 
 _SHUTDOWN_SECONDS = 3
 _EVERY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+_LOG_FIELDS = ("event", "run", "writer", "epoch")
+"""What a call may give in ``extra``."""
 
 
 class LaunchError(Exception):
@@ -64,7 +73,7 @@ class _DrainingServer(uvicorn.Server):
 
 def serve(options: LaunchOptions, on_listening: Callable[[Server], None] = lambda _: None) -> None:
     """Serves until SIGINT or SIGTERM."""
-    logs.configure(options.json_logs)
+    _configure_logs(options.json_logs)
     say = _log.info if options.json_logs else notices.say
     try:
         notified = recipients.parse(options.notify)
@@ -79,7 +88,7 @@ def serve(options: LaunchOptions, on_listening: Callable[[Server], None] = lambd
                 "Pass --store s3://bucket/prefix, or leave --valkey out."
             )
         with closing(Store(options.store)) as store, ExitStack() as stack:
-            token = tokens.for_store(store.location) if makes_token else options.token
+            token = _token_for_store(store.location) if makes_token else options.token
             server = Server(_EVERY_ADDRESS.get(bound, options.host), port, token=token)
             named = Server(socket.gethostname(), port) if bound in _EVERY_ADDRESS else server
             outbox = Outbox(store, notified, options.public_url or named.url) if notified else None
@@ -89,7 +98,7 @@ def serve(options: LaunchOptions, on_listening: Callable[[Server], None] = lambd
             if notified:
                 say(f"notices go to {', '.join(recipient.name for recipient in notified)}")
             if makes_token and token and _is_private(options, bound):
-                stack.enter_context(tokens.left_for_scripts(port, token))
+                stack.enter_context(_token_left_for_scripts(port, token))
                 say("this system cannot tell who connects, so a browser needs this link's token")
                 say(f"dashboard at {server.url}/?token={quote(token)}")
             elif makes_token:
@@ -165,3 +174,66 @@ def _listen(host: str, port: int) -> socket.socket:
     # asyncio sets this only on sockets that it has made. Connections inherit it.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     return listener
+
+
+def _token_for_store(location: str) -> str:
+    folder = settings.state_folder() / "tokens"
+    path = folder / hashlib.sha256(os.fsencode(location)).hexdigest()[:16]
+    with suppress(OSError, ValueError):
+        token = settings.check_token(path.read_text())
+        notices.say(f"using the token in {path}. For a new one, delete that file.")
+        return token
+    token = secrets.token_urlsafe(24)
+    try:
+        _write_token(path, token)
+    except OSError as error:
+        notices.warn(
+            f"the token cannot be kept in {folder} ({error.strerror}), so a restart will change "
+            "it. Pass one of your own with --token."
+        )
+    return settings.check_token(token)
+
+
+@contextmanager
+def _token_left_for_scripts(port: int, token: str) -> Iterator[None]:
+    """Meanwhile, this user's scripts on this machine find the token by themselves."""
+    path = settings.token_file(port)
+    with suppress(OSError):  # they then say that they need it
+        _write_token(path, token)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            path.unlink()
+
+
+def _write_token(path: Path, token: str) -> None:
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=path.parent, delete=False) as draft:  # mode 0600
+        draft.write(token)
+    os.replace(draft.name, path)
+
+
+class _JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+            **{name: getattr(record, name) for name in _LOG_FIELDS if hasattr(record, name)},
+        }
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(line)
+
+
+def _configure_logs(as_json: bool) -> None:
+    if not as_json:
+        logging.basicConfig(format="%(asctime)s jax-monitor: %(message)s")
+        return
+    handler = logging.StreamHandler()
+    handler.setFormatter(_JsonFormatter())
+    logging.basicConfig(handlers=[handler])
+    logging.captureWarnings(True)
+    logging.getLogger("monitor_server").setLevel(logging.INFO)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from datetime import timedelta
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from monitor_client.reading.health import why_not
 from monitor_core.health.findings import Report
 from monitor_core.health.outlook import show_r_hat
-from monitor_server.cli.scalars import Scalar
+from monitor_core.protocol.records import Array
 from monitor_server.cli.screen import Screen, Tone
 from monitor_server.runs.summaries import RunDetail
 
@@ -22,6 +23,18 @@ _FEWEST_CELLS, _MOST_CELLS = 10, 20
 _ALL = "; --all shows them"
 _ERROR_CHARS = 400
 _TONES: dict[str, Tone] = {"failed": "bad", "lost": "bad"}
+
+
+@dataclass(frozen=True)
+class Scalar:
+    name: str
+    last: int | float
+    """Of several chains, the mean of theirs."""
+    step: int
+    chains: int
+    steps: Array
+    values: Array
+    """With ``steps``, the current rows. Of a long series, evenly spaced ones and the last."""
 
 
 def heading(screen: Screen, run: RunDetail) -> Iterator[str]:

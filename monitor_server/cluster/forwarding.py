@@ -20,11 +20,11 @@ from monitor_core.store.record import RunPatch
 from monitor_core.store.run import DamagedRunError
 from monitor_server.cluster import replication
 from monitor_server.cluster.bus import BusError
-from monitor_server.cluster.calls import Call
 from monitor_server.cluster.leases import ElsewhereError
 from monitor_server.cluster.registry import SharedRegistry
+from monitor_server.cluster.replication import Call
 from monitor_server.cluster.tunnels import Multiplexer
-from monitor_server.duplex import Closed, Duplex, until_one_ends
+from monitor_server.concurrency import Closed, Duplex, until_one_ends
 from monitor_server.ingest.handshake import Ingest
 from monitor_server.runs.actions import Actions, BusyRunError
 from monitor_server.runs.registry import Registry, UnknownRunError

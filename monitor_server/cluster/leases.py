@@ -13,7 +13,7 @@ from contextlib import suppress
 from monitor_core.protocol import limits
 from monitor_server.cluster.bus import Bus, BusError
 from monitor_server.cluster.shared_run import SharedRun
-from monitor_server.signals import Signal
+from monitor_server.concurrency import Signal
 
 _ROUNDS_PER_LEASE = 10
 

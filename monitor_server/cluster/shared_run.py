@@ -1,4 +1,4 @@
-"""A run in a bucket is led by this server at some times, and followed at others.
+"""A run in a bucket, which this server leads at some times and follows at others.
 
 It stays one object through both, so that its viewers keep their place.
 """
@@ -8,14 +8,57 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 
 from monitor_core.health.findings import Report
+from monitor_core.protocol.layout import STEP, Columns
 from monitor_core.store.files import SupersededError
-from monitor_core.store.record import Status
+from monitor_core.store.record import RunRecord, Status
 from monitor_core.store.run import StoredRun
 from monitor_server import metrics
-from monitor_server.cluster.replica import ReplicaLedger
+from monitor_server.runs.ledger import Ledger
 from monitor_server.runs.live import Activity, LiveRun
 
 _log = logging.getLogger(__name__)
+
+
+class ReplicaLedger(Ledger):
+    @property
+    def has_tail(self) -> bool:
+        return any(self._tails.values())
+
+    def mirror(self, record: RunRecord, news: dict[str, tuple[int, int, Columns]]) -> bool:
+        """Follows another server's ledger, and says whether that has committed more rows.
+
+        ``news`` gives each series' committed rows, its rows in all, and the last of those.
+        """
+        advanced = False
+        for folder, (committed, count, latest) in news.items():
+            before = self.rows(folder).committed if folder in self.record.commit.series else 0
+            tail = _without_first(self._tails.get(folder, []), committed - before)
+            self._tails[folder] = [*tail, latest] if latest else tail
+            record.commit.series[folder].rows = count
+            advanced = advanced or committed > before
+        record.commit.series = {folder: record.commit.series[folder] for folder in news}
+        record.commit.results = self.record.commit.results  # they are read from the store
+        self.record = record
+        return advanced
+
+    def leads_to(self, later: RunRecord) -> bool:
+        """Whether every row here has the same index in a record that was read from the store."""
+        mine, theirs = self.record.commit, later.commit
+        return (
+            not self.has_tail
+            and mine.writers.keys() <= theirs.writers.keys()
+            and list(mine.series) == list(theirs.series)[: len(mine.series)]
+            and all(entry.rows <= theirs.series[name].rows for name, entry in mine.series.items())
+        )
+
+
+def _without_first(parts: list[Columns], rows: int) -> list[Columns]:
+    kept = []
+    for part in parts:
+        if rows < len(part[STEP]):
+            kept.append(tuple(column[rows:] for column in part) if rows > 0 else part)
+        rows -= len(part[STEP])
+    return kept
 
 
 class SharedRun(LiveRun):

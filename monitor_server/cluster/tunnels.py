@@ -15,8 +15,7 @@ from typing import Any
 
 from monitor_core.protocol import frame, limits
 from monitor_server.cluster.bus import Bus, BusError
-from monitor_server.duplex import Closed, Duplex
-from monitor_server.signals import Signal
+from monitor_server.concurrency import Closed, Duplex, Signal
 
 _HEADER = struct.Struct("<B8sQQ")  # kind, tunnel, the message's number, charge taken so far
 _WINDOW_BYTES = 4 * limits.MIB  # what one direction may leave in Valkey, and one message more

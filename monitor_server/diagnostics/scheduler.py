@@ -26,10 +26,9 @@ import numpy as np
 
 from monitor_core.analysis import Work
 from monitor_core.health.examination import Lane
+from monitor_server.concurrency import Signal, cancel_all
+from monitor_server.metrics import Traffic
 from monitor_server.runs.live import LiveRun
-from monitor_server.signals import Signal
-from monitor_server.tasks import cancel_all
-from monitor_server.traffic import Traffic
 
 _log = logging.getLogger(__name__)
 

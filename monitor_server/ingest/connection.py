@@ -11,10 +11,9 @@ from monitor_core.protocol.frame import ProtocolError
 from monitor_core.protocol.messages import Hello, Receipt
 from monitor_core.protocol.records import Scope
 from monitor_server import metrics
-from monitor_server.duplex import Duplex, until_one_ends
+from monitor_server.concurrency import Duplex, until_one_ends
 from monitor_server.ingest.reassembly import Assembly
-from monitor_server.runs.diagnosis import Diagnosis
-from monitor_server.runs.live import LiveRun
+from monitor_server.runs.live import Diagnosis, LiveRun
 from monitor_server.runs.registry import Registry
 from monitor_server.runs.writers import ConnectedWriter
 

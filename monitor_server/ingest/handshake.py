@@ -10,7 +10,7 @@ from monitor_core.protocol.frame import ProtocolError
 from monitor_core.protocol.messages import Hello, Receipt
 from monitor_core.store.run import DamagedRunError, explain
 from monitor_server import metrics
-from monitor_server.duplex import Closed, Duplex
+from monitor_server.concurrency import Closed, Duplex
 from monitor_server.ingest import connection, multihost
 from monitor_server.runs.registry import DeletedRunError, Registry
 

@@ -1,29 +1,31 @@
-"""The notifier decides what is told of which runs.
+"""Decides which findings and endings get a notice, and words it.
 
-It follows each run that this server writes, and lists it in the store as *awaited* until its end
-has been told. Any server finishes what another left undone for an awaited run, and none speaks of
-other runs. So a store full of old runs causes no flood.
+It follows each run that this server writes, and lists it in the store as *awaited* until the notice
+of its end is out. Any server finishes what another left undone for an awaited run, and none sends
+notices of other runs. So a store full of old runs causes no flood.
 """
 
 import asyncio
 import json
+import re
 import secrets
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 
+from monitor_core.health.findings import Report
+from monitor_core.names import one_line
+from monitor_core.protocol.controls import Alert
 from monitor_core.protocol.records import INTERRUPTED, STOPPED_ON_REQUEST
 from monitor_core.store.run import DamagedRunError
-from monitor_server.diagnostics.examiner import Examiner
-from monitor_server.notices import wording
+from monitor_server.concurrency import Background
+from monitor_server.diagnostics.checker import Examiner
 from monitor_server.notices.outbox import Event, Outbox
 from monitor_server.runs import summaries
-from monitor_server.runs.diagnosis import Diagnosis
-from monitor_server.runs.live import LiveRun
+from monitor_server.runs.live import Diagnosis, LiveRun
 from monitor_server.runs.registry import Registry, UnknownRunError
 from monitor_server.runs.summaries import RunInfo, RunSummary
-from monitor_server.tasks import Background
 
 _AWAITED = "awaited"
 _ROUND_SECONDS = 1.0
@@ -34,6 +36,10 @@ _RECENT_SECONDS = 3600.0
 """A run whose process is not connected, as with ``sync``, is news only if it is this fresh."""
 _LASTING_SECONDS = 600.0
 """A run that is lost or stalled again is told of again once that has lasted so long."""
+
+_QUOTED_CHARS = 500
+_MARKUP = re.compile(r"<(?=[!@#]|\w+:)|@(?=(?:everyone|here|channel|all)\b)|\](?=\()")
+"""Where a chat would make a mention or a disguised link of a user's text."""
 
 
 class Notifier:
@@ -165,14 +171,14 @@ def _events(run: RunSummary, info: RunInfo, diagnosis: Diagnosis) -> Iterator[Ev
         scope = each.alert.scope
         topic = json.dumps([each.since, scope.kind, scope.series, scope.leaf])
         episode = run.updated if scope.kind == "stalled" else None
-        yield Event(topic, scope.kind, wording.of_finding(run, each.alert), episode=episode)
+        yield Event(topic, scope.kind, _text_of_finding(run, each.alert), episode=episode)
     # Whoever stopped a run knows, and the finding that stopped one has been told.
     asked = info.stop_reason or info.error in (STOPPED_ON_REQUEST.error, INTERRUPTED.error)
     if run.status != "running" and not (run.status == "stopped" and asked):
         yield Event(
             topic=json.dumps([info.attempts, run.status]),
             kind=run.status,
-            text=wording.of_ending(run, info, diagnosis.report),
+            text=_text_of_ending(run, info, diagnosis.report),
             is_ending=True,
             episode=run.updated if run.status == "lost" else None,
         )
@@ -186,3 +192,25 @@ def _marks(stored: bytes | None) -> dict[str, str]:
     with suppress(ValueError, TypeError):
         return dict(json.loads(stored or "{}"))
     return {}
+
+
+def _text_of_finding(run: RunSummary, alert: Alert) -> str:
+    return f'Run "{_quoted(run.name)}": {_quoted(alert.text)} {_quoted(alert.advice)}'.strip()
+
+
+def _text_of_ending(run: RunSummary, info: RunInfo, report: Report) -> str:
+    begun = f'Run "{_quoted(run.name)}"'
+    if run.status == "lost":
+        silent = "Its process was killed, or cannot reach the server."
+        cause = f"The server cannot write it: {run.trouble}." if run.trouble else silent
+        return f"{begun} is lost. {_quoted(cause)}"
+    said = (info.stop_reason or info.error or "").strip().rpartition("\n")[2]
+    ending = f"{begun} has {run.status}" + (f": {_quoted(said).rstrip('.')}." if said else ".")
+    if titles := dict.fromkeys(finding.title for finding in report.findings):
+        return f"{ending} Findings: {_quoted(', '.join(titles))}."
+    return f"{ending} No problems found." if report.verdict == "ok" else ending
+
+
+def _quoted(text: str) -> str:
+    text = text if len(text) <= _QUOTED_CHARS else f"{text[:_QUOTED_CHARS]}…"
+    return _MARKUP.sub("\\g<0>\N{ZERO WIDTH SPACE}", one_line(text))

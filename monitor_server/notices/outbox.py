@@ -21,9 +21,8 @@ from pydantic import BaseModel, Field, ValidationError
 
 from monitor_core.store.root import Store
 from monitor_server import metrics
-from monitor_server.notices.recipients import SEND_SECONDS, Recipient, UndeliveredError
-from monitor_server.notices.wording import Notice
-from monitor_server.tasks import cancel_all
+from monitor_server.concurrency import cancel_all
+from monitor_server.notices.recipients import SEND_SECONDS, Notice, Recipient, UndeliveredError
 
 _log = logging.getLogger(__name__)
 

@@ -16,8 +16,9 @@ from urllib import request
 from urllib.error import HTTPError, URLError
 from urllib.parse import unquote, urlsplit
 
+from pydantic import BaseModel, Field
+
 from monitor_core import extras
-from monitor_server.notices.wording import Notice
 
 SEND_SECONDS = 30.0
 
@@ -33,6 +34,16 @@ _OWN_FORMAT = re.compile(
     re.IGNORECASE,
 )
 """Discord, Google Chat and Teams refuse or drop our JSON. Apprise knows many more."""
+
+
+class Notice(BaseModel):
+    """The body of a webhook's POST."""
+
+    text: str = Field(description="Its last line is the run's link, since a chat shows only this.")
+    kind: str = Field(description="That of the finding, or the run's status.")
+    run: str
+    url: str
+    id: str = Field(description="The same if it is sent again, after an answer was lost.")
 
 
 class UndeliveredError(Exception):

@@ -16,7 +16,7 @@ from monitor_core.store.files import ForeignError, OutageError
 from monitor_core.store.record import BinnedRun, RunPatch
 from monitor_core.store.run import explain
 from monitor_server.runs import summaries
-from monitor_server.runs.frozen import FrozenRun
+from monitor_server.runs.ledger import FrozenRun
 from monitor_server.runs.live import LiveRun
 from monitor_server.runs.registry import Registry, UnknownRunError
 from monitor_server.runs.summaries import RunSummary

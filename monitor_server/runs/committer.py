@@ -1,7 +1,7 @@
-"""The committer decides when a run's ledger goes to the store, and writes it there on a thread.
+"""Decides when a run's ledger goes to the store, and writes it there on a thread.
 
-A commit costs much the same for few rows as for many, so it rests after each. It cuts the rest
-short for a flush or an ending, and for a writer that has used half of its window.
+A commit costs much the same for few rows as for many, so a rest follows each. A flush, an ending,
+or a writer that has used half of its window cuts the rest short.
 """
 
 import asyncio
@@ -9,14 +9,18 @@ import logging
 import time
 from concurrent.futures import Executor
 
+from monitor_core.analysis import Work
+from monitor_core.analysis.current import CurrentRun
+from monitor_core.analysis.outline import Outline
+from monitor_core.analysis.rows import Rows
+from monitor_core.analysis.tally import Tally
+from monitor_core.analysis.values import Results
 from monitor_core.protocol import limits
 from monitor_core.store.files import SupersededError
 from monitor_core.store.run import StoredRun, explain
 from monitor_server import metrics
-from monitor_server.runs.frozen import FrozenRun
-from monitor_server.runs.ledger import Ledger, Pending
-from monitor_server.runs.results import ResultKeeper
-from monitor_server.signals import Signal
+from monitor_server.concurrency import Signal
+from monitor_server.runs.ledger import FrozenRun, Ledger, Pending
 
 _log = logging.getLogger(__name__)
 
@@ -24,6 +28,9 @@ RETRY_SECONDS = 1.0
 _COMMIT_SECONDS = 2.0
 _REST_PER_WORK = 30  # the server often shares its cores with the loop
 _LONGEST_REST_SECONDS = 30.0
+
+_RUNNING_RESULTS_SECONDS = 0.1
+_ENDED_RESULTS_SECONDS = 2.0
 
 
 class Committer:
@@ -98,3 +105,42 @@ class Committer:
 
 def _is_pressing(ledger: Ledger) -> bool:
     return ledger.urgent or max(ledger.charges.values(), default=0) >= limits.WINDOW_BYTES // 2
+
+
+class ResultKeeper:
+    """It blocks."""
+
+    def __init__(self) -> None:
+        self._tally = Tally()
+        self._outlines: dict[str, Outline] = {}
+        self._unfinished: Work[Results] | None = None
+
+    def results(self, run: FrozenRun) -> Results | None:
+        allowed = _RUNNING_RESULTS_SECONDS if run.status == "running" else _ENDED_RESULTS_SECONDS
+        deadline = time.monotonic() + allowed
+        try:
+            if self._unfinished and self._advance(self._unfinished, deadline) is None:
+                return None
+            current = CurrentRun(
+                run.rows, run.chains, run.last_attempt, self._outline, run.described
+            )
+            return self._advance(self._tally.results(current), deadline)
+        except Exception as error:  # old rows that cannot be read must not keep new ones out
+            _log.debug("the results of run %s cannot be worked out: %r", run.id, error)
+            return None
+
+    def _advance(self, work: Work[Results], deadline: float) -> Results | None:
+        self._unfinished = None
+        try:
+            next(work)
+            while time.monotonic() < deadline:
+                next(work)
+        except StopIteration as end:
+            return end.value  # type: ignore[no-any-return]
+        self._unfinished = work
+        return None
+
+    def _outline(self, folder: str, rows: Rows) -> Outline:
+        known = self._outlines.get(folder, Outline())
+        outline = self._outlines[folder] = known.extended(rows, rows.count)
+        return outline

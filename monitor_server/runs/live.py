@@ -1,4 +1,4 @@
-"""A live run is one that the server has open, because it is being written or looked at.
+"""A run that the server has open, because it is being written or looked at.
 
 It passes what writers send to the run's ledger, and wakes everyone who waits for a change.
 """
@@ -10,22 +10,43 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager
 
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from monitor_core.health.findings import Report
-from monitor_core.protocol.controls import Controls, Heartbeat
+from monitor_core.protocol.controls import Alert, Controls, Convergence, Heartbeat
 from monitor_core.protocol.frame import Frame
 from monitor_core.protocol.messages import Hello
 from monitor_core.store.record import Status
+from monitor_server.concurrency import Signal
 from monitor_server.runs.committer import RETRY_SECONDS, Committer
-from monitor_server.runs.diagnosis import Diagnosis
-from monitor_server.runs.frozen import FrozenRun
-from monitor_server.runs.ledger import Ledger
-from monitor_server.runs.silence import Silence
-from monitor_server.runs.writers import ConnectedWriter, ProcessState, Writers
-from monitor_server.signals import Signal
+from monitor_server.runs.ledger import FrozenRun, Ledger
+from monitor_server.runs.writers import ConnectedWriter, ProcessState, Silence, Writers
 
 _log = logging.getLogger(__name__)
+
+
+class Occurrence(BaseModel):
+    """A finding, with the attempts that tell it from an earlier one of the same scope."""
+
+    alert: Alert
+    since: int
+    """The attempt in which it arose. A resumed run may have kept the rows that show it."""
+
+
+class Diagnosis(BaseModel):
+    report: Report = Field(default_factory=Report)
+    occurrences: list[Occurrence] = Field(default_factory=list)
+    """One for each finding of the report."""
+    convergence: Convergence | None = None
+    lacks_draws: bool = False
+    final: bool = False
+    """Whether the run has ended, and was examined to that end."""
+
+    @property
+    def gist(self) -> object:
+        """Changes when there is something to tell."""
+        alerts = [(each.alert.scope, each.alert.attempt) for each in self.occurrences]
+        return self.final, self.convergence, alerts
 
 
 class Activity(BaseModel):

@@ -1,4 +1,4 @@
-"""The registry hands out the runs of a store, and sees to it that each is open only once.
+"""Hands out the runs of a store, and sees to it that each is open only once.
 
 A run stays open while it is being written, and otherwise for as long as someone holds it.
 """
@@ -14,16 +14,18 @@ from monitor_core.protocol.messages import Hello
 from monitor_core.store.files import Files, OutageError
 from monitor_core.store.root import Store
 from monitor_core.store.run import DamagedRunError, StoredRun
+from monitor_server.metrics import Traffic
 from monitor_server.runs import summaries
 from monitor_server.runs.catalog import Catalog
 from monitor_server.runs.ledger import Ledger, first_record
 from monitor_server.runs.live import LiveRun
 from monitor_server.runs.summaries import RunSummary
-from monitor_server.traffic import Traffic
 
 _log = logging.getLogger(__name__)
 
 _COMMIT_THREADS = 64
+
+_WATCH_SECONDS = 0.5
 
 
 class UnknownRunError(Exception):
@@ -238,3 +240,17 @@ class Registry:
 def _refuse_if(damage: str | None) -> None:
     if damage:
         raise DamagedRunError(f"{damage}.")
+
+
+async def watch_for_lost_runs(registry: Registry) -> None:
+    listed = False
+    while True:
+        for run in list(registry.writing.values()):
+            run.check_silence()
+        with suppress(OSError):
+            if not listed:
+                await registry.catalog.scan()
+                listed = True
+            unattended = await registry.catalog.unattended(registry.writing.keys())
+            await asyncio.gather(*map(registry.adopt, unattended))
+        await asyncio.sleep(_WATCH_SECONDS)

@@ -7,8 +7,8 @@ from unittest import mock
 import uvicorn
 
 from monitor_client.lifecycle import metadata
+from monitor_server.api.access import Policy
 from monitor_server.api.app import create_app
-from monitor_server.api.guard import Policy
 
 for name in ("monitor_client.tracing.calls", "monitor_server.cli.launch", "harness.casualties"):
     import_module(name)

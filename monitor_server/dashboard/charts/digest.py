@@ -1,21 +1,27 @@
 """Sums up a long line in a few hundred spans for each block of rows, and caches them."""
 
+import itertools
 import time
 import zlib
 from contextlib import suppress
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from pydantic import BaseModel
 
+from monitor_core.analysis import Work
 from monitor_core.analysis.current import Cuts
 from monitor_core.analysis.rows import RowIndex, Rows, batch_rows
 from monitor_core.protocol.layout import ATTEMPT, CHAIN, FIRST_LEAF, STEP, WALL_TIME
 from monitor_core.protocol.records import Array
+from monitor_core.store.root import Store
 from monitor_server.dashboard.charts import spans, values
-from monitor_server.dashboard.charts.smoothing import Smoother
-from monitor_server.dashboard.charts.spans import NO_SPANS, Spans, groups
-from monitor_server.dashboard.charts.subjects import Trace
-from monitor_server.diagnostics.cache import Cache
+from monitor_server.dashboard.charts.spans import NO_SPANS, Smoother, Spans, groups
+from monitor_server.dashboard.charts.views import CHAINS_AT_ONCE, Trace
+from monitor_server.diagnostics.cache import Cache, Outlines
+from monitor_server.diagnostics.scheduler import Scheduler
+from monitor_server.runs.ledger import FrozenRun
+from monitor_server.runs.live import LiveRun
 
 BLOCK_ROWS = 65_536
 """A narrow series' chunks end where its blocks do."""
@@ -23,6 +29,13 @@ BLOCK_ROWS = 65_536
 _SPANS_IN_A_BLOCK = 256
 _SHORTEST_SHARE = 8
 _SAVE_SECONDS = 5.0
+
+_LEAVES = 24
+"""Of a series: as many as its section of the page shows at first."""
+
+
+_Marks = dict[str, tuple[int, bool]]
+"""For each long series, its whole blocks, and whether more may follow."""
 
 
 class _Head(BaseModel):
@@ -185,3 +198,39 @@ def _near(window: tuple[float, float], chain: Array, attempt: Array, x: Array) -
         crossings = np.flatnonzero(np.diff(side[places]))
         near[places[np.concatenate([[0, -1], crossings, crossings + 1])]] = True
     return np.flatnonzero(near)
+
+
+class Digesting:
+    def __init__(self, store: Store, scheduler: Scheduler) -> None:
+        self._store = store
+        self._scheduler = scheduler
+        self._digested: WeakKeyDictionary[LiveRun, _Marks] = WeakKeyDictionary()
+
+    def notice(self, run: LiveRun) -> None:
+        """Call after each commit."""
+        if _marks(run.freeze()) != (digested := self._digested.setdefault(run, {})):
+            key = f"the digests of run {run.id}"
+            self._scheduler.submit(key, lambda: self._digest(run.freeze(), digested))
+
+    def _digest(self, run: FrozenRun, digested: _Marks) -> Work[None]:
+        cache, marks = Cache.of(self._store, run), _marks(run)
+        current = Outlines(cache).current(run)
+        for folder in [folder for folder, mark in marks.items() if digested.get(folder) != mark]:
+            digested[folder], series = marks[folder], current[folder]
+            leaves = (at for at, leaf in enumerate(series.layout.leaves) if leaf.size == 1)
+            for leaf in itertools.islice(leaves, _LEAVES):
+                chains = (c for first, last in series.chains for c in range(first, last + 1))
+                shown = tuple(itertools.islice(chains, CHAINS_AT_ONCE))
+                trace = Trace(folder=folder, leaf=leaf, chains=shown)
+                digest = Digest(trace, series.rows, series.cuts, cache)
+                while digest.due(series.rows):
+                    digest.extend(series.rows)
+                    yield
+
+
+def _marks(run: FrozenRun) -> _Marks:
+    return {
+        folder: (rows.committed // BLOCK_ROWS, run.status == "running")
+        for folder, rows in run.rows.items()
+        if rows.committed >= BLOCK_ROWS
+    }

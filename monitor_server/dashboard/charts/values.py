@@ -1,13 +1,15 @@
-"""Turns rows of a leaf into the real numbers that a chart draws."""
+"""Turns rows of a leaf into the real numbers that a chart draws, or into a file to download."""
 
-from collections.abc import Callable
+import io
+from collections.abc import Callable, Iterator
 
 import numpy as np
+from numpy.lib import format as npy
 
-from monitor_core.analysis.rows import Rows
+from monitor_core.analysis.rows import Rows, batch_rows
 from monitor_core.protocol.layout import FIRST_LEAF
 from monitor_core.protocol.records import Array
-from monitor_server.dashboard.charts.subjects import Band, Part, SubjectError, Trace
+from monitor_server.dashboard.charts.views import Band, Part, SubjectError, Trace
 
 _STRIP_ELEMENTS = 1 << 20
 _PARTS: dict[Part, Callable[[Array], Array]] = {
@@ -81,3 +83,18 @@ def _norm(values: Array) -> Array:
     scale = np.where(np.isfinite(largest) & (largest > 0), largest, 1)
     sizes /= scale[:, np.newaxis]
     return scale * np.sqrt(np.einsum("ij,ij->i", sizes, sizes))  # type: ignore[no-any-return]
+
+
+def npy_pieces(rows: Rows, column: int, indices: Array) -> Iterator[bytes]:
+    """The file's leading axes are those of ``indices``, which may be in any order."""
+    leaf, flat = rows.stored.columns[column], indices.ravel()
+    head = io.BytesIO()
+    description = npy.dtype_to_descr(np.dtype(leaf.dtype))
+    shape = (*indices.shape, *leaf.shape)
+    npy.write_array_header_1_0(head, {"descr": description, "fortran_order": False, "shape": shape})
+    yield head.getvalue()
+    if not leaf.size:
+        return
+    length = batch_rows(leaf)
+    for start in range(0, len(flat), length):
+        yield rows.take(column, flat[start : start + length]).tobytes()

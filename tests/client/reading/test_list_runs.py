@@ -95,8 +95,8 @@ def test_results_are_worked_out_for_a_record_without_them(server, word, tmp_path
 @pytest.mark.thorough
 def test_a_commit_does_not_wait_for_results_that_take_long(new_server):
     prelude = """
-        from monitor_server.runs import results as r
-        r._RUNNING_SECONDS = r._ENDED_SECONDS = 0
+        from monitor_server.runs import committer as r
+        r._RUNNING_RESULTS_SECONDS = r._ENDED_RESULTS_SECONDS = 0
     """
     server = new_server(prelude=prelude).start()
     with runs.writer(server) as writer:

@@ -109,7 +109,7 @@ def test_two_thousand_runs_are_listed_whole_and_each_is_read_once(lone, bucket, 
         list(pool.map(lambda id_: obstore.put(objects, f"{id_}/zarr.json", record), ids))
     obstore.put(objects, "damaged/zarr.json", b"[")
     obstore.put(objects, "half-deleted/x/zarr.json", record)
-    always_relist = "from monitor_server.cluster import catalog; catalog._RELIST_SECONDS = 0"
+    always_relist = "from monitor_server.cluster import registry; registry._RELIST_SECONDS = 0"
 
     with Proxy(bucket.seaweed.port) as proxy:
         settings = bucket.seaweed.settings(proxy.port)

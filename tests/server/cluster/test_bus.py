@@ -8,7 +8,7 @@ import pytest
 from monitor_core.protocol import limits
 from monitor_server.cluster.bus import BusError
 from monitor_server.cluster.tunnels import Multiplexer
-from monitor_server.duplex import Closed
+from monitor_server.concurrency import Closed
 
 
 def on_two_buses(test):

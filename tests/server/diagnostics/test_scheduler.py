@@ -5,7 +5,7 @@ import pytest
 
 from monitor_server.diagnostics import scheduler as module
 from monitor_server.diagnostics.scheduler import OverloadedError, Scheduler
-from monitor_server.traffic import Traffic
+from monitor_server.metrics import Traffic
 
 from harness.processes import until
 

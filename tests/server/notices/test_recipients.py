@@ -9,7 +9,7 @@ import requests
 
 from monitor_server.cli import main
 from monitor_server.notices import recipients
-from monitor_server.notices.wording import Notice
+from monitor_server.notices.recipients import Notice
 
 from harness.hooks import Hook
 

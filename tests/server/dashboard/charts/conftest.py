@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from monitor_server.dashboard.charts.picture import Picture
+from monitor_server.dashboard.charts.views import Picture
 
 
 def _follow(view, moments):

@@ -1,8 +1,8 @@
 import numpy as np
 
-from monitor_server.dashboard.charts import bands
-from monitor_server.dashboard.charts.bands import ChainBand, combined
-from monitor_server.dashboard.charts.subjects import Band
+from monitor_server.dashboard.charts import lines
+from monitor_server.dashboard.charts.lines import ChainBand, combined
+from monitor_server.dashboard.charts.views import Band
 
 from harness.memory import Table
 
@@ -49,7 +49,7 @@ def test_the_band_of_a_series_is_of_the_current_rows_of_all_its_chains(follow):
 
 
 def test_a_long_series_is_thinned_to_whole_steps_and_says_so(follow, monkeypatch):
-    monkeypatch.setattr(bands, "_MOST_ROWS", 100)
+    monkeypatch.setattr(lines, "_MOST_ROWS", 100)
     step, chain = np.divmod(np.arange(400), 4)
 
     found = follow(ChainBand(BAND, 0), [Table(step, chain, 0, 1.0 * step + chain).at()])

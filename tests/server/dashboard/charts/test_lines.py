@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from monitor_server.dashboard.charts import digest
 from monitor_server.dashboard.charts.lines import Lines
 from monitor_server.dashboard.charts.spans import Spans
-from monitor_server.dashboard.charts.subjects import SubjectError, Trace
+from monitor_server.dashboard.charts.views import SubjectError, Trace
 from monitor_server.diagnostics.cache import Cache
 
 from harness.memory import Table

@@ -1,24 +1,34 @@
-"""The guard checks a request's Host, Origin and sender before it reaches any route.
+"""Checks a request's Host, Origin, sender and size before it reaches any route.
 
 A server with a token lets in those who have it. One without lets in only its own user.
 """
 
+import asyncio
 import ipaddress
 import re
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 from urllib.parse import parse_qs, quote, urlsplit
 
+from fastapi import FastAPI
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.requests import HTTPConnection, Request
-from starlette.responses import HTMLResponse, PlainTextResponse, RedirectResponse, Response
+from starlette.responses import (
+    HTMLResponse,
+    JSONResponse,
+    PlainTextResponse,
+    RedirectResponse,
+    Response,
+)
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from monitor_core import peers, settings
+from monitor_core.protocol import limits
 from monitor_core.store.root import Store
-from monitor_server.api import login, sessions
-from monitor_server.api.sessions import Session, Sessions
-from monitor_server.duplex import until_one_ends
+from monitor_server.api import login
+from monitor_server.api.login import Session, Sessions
+from monitor_server.concurrency import until_one_ends
 
 HEALTH_PATH = "/api/health"
 ALIVE_PATH = "/api/alive"
@@ -44,6 +54,12 @@ _SAFETY_HEADERS = {
     "Cross-Origin-Resource-Policy": "same-origin",
     "Referrer-Policy": "same-origin",
 }
+
+_LINGER_SECONDS = 10.0
+
+_SCHEME = "token"
+_UNAUTHORIZED = {"401": {"description": "The server has a token, and the request lacks it."}}
+_FORBIDDEN = {"403": {"description": "The token may only read."}}
 
 
 def is_loopback(host: str) -> bool:
@@ -109,7 +125,7 @@ class Access:
         self._headers = {"Content-Security-Policy": content_policy, **_SAFETY_HEADERS}
         self._tokens = [token for token in (policy.token, policy.read_token) if token]
         # A cookie is not its token, and its name differs between servers on one host.
-        self._cookie_name = f"jax-monitor-{sessions.digest(policy.token or '', 'name')[:8]}"
+        self._cookie_name = f"jax-monitor-{login.digest(policy.token or '', 'name')[:8]}"
         self._frame_cookie_name = f"{self._cookie_name}-framed"
         self._sessions = Sessions(store, self._tokens)
 
@@ -204,7 +220,7 @@ class Access:
                 session = earlier
             else:
                 await self._sessions.end(earlier)
-        return self._with_cookie(response, request, session.cookie, sessions.SECONDS)
+        return self._with_cookie(response, request, session.cookie, login.SESSION_SECONDS)
 
     async def _sign_out(self, request: HTTPConnection) -> Response:
         for session in await self._sessions_of(request):
@@ -229,7 +245,7 @@ class Access:
         return response
 
     def _match(self, text: str) -> str | None:
-        return next((token for token in self._tokens if sessions.same(text.strip(), token)), None)
+        return next((token for token in self._tokens if login.same(text.strip(), token)), None)
 
 
 def _is_frame_s_own(connection: HTTPConnection) -> bool:
@@ -249,3 +265,60 @@ def _only_reads(scope: Scope) -> bool:
     if scope["type"] == "websocket":
         return bool(_LIVE_FEED.fullmatch(scope["path"]))
     return scope["method"] in ("GET", "HEAD")
+
+
+class BoundedBodies:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        if int(Headers(scope=scope).get("content-length", 0)) > limits.REQUEST_BYTES:
+            return await _refuse(receive, send, more=True)
+        body, more = bytearray(), True
+        while more:  # a chunked body does not say how long it is
+            if (message := await receive())["type"] != "http.request":
+                return None
+            body += message.get("body", b"")
+            more = message.get("more_body", False)
+            if len(body) > limits.REQUEST_BYTES:
+                return await _refuse(receive, send, more)
+        unread: list[Message] = [{"type": "http.request", "body": bytes(body)}]
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await receive()
+
+        return await self._app(scope, replay, send)
+
+
+async def _refuse(receive: Receive, send: Send, more: bool) -> None:
+    detail = (
+        f"The request's body is over the limit of {limits.REQUEST_BYTES:,} bytes. "
+        "Keep settings in config, and record data with snapshot()."
+    )
+    answer = JSONResponse({"detail": detail}, 413)
+    await send({"type": "http.response.start", "status": 413, "headers": answer.raw_headers})
+    await send({"type": "http.response.body", "body": answer.body, "more_body": True})
+    # Many clients read only once they have sent all, and would see nothing but a broken pipe.
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_LINGER_SECONDS):
+            while more:
+                more = (await receive()).get("more_body", False)
+    await send({"type": "http.response.body"})
+
+
+def add_to_openapi(app: FastAPI) -> None:
+    generate = app.openapi
+
+    def describe() -> dict[str, Any]:
+        api = generate()
+        api["components"]["securitySchemes"] = {_SCHEME: {"type": "http", "scheme": "bearer"}}
+        for path in api["paths"].keys() - {HEALTH_PATH, ALIVE_PATH}:
+            for method, operation in api["paths"][path].items():
+                operation["security"] = [{_SCHEME: []}]
+                refusals = _UNAUTHORIZED if method == "get" else _UNAUTHORIZED | _FORBIDDEN
+                operation["responses"] = refusals | operation["responses"]
+        return api
+
+    app.openapi = describe  # type: ignore[method-assign]

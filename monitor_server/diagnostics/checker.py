@@ -1,38 +1,48 @@
-"""The examiner decides which runs are examined, and hands out the results.
+"""Decides which runs get their health checked, and hands out the results.
 
-A server examines the runs that it writes by itself, and each one's end. It examines any other run
-only when someone asks, and neither the run's leader nor the store has the answer.
+A server checks the runs that it writes by itself, and each one's end. It checks any other run only
+when someone asks, and neither the run's leader nor the store has the answer.
 """
 
 import asyncio
+import hashlib
+import logging
 import time
 from contextlib import suppress
 from functools import partial
+from importlib import metadata
 from itertools import takewhile
 from typing import get_args
 from weakref import WeakKeyDictionary, WeakSet
 
+from pydantic import BaseModel, ValidationError
+
 from monitor_core.analysis import Work
 from monitor_core.health.examination import Lane
 from monitor_core.health.findings import Report, of_damage
+from monitor_core.store.root import Store
 from monitor_core.store.run import DamagedRunError
+from monitor_server.concurrency import Background
+from monitor_server.diagnostics import cache
 from monitor_server.diagnostics.cache import Cache
-from monitor_server.diagnostics.case import Case
+from monitor_server.diagnostics.passes import Case
 from monitor_server.diagnostics.scheduler import Scheduler
-from monitor_server.diagnostics.verdicts import Verdicts
 from monitor_server.runs import summaries
-from monitor_server.runs.diagnosis import Diagnosis
-from monitor_server.runs.frozen import FrozenRun
-from monitor_server.runs.live import LiveRun
+from monitor_server.runs.ledger import FrozenRun
+from monitor_server.runs.live import Diagnosis, LiveRun
 from monitor_server.runs.registry import Registry, UnknownRunError
 from monitor_server.runs.summaries import RunSummary
-from monitor_server.tasks import Background
+
+_log = logging.getLogger(__name__)
 
 _ROUND_SECONDS = 0.2
 _REST_PER_ROUND = 100
 """A round takes the event loop a while if the run has thousands of series."""
 _KEPT_CASES = 256
 """Of runs that are only looked at."""
+
+_KEPT_DIAGNOSES = 4096
+_NOTE = "health"
 
 
 class Examiner:
@@ -134,3 +144,60 @@ class Examiner:
             if diagnosis.final and not run.trouble:
                 self._verdicts.put(summaries.summary(run), diagnosis)
         return diagnosis
+
+
+class _Saved(BaseModel):
+    digest: str
+    diagnosis: Diagnosis
+
+
+class Verdicts:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._release = metadata.version("jax-monitor")
+        self._known: dict[str, tuple[object, Diagnosis | None]] = {}
+
+    async def get(self, run: RunSummary) -> Diagnosis | None:
+        """Only one that was made of the run as it is now."""
+        if self._known.get(run.id, (None,))[0] != _state(run):
+            found = await asyncio.to_thread(self._read, run)
+            if self._known.get(run.id, (None,))[0] != _state(run):
+                self._keep(run, found)
+        return self._known[run.id][1]
+
+    def put(self, run: RunSummary, diagnosis: Diagnosis) -> None:
+        if self._known.get(run.id) == (_state(run), diagnosis):
+            return
+        self._keep(run, diagnosis)
+        # Arrays that cannot be read may be restored, which changes nothing in the run's record.
+        if not any(finding.kind == "unreadable" for finding in diagnosis.report.findings):
+            asyncio.get_running_loop().run_in_executor(None, self._write, run, diagnosis)
+
+    def _keep(self, run: RunSummary, diagnosis: Diagnosis | None) -> None:
+        self._known.pop(run.id, None)
+        self._known[run.id] = _state(run), diagnosis
+        if len(self._known) > _KEPT_DIAGNOSES:
+            del self._known[next(iter(self._known))]
+
+    def _read(self, run: RunSummary) -> Diagnosis | None:
+        with suppress(OSError, ValidationError):
+            saved = _Saved.model_validate_json(self._store.read_note(run.id, _NOTE) or "")
+            return saved.diagnosis if saved.digest == self._digest(run) else None
+        return None
+
+    def _write(self, run: RunSummary, diagnosis: Diagnosis) -> None:
+        data = _Saved(digest=self._digest(run), diagnosis=diagnosis).model_dump_json().encode()
+        try:
+            if self._store.has(run.id):
+                self._store.revise_note(run.id, _NOTE, lambda old: None if old == data else data)
+        except OSError as error:  # it costs only time
+            _log.debug("the health of run %s cannot be saved: %s", run.id, error)
+
+    def _digest(self, run: RunSummary) -> str:
+        return hashlib.sha256(
+            repr((self._release, cache.VERSION, _state(run))).encode()
+        ).hexdigest()
+
+
+def _state(run: RunSummary) -> object:
+    return run.started, run.status, run.rows, run.dropped, run.terms

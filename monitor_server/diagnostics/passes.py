@@ -1,31 +1,31 @@
-"""A case is all that the server knows of one run's health, and the passes that renew it.
+"""The passes of the health checks over one run, and what they have found so far.
 
-Each lane makes its own passes over the run, and has its own memo. A report is put together from the
-latest word of every check, so a finding of the quick lane shows while the slow one is at work.
+Each lane makes its own passes, and has its own memo. A report combines the latest result of every
+check, so a finding of the quick lane shows while the slow one is at work.
 """
 
 import math
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Self, get_args
 
 from monitor_core.analysis import Work
 from monitor_core.analysis.current import CurrentRun
 from monitor_core.checks import non_finite
+from monitor_core.health import criterion as criteria
 from monitor_core.health import examination
 from monitor_core.health.examination import Lane, Seniority
 from monitor_core.health.findings import Finding, Report
 from monitor_core.health.memo import Memo
+from monitor_core.health.sampler import samplers
 from monitor_core.health.view import RunView
-from monitor_core.protocol.controls import Alert, Converged
+from monitor_core.protocol.controls import Alert, Converged, Convergence
 from monitor_core.protocol.records import Cause, Description, Scope
-from monitor_server.diagnostics.cache import Cache
-from monitor_server.diagnostics.convergence import Referee
-from monitor_server.diagnostics.outlines import Outlines
-from monitor_server.runs.diagnosis import Diagnosis, Occurrence
-from monitor_server.runs.frozen import FrozenRun
+from monitor_server.diagnostics.cache import Cache, Outlines
+from monitor_server.runs.ledger import FrozenRun
+from monitor_server.runs.live import Diagnosis, Occurrence
 
 _REPEAT_SECONDS: dict[Lane, float] = {"quick": 0.2, "slow": 1.0}
 _QUIET_REPEAT_SECONDS = 2.0
@@ -274,3 +274,47 @@ def _occurrence(finding: Finding, run: FrozenRun, view: RunView) -> Occurrence:
     scope = non_finite.identity(view, finding.scope)
     alert = Alert(scope=scope, attempt=latest, text=finding.text, advice=finding.advice)
     return Occurrence(alert=alert, since=since)
+
+
+class Referee:
+    """Of one run. It works on the slow lane's thread."""
+
+    def __init__(self) -> None:
+        self.convergence: Convergence | None = None
+        self.lacks_draws = False
+        self._last: tuple[object, int] | None = None
+        """The fit of the last check, and its draws in a chain, if the criterion held."""
+
+    def check(
+        self,
+        criterion: Converged,
+        run: FrozenRun,
+        view: RunView,
+        memo: Memo,
+        current: Callable[[FrozenRun], CurrentRun],
+    ) -> Work[None]:
+        every = [sampler.draws for sampler in (yield from samplers(view, memo))]
+        self.lacks_draws = not (every or view.current.with_role("warmup"))
+        if not (view.live and every):
+            self.convergence = self._last = None
+            return
+        # A fit that had ended when another began under another name will not get any better.
+        begun = max(each.tracks.start_time.min() for each in every)
+        going = [each for each in every if each.tracks.end_time.max() >= begun]
+        if earlier := {each.name for each in every} - {each.name for each in going}:
+            described = {**run.described, **dict.fromkeys(earlier, Description(draws=False))}
+            view = replace(view, current=current(replace(run, described=described)))
+        reached = yield from criteria.reached(view, memo, criterion.ess, criterion.r_hat)
+        fit = criterion, [(each.folder, each.tracks.attempt.max()) for each in going]
+        last, self._last = self._last, (fit, reached.draws) if reached else None
+        if not (reached and last and last[0] == fit):
+            self.convergence = None
+        elif reached.draws > last[1]:
+            self.convergence = Convergence(
+                series=tuple(each.name for each in going),
+                chains=reached.chains,
+                draws=reached.draws,
+                ess=reached.ess,
+                r_hat=reached.r_hat,
+                until=min(each.tracks.end_time.max() for each in going),
+            )

@@ -14,7 +14,7 @@ import pytest
 
 import monitor_client as mc
 from monitor_core.protocol.records import Bar, Description, Ending
-from monitor_server.cli import display, main
+from monitor_server.cli import main, show
 
 from harness import runs, wire
 from harness.processes import Process, until
@@ -194,7 +194,7 @@ def test_any_text_stays_plain_and_within_80_columns(command, server, encoding):
 
 
 def test_of_many_scalars_the_loss_comes_first_and_the_rest_on_request(command, server, monkeypatch):
-    monkeypatch.setattr(display, "_SCALARS", 3)
+    monkeypatch.setattr(show, "_SCALARS", 3)
     many = runs.rows(
         [0],
         {f"encoder/layer{n}/attention/query/kernel/norm": np.ones(1) for n in range(4)},

@@ -1,9 +1,8 @@
 import numpy as np
 import pytest
 
-from monitor_server.diagnostics.cache import Cache
-from monitor_server.diagnostics.outlines import Outlines
-from monitor_server.runs.frozen import FrozenRun
+from monitor_server.diagnostics.cache import Cache, Outlines
+from monitor_server.runs.ledger import FrozenRun
 
 from harness.memory import Table
 

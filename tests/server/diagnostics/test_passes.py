@@ -7,7 +7,7 @@ from monitor_core.health.criterion import reached
 from monitor_core.health.memo import Memo
 from monitor_core.health.view import RunView
 from monitor_core.protocol.controls import Converged
-from monitor_server.diagnostics.convergence import Referee
+from monitor_server.diagnostics.passes import Referee
 
 from harness import memory, runs
 

@@ -1,24 +1,31 @@
-"""Reads a run from a folder, a bucket or a server, and shows it once or until it ends."""
+"""``check`` and ``show``: read a run from a folder, a bucket or a server, once or until it ends."""
 
 import sys
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+
+import numpy as np
 
 from monitor_client import rest
 from monitor_client.reading import health
 from monitor_client.reading.sources import Served
-from monitor_core.analysis import tally
-from monitor_core.analysis.outline import Outline
+from monitor_core.analysis import finish, tally
+from monitor_core.analysis.current import CurrentSeries, count_chains, step_means
+from monitor_core.analysis.outline import Outline, look_up
+from monitor_core.analysis.rows import RowIndex
+from monitor_core.analysis.timeline import Timeline
 from monitor_core.health.findings import Report
 from monitor_core.health.memo import Memo
+from monitor_core.protocol.layout import FIRST_LEAF, STEP
+from monitor_core.protocol.records import Array
 from monitor_core.store.places import Place
 from monitor_core.store.reader import RunReader
 from monitor_core.store.record import RunRecord
 from monitor_server.cli import sections
-from monitor_server.cli.scalars import Scalars
 from monitor_server.cli.screen import Screen
+from monitor_server.cli.sections import Scalar
 from monitor_server.runs import summaries
 from monitor_server.runs.summaries import RunDetail
 
@@ -30,6 +37,9 @@ _BARS = 8
 _AGAIN_SECONDS = 1.0
 _PIPED_SECONDS = 10.0
 _REST_PER_WORK = 3
+
+_SAMPLED_ROWS = 4096
+_ROWS_OF_A_CHAIN = 64
 
 
 @dataclass(frozen=True)
@@ -144,3 +154,53 @@ def _detail(place: Served) -> RunDetail:
 def _joined(*parts: Iterable[str]) -> list[str]:
     """With an empty line between those that have any."""
     return [line for part in map(list, parts) if part for line in ["", *part]][1:]
+
+
+class Scalars:
+    """For one run, asked of ever later moments. It reads each row's index once."""
+
+    def __init__(self) -> None:
+        self._timelines: dict[str, Timeline] = {}
+
+    def read(self, leaves: list[tuple[str, CurrentSeries, int]]) -> Iterator[Scalar]:
+        for name, series, at in leaves:
+            most = max(_SAMPLED_ROWS, _ROWS_OF_A_CHAIN * count_chains(series.chains))
+            timeline = self._timelines.setdefault(series.folder, Timeline(most=most))
+            finish(timeline.scan_all(series.rows, series.cuts, series.repeats))
+            sample, values = _by_step(series, at, timeline.index)
+            ends, lasts = _by_step(series, at, _ends(series, timeline))
+            if series.layout.leaves[at].dtype.startswith("complex"):
+                name = f"Re {name}"
+            yield Scalar(
+                name=name,
+                last=lasts[0].item() if len(lasts) == 1 else float(lasts.mean(dtype=float)),
+                step=int(ends.step.max()),
+                chains=len(lasts),
+                steps=np.append(sample.step, ends.step),
+                values=np.append(values, lasts).astype(float),
+            )
+
+
+def _by_step(series: CurrentSeries, leaf: int, index: RowIndex) -> tuple[RowIndex, Array]:
+    values = series.rows.take(FIRST_LEAF + leaf, index.row).ravel().real
+    return step_means(index, values) if series.repeats else (index, values)
+
+
+def _ends(series: CurrentSeries, timeline: Timeline) -> RowIndex:
+    """The rows of each chain's highest step."""
+    tracks = series.tracks
+    tracks = tracks.only(np.append(tracks.chain[1:] != tracks.chain[:-1], True))
+    # A chain that a later attempt lacks has lost its end, and is no longer going.
+    tracks = tracks.only(~series.cuts.replace(tracks.chain, tracks.attempt, tracks.last_step))
+    if not len(tracks.chain):  # a sibling has taken over from some step on
+        return timeline.index.only(slice(-1, None))
+    if timeline.thinned:
+        if (
+            not series.repeats
+            and (series.rows.take(STEP, tracks.end_row) == tracks.last_step).all()
+        ):
+            return RowIndex(tracks.chain, tracks.attempt, tracks.last_step, tracks.end_row)
+        timeline = Timeline(since=int(tracks.last_step.min()))
+        finish(timeline.scan_all(series.rows, series.cuts, series.repeats))
+    places, going = look_up(tracks.chain, timeline.index.chain)
+    return timeline.index.only(going & (timeline.index.step == tracks.last_step[places]))

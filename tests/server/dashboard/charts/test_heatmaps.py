@@ -4,9 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from monitor_core.analysis.timeline import Timeline
-from monitor_server.dashboard.charts.planes import Planes
-from monitor_server.dashboard.charts.subjects import Histogram, Plane, SubjectError, Sweep
-from monitor_server.dashboard.charts.tiles import Tiles
+from monitor_server.dashboard.charts.heatmaps import Planes, Tiles
+from monitor_server.dashboard.charts.views import Histogram, Plane, SubjectError, Sweep
 
 from harness.memory import Table
 

@@ -1,4 +1,4 @@
-"""This module wraps FastAPI's websocket as a Duplex, which is all that the other packages know."""
+"""The two websockets: rows come in on one, and the live feed goes out on the other."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -8,7 +8,7 @@ from fastapi import WebSocket, WebSocketDisconnect
 from monitor_core.protocol.messages import INGEST_PATH
 from monitor_core.store.files import OutageError
 from monitor_server import metrics
-from monitor_server.duplex import Closed
+from monitor_server.concurrency import Closed
 
 
 class _Socket:
