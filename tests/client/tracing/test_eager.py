@@ -1,6 +1,6 @@
 """Calls from Python, which the writer's thread turns into rows."""
 
-import threading
+import mmap
 import time
 from contextlib import contextmanager
 
@@ -10,7 +10,6 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from jax.experimental import io_callback
 
 import monitor_client as mc
 from monitor_client.tracing import eager
@@ -24,30 +23,34 @@ SLOWLY = jax.jit(lambda x: jax.lax.fori_loop(0, 20, lambda _, x: x @ x, x))
 DONATING = jax.jit(lambda x: x * 0, donate_argnums=0)
 
 
+@jax.jit
+def once_opened(gate, values):
+    """Its matrix product makes it too costly for JAX to run on the caller's thread."""
+    waits = lambda state: (gate[state[0] % gate.size] == 0) & (state[0] < 10**7)
+    spin = lambda state: (state[0] + 1, state[1] @ state[1])
+    _, eye = jax.lax.while_loop(waits, spin, (0, jnp.eye(64)))
+    return [jnp.where(eye[0, 0] == 1, each, jnp.zeros_like(each)) for each in values]
+
+
 @contextmanager
 def unready(*values):
-    """Arrays that the device computes only when the block ends."""
-    if jax.__version_info__ >= (0, 11):
-        pytest.skip("this JAX waits for any program with a callback, so none can hold the device")
-    going, eye, caller = threading.Event(), jnp.eye(512), threading.current_thread()
+    """Arrays that the device computes only when the block ends.
 
-    def hold(_):
-        return np.int32(0 if threading.current_thread() is caller else going.wait(60) - 1)
-
-    @jax.jit
-    def later(x):
-        zero = io_callback(hold, jnp.int32(0), x[0, 0])
-        return [jnp.where(zero == 0, each, jnp.zeros_like(each)) for each in values]
-
-    going.set()
-    jax.block_until_ready([DONATING(each) for each in later(SLOWLY(eye))])
-    going.clear()
+    A callback cannot hold the device, since from JAX 0.11 the caller waits for it. So a loop
+    watches memory that NumPy shares with the device.
+    """
+    gate = np.frombuffer(mmap.mmap(-1, 4096), np.int32)  # JAX copies unaligned memory
+    shared = jax.device_put(gate, jax.devices("cpu")[0])
+    assert shared.unsafe_buffer_pointer() == gate.ctypes.data
+    gate[:] = 1
+    jax.block_until_ready([DONATING(each) for each in once_opened(shared, values)])
+    gate[:] = 0
     try:
-        # A program with a callback runs at once, on this thread, if its input is ready.
-        tries = (later(SLOWLY(eye)) for _ in range(20))
-        yield next(arrays for arrays in tries if not arrays[0].is_ready())
+        arrays = once_opened(shared, values)
+        assert not arrays[0].is_ready()
+        yield arrays
     finally:
-        going.set()
+        gate[:] = 1
 
 
 def test_it_does_not_wait_for_the_device_and_the_array_may_then_be_donated(server):
