@@ -6,9 +6,11 @@ Any user of this machine can listen on a port, so nothing goes to one until it i
 import json
 import secrets
 import socket
+import ssl
 from contextlib import suppress
 from http import HTTPStatus
-from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
+from http.client import HTTPException, HTTPResponse
+from typing import Any
 from urllib.parse import quote
 
 from websockets.asyncio.client import ClientConnection, connect
@@ -31,8 +33,9 @@ class StrangerError(ConnectionError):
 
 def credentials(server: Server, connected: socket.socket) -> dict[str, str]:
     """The headers for a request on this connection. Raises if nothing may be sent on it."""
-    token, far = server.token, connected.getpeername()
-    if not server.secure and peers.is_local(connected.getsockname(), far):
+    token = server.token
+    far = None if server.secure else connected.getpeername()  # TLS has taken over the socket
+    if far and peers.is_local(connected.getsockname(), far):
         if peers.is_own_server(far):
             token = token or _token_left_for(server)
         elif not (token and _proves(connected, token)):
@@ -49,7 +52,10 @@ def _token_left_for(server: Server) -> str | None:
 
 
 def _proves(connected: socket.socket, token: str) -> bool:
-    """Whether the server has the token already, as when its user has shared it."""
+    """Whether the server has the token already, as when its user has shared it.
+
+    The proof must come on the very socket that is then used, which httpx cannot be handed.
+    """
     challenge = secrets.token_hex(16)
     request = f"GET /{peers.PROOF_PATH}?challenge={challenge} HTTP/1.1\r\nHost: localhost\r\n\r\n"
     with interrupts.suppress(HTTPException, TimeoutError), HTTPResponse(connected) as answer:
@@ -106,7 +112,7 @@ def explain_status(server: Server, status: int, body: bytes) -> str:
 
 
 class NoServerError(ConnectionError):
-    pass
+    """No server could be reached at the address."""
 
 
 def run_path(run_id: str) -> str:
@@ -124,22 +130,15 @@ def request(
 
     ``sent`` is a request's body, as JSON.
     """
-    headers = {"Content-Type": "application/json"} if sent else {}
-    kind = HTTPSConnection if server.secure else HTTPConnection
-    http = kind(server.host, server.port, timeout=CONNECT_SECONDS)
+    import httpx  # slow to load, and recording needs only the websocket
+
     try:
-        http.connect()
-        headers |= credentials(server, http.sock)
-        http.sock.settimeout(timeout)
-        http.request(method, f"{server.prefix}/{path}", sent.encode() if sent else None, headers)
-        response = http.getresponse()
-        status, body = response.status, response.read()
-    except (OSError, HTTPException) as error:
-        if interrupts.raised(error):  # an alarm's TimeoutError is an OSError
-            raise
-        raise NoServerError(f"{explain(server, error)}.") from None
-    finally:
-        http.close()
+        status, body = _send(server, method, path, timeout, sent)
+    except (OSError, httpx.HTTPError, httpx.InvalidURL) as error:
+        # An alarm's TimeoutError is an OSError, which httpx takes for the socket's.
+        if interrupts.raised(cause := _unwrapped(error)):
+            raise cause from None
+        raise NoServerError(f"{explain(server, cause)}.") from None
     if status < HTTPStatus.MULTIPLE_CHOICES:
         return body
     detail = None
@@ -148,6 +147,43 @@ def request(
     if isinstance(detail, str) and detail != HTTPStatus.NOT_FOUND.phrase:
         raise (FileNotFoundError if status == HTTPStatus.NOT_FOUND else OSError)(detail)
     raise OSError(f"{explain_status(server, status, body)}.")
+
+
+def _send(
+    server: Server, method: str, path: str, timeout: float, sent: str | None
+) -> tuple[int, bytes]:
+    """Uses a bare transport: a ``Client`` would log each request, and look for proxies."""
+    import httpx
+
+    sockets: list[socket.socket] = []
+
+    def authorize(event: str, info: dict[str, Any]) -> None:
+        """Who holds the port can be told only once connected."""
+        if event == "connection.connect_tcp.complete":
+            sockets.append(info["return_value"].get_extra_info("socket"))
+        elif event == "http11.send_request_headers.started":
+            headers = credentials(server, sockets.pop())
+            info["request"].headers += httpx.Headers(headers).raw
+
+    extensions = {
+        "target": f"{server.prefix}/{path}".encode(),  # as it is, even if a run's id is ".."
+        "timeout": httpx.Timeout(timeout, connect=CONNECT_SECONDS).as_dict(),
+        "trace": authorize,
+    }
+    headers = {"Content-Type": "application/json"} if sent else {}
+    asked = httpx.Request(method, server.url, content=sent, headers=headers, extensions=extensions)
+    # The system's certificates, as for the websocket. Loading them is slow, and only TLS needs it.
+    with httpx.HTTPTransport(verify=server.secure and ssl.create_default_context()) as transport:
+        response = transport.handle_request(asked)
+        return response.status_code, response.read()
+
+
+def _unwrapped(error: Exception) -> Exception:
+    """The socket's own error. httpx chains httpcore's, which has it as its argument."""
+    for inner in getattr(error.__cause__, "args", ()):
+        if isinstance(inner, Exception) and not isinstance(error, OSError):
+            return inner
+    return error
 
 
 def lacks_run(server: Server, run_id: str) -> bool:
