@@ -7,10 +7,9 @@ import json
 import time
 from collections import deque
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from monitor_client import notices, rest
 from monitor_client.reading import sources
@@ -21,9 +20,10 @@ from monitor_core.health.memo import Memo
 from monitor_core.health.view import RunView
 from monitor_core.protocol import limits
 from monitor_core.protocol.layout import STORE_LOCK
-from monitor_core.protocol.records import Bar, Scope, Series
+from monitor_core.protocol.records import Series
 from monitor_core.store.places import OnDisk, Place
 from monitor_core.store.reader import RunReader
+from monitor_core.store.record import RunRecord, Status
 
 _POLL_SECONDS = 0.2
 _EXAMINATION_SECONDS = 3600.0
@@ -87,7 +87,7 @@ def findings(source: object) -> list[FindingRecord]:
         layouts = {each["folder"]: Series.model_validate(each) for each in detail["layouts"]}
     else:
         run = RunReader(place)
-        report = stored_report(run, stored_status(place, run.attributes), Memo())
+        report = stored_report(run, stored_status(place, run.record), Memo())
         layouts = {folder: each.series for folder, each in run.series.items()}
     if report.verdict == "not_judged":
         notices.warn(f"there are no findings, but the run was not judged. {why_not(report)}")
@@ -109,35 +109,23 @@ def served_report(place: Served, wait: bool = True) -> Report:
         time.sleep(_POLL_SECONDS)
 
 
-def stored_report(run: RunReader, status: str, memo: Memo) -> Report:
-    attributes = run.attributes
+def stored_report(run: RunReader, status: Status, memo: Memo) -> Report:
     if damage := run.find_damage():
         return of_damage(damage)
-    view = RunView(
-        run.current,
-        status=status,
-        quiet_seconds=time.time() - attributes["updated"],
-        bars={
-            name: {int(c): Bar(name=name, chain=c, **bar) for c, bar in chains.items()}
-            for name, chains in attributes.get("bars", {}).items()
-        },
-        muted=frozenset(map(Scope.model_validate, attributes.get("muted_findings", ()))),
-        dropped=attributes.get("dropped", 0),
-        causes=run.causes,
-    )
+    frozen = replace(run.frozen, status=status)
+    view = RunView.of(frozen, run.current, quiet_seconds=time.time() - frozen.updated)
     (report,) = deque(examine(view, memo), maxlen=1)
-    return report if status == attributes["status"] else _with_reason(report, _UNATTENDED)
+    return report if status == run.record.status else _with_reason(report, _UNATTENDED)
 
 
-def stored_status(place: Place, attributes: Mapping[str, Any]) -> str:
+def stored_status(place: Place, record: RunRecord) -> Status:
     """Only a server marks a run as lost, so a record can say "running" for ever."""
-    status: str = attributes["status"]
-    if status != "running":
-        return status
+    if record.status != "running":
+        return record.status
     attended = _is_locked(place.path.resolve().parent) if isinstance(place, OnDisk) else None
     if attended is None:
-        attended = abs(time.time() - attributes["updated"]) < _UNCOMMITTED_SECONDS
-    return status if attended else "lost"
+        attended = abs(time.time() - record.updated) < _UNCOMMITTED_SECONDS
+    return "running" if attended else "lost"
 
 
 def _is_locked(store: Path) -> bool | None:

@@ -21,12 +21,13 @@ from monitor_core.analysis.query import parse
 from monitor_core.analysis.search import Finder
 from monitor_core.analysis.tally import Tally
 from monitor_core.analysis.values import ASPECTS, Results, number_of
-from monitor_core.protocol.layout import FORMAT, METADATA
+from monitor_core.protocol.layout import METADATA
 from monitor_core.protocol.records import Annotations
 from monitor_core.settings import Server
 from monitor_core.store import damage, s3
 from monitor_core.store.places import InBucket, OnDisk, Place
 from monitor_core.store.reader import RunReader
+from monitor_core.store.record import RunRecord, decode_group
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -85,9 +86,8 @@ def damage_in(store: Path, run_ids: Sequence[str]) -> dict[str, str]:
     found = {}
     for run_id in run_ids[: damage.LISTED_RUNS]:
         place = OnDisk(store / run_id)
-        with suppress(OSError, *_DAMAGE):  # whoever read its record has said so
-            series = json.loads(place.fetch(METADATA))["attributes"]["commit"]["series"]
-            if fault := damage.find(place, {name: each["rows"] for name, each in series.items()}):
+        with suppress(OSError, *_DAMAGE):  # whoever read its record has reported that
+            if fault := damage.find(place, _record(place).commit.rows):
                 found[run_id] = fault
     return found
 
@@ -166,28 +166,29 @@ def _of_places(places: Iterable[Place]) -> list[Listed]:
 
 def _of_place(place: Place) -> Listed | None:
     try:
-        record = json.loads(place.fetch(METADATA))["attributes"]
-        if record["format"] != FORMAT:
-            raise ValueError(f"its format is {record['format']!r}. Upgrade jax-monitor")
-        commit = record["commit"]
-        rows = sum(entry["rows"] for entry in commit["series"].values())
-        run = _listed(place.run_id, record, rows, commit.get("results"))
+        record = _record(place)
     except FileNotFoundError:  # it is deleted, or in the bin
         return None
     except _DAMAGE as error:
         notices.warn(f"the record of run {place.run_id} cannot be read: {error!r}")
         return Listed(place.run_id, place.run_id, "lost", 0, 0)
-    run = replace(run, status=health.stored_status(place, record))
-    return replace(run, results=worked_out(place)) if run.results is None else run
+    commit = record.commit
+    results = worked_out(place) if commit.results is None else commit.results
+    fields = vars(record) | {"status": health.stored_status(place, record)}
+    return _listed(place.run_id, fields, sum(commit.rows.values()), results)
 
 
-def _listed(run_id: str, said: dict[str, Any], rows: int, results: Results | None) -> Listed:
+def _record(place: Place) -> RunRecord:
+    return RunRecord.of(decode_group(place.fetch(METADATA)))
+
+
+def _listed(run_id: str, fields: dict[str, Any], rows: int, results: Results | None) -> Listed:
     return Listed(
         run_id,
-        **{key: said[key] for key in ("name", "status", "started", "updated")},
+        **{key: fields[key] for key in ("name", "status", "started", "updated")},
         rows=rows,
-        **dict(Annotations.of(said)),
-        config=said.get("config"),
+        **dict(Annotations.of(fields)),
+        config=fields.get("config"),
         results=results,
     )
 

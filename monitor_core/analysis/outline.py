@@ -95,3 +95,11 @@ def _merged(parts: Tracks) -> Tracks:
         start_time=parts.start_time[restart],
         end_time=parts.end_time[ends - 1],
     )
+
+
+class OutlineCache(dict[str, Outline]):
+    """By folder, for one reader who looks at ever later moments of a run."""
+
+    def __call__(self, folder: str, rows: Rows) -> Outline:
+        outline = self[folder] = self.get(folder, Outline()).extended(rows, rows.count)
+        return outline

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Self, TypeAlias
 
 from monitor_core.analysis.current import CurrentRun, CurrentSeries
 from monitor_core.health.findings import Report
 from monitor_core.health.memo import Memo
 from monitor_core.protocol.records import BarState, Cause, Scope
+from monitor_core.store.record import FrozenRun
 
 Bars: TypeAlias = Mapping[int, BarState]
 """Those of one name, by chain."""
@@ -29,6 +30,14 @@ class RunView:
     """What trace_nans has found in the latest attempt."""
     warmup: int | None = None
     """The step at which warm-up ends, in place of what is stored with the run."""
+
+    @classmethod
+    def of(
+        cls, run: FrozenRun, current: CurrentRun, quiet_seconds: float, warmup: int | None = None
+    ) -> Self:
+        return cls(
+            current, run.status, quiet_seconds, run.bars, run.muted, run.dropped, run.causes, warmup
+        )
 
     @property
     def live(self) -> bool:

@@ -18,6 +18,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from monitor_core.protocol.layout import INDEX, METADATA
+from monitor_core.store.record import SeriesGroup
 
 LISTED_RUNS = 100
 """How many of its first runs a list looks at. For the rest it only reads the record."""
@@ -119,9 +120,8 @@ def find(
 
     def arrays_of(folder: str) -> list[str]:
         with _looking_at(files, f"{folder}/{METADATA}"):
-            leaves = json.loads(files.fetch(f"{inside(folder)}/{METADATA}"))["attributes"]["leaves"]
-            names = (*(leaf.path for leaf in INDEX), *(leaf["array"] for leaf in leaves))
-            return [f"{folder}/{inside(name)}" for name in names]
+            arrays = SeriesGroup.read(folder, files.fetch).arrays
+            return [f"{folder}/{name}" for name in (*(leaf.path for leaf in INDEX), *arrays)]
 
     def check(array: str) -> None:
         count = rows[array.partition("/")[0]]
@@ -156,12 +156,6 @@ def _looking_at(files: Listable, key: str) -> Iterator[None]:
         raise _DamageError(sentence(files.describe(key), "is missing")) from None
     except (ValueError, LookupError, TypeError, ZeroDivisionError):
         raise _DamageError(sentence(files.describe(key), "cannot be read")) from None
-
-
-def inside(name: str) -> str:
-    if name in ("", "..") or "/" in name or "\\" in name:
-        raise ValueError(f"The run is damaged: it names {name!r}, which lies outside it.")
-    return name
 
 
 def _is_whole(

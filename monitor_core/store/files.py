@@ -76,3 +76,9 @@ class Files(Protocol):
 
     def abandon(self) -> None:
         """After a failure: writes still under way must not land on those that follow."""
+
+
+def fetch(files: Files, key: str) -> bytes:
+    if (data := files.read(key)) is None:
+        raise FileNotFoundError(files.describe(key))
+    return data

@@ -39,6 +39,13 @@ def is_child(name: str) -> bool:
     return plain and len(name.encode()) <= _NAME_BYTES
 
 
+def inside(name: str) -> str:
+    """Checks a name that a run's own files give, since they may come from anyone."""
+    if "\\" in name or not is_child(name):
+        raise ValueError(f"The run is damaged: it names {name!r}, which lies outside it.")
+    return name
+
+
 def _safe(text: str) -> str:
     text = unicodedata.normalize("NFC", text).replace("/", ".")
     name = "".join(c if c in "-." or unicodedata.category(c)[0] in "LMN" else "_" for c in text)

@@ -1,6 +1,7 @@
 """Reads a stored run up to its commit record, so that a live one reads like a finished one."""
 
-import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -9,14 +10,13 @@ import numpy as np
 import zarr
 from zarr.storage import StorePath
 
-from monitor_core.analysis.current import CurrentRun
-from monitor_core.analysis.outline import Outline
+from monitor_core.analysis.outline import OutlineCache
 from monitor_core.analysis.rows import Region, Rows
-from monitor_core.protocol.layout import FORMAT, INDEX, METADATA
-from monitor_core.protocol.records import Array, Cause, Description, Leaf, Series
+from monitor_core.protocol.layout import INDEX, METADATA
+from monitor_core.protocol.records import Array, Leaf, Series
 from monitor_core.store import damage
-from monitor_core.store.damage import inside
 from monitor_core.store.places import ArrayStore, InBucket, OnDisk, Place, fetch_counted
+from monitor_core.store.record import FormatError, FrozenRun, RunRecord, SeriesGroup, decode_group
 
 
 @dataclass(frozen=True)
@@ -51,15 +51,15 @@ class Column:
 @dataclass(frozen=True)
 class SeriesReader:
     folder: str
-    name: str
+    series: Series
     rows: int
     index: dict[str, Column]
     """``step``, ``chain``, ``attempt`` and ``wall_time``."""
     leaves: tuple[Column, ...]
 
-    @cached_property
-    def series(self) -> Series:
-        return Series(name=self.name, leaves=tuple(column.leaf for column in self.leaves))
+    @property
+    def name(self) -> str:
+        return self.series.name
 
     @property
     def columns(self) -> tuple[Leaf, ...]:
@@ -70,63 +70,48 @@ class SeriesReader:
 
 
 class RunReader:
-    def __init__(self, place: Place, outlines: dict[str, Outline] | None = None) -> None:
+    def __init__(self, place: Place, outlines: OutlineCache | None = None) -> None:
         """``outlines`` is for a caller who reads the same run again and again."""
-        self._place = place
-        self.attributes = self._attributes(METADATA)
+        self.place = place
+        with _parsing(METADATA):
+            self.attributes = decode_group(place.fetch(METADATA))
+            """As they are stored, but for the commit record."""
         if "format" not in self.attributes:
             raise ValueError("That is a Zarr node, but not a run. Pass <store>/<id>.")
-        if self.attributes["format"] != FORMAT:
-            raise ValueError(
-                f"The run's format is {self.attributes['format']!r}, and this release reads "
-                f"{FORMAT}. Upgrade jax-monitor."
-            )
-        commit = self.attributes.pop("commit")
-        writers = commit["writers"].values()
-        latest = max((each["attempt"] for each in writers), default=0)
-        self.causes = [
-            Cause.model_validate(cause)
-            for each in writers
-            if each["attempt"] == latest
-            for cause in each.get("causes", ())
-        ]
-        entries = {folder: entry for folder, entry in commit["series"].items() if entry["rows"]}
-        self.series = {folder: self._series(folder, n["rows"]) for folder, n in entries.items()}
-        described = self.attributes.get("described", {})
-        self.current = CurrentRun(
-            {
-                folder: Rows(each, each.rows, (), each.rows, entries[folder].get("repeats", False))
-                for folder, each in self.series.items()
-            },
-            {folder: entry["chains"] for folder, entry in entries.items()},
-            max((each["attempt"] + each["fit"] for each in writers), default=0),
-            partial(_outline, {} if outlines is None else outlines),
-            {name: Description.model_validate(said) for name, said in described.items()},
-        )
+        with _parsing(METADATA):
+            self.record = RunRecord.of(self.attributes)
+        del self.attributes["commit"]
+        entries = {
+            folder: entry for folder, entry in self.record.commit.series.items() if entry.rows
+        }
+        self.series = {folder: self._series(folder, each.rows) for folder, each in entries.items()}
+        rows = {
+            folder: Rows(each, each.rows, (), each.rows, entries[folder].repeats)
+            for folder, each in self.series.items()
+        }
+        self.frozen = FrozenRun.of(place.run_id, self.record.status, self.record, rows)
+        self.current = self.frozen.current(OutlineCache() if outlines is None else outlines)
 
     def find_damage(self) -> str | None:
         """Also in arrays that nobody reads. A server looks at its own runs."""
-        if not isinstance(self._place, OnDisk | InBucket):
+        if not isinstance(self.place, OnDisk | InBucket):
             return None
-        return damage.find(self._place, {name: each.rows for name, each in self.series.items()})
+        return damage.find(self.place, self.record.commit.rows)
 
     def _series(self, folder: str, rows: int) -> SeriesReader:
-        attributes = self._attributes(f"{inside(folder)}/{METADATA}")
-        index = {leaf.path: Column(self._place, folder, leaf.path, leaf, rows) for leaf in INDEX}
-        leaves = tuple(
-            Column(self._place, folder, inside(leaf["array"]), Leaf.model_validate(leaf), rows)
-            for leaf in attributes["leaves"]
-        )
-        return SeriesReader(folder, attributes["name"], rows, index, leaves)
-
-    def _attributes(self, key: str) -> dict[str, Any]:
-        data = self._place.fetch(key) if key == METADATA else fetch_counted(self._place, key)
-        try:
-            return dict(json.loads(data)["attributes"])
-        except (ValueError, KeyError, TypeError) as error:
-            raise ValueError(f"The run's {key} is damaged. Restore it from a backup.") from error
+        with _parsing(f"{folder}/{METADATA}"):
+            series, arrays = SeriesGroup.read(folder, partial(fetch_counted, self.place))
+        column = partial(Column, self.place, folder, rows=rows)
+        index = {leaf.path: column(leaf.path, leaf) for leaf in INDEX}
+        leaves = tuple(map(column, arrays, series.leaves))
+        return SeriesReader(folder, series, rows, index, leaves)
 
 
-def _outline(known: dict[str, Outline], folder: str, rows: Rows) -> Outline:
-    known[folder] = known.get(folder, Outline()).extended(rows, rows.count)
-    return known[folder]
+@contextmanager
+def _parsing(key: str) -> Iterator[None]:
+    try:
+        yield
+    except FormatError:
+        raise
+    except (ValueError, KeyError) as error:
+        raise ValueError(f"The run's {key} is damaged. Restore it from a backup.") from error

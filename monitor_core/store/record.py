@@ -1,16 +1,67 @@
-"""These are a run's attributes, with its commit record. They share a file, so change at once."""
+"""The one model of what a run's groups say of it, for the writer and for every reader.
 
-from typing import Literal
+The commit record is among the run's attributes. They share a file, so they change at once. Groups
+are read and written as plain JSON, since listing thousands of runs through Zarr would be slow.
+"""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
+from monitor_core.analysis.current import CurrentRun
+from monitor_core.analysis.outline import Outline
+from monitor_core.analysis.rows import Rows
 from monitor_core.analysis.values import Results
 from monitor_core.protocol.controls import Controls
-from monitor_core.protocol.layout import FORMAT
+from monitor_core.protocol.layout import FORMAT, METADATA
 from monitor_core.protocol.messages import Origin
-from monitor_core.protocol.records import Cause, Count, Description, Name, RunUpdate, Scope
+from monitor_core.protocol.records import Cause, Count, Description, Name, RunUpdate, Scope, Series
+from monitor_core.store.folders import inside
 
 Status = Literal["running", "finished", "failed", "stopped", "lost"]
+
+
+class FormatError(ValueError):
+    """The run was written by a later release."""
+
+
+def decode_group(data: bytes) -> dict[str, Any]:
+    """The attributes in a group's ``zarr.json``. Raises ValueError if it has none."""
+    document = json.loads(data)
+    if not isinstance(document, dict) or not isinstance(found := document.get("attributes"), dict):
+        raise ValueError(f"{METADATA} has no attributes")
+    return found
+
+
+def encode_group(attributes: Mapping[str, Any]) -> bytes:
+    document = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
+    return json.dumps(document, allow_nan=False).encode()
+
+
+class SeriesGroup(NamedTuple):
+    """The attributes of a series' group."""
+
+    series: Series
+    arrays: tuple[str, ...]
+    """The name of each leaf's array."""
+
+    @classmethod
+    def read(cls, folder: str, fetch: Callable[[str], bytes]) -> Self:
+        """Raises ValueError or KeyError for a group that is not a sound series."""
+        attributes = decode_group(fetch(f"{inside(folder)}/{METADATA}"))
+        series = Series.model_validate(attributes)
+        return cls(series, tuple(inside(str(leaf["array"])) for leaf in attributes["leaves"]))
+
+    def encode(self) -> bytes:
+        leaves = [
+            {"array": name, **leaf.model_dump(exclude_none=True)}
+            for name, leaf in zip(self.arrays, self.series.leaves, strict=True)
+        ]
+        return encode_group({"name": self.series.name, "leaves": leaves})
 
 
 class SeriesEntry(BaseModel):
@@ -57,6 +108,17 @@ class Commit(BaseModel):
         """No row has a higher one."""
         return max((entry.attempt + entry.fit for entry in self.writers.values()), default=0)
 
+    @property
+    def rows(self) -> dict[str, int]:
+        """By folder."""
+        return {folder: entry.rows for folder, entry in self.series.items()}
+
+    @property
+    def newest(self) -> dict[str, WriterEntry]:
+        """The writers of the latest attempt: one, or the processes of a multi-host job."""
+        attempt = max((entry.attempt for entry in self.writers.values()), default=0)
+        return {name: entry for name, entry in self.writers.items() if entry.attempt == attempt}
+
 
 class BarEntry(BaseModel):
     done: Count
@@ -92,6 +154,67 @@ class RunRecord(BaseModel):
     note: JsonValue = ""
     git: JsonValue = None
     commit: Commit = Field(default_factory=Commit)
+
+    @classmethod
+    def of(cls, attributes: Mapping[str, Any]) -> Self:
+        """From a run's group. Raises ValueError or KeyError unless that is a sound run's."""
+        if attributes["format"] != FORMAT:
+            raise FormatError(
+                f"The run's format is {attributes['format']!r}, and this release reads {FORMAT}. "
+                "Upgrade jax-monitor."
+            )
+        if "commit" not in attributes:  # the default would hide every row
+            raise KeyError("commit")
+        return cls.model_validate(attributes)
+
+
+@dataclass(frozen=True)
+class FrozenRun:
+    """A run as it stood at one moment, in a server or in the store. Any thread may read it."""
+
+    id: str
+    status: Status
+    started: float
+    updated: float
+    last_attempt: int
+    """No row has a higher attempt."""
+    rows: Mapping[str, Rows]
+    """By the folder of their series, oldest series first."""
+    chains: Mapping[str, Sequence[tuple[int, int]]]
+    """For each folder, the chains that have rows, as ranges [first, last]."""
+    bars: Mapping[str, Mapping[int, BarEntry]]
+    """By name, one for each chain."""
+    described: Mapping[str, Description]
+    muted: frozenset[Scope]
+    dropped: int
+    causes: tuple[Cause, ...] = ()
+    """Of the latest attempt."""
+
+    @classmethod
+    def of(cls, run_id: str, status: Status, record: RunRecord, rows: Mapping[str, Rows]) -> Self:
+        commit = record.commit
+        return cls(
+            id=run_id,
+            status=status,
+            started=record.started,
+            updated=record.updated,
+            last_attempt=commit.last_attempt,
+            rows=MappingProxyType(rows),
+            chains=MappingProxyType({name: tuple(commit.series[name].chains) for name in rows}),
+            bars=MappingProxyType({name: dict(own) for name, own in record.bars.items()}),
+            described=MappingProxyType(dict(record.described)),
+            muted=frozenset(record.muted_findings),
+            dropped=record.dropped,
+            causes=tuple(each for entry in commit.newest.values() for each in entry.causes),
+        )
+
+    @property
+    def row_count(self) -> int:
+        return sum(rows.count for rows in self.rows.values())
+
+    def current(self, outline: Callable[[str, Rows], Outline]) -> CurrentRun:
+        """``outline`` outlines a folder's rows, as an ``OutlineCache`` does."""
+        return CurrentRun(self.rows, self.chains, self.last_attempt, outline, self.described)
 
 
 class RunPatch(BaseModel):

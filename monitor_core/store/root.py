@@ -1,6 +1,7 @@
 """The store is a folder or a bucket of runs. This module lists them, and finds each one's files."""
 
 import itertools
+import json
 import shutil
 import tempfile
 import time
@@ -12,7 +13,8 @@ from typing import IO, TYPE_CHECKING
 
 import platformdirs
 
-from monitor_core.store import groups, s3
+from monitor_core.protocol.layout import METADATA
+from monitor_core.store import s3
 from monitor_core.store.audits import Audits
 from monitor_core.store.disk import DRAFT_PREFIX
 from monitor_core.store.files import (
@@ -173,11 +175,19 @@ class Store:
         self._local.close()
 
     def _check_own(self, run_id: str) -> None:
-        if groups.is_foreign(files := self.files(run_id)):
+        if _is_foreign(files := self.files(run_id)):
             raise ForeignError(
                 f"{files.describe()} is Zarr data that jax-monitor did not write, so it is not "
                 "deleted. Move it out of the store, or delete it yourself."
             )
+
+
+def _is_foreign(files: Files) -> bool:
+    """Whether it is a sound Zarr node, but not a run. A damaged one may be either."""
+    with suppress(ValueError, AttributeError, TypeError):
+        document = json.loads(files.read(METADATA) or "")
+        return "node_type" in document and "commit" not in document.get("attributes", {})
+    return False
 
 
 def _note_key(run_id: str | None, name: str) -> str:

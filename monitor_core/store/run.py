@@ -6,12 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, Self, TypeVar
 
-from monitor_core.protocol.layout import FORMAT, Columns
+from monitor_core.protocol.layout import METADATA, Columns
 from monitor_core.protocol.records import Series
-from monitor_core.store import groups
-from monitor_core.store.files import DamagedRunError, Files, OutageError
+from monitor_core.store.files import DamagedRunError, Files, OutageError, fetch
 from monitor_core.store.folders import Folders
-from monitor_core.store.record import RunRecord
+from monitor_core.store.record import FormatError, RunRecord, decode_group, encode_group
 from monitor_core.store.series import StoredSeries
 
 __all__ = ["DamagedRunError", "StoredRun", "explain", "read_record"]
@@ -29,17 +28,13 @@ def explain(error: Exception) -> str:
 
 def read_record(files: Files) -> RunRecord:
     try:
-        attributes = groups.read_attributes(files)
-        if attributes["format"] != FORMAT:
-            raise DamagedRunError(
-                f"Its format is {attributes['format']!r}, and this release reads {FORMAT}. "
-                "Upgrade jax-monitor."
-            )
-        return RunRecord.model_validate(attributes)
+        return RunRecord.of(decode_group(fetch(files, METADATA)))
+    except FormatError as error:
+        raise DamagedRunError(str(error)) from None
     except OutageError:
         raise
     except (OSError, ValueError, KeyError) as error:
-        raise _damaged(files, "", error) from error
+        raise _damaged(files, METADATA, error) from error
 
 
 class StoredRun:
@@ -56,7 +51,7 @@ class StoredRun:
     def create(cls, files: Files, record: RunRecord) -> Self:
         # A user may have saved files here already, but series mean that a record was lost.
         if not files.is_empty() and any(StoredSeries.find(files, name) for name in files.folders()):
-            raise _damaged(files, "", FileNotFoundError())
+            raise _damaged(files, METADATA, FileNotFoundError())
         run = cls(files, record)
         run._sign()
         return run
@@ -171,7 +166,7 @@ class StoredRun:
         self._write_attributes(self.attributes | {"commit": commit})
 
     def _write_attributes(self, attributes: dict[str, Any]) -> None:
-        groups.write_attributes(self.files, "", attributes)
+        self.files.write(METADATA, encode_group(attributes))
         self.files.barrier()
         self.attributes = attributes
 
@@ -181,7 +176,7 @@ class StoredRun:
         except OutageError:
             raise
         except (OSError, ValueError, KeyError) as error:
-            raise _damaged(self.files, name, error) from error
+            raise _damaged(self.files, f"{name}/{METADATA}", error) from error
 
     def _clear_uncommitted(self, committed: Sequence[str]) -> None:
         """A crash can leave a series half made. Its rows are still in the writer's spool."""
@@ -202,8 +197,8 @@ class StoredRun:
             return list(pool.map(action, names))
 
 
-def _damaged(files: Files, folder: str, error: Exception) -> DamagedRunError:
+def _damaged(files: Files, key: str, error: Exception) -> DamagedRunError:
     return DamagedRunError(
-        f"{files.describe(groups.key(folder))} cannot be read ({type(error).__name__}). Restore "
+        f"{files.describe(key)} cannot be read ({type(error).__name__}). Restore "
         "it from a backup; the arrays beside it may still open with zarr."
     )

@@ -5,6 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -14,11 +15,11 @@ from zarr.codecs import BloscCodec, GzipCodec
 from monitor_core.protocol.layout import FIRST_LEAF, INDEX, METADATA, STEP, Columns
 from monitor_core.protocol.limits import KIB, MIB
 from monitor_core.protocol.records import Array, Leaf, Series
-from monitor_core.store import groups
 from monitor_core.store.damage import DECODING_ERRORS
-from monitor_core.store.files import DamagedRunError, Files, ForeignError, OutageError
-from monitor_core.store.folders import Folders, could_hold, is_child
+from monitor_core.store.files import DamagedRunError, Files, ForeignError, OutageError, fetch
+from monitor_core.store.folders import Folders, could_hold
 from monitor_core.store.guard import guarded
+from monitor_core.store.record import SeriesGroup
 
 _ROW = "row"
 
@@ -55,14 +56,7 @@ class StoredSeries:
 
     @classmethod
     def open(cls, files: Files, folder: str) -> Self:
-        if not is_child(folder):
-            raise ValueError("a series lies outside the run")
-        attributes = groups.read_attributes(files, folder)
-        series = Series.model_validate(attributes)
-        arrays = [str(leaf["array"]) for leaf in attributes["leaves"]]
-        if not all(map(is_child, arrays)):
-            raise ValueError(f"{folder} names an array outside itself")
-        return cls(files, folder, series, arrays)
+        return cls(files, folder, *SeriesGroup.read(folder, partial(fetch, files)))
 
     @classmethod
     def find(cls, files: Files, folder: str) -> Self | None:
@@ -190,13 +184,8 @@ class StoredSeries:
 
     def _describe(self) -> None:
         self.forget()
-        leaves = [
-            {"array": name, **leaf.model_dump(exclude_none=True)}
-            for name, leaf in zip(self._names[FIRST_LEAF:], self.series.leaves, strict=True)
-        ]
-        groups.write_attributes(
-            self._files, self.folder, {"name": self.series.name, "leaves": leaves}
-        )
+        group = SeriesGroup(self.series, self._names[FIRST_LEAF:])
+        self._files.write(f"{self.folder}/{METADATA}", group.encode())
         self._described = True
 
     def _convert(self, column: int, rows: int) -> None:

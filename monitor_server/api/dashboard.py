@@ -27,6 +27,7 @@ from monitor_core.health.findings import Report, unreadable
 from monitor_core.protocol.layout import FIRST_LEAF
 from monitor_core.protocol.records import Array
 from monitor_core.store.files import OutageError
+from monitor_core.store.record import FrozenRun
 from monitor_core.store.run import DamagedRunError
 from monitor_server.api.websockets import accepted
 from monitor_server.dashboard import sampler
@@ -47,7 +48,6 @@ from monitor_server.dashboard.sweeps.listing import Listing, ListRequest
 from monitor_server.dashboard.sweeps.tables import Members
 from monitor_server.diagnostics.cache import Cache, Outlines
 from monitor_server.runs import summaries
-from monitor_server.runs.ledger import FrozenRun
 from monitor_server.runs.live import LiveRun
 from monitor_server.runs.registry import UnknownRunError
 from monitor_server.service import Service

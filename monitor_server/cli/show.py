@@ -13,7 +13,7 @@ from monitor_client.reading import health
 from monitor_client.reading.sources import Served
 from monitor_core.analysis import finish, tally
 from monitor_core.analysis.current import CurrentSeries, count_chains, step_means
-from monitor_core.analysis.outline import Outline, look_up
+from monitor_core.analysis.outline import OutlineCache, look_up
 from monitor_core.analysis.rows import RowIndex
 from monitor_core.analysis.timeline import Timeline
 from monitor_core.health.findings import Report
@@ -22,7 +22,6 @@ from monitor_core.protocol.layout import FIRST_LEAF, STEP
 from monitor_core.protocol.records import Array
 from monitor_core.store.places import Place
 from monitor_core.store.reader import RunReader
-from monitor_core.store.record import RunRecord
 from monitor_server.cli import sections
 from monitor_server.cli.screen import Screen
 from monitor_server.cli.sections import Scalar
@@ -61,7 +60,7 @@ class _Viewer:
 
     def __init__(self, place: Place) -> None:
         self._place = place
-        self._outlines: dict[str, Outline] = {}
+        self._outlines = OutlineCache()
         self._memo, self._scalars = Memo(), Scalars()
         self._reader: RunReader | None = None
 
@@ -70,8 +69,8 @@ class _Viewer:
         place = self._place
         if not isinstance(place, Served):
             reader = self._reader = RunReader(place, self._outlines)
-            status = health.stored_status(place, reader.attributes)
-            record = RunRecord.model_validate(reader.attributes)
+            record = reader.record
+            status = health.stored_status(place, record)
             rows = sum(each.rows for each in reader.series.values())
             known = {"status": status, "rows": rows}
             known |= record.model_dump(include={"error", "stop_reason"})

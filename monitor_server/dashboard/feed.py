@@ -21,13 +21,13 @@ from monitor_core.analysis.current import CurrentRun, CurrentSeries, Role
 from monitor_core.analysis.timeline import Timeline
 from monitor_core.protocol.records import Description, Series
 from monitor_core.store.files import OutageError
+from monitor_core.store.record import FrozenRun
 from monitor_server.concurrency import Closed, Duplex, Signal, until_one_ends
 from monitor_server.dashboard.charts.heatmaps import Planes, Tiles
 from monitor_server.dashboard.charts.lines import ChainBand, Lines
 from monitor_server.dashboard.charts.views import Band, Picture, Plane, Subject, Trace, Update
 from monitor_server.diagnostics.cache import Cache, Outlines
 from monitor_server.runs import summaries
-from monitor_server.runs.ledger import FrozenRun
 from monitor_server.runs.live import LiveRun
 from monitor_server.runs.summaries import RunInfo, RunState, SeriesLayout
 

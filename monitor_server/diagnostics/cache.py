@@ -16,8 +16,8 @@ import numpy as np
 from monitor_core.analysis.current import CurrentRun
 from monitor_core.analysis.outline import Outline, Tracks
 from monitor_core.analysis.rows import Rows
+from monitor_core.store.record import FrozenRun
 from monitor_core.store.root import Store
-from monitor_server.runs.ledger import FrozenRun
 
 _log = logging.getLogger(__name__)
 
@@ -71,7 +71,7 @@ class Outlines:
         self._known: dict[str, Outline] = {}
 
     def current(self, run: FrozenRun) -> CurrentRun:
-        return CurrentRun(run.rows, run.chains, run.last_attempt, self._outline, run.described)
+        return run.current(self._outline)
 
     def _outline(self, folder: str, rows: Rows) -> Outline:
         key, outline = f"outline of {folder}", self._known.get(folder)

@@ -20,6 +20,7 @@ from pydantic import BaseModel, ValidationError
 from monitor_core.analysis import Work
 from monitor_core.health.examination import Lane
 from monitor_core.health.findings import Report, of_damage
+from monitor_core.store.record import FrozenRun
 from monitor_core.store.root import Store
 from monitor_core.store.run import DamagedRunError
 from monitor_server.concurrency import Background
@@ -28,7 +29,6 @@ from monitor_server.diagnostics.cache import Cache
 from monitor_server.diagnostics.passes import Case
 from monitor_server.diagnostics.scheduler import Scheduler
 from monitor_server.runs import summaries
-from monitor_server.runs.ledger import FrozenRun
 from monitor_server.runs.live import Diagnosis, LiveRun
 from monitor_server.runs.registry import Registry, UnknownRunError
 from monitor_server.runs.summaries import RunSummary

@@ -23,8 +23,8 @@ from monitor_core.health.sampler import samplers
 from monitor_core.health.view import RunView
 from monitor_core.protocol.controls import Alert, Converged, Convergence
 from monitor_core.protocol.records import Cause, Description, Scope
+from monitor_core.store.record import FrozenRun
 from monitor_server.diagnostics.cache import Cache, Outlines
-from monitor_server.runs.ledger import FrozenRun
 from monitor_server.runs.live import Diagnosis, Occurrence
 
 _REPEAT_SECONDS: dict[Lane, float] = {"quick": 0.2, "slow": 1.0}
@@ -179,16 +179,8 @@ class Case:
         if self._updated is not None and run.updated > self._updated:
             self._changed_at = time.time()
         self._updated = max(run.updated, self._updated or run.updated)
-        return RunView(
-            current,
-            status=run.status,
-            quiet_seconds=time.time() - max(run.updated, self._changed_at),
-            bars=run.bars,
-            muted=run.muted,
-            dropped=run.dropped,
-            causes=run.causes,
-            warmup=self.warmup,
-        )
+        quiet_seconds = time.time() - max(run.updated, self._changed_at)
+        return RunView.of(run, current, quiet_seconds, self.warmup)
 
     def _save(self, lane: Lane, memo: bytes) -> None:
         self._cache.write(f"{lane} health", memo)

@@ -13,10 +13,9 @@ from monitor_core.protocol import limits
 from monitor_core.protocol.controls import Controls
 from monitor_core.protocol.records import Annotations
 from monitor_core.store.files import ForeignError, OutageError
-from monitor_core.store.record import BinnedRun, RunPatch
+from monitor_core.store.record import BinnedRun, FrozenRun, RunPatch
 from monitor_core.store.run import explain
 from monitor_server.runs import summaries
-from monitor_server.runs.ledger import FrozenRun
 from monitor_server.runs.live import LiveRun
 from monitor_server.runs.registry import Registry, UnknownRunError
 from monitor_server.runs.summaries import RunSummary

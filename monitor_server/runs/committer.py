@@ -10,17 +10,16 @@ import time
 from concurrent.futures import Executor
 
 from monitor_core.analysis import Work
-from monitor_core.analysis.current import CurrentRun
-from monitor_core.analysis.outline import Outline
-from monitor_core.analysis.rows import Rows
+from monitor_core.analysis.outline import OutlineCache
 from monitor_core.analysis.tally import Tally
 from monitor_core.analysis.values import Results
 from monitor_core.protocol import limits
 from monitor_core.store.files import SupersededError
+from monitor_core.store.record import FrozenRun
 from monitor_core.store.run import StoredRun, explain
 from monitor_server import metrics
 from monitor_server.concurrency import Signal
-from monitor_server.runs.ledger import FrozenRun, Ledger, Pending
+from monitor_server.runs.ledger import Ledger, Pending
 
 _log = logging.getLogger(__name__)
 
@@ -67,7 +66,7 @@ class Committer:
     async def commit(self, ledger: Ledger) -> bool:
         """False if the store failed. The ledger then still holds everything, for the next try."""
         pending, started = ledger.pending(), time.monotonic()
-        frozen = FrozenRun.of(ledger.stored.files.id, ledger.record.status, ledger)
+        frozen = ledger.freeze(ledger.record.status)
         try:
             await asyncio.get_running_loop().run_in_executor(
                 self._executor, self._write, ledger.stored, pending, frozen
@@ -112,7 +111,7 @@ class ResultKeeper:
 
     def __init__(self) -> None:
         self._tally = Tally()
-        self._outlines: dict[str, Outline] = {}
+        self._outlines = OutlineCache()
         self._unfinished: Work[Results] | None = None
 
     def results(self, run: FrozenRun) -> Results | None:
@@ -121,10 +120,7 @@ class ResultKeeper:
         try:
             if self._unfinished and self._advance(self._unfinished, deadline) is None:
                 return None
-            current = CurrentRun(
-                run.rows, run.chains, run.last_attempt, self._outline, run.described
-            )
-            return self._advance(self._tally.results(current), deadline)
+            return self._advance(self._tally.results(run.current(self._outlines)), deadline)
         except Exception as error:  # old rows that cannot be read must not keep new ones out
             _log.debug("the results of run %s cannot be worked out: %r", run.id, error)
             return None
@@ -139,8 +135,3 @@ class ResultKeeper:
             return end.value  # type: ignore[no-any-return]
         self._unfinished = work
         return None
-
-    def _outline(self, folder: str, rows: Rows) -> Outline:
-        known = self._outlines.get(folder, Outline())
-        outline = self._outlines[folder] = known.extended(rows, rows.count)
-        return outline

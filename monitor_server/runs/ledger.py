@@ -4,10 +4,8 @@ It has no I/O and no clock.
 """
 
 import math
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from types import MappingProxyType
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
@@ -29,12 +27,12 @@ from monitor_core.protocol.records import (
     Ending,
     FrameMetadata,
     RunUpdate,
-    Scope,
     Series,
     since_pass,
 )
 from monitor_core.store.record import (
     BarEntry,
+    FrozenRun,
     RunPatch,
     RunRecord,
     SeriesEntry,
@@ -92,7 +90,7 @@ class Ledger:
     @property
     def open_controls(self) -> Controls:
         """What has been asked of the latest attempt, unless all its writers have ended."""
-        writers = self.newest().values()
+        writers = self.record.commit.newest.values()
         return next((entry.controls for entry in writers if not entry.ending), Controls())
 
     def acked(self, writer: str) -> int:
@@ -160,15 +158,13 @@ class Ledger:
 
     def ask(self, controls: Controls) -> None:
         """Asks the latest attempt, and none that resumes the run later."""
-        for entry in self.newest().values():
+        for entry in self.record.commit.newest.values():
             entry.controls |= controls
         self._change(urgent=True)
 
-    def newest(self) -> dict[str, WriterEntry]:
-        """The writers of the latest attempt: one, or the processes of a multi-host job."""
-        writers = self.record.commit.writers
-        attempt = max((entry.attempt for entry in writers.values()), default=0)
-        return {name: entry for name, entry in writers.items() if entry.attempt == attempt}
+    def freeze(self, status: Status) -> FrozenRun:
+        rows = {folder: self.rows(folder) for folder in self.record.commit.series}
+        return FrozenRun.of(self.stored.files.id, status, self.record, rows)
 
     def is_unfinished(self, writer: str) -> bool:
         """Whether this writer's silence says anything about the run's status."""
@@ -339,11 +335,11 @@ class Ledger:
             worst = self._worst_ending()
             if worst == ending.status != before:
                 record.error, record.stop_reason = ending.error, ending.stop_reason
-            if worst and all(entry.ending for entry in self.newest().values()):
+            if worst and all(entry.ending for entry in self.record.commit.newest.values()):
                 record.status = worst
 
     def _worst_ending(self) -> Status | None:
-        endings = (entry.ending for entry in self.newest().values())
+        endings = (entry.ending for entry in self.record.commit.newest.values())
         return min(endings, key=_WORST_FIRST.index, default=None)
 
     def _job(self, process: Process | None) -> list[WriterEntry]:
@@ -364,46 +360,3 @@ class Ledger:
 
 def _index(origin: Origin) -> int:
     return origin.process.index if origin.process else 0
-
-
-@dataclass(frozen=True)
-class FrozenRun:
-    id: str
-    status: Status
-    started: float
-    updated: float
-    last_attempt: int
-    """No row has a higher attempt."""
-    rows: Mapping[str, Rows]
-    """By the folder of their series, oldest series first."""
-    chains: Mapping[str, Sequence[tuple[int, int]]]
-    """For each folder, the chains that have rows, as ranges [first, last]."""
-    bars: Mapping[str, Mapping[int, BarEntry]]
-    """By name, one for each chain."""
-    described: Mapping[str, Description]
-    muted: frozenset[Scope]
-    dropped: int
-    causes: tuple[Cause, ...] = ()
-    """Of the latest attempt."""
-
-    @property
-    def row_count(self) -> int:
-        return sum(rows.count for rows in self.rows.values())
-
-    @classmethod
-    def of(cls, run_id: str, status: Status, ledger: Ledger) -> Self:
-        record, commit = ledger.record, ledger.record.commit
-        return cls(
-            id=run_id,
-            status=status,
-            started=record.started,
-            updated=record.updated,
-            last_attempt=commit.last_attempt,
-            rows=MappingProxyType({folder: ledger.rows(folder) for folder in commit.series}),
-            chains=MappingProxyType({f: tuple(entry.chains) for f, entry in commit.series.items()}),
-            bars=MappingProxyType({name: dict(own) for name, own in record.bars.items()}),
-            described=MappingProxyType(dict(record.described)),
-            muted=frozenset(record.muted_findings),
-            dropped=record.dropped,
-            causes=tuple(each for entry in ledger.newest().values() for each in entry.causes),
-        )

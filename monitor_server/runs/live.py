@@ -16,10 +16,10 @@ from monitor_core.health.findings import Report
 from monitor_core.protocol.controls import Alert, Controls, Convergence, Heartbeat
 from monitor_core.protocol.frame import Frame
 from monitor_core.protocol.messages import Hello
-from monitor_core.store.record import Status
+from monitor_core.store.record import FrozenRun, Status
 from monitor_server.concurrency import Signal
 from monitor_server.runs.committer import RETRY_SECONDS, Committer
-from monitor_server.runs.ledger import FrozenRun, Ledger
+from monitor_server.runs.ledger import Ledger
 from monitor_server.runs.writers import ConnectedWriter, ProcessState, Silence, Writers
 
 _log = logging.getLogger(__name__)
@@ -141,7 +141,7 @@ class LiveRun:
         return [writer.hello for writer in self._writers.connected if writer.hello.live]
 
     def freeze(self) -> FrozenRun:
-        return FrozenRun.of(self.id, self.status, self.ledger)
+        return self.ledger.freeze(self.status)
 
     @contextmanager
     def viewer(self) -> Iterator[None]:

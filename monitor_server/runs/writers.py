@@ -52,7 +52,7 @@ class Writers:
                 connected=writer in connected,
                 lag=0 if entry.ending else self.lags.of(writer),
             )
-            for writer, entry in ledger.newest().items()
+            for writer, entry in ledger.record.commit.newest.items()
             if entry.origin.process
         ]
         return sorted(found, key=lambda process: process.index)
@@ -76,7 +76,7 @@ class Silence:
 
     def hang_up(self, ledger: Ledger, hello: Hello, now: float) -> None:
         """Says that the run's last connection has closed. A spool's process will not be back."""
-        if hello.writer in ledger.newest():
+        if hello.writer in ledger.record.commit.newest:
             self._lost_at = now + (limits.DISCONNECTED_SECONDS if hello.live else 0)
 
     def check(self, ledger: Ledger, now: float) -> bool:

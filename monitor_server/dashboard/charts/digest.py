@@ -14,13 +14,13 @@ from monitor_core.analysis.current import Cuts
 from monitor_core.analysis.rows import RowIndex, Rows, batch_rows
 from monitor_core.protocol.layout import ATTEMPT, CHAIN, FIRST_LEAF, STEP, WALL_TIME
 from monitor_core.protocol.records import Array
+from monitor_core.store.record import FrozenRun
 from monitor_core.store.root import Store
 from monitor_server.dashboard.charts import spans, values
 from monitor_server.dashboard.charts.spans import NO_SPANS, Smoother, Spans, groups
 from monitor_server.dashboard.charts.views import CHAINS_AT_ONCE, Trace
 from monitor_server.diagnostics.cache import Cache, Outlines
 from monitor_server.diagnostics.scheduler import Scheduler
-from monitor_server.runs.ledger import FrozenRun
 from monitor_server.runs.live import LiveRun
 
 BLOCK_ROWS = 65_536

@@ -21,6 +21,7 @@ from monitor_core.analysis.timeline import Timeline
 from monitor_core.protocol.layout import FIRST_LEAF, WALL_TIME
 from monitor_core.protocol.records import Array
 from monitor_core.store.files import OutageError
+from monitor_core.store.record import FrozenRun
 from monitor_core.store.root import Store
 from monitor_server.dashboard.charts import values
 from monitor_server.dashboard.charts.lines import combined
@@ -38,7 +39,6 @@ from monitor_server.dashboard.sweeps.tables import (
 from monitor_server.diagnostics.cache import Cache, Outlines
 from monitor_server.diagnostics.scheduler import Scheduler
 from monitor_server.runs import summaries
-from monitor_server.runs.ledger import FrozenRun
 from monitor_server.runs.live import LiveRun
 
 _MOST_RUNS = 1000

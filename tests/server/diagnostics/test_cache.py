@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
+from monitor_core.store.record import FrozenRun
 from monitor_server.diagnostics.cache import Cache, Outlines
-from monitor_server.runs.ledger import FrozenRun
 
 from harness.memory import Table
 
