@@ -1,4 +1,4 @@
-"""This module takes one call of a step apart: its arguments as named arrays, and its jaxpr.
+"""Takes one call of a step apart: its arguments as named arrays, and its jaxpr.
 
 A Flax NNX step changes its arguments in place. Their state is therefore taken out before the call,
 and what has changed of it counts among the outputs.
@@ -6,7 +6,6 @@ and what has changed of it counts among the outputs.
 
 import inspect
 import operator
-import sys
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -16,7 +15,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from monitor_client.nans.flow import Flow
+from monitor_client.nans import flax_internals as flax
+from monitor_client.nans.dataflow import Dataflow
 from monitor_client.tracing import versions
 from monitor_client.tracing.arguments import is_tracer
 from monitor_client.tracing.finiteness import can_fail
@@ -24,21 +24,6 @@ from monitor_client.tracing.leaves import path_of
 from monitor_client.tracing.versions import Code, Values
 
 _NUMBERS = (jax.Array, np.ndarray, np.generic, int, float, complex)
-
-
-@dataclass(frozen=True)
-class _Stateful:
-    """Stands for an NNX object among the arguments."""
-
-    graph: Any
-    state: Any
-
-
-jax.tree_util.register_pytree_with_keys(
-    _Stateful,
-    lambda self: (list(_children(self.state)), (self.graph, _top(self.state))),
-    lambda static, children: _Stateful(static[0], static[1].unflatten(children)),
-)
 
 
 @dataclass(frozen=True)
@@ -54,8 +39,8 @@ class Staged:
     """Makes the call's result of the outputs, and brings its NNX arguments up to date."""
 
     @cached_property
-    def flow(self) -> Flow:
-        return Flow(self.code)
+    def flow(self) -> Dataflow:
+        return Dataflow(self.code)
 
     @cached_property
     def tested(self) -> dict[int, list[int]]:
@@ -65,14 +50,16 @@ class Staged:
 
 
 class Invocation:
+    """One call of ``fn``. ``names`` are those of its positional parameters."""
+
     def __init__(
         self, fn: Callable[..., Any], names: Sequence[str], args: Any, kwargs: Any
     ) -> None:
         self._fn, self._positional = fn, len(args)
         keys = [names[at] if at < len(names) else str(at) for at in range(len(args))]
         given = OrderedDict([*zip(keys, args, strict=True), *kwargs.items()])
-        self._objects = _objects(given)
-        self.leaves, self.tree = jax.tree.flatten(_split(given) if self._objects else given)
+        self._objects = flax.objects(given)
+        self.leaves, self.tree = jax.tree.flatten(flax.split(given) if self._objects else given)
 
     @property
     def kept(self) -> list[int]:
@@ -82,10 +69,8 @@ class Invocation:
     @property
     def shares_variables(self) -> bool:
         """Whether two NNX arguments hold the same variable, which would be two once staged."""
-        count: Callable[[Any], int] = lambda objects: len(
-            _nnx().to_flat_state(_nnx().state(objects))
-        )
-        return count(self._objects) < sum(count([each]) for each in self._objects)
+        apart = sum(flax.count_variables([each]) for each in self._objects)
+        return flax.count_variables(self._objects) < apart
 
     def inputs(self) -> Any:
         """The arguments by name, without the other leaves."""
@@ -94,8 +79,8 @@ class Invocation:
         )
 
     def changed_state(self) -> Values:
-        """After the call has run as it stands."""
-        return jax.tree.leaves([_split(each) for each in self._objects])
+        """The leaves of its NNX arguments, after the call has run without being staged."""
+        return jax.tree.leaves([flax.split(each) for each in self._objects])
 
     def stage(self, is_argument: Callable[[Any], bool]) -> Staged:
         places = [at for at, leaf in enumerate(self.leaves) if is_argument(leaf)]
@@ -113,7 +98,7 @@ class Invocation:
             leaves = [static[at] if at in static else next(rest) for at in range(tree.num_leaves)]
             result, changes = tree.unflatten(leaves)
             for target, change in zip(self._objects, changes.values(), strict=True):
-                _nnx().update(target, change)
+                flax.update(target, change)
             own = lambda leaf: self._objects[leaf.place] if isinstance(leaf, _Argument) else leaf
             return jax.tree.map(own, result) if self._objects else result
 
@@ -124,12 +109,10 @@ class Invocation:
         """The result, and what has changed in each NNX argument."""
         given, made = jax.tree.unflatten(self.tree, leaves), []
         if self._objects:
-            keyed = jax.tree.leaves_with_path(given, _is_state)
-            states = {path_of(keys): node for keys, node in keyed if _is_state(node)}
-            merge = lambda node: _nnx().merge(node.graph, node.state) if _is_state(node) else node
-            before = {name: _by_path(node.state) for name, node in states.items()}
-            given = jax.tree.map(merge, given, is_leaf=_is_state)
-            made = list(zip(states, _objects(given), strict=True))
+            keyed = jax.tree.leaves_with_path(given, flax.is_split)
+            before = {path_of(keys): node.values() for keys, node in keyed if flax.is_split(node)}
+            given = flax.merge(given)
+            made = list(zip(before, flax.objects(given), strict=True))
         pairs = list(given.items())
         args, kwargs = [each for _, each in pairs[: self._positional]], pairs[self._positional :]
         was = _fingerprint(given)
@@ -143,7 +126,7 @@ class Invocation:
             places = {id(each): _Argument(at) for at, (_, each) in enumerate(made)}
             is_made = lambda node: id(node) in places
             result = jax.tree.map(lambda x: places.get(id(x), x), result, is_leaf=is_made)
-        return result, OrderedDict((name, _changes(each, before[name])) for name, each in made)
+        return result, OrderedDict((name, flax.changes(each, before[name])) for name, each in made)
 
 
 @dataclass(frozen=True)
@@ -166,53 +149,6 @@ def _output_name(keys: Any) -> str:
     return path_of(keys[1:]) if keys[0].idx else f"result{jax.tree_util.keystr(keys[1:])}"
 
 
-def _nnx() -> Any:
-    return sys.modules.get("flax.nnx")
-
-
-def _is_object(node: Any) -> bool:
-    nnx = _nnx()
-    return isinstance(node, (getattr(nnx, "Pytree", nnx.Object), nnx.Variable))
-
-
-def _objects(tree: Any) -> Values:
-    return list(filter(_is_object, jax.tree.leaves(tree, _is_object))) if _nnx() else []
-
-
-def _is_state(node: Any) -> bool:
-    return isinstance(node, _Stateful)
-
-
 def _fingerprint(tree: Any) -> tuple[Any, Values]:
-    leaves, structure = jax.tree.flatten(tree, _is_object if _nnx() else None)
+    leaves, structure = jax.tree.flatten(tree, flax.object_test())
     return structure, [leaf for leaf in leaves if is_tracer(leaf)]
-
-
-def _split(tree: Any) -> Any:
-    split = lambda node: _Stateful(*_nnx().split(node)) if _is_object(node) else node
-    return jax.tree.map(split, tree, is_leaf=_is_object)
-
-
-def _children(state: Any) -> Any:
-    return (
-        (keys[0], child)
-        for keys, child in jax.tree.leaves_with_path(state, lambda x: x is not state)
-    )
-
-
-def _top(state: Any) -> Any:
-    return jax.tree.structure(state, lambda node: node is not state)
-
-
-def _by_path(state: Any) -> dict[Any, Values]:
-    return {path: jax.tree.leaves(each) for path, each in _nnx().to_flat_state(state)}
-
-
-def _changes(target: Any, before: dict[Any, Values]) -> Any:
-    """Only they may be written back: under ``scan``, an object that is closed over is read-only."""
-
-    def same(path: Any, variable: Any) -> bool:
-        return list(map(id, before.get(path, ()))) == list(map(id, jax.tree.leaves(variable)))
-
-    now = _nnx().to_flat_state(_nnx().state(target))
-    return _nnx().from_flat_state([(path, each) for path, each in now if not same(path, each)])

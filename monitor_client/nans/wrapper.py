@@ -1,4 +1,4 @@
-"""This module holds ``trace_nans``.
+"""``trace_nans``, which tests a step's outputs at each call.
 
 Under a transformation, the step is traced once to a jaxpr, which is both run and kept for the
 replay. Called from Python it runs as it stands, and is traced only once it has failed.
@@ -14,9 +14,9 @@ import numpy as np
 from jax.extend.core import jaxpr_as_fun
 
 from monitor_client.lifecycle import active
-from monitor_client.nans import catching, preparing
+from monitor_client.nans import capture
+from monitor_client.nans.capture import Quota
 from monitor_client.nans.invocation import Invocation, Staged, parameter_names
-from monitor_client.nans.quota import Quota
 from monitor_client.tracing import arguments, finiteness, quiet, staging, versions
 from monitor_client.tracing.arguments import is_tracer
 from monitor_client.tracing.versions import Values
@@ -71,8 +71,9 @@ class _Step:
     def __init__(self, quota: Quota) -> None:
         self._quota = quota
         self._donated: dict[Any, list[int]] = {}
+        """For each tree of arguments, the places of the leaves that the step donates."""
         self._passed: dict[Any, list[list[int]]] = {}
-        """Both are by the tree of the arguments, and hold places among their leaves."""
+        """For each such tree and each output, the places of the leaves that it may only pass on."""
 
     def traced(self, call: Invocation, run: Callable[[], Any]) -> Any:
         try:
@@ -82,7 +83,7 @@ class _Step:
         if staged is None:
             result = run()
             outputs = _tested([result, call.changed_state()])
-            self._catch(call, None, jnp.ravel(finiteness.any_fails(outputs)), outputs)
+            self._capture(call, None, jnp.ravel(finiteness.any_fails(outputs)), outputs)
             return result
         given = [call.leaves[at] for at in staged.arguments]
 
@@ -92,7 +93,7 @@ class _Step:
             passed = [[inputs[at] for at in own] for own in staged.tested.values()]
             own = [outputs[at] for at in staged.tested]
             with jax.transfer_guard("allow"):
-                self._catch(call, staged, _turned(own, passed), own)
+                self._capture(call, staged, _newly_non_finite(own, passed), own)
             return list(outputs)
 
         outputs = quiet.run(tested) if staged.tested else jaxpr_as_fun(staged.code)(*given)
@@ -125,11 +126,13 @@ class _Step:
         if all(np.isfinite(each).all() for each in on_host):
             known = self._passed.get(call.tree, [])
             known = known if len(known) == len(outputs) else [[]] * len(outputs)
-            if not np.any(_turned(outputs, [[call.leaves[at] for at in own] for own in known])):
+            if not np.any(
+                _newly_non_finite(outputs, [[call.leaves[at] for at in own] for own in known])
+            ):
                 return
         staged = _stage_if_possible(call)
         if staged is None or not staged.tested:
-            self._catch(call, None, np.ones(1, bool), [*outputs, *on_host], number)
+            self._capture(call, None, np.ones(1, bool), [*outputs, *on_host], number)
             return
         flags = np.ones(len(staged.tested), bool)
         if len(flags) == len(outputs) and not on_host:
@@ -138,10 +141,10 @@ class _Step:
                 [staged.arguments[at - first] for at in own if at >= first]
                 for own in staged.tested.values()
             ]
-            flags = _turned(outputs, [[call.leaves[at] for at in own] for own in passed])
-        self._catch(call, staged, flags, outputs, number)
+            flags = _newly_non_finite(outputs, [[call.leaves[at] for at in own] for own in passed])
+        self._capture(call, staged, flags, outputs, number)
 
-    def _catch(
+    def _capture(
         self,
         call: Invocation,
         staged: Staged | None,
@@ -151,12 +154,12 @@ class _Step:
     ) -> None:
         if staged and len(outputs) == len(staged.tested):  # a best_loss is of an earlier step
             outputs = [x for x, old in zip(outputs, staged.tested.values(), strict=True) if not old]
-        keeper, values = preparing.keeper_for(self._quota, call, staged, flags, outputs, number)
-        catching.catch(keeper, jnp.any(flags), values)
+        handler, values = capture.prepare(self._quota, call, staged, flags, outputs, number)
+        capture.send_if_failed(handler, jnp.any(flags), values)
 
 
 @jax.jit
-def _turned(outputs: Values, passed: list[Values]) -> Any:
+def _newly_non_finite(outputs: Values, passed: list[Values]) -> Any:
     """For each output, whether it has a NaN or an infinity that it has not just passed on."""
     flags = []
     for output, inputs in zip(outputs, passed, strict=True):
