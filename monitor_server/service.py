@@ -18,7 +18,7 @@ from monitor_server.dashboard.sweeps import comparison
 from monitor_server.dashboard.sweeps.listing import Roster
 from monitor_server.diagnostics.checker import Examiner
 from monitor_server.diagnostics.scheduler import Scheduler
-from monitor_server.ingest.handshake import Ingest
+from monitor_server.ingest.connection import Ingest
 from monitor_server.notices.notifier import Notifier
 from monitor_server.notices.outbox import Outbox
 from monitor_server.runs.actions import Actions

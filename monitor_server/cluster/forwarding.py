@@ -25,7 +25,7 @@ from monitor_server.cluster.registry import SharedRegistry
 from monitor_server.cluster.replication import Call
 from monitor_server.cluster.tunnels import Multiplexer
 from monitor_server.concurrency import Closed, Duplex, until_one_ends
-from monitor_server.ingest.handshake import Ingest
+from monitor_server.ingest.connection import Ingest
 from monitor_server.runs.actions import Actions, BusyRunError
 from monitor_server.runs.registry import Registry, UnknownRunError
 from monitor_server.runs.summaries import RunSummary

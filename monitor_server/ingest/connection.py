@@ -1,20 +1,29 @@
-"""After its hello, a writer's connection carries frames and heartbeats in, and receipts out."""
+"""A writer's connection: a hello, then frames and heartbeats in, and receipts out.
+
+``Ingest`` reads the hello, and finds the writer's run or refuses. Each frame then arrives in
+pieces, is put together, and goes to the run. A receipt acknowledges it after its commit.
+"""
 
 import asyncio
 import logging
+import mmap
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
+from typing import IO
 
 from monitor_core import masking
-from monitor_core.protocol import limits, messages
+from monitor_core.protocol import frame, limits, messages
 from monitor_core.protocol.controls import Alert, Heartbeat
-from monitor_core.protocol.frame import ProtocolError
+from monitor_core.protocol.frame import Frame, ProtocolError
 from monitor_core.protocol.messages import Hello, Receipt
 from monitor_core.protocol.records import Scope
+from monitor_core.store.run import DamagedRunError, explain
 from monitor_server import metrics
-from monitor_server.concurrency import Duplex, until_one_ends
-from monitor_server.ingest.reassembly import Assembly
+from monitor_server.concurrency import Closed, Duplex, until_one_ends
+from monitor_server.ingest import multihost
 from monitor_server.runs.live import Diagnosis, LiveRun
-from monitor_server.runs.registry import Registry
+from monitor_server.runs.registry import DeletedRunError, Registry
 from monitor_server.runs.writers import ConnectedWriter
 
 _log = logging.getLogger(__name__)
@@ -22,8 +31,52 @@ _log = logging.getLogger(__name__)
 _HANG_UP_SECONDS = 4 * limits.SILENT_SECONDS
 _ALERTS_AT_ONCE = 32
 
+_QUICK_BYTES = 32 * limits.KIB
+_IN_MEMORY_BYTES = 16 * limits.MIB
 
-async def serve(socket: Duplex, registry: Registry, run: LiveRun, hello: Hello) -> None:
+
+class Ingest:
+    def __init__(self, registry: Registry) -> None:
+        self._registry = registry
+        self._joining = asyncio.Lock()
+
+    async def serve(self, socket: Duplex) -> None:
+        """Whatever goes wrong here ends this connection alone."""
+        try:
+            await self._connect(socket, await self._read_hello(socket))
+        except (Closed, TimeoutError):
+            return
+        except (ProtocolError, DamagedRunError, OSError) as error:
+            if self._registry.draining:  # no fault: the writer will connect again
+                return
+            reason = str(error) if isinstance(error, ProtocolError) else explain(error)
+            metrics.ERRORS.labels("refusal").inc()
+            _log.warning("refused a writer: %r", reason, extra={"event": "refused"})
+            with suppress(Closed):
+                await socket.send(Receipt(refusal=reason).model_dump_json())
+
+    async def _read_hello(self, socket: Duplex) -> Hello:
+        async with asyncio.timeout(limits.SILENT_SECONDS):
+            greeting = await socket.receive()
+        if not isinstance(greeting, str):
+            raise ProtocolError("the first message must be a Hello, as text")
+        hello = await asyncio.to_thread(masking.hello, messages.parse_hello(greeting))
+        if not hello.ticket:
+            return hello
+        async with self._joining:
+            return await asyncio.to_thread(multihost.join_job, self._registry.store, hello)
+
+    async def _connect(self, socket: Duplex, hello: Hello) -> None:
+        try:
+            run = await self._registry.acquire(hello.run, hello)
+        except DeletedRunError:  # no fault, and a live writer asks again and again: not logged
+            refusal = Receipt(run=hello.run, refusal=f"run {hello.run} was deleted", deleted=True)
+            await socket.send(refusal.model_dump_json())
+        else:
+            await _serve_writer(socket, self._registry, run, hello)
+
+
+async def _serve_writer(socket: Duplex, registry: Registry, run: LiveRun, hello: Hello) -> None:
     details = {"run": run.id, "writer": hello.writer}
     _log.info("a writer came", extra={"event": "came", **details})
     try:
@@ -114,3 +167,45 @@ class _Connection:
         new = [key for key in known if key not in self._told][:_ALERTS_AT_ONCE]
         self._told.update(new)
         return tuple(known[key] for key in new)
+
+
+class Assembly:
+    """Holds only what has arrived, and a large frame on disk, so a false size costs nothing."""
+
+    def __init__(self, first_piece: bytes, scratch_file: Callable[[], IO[bytes]]) -> None:
+        self.header = frame.read_header(first_piece)
+        self._missing = self.header.frame_bytes
+        self._pieces: list[bytes] = []
+        self._file: IO[bytes] | None = None
+        self._scratch_file = scratch_file
+
+    @property
+    def next_is_quick(self) -> bool:
+        """Whether adding the next piece takes less time than a trip to a thread."""
+        size = self.header.frame_bytes
+        return size <= _QUICK_BYTES or (
+            size <= _IN_MEMORY_BYTES and self._missing > limits.PIECE_BYTES
+        )
+
+    def add(self, piece: bytes) -> Frame | None:
+        """The frame, once this piece completes it."""
+        if len(piece) != (expected := min(self._missing, limits.PIECE_BYTES)):
+            raise ProtocolError(
+                f"a piece of frame {self.header.number} has {len(piece):,} bytes, "
+                f"where its header promises {expected:,}"
+            )
+        self._missing -= len(piece)
+        if self.header.frame_bytes <= _IN_MEMORY_BYTES:
+            self._pieces.append(piece)
+            return None if self._missing else frame.decode(b"".join(self._pieces))
+        self._file = self._file or self._scratch_file()
+        self._file.write(piece)
+        if self._missing:
+            return None
+        with self._file:
+            self._file.flush()
+            return frame.decode(mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_READ))
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()

@@ -198,7 +198,7 @@ def test_a_silent_run_is_lost_until_it_is_back_but_an_idle_one_is_not(script, ne
 def test_close_gives_up_on_a_frame_that_fails_again_and_again(new_server, monkeypatch, caplog):
     never_whole = """
         import time
-        from monitor_server.ingest.reassembly import Assembly
+        from monitor_server.ingest.connection import Assembly
         add = Assembly.add
         def failing(self, piece):
             time.sleep(0.07)
