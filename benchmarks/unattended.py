@@ -23,9 +23,9 @@ REPEATS = 5
 PARAMETERS, CHAINS, DRAWS = 20_000, 4, 500
 SCALARS, LARGE_ROWS = 10_000_000, 512
 IDLE = (
-    "from monitor_server.diagnostics.checker import Examiner\n"
+    "from monitor_server.diagnostics.checker import HealthChecker\n"
     "from monitor_server.runs.live import Diagnosis\n"
-    "Examiner.attend = lambda self, run: run.publish(Diagnosis(final=True))"
+    "HealthChecker.watch = lambda self, run: run.publish(Diagnosis(final=True))"
 )
 LOOP = f"""
     import itertools, sys, threading, time, numpy as np, monitor_client as mc

@@ -1,1 +1,1 @@
-"""This is the jax-monitor server. Its public interface is the command line and the HTTP routes."""
+"""The jax-monitor server. Its public interface is the command line and the HTTP routes."""

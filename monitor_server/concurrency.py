@@ -15,7 +15,10 @@ async def cancel_all(tasks: Iterable[asyncio.Task[Any]]) -> None:
 
 
 class Background:
-    """Tasks that come and go. Unlike in a TaskGroup, one that fails does not end the others."""
+    """Tasks that come and go. Unlike in a TaskGroup, one that fails does not end the others.
+
+    asyncio holds a task only weakly, so one that nobody keeps may vanish while it waits.
+    """
 
     def __init__(self) -> None:
         self._tasks: set[asyncio.Task[None]] = set()
@@ -51,7 +54,7 @@ class Closed(Exception):  # noqa: N818 - the usual way for a connection to end, 
 
 
 class Duplex(Protocol):
-    """Both methods raise Closed once the peer has gone."""
+    """A two-way connection, such as a websocket. Both methods raise Closed once it has ended."""
 
     async def receive(self) -> str | bytes: ...
 

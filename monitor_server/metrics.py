@@ -69,7 +69,7 @@ class Traffic:
         self.add(0)
         return self._bytes / _MEMORY_SECONDS > _HEAVY_BYTES_A_SECOND
 
-    async def lull(self, seconds: float) -> None:
+    async def wait_until_light(self, seconds: float) -> None:
         """Waits until it is light, or for this long."""
         deadline = time.monotonic() + seconds
         while self.heavy and (left := deadline - time.monotonic()) > 0:  # noqa: ASYNC110

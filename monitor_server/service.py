@@ -1,4 +1,4 @@
-"""The service is a server without its HTTP: it starts, says whether it is ready, and drains.
+"""A server without its HTTP: it starts, says whether it is ready, and drains.
 
 It alone chooses between a single server on a folder and a node of a cluster on a bucket.
 """
@@ -13,10 +13,10 @@ from monitor_server import metrics
 from monitor_server.cluster.bus import Bus
 from monitor_server.cluster.node import ClusterNode
 from monitor_server.concurrency import cancel_all
-from monitor_server.dashboard.charts.digest import Digesting
+from monitor_server.dashboard.charts.digest import Digester
 from monitor_server.dashboard.sweeps import comparison
-from monitor_server.dashboard.sweeps.listing import Roster
-from monitor_server.diagnostics.checker import Examiner
+from monitor_server.dashboard.sweeps.listing import SearchIndex
+from monitor_server.diagnostics.checker import HealthChecker
 from monitor_server.diagnostics.scheduler import Scheduler
 from monitor_server.ingest.connection import Ingest
 from monitor_server.notices.notifier import Notifier
@@ -37,15 +37,15 @@ class Service:
         self.actions: Actions = node.actions if node else Actions(self.registry)
         self.ingest: Ingest = node.ingest if node else Ingest(self.registry)
         self.scheduler = Scheduler(self.registry.traffic)
-        self.examiner = Examiner(self.registry, self.scheduler)
-        self.roster = Roster(self.registry, self.scheduler)
-        digesting = Digesting(store, self.scheduler)
-        self.registry.on_commit += [self.scheduler.notice, digesting.notice]
+        self.checker = HealthChecker(self.registry, self.scheduler)
+        self.search_index = SearchIndex(self.registry, self.scheduler)
+        digester = Digester(store, self.scheduler)
+        self.registry.on_commit += [self.scheduler.on_commit, digester.on_commit]
         self.registry.on_commit.append(partial(comparison.prepare, store, self.scheduler))
-        self.registry.on_take_up.append(self.examiner.attend)
-        self._notifier = Notifier(self.registry, self.examiner, outbox) if outbox else None
+        self.registry.on_take_up.append(self.checker.watch)
+        self._notifier = Notifier(self.registry, self.checker, outbox) if outbox else None
         if self._notifier:
-            self.registry.on_take_up.append(self._notifier.attend)
+            self.registry.on_take_up.append(self._notifier.watch)
         self._tasks: list[asyncio.Task[None]] = []
 
     def start(self) -> None:
@@ -64,13 +64,13 @@ class Service:
         """False if only a restart can help."""
         return not any(task.done() for task in self._tasks)
 
-    async def obstacle(self) -> str | None:
+    async def why_not_ready(self) -> str | None:
         """Why the server should get no new work. Anybody may ask, so it is terse and cheap."""
         if self.registry.draining:
             return "draining"
         if not self.alive:
             return "broken"
-        return await self._node.obstacle() if self._node else None
+        return await self._node.why_not_ready() if self._node else None
 
     async def drain(self) -> None:
         """What cannot be committed in time is not acknowledged, so its writer still has it."""
@@ -85,8 +85,8 @@ class Service:
         await cancel_all(self._tasks)
         if self._notifier:
             await self._notifier.close()
-        await self.roster.close()
-        await self.examiner.close()
+        await self.search_index.close()
+        await self.checker.close()
         await self.scheduler.close()
         await self.registry.close()
         if self._node:

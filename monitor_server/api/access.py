@@ -83,7 +83,7 @@ class Policy:
     """Names by which a proxy's users reach the server."""
     read_token: str | None = None
 
-    def objection(self, headers: Headers) -> str | None:
+    def refusal(self, headers: Headers) -> str | None:
         """Why this request may come from a foreign page."""
         host = headers.get("host", "").lower()
         # A foreign page can point its own name at 127.0.0.1, but that never gets it the token.
@@ -153,8 +153,8 @@ class Access:
             return None
         if path == f"/{peers.PROOF_PATH}":
             return self._prove(connection)
-        if objection := self._policy.objection(connection.headers):
-            return PlainTextResponse(objection, 403)
+        if refusal := self._policy.refusal(connection.headers):
+            return PlainTextResponse(refusal, 403)
         scope["may_write"] = True
         if not self._tokens:
             is_own = scope["client"] and peers.is_own_client(scope["server"], scope["client"])
@@ -268,6 +268,8 @@ def _only_reads(scope: Scope) -> bool:
 
 
 class BoundedBodies:
+    """Refuses a request's body that is too large, before any route holds it in memory."""
+
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
@@ -309,6 +311,7 @@ async def _refuse(receive: Receive, send: Send, more: bool) -> None:
 
 
 def add_to_openapi(app: FastAPI) -> None:
+    """Adds the token and the refusals to the API's description, since no route knows of them."""
     generate = app.openapi
 
     def describe() -> dict[str, Any]:

@@ -7,14 +7,13 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from fastapi import FastAPI, Request, Response, WebSocket
+from fastapi import FastAPI, Request, Response
 from fastapi.responses import HTMLResponse, PlainTextResponse
 from fastapi.staticfiles import StaticFiles
 from pydantic import BaseModel
 
-from monitor_core.protocol.messages import INGEST_PATH
 from monitor_server import metrics
-from monitor_server.api import access, dashboard, login, runs
+from monitor_server.api import access, dashboard, login, runs, websockets
 from monitor_server.api.access import (
     ALIVE_PATH,
     HEALTH_PATH,
@@ -24,7 +23,6 @@ from monitor_server.api.access import (
     is_signed_in,
     may_write,
 )
-from monitor_server.api.websockets import accepted
 from monitor_server.service import Service
 
 _DESCRIPTION = (
@@ -68,16 +66,17 @@ def create_app(service: Service, policy: Policy) -> FastAPI:
     _add_pages(app)
     runs.add_to(app, service)
     dashboard.add_to(app, service)
+    websockets.add_to(app, service)
 
     @app.get(HEALTH_PATH, responses=_UNAVAILABLE)
     async def health(response: Response) -> Health:
         """Answers 200 when the server is ready for work. It needs no token."""
-        return _verdict(response, await service.obstacle())
+        return _health(response, await service.why_not_ready())
 
     @app.get(ALIVE_PATH, responses=_UNAVAILABLE)
     async def alive(response: Response) -> Health:
         """Answers 200 unless a restart would help. It needs no token."""
-        return _verdict(response, None if service.alive else "broken")
+        return _health(response, None if service.alive else "broken")
 
     @app.get("/metrics", response_class=Response)
     async def read_metrics() -> Response:
@@ -89,17 +88,12 @@ def create_app(service: Service, policy: Policy) -> FastAPI:
         """Whether the caller may record, stop, rename and delete runs."""
         return Rights(write=may_write(request))
 
-    @app.websocket(f"/{INGEST_PATH}")
-    async def take_rows(websocket: WebSocket) -> None:
-        async with accepted(websocket) as socket:
-            await service.ingest.serve(socket)
-
     return app
 
 
-def _verdict(response: Response, obstacle: str | None) -> Health:
-    response.status_code = 503 if obstacle else 200
-    return Health(status=obstacle or "ok")
+def _health(response: Response, why_not_ready: str | None) -> Health:
+    response.status_code = 503 if why_not_ready else 200
+    return Health(status=why_not_ready or "ok")
 
 
 def _add_pages(app: FastAPI) -> None:

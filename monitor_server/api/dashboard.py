@@ -11,11 +11,11 @@ from contextlib import suppress
 from functools import partial
 from typing import Annotated
 from urllib.parse import quote
-from weakref import WeakSet, WeakValueDictionary
+from weakref import WeakSet
 
-from fastapi import FastAPI, HTTPException, Query, Response, WebSocket
+from fastapi import FastAPI, HTTPException, Query, Response
 from fastapi.responses import StreamingResponse
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel
 
 from monitor_core.analysis import Work, finish
 from monitor_core.analysis.current import CurrentSeries
@@ -29,11 +29,9 @@ from monitor_core.protocol.records import Array
 from monitor_core.store.files import OutageError
 from monitor_core.store.record import FrozenRun
 from monitor_core.store.run import DamagedRunError
-from monitor_server.api.websockets import accepted
 from monitor_server.dashboard import sampler
 from monitor_server.dashboard.charts import values
 from monitor_server.dashboard.charts.views import Index, SubjectError, Whole
-from monitor_server.dashboard.feed import Absence, Broadcast, Feed, FeedMessage
 from monitor_server.dashboard.sweeps import comparison, listing
 from monitor_server.dashboard.sweeps.comparison import (
     ComparedRuns,
@@ -48,7 +46,6 @@ from monitor_server.dashboard.sweeps.listing import Listing, ListRequest
 from monitor_server.dashboard.sweeps.tables import Members
 from monitor_server.diagnostics.cache import Cache, Outlines
 from monitor_server.runs import summaries
-from monitor_server.runs.live import LiveRun
 from monitor_server.runs.registry import UnknownRunError
 from monitor_server.service import Service
 
@@ -63,8 +60,7 @@ _OPENED_AT_ONCE = 8
 
 
 def add_to(app: FastAPI, service: Service) -> None:
-    registry, report = service.registry, service.examiner.report
-    broadcasts: WeakValueDictionary[LiveRun, Broadcast] = WeakValueDictionary()
+    registry, report = service.registry, service.checker.report
     _add_series_routes(app, service)
     _add_sweep_routes(app, service)
 
@@ -78,26 +74,8 @@ def add_to(app: FastAPI, service: Service) -> None:
         """
         run = await registry.get(run_id)
         if present and run.status == "running":
-            return await service.examiner.report_to_present(run, warmup)
+            return await service.checker.report_to_present(run, warmup)
         return await report(summaries.summary(run), warmup)
-
-    @app.websocket("/api/runs/{run_id}/live")
-    async def follow_run(websocket: WebSocket, run_id: str) -> None:
-        async with accepted(websocket) as socket:
-            try:
-                run = await registry.get(run_id)
-                broadcast = Broadcast(run, Cache.of(registry.store, run.freeze()))
-                await Feed(socket, broadcasts.setdefault(run, broadcast)).serve()
-            except (UnknownRunError, DamagedRunError) as error:
-                if isinstance(error, DamagedRunError):
-                    absence = Absence(kind="damaged", problem=str(error))
-                elif await asyncio.to_thread(registry.store.was_deleted, run_id):
-                    absence = Absence(kind="deleted", problem=f"The run {run_id} was deleted.")
-                else:
-                    absence = Absence(kind="missing", problem=str(error))
-                await socket.send(FeedMessage(absence=absence).encode())
-            except ValidationError:
-                await websocket.close(1008, "That is not a subscription.")
 
 
 def _add_series_routes(app: FastAPI, service: Service) -> None:
@@ -115,8 +93,8 @@ def _add_series_routes(app: FastAPI, service: Service) -> None:
         *arguments: object,
     ) -> Response:
         run, series = await find(run_id, folder)
-        said = series.description, series.labels.digest
-        key = run.id, run.started, folder, compute, warmup, said, arguments
+        description = series.description, series.labels.digest
+        key = run.id, run.started, folder, compute, warmup, description, arguments
         live = run.status == "running"
 
         def as_json() -> Work[str]:
@@ -150,9 +128,11 @@ def _add_series_routes(app: FastAPI, service: Service) -> None:
         The order and the query cover all its elements. With a leaf, the page is the one that has
         its element.
         """
-        excerpt = sampler.Excerpt(order, query, offset, None if leaf is None else (leaf, element))
+        request = sampler.TableRequest(
+            order, query, offset, None if leaf is None else (leaf, element)
+        )
         cache = Cache.of(service.registry.store, (await find(run_id, folder))[0])
-        return await diagnose(run_id, folder, sampler.summarise, warmup, all_chains, excerpt, cache)
+        return await diagnose(run_id, folder, sampler.summarise, warmup, all_chains, request, cache)
 
     @app.get("/api/runs/{run_id}/draws/plots", response_model=sampler.Plots)
     async def read_plots(
@@ -204,12 +184,12 @@ def _indices(series: CurrentSeries, chain: int, step: int | None) -> Array:
 
 
 def _add_sweep_routes(app: FastAPI, service: Service) -> None:
-    roster, registry = service.roster, service.registry
+    search_index, registry = service.search_index, service.registry
     without_draws: WeakSet[Listed] = WeakSet()  # a run that changes is listed anew
 
     async def members(asked: ComparedRuns) -> Members:
         try:
-            return await asyncio.to_thread(asked.members, await roster.finder())
+            return await asyncio.to_thread(asked.members, await search_index.finder())
         except QueryError as error:
             raise HTTPException(422, str(error)) from None
 
@@ -228,17 +208,17 @@ def _add_sweep_routes(app: FastAPI, service: Service) -> None:
     @app.get("/api/search")
     async def search_runs(asked: Annotated[ListRequest, Query()]) -> Listing:
         """One page of the runs that match, or of their groups, with their health so far."""
-        finder = await roster.finder()
-        page = await asyncio.to_thread(listing.page_of, finder, roster.summaries, asked)
+        finder = await search_index.finder()
+        page = await asyncio.to_thread(listing.page_of, finder, search_index.summaries, asked)
         await registry.catalog.audit(page.runs, wait=False)
-        reports = await asyncio.gather(*map(service.examiner.report, page.runs))
+        reports = await asyncio.gather(*map(service.checker.report, page.runs))
         page.health = {run.id: report for run, report in zip(page.runs, reports, strict=True)}
         return page
 
     @app.get("/api/comparison")
     async def compare_runs(asked: Annotated[ComparisonRequest, Query()]) -> Contrast:
         """Some runs or their groups, with their results and the settings in which they differ."""
-        return await asyncio.to_thread(comparison.contrast, await roster.finder(), asked)
+        return await asyncio.to_thread(comparison.contrast, await search_index.finder(), asked)
 
     @app.get("/api/comparison/curves", response_model=GroupCurves)
     async def read_curves(asked: Annotated[CurvesRequest, Query()]) -> Response:

@@ -1,4 +1,4 @@
-"""These routes list, read, change, stop, delete and restore runs, and mute their findings."""
+"""Routes that list, read, change, stop, delete and restore runs, and mute their findings."""
 
 import asyncio
 import json
@@ -98,7 +98,7 @@ def add_to(app: FastAPI, service: Service) -> None:
         runs, end = await registry.summaries(), offset + limit
         if await registry.catalog.audit(runs[offset:end], wait=True):
             runs = await registry.summaries()
-        items = [RunItem.of(run, service.roster.results(run)) for run in runs[offset:end]]
+        items = [RunItem.of(run, service.search_index.results(run)) for run in runs[offset:end]]
         return RunPage(runs=items, total=len(runs), next=end if end < len(runs) else None)
 
     @app.get("/api/runs/{run_id}", responses=_MISSING)
@@ -112,13 +112,13 @@ def add_to(app: FastAPI, service: Service) -> None:
     @app.patch("/api/runs/{run_id}", responses=_REFUSED)
     async def change_run(run_id: str, changes: RunChanges) -> RunSummary:
         """Changes a run's name, tags or note, or adds to its config. Its id stays."""
-        amendment = RunPatch(
+        patch = RunPatch(
             revision=await asyncio.to_thread(masking.revision, changes),
             add_tags=tuple(map(masking.name, changes.add_tags or ())),
             remove_tags=changes.remove_tags or (),
         )
-        if amendment != RunPatch():
-            await actions.amend(run_id, amendment)
+        if patch != RunPatch():
+            await actions.patch(run_id, patch)
         if changes.name:
             return await actions.rename(run_id, masking.name(changes.name))
         return summaries.summary(await registry.get(run_id))
@@ -129,14 +129,14 @@ def add_to(app: FastAPI, service: Service) -> None:
         described = {
             describing.series: Description(draws=describing.draws, warmup=describing.warmup)
         }
-        await actions.amend(run_id, RunPatch(described=described))
+        await actions.patch(run_id, RunPatch(described=described))
 
     @app.post("/api/runs/{run_id}/mute", status_code=204, responses=_REFUSED)
     async def mute_finding(run_id: str, muting: Muting) -> None:
         """Leaves a finding out of this run's health or, with muted false, takes it back in."""
         scope = Scope(**dict(muting))
-        amendment = RunPatch(mute=scope) if muting.muted else RunPatch(unmute=scope)
-        await actions.amend(run_id, amendment)
+        patch = RunPatch(mute=scope) if muting.muted else RunPatch(unmute=scope)
+        await actions.patch(run_id, patch)
 
     @app.delete("/api/runs/{run_id}", status_code=204, responses=_REFUSED)
     async def delete_run(run_id: str) -> None:

@@ -1,4 +1,4 @@
-"""This package is the ``jax-monitor`` command."""
+"""The ``jax-monitor`` command."""
 
 from monitor_server.cli.commands import main
 

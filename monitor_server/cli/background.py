@@ -1,4 +1,4 @@
-"""``mc.serve()`` starts this module, which serves for as long as its parent process lives.
+"""The server that ``mc.serve()`` starts, which lives for as long as its parent process.
 
 The parent holds the other end of stdin, and writes to it to end the server. If the parent itself
 ends, however it does, that closes only after its exit handlers have sent their last rows.

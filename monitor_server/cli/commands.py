@@ -151,7 +151,6 @@ def _token(given: str | None, variable: str) -> str | None:
 def _serve(
     arguments: argparse.Namespace, on_listening: Callable[[Server], None] = lambda _: None
 ) -> int:
-    # Imported here, so that sync and --help do not wait for FastAPI and Zarr.
     from monitor_core.store.root import StoreError
     from monitor_server.cli.launch import LaunchError, LaunchOptions, serve
 
@@ -436,8 +435,8 @@ def _check(arguments: argparse.Namespace) -> int:
     try:
         return show.check(_place(arguments))
     except Exception as error:  # Python would exit with 1, which says that the run has findings
-        said = str(error) if isinstance(error, _EXPLAINED) else repr(error)
-        notices.say(f"error: {printable(said)}")
+        message = str(error) if isinstance(error, _EXPLAINED) else repr(error)
+        notices.say(f"error: {printable(message)}")
         return show.UNKNOWN
 
 

@@ -177,6 +177,10 @@ def _listen(host: str, port: int) -> socket.socket:
 
 
 def _token_for_store(location: str) -> str:
+    """A token that the server makes is kept, so that runs and pages outlive a restart.
+
+    It lies in the user's state folder and not in the store, which people copy and share.
+    """
     folder = settings.state_folder() / "tokens"
     path = folder / hashlib.sha256(os.fsencode(location)).hexdigest()[:16]
     with suppress(OSError, ValueError):

@@ -51,7 +51,7 @@ class _Look:
         return self.run.status == "running"
 
     @property
-    def gist(self) -> object:
+    def change_key(self) -> object:
         return self.run.status, self.report.verdict, [f.scope for f in self.report.findings]
 
 
@@ -122,15 +122,19 @@ def show(place: Place, follow: bool, everything: bool) -> None:
 def _follow(viewer: _Viewer, screen: Screen, look: _Look, everything: bool) -> _Look:
     """Until the run ends. A pipe gets a new status or verdict at once, and other news seldom."""
     drawn: list[str] = []
-    gist, drawn_at, rest_seconds = None, 0.0, _AGAIN_SECONDS
+    change_key, drawn_at, rest_seconds = None, 0.0, _AGAIN_SECONDS
     while look.running:
         started = time.monotonic()
         try:
-            if screen.is_terminal or look.gist != gist or started > drawn_at + _PIPED_SECONDS:
+            if (
+                screen.is_terminal
+                or look.change_key != change_key
+                or started > drawn_at + _PIPED_SECONDS
+            ):
                 room = screen.rows if screen.is_terminal else None
                 if (lines := viewer.lines(screen, look, everything, room)) != drawn:
                     screen.draw(drawn := lines)
-                gist, drawn_at = look.gist, started
+                change_key, drawn_at = look.change_key, started
             time.sleep(rest_seconds)
             look = viewer.look(patient=False)
             work = time.monotonic() - started - rest_seconds
@@ -140,7 +144,7 @@ def _follow(viewer: _Viewer, screen: Screen, look: _Look, everything: bool) -> _
         except ConnectionError as error:
             if (lines := screen.paragraph(str(error), "Waiting:", "bad")) != drawn:
                 screen.draw(drawn := lines)
-            gist = None
+            change_key = None
             time.sleep(_AGAIN_SECONDS)
     return look
 

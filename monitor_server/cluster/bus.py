@@ -1,4 +1,4 @@
-"""A bus carries leases and messages between servers. This is its interface, and one in memory."""
+"""The interface of a bus, which carries leases and messages between servers, and one in memory."""
 
 import asyncio
 import secrets

@@ -1,4 +1,4 @@
-"""A writer or a request can reach any server. This module takes it to the one that leads its run.
+"""Takes a writer or a request, which can reach any server, to the one that leads its run.
 
 Both ends are here: the classes that forward, and ``answer``, which serves what they send.
 """
@@ -70,8 +70,8 @@ class ForwardingActions(Actions):
         assert summary is not None
         return summary
 
-    async def amend(self, run_id: str, amendment: RunPatch) -> None:
-        await self._call(Call(kind="amend", run=run_id, amendment=amendment))
+    async def patch(self, run_id: str, patch: RunPatch) -> None:
+        await self._call(Call(kind="patch", run=run_id, patch=patch))
 
     async def control(self, run_id: str, controls: Controls) -> None:
         await self._call(Call(kind="control", run=run_id, controls=controls))
@@ -108,7 +108,7 @@ async def answer(registry: SharedRegistry, tunnel: Duplex) -> None:
         elif call.kind != "follow":
             await tunnel.send((await _carry_out(registry, call)).model_dump_json())
         elif run := registry.led.get(call.run):
-            await replication.tell(tunnel, run, call)
+            await replication.serve_follower(tunnel, run, call)
 
 
 async def _carry_out(registry: Registry, call: Call) -> _Reply:
@@ -118,8 +118,8 @@ async def _carry_out(registry: Registry, call: Call) -> _Reply:
             return _Reply(summary=await actions.rename(call.run, call.name))
         if call.kind == "control":
             await actions.control(call.run, call.controls)
-        elif call.kind == "amend":
-            await actions.amend(call.run, call.amendment)
+        elif call.kind == "patch":
+            await actions.patch(call.run, call.patch)
         elif call.kind == "restore":
             await actions.restore(call.run)
         elif call.kind == "purge":

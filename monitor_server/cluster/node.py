@@ -51,7 +51,7 @@ class ClusterNode:
             self._multiplexer.serve(partial(forwarding.answer, self.registry)),
         ]
 
-    async def obstacle(self) -> str | None:
+    async def why_not_ready(self) -> str | None:
         if self._announcer.bus_trouble:
             return "Valkey does not answer"
         now = time.monotonic()
@@ -83,6 +83,8 @@ class _Announcement(BaseModel):
 
 
 class Announcer:
+    """Tells the other servers which runs this one writes, and which have changed in the store."""
+
     def __init__(self, registry: SharedRegistry, bus: Bus) -> None:
         self.bus_trouble: str | None = None
         self._registry = registry
@@ -100,8 +102,10 @@ class Announcer:
                 await registry.release(run_id)
             if registry.writing or changed:
                 writing = [summaries.summary(run) for run in registry.writing.values()]
-                news = _Announcement(sender=self._bus.address, writing=writing, changed=changed)
-                await self._bus.announce(news.model_dump_json().encode())
+                announcement = _Announcement(
+                    sender=self._bus.address, writing=writing, changed=changed
+                )
+                await self._bus.announce(announcement.model_dump_json().encode())
         except BusError:
             self._changed |= changed
 
@@ -118,7 +122,7 @@ class Announcer:
             try:
                 async with aclosing(self._bus.listen()) as announcements:
                     async for message in announcements:
-                        self._hear(message) if message else self._rejoin()
+                        self._on_announcement(message) if message else self._rejoin()
             except BusError as error:
                 if not self.bus_trouble:
                     metrics.ERRORS.labels("valkey").inc()
@@ -135,12 +139,12 @@ class Announcer:
         if self.bus_trouble:
             _log.warning("Valkey answers again", extra={"event": "valkey back"})
             self._registry.leases.regain_bus()
-            self._registry.notice(None)
+            self._registry.invalidate(None)
         self.bus_trouble = None
 
-    def _hear(self, message: bytes) -> None:
-        news = _Announcement.model_validate_json(message)
-        if news.sender != self._bus.address:
-            self._registry.catalog.hear(news.writing, news.changed)
-            for run_id in news.changed:
-                self._registry.notice(run_id)
+    def _on_announcement(self, message: bytes) -> None:
+        announcement = _Announcement.model_validate_json(message)
+        if announcement.sender != self._bus.address:
+            self._registry.catalog.take_announcement(announcement.writing, announcement.changed)
+            for run_id in announcement.changed:
+                self._registry.invalidate(run_id)

@@ -58,14 +58,14 @@ class SharedCatalog(Catalog):
         self._elsewhere.pop(run_id, None)
         self._stale.add(run_id)  # another server may have restored it since
 
-    def hear(self, writing: Iterable[RunSummary], changed: Iterable[str]) -> None:
+    def take_announcement(self, writing: Iterable[RunSummary], changed: Iterable[str]) -> None:
         """Takes another server's announcement."""
         for run_id in changed:
             self._stale.add(run_id)
             self._elsewhere.pop(run_id, None)
         self._elsewhere |= {summary.id: (summary, time.monotonic()) for summary in writing}
 
-    def doubt(self, run_id: str | None = None) -> None:
+    def mark_stale(self, run_id: str | None = None) -> None:
         """Has one run, or all, read again when they are next wanted."""
         self._stale.update([run_id] if run_id else self._stored)
         if run_id is None:
@@ -138,12 +138,12 @@ class SharedRegistry(Registry):
             with suppress(ElsewhereError, SupersededError):
                 await super().adopt(run_id)
 
-    def notice(self, run_id: str | None) -> None:
+    def invalidate(self, run_id: str | None) -> None:
         """Says that another server has changed a run or, with None, may have changed any."""
-        self.catalog.doubt(run_id)
+        self.catalog.mark_stale(run_id)
         for id_, follower in self._followers.items():
             if run_id in (id_, None):
-                follower.nudge()
+                follower.invalidate()
 
     async def release(self, run_id: str) -> None:
         """Gives up the lease of a run that is no longer led."""
@@ -198,7 +198,7 @@ class SharedRegistry(Registry):
         _shared(run).leading = False
         super()._let_go(run)
         if run.superseded:
-            self.catalog.doubt(run.id)
+            self.catalog.mark_stale(run.id)
         elif run.viewers:
             self._follow(_shared(run))
         self.leases.unused.fire()

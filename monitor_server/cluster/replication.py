@@ -41,16 +41,18 @@ _RETRY_SECONDS = 0.1
 
 
 class Call(BaseModel):
+    """The first message in a tunnel. It says what is wanted of the run's leader."""
+
     kind: Literal[
-        "ingest", "follow", "control", "rename", "amend", "delete", "bin", "restore", "purge"
+        "ingest", "follow", "control", "rename", "patch", "delete", "bin", "restore", "purge"
     ]
     run: str
     controls: Controls = Controls()
     """To control."""
     name: str = ""
     """To rename."""
-    amendment: RunPatch = RunPatch()
-    """To amend."""
+    patch: RunPatch = RunPatch()
+    """To patch."""
     owner: str | None = None
     rows: dict[str, int] = Field(default_factory=dict)
     """To follow: the record that the caller has read."""
@@ -75,7 +77,7 @@ class _Head(BaseModel):
     same_config: bool
 
 
-async def tell(tunnel: Duplex, run: SharedRun, call: Call) -> None:
+async def serve_follower(tunnel: Duplex, run: SharedRun, call: Call) -> None:
     """Serves a follower for as long as this server leads the run."""
     if call.owner != run.ledger.record.commit.owner:
         return  # one of the two is out of date, and row numbers may differ
@@ -95,7 +97,7 @@ async def tell(tunnel: Duplex, run: SharedRun, call: Call) -> None:
             await tunnel.send(update)
             if last:
                 return
-            run.watch_from_afar(tunnel, await tunnel.receive() == _WATCHED)
+            run.set_remote_viewers(tunnel, await tunnel.receive() == _WATCHED)
             await asyncio.sleep(
                 max(_TURN_SECONDS, _REST_PER_WORK * work, len(update) / _BYTES_PER_SECOND)
             )
@@ -103,7 +105,7 @@ async def tell(tunnel: Duplex, run: SharedRun, call: Call) -> None:
             if run.changed.count == seen and not cut_short:
                 await run.changed.wait(_IDLE_SECONDS)
     finally:
-        run.watch_from_afar(tunnel, False)
+        run.set_remote_viewers(tunnel, False)
 
 
 async def follow(tunnel: Duplex, run: SharedRun, go_on: Callable[[], bool]) -> None:
@@ -164,7 +166,7 @@ def _apply(run: SharedRun, update: bytes) -> None:
     head = _Head.model_validate_json(update[_LENGTH.size : offset])
     if head.same_config:
         head.record.config = ledger.record.config
-    news = {}
+    series_rows = {}
     for folder, span in head.spans.items():
         if span.series and folder in ledger.stored.series:
             ledger.widen(folder, span.series)
@@ -175,12 +177,15 @@ def _apply(run: SharedRun, update: bytes) -> None:
             flat = np.frombuffer(update, leaf.dtype, count * leaf.size, offset)
             columns.append(flat.reshape(count, *leaf.shape))
             offset += flat.nbytes
-        news[folder] = span.committed, span.stop, tuple(columns)
-    run.mirror(head.activity, committed=ledger.mirror(head.record, news))
+        series_rows[folder] = span.committed, span.stop, tuple(columns)
+    run.mirror(head.activity, committed=ledger.mirror(head.record, series_rows))
 
 
 class Follower:
-    """Lives while the run has viewers, and for a while after it was last asked for."""
+    """Keeps a run current that another server is writing, or may begin to write.
+
+    It lives while the run has viewers, and for a while after the run was last asked for.
+    """
 
     def __init__(
         self,
@@ -195,7 +200,7 @@ class Follower:
         self._reload = reload
         self._wanted_at = time.monotonic()
         self._current = asyncio.Event()
-        self._nudged = asyncio.Event()
+        self._invalidated = asyncio.Event()
         self._mirroring = False
         self.task = asyncio.create_task(self._follow())
 
@@ -204,11 +209,11 @@ class Follower:
         self._wanted_at = time.monotonic()
         await _wait(self._current, _CURRENT_SECONDS)
 
-    def nudge(self) -> None:
+    def invalidate(self) -> None:
         """Says that the run may have changed in the store, or have a new leader."""
         if not self._mirroring:
             self._current.clear()
-        self._nudged.set()
+        self._invalidated.set()
 
     def _wanted(self) -> bool:
         lately = time.monotonic() < self._wanted_at + _LINGER_SECONDS
@@ -224,17 +229,17 @@ class Follower:
             if holder and holder != self._bus.address:
                 await self._mirror(holder)
                 settled = False
-            elif not self._nudged.is_set():
+            elif not self._invalidated.is_set():
                 self._current.set()
-                await _wait(self._nudged, _POLL_SECONDS)
-            if self._nudged.is_set() or not settled:
-                self._nudged.clear()
+                await _wait(self._invalidated, _POLL_SECONDS)
+            if self._invalidated.is_set() or not settled:
+                self._invalidated.clear()
                 try:
                     await self._reload()
                 except OSError:
                     self._current.set()
                     await asyncio.sleep(_POLL_SECONDS)
-                    self._nudged.set()
+                    self._invalidated.set()
 
     async def _mirror(self, holder: str) -> None:
         def go_on() -> bool:

@@ -20,23 +20,25 @@ _log = logging.getLogger(__name__)
 
 
 class ReplicaLedger(Ledger):
+    """Can hold a copy of the leader's ledger, in which each row has the leader's index."""
+
     @property
     def has_tail(self) -> bool:
         return any(self._tails.values())
 
-    def mirror(self, record: RunRecord, news: dict[str, tuple[int, int, Columns]]) -> bool:
+    def mirror(self, record: RunRecord, series_rows: dict[str, tuple[int, int, Columns]]) -> bool:
         """Follows another server's ledger, and says whether that has committed more rows.
 
-        ``news`` gives each series' committed rows, its rows in all, and the last of those.
+        ``series_rows`` gives each series' committed rows, its rows in all, and the last of those.
         """
         advanced = False
-        for folder, (committed, count, latest) in news.items():
+        for folder, (committed, count, latest) in series_rows.items():
             before = self.rows(folder).committed if folder in self.record.commit.series else 0
             tail = _without_first(self._tails.get(folder, []), committed - before)
             self._tails[folder] = [*tail, latest] if latest else tail
             record.commit.series[folder].rows = count
             advanced = advanced or committed > before
-        record.commit.series = {folder: record.commit.series[folder] for folder in news}
+        record.commit.series = {folder: record.commit.series[folder] for folder in series_rows}
         record.commit.results = self.record.commit.results  # they are read from the store
         self.record = record
         return advanced
@@ -97,7 +99,7 @@ class SharedRun(LiveRun):
     def watched(self) -> bool:
         return super().watched or bool(self._watching_servers)
 
-    def watch_from_afar(self, follower: object, watching: bool) -> None:
+    def set_remote_viewers(self, follower: object, watching: bool) -> None:
         before = self.watched
         (self._watching_servers.add if watching else self._watching_servers.discard)(follower)
         if self.watched != before:
@@ -108,7 +110,7 @@ class SharedRun(LiveRun):
         ended = self._mirrored and activity and self._mirrored.status != activity.status
         self._mirrored = activity
         if committed or ended:
-            self._tell_of_commit()
+            self._notify_of_commit()
         self.changed.fire()
 
     def move_on_to(self, stored: StoredRun, to_write: bool) -> bool:

@@ -30,12 +30,12 @@ class _Kind(IntEnum):
 class Tunnel:
     def __init__(self, name: bytes, post: Callable[[bytes], None]) -> None:
         self.name = name
-        self.heard_at = time.monotonic()
+        self.received_at = time.monotonic()
         self._post = post
         self._changed = Signal()
         self._inbox: asyncio.Queue[tuple[_Kind, bytes]] = asyncio.Queue()
         self._closed = False
-        self._told = self._heard = 0  # messages
+        self._posted_messages = self._received_messages = 0  # messages
         self._sent = self._cleared = self._taken = self._reported = 0  # charges
 
     async def receive(self) -> str | bytes:
@@ -45,35 +45,39 @@ class Tunnel:
             raise Closed
         self._taken += frame.charge(len(body))
         if self._taken - self._reported >= _WINDOW_BYTES // 2:
-            self.tell(_Kind.BEAT)
+            self.post(_Kind.BEAT)
         return body.decode() if kind == _Kind.TEXT else body
 
     async def send(self, message: str | bytes) -> None:
         await self._until(lambda: self._sent - self._cleared < _WINDOW_BYTES)
         body = message.encode() if isinstance(message, str) else message
         self._sent += frame.charge(len(body))
-        self.tell(_Kind.TEXT if isinstance(message, str) else _Kind.BYTES, body)
+        self.post(_Kind.TEXT if isinstance(message, str) else _Kind.BYTES, body)
 
     async def answered(self) -> None:
-        await self._until(lambda: self._heard > 0)
+        await self._until(lambda: self._received_messages > 0)
 
-    def tell(self, kind: _Kind, body: bytes = b"") -> None:
+    def post(self, kind: _Kind, body: bytes = b"") -> None:
         if not self._closed:
-            self._post(_HEADER.pack(kind, self.name, self._told, self._taken) + body)
-            self._told, self._reported = self._told + 1, self._taken
+            self._post(_HEADER.pack(kind, self.name, self._posted_messages, self._taken) + body)
+            self._posted_messages, self._reported = self._posted_messages + 1, self._taken
 
-    def hear(self, kind: _Kind, number: int, cleared: int, body: bytes) -> None:
-        if kind == _Kind.CLOSE or number != self._heard:
+    def on_message(self, kind: _Kind, number: int, cleared: int, body: bytes) -> None:
+        if kind == _Kind.CLOSE or number != self._received_messages:
             self.close()
         elif not self._closed:
-            self._heard, self._cleared, self.heard_at = number + 1, cleared, time.monotonic()
+            self._received_messages, self._cleared, self.received_at = (
+                number + 1,
+                cleared,
+                time.monotonic(),
+            )
             if kind in (_Kind.TEXT, _Kind.BYTES):
                 self._inbox.put_nowait((kind, body))
             self._changed.fire()
 
     def close(self) -> None:
         """What has arrived can still be received."""
-        self.tell(_Kind.CLOSE)
+        self.post(_Kind.CLOSE)
         self._closed = True
         self._inbox.put_nowait((_Kind.CLOSE, b""))
         self._changed.fire()
@@ -101,7 +105,7 @@ class Multiplexer:
         """Raises Closed if that server does not answer at once."""
         tunnel = self._add(secrets.token_bytes(8), address)
         try:
-            tunnel.tell(_Kind.OPEN, self._bus.address.encode())
+            tunnel.post(_Kind.OPEN, self._bus.address.encode())
             try:
                 await asyncio.wait_for(tunnel.answered(), limits.LEASE_SECONDS / 2)
             except TimeoutError:
@@ -159,9 +163,9 @@ class Multiplexer:
             body = message[_HEADER.size :]
             if kind == _Kind.OPEN and name not in self._tunnels:
                 opened.append(self._add(name, body.decode()))
-                opened[-1].tell(_Kind.BEAT)
+                opened[-1].post(_Kind.BEAT)
             if tunnel := self._tunnels.get(name):
-                tunnel.hear(kind, number, cleared, body)
+                tunnel.on_message(kind, number, cleared, body)
         return opened
 
     async def _send(self) -> None:
@@ -178,6 +182,6 @@ class Multiplexer:
         while True:
             await asyncio.sleep(limits.LEASE_SECONDS / _BEATS_PER_LEASE)
             for tunnel in self._tunnels.values():
-                if time.monotonic() - tunnel.heard_at > limits.LEASE_SECONDS:
+                if time.monotonic() - tunnel.received_at > limits.LEASE_SECONDS:
                     tunnel.close()
-                tunnel.tell(_Kind.BEAT)
+                tunnel.post(_Kind.BEAT)

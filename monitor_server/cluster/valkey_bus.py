@@ -1,4 +1,4 @@
-"""This is the bus on Valkey, and the only module that knows it. Every key expires in seconds."""
+"""The bus on Valkey. Every key expires in seconds."""
 
 import asyncio
 import hashlib

@@ -271,14 +271,14 @@ class Feed:
         self._socket = socket
         self._broadcast = broadcast
         self._versions: dict[Panel, int] = {}
-        self._said: dict[str, str] = {}
+        self._sent_parts: dict[str, str] = {}
         self._layouts_sent = 0
         self._last_sent = 0.0
 
     async def serve(self) -> None:
         with self._broadcast.viewer():
             try:
-                await until_one_ends(self._listen(), self._tell())
+                await until_one_ends(self._listen(), self._send_updates())
             finally:
                 self._subscribe(())
 
@@ -291,28 +291,30 @@ class Feed:
         while True:
             self._subscribe(Subscription.model_validate_json(await self._socket.receive()).panels)
 
-    async def _tell(self) -> None:
+    async def _send_updates(self) -> None:
         turn = self._broadcast.turn
         while not self._broadcast.run.superseded:  # the browser then connects anew
             seen = turn.count
-            await self._tell_state()
+            await self._send_state()
             for panel in list(self._versions):
-                await self._tell_panel(panel)
+                await self._send_panel(panel)
             if turn.count == seen:
                 await turn.wait(_BEAT_SECONDS)
 
-    async def _tell_state(self) -> None:
+    async def _send_state(self) -> None:
         layouts = self._broadcast.layouts[self._layouts_sent :]
-        parts = {k: text for k, text in self._broadcast.parts.items() if text != self._said.get(k)}
+        parts = {
+            k: text for k, text in self._broadcast.parts.items() if text != self._sent_parts.get(k)
+        }
         if layouts or parts or time.monotonic() - self._last_sent >= _BEAT_SECONDS:
-            self._said |= parts
+            self._sent_parts |= parts
             self._layouts_sent += len(layouts)
             self._last_sent = time.monotonic()
             # A FeedMessage, from parts that were encoded once for all viewers.
             fields = "".join(f',"{key}":{text}' for key, text in parts.items())
             await self._socket.send(f'{{"layouts":[{",".join(layouts)}]{fields}}}')
 
-    async def _tell_panel(self, panel: Panel) -> None:
+    async def _send_panel(self, panel: Panel) -> None:
         picture, seen = self._broadcast.pictures.get(panel.subject), self._versions.get(panel)
         if picture is None or seen is None or seen == picture.version:
             return

@@ -96,7 +96,7 @@ class Table(BaseModel):
     enough_ess: int
 
 
-class Excerpt(NamedTuple):
+class TableRequest(NamedTuple):
     """Which page of which elements."""
 
     order: str
@@ -107,18 +107,18 @@ class Excerpt(NamedTuple):
 
 
 def summarise(
-    series: CurrentSeries, warmup: int | None, all_chains: bool, excerpt: Excerpt, cache: Cache
+    series: CurrentSeries, warmup: int | None, all_chains: bool, request: TableRequest, cache: Cache
 ) -> Work[Table]:
     draws = yield from Draws.of(series, warmup, all_chains=all_chains)
     positions, offset = (
-        (yield from _matching(draws, excerpt.query)),
-        excerpt.offset,
+        (yield from _matching(draws, request.query)),
+        request.offset,
     )
     found = []
     if draws.length:
-        version = repr((series.version, warmup, all_chains, excerpt.query, series.labels.digest))
-        positions = yield from _sort(draws, positions, excerpt.order, cache, series.folder, version)
-        held = draws.elements.position(*excerpt.holding) if excerpt.holding else None
+        version = repr((series.version, warmup, all_chains, request.query, series.labels.digest))
+        positions = yield from _sort(draws, positions, request.order, cache, series.folder, version)
+        held = draws.elements.position(*request.holding) if request.holding else None
         if len(places := np.flatnonzero(positions == held)):
             offset = int(places[0]) // ELEMENTS * ELEMENTS
         found = yield from _estimates(draws, positions[offset : offset + ELEMENTS])

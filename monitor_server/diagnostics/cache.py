@@ -64,7 +64,10 @@ class Cache:
 
 
 class Outlines:
-    """For one reader of one run, who asks of ever later moments."""
+    """Keeps the outlines of a run's series, so that finding current rows need not read them all.
+
+    It serves one reader, whose every call passes the same state of the run or a later one.
+    """
 
     def __init__(self, cache: Cache) -> None:
         self._cache = cache

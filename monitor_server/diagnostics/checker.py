@@ -26,7 +26,7 @@ from monitor_core.store.run import DamagedRunError
 from monitor_server.concurrency import Background
 from monitor_server.diagnostics import cache
 from monitor_server.diagnostics.cache import Cache
-from monitor_server.diagnostics.passes import Case
+from monitor_server.diagnostics.passes import RunHealth
 from monitor_server.diagnostics.scheduler import Scheduler
 from monitor_server.runs import summaries
 from monitor_server.runs.live import Diagnosis, LiveRun
@@ -38,29 +38,29 @@ _log = logging.getLogger(__name__)
 _ROUND_SECONDS = 0.2
 _REST_PER_ROUND = 100
 """A round takes the event loop a while if the run has thousands of series."""
-_KEPT_CASES = 256
-"""Of runs that are only looked at."""
+_KEPT_RUNS = 256
+"""How many runs that are only viewed keep their ``RunHealth``."""
 
 _KEPT_DIAGNOSES = 4096
 _NOTE = "health"
 
 
-class Examiner:
+class HealthChecker:
     def __init__(self, registry: Registry, scheduler: Scheduler) -> None:
         self._registry = registry
         self._scheduler = scheduler
-        self._verdicts = Verdicts(registry.store)
-        self._own: WeakKeyDictionary[LiveRun, Case] = WeakKeyDictionary()
+        self._final = _FinalDiagnoses(registry.store)
+        self._own: WeakKeyDictionary[LiveRun, RunHealth] = WeakKeyDictionary()
         """Of the runs that this server writes, or has written and still holds."""
-        self._asked_for: dict[object, Case] = {}
-        self._attended: WeakSet[LiveRun] = WeakSet()
+        self._asked_for: dict[object, RunHealth] = {}
+        self._watched: WeakSet[LiveRun] = WeakSet()
         self._tasks = Background()
 
-    def attend(self, run: LiveRun) -> None:
+    def watch(self, run: LiveRun) -> None:
         """Call when the server begins to write a run."""
-        if run not in self._attended:
-            self._attended.add(run)
-            self._tasks.start(self._attend(run))
+        if run not in self._watched:
+            self._watched.add(run)
+            self._tasks.start(self._watch(run))
 
     async def report(self, summary: RunSummary, warmup: int | None = None) -> Report:
         """What is known so far. Unless that is final, the run is examined again."""
@@ -68,12 +68,12 @@ class Examiner:
 
     async def report_to_present(self, run: LiveRun, warmup: int | None) -> Report:
         """Of a running run up to its latest row, where ``report`` lags by a pass."""
-        case, frozen = self._case(run, warmup).fork(), run.freeze()
+        health, frozen = self._health(run, warmup).fork(), run.freeze()
 
         def as_json() -> Work[str]:
             for lane in get_args(Lane):
-                yield from case.examine(lane, frozen, lambda: None)
-            return case.diagnose(frozen).report.model_dump_json()
+                yield from health.examine(lane, frozen, lambda: None)
+            return health.diagnose(frozen).report.model_dump_json()
 
         # Each call has an examination of its own, since even silence changes the answer.
         text = await self._scheduler.answer(object(), None, False, as_json)
@@ -83,7 +83,7 @@ class Examiner:
         live = summary.status == "running"
         if summary.damaged and summary.trouble:  # what was found earlier can no longer be shown
             return Diagnosis(report=of_damage(summary.trouble), final=True)
-        if not live and warmup is None and (final := await self._verdicts.get(summary)):
+        if not live and warmup is None and (final := await self._final.get(summary)):
             return final
         with suppress(UnknownRunError, DamagedRunError):
             run = await self._registry.get(summary.id)
@@ -95,7 +95,7 @@ class Examiner:
     async def close(self) -> None:
         await self._tasks.close()
 
-    async def _attend(self, run: LiveRun) -> None:
+    async def _watch(self, run: LiveRun) -> None:
         """A run that is only renamed, say, is not examined for that."""
         try:
             recorded = False
@@ -103,46 +103,50 @@ class Examiner:
                 started = time.thread_time()
                 if recorded := recorded or run.status == "running" or run.has_writers:
                     if fresh := run not in self._own:
-                        self._own[run] = Case(Cache.of(self._registry.store, run.freeze()), None)
+                        self._own[run] = RunHealth(
+                            Cache.of(self._registry.store, run.freeze()), None
+                        )
                     if fresh or run.trouble or not run.live_writers:
-                        self._own[run].excuse_silence()
+                        self._own[run].reset_quiet_time()
                     self._renew(run, None)
                 if self._registry.writing.get(run.id) is not run:
                     break
                 rest = _REST_PER_ROUND * (time.thread_time() - started)
                 await run.committed.wait(max(_ROUND_SECONDS, rest))
         finally:
-            self._attended.discard(run)
+            self._watched.discard(run)
 
-    def _case(self, run: LiveRun, warmup: int | None) -> Case:
+    def _health(self, run: LiveRun, warmup: int | None) -> RunHealth:
         if warmup is None and run in self._own:
             return self._own[run]
         cache = Cache.of(self._registry.store, run.freeze())
         key = cache, warmup
-        case = self._asked_for[key] = self._asked_for.pop(key, Case(cache, warmup))
-        if len(self._asked_for) > _KEPT_CASES:
+        health = self._asked_for[key] = self._asked_for.pop(key, RunHealth(cache, warmup))
+        if len(self._asked_for) > _KEPT_RUNS:
             del self._asked_for[next(iter(self._asked_for))]
-        return case
+        return health
 
     def _renew(self, run: LiveRun, warmup: int | None) -> Diagnosis:
-        case, frozen = self._case(run, warmup), run.freeze()
-        for lane in case.due(frozen):
-            self._scheduler.submit(case, partial(self._begin, run, case, lane), lane)
-        return self._publish(run, case, frozen)
+        health, frozen = self._health(run, warmup), run.freeze()
+        for lane in health.due(frozen):
+            self._scheduler.submit(health, partial(self._begin, run, health, lane), lane)
+        return self._publish(run, health, frozen)
 
-    def _begin(self, run: LiveRun, case: Case, lane: Lane) -> Work[None]:
+    def _begin(self, run: LiveRun, health: RunHealth, lane: Lane) -> Work[None]:
         loop = asyncio.get_running_loop()
-        on_news = partial(loop.call_soon_threadsafe, self._publish, run, case)
-        criteria = (hello.criterion for hello in run.live_writers if case is self._own.get(run))
-        work = case.examine(lane, run.freeze(), on_news, next(filter(None, criteria), None))
+        on_results = partial(loop.call_soon_threadsafe, self._publish, run, health)
+        criteria = (hello.criterion for hello in run.live_writers if health is self._own.get(run))
+        work = health.examine(lane, run.freeze(), on_results, next(filter(None, criteria), None))
         return (step for step in takewhile(lambda _: not run.superseded, work))
 
-    def _publish(self, run: LiveRun, case: Case, frozen: FrozenRun | None = None) -> Diagnosis:
-        diagnosis = case.diagnose(frozen or run.freeze())
-        if case.warmup is None and not run.superseded:
+    def _publish(
+        self, run: LiveRun, health: RunHealth, frozen: FrozenRun | None = None
+    ) -> Diagnosis:
+        diagnosis = health.diagnose(frozen or run.freeze())
+        if health.warmup is None and not run.superseded:
             run.publish(diagnosis)
             if diagnosis.final and not run.trouble:
-                self._verdicts.put(summaries.summary(run), diagnosis)
+                self._final.put(summaries.summary(run), diagnosis)
         return diagnosis
 
 
@@ -151,7 +155,9 @@ class _Saved(BaseModel):
     diagnosis: Diagnosis
 
 
-class Verdicts:
+class _FinalDiagnoses:
+    """Keeps each ended run's diagnosis, also in the store, so that no server makes it again."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
         self._release = metadata.version("jax-monitor")
@@ -200,4 +206,4 @@ class Verdicts:
 
 
 def _state(run: RunSummary) -> object:
-    return run.started, run.status, run.rows, run.dropped, run.terms
+    return run.started, run.status, run.rows, run.dropped, run.health_inputs

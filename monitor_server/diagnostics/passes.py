@@ -34,8 +34,8 @@ _PATIENCE_SECONDS = 0.5
 _SAVE_SECONDS = 5.0
 
 
-class _Basis(NamedTuple):
-    """What a pass has read."""
+class _Inputs(NamedTuple):
+    """The state of the run that a pass has read."""
 
     described: Mapping[str, Description]
     muted: frozenset[Scope]
@@ -54,13 +54,13 @@ class _Basis(NamedTuple):
         return cls(run.described, run.muted, run.status, run.causes, *counts, done)
 
     def stands_for(self, now: Self) -> bool:
-        """A live run has always moved on."""
+        """Whether a pass over these inputs is still good. A live run may have more rows since."""
         moved_on = self._replace(rows=now.rows, last_attempt=now.last_attempt, done=now.done)
         return now == (moved_on if now.status == "running" else self)
 
 
 class _CheckResults(NamedTuple):
-    """The latest word of a lane's checks. Its thread replaces it whole."""
+    """The latest results of a lane's checks. Its thread replaces it whole."""
 
     parts: Mapping[Seniority, Report] = {}
     occurrences: Mapping[Scope, Occurrence] = {}
@@ -69,10 +69,10 @@ class _CheckResults(NamedTuple):
 
 @dataclass
 class _Passes:
-    said: _CheckResults = field(default_factory=_CheckResults)
-    whole: _Basis | None = None
-    """Of the last that came to its end."""
-    wanted: _Basis | None = None
+    results: _CheckResults = field(default_factory=_CheckResults)
+    whole: _Inputs | None = None
+    """What the last complete pass has read."""
+    wanted: _Inputs | None = None
     begun_at: float = -math.inf
     cut_short: int = 0
     """How many in a row have given way to a fresh one."""
@@ -81,38 +81,41 @@ class _Passes:
     saved_at: float = -math.inf
 
 
-class Case:
-    """Lives on the event loop. Only the work that ``examine`` returns runs on a lane's thread."""
+class RunHealth:
+    """What the server knows of one run's health.
+
+    It lives on the event loop. Only the work that ``examine`` returns runs on a lane's thread.
+    """
 
     def __init__(self, cache: Cache, warmup: int | None) -> None:
         self._cache = cache
         self.warmup = warmup
         self._lanes: dict[Lane, _Passes] = {lane: _Passes() for lane in get_args(Lane)}
-        self._referee = Referee()
+        self._convergence = ConvergenceCheck()
         self._updated: float | None = None
         self._changed_at = 0.0
 
     def __str__(self) -> str:
         return f"the examination of run {self._cache.folder.name}"
 
-    def fork(self) -> "Case":
-        """One that goes on from what this has worked out, and makes passes of its own."""
-        other = Case(self._cache, self.warmup)
+    def fork(self) -> "RunHealth":
+        """A copy that starts from the same memos, and makes passes of its own."""
+        other = RunHealth(self._cache, self.warmup)
         other._updated, other._changed_at = self._updated, self._changed_at
         other._lanes = {lane: _Passes(memo=passes.memo) for lane, passes in self._lanes.items()}
         return other
 
-    def excuse_silence(self) -> None:
+    def reset_quiet_time(self) -> None:
         """Says that the run's process could not have been heard until now."""
         self._changed_at = time.time()
 
     def due(self, run: FrozenRun) -> list[Lane]:
         """The lanes that should make a pass now."""
-        basis, due = _Basis.of(run), []
+        inputs, due = _Inputs.of(run), []
         for lane, passes in self._lanes.items():
-            passes.wanted, waited = basis, time.monotonic() - passes.begun_at
-            if passes.whole != basis:
-                pressing = run.status != "running" or passes.said.described != run.described
+            passes.wanted, waited = inputs, time.monotonic() - passes.begun_at
+            if passes.whole != inputs:
+                pressing = run.status != "running" or passes.results.described != run.described
                 if pressing or waited >= _REPEAT_SECONDS[lane]:
                     due.append(lane)
             elif lane == "quick" and run.status == "running" and waited >= _QUIET_REPEAT_SECONDS:
@@ -123,28 +126,28 @@ class Case:
         self,
         lane: Lane,
         run: FrozenRun,
-        on_news: Callable[[], object],
+        on_results: Callable[[], object],
         criterion: Converged | None = None,
     ) -> Work[None]:
         """One pass. The slow lane's begins with the ``criterion`` that a writer stops on."""
-        passes, basis = self._lanes[lane], _Basis.of(run)
-        if passes.whole == basis and run.status != "running":  # asked for again while under way
+        passes, inputs = self._lanes[lane], _Inputs.of(run)
+        if passes.whole == inputs and run.status != "running":  # asked for again while under way
             return
-        passes.wanted, passes.begun_at = basis, time.monotonic()
+        passes.wanted, passes.begun_at = inputs, time.monotonic()
         passes.outlines = passes.outlines or Outlines(self._cache)
         view = self._view(run, passes.outlines.current(run))
         # A fresh one each time, since a pass that is cut short leaves work under way in it.
         memo = Memo(passes.memo or self._cache.read(f"{lane} health"))
         try:
-            work = _pass(passes, lane, basis, run, view, memo, on_news)
+            work = _pass(passes, lane, inputs, run, view, memo, on_results)
             if criterion and lane == "slow":
                 current = passes.outlines.current
-                work = _after(self._referee.check(criterion, run, view, memo, current), work)
+                work = _after(self._convergence.check(criterion, run, view, memo, current), work)
             for _ in work:
                 if time.monotonic() > max(passes.saved_at, passes.begun_at) + _SAVE_SECONDS:
                     self._save(lane, memo.dump())
                 yield
-                if _is_outdated(passes, lane, basis):
+                if _is_outdated(passes, lane, inputs):
                     passes.cut_short += 1
                     break
             else:
@@ -159,23 +162,23 @@ class Case:
 
     def diagnose(self, run: FrozenRun) -> Diagnosis:
         """It reads no rows."""
-        basis, lanes = _Basis.of(run), self._lanes.values()
-        complete = all(passes.whole and passes.whole.stands_for(basis) for passes in lanes)
-        said = [each for passes in lanes if (each := passes.said).described == run.described]
+        inputs, lanes = _Inputs.of(run), self._lanes.values()
+        complete = all(passes.whole and passes.whole.stands_for(inputs) for passes in lanes)
+        results = [each for passes in lanes if (each := passes.results).described == run.described]
         view = self._view(run, Outlines(self._cache).current(run))
-        found = examination.combine({p: part for each in said for p, part in each.parts.items()})
+        found = examination.combine({p: part for each in results for p, part in each.parts.items()})
         report = (examination.conclude if complete else examination.unmuted)(view, found)
-        known = {scope: one for each in said for scope, one in each.occurrences.items()}
+        known = {scope: one for each in results for scope, one in each.occurrences.items()}
         return Diagnosis(
             report=report,
             occurrences=[known[each.scope] for each in report.findings if each.scope in known],
-            convergence=self._referee.convergence,
-            lacks_draws=self._referee.lacks_draws,
+            convergence=self._convergence.convergence,
+            lacks_draws=self._convergence.lacks_draws,
             final=complete and run.status != "running",
         )
 
     def _view(self, run: FrozenRun, current: CurrentRun) -> RunView:
-        # The client's clock may be behind this one, so news that was seen to arrive counts too.
+        # The client's clock may be behind this one, so a change that was seen to arrive counts too.
         if self._updated is not None and run.updated > self._updated:
             self._changed_at = time.time()
         self._updated = max(run.updated, self._updated or run.updated)
@@ -190,42 +193,44 @@ class Case:
 def _pass(
     passes: _Passes,
     lane: Lane,
-    basis: _Basis,
+    inputs: _Inputs,
     run: FrozenRun,
     view: RunView,
     memo: Memo,
-    on_news: Callable[[], object],
+    on_results: Callable[[], object],
 ) -> Work[None]:
-    earlier = passes.said if passes.said.described == run.described else _CheckResults()
+    earlier = passes.results if passes.results.described == run.described else _CheckResults()
     standing: dict[Seniority, Report] = dict(earlier.parts)
     parts: dict[Seniority, Report] = {}
 
-    def say() -> None:
+    def publish() -> None:
         # What a check found before stands until it has ended, so that findings do not flicker.
         merged = standing | {p: _with(part, standing.get(p)) for p, part in parts.items()}
         findings = (finding for part in parts.values() for finding in part.findings)
         new = {finding.scope: _occurrence(finding, run, view) for finding in findings}
         scopes = {finding.scope for part in merged.values() for finding in part.findings}
         kept = {scope: each for scope, each in earlier.occurrences.items() if scope in scopes}
-        passes.said = _CheckResults(merged, kept | new, run.described)
+        passes.results = _CheckResults(merged, kept | new, run.described)
 
-    unsaid = False
+    unpublished = False
     for place, found, ended in examination.take_turns(view, memo, lane):
         if found is not None and found != parts.get(place):
-            parts[place], unsaid = found, True
+            parts[place], unpublished = found, True
         if ended and place in standing:
             del standing[place]
-            unsaid = True
-        # A check's first word may not be its last, so a short pass says nothing before its end.
-        if unsaid and (passes.cut_short or time.monotonic() > passes.begun_at + _PATIENCE_SECONDS):
-            say()
-            on_news()
-            unsaid = False
+            unpublished = True
+        # A check may revise its first result, so a short pass publishes only at its end.
+        if unpublished and (
+            passes.cut_short or time.monotonic() > passes.begun_at + _PATIENCE_SECONDS
+        ):
+            publish()
+            on_results()
+            unpublished = False
         yield
     standing.clear()
-    say()
-    passes.whole = basis
-    on_news()
+    publish()
+    passes.whole = inputs
+    on_results()
 
 
 def _after(first: Work[None], work: Work[None]) -> Work[None]:
@@ -234,16 +239,16 @@ def _after(first: Work[None], work: Work[None]) -> Work[None]:
     yield from work
 
 
-def _is_outdated(passes: _Passes, lane: Lane, basis: _Basis) -> bool:
+def _is_outdated(passes: _Passes, lane: Lane, inputs: _Inputs) -> bool:
     """Whether a pass should give way to a fresh one, which goes on from its memo."""
-    wanted = passes.wanted or basis
-    if (wanted.described, wanted.status) != (basis.described, basis.status):
+    wanted = passes.wanted or inputs
+    if (wanted.described, wanted.status) != (inputs.described, inputs.status):
         return True
     # Catching up with a large series must not keep the quick lane from the new rows of a small
     # one. Its patience goes 1, 2, 1, 4, 1, 2, 1, 8, so that work of any length ends at some time.
     nth = passes.cut_short + 1
     impatient = time.monotonic() > passes.begun_at + _PATIENCE_SECONDS * (nth & -nth)
-    return lane == "quick" and wanted != basis and impatient
+    return lane == "quick" and wanted != inputs and impatient
 
 
 def _with(part: Report, earlier: Report | None) -> Report:
@@ -268,8 +273,12 @@ def _occurrence(finding: Finding, run: FrozenRun, view: RunView) -> Occurrence:
     return Occurrence(alert=alert, since=since)
 
 
-class Referee:
-    """Of one run. It works on the slow lane's thread."""
+class ConvergenceCheck:
+    """Holds a run's draws to the ``Converged`` that its writer stops on, on the slow lane's thread.
+
+    Estimates wander, and a loop that stopped at the first good one would stop on luck. So the
+    criterion must hold on two checks in a row, with new draws between them.
+    """
 
     def __init__(self) -> None:
         self.convergence: Convergence | None = None

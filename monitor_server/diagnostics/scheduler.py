@@ -137,11 +137,11 @@ class Scheduler:
         self._all_ended = Signal()
         self._workers: dict[Lane, _Worker] = {
             "quick": _Worker("quick", self._rest),
-            "slow": _Worker("slow", self._rest_and_await_lull),
+            "slow": _Worker("slow", self._rest_and_wait_out_burst),
         }
         self._answers: dict[Hashable, _Answer] = {}
 
-    def notice(self, run: LiveRun) -> None:
+    def on_commit(self, run: LiveRun) -> None:
         """Call after each commit."""
         (self._writing.add if run.status == "running" else self._writing.discard)(run)
         if not self._is_writing():
@@ -184,7 +184,7 @@ class Scheduler:
 
     def _start_answer(self, version: Hashable, job: _Job) -> _Answer:
         async def run_through() -> str:
-            await self._traffic.lull(_BURST_SECONDS_FOR_AN_ANSWER)
+            await self._traffic.wait_until_light(_BURST_SECONDS_FOR_AN_ANSWER)
             while not job.ended:
                 await self._workers["slow"].turn(job)
             rest = max(_REST_PER_WORK * job.seconds, _REPEAT_SECONDS)
@@ -199,7 +199,7 @@ class Scheduler:
             await self._all_ended.wait(min(left, _POLL_SECONDS))
         return writing
 
-    async def _rest_and_await_lull(self, until: float) -> bool:
+    async def _rest_and_wait_out_burst(self, until: float) -> bool:
         writing, deadline = await self._rest(until), time.monotonic() + _BURST_SECONDS_FOR_A_TURN
         while writing and self._traffic.heavy and (now := time.monotonic()) < deadline:
             writing = await self._rest(now + _POLL_SECONDS)

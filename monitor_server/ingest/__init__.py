@@ -1,1 +1,1 @@
-"""This package takes in the frames that writers send, and answers them with receipts."""
+"""Takes in the frames that writers send, and answers them with receipts."""

@@ -57,10 +57,10 @@ class Ingest:
 
     async def _read_hello(self, socket: Duplex) -> Hello:
         async with asyncio.timeout(limits.SILENT_SECONDS):
-            greeting = await socket.receive()
-        if not isinstance(greeting, str):
+            first = await socket.receive()
+        if not isinstance(first, str):
             raise ProtocolError("the first message must be a Hello, as text")
-        hello = await asyncio.to_thread(masking.hello, messages.parse_hello(greeting))
+        hello = await asyncio.to_thread(masking.hello, messages.parse_hello(first))
         if not hello.ticket:
             return hello
         async with self._joining:
@@ -95,43 +95,45 @@ class _Connection:
         self._traffic = registry.traffic
         self._run = run
         self._writer = writer
-        self._assembly: Assembly | None = None
+        self._assembler: FrameAssembler | None = None
         self._pieces = 0
-        self._told: set[tuple[Scope, int]] = set()
+        self._alerted: set[tuple[Scope, int]] = set()
 
     async def serve(self) -> None:
         try:
             await until_one_ends(self._send_receipts(), self._take_frames())
         finally:
-            if self._assembly:
-                self._assembly.close()
+            if self._assembler:
+                self._assembler.close()
 
     async def _take_frames(self) -> None:
         while True:
             async with asyncio.timeout(_HANG_UP_SECONDS):
                 message = await self._socket.receive()
             if isinstance(message, bytes):
-                self._run.hear(self._writer)
+                self._run.on_message(self._writer)
                 await self._take_piece(message)
             else:
-                self._run.hear(self._writer, messages.parse(Heartbeat, message))
+                self._run.on_message(self._writer, messages.parse(Heartbeat, message))
 
     async def _take_piece(self, piece: bytes) -> None:
-        if self._assembly is None:
-            self._assembly = Assembly(piece, self._store.scratch_file)
-            if not self._run.ledger.admits(self._writer.hello.writer, self._assembly.header.number):
+        if self._assembler is None:
+            self._assembler = FrameAssembler(piece, self._store.scratch_file)
+            if not self._run.ledger.admits(
+                self._writer.hello.writer, self._assembler.header.number
+            ):
                 raise ProtocolError(f"more than {limits.WINDOW_BYTES:,} bytes are unacknowledged")
-        nbytes = self._assembly.header.frame_bytes
-        if self._assembly.next_is_quick:
-            frame = self._assembly.add(piece)
+        nbytes = self._assembler.header.frame_bytes
+        if self._assembler.next_is_quick:
+            frame = self._assembler.add(piece)
             await asyncio.sleep(0)  # a backlog of small frames must not starve other tasks
         else:
-            frame = await asyncio.to_thread(self._assembly.add, piece)
+            frame = await asyncio.to_thread(self._assembler.add, piece)
         self._pieces += 1
         metrics.BYTES.inc(len(piece))
         self._traffic.add(len(piece))
         if frame:
-            self._assembly = None
+            self._assembler = None
             if frame.news.revisions or (frame.news.ending and frame.news.ending.error):
                 frame = replace(frame, news=await asyncio.to_thread(masking.news, frame.news))
             self._run.accept(self._writer, frame, nbytes)
@@ -164,13 +166,16 @@ class _Connection:
         own = self._run.ledger.record.commit.writers[self._writer.hello.writer].attempt
         alerts = (each.alert for each in diagnosis.occurrences if each.alert.attempt >= own)
         known = {(alert.scope, alert.attempt): alert for alert in alerts}
-        new = [key for key in known if key not in self._told][:_ALERTS_AT_ONCE]
-        self._told.update(new)
+        new = [key for key in known if key not in self._alerted][:_ALERTS_AT_ONCE]
+        self._alerted.update(new)
         return tuple(known[key] for key in new)
 
 
-class Assembly:
-    """Holds only what has arrived, and a large frame on disk, so a false size costs nothing."""
+class FrameAssembler:
+    """Puts a frame together from its pieces.
+
+    It holds only what has arrived, and a large frame on disk, so a false size costs nothing.
+    """
 
     def __init__(self, first_piece: bytes, scratch_file: Callable[[], IO[bytes]]) -> None:
         self.header = frame.read_header(first_piece)

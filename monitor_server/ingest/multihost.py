@@ -1,4 +1,4 @@
-"""This module decides which writers are the processes of one multi-host job, and so share a run.
+"""Decides which writers are the processes of one multi-host job, and so share a run.
 
 They connect one by one, each with a run id of its own. The decision is kept in the store, so that
 it holds on every server, and for a spool sent later.

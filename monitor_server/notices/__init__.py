@@ -1,1 +1,1 @@
-"""Tells the addresses of ``serve --notify`` what has happened to a run."""
+"""Sends notices of a run's findings and its end to the addresses of ``serve --notify``."""

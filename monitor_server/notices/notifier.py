@@ -20,7 +20,7 @@ from monitor_core.protocol.controls import Alert
 from monitor_core.protocol.records import INTERRUPTED, STOPPED_ON_REQUEST
 from monitor_core.store.run import DamagedRunError
 from monitor_server.concurrency import Background
-from monitor_server.diagnostics.checker import Examiner
+from monitor_server.diagnostics.checker import HealthChecker
 from monitor_server.notices.outbox import Event, Outbox
 from monitor_server.runs import summaries
 from monitor_server.runs.live import Diagnosis, LiveRun
@@ -33,9 +33,9 @@ _SWEEP_SECONDS = 60.0
 _VERDICT_SECONDS = 2.0
 """How long the notice of an ending waits for the run's last examination."""
 _RECENT_SECONDS = 3600.0
-"""A run whose process is not connected, as with ``sync``, is news only if it is this fresh."""
+"""A run whose process is not connected, as with ``sync``, gets notices only while this fresh."""
 _LASTING_SECONDS = 600.0
-"""A run that is lost or stalled again is told of again once that has lasted so long."""
+"""A run that is lost or stalled again gets another notice once that has lasted so long."""
 
 _QUOTED_CHARS = 500
 _MARKUP = re.compile(r"<(?=[!@#]|\w+:)|@(?=(?:everyone|here|channel|all)\b)|\](?=\()")
@@ -43,70 +43,70 @@ _MARKUP = re.compile(r"<(?=[!@#]|\w+:)|@(?=(?:everyone|here|channel|all)\b)|\](?
 
 
 class Notifier:
-    def __init__(self, registry: Registry, examiner: Examiner, outbox: Outbox) -> None:
+    def __init__(self, registry: Registry, checker: HealthChecker, outbox: Outbox) -> None:
         self._registry = registry
-        self._examiner = examiner
+        self._checker = checker
         self._outbox = outbox
         self._following: set[str] = set()
         self._tasks = Background()
         self._listing = asyncio.Lock()
 
-    def attend(self, run: LiveRun, mark: str | None = None) -> None:
-        """Call when the server begins to write a run. ``mark`` is its entry among the awaited."""
+    def watch(self, run: LiveRun, entry_id: str | None = None) -> None:
+        """Call when the server begins to write a run. An awaited one has an ``entry_id``."""
         if run.id not in self._following:
             self._following.add(run.id)
-            self._tasks.start(self._see_through(run, mark))
+            self._tasks.start(self._follow_to_end(run, entry_id))
 
     async def sweep(self) -> None:
-        """Takes up the awaited runs that have ended, or have letters waiting, for ever."""
+        """Takes up the awaited runs that have ended, or have notices waiting, for ever."""
         while True:
             with suppress(OSError):
                 stored = await asyncio.to_thread(self._registry.store.read_note, None, _AWAITED)
-                for run_id, mark in _marks(stored).items():
+                for run_id, entry_id in _parse_awaited(stored).items():
                     try:
-                        self.attend(await self._registry.get(run_id), mark)
+                        self.watch(await self._registry.get(run_id), entry_id)
                     except (UnknownRunError, DamagedRunError):
-                        await self._strike(run_id, mark)
+                        await self._remove_awaited(run_id, entry_id)
             await asyncio.sleep(_SWEEP_SECONDS)
 
     async def close(self) -> None:
         await self._tasks.close()
         await self._outbox.close()
 
-    async def _see_through(self, run: LiveRun, mark: str | None) -> None:
+    async def _follow_to_end(self, run: LiveRun, entry_id: str | None) -> None:
         with suppress(UnknownRunError, DamagedRunError, OSError):  # a sweep will come back to it
             try:
-                mark = await self._follow(run, mark)
+                entry_id = await self._follow(run, entry_id)
             finally:
                 self._following.discard(run.id)
-            if mark and await self._outbox.emptied(run.id):
-                await self._strike(run.id, mark)
+            if entry_id and await self._outbox.emptied(run.id):
+                await self._remove_awaited(run.id, entry_id)
 
-    async def _follow(self, run: LiveRun, mark: str | None) -> str | None:
-        """Returns its mark if all has been said of it."""
-        story, listed, was_running = _Story(), mark, False
+    async def _follow(self, run: LiveRun, entry_id: str | None) -> str | None:
+        """Returns its ``entry_id`` if all its notices have been posted."""
+        state, listed, was_running = _PostedEvents(), entry_id, False
         while True:
             seen, was_running = run.committed.count, was_running or run.status == "running"
-            if mark is None and (run.live_writers or (was_running and _is_recent(run))):
-                mark = secrets.token_hex(4)
-            told = False
-            if mark:
+            if entry_id is None and (run.live_writers or (was_running and _is_recent(run))):
+                entry_id = secrets.token_hex(4)
+            done = False
+            if entry_id:
                 with suppress(OSError):
-                    listed = listed or await self._list(run.id, mark)
+                    listed = listed or await self._add_awaited(run.id, entry_id)
                 with suppress(OSError):
-                    told = await self._tell(run, story)
+                    done = await self._post_events(run, state)
             if (led := self._registry.writing.get(run.id)) is None:
-                if told and seen == run.committed.count:
-                    return mark
-                if mark is None or run.status == "running":  # then it is another server's
+                if done and seen == run.committed.count:
+                    return entry_id
+                if entry_id is None or run.status == "running":  # then it is another server's
                     return None
             if seen == run.committed.count:
                 await run.committed.wait(_ROUND_SECONDS)
             if run.superseded or (led is not run and seen == run.committed.count):
                 run = await self._registry.get(run.id)
 
-    async def _tell(self, run: LiveRun, story: "_Story") -> bool:
-        """True once it has ended, and nothing is left to say."""
+    async def _post_events(self, run: LiveRun, state: "_PostedEvents") -> bool:
+        """True once the run has ended, and all its events have been posted."""
         summary, info = summaries.summary(run), summaries.info(run)
         if summary.status != "running":
             diagnosis = await self._await_verdict(run, summary)
@@ -114,16 +114,16 @@ class Notifier:
             diagnosis = run.diagnosis
         else:
             diagnosis = Diagnosis()
-        events = story.timed(list(_events(summary, info, diagnosis)))
-        if (gist := [replace(event, text="") for event in events]) != story.posted:
-            story.settled = await self._outbox.post(run.id, events)
-            story.posted = gist
-        return diagnosis.final and story.settled
+        events = state.timed(list(_events(summary, info, diagnosis)))
+        if (change_key := [replace(event, text="") for event in events]) != state.posted:
+            state.settled = await self._outbox.post(run.id, events)
+            state.posted = change_key
+        return diagnosis.final and state.settled
 
     async def _await_verdict(self, run: LiveRun, summary: RunSummary) -> Diagnosis:
         deadline = time.monotonic() + _VERDICT_SECONDS
         while True:
-            seen, diagnosis = run.committed.count, await self._examiner.diagnosis(summary)
+            seen, diagnosis = run.committed.count, await self._checker.diagnosis(summary)
             if diagnosis.final or (left := deadline - time.monotonic()) <= 0:
                 return diagnosis
             if run.status != summary.status:
@@ -131,26 +131,26 @@ class Notifier:
             if seen == run.committed.count:
                 await run.committed.wait(left)
 
-    async def _list(self, run_id: str, mark: str) -> str:
-        await self._revise(lambda marks: marks | {run_id: mark})
-        return mark
+    async def _add_awaited(self, run_id: str, entry_id: str) -> str:
+        await self._update_awaited(lambda awaited: awaited | {run_id: entry_id})
+        return entry_id
 
-    async def _strike(self, run_id: str, mark: str) -> None:
-        """Not if the run has been resumed meanwhile, and so has another mark."""
-        await self._revise(
-            lambda marks: {k: v for k, v in marks.items() if (k, v) != (run_id, mark)}
+    async def _remove_awaited(self, run_id: str, entry_id: str) -> None:
+        """Not if the run has been resumed meanwhile, and so has another entry."""
+        await self._update_awaited(
+            lambda awaited: {k: v for k, v in awaited.items() if (k, v) != (run_id, entry_id)}
         )
 
-    async def _revise(self, change: Callable[[dict[str, str]], dict[str, str]]) -> None:
+    async def _update_awaited(self, change: Callable[[dict[str, str]], dict[str, str]]) -> None:
         def revise(stored: bytes | None) -> bytes:
-            return json.dumps(change(_marks(stored))).encode()
+            return json.dumps(change(_parse_awaited(stored))).encode()
 
         async with self._listing:
             await asyncio.to_thread(self._registry.store.revise_note, None, _AWAITED, revise)
 
 
-class _Story:
-    """What one server remembers while it follows a run."""
+class _PostedEvents:
+    """The events that this server has posted for a run, and when each episode began."""
 
     def __init__(self) -> None:
         self.posted: list[Event] | None = None
@@ -158,7 +158,7 @@ class _Story:
         self._began: dict[tuple[str, float], float] = {}
 
     def timed(self, events: list[Event]) -> list[Event]:
-        """With ``lasting`` set."""
+        """The same events, with ``lasting`` set."""
         now = time.monotonic()
         episodes = [(each.topic, each.episode) for each in events if each.episode is not None]
         self._began = {key: self._began.get(key, now) for key in episodes}
@@ -172,7 +172,7 @@ def _events(run: RunSummary, info: RunInfo, diagnosis: Diagnosis) -> Iterator[Ev
         topic = json.dumps([each.since, scope.kind, scope.series, scope.leaf])
         episode = run.updated if scope.kind == "stalled" else None
         yield Event(topic, scope.kind, _text_of_finding(run, each.alert), episode=episode)
-    # Whoever stopped a run knows, and the finding that stopped one has been told.
+    # Whoever stopped a run knows, and the finding that stopped one has had its notice.
     asked = info.stop_reason or info.error in (STOPPED_ON_REQUEST.error, INTERRUPTED.error)
     if run.status != "running" and not (run.status == "stopped" and asked):
         yield Event(
@@ -188,7 +188,7 @@ def _is_recent(run: LiveRun) -> bool:
     return time.time() - summaries.summary(run).updated < _RECENT_SECONDS
 
 
-def _marks(stored: bytes | None) -> dict[str, str]:
+def _parse_awaited(stored: bytes | None) -> dict[str, str]:
     with suppress(ValueError, TypeError):
         return dict(json.loads(stored or "{}"))
     return {}
@@ -204,8 +204,8 @@ def _text_of_ending(run: RunSummary, info: RunInfo, report: Report) -> str:
         silent = "Its process was killed, or cannot reach the server."
         cause = f"The server cannot write it: {run.trouble}." if run.trouble else silent
         return f"{begun} is lost. {_quoted(cause)}"
-    said = (info.stop_reason or info.error or "").strip().rpartition("\n")[2]
-    ending = f"{begun} has {run.status}" + (f": {_quoted(said).rstrip('.')}." if said else ".")
+    reason = (info.stop_reason or info.error or "").strip().rpartition("\n")[2]
+    ending = f"{begun} has {run.status}" + (f": {_quoted(reason).rstrip('.')}." if reason else ".")
     if titles := dict.fromkeys(finding.title for finding in report.findings):
         return f"{ending} Findings: {_quoted(', '.join(titles))}."
     return f"{ending} No problems found." if report.verdict == "ok" else ending

@@ -1,4 +1,4 @@
-"""The outbox keeps what was told of each run, and what still waits for a recipient, in the store.
+"""Keeps in the store which notices each run has had, and which still wait for a recipient.
 
 Every change is atomic there, so a notice is made once, whichever servers think of it. It leaves the
 outbox once its recipient has taken it, or refused it for good. So it is sent twice only if that
@@ -34,9 +34,9 @@ _CLAIM_SECONDS = 2 * SEND_SECONDS
 _POLL_SECONDS = 0.5
 _PARTING_SECONDS = 2.0
 _SENDS_AT_ONCE = 4
-"""To one recipient."""
+"""The most that one recipient is sent at a time."""
 _MOST_OF_A_KIND = 10
-"""Findings, between two endings of a run."""
+"""The most notices for one kind of finding, between two endings of a run."""
 
 _Result = TypeVar("_Result")
 
@@ -44,17 +44,17 @@ _Result = TypeVar("_Result")
 @dataclass(frozen=True)
 class Event:
     topic: str
-    """It is told once for each."""
+    """Each topic gets one notice."""
     kind: str
     text: str
     is_ending: bool = False
     episode: float | None = None
     """For a state that can pass and return, which time this is."""
     lasting: bool = False
-    """Whether this episode is to be told even if an earlier one was."""
+    """Whether this episode gets a notice even if an earlier one did."""
 
 
-class _Letter(BaseModel):
+class _Delivery(BaseModel):
     recipient: str
     notice: Notice
     made: float
@@ -64,17 +64,17 @@ class _Letter(BaseModel):
     """By a server that is sending it."""
 
 
-class _Mail(BaseModel):
-    """Of one run."""
+class _RunOutbox(BaseModel):
+    """One run's part of the outbox, as it is stored."""
 
     told: dict[str, float | None] = Field(default_factory=dict)
-    """Each topic, with its episode."""
+    """Each topic that has had a notice, with its episode. The name is a key in the store."""
     counts: dict[str, int] = Field(default_factory=dict)
-    waiting: list[_Letter] = Field(default_factory=list)
+    waiting: list[_Delivery] = Field(default_factory=list)
 
     def admit(self, event: Event) -> str | None:
-        """The text to send, if it is news."""
-        if event.topic in self.told and not (event.lasting and self.owes(event)):
+        """The text to send, unless the event has had its notice."""
+        if event.topic in self.told and not (event.lasting and self.is_new_episode(event)):
             return None
         if (count := self.counts.get(event.kind, 0) + 1) > _MOST_OF_A_KIND:
             return None
@@ -83,11 +83,13 @@ class _Mail(BaseModel):
         last = " More of this kind will be only on its page." if count == _MOST_OF_A_KIND else ""
         return event.text + last
 
-    def owes(self, event: Event) -> bool:
+    def is_new_episode(self, event: Event) -> bool:
         return self.told.get(event.topic, event.episode) != event.episode
 
-    def first_for(self, recipient: Recipient) -> _Letter | None:
-        return next((letter for letter in self.waiting if letter.recipient == recipient.name), None)
+    def first_for(self, recipient: Recipient) -> _Delivery | None:
+        return next(
+            (delivery for delivery in self.waiting if delivery.recipient == recipient.name), None
+        )
 
 
 class Outbox:
@@ -97,100 +99,102 @@ class Outbox:
             recipient: asyncio.Semaphore(_SENDS_AT_ONCE) for recipient in recipients
         }
         self._address = address
-        self._couriers: dict[tuple[str, Recipient], asyncio.Task[None]] = {}
+        self._senders: dict[tuple[str, Recipient], asyncio.Task[None]] = {}
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._unsaved: dict[str, bytes] = {}
-        """While the store is full. That is just when someone should be told."""
+        """While the store is full. That is just when someone should get a notice."""
         self._failing: set[Recipient] = set()
         self._quiet_until = dict.fromkeys(recipients, 0.0)
         """A recipient that asks for a pause gets it from all runs."""
 
     async def post(self, run_id: str, events: Sequence[Event]) -> bool:
-        """Sends those that are news, and all that waits. False if one must first last longer."""
+        """Sends the new events, and all that waits. False if one must first last longer."""
         url = f"{self._address}/runs/{run_id}"
 
-        def add(mail: _Mail) -> _Mail:
+        def add(outbox: _RunOutbox) -> _RunOutbox:
             for event in events:
-                if text := mail.admit(event):
+                if text := outbox.admit(event):
                     id_ = secrets.token_hex(8)
                     notice = Notice(
                         text=f"{text}\n{url}", kind=event.kind, run=run_id, url=url, id=id_
                     )
-                    mail.waiting += [
-                        _Letter(recipient=recipient.name, notice=notice, made=time.time())
+                    outbox.waiting += [
+                        _Delivery(recipient=recipient.name, notice=notice, made=time.time())
                         for recipient in self._recipients
                     ]
-            return mail
+            return outbox
 
-        mail = await self._change(run_id, add)
+        outbox = await self._change(run_id, add)
         for recipient in self._recipients:
-            if mail.first_for(recipient) and (run_id, recipient) not in self._couriers:
-                self._couriers[run_id, recipient] = asyncio.create_task(
-                    self._carry(run_id, recipient)
+            if outbox.first_for(recipient) and (run_id, recipient) not in self._senders:
+                self._senders[run_id, recipient] = asyncio.create_task(
+                    self._deliver(run_id, recipient)
                 )
-        return not any(map(mail.owes, events))
+        return not any(map(outbox.is_new_episode, events))
 
     async def emptied(self, run_id: str) -> bool:
         """Whether nothing waits for any recipient, after a moment for those that answer."""
-        if own := [task for (id_, _), task in self._couriers.items() if id_ == run_id]:
+        if own := [task for (id_, _), task in self._senders.items() if id_ == run_id]:
             await asyncio.wait(own, timeout=_PARTING_SECONDS)
-        return await self._change(run_id, lambda mail: not mail.waiting)
+        return await self._change(run_id, lambda outbox: not outbox.waiting)
 
     async def close(self) -> None:
         """Gives the sends under way a moment, since the next server would repeat them."""
-        if tasks := list(self._couriers.values()):
+        if tasks := list(self._senders.values()):
             await asyncio.wait(tasks, timeout=_PARTING_SECONDS)
         await cancel_all(tasks)
 
-    async def _carry(self, run_id: str, recipient: Recipient) -> None:
-        """A run's letters go to a recipient in their order."""
+    async def _deliver(self, run_id: str, recipient: Recipient) -> None:
+        """A run's notices go to a recipient in their order."""
         try:
             while True:
                 try:
-                    letter = await self._change(run_id, lambda mail: mail.first_for(recipient))
-                    if letter is None:
+                    delivery = await self._change(
+                        run_id, lambda outbox: outbox.first_for(recipient)
+                    )
+                    if delivery is None:
                         return
-                    if letter.claimed_until > time.time():
+                    if delivery.claimed_until > time.time():
                         await asyncio.sleep(_POLL_SECONDS)
                         continue
-                    if (early := self._early(recipient, letter)) > 0:
+                    if (early := self._seconds_until_due(recipient, delivery)) > 0:
                         await asyncio.sleep(min(early, _LONGEST_RETRY_SECONDS))
                         continue
                     async with self._recipients[recipient]:
-                        if self._early(recipient, letter) > 0:
+                        if self._seconds_until_due(recipient, delivery) > 0:
                             continue
-                        if not self._store.shared or await self._claim(letter):
-                            done = await self._send(recipient, letter)
-                            await self._settle(letter, done, self._quiet_until[recipient])
+                        if not self._store.shared or await self._claim(delivery):
+                            done = await self._send(recipient, delivery)
+                            await self._settle(delivery, done, self._quiet_until[recipient])
                 except OSError:
                     await asyncio.sleep(_FIRST_RETRY_SECONDS)
         finally:
-            del self._couriers[run_id, recipient]
+            del self._senders[run_id, recipient]
 
-    def _early(self, recipient: Recipient, letter: _Letter) -> float:
-        return max(letter.due, self._quiet_until[recipient]) - time.time()
+    def _seconds_until_due(self, recipient: Recipient, delivery: _Delivery) -> float:
+        return max(delivery.due, self._quiet_until[recipient]) - time.time()
 
-    async def _claim(self, letter: _Letter) -> bool:
+    async def _claim(self, delivery: _Delivery) -> bool:
         """Keeps other servers from sending it meanwhile."""
 
-        def claim(mail: _Mail) -> bool:
-            if free := letter in mail.waiting:
-                mail.waiting[mail.waiting.index(letter)].claimed_until = (
+        def claim(outbox: _RunOutbox) -> bool:
+            if free := delivery in outbox.waiting:
+                outbox.waiting[outbox.waiting.index(delivery)].claimed_until = (
                     time.time() + _CLAIM_SECONDS
                 )
             return free
 
-        return await self._change(letter.notice.run, claim)
+        return await self._change(delivery.notice.run, claim)
 
-    async def _send(self, recipient: Recipient, letter: _Letter) -> bool:
+    async def _send(self, recipient: Recipient, delivery: _Delivery) -> bool:
         """False if it is to be tried again."""
         try:
-            await _on_a_daemon(lambda: recipient.send(letter.notice))
+            await _on_a_daemon(lambda: recipient.send(delivery.notice))
         except Exception as error:
             metrics.ERRORS.labels("notice").inc()
             unforeseen = UndeliveredError(type(error).__name__)  # its text may hold the address
             cause = error if isinstance(error, UndeliveredError) else unforeseen
-            details = {"event": "undelivered", "run": letter.notice.run}
+            details = {"event": "undelivered", "run": delivery.notice.run}
             if cause.final:
                 message = "--notify: %s refused a notice (%s), which is dropped. Check the address."
                 _log.error(message, recipient.name, cause, extra=details)
@@ -205,30 +209,32 @@ class Outbox:
         self._failing.discard(recipient)
         return True
 
-    async def _settle(self, letter: _Letter, done: bool, not_before: float) -> None:
-        pause = min(_FIRST_RETRY_SECONDS * 2 ** min(letter.tries, 32), _LONGEST_RETRY_SECONDS)
+    async def _settle(self, delivery: _Delivery, done: bool, not_before: float) -> None:
+        pause = min(_FIRST_RETRY_SECONDS * 2 ** min(delivery.tries, 32), _LONGEST_RETRY_SECONDS)
 
-        def settle(mail: _Mail) -> None:
-            for own in mail.waiting:
-                if (own.recipient, own.notice) == (letter.recipient, letter.notice):
+        def settle(outbox: _RunOutbox) -> None:
+            for own in outbox.waiting:
+                if (own.recipient, own.notice) == (delivery.recipient, delivery.notice):
                     own.due = max(time.time() + pause, not_before)
                     own.tries, own.claimed_until = own.tries + 1, 0
-                    mail.waiting = [each for each in mail.waiting if each is not own or not done]
+                    outbox.waiting = [
+                        each for each in outbox.waiting if each is not own or not done
+                    ]
 
         while True:  # to give up would have it sent again
             with suppress(OSError):
-                return await self._change(letter.notice.run, settle)
+                return await self._change(delivery.notice.run, settle)
             await asyncio.sleep(_FIRST_RETRY_SECONDS)
 
-    async def _change(self, run_id: str, change: Callable[[_Mail], _Result]) -> _Result:
+    async def _change(self, run_id: str, change: Callable[[_RunOutbox], _Result]) -> _Result:
         """Raises OSError if the store cannot even be read."""
         outcomes: list[tuple[_Result, bytes]] = []
 
         def revise(stored: bytes | None) -> bytes | None:
-            mail = _read(self._unsaved.get(run_id, stored))
-            mail.waiting = [each for each in mail.waiting if not _has_expired(each)]
-            outcomes.append((change(mail), data := mail.model_dump_json().encode()))
-            return None if data == stored or (stored is None and not mail.told) else data
+            outbox = _read(self._unsaved.get(run_id, stored))
+            outbox.waiting = [each for each in outbox.waiting if not _has_expired(each)]
+            outcomes.append((change(outbox), data := outbox.model_dump_json().encode()))
+            return None if data == stored or (stored is None and not outbox.told) else data
 
         async with self._locks.setdefault(run_id, asyncio.Lock()):
             try:
@@ -241,18 +247,20 @@ class Outbox:
         return outcomes[-1][0]
 
 
-def _read(stored: bytes | None) -> _Mail:
+def _read(stored: bytes | None) -> _RunOutbox:
     try:
-        return _Mail.model_validate_json(stored or "{}")
+        return _RunOutbox.model_validate_json(stored or "{}")
     except ValidationError:
-        return _Mail()
+        return _RunOutbox()
 
 
-def _has_expired(letter: _Letter) -> bool:
-    if expired := time.time() > letter.made + _GIVE_UP_SECONDS:
+def _has_expired(delivery: _Delivery) -> bool:
+    if expired := time.time() > delivery.made + _GIVE_UP_SECONDS:
         message = "--notify: gave up telling %s of run %s (%s)."
-        details = {"event": "undelivered", "run": letter.notice.run}
-        _log.error(message, letter.recipient, letter.notice.run, letter.notice.kind, extra=details)
+        details = {"event": "undelivered", "run": delivery.notice.run}
+        _log.error(
+            message, delivery.recipient, delivery.notice.run, delivery.notice.kind, extra=details
+        )
     return expired
 
 

@@ -1,1 +1,4 @@
-"""This package knows which runs a store has, and holds the state of those that are open."""
+"""Which runs a store has, and the state of those that are open.
+
+A frame goes to a ``live`` run, which adds it to its ``ledger``. The ``committer`` writes that.
+"""

@@ -1,4 +1,4 @@
-"""A user can rename, amend, delete and restore a run, and ask things of its loop."""
+"""What a user can do to a run: rename, change, delete or restore it, or send its loop a control."""
 
 import asyncio
 import json
@@ -41,13 +41,13 @@ class Actions:
             if not run.superseded:  # or else the name may not have reached the store
                 return summaries.summary(run)
 
-    async def amend(self, run_id: str, amendment: RunPatch) -> None:
+    async def patch(self, run_id: str, patch: RunPatch) -> None:
         while True:
             run = await self._acquire(run_id)
             run.touch()
-            _check_fits(run.freeze(), amendment)
-            _check_size(run, amendment.revision.config)
-            run.ledger.amend(_with_whole_tags(run, amendment))
+            _check_fits(run.freeze(), patch)
+            _check_size(run, patch.revision.config)
+            run.ledger.patch(_with_whole_tags(run, patch))
             await run.drain()
             if not run.superseded:
                 return
@@ -55,7 +55,7 @@ class Actions:
     async def control(self, run_id: str, controls: Controls) -> None:
         run = await self._acquire(run_id)
         run.touch()
-        _check_heeded(run, controls)
+        _check_supported(run, controls)
         run.ask(controls)
 
     async def delete(self, run_id: str, to_bin: bool = False) -> None:
@@ -70,7 +70,7 @@ class Actions:
             try:
                 with suppress(FileNotFoundError):
                     if to_bin:
-                        await asyncio.to_thread(store.put_in_bin, _slip(run_id, run), damaged)
+                        await asyncio.to_thread(store.put_in_bin, _bin_entry(run_id, run), damaged)
                     else:
                         await asyncio.to_thread(store.delete, run_id, damaged)
             except ForeignError as error:
@@ -114,21 +114,21 @@ class Actions:
         return await self._registry.acquire(run_id)
 
 
-def _slip(run_id: str, run: LiveRun | None) -> BinnedRun:
+def _bin_entry(run_id: str, run: LiveRun | None) -> BinnedRun:
     known, now = summaries.summary(run) if run else summaries.of_damaged(run_id, ""), time.time()
     return BinnedRun(**dict(known), deleted=now, expires=now + limits.BIN_DAYS * 86_400)
 
 
-def _with_whole_tags(run: LiveRun, amendment: RunPatch) -> RunPatch:
-    if not (amendment.add_tags or amendment.remove_tags):
-        return amendment
-    if (before := amendment.revision.tags) is None:
+def _with_whole_tags(run: LiveRun, patch: RunPatch) -> RunPatch:
+    if not (patch.add_tags or patch.remove_tags):
+        return patch
+    if (before := patch.revision.tags) is None:
         before = Annotations.of(dict(run.ledger.record)).tags
-    kept = [tag for tag in before if tag not in amendment.remove_tags]
-    if len(tags := tuple(dict.fromkeys([*kept, *amendment.add_tags]))) > limits.TAGS:
+    kept = [tag for tag in before if tag not in patch.remove_tags]
+    if len(tags := tuple(dict.fromkeys([*kept, *patch.add_tags]))) > limits.TAGS:
         raise BusyRunError(f"Run {run.id} would have over {limits.TAGS} tags. Remove some first.")
-    revision = amendment.revision.model_copy(update={"tags": tags})
-    return amendment.model_copy(update={"revision": revision})
+    update = patch.revision.model_copy(update={"tags": tags})
+    return patch.model_copy(update={"revision": update})
 
 
 def _check_size(run: LiveRun, added: JsonValue) -> None:
@@ -140,19 +140,19 @@ def _check_size(run: LiveRun, added: JsonValue) -> None:
         )
 
 
-def _check_fits(run: FrozenRun, amendment: RunPatch) -> None:
+def _check_fits(run: FrozenRun, patch: RunPatch) -> None:
     names = {rows.stored.series.name for rows in run.rows.values()} | run.described.keys()
-    for name in amendment.described.keys() - names:
+    for name in patch.described.keys() - names:
         raise BusyRunError(f"Run {run.id} has no series {name!r}. Pass the name of one.")
-    if amendment.mute and len(run.muted) >= limits.MUTED:
+    if patch.mute and len(run.muted) >= limits.MUTED:
         raise BusyRunError(f"Run {run.id} has {limits.MUTED:,} muted findings. Unmute some first.")
 
 
-def _check_heeded(run: LiveRun, controls: Controls) -> None:
+def _check_supported(run: LiveRun, controls: Controls) -> None:
     if run.status != "running":
         asked = " or ".join(controls.asked)
         raise BusyRunError(f"Run {run.id} is {run.status}, so there is nothing to {asked}.")
     for name in controls.asked:
-        if name not in run.activity.heeded:
+        if name not in run.activity.supported_controls:
             advice = Controls.model_fields[name].description
             raise BusyRunError(f"Run {run.id} does not listen for a request to {name}. {advice}")

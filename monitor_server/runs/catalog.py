@@ -1,4 +1,4 @@
-"""The catalog keeps a summary of every stored run, so that a list need not read them all again."""
+"""Keeps a summary of every stored run, so that a list need not read them all again."""
 
 import asyncio
 import logging
@@ -15,7 +15,7 @@ from monitor_server.runs.summaries import RunSummary
 
 _log = logging.getLogger(__name__)
 
-_GLANCE_SECONDS = 5.0
+_REFRESH_SECONDS = 5.0
 _AUDIT_PATIENCE_SECONDS = 1.0
 
 
@@ -31,7 +31,7 @@ class Catalog:
         self._stamps: dict[str, object] = {}
         self._complete = self._failing = False
         self._scanning = asyncio.Lock()
-        self._glanced: tuple[int | None, float] = None, 0.0
+        self._last_refresh: tuple[int | None, float] = None, 0.0
         self._touched: set[str] = set()
         """Since the scan under way began, so that it must not overwrite them."""
         self._audited: dict[str, float] = {}
@@ -62,12 +62,16 @@ class Catalog:
         """Call before showing the list."""
         await self.scan()
 
-    async def glance(self) -> None:
+    async def refresh_if_changed(self) -> None:
         """The same for a list that is shown again and again, where most calls find no change."""
         stamp, now = await asyncio.to_thread(self._store.stamp_of_listing), time.monotonic()
-        if stamp is None or stamp != self._glanced[0] or now > self._glanced[1] + _GLANCE_SECONDS:
+        if (
+            stamp is None
+            or stamp != self._last_refresh[0]
+            or now > self._last_refresh[1] + _REFRESH_SECONDS
+        ):
             await self.refresh()
-            self._glanced = stamp, now
+            self._last_refresh = stamp, now
 
     async def audit(self, shown: Sequence[RunSummary], wait: bool) -> bool:
         """Looks for damage in the ended runs of a list's page, since all would take too long.

@@ -47,7 +47,7 @@ class Committer:
         """For how many seconds something has been waiting for a commit."""
         return 0.0 if self._dirty_since is None else time.monotonic() - self._dirty_since
 
-    def notice(self, ledger: Ledger) -> None:
+    def on_change(self, ledger: Ledger) -> None:
         """Call after any change to the ledger."""
         if ledger.dirty and self._dirty_since is None:
             self._dirty_since = time.monotonic()
@@ -107,7 +107,12 @@ def _is_pressing(ledger: Ledger) -> bool:
 
 
 class ResultKeeper:
-    """It blocks."""
+    """Works out the results for a run's commit record, without holding up the commit for long.
+
+    New rows are still in memory, and cost little. After a resume or a repeated step the store must
+    be read. If that takes too long it goes on at the next commit, and until then the record has no
+    results: whoever wants them works them out from the rows.
+    """
 
     def __init__(self) -> None:
         self._tally = Tally()

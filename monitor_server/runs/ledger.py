@@ -110,33 +110,33 @@ class Ledger:
         committed = entry.rows - sum(len(part[STEP]) for part in tail)
         return Rows(self.stored.series[folder], committed, tail, entry.rows, entry.repeats)
 
-    def greet(self, hello: Hello) -> None:
+    def add_writer(self, hello: Hello) -> None:
         record, writers, origin = self.record, self.record.commit.writers, hello.origin
         if hello.writer in writers:
             return
-        if mates := self._job(origin.process):
-            attempt, controls = mates[0].attempt, mates[0].controls
+        if peers := self._job(origin.process):
+            attempt, controls = peers[0].attempt, peers[0].controls
         else:
             # The first attempt is 0 even if its spool is sent after the run was resumed.
             latest = self.record.commit.last_attempt
             attempt, controls = latest + 1 if hello.resumed else 0, Controls()
         # A thousand processes must not put a thousand configs in the record.
-        kept = origin.model_copy(update={"config": None}) if mates else origin
+        kept = origin.model_copy(update={"config": None}) if peers else origin
         writers[hello.writer] = WriterEntry(attempt=attempt, origin=kept, controls=controls)
         newest = self._is_newest(hello.writer)
-        speaks = newest and all(_index(mate.origin) > _index(origin) for mate in mates)
+        is_primary = newest and all(_index(peer.origin) > _index(origin) for peer in peers)
         record.started = min(record.started, origin.started)
-        if hello.name and (speaks or record.name == hello.run):
+        if hello.name and (is_primary or record.name == hello.run):
             record.name = hello.name
-        if origin.config is not None and (speaks or not record.config):
+        if origin.config is not None and (is_primary or not record.config):
             record.config = with_settings(record.commit.added_config, origin.config)
-        if speaks:
+        if is_primary:
             record.command, record.versions = origin.command, origin.versions
             record.host = origin.host
             record.git = origin.git.model_dump() if origin.git else None
         if newest:
             record.status = "running"
-            if not mates:
+            if not peers:
                 record.bars, record.error, record.stop_reason = {}, None, None
         self._change(urgent=True)
 
@@ -144,16 +144,16 @@ class Ledger:
         self.record.name = name
         self._change(urgent=True)
 
-    def amend(self, amendment: RunPatch) -> None:
+    def patch(self, patch: RunPatch) -> None:
         record = self.record
         described = dict(record.described)
-        for name, said in amendment.described.items():
+        for name, description in patch.described.items():
             known = described.get(name, Description())
-            described[name] = known.model_copy(update={"draws": None, "warmup": None}) | said
+            described[name] = known.model_copy(update={"draws": None, "warmup": None}) | description
         record.described = {name: each for name, each in described.items() if each != Description()}
-        muted = dict.fromkeys([*record.muted_findings, amendment.mute])
-        record.muted_findings = [each for each in muted if each and each != amendment.unmute]
-        self._revise(amendment.revision)
+        muted = dict.fromkeys([*record.muted_findings, patch.mute])
+        record.muted_findings = [each for each in muted if each and each != patch.unmute]
+        self._apply_update(patch.revision)
         self._change(urgent=True)
 
     def ask(self, controls: Controls) -> None:
@@ -193,7 +193,7 @@ class Ledger:
         for block in frame.blocks:
             for form, rows in self._forms.sort(block):
                 self._take_rows(entry, self._folder(form or self._forms.begin(rows)), rows, shares)
-        self._take_news(writer, frame.news, shares)
+        self._take_metadata(writer, frame.news, shares)
 
     def pending(self) -> Pending:
         rows = {folder: list(tail) for folder, tail in self._tails.items() if tail}
@@ -252,38 +252,38 @@ class Ledger:
             series.repeats |= block.repeats
             entry.rows += len(kept)
 
-    def _take_news(self, writer: str, news: FrameMetadata, shares: float) -> None:
+    def _take_metadata(self, writer: str, metadata: FrameMetadata, shares: float) -> None:
         record, entry = self.record, self.record.commit.writers[writer]
-        entry.produced = max(entry.produced, news.produced)
+        entry.produced = max(entry.produced, metadata.produced)
         dropped = sum(other.produced - other.rows for other in record.commit.writers.values())
         record.dropped = min(dropped, HIGHEST_COUNT)
         if self._is_newest(writer):
-            record.updated = max(record.updated, news.time)
-            record.devices = news.devices or record.devices
-            self._take_bars(entry, news.bars, shares)
-        for name, said in news.described.items():
-            self._take_description(writer, name, said)
-        for cause in news.causes:
+            record.updated = max(record.updated, metadata.time)
+            record.devices = metadata.devices or record.devices
+            self._take_bars(entry, metadata.bars, shares)
+        for name, description in metadata.described.items():
+            self._take_description(writer, name, description)
+        for cause in metadata.causes:
             self._take_cause(entry, cause)
-        for revision in news.revisions:
-            self._revise(revision, late=not self._is_newest(writer))
-        if news.ending:
-            self._end(writer, news.ending)
-        self._trim = self._trim or news.flush
-        self._change(urgent=news.flush or news.ending is not None)
+        for update in metadata.revisions:
+            self._apply_update(update, late=not self._is_newest(writer))
+        if metadata.ending:
+            self._end(writer, metadata.ending)
+        self._trim = self._trim or metadata.flush
+        self._change(urgent=metadata.flush or metadata.ending is not None)
 
-    def _revise(self, revision: RunUpdate, late: bool = False) -> None:
+    def _apply_update(self, update: RunUpdate, late: bool = False) -> None:
         """One that is ``late``, from the spool of an earlier attempt, only fills gaps."""
-        record, commit, added = self.record, self.record.commit, revision.config
+        record, commit, added = self.record, self.record.commit, update.config
         if added:
             record.config, commit.added_config = (
                 with_settings(added, old) if late else with_settings(old, added)
                 for old in (record.config, commit.added_config)
             )
-        if revision.tags is not None and not (late and record.tags):
-            record.tags = list(dict.fromkeys(revision.tags))
-        if revision.note is not None and not (late and record.note):
-            record.note = revision.note
+        if update.tags is not None and not (late and record.tags):
+            record.tags = list(dict.fromkeys(update.tags))
+        if update.note is not None and not (late and record.note):
+            record.note = update.note
 
     def _take_cause(self, entry: WriterEntry, cause: Cause) -> None:
         if cause not in entry.causes:
@@ -294,10 +294,12 @@ class Ledger:
             entry.causes = [*kept, cause][: limits.CAUSES]
             self._change(urgent=True)
 
-    def _take_description(self, writer: str, name: str, said: Description) -> None:
+    def _take_description(self, writer: str, name: str, description: Description) -> None:
         """The spool of an earlier attempt may come late, and then only adds to what is known."""
         known = self.record.described.get(name, Description())
-        if (now := known | said if self._is_newest(writer) else said | known) != known:
+        if (
+            now := known | description if self._is_newest(writer) else description | known
+        ) != known:
             self.record.described[name] = now
             self._change(urgent=True)
 

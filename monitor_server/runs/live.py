@@ -20,7 +20,7 @@ from monitor_core.store.record import FrozenRun, Status
 from monitor_server.concurrency import Signal
 from monitor_server.runs.committer import RETRY_SECONDS, Committer
 from monitor_server.runs.ledger import Ledger
-from monitor_server.runs.writers import ConnectedWriter, ProcessState, Silence, Writers
+from monitor_server.runs.writers import ConnectedWriter, LostTimer, ProcessState, Writers
 
 _log = logging.getLogger(__name__)
 
@@ -34,6 +34,8 @@ class Occurrence(BaseModel):
 
 
 class Diagnosis(BaseModel):
+    """What the health checks leave with a run, for its writers and for notices."""
+
     report: Report = Field(default_factory=Report)
     occurrences: list[Occurrence] = Field(default_factory=list)
     """One for each finding of the report."""
@@ -43,8 +45,8 @@ class Diagnosis(BaseModel):
     """Whether the run has ended, and was examined to that end."""
 
     @property
-    def gist(self) -> object:
-        """Changes when there is something to tell."""
+    def change_key(self) -> object:
+        """Changes when writers and viewers must be woken."""
         alerts = [(each.alert.scope, each.alert.attempt) for each in self.occurrences]
         return self.final, self.convergence, alerts
 
@@ -54,7 +56,7 @@ class Activity(BaseModel):
 
     status: Status
     trouble: str | None
-    heeded: frozenset[str]
+    supported_controls: frozenset[str]
     processes: list[ProcessState]
     report: Report | None = None
 
@@ -86,7 +88,7 @@ class LiveRun:
         self.diagnosis: Diagnosis | None = None
         """The latest that this server has made."""
         self._writers = Writers()
-        self._silence = Silence()
+        self._lost_timer = LostTimer()
         self._on_change = on_change
         self._on_commit = on_commit
         self._committing: asyncio.Task[None] | None = None
@@ -113,7 +115,9 @@ class LiveRun:
         return Activity(
             status=self.status,
             trouble=self.trouble,
-            heeded=self._writers.heeded if self.status == "running" else frozenset(),
+            supported_controls=self._writers.supported_controls
+            if self.status == "running"
+            else frozenset(),
             processes=self._writers.processes(self.ledger),
             report=self.diagnosis.report if self.diagnosis else None,
         )
@@ -158,22 +162,22 @@ class LiveRun:
         """Counts a writer's connection."""
         self._writers.connected.add(writer := ConnectedWriter(hello))
         try:
-            self.ledger.greet(hello)
-            self.hear(writer)
+            self.ledger.add_writer(hello)
+            self.on_message(writer)
             self.touch()
             yield writer
         finally:
             self._writers.connected.remove(writer)
             if not self._writers.connected:
-                self._silence.hang_up(self.ledger, hello, time.monotonic())
+                self._lost_timer.on_disconnect(self.ledger, hello, time.monotonic())
             self.touch()
 
-    def hear(self, writer: ConnectedWriter, heartbeat: Heartbeat | None = None) -> None:
+    def on_message(self, writer: ConnectedWriter, heartbeat: Heartbeat | None = None) -> None:
         """Call for each message, since a large frame can take longer than a silence may."""
-        if self._silence.hear(self.ledger, writer.hello, time.monotonic()):
+        if self._lost_timer.on_message(self.ledger, writer.hello, time.monotonic()):
             self.touch()
-        if heartbeat and heartbeat.heeds != writer.heeds:
-            writer.heeds = heartbeat.heeds
+        if heartbeat and heartbeat.heeds != writer.supported_controls:
+            writer.supported_controls = heartbeat.heeds
             self.touch()
 
     def accept(self, writer: ConnectedWriter, frame: Frame, nbytes: int) -> None:
@@ -201,15 +205,15 @@ class LiveRun:
 
     def publish(self, diagnosis: Diagnosis) -> None:
         before, self.diagnosis = self.diagnosis, diagnosis
-        if not before or before.gist != diagnosis.gist:
+        if not before or before.change_key != diagnosis.change_key:
             self.committed.fire()
             self.changed.fire()
 
     def start_writing(self) -> None:
-        self._silence.expect_writer(time.monotonic())
+        self._lost_timer.expect_writer(time.monotonic())
 
     def check_silence(self) -> None:
-        if self._silence.check(self.ledger, time.monotonic()):
+        if self._lost_timer.check(self.ledger, time.monotonic()):
             self.touch()
 
     def supersede(self) -> None:
@@ -221,7 +225,7 @@ class LiveRun:
 
     def touch(self) -> None:
         """Call after any change to the ledger."""
-        self.committer.notice(self.ledger)
+        self.committer.on_change(self.ledger)
         if self.ledger.dirty and self._committing is None and not self.superseded:
             self._committing = asyncio.create_task(self._commit_while_dirty())
         self._on_change(self)
@@ -250,9 +254,9 @@ class LiveRun:
 
     async def _commit(self) -> None:
         if await self.committer.commit(self.ledger):
-            self._tell_of_commit()
+            self._notify_of_commit()
 
-    def _tell_of_commit(self) -> None:
+    def _notify_of_commit(self) -> None:
         for notify in self._on_commit:
             asyncio.get_running_loop().call_soon(notify, self)
         self.committed.fire()

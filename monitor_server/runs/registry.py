@@ -54,9 +54,9 @@ class Registry:
         self._open: WeakValueDictionary[str, LiveRun] = WeakValueDictionary()
         self._locks: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
 
-    async def summaries(self, at_a_glance: bool = False) -> list[RunSummary]:
-        """Newest first. At a glance, a record that was edited by hand may show seconds late."""
-        await (self.catalog.glance() if at_a_glance else self.catalog.refresh())
+    async def summaries(self, allow_stale: bool = False) -> list[RunSummary]:
+        """Newest first. With ``allow_stale``, a record edited by hand may show seconds late."""
+        await (self.catalog.refresh_if_changed() if allow_stale else self.catalog.refresh())
         writing = {id_: summaries.summary(run) for id_, run in self.writing.items()}
         found = self.catalog.summaries() | writing
         return sorted(found.values(), key=lambda run: (run.started, run.id), reverse=True)
@@ -243,6 +243,7 @@ def _refuse_if(damage: str | None) -> None:
 
 
 async def watch_for_lost_runs(registry: Registry) -> None:
+    """Marks runs as lost when their writers fall silent, also those that were left running."""
     listed = False
     while True:
         for run in list(registry.writing.values()):

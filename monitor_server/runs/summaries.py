@@ -1,4 +1,4 @@
-"""These models are what the HTTP routes and the live feed say about a run."""
+"""The models of a run that the HTTP routes and the live feed send."""
 
 import dataclasses
 import hashlib
@@ -58,7 +58,7 @@ class BarDetail(BaseModel):
     in_turn: TurnsBar | None = None
 
 
-class Terms(BaseModel):
+class HealthInputs(BaseModel):
     """What a run's health depends on, besides its rows and status."""
 
     last_attempt: int
@@ -92,7 +92,7 @@ class RunSummary(BaseModel):
     note: str = Field(default="", exclude=True)
     git: Checkout | None = Field(default=None, exclude=True)
     results: SkipValidation[Results | None] = Field(default=None, exclude=True)
-    terms: Terms | None = Field(default=None, exclude=True)
+    health_inputs: HealthInputs | None = Field(default=None, exclude=True)
 
     @property
     def unsent(self) -> dict[str, object]:
@@ -193,7 +193,7 @@ def of_record(run_id: str, record: RunRecord) -> RunSummary:
         dropped=record.dropped,
         config=record.config,
         progress={name: Progress(done=bar.done, total=bar.total) for name, bar in bars.items()},
-        terms=Terms.of(record),
+        health_inputs=HealthInputs.of(record),
         results=record.commit.results,
         **dict(Annotations.of(vars(record))),
     )
@@ -236,7 +236,7 @@ def state(run: LiveRun) -> RunState:
     ]
     return RunState(
         **dict(summary(run)),
-        stoppable=STOP in activity.heeded,
+        stoppable=STOP in activity.supported_controls,
         stopping=activity.status == "running" and run.ledger.open_controls.stop,
         processes=activity.processes,
         bars=bars,

@@ -28,7 +28,7 @@ class ConnectedWriter:
     """A writer that has connected again is here twice, until its old connection closes."""
 
     hello: Hello
-    heeds: frozenset[str] = frozenset()
+    supported_controls: frozenset[str] = frozenset()
 
 
 class Writers:
@@ -37,9 +37,9 @@ class Writers:
         self.lags = Lags()
 
     @property
-    def heeded(self) -> frozenset[str]:
+    def supported_controls(self) -> frozenset[str]:
         """The controls that any of their loops would act on."""
-        return frozenset(name for writer in self.connected for name in writer.heeds)
+        return frozenset(name for writer in self.connected for name in writer.supported_controls)
 
     def processes(self, ledger: Ledger) -> list[ProcessState]:
         """Those of the latest attempt, if it is a multi-host job."""
@@ -58,8 +58,11 @@ class Writers:
         return sorted(found, key=lambda process: process.index)
 
 
-class Silence:
-    """The methods that return a bool say whether they changed the run's status."""
+class LostTimer:
+    """Marks a run as lost when its writers fall silent without an ending, until one is back.
+
+    The caller passes the time. A method that returns a bool says whether it changed the status.
+    """
 
     def __init__(self) -> None:
         self._lost_at = 0.0
@@ -68,13 +71,13 @@ class Silence:
         """Gives the writers of a run that was left running the time to connect again."""
         self._lost_at = now + limits.DISCONNECTED_SECONDS
 
-    def hear(self, ledger: Ledger, hello: Hello, now: float) -> bool:
+    def on_message(self, ledger: Ledger, hello: Hello, now: float) -> bool:
         if not ledger.is_unfinished(hello.writer):
             return False
         self._lost_at = now + limits.SILENT_SECONDS
         return hello.live and ledger.set_lost(False)
 
-    def hang_up(self, ledger: Ledger, hello: Hello, now: float) -> None:
+    def on_disconnect(self, ledger: Ledger, hello: Hello, now: float) -> None:
         """Says that the run's last connection has closed. A spool's process will not be back."""
         if hello.writer in ledger.record.commit.newest:
             self._lost_at = now + (limits.DISCONNECTED_SECONDS if hello.live else 0)

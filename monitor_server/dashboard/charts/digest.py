@@ -200,13 +200,15 @@ def _near(window: tuple[float, float], chain: Array, attempt: Array, x: Array) -
     return np.flatnonzero(near)
 
 
-class Digesting:
+class Digester:
+    """Digests long scalar series as their rows are committed, before anyone opens their charts."""
+
     def __init__(self, store: Store, scheduler: Scheduler) -> None:
         self._store = store
         self._scheduler = scheduler
         self._digested: WeakKeyDictionary[LiveRun, _Marks] = WeakKeyDictionary()
 
-    def notice(self, run: LiveRun) -> None:
+    def on_commit(self, run: LiveRun) -> None:
         """Call after each commit."""
         if _marks(run.freeze()) != (digested := self._digested.setdefault(run, {})):
             key = f"the digests of run {run.id}"

@@ -244,7 +244,7 @@ def _counted(rows: Rows, bounds: tuple[int, int], indices: Array, counts: Array)
 def scan_steps(
     timeline: Timeline, series: CurrentSeries, repeat: int | None
 ) -> tuple[RowIndex, int]:
-    """Reads on. Gives a row for each step so far, and the most repeats that a step has."""
+    """Scans new rows. Returns a row for each step so far, and the most repeats that a step has."""
     timeline.scan(series.rows, series.cuts, series.repeats)
     index = timeline.index
     if not series.repeats or not len(index.row):

@@ -18,6 +18,7 @@ from monitor_core.analysis.tally import Tally
 from monitor_core.analysis.values import Results
 from monitor_core.health.findings import Report
 from monitor_core.store.files import OutageError
+from monitor_server.concurrency import cancel_all
 from monitor_server.dashboard.sweeps import tables
 from monitor_server.dashboard.sweeps.tables import Cell, ListColumn, RunGroup
 from monitor_server.diagnostics.cache import Cache, Outlines
@@ -151,7 +152,13 @@ class _WorkedOut(BaseModel):
     results: Results
 
 
-class Roster:
+class SearchIndex:
+    """Keeps every run ready to be searched, and works out the results that a record lacks.
+
+    Those are of runs that an earlier release wrote, or that were too long to read during a commit.
+    They are worked out once, when a list first wants them, and kept in a note beside the run.
+    """
+
     def __init__(self, registry: Registry, scheduler: Scheduler) -> None:
         self.summaries: dict[str, RunSummary] = {}
         """Those of the latest finder."""
@@ -168,7 +175,7 @@ class Roster:
 
     async def finder(self) -> Finder:
         """Of all runs, newest first. It is the same object for as long as none has changed."""
-        runs, listed = await self._registry.summaries(at_a_glance=True), {}
+        runs, listed = await self._registry.summaries(allow_stale=True), {}
         if runs == self._runs and not self._lagging:
             return self._finder
         self._runs, self._lagging = runs, any(run.results is None for run in runs)
@@ -197,9 +204,7 @@ class Roster:
         return known.results if known and lagging else None
 
     async def close(self) -> None:
-        if self._task:
-            self._task.cancel()
-            await asyncio.gather(self._task, return_exceptions=True)
+        await cancel_all([self._task] if self._task else [])
 
     async def _work(self) -> None:
         while self._wanted:
@@ -242,4 +247,4 @@ class Roster:
 
 
 def _state(run: RunSummary) -> str:
-    return repr((run.started, run.rows, run.terms and run.terms.described))
+    return repr((run.started, run.rows, run.health_inputs and run.health_inputs.described))

@@ -198,14 +198,14 @@ def test_a_silent_run_is_lost_until_it_is_back_but_an_idle_one_is_not(script, ne
 def test_close_gives_up_on_a_frame_that_fails_again_and_again(new_server, monkeypatch, caplog):
     never_whole = """
         import time
-        from monitor_server.ingest.connection import Assembly
-        add = Assembly.add
+        from monitor_server.ingest.connection import FrameAssembler
+        add = FrameAssembler.add
         def failing(self, piece):
             time.sleep(0.07)
             if (frame := add(self, piece)) and frame.blocks:
                 raise OSError(28, "No space left on device")
             return frame
-        Assembly.add = failing
+        FrameAssembler.add = failing
     """
     server = new_server(prelude=never_whole).start()
     monkeypatch.setattr(limits, "STALL_SECONDS", 3.0)

@@ -46,7 +46,7 @@ class StoreMachine(RuleBasedStateMachine):
 
     def open(self, stored):
         self.ledger = Ledger(stored)
-        self.ledger.greet(self.hello)
+        self.ledger.add_writer(self.hello)
 
     @initialize(kinds=st.lists(strategies.series, min_size=1, max_size=3))
     def choose_series(self, kinds):

@@ -95,7 +95,7 @@ def cut_everywhere(tmp_path, monkeypatch, rows=pairs):
         patch.setattr(os, "fsync", fsync)
         patch.setattr(series_module, "_CHUNK_ROWS", 4)
         ledger = Ledger(StoredRun.create(LocalFiles(root / "run"), first_record(hello)))
-        ledger.greet(hello)
+        ledger.add_writer(hello)
         for number in (1, 2, 3):
             block = rows(np.arange(3 * number - 3, 3 * number))
             ledger.accept(hello.writer, Frame(number, (block,), FrameMetadata()), 0)

@@ -41,7 +41,7 @@ def write(store, run_id, value, ending=wire.FINISHED):
         (stored := StoredRun.open(files)).claim()
     else:
         stored = StoredRun.create(files, first_record(hello))
-    (ledger := Ledger(stored)).greet(hello)
+    (ledger := Ledger(stored)).add_writer(hello)
     block = wire.block([value], np.full(1, value))
     ledger.accept(hello.writer, Frame(1, (block,), FrameMetadata(ending=ending)), 0)
     pending = ledger.pending()

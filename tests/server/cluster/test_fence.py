@@ -33,7 +33,7 @@ def store(bucket, monkeypatch):
 
 
 def commit(ledger, hello, number, *blocks, **news):
-    ledger.greet(hello)
+    ledger.add_writer(hello)
     ledger.accept(hello.writer, Frame(number, blocks, FrameMetadata(**news)), 0)
     pending = ledger.pending()
     ledger.stored.commit(pending.attributes, pending.rows, pending.trim)

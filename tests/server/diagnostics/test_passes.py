@@ -7,7 +7,7 @@ from monitor_core.health.criterion import reached
 from monitor_core.health.memo import Memo
 from monitor_core.health.view import RunView
 from monitor_core.protocol.controls import Converged
-from monitor_server.diagnostics.passes import Referee
+from monitor_server.diagnostics.passes import ConvergenceCheck
 
 from harness import memory, runs
 
@@ -16,11 +16,11 @@ DRAWS = np.random.default_rng(0).normal(size=(4, 900))
 
 def checks(*moments, criterion=None):
     """The draws with which a referee calls it converged, after each of these sets of blocks."""
-    referee, said = Referee(), []
+    check, said = ConvergenceCheck(), []
     for blocks in moments:
         view = RunView(memory.run(*blocks), status="running")
-        list(referee.check(criterion or Converged(), None, view, Memo(), None))
-        said.append(referee.convergence and referee.convergence.draws)
+        list(check.check(criterion or Converged(), None, view, Memo(), None))
+        said.append(check.convergence and check.convergence.draws)
     return said
 
 

@@ -40,7 +40,7 @@ def endless_rests(monkeypatch):
 
 def end(scheduler, run):
     run.status = "finished"
-    scheduler.notice(run)
+    scheduler.on_commit(run)
 
 
 def break_store(scheduler, run):
@@ -55,7 +55,7 @@ def test_the_background_rests_only_while_a_run_is_written_and_an_answer_never(
 
     async def main():
         scheduler, run = Scheduler(Traffic()), Run()
-        scheduler.notice(run)
+        scheduler.on_commit(run)
         for name in "ab":
             scheduler.submit(name, in_parts(name, done))
         await asyncio.to_thread(until, lambda: done)
@@ -134,7 +134,7 @@ def test_work_waits_for_a_burst_of_frames_to_pass():
     async def main():
         traffic, seen = Traffic(), []
         scheduler, look = Scheduler(traffic), giving(lambda: seen.append(traffic.heavy))
-        scheduler.notice(run := Run())
+        scheduler.on_commit(run := Run())
         traffic.add(2**23)
         assert traffic.heavy
         scheduler.submit("job", look)

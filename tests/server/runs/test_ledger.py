@@ -15,11 +15,11 @@ from harness import wire
 STOP = Controls(stop=True)
 
 
-def greet(ledger, index=None, **fields):
+def add_writer(ledger, index=None, **fields):
     """With an index, as that process of one job."""
     process = None if index is None else Process(job="job", index=index)
     hello = wire.hello("run", **fields)
-    ledger.greet(hello.model_copy(update={"origin": Origin(started=0, process=process)}))
+    ledger.add_writer(hello.model_copy(update={"origin": Origin(started=0, process=process)}))
     return hello.writer
 
 
@@ -47,7 +47,7 @@ def test_a_writer_is_held_to_the_limits_on_gaps_and_bars(ledger, monkeypatch, li
     keys = [("a", 0), ("b", 0), ("c", 0), ("a", 1), ("a", 2)]
     bars = [Bar(name=name, chain=chain, **state) for name, chain in keys]
 
-    ledger.accept(greet(ledger), Frame(1, blocks, FrameMetadata(bars=bars)), 0, limited)
+    ledger.accept(add_writer(ledger), Frame(1, blocks, FrameMetadata(bars=bars)), 0, limited)
 
     series, extra = ledger.record.commit.series["x"], not limited
     assert series.chains == [(0, 4), (10, 10), (20, 20), (30, 30), *[(40, 40)] * extra]
@@ -58,7 +58,7 @@ def test_a_writer_is_held_to_the_limits_on_gaps_and_bars(ledger, monkeypatch, li
 
 
 def test_a_frame_counts_once_and_is_acknowledged_only_when_its_commit_has_settled(ledger):
-    writer, frame = greet(ledger), Frame(1, (wire.block([0, 1]),), FrameMetadata())
+    writer, frame = add_writer(ledger), Frame(1, (wire.block([0, 1]),), FrameMetadata())
     ledger.accept(writer, frame, 0)
     ledger.accept(writer, frame, 0)
     pending = ledger.pending()
@@ -73,7 +73,7 @@ def test_a_frame_counts_once_and_is_acknowledged_only_when_its_commit_has_settle
 
 
 def test_a_resumed_run_has_a_later_attempt_and_the_earlier_writer_cannot_end_it(ledger):
-    first, second = greet(ledger), greet(ledger, resumed=True)
+    first, second = add_writer(ledger), add_writer(ledger, resumed=True)
     send(ledger, second, wire.block([0]))
     send(ledger, first, wire.block([0]), ending=wire.FINISHED)
 
@@ -82,7 +82,7 @@ def test_a_resumed_run_has_a_later_attempt_and_the_earlier_writer_cannot_end_it(
 
 
 def test_a_job_ends_when_all_its_processes_have_and_as_the_worst_of_them(ledger):
-    first, second = greet(ledger, 0), greet(ledger, 1)
+    first, second = add_writer(ledger, 0), add_writer(ledger, 1)
     send(ledger, first, ending=Ending(status="failed", error="why"))
     assert ledger.record.status == "running"
 
@@ -91,16 +91,16 @@ def test_a_job_ends_when_all_its_processes_have_and_as_the_worst_of_them(ledger)
 
 
 def test_controls_reach_a_process_that_comes_late_but_not_a_writer_that_resumes(ledger):
-    early = greet(ledger, 0)
+    early = add_writer(ledger, 0)
     ledger.ask(STOP)
-    late, resuming = greet(ledger, 1), greet(ledger, resumed=True)
+    late, resuming = add_writer(ledger, 1), add_writer(ledger, resumed=True)
 
     found = [ledger.record.commit.writers[each].controls for each in (early, late, resuming)]
     assert found == [STOP, STOP, Controls()]
 
 
 def test_a_later_pass_drops_the_bars_of_earlier_ones(ledger):
-    writer = greet(ledger)
+    writer = add_writer(ledger)
     report(ledger, writer, range(4), 0)
     report(ledger, writer, [0], 2)
     report(ledger, writer, [1], 2)
@@ -110,7 +110,7 @@ def test_a_later_pass_drops_the_bars_of_earlier_ones(ledger):
 @pytest.mark.parametrize("order", sorted(set(itertools.permutations([0, 0, 1, 1]))))
 @pytest.mark.parametrize("counts", [(4, 2), (2, 4)])
 def test_a_jobs_refit_has_its_own_bars_in_whatever_order_the_frames_come(ledger, counts, order):
-    writers = [greet(ledger, index) for index in range(2)]
+    writers = [add_writer(ledger, index) for index in range(2)]
     fits = [enumerate(counts) for _ in writers]
     for index in order:
         number, count = next(fits[index])
@@ -120,7 +120,7 @@ def test_a_jobs_refit_has_its_own_bars_in_whatever_order_the_frames_come(ledger,
 
 
 def test_a_process_that_has_made_fewer_passes_keeps_its_bar(ledger):
-    ahead, behind = greet(ledger, 0), greet(ledger, 1)
+    ahead, behind = add_writer(ledger, 0), add_writer(ledger, 1)
     report(ledger, ahead, [0], 1)
     report(ledger, behind, [1], 0)
     report(ledger, ahead, [0], 1)

@@ -138,7 +138,7 @@ async def test_a_control_is_taken_only_while_a_loop_heeds_it(registry, monkeypat
         with pytest.raises(BusyRunError, match=r"does not listen for a request to stop\. Have"):
             await actions.control("run", stop)
 
-        run.hear(writer, Heartbeat(heeds={"stop"}))
+        run.on_message(writer, Heartbeat(heeds={"stop"}))
         await actions.control("run", stop)
 
         assert run.ledger.controls(HELLO.writer) == stop

@@ -3,50 +3,50 @@ import pytest
 from monitor_core.protocol.frame import Frame
 from monitor_core.protocol.limits import DISCONNECTED_SECONDS, SILENT_SECONDS
 from monitor_core.protocol.records import Bar, FrameMetadata
-from monitor_server.runs.writers import Lags, Silence
+from monitor_server.runs.writers import Lags, LostTimer
 
 from harness import wire
 
 
-def connect(ledger, silence, **fields):
-    ledger.greet(hello := wire.hello("run", **fields))
-    silence.hear(ledger, hello, now=0)
+def connect(ledger, timer, **fields):
+    ledger.add_writer(hello := wire.hello("run", **fields))
+    timer.on_message(ledger, hello, now=0)
     return hello
 
 
-def status_at(ledger, silence, now):
-    silence.check(ledger, now)
+def status_at(ledger, timer, now):
+    timer.check(ledger, now)
     return ledger.record.status
 
 
 def test_a_silent_run_is_lost_until_its_writer_speaks_again(ledger):
-    hello = connect(ledger, silence := Silence())
-    assert status_at(ledger, silence, SILENT_SECONDS) == "running"
-    assert status_at(ledger, silence, SILENT_SECONDS + 1) == "lost"
+    hello = connect(ledger, timer := LostTimer())
+    assert status_at(ledger, timer, SILENT_SECONDS) == "running"
+    assert status_at(ledger, timer, SILENT_SECONDS + 1) == "lost"
 
-    assert silence.hear(ledger, hello, now=100)
-    assert status_at(ledger, silence, 100 + SILENT_SECONDS) == "running"
+    assert timer.on_message(ledger, hello, now=100)
+    assert status_at(ledger, timer, 100 + SILENT_SECONDS) == "running"
 
 
 @pytest.mark.parametrize(("live", "grace"), [(True, DISCONNECTED_SECONDS), (False, 0)])
 def test_only_a_live_writer_is_waited_for_after_it_hangs_up(ledger, live, grace):
-    hello = connect(ledger, silence := Silence(), live=live)
-    silence.hang_up(ledger, hello, now=0)
-    assert [status_at(ledger, silence, now) for now in (grace, grace + 1)] == ["running", "lost"]
+    hello = connect(ledger, timer := LostTimer(), live=live)
+    timer.on_disconnect(ledger, hello, now=0)
+    assert [status_at(ledger, timer, now) for now in (grace, grace + 1)] == ["running", "lost"]
 
 
 def test_a_writer_of_an_earlier_attempt_does_not_keep_a_run_alive(ledger):
-    earlier = connect(ledger, silence := Silence())
-    connect(ledger, silence, resumed=True)
-    silence.hear(ledger, earlier, now=SILENT_SECONDS)
-    silence.hang_up(ledger, earlier, now=SILENT_SECONDS)
-    assert status_at(ledger, silence, SILENT_SECONDS + 1) == "lost"
+    earlier = connect(ledger, timer := LostTimer())
+    connect(ledger, timer, resumed=True)
+    timer.on_message(ledger, earlier, now=SILENT_SECONDS)
+    timer.on_disconnect(ledger, earlier, now=SILENT_SECONDS)
+    assert status_at(ledger, timer, SILENT_SECONDS + 1) == "lost"
 
 
 def test_a_run_that_has_ended_is_never_lost(ledger):
-    hello = connect(ledger, silence := Silence())
+    hello = connect(ledger, timer := LostTimer())
     ledger.accept(hello.writer, Frame(1, (), FrameMetadata(ending=wire.FINISHED)), 0)
-    assert status_at(ledger, silence, 10 * SILENT_SECONDS) == "finished"
+    assert status_at(ledger, timer, 10 * SILENT_SECONDS) == "finished"
 
 
 def reach(lags, writer, done, now, clock_error=0, pass_number=0):
