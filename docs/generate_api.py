@@ -27,10 +27,9 @@ def reference():
     public = dict(_exports(package, "mc"))
     returned = {kind.name: kind for kind in _returned(public.values())}
     public |= {name: kind for name, kind in returned.items() if f"mc.{name}" not in public}
-    index = (f"| {_link(name, each)} | {_gist(each)} |" for name, each in public.items())
-    table = "\n".join(["| name | what it does |", "| --- | --- |", *index])
+    index = ",\n".join(_link(name, each) for name, each in public.items())
     sections = (part for name, each in public.items() for part in _section(name, each, "##"))
-    return "\n\n".join([_OPENING.strip(), table, *sections]) + "\n"
+    return "\n\n".join([_OPENING.strip(), index, *sections]) + "\n"
 
 
 def _exports(module, prefix):
@@ -104,9 +103,9 @@ def _signature(name, thing):
 def _parameters(thing):
     """A named tuple has no ``__init__``, and takes its fields."""
     if thing.is_class and not thing.parameters:
-        return [
-            griffe.Parameter(name, default=each.value) for name, each in thing.attributes.items()
-        ]
+        members = thing.all_members.items()
+        fields = {name: each for name, each in members if each.is_attribute and each.annotation}
+        return [griffe.Parameter(name, default=each.value) for name, each in fields.items()]
     return [each for each in thing.parameters if each.name != "self"]
 
 
@@ -128,10 +127,6 @@ def _table(heading, rows):
 
 def _cell(text):
     return " ".join(text.split()).replace("``", "`").replace("|", r"\|")
-
-
-def _gist(thing):
-    return _cell(thing.docstring.value.partition("\n\n")[0])
 
 
 def _title(name, thing):
