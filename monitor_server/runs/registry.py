@@ -72,6 +72,8 @@ class Registry:
         run = self.writing.get(run_id) or await self._view(run_id)
         if run.status != "running" and self.writing.get(run_id) is run:  # it has only just ended
             await self._audit(run)
+            if self.writing.get(run_id) is not run:  # it was let go meanwhile, and must be followed
+                return await self.get(run_id)
         return await self.get(run_id) if run.superseded else run
 
     async def read_file(self, run_id: str, key: str) -> bytes | None:

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import valkey
 
 from monitor_client.recording import sync
 from monitor_core import settings
@@ -185,11 +186,15 @@ class Cluster:
     def pause_in(self, method, path, key):
         """One server pauses in a request, just before it changes ``key``. Gives the other."""
         victim, other = self.servers
+        with valkey.from_url(self.valkey.url) as bus:  # a run's leader would get the request
+            until(lambda: not bus.keys("*lease*"))
+        is_stopped = lambda: os.waitid(os.P_PID, victim.process.popen.pid, os.WSTOPPED | os.WNOHANG)
         with ThreadPoolExecutor(1) as pool:
             (order := Path(victim.process.popen.args[1]).with_name("pause")).write_text(key)
             late = pool.submit(victim.http.request, method, path)
             try:
-                os.waitid(os.P_PID, victim.process.popen.pid, os.WSTOPPED)
+                until(lambda: is_stopped() or late.done())
+                assert not late.done(), late.result().text
                 yield other
             finally:
                 victim.process.signal(signal.SIGCONT)
