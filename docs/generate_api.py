@@ -101,11 +101,11 @@ def _signature(name, thing):
 
 
 def _parameters(thing):
-    """A named tuple has no ``__init__``, and takes its fields."""
+    """A named tuple has no ``__init__``, and takes its fields, which may be those of its base."""
     if thing.is_class and not thing.parameters:
-        members = thing.all_members.items()
-        fields = {name: each for name, each in members if each.is_attribute and each.annotation}
-        return [griffe.Parameter(name, default=each.value) for name, each in fields.items()]
+        record = thing.resolved_bases[0] if thing.resolved_bases else thing
+        fields = record.attributes.items()
+        return [griffe.Parameter(name, default=each.value) for name, each in fields]
     return [each for each in thing.parameters if each.name != "self"]
 
 

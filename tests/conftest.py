@@ -3,7 +3,7 @@ import itertools
 import os
 import socket
 import textwrap
-from collections import defaultdict
+import zlib
 from pathlib import Path
 
 import jax
@@ -39,16 +39,13 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    cases = defaultdict(itertools.count)
-
     def is_wanted(item):
         if item.get_closest_marker("thorough") and not config.getoption("--thorough"):
             return False
-        if config.getoption("--sample"):
-            if item.get_closest_marker("costly"):
-                return next(cases[item.function]) % 6 == 2
-            return next(cases[item.module]) % 3 == 0
-        return True
+        if not config.getoption("--sample") or item.get_closest_marker("unsampled"):
+            return True
+        # By its own name, so that a new test changes nothing for the others.
+        return zlib.crc32(item.name.encode()) % (6 if item.get_closest_marker("costly") else 3) == 0
 
     wanted = {item: is_wanted(item) for item in items}
     config.hook.pytest_deselected(items=[item for item in items if not wanted[item]])

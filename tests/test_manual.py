@@ -13,7 +13,9 @@ import monitor_client as mc
 
 from harness.processes import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "benchmarks/README.md"]
+PAGES = [
+    ROOT / f"{name}.md" for name in ("README", "CHANGELOG", "CONTRIBUTING", "benchmarks/README")
+]
 PAGES += sorted(ROOT.glob("docs/**/*.md"))
 TUTORIAL = ROOT / "examples" / "tutorial"
 

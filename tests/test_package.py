@@ -2,6 +2,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tomllib
 import zipfile
 
 from harness.processes import ROOT
@@ -22,4 +23,10 @@ def test_a_wheel_built_from_the_sources_alone_holds_the_dashboard(tmp_path):
     (script,) = re.findall(r'src="\./(\S+\.js)"', page)
     assert f"monitor_server/static/{script}" in names
     assert any("swagger-ui" in name and name.endswith(".js") for name in names)
-    assert "monitor_client/py.typed" in names
+    assert {"monitor_client/py.typed", "monitor_core/py.typed"} <= set(names)
+
+
+def test_the_changelog_begins_with_the_package_s_version():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+
+    assert re.findall(r"(?m)^## (.*)", (ROOT / "CHANGELOG.md").read_text())[0] == version
