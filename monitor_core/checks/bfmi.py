@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from monitor_core.analysis import Work, estimates, statistics
+from monitor_core.analysis import estimates, statistics
+from monitor_core.analysis.statistics import Statistic
 from monitor_core.health.findings import Evidence, Finding, Report
-from monitor_core.health.memo import Memo
-from monitor_core.health.sampler import EARLY_DRAWS, Sampler, for_each_sampler
-from monitor_core.health.view import Reports, RunView
+from monitor_core.health.sampler import EARLY_DRAWS, Sampler, with_statistic
 
 KIND = "bfmi"
 RANK = 70
@@ -14,14 +13,10 @@ LANE = "slow"
 _LOWEST = 0.3
 
 
-def check(run: RunView, memo: Memo) -> Reports:
-    return for_each_sampler(run, memo, _judge)
-
-
-def _judge(sampler: Sampler) -> Work[Report]:
-    energy = yield from statistics.read(sampler.draws, statistics.ENERGY, sampler.warmup)
+@with_statistic(statistics.ENERGY)
+def check(sampler: Sampler, energy: Statistic) -> Report:
     # E-BFMI compares consecutive energies, so it means nothing once they are thinned.
-    if not energy or energy.thinned:
+    if energy.thinned:
         return Report()
     chains, starts = np.unique(energy.index.chain, return_index=True)
     each = zip(np.split(energy.values, starts[1:]), chains.tolist(), strict=False)

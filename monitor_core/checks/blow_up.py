@@ -15,10 +15,10 @@ import numpy as np
 from pydantic import BaseModel
 
 from monitor_core.analysis import Work
-from monitor_core.analysis.current import CurrentSeries, current_rows, step_means
+from monitor_core.analysis.current import CurrentSeries, step_means
 from monitor_core.analysis.outline import track_keys
 from monitor_core.analysis.rows import NO_ROWS, RowIndex
-from monitor_core.health import losses
+from monitor_core.health import losses, window
 from monitor_core.health.course import FEWEST_ROWS, LONGEST_STRETCH, PARTS, Course, continues
 from monitor_core.health.findings import Evidence, Finding, Report
 from monitor_core.health.losses import Loss
@@ -31,7 +31,6 @@ KIND = "blow_up"
 RANK = 20
 _WEIGHT_OF_A_TERM = 1e-3
 """It may count for this little in the whole loss, which will show any harm."""
-_READ_ROWS = 65_536
 _NAMED = 3
 
 
@@ -154,35 +153,12 @@ def _courses(
 def _sample(series: CurrentSeries) -> Work[RowIndex]:
     """A short series whole. Of a long one, both ends of every track and some stretches between."""
     count = series.rows.count
-    if count <= _READ_ROWS:
-        return _current(series, NO_ROWS, series.rows.index(0, count))
-    found = (yield from _end(series, last=False)).joined((yield from _end(series, last=True)))
-    length = max(_READ_ROWS // PARTS, 1)
+    if count <= window.READ_ROWS:
+        return window.with_rows(series, NO_ROWS, series.rows.index(0, count))
+    first = yield from window.track_ends(series, LONGEST_STRETCH, last=False)
+    found = first.joined((yield from window.track_ends(series, LONGEST_STRETCH, last=True)))
+    length = max(window.READ_ROWS // PARTS, 1)
     for start in np.linspace(0, count - length, PARTS).astype(int).tolist():
-        found = _current(series, found, series.rows.index(start, start + length))
+        found = window.with_rows(series, found, series.rows.index(start, start + length))
         yield
-    return found
-
-
-def _current(series: CurrentSeries, known: RowIndex, new: RowIndex) -> RowIndex:
-    both = known.joined(new)
-    in_order = both.only(np.unique(both.row, return_index=True)[1])
-    return current_rows(in_order, series.cuts, series.repeats)
-
-
-def _end(series: CurrentSeries, last: bool) -> Work[RowIndex]:
-    """It reads inwards from that end, and only until every track has its rows."""
-    tracks, count = series.tracks, series.rows.count
-    keys = track_keys(tracks.chain, tracks.attempt)
-    wanted = np.minimum(tracks.rows, LONGEST_STRETCH)
-    found, counts = NO_ROWS, np.zeros(len(keys), int)
-    for start in range(0, count, _READ_ROWS)[:: -1 if last else 1]:
-        stop = min(start + _READ_ROWS, count)
-        if ((counts < wanted) & (tracks.start_row < stop) & (tracks.end_row >= start)).any():
-            found = _current(series, found, series.rows.index(start, stop))
-            places = np.searchsorted(keys, track_keys(found.chain, found.attempt))
-            edges = np.searchsorted(places, places, side="right" if last else "left")
-            kept = np.abs(np.arange(len(places)) + last - edges) < wanted[places]
-            found, counts = found.only(kept), np.bincount(places[kept], minlength=len(keys))
-            yield
     return found

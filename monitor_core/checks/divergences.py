@@ -2,25 +2,18 @@
 
 import numpy as np
 
-from monitor_core.analysis import Work, statistics
+from monitor_core.analysis import statistics
+from monitor_core.analysis.statistics import Statistic
 from monitor_core.health.findings import Report
-from monitor_core.health.memo import Memo
-from monitor_core.health.sampler import Sampler, for_each_sampler
-from monitor_core.health.view import Reports, RunView
+from monitor_core.health.sampler import Sampler, with_statistic
 
 KIND = "divergences"
 RANK = 40
 LANE = "slow"
 
 
-def check(run: RunView, memo: Memo) -> Reports:
-    return for_each_sampler(run, memo, _judge)
-
-
-def _judge(sampler: Sampler) -> Work[Report]:
-    diverging = yield from statistics.read(sampler.draws, statistics.DIVERGING, sampler.warmup)
-    if not diverging or not len(diverging.values):
-        return Report()
+@with_statistic(statistics.DIVERGING)
+def check(sampler: Sampler, diverging: Statistic) -> Report:
     if not (count := int(np.count_nonzero(diverging.values))):
         return Report(judged=["divergences"])
     marked = diverging.index.only(diverging.values != 0)

@@ -2,24 +2,19 @@
 
 import math
 
-from monitor_core.analysis import Work, estimates
+from monitor_core.analysis import estimates
 from monitor_core.health import outlook
 from monitor_core.health.findings import Report
-from monitor_core.health.memo import Memo
-from monitor_core.health.sampler import Sampler, and_others, for_each_sampler
-from monitor_core.health.view import Reports, RunView
+from monitor_core.health.mixing import Mixing
+from monitor_core.health.sampler import Sampler, and_others, with_mixing
 
 KIND = "ess"
 RANK = 60
 LANE = "slow"
 
 
-def check(run: RunView, memo: Memo) -> Reports:
-    return for_each_sampler(run, memo, _judge)
-
-
-def _judge(sampler: Sampler) -> Work[Report]:
-    found = yield from sampler.mixing()
+@with_mixing
+def check(sampler: Sampler, found: Mixing) -> Report:
     worst, growth = found.failing.get("ess"), sampler.growth(found)
     if not worst or not (growth == 1 or outlook.ess_is_lost(found, growth)):
         return Report()

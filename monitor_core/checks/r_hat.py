@@ -1,12 +1,10 @@
 """Finds elements on which the chains disagree, and says what was judged of a series of draws."""
 
-from monitor_core.analysis import Work, estimates
+from monitor_core.analysis import estimates
 from monitor_core.health import outlook
 from monitor_core.health.findings import Diagnostics, Finding, Report, Worst
-from monitor_core.health.memo import Memo
 from monitor_core.health.mixing import Mixing
-from monitor_core.health.sampler import Sampler, and_others, for_each_sampler
-from monitor_core.health.view import Reports, RunView
+from monitor_core.health.sampler import Sampler, and_others, with_mixing
 
 KIND = "r_hat"
 RANK = 50
@@ -14,12 +12,9 @@ LANE = "slow"
 _HIGHEST_SHOWN = 1e9  # JSON has no infinity
 
 
-def check(run: RunView, memo: Memo) -> Reports:
-    return for_each_sampler(run, memo, _judge)
-
-
-def _judge(sampler: Sampler) -> Work[Report]:
-    found, name = (yield from sampler.mixing()), sampler.draws.name
+@with_mixing
+def check(sampler: Sampler, found: Mixing) -> Report:
+    name = sampler.draws.name
     if "ess" not in found.worst:
         return Report(unjudged=[_why_not(sampler, found)])
     growth = sampler.growth(found)

@@ -1,10 +1,8 @@
 """Finds a chain in which nothing moved for a long stretch."""
 
-from monitor_core.analysis import Work
 from monitor_core.health.findings import Report
-from monitor_core.health.memo import Memo
-from monitor_core.health.sampler import EARLY_DRAWS, Sampler, for_each_sampler
-from monitor_core.health.view import Reports, RunView
+from monitor_core.health.mixing import Mixing
+from monitor_core.health.sampler import EARLY_DRAWS, Sampler, with_mixing
 
 KIND = "stuck"
 RANK = 30
@@ -16,12 +14,8 @@ _MISSED_MOVES = 20
 _FEWEST_MOVES = 0.01
 
 
-def check(run: RunView, memo: Memo) -> Reports:
-    return for_each_sampler(run, memo, _judge)
-
-
-def _judge(sampler: Sampler) -> Work[Report]:
-    found = yield from sampler.mixing()
+@with_mixing
+def check(sampler: Sampler, found: Mixing) -> Report:
     still = found.standstill
     if not still or still.draws < max(_DRAWS, _SHARE_OF_THE_CHAIN * found.draws):
         return Report()

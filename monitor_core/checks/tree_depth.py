@@ -4,9 +4,7 @@ import numpy as np
 
 from monitor_core.analysis import Work, statistics
 from monitor_core.health.findings import Evidence, Finding, Report
-from monitor_core.health.memo import Memo
 from monitor_core.health.sampler import EARLY_DRAWS, Sampler, for_each_sampler
-from monitor_core.health.view import Reports, RunView
 
 KIND = "tree_depth"
 RANK = 75
@@ -14,18 +12,15 @@ LANE = "slow"
 _SHARE = 0.05
 
 
-def check(run: RunView, memo: Memo) -> Reports:
-    return for_each_sampler(run, memo, _judge)
-
-
-def _judge(sampler: Sampler) -> Work[Report]:
+@for_each_sampler
+def check(sampler: Sampler) -> Work[Report]:
     draws, warmup = sampler.draws, sampler.warmup
     depths = yield from statistics.read(draws, statistics.TREE_DEPTH, warmup)
     read = depths or (yield from statistics.read(draws, statistics.LEAPFROG_STEPS, warmup))
     if not read or len(read.values) < (EARLY_DRAWS if sampler.run.live else 1):
         return Report()
-    told = yield from statistics.read(draws, (statistics.DEPTH_LIMIT,), warmup)
-    limit = int(told.values.max()) if told else statistics.USUAL_DEPTH_LIMIT
+    limits = yield from statistics.read(draws, (statistics.DEPTH_LIMIT,), warmup)
+    limit = int(limits.values.max()) if limits else statistics.USUAL_DEPTH_LIMIT
     most = limit if depths else 2**limit - 1
     if read.values.max() > most:  # its limit is a higher one, or it is not NUTS
         return Report()

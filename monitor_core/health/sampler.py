@@ -8,14 +8,15 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from monitor_core.analysis import Work, estimates
+from monitor_core.analysis import Work, estimates, statistics
 from monitor_core.analysis.current import AMBIGUOUS, CurrentSeries, count_chains
 from monitor_core.analysis.draws import Draws
+from monitor_core.analysis.statistics import Statistic
 from monitor_core.health import losses, mixing, movement
 from monitor_core.health.findings import Evidence, Finding, Report
 from monitor_core.health.memo import Memo
 from monitor_core.health.mixing import Extreme, Mixing
-from monitor_core.health.view import Bars, Reports, RunView
+from monitor_core.health.view import Bars, Check, Reports, RunView
 
 EARLY_DRAWS = 100
 """Every healthy fit begins with few draws, so a running one has no finding about them till here."""
@@ -165,16 +166,43 @@ def samplers(run: RunView, memo: Memo) -> Work[list[Sampler]]:
     return found
 
 
-def for_each_sampler(run: RunView, memo: Memo, judge: Callable[[Sampler], Work[Report]]) -> Reports:
-    """Makes a check of ``judge``. It is asked again only once what it is given changes."""
+def for_each_sampler(judge: Callable[[Sampler], Work[Report]]) -> Check:
+    """Makes a check of a generator. It is asked again only once the sampler's rows or bars move."""
+    return partial(_check, judge.__module__, judge)
+
+
+def with_mixing(judge: Callable[[Sampler, Mixing], Report]) -> Check:
+    """The same of a plain function, which is given each sampler's R-hat, ESS and the like."""
+
+    def work(sampler: Sampler) -> Work[Report]:
+        return judge(sampler, (yield from sampler.mixing()))
+
+    return partial(_check, judge.__module__, work)
+
+
+def with_statistic(
+    paths: tuple[str, ...],
+) -> Callable[[Callable[[Sampler, Statistic], Report]], Check]:
+    """The same of a plain function, which is given a statistic's rows after the warm-up, if any."""
+
+    def work(judge: Callable[[Sampler, Statistic], Report], sampler: Sampler) -> Work[Report]:
+        found = yield from statistics.read(sampler.draws, paths, sampler.warmup)
+        return judge(sampler, found) if found and len(found.values) else Report()
+
+    return lambda judge: partial(_check, judge.__module__, partial(work, judge))
+
+
+def _check(
+    name: str, judge: Callable[[Sampler], Work[Report]], run: RunView, memo: Memo
+) -> Reports:
     found = Report()
     bars = [bar for own in run.bars.values() for bar in own.values()]
-    come = run.live and (sum(bar.done for bar in bars), sum(bar.total or 0 for bar in bars))
+    progress = run.live and (sum(bar.done for bar in bars), sum(bar.total or 0 for bar in bars))
     for sampler in (yield from samplers(run, memo)):
         draws = sampler.draws
-        statistics = draws.statistics and (draws.statistics.folder, draws.statistics.version)
-        version = sampler.version, statistics, come, sampler.chains
-        key = f"{judge.__module__} of {draws.folder}"
+        beside = draws.statistics and (draws.statistics.folder, draws.statistics.version)
+        version = sampler.version, beside, progress, sampler.chains
+        key = f"{name} of {draws.folder}"
         found += yield from memo.recall(key, Report, version, partial(judge, sampler))
         yield found
 

@@ -5,8 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from monitor_core.checks import blow_up
-from monitor_core.health import nan_scan
+from monitor_core.health import nan_scan, window
 from monitor_core.health.memo import Memo
 from monitor_core.protocol.layout import WALL_TIME
 from monitor_core.protocol.records import Bar
@@ -207,7 +206,7 @@ def test_a_reduced_leaf_is_judged_by_its_count():
 )
 @pytest.mark.parametrize("read_rows", [7, 65_536])
 def test_a_loss_is_held_against_the_beginning_of_its_own_attempt(blocks, soars, read_rows):
-    with patch.object(blow_up, "_READ_ROWS", read_rows):
+    with patch.object(window, "READ_ROWS", read_rows):
         assert list(findings(*blocks)) == ["blow_up"] * soars
 
 
@@ -237,7 +236,7 @@ def test_a_loss_that_loses_its_progress_is_found(start, best, end, verdict, read
     values = np.concatenate([best + (start - best) * 0.8 ** np.arange(700), np.full(300, end)])
     block = runs.rows(range(1000), values * (1 + noise(1000) / 50), "loss")
 
-    with patch.object(blow_up, "_READ_ROWS", read_rows):
+    with patch.object(window, "READ_ROWS", read_rows):
         assert memory.report(memory.run(block)).verdict == verdict
 
 
