@@ -323,6 +323,8 @@ def _find(run: str) -> tuple[Server | Path | None, str]:
 
 
 def _list(arguments: argparse.Namespace) -> None:
+    from monitor_server.cli.terminal import Terminal
+
     where = _where(arguments)
     runs = _runs_in(where, arguments.query, arguments.json or bool(arguments.query))
     runs.sort(key=lambda run: (run["started"], run["id"]), reverse=True)
@@ -335,14 +337,12 @@ def _list(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print(json.dumps(runs, indent=1))
         return
-    table = [("ID", "STATUS", "STARTED", "ROWS", "NAME")]
+    table = []
     for run in runs:
         started = time.strftime("%Y-%m-%d %H:%M", time.localtime(run["started"]))
         status = "damaged" if run.get("damaged") else run["status"]
-        table.append((run["id"], status, started, f"{run['rows']:,}", printable(run["name"])))
-    a, b, c, d = (max(len(line[n]) for line in table) for n in range(4))
-    for line in table:
-        print(f"{line[0]:<{a}}  {line[1]:<{b}}  {line[2]:<{c}}  {line[3]:>{d}}  {line[4]}")
+        table.append((run["id"], status, started, f"{run['rows']:,}", run["name"]))
+    Terminal().print_table(["ID", "STATUS", "STARTED", "ROWS", "NAME"], table, numeric="ROWS")
 
 
 def _runs_in(where: Server | Path, query: str, with_results: bool) -> list[dict[str, Any]]:

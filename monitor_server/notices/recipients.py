@@ -1,8 +1,8 @@
 """A recipient is one address of ``--notify``. That is a secret, so no message here shows it."""
 
-import base64
 import logging
 import re
+import ssl
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -11,10 +11,8 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
 from http import HTTPStatus
-from http.client import HTTPException
-from urllib import request
-from urllib.error import HTTPError, URLError
-from urllib.parse import unquote, urlsplit
+from urllib.parse import SplitResult, urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 from pydantic import BaseModel, Field
 
@@ -94,13 +92,6 @@ def _sender(url: str, scheme: str, name: str) -> Callable[[Notice], None]:
         return plain
 
 
-class _NoRedirects(request.HTTPRedirectHandler):
-    """One would turn the POST into a GET, which would pass for a delivery."""
-
-    def redirect_request(self, *_: object) -> None:
-        return None
-
-
 def _webhook(url: str, name: str) -> Callable[[Notice], None]:
     try:
         parts = urlsplit(url)
@@ -112,27 +103,38 @@ def _webhook(url: str, name: str) -> Callable[[Notice], None]:
             f"{name} is malformed. Write it as https://host[:port]/path, with blanks and other "
             "characters percent-encoded."
         )
+    import httpx  # slow to load, and most servers have no webhook
+
+    logging.getLogger("httpx").setLevel(logging.WARNING)  # it would show the address
     headers = {"Content-Type": "application/json", "User-Agent": "jax-monitor"}
-    if parts.username is not None:
-        login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
-        headers["Authorization"] = f"Basic {base64.b64encode(login.encode()).decode()}"
-    address = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
-    direct = parts.hostname in ("localhost", "127.0.0.1", "::1")  # a proxy has its own loopback
-    opener = request.build_opener(_NoRedirects, request.ProxyHandler({} if direct else None))
+    client = httpx.Client(
+        headers=headers,
+        timeout=SEND_SECONDS,
+        follow_redirects=False,  # one would turn the POST into a GET, and pass for a delivery
+        verify=ssl.create_default_context(),  # the system's certificates
+        proxy=_proxy_for(parts),
+        trust_env=False,
+    )
 
     def send(notice: Notice) -> None:
-        body = notice.model_dump_json().encode()
         try:
-            opener.open(request.Request(address, body, headers), timeout=SEND_SECONDS).close()
-        except HTTPError as error:
-            error.close()
-            wait = _seconds(error.headers.get("Retry-After", ""))
-            raise UndeliveredError(f"it answered HTTP {error.code}", error.code, wait) from None
-        except (OSError, HTTPException, ValueError) as error:
-            cause = error.reason if isinstance(error, URLError) else error
-            raise UndeliveredError(type(cause).__name__) from None
+            with client.stream("POST", url, content=notice.model_dump_json()) as answer:
+                status, wait = answer.status_code, _seconds(answer.headers.get("Retry-After", ""))
+        except httpx.HTTPError as error:
+            raise UndeliveredError(type(error).__name__) from None
+        if not answer.is_success:
+            raise UndeliveredError(f"it answered HTTP {status}", status, wait)
 
     return send
+
+
+def _proxy_for(url: SplitResult) -> str | None:
+    """httpx's own reading of the environment fails on an ALL_PROXY for SOCKS, even if unused."""
+    host = url.netloc.rpartition("@")[2]
+    if url.hostname in ("localhost", "127.0.0.1", "::1") or proxy_bypass(host):
+        return None  # a proxy has its own loopback
+    proxy = getproxies().get(url.scheme)
+    return f"http://{proxy}" if proxy and "://" not in proxy else proxy
 
 
 def _seconds(retry_after: str) -> float:

@@ -1,7 +1,4 @@
-"""A run's state as frames arrive and commits finish, and the frozen copy that readers get.
-
-It has no I/O and no clock.
-"""
+"""A run's state as frames arrive and commits finish. It has no I/O and no clock."""
 
 import math
 from dataclasses import dataclass

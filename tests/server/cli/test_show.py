@@ -2,8 +2,10 @@
 
 import dataclasses
 import io
+import os
 import re
 import shutil
+import subprocess
 import sys
 import time
 import unicodedata
@@ -193,6 +195,34 @@ def test_any_text_stays_plain_and_within_80_columns(command, server, encoding):
         assert sum(1 + (unicodedata.east_asian_width(c) == "W") for c in line) <= 80
 
 
+@pytest.mark.parametrize("terminal", [False, True])
+def test_a_name_is_not_read_as_markup_and_the_list_never_cuts_it(
+    command, server, monkeypatch, terminal
+):
+    for variable, value in {"FORCE_COLOR": "1", "COLUMNS": "50", "TERM": "xterm"}.items():
+        monkeypatch.setenv(variable, value)
+    run_id = ended(server, loss(), name=(name := "[/b][red]:smile:" + "x" * 100))
+
+    listed, shown = (
+        command(*c, stdout=Stdout(terminal=terminal)) for c in (["runs"], ["show", run_id])
+    )
+
+    assert re.search(rf"^{run_id} +finished .* 200  {re.escape(name)}$", listed, re.M)
+    assert name[:20] in shown
+    assert ("\x1b" in listed, "\x1b" in shown) == (terminal, terminal)
+
+
+def test_check_keeps_its_verdict_though_nobody_reads_it(server):
+    reading, writing = os.pipe()
+    os.close(reading)
+    check = [sys.executable, "-m", "monitor_server", "check", server.store / ended(server, loss())]
+
+    with open(writing, "wb") as closed:
+        done = subprocess.run(check, stdout=closed, stderr=subprocess.PIPE)
+
+    assert (done.returncode, done.stderr) == (0, b"")
+
+
 def test_of_many_scalars_the_loss_comes_first_and_the_rest_on_request(command, server, monkeypatch):
     monkeypatch.setattr(show, "_SCALARS", 3)
     many = runs.rows(
@@ -218,7 +248,8 @@ def test_a_complex_scalar_is_shown_by_its_real_part(command, server):
 
 
 @pytest.mark.parametrize("terminal", [False, pytest.param(True, marks=pytest.mark.thorough)])
-def test_follow_shows_a_new_finding_and_ends_with_the_run(command, server, terminal):
+def test_follow_shows_a_new_finding_and_ends_with_the_run(command, server, monkeypatch, terminal):
+    monkeypatch.setenv("TERM", "xterm")
     stdout = Stdout(terminal=terminal)
     with ThreadPoolExecutor() as pool, runs.writer(server) as writer:
         writer.commit(1, loss(), time=time.time())
@@ -231,7 +262,7 @@ def test_follow_shows_a_new_finding_and_ends_with_the_run(command, server, termi
         said = following.result(60)
 
     assert "finished · " in said.rpartition("by hand")[2]
-    assert ("\x1b[J" in said, "\x1b" in said) == (terminal, terminal)
+    assert ("\x1b[2K" in said, "\x1b" in said) == (terminal, terminal)
 
 
 def test_none_of_them_imports_jax_or_an_extra(server, tmp_path):

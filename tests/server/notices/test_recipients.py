@@ -1,9 +1,9 @@
 import json
 import sys
 import time
-import urllib.request
 from email.utils import formatdate
 
+import httpx
 import pytest
 import requests
 
@@ -23,19 +23,18 @@ TEAMS = f"https://prod-1.westus.logic.azure.com:443/{WORKFLOW}"
 @pytest.fixture
 def hook(monkeypatch):
     """It gets every request, whichever host that names, so that none leaves this machine."""
-    with Hook() as hook:
-        request, open_ = requests.Session.request, urllib.request.OpenerDirector.open
+    with Hook() as hook, httpx.HTTPTransport() as direct:
+        request, handle = requests.Session.request, httpx.HTTPTransport.handle_request
 
         def requested(session, method, url, **options):
             return request(session, method, hook.url, **options)
 
-        def opened(_, asked, **options):
-            direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-            return open_(direct, urllib.request.Request(hook.url, asked.data))
+        def handled(_, asked):
+            return handle(direct, httpx.Request("POST", hook.url, content=asked.read()))
 
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(requests.Session, "request", requested)
-        monkeypatch.setattr(urllib.request.OpenerDirector, "open", opened)
+        monkeypatch.setattr(httpx.HTTPTransport, "handle_request", handled)
         yield hook
 
 
@@ -119,3 +118,14 @@ def test_retry_after_is_read_as_seconds_or_as_a_date(hook):
         waits.append(caught.value.wait)
 
     assert waits == pytest.approx([3600, 3600, 0, 0], abs=300)
+
+
+def test_a_webhook_goes_through_the_proxy_unless_it_is_on_loopback(monkeypatch):
+    with Hook() as proxy, Hook() as hook:
+        variables = {"http_proxy": proxy.address, "all_proxy": "socks5://127.0.0.1", "no_proxy": ""}
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        for recipient in recipients.parse(["http://hooks.invalid/a", hook.url]):
+            recipient.send(NOTICE)
+
+    assert (len(proxy.taken), len(hook.taken)) == (1, 1)
