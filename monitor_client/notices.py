@@ -1,4 +1,4 @@
-"""All that the client tells the user goes through this module.
+"""Messages and warnings for the user, which never block on a stderr that nobody reads.
 
 Warnings go through ``logging``, not ``warnings``: under ``-W error`` they would raise into the
 loop, and a blanket ``filterwarnings("ignore")`` would hide that rows are being dropped.

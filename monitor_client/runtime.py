@@ -1,4 +1,4 @@
-"""This module asks JAX's runtime about a run. It never imports JAX or starts its backend early."""
+"""Asks JAX's runtime about devices and pending rows. It never imports JAX or starts it early."""
 
 import sys
 import time
@@ -33,9 +33,7 @@ def wait_for_rows() -> bool:
     if interrupts.running():
         return wait_briefly()
     for wait in (jax.effects_barrier, *_waits):
-        with interrupts.suppress(
-            Exception
-        ):  # a loop's own error is raised where its result is used
+        with interrupts.suppress(Exception):  # it is raised where the loop's result is used
             wait()
     return True
 

@@ -12,7 +12,10 @@ _LONGEST_GAP_SECONDS = 0.5
 
 
 class SignalSafeEvent:
-    """It wakes one waiter, perhaps for old news. So each checks for itself, with a timeout."""
+    """An event that a signal handler cannot deadlock, as it can a ``threading.Event``.
+
+    It wakes one waiter, perhaps spuriously. So each checks its own condition, with a timeout.
+    """
 
     def __init__(self) -> None:
         self._wakeups: SimpleQueue[None] = SimpleQueue()  # written in C, and re-entrant
@@ -29,7 +32,7 @@ class SignalSafeEvent:
 
 
 class StallTimer:
-    """Starts again whenever a marker of progress changes."""
+    """Runs out if a marker of progress stays the same, and starts again whenever it changes."""
 
     def __init__(self, marker: object, idle: float = 0.0, seconds: float | None = None) -> None:
         self._seconds = limits.STALL_SECONDS if seconds is None else seconds

@@ -1,1 +1,1 @@
-"""This package opens and closes runs, and sees that they are saved when the process ends."""
+"""Opens and closes runs, and sees that they are saved when the process ends."""

@@ -1,4 +1,4 @@
-"""This module keeps the runs that are open in this process, and sends each row to one of them."""
+"""The runs that are open in this process, and which of them each row goes to."""
 
 import math
 import os
@@ -64,7 +64,7 @@ def open_recorder(
     )
     exits.register(_close_all)
     with _state.lock:
-        recorder = Recorder(hello, server, lambda: _meet_devices(hello), stop_on)
+        recorder = Recorder(hello, server, lambda: _find_devices(hello), stop_on)
         _state.open = (*_state.open, recorder)
     exits.interruption.forget()
     if len(_state.open) > limits.QUIET_RUNS:
@@ -78,7 +78,7 @@ def open_recorder(
     return recorder
 
 
-def _meet_devices(hello: Hello) -> tuple[str, ...]:
+def _find_devices(hello: Hello) -> tuple[str, ...]:
     if hello.ticket is None and runtime.process_count() > 1:
         _state.warn(
             "early",
@@ -117,7 +117,7 @@ def deliver(site: CallSite, lines: Array | Callable[[], Array], span: float = 0.
         _report_fault(site, error)
     else:
         if recorder is None and _state.exit:
-            _state.exit.meet_late_row(_state.warn)
+            _state.exit.on_late_row(_state.warn)
 
 
 def defer(packer: Packer, values: Sequence[Any], on_device: Sequence[Any]) -> None:
@@ -129,7 +129,7 @@ def defer(packer: Packer, values: Sequence[Any], on_device: Sequence[Any]) -> No
         _report_fault(packer.sites[0], error)
     else:
         if run is None and _state.exit:
-            _state.exit.meet_late_row(_state.warn)
+            _state.exit.on_late_row(_state.warn)
 
 
 def _report_fault(site: CallSite, error: Exception) -> None:

@@ -31,7 +31,7 @@ _CONTEXT_BYTES = 16 * limits.KIB  # more than a ucontext_t takes on any machine
 _STACK_BYTES = 64 * limits.KIB
 _ERROR_CHARS = 8_000
 _INTERRUPTED_SECONDS = 2.0
-_PARTING_SECONDS = 1.0
+_GRACE_SECONDS = 1.0
 
 
 class _Context(ctypes.Structure):
@@ -63,12 +63,12 @@ class Watchdog:
         self._libc = libc = ctypes.CDLL(None)
         libc.calloc.restype = ctypes.c_void_p
         self._pipe = _endless_pipe()
-        reprieve = self._allocate(2 * ctypes.sizeof(ctypes.c_long))  # a timespec
-        self._reprieve = ctypes.c_long.from_address(reprieve)
+        extra_seconds = self._allocate(2 * ctypes.sizeof(ctypes.c_long))  # a timespec
+        self._extra_seconds = ctypes.c_long.from_address(extra_seconds)
         self._start(
             (libc.read, self._pipe, self._allocate(1), 1),
             (libc.sleep, limits.SIGTERM_SECONDS),
-            (libc.nanosleep, reprieve, 0),
+            (libc.nanosleep, extra_seconds, 0),
             (libc.signal, signal.SIGTERM, signal.SIG_DFL),
             (libc.kill, os.getpid(), signal.SIGTERM),
             (libc.sleep, 1),
@@ -80,8 +80,8 @@ class Watchdog:
         signal.siginterrupt(signal.SIGTERM, True)  # as it is for any Python handler
 
     def grant(self, seconds: int) -> None:
-        """Says that Python has heard the signal, and needs this much longer."""
-        self._reprieve.value = seconds
+        """Says that Python has received the signal, and needs this much longer."""
+        self._extra_seconds.value = seconds
 
     def disarm(self) -> None:
         """Leaves SIGTERM with the handler that it had when the watchdog was made."""
@@ -144,7 +144,7 @@ class Exit:
     cause: Literal["end", "interrupt", "terminate"]
     deadline: float = math.inf
 
-    def meet_late_row(self, warn: notices.Once) -> None:
+    def on_late_row(self, warn: notices.Once) -> None:
         """Called inside a loop that is still running although the process is ending."""
         if self.cause == "terminate":
             time.sleep(2 * limits.STALL_SECONDS)  # without us it would be dead already
@@ -186,8 +186,8 @@ def ending_for(error: BaseException | None) -> Ending:
         return Ending(status="stopped", error="Ended by the program's signal handler")
     if isinstance(error, SystemExit) and _is_success(error.code):
         return Ending(status="finished")
-    story = masking.traceback("".join(traceback.format_exception(error)))
-    return Ending(status="stopped" if by_signal else "failed", error=story[-_ERROR_CHARS:])
+    text = masking.traceback("".join(traceback.format_exception(error)))
+    return Ending(status="stopped" if by_signal else "failed", error=text[-_ERROR_CHARS:])
 
 
 def _is_success(code: object) -> bool:
@@ -255,7 +255,7 @@ class _Hooks:
             if not interrupts.raised(interrupt) and not isinstance(interrupt, KeyboardInterrupt):
                 raise
             # The process is ending anyway. The rows must reach the spool, but not the server.
-            self.close(replace(exit, deadline=time.monotonic() + _PARTING_SECONDS))
+            self.close(replace(exit, deadline=time.monotonic() + _GRACE_SECONDS))
         if threading.current_thread() is threading.main_thread():
             self.leave_sigterm()  # soon no Python will run that could act on it
 
@@ -269,11 +269,11 @@ class _Hooks:
         self.tried_sigterm = True
         if os.name != "posix" or _c_handler(signal.SIGTERM):
             return
-        listener, bell = socket.socketpair()
-        bell.setblocking(False)
-        if (taken := signal.set_wakeup_fd(bell.fileno(), warn_on_full_buffer=False)) != -1:
+        listener, notifier = socket.socketpair()
+        notifier.setblocking(False)
+        if (taken := signal.set_wakeup_fd(notifier.fileno(), warn_on_full_buffer=False)) != -1:
             signal.set_wakeup_fd(taken)
-        self.wakeup = listener, bell
+        self.wakeup = listener, notifier
         signal.signal(signal.SIGTERM, self._on_sigterm)
         with interrupts.suppress(OSError):
             self.watchdog = Watchdog()

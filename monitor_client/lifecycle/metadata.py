@@ -235,7 +235,7 @@ def _plain_array(value: Any) -> dict[Any, Any] | list[Any] | str | float | None:
 
 
 def _checkout() -> Checkout | None:
-    """Of the script's folder, or else the working one. None outside a repository, or without git.
+    """The commit of the script's folder, or else of the working one. None if git knows neither.
 
     Untracked files do not make a tree dirty: the store and the outputs are often among them.
     """

@@ -1,4 +1,4 @@
-"""This module gathers what a process can show of its multi-host job, without asking the others.
+"""The ticket by which the server recognises the processes of one multi-host job.
 
 JAX's only public way for processes to agree on something is a collective, which would hang, or
 pair with the user's next one, unless all of them came to it. So the server joins their writers.

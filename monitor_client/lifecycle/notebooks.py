@@ -1,4 +1,4 @@
-"""This module shows a page inside a notebook, and lets its cells be run again."""
+"""Shows a page inside a notebook, and lets its cells be run again."""
 
 import html
 import sys

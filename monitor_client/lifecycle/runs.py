@@ -1,4 +1,4 @@
-"""This module holds ``run`` and ``Run``, with which a user opens and closes a run by hand."""
+"""``run`` and ``Run``, with which a user opens and closes a run by hand."""
 
 import re
 import threading
@@ -68,12 +68,12 @@ class Run:
         """
         if not (recorder := self._recorder):
             return
-        revision = metadata.checked_update("update", config, tags, note)
-        if revision.config:
-            whole = with_settings(recorder.config, revision.config)
+        update = metadata.checked_update("update", config, tags, note)
+        if update.config:
+            whole = with_settings(recorder.config, update.config)
             recorder.config = metadata.checked_config("update", whole)
-        if revision != RunUpdate() and not recorder.revise(revision):
-            path, sent = rest.run_path(recorder.id), revision.model_dump_json(exclude_none=True)
+        if update != RunUpdate() and not recorder.update(update):
+            path, sent = rest.run_path(recorder.id), update.model_dump_json(exclude_none=True)
             try:
                 rest.request(recorder.server, "PATCH", path, sent=sent)
             except OSError as error:
@@ -157,7 +157,7 @@ def run(
     if not isinstance(server, str | None):
         raise TypeError(f"run(): server must be an address such as 'host:8765', not {server!r}.")
     conditions, target = _check_stop_on(stop_on), settings.server(server)
-    revision = metadata.checked_update("run", None, tags, None)
+    update = metadata.checked_update("run", None, tags, None)
     if resume is not None:
         _check_resumable(resume, target)
     runtime.wait_for_rows()  # rows of loops dispatched before now belong to the run before
@@ -166,8 +166,8 @@ def run(
         active.close_recorder(earlier, None)
     _close_abandoned()
     recorder = active.open_recorder(name, config, target, resume, conditions)
-    if revision.tags:
-        recorder.revise(revision)
+    if update.tags:
+        recorder.update(update)
     if notebooks.shell():
         _in_notebook[name] = recorder
     return Run(recorder)

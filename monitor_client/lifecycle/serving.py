@@ -1,4 +1,4 @@
-"""This module holds ``serve``, which starts a server that lives as long as this process."""
+"""``serve``, which starts a server that lives as long as this process."""
 
 import os
 import re
@@ -118,7 +118,7 @@ def _start(store: str, port: int) -> "tuple[subprocess.Popen[str], str]":
         creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # the same, on Windows
     )
     assert process.stderr
-    said = ""
+    output = ""
     try:
         for line in process.stderr:
             if match := re.search(r"dashboard at (\S+)", line):
@@ -126,8 +126,8 @@ def _start(store: str, port: int) -> "tuple[subprocess.Popen[str], str]":
                 notices.say(f"storing runs in {store}, with the dashboard at {match[1]}")
                 threading.Thread(target=_relay, args=(process,), daemon=True).start()
                 return process, match[1]
-            said += line
-        reason = said.rpartition("error: ")[2].strip()
+            output += line
+        reason = output.rpartition("error: ")[2].strip()
         reason = reason.replace("with --store", "to serve()").replace("with --port", "with port=")
         raise OSError(f"serve(): {reason}")
     except BaseException:

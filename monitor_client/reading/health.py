@@ -149,7 +149,7 @@ def _with_reason(report: Report, reason: str) -> Report:
 
 
 def _record(finding: Finding, layouts: Mapping[str, Series]) -> FindingRecord:
-    told = partial(
+    record = partial(
         FindingRecord,
         finding.kind,
         finding.text,
@@ -158,10 +158,10 @@ def _record(finding: Finding, layouts: Mapping[str, Series]) -> FindingRecord:
         line=finding.line,
     )
     if (evidence := finding.evidence) is None:
-        return told(series=finding.series, leaf=finding.leaf)
+        return record(series=finding.series, leaf=finding.leaf)
     layout = layouts[evidence.folder]
     leaf = None if evidence.leaf is None else layout.leaves[evidence.leaf]
-    return told(
+    return record(
         series=layout.name,
         leaf=leaf.path if leaf else None,
         element=evidence.element if leaf and leaf.shape else None,

@@ -106,7 +106,7 @@ def to_arviz(
 
 
 def _resampled(groups: _Groups) -> _Groups:
-    """ArviZ heeds no weights. They come out equal, for whoever weighs the draws all the same."""
+    """ArviZ ignores weights. They come out equal, for whoever weighs the draws all the same."""
     weights = groups[STATISTICS][0][PARTICLE_WEIGHT].values
     picks = np.array([resample(own.ravel()) for own in weights])
     found = {}
@@ -158,15 +158,15 @@ def _lengths(index: RowIndex, chains: list[int]) -> str:
 
 def _ragged(index: RowIndex, chains: list[int], taken: int) -> str:
     """What was taken, and how to get what the dashboard takes."""
-    said = (
+    text = (
         f"The chains are ragged ({_lengths(index, chains)}), so all are trimmed to the draws that "
         f"they share: {_size(chains, taken)}."
     )
     longest = longest_chains(index)
     if longest == sorted(chains) or not len(steps := shared_steps(index, longest)):
-        return f"{said} To leave short chains out instead, pass chains=[...]."
+        return f"{text} To leave short chains out instead, pass chains=[...]."
     return (
-        f"{said} The dashboard leaves the short chains out, and takes "
+        f"{text} The dashboard leaves the short chains out, and takes "
         f"{_size(longest, len(steps))}. For those, pass chains={longest}."
     )
 

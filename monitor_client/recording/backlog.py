@@ -27,7 +27,7 @@ from monitor_core.protocol.records import Array
 
 
 class Packer(Protocol):
-    """It knows what the values of some calls mean. Calls that share one are read together."""
+    """Packs the values of calls into lines. Calls that share one are packed together."""
 
     sites: Sequence[CallSite]
     keys: frozenset[tuple[bool, str]]
@@ -56,7 +56,7 @@ _Call: TypeAlias = tuple[Sequence[Any], Sequence[Any], float]
 
 @dataclass
 class _Held:
-    """The calls that have to wait, at one look."""
+    """The calls that were not ready when the writer last looked."""
 
     unready: list[_Call] = field(default_factory=list)
     """Those that hold back the others."""
@@ -99,8 +99,8 @@ class Backlog:
         queue.count(packer.nbytes)
         return True
 
-    def make_way(self, site: CallSite) -> None:
-        """A callback's rows follow those of their name that were ready before them."""
+    def drain_before(self, site: CallSite) -> None:
+        """Before a callback's rows, queues the calls of the same name that are ready."""
         if site.key in self._keys:
             self.catch_up()
 

@@ -34,9 +34,11 @@ _TREND_STEPS = 8
 
 
 class CallCounter:
+    """Numbers the calls that give no step, for each name and chain."""
+
     def __init__(self) -> None:
         self._calls: defaultdict[str, defaultdict[int, int]] = defaultdict(lambda: defaultdict(int))
-        self._guard = threading.RLock()
+        self._lock = threading.RLock()
 
     def number(self, name: str, lines: Array) -> Array:
         """A copy of the lines whose turn it is, with the number of their call as their step."""
@@ -57,14 +59,14 @@ class CallCounter:
 
     def reset(self, name: str, chains: Iterable[int] | None) -> None:
         """Counts from 0 again, for all chains if ``chains`` is None."""
-        with self._guard:
+        with self._lock:
             calls = self._calls[name]
             for chain in list(calls) if chains is None else chains:
                 calls.pop(chain, None)
 
     def _advance(self, name: str, chains: list[int], counts: list[int]) -> list[int]:
         """Each chain's count before these calls."""
-        with self._guard:
+        with self._lock:
             calls, earlier = self._calls[name], []
             for chain, count in zip(chains, counts, strict=True):
                 calls[chain] = total = calls[chain] + count  # at once, for a signal handler's sake
@@ -82,8 +84,9 @@ class _FitsOfName:
 
 
 class Fits:
-    """Chains restart one by one, since they may run in turn, or on devices that are not in step.
+    """Numbers the fit that a row belongs to.
 
+    Chains restart one by one, since they may run in turn, or on devices that are not in step.
     A fresh fit gets a number only if one of its chains has rows in the latest. So chains that
     restart one after another share it, and restarting twice is the same as once.
     """
@@ -91,18 +94,18 @@ class Fits:
     def __init__(self) -> None:
         self._names: dict[str, _FitsOfName] = {}
         self._counter = CallCounter()
-        self._guard = threading.RLock()
+        self._lock = threading.RLock()
 
     def restart(self, name: str, chains: Sequence[int] | None) -> None:
         """The next rows of ``chains``, or of all chains, are of a fresh fit."""
-        with self._guard:
+        with self._lock:
             state = self._names.setdefault(name, _FitsOfName())
             left = [state.joined.pop(c, None) for c in chains or list(state.joined)]
             if state.latest in left:
                 state.latest = min(state.latest + 1, limits.FITS)
             self._counter.reset(name, chains)
 
-    def label(self, site: CallSite, lines: Array) -> Iterable[tuple[int, Array]]:
+    def assign(self, site: CallSite, lines: Array) -> Iterable[tuple[int, Array]]:
         """``lines`` in parts, each with its fit, and with steps if they had none."""
         name = site.name
         if site.kind == "progress":
@@ -111,10 +114,10 @@ class Fits:
             return [(0, self._counter.number(name, lines) if site.kind == "counted" else lines)]
         if not (keep := lines[:, packed.KEEP]).all():
             lines = lines[keep != 0]
-        with self._guard:
+        with self._lock:
             state = self._names.setdefault(name, _FitsOfName())
             if site.tag:
-                self._meet(name, site.tag, lines)
+                self._start_fit(name, site.tag, lines)
             if site.kind == "counted":
                 return _join(state, _completed(site, self._counter.number(name, lines)))
             if site.tag is None or site.tag.overwrites or packed.steps(lines).all():
@@ -126,7 +129,7 @@ class Fits:
                 parts += _join(state, part)
             return parts
 
-    def _meet(self, name: str, tag: MonitorTag, lines: Array) -> None:
+    def _start_fit(self, name: str, tag: MonitorTag, lines: Array) -> None:
         state = self._names[name]
         if not tag.all_chains:
             chains = set(packed.chains(lines).tolist())
@@ -260,13 +263,13 @@ class _AttemptsOfName:
 
 
 class Restarts:
-    """Must be shown each row of a run once, in order of arrival within its name."""
+    """Numbers attempts. It must get each row once, in order of arrival within its name."""
 
     def __init__(self) -> None:
         self._names: dict[str, _AttemptsOfName] = {}
         self._items = 0
 
-    def label(self, block: Block, items: Sequence[Item], lines: Array) -> Iterator[Block]:
+    def assign(self, block: Block, items: Sequence[Item], lines: Array) -> Iterator[Block]:
         """``block``, made of the ``lines`` of ``items``, in parts that each have one ``fit``."""
         tag, name = items[0].site.tag, self._names.setdefault(block.series.name, _AttemptsOfName())
         shapes = tuple((leaf.path, leaf.shape) for leaf in block.series.leaves)

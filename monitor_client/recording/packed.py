@@ -1,4 +1,4 @@
-"""A whole pytree crosses from the device to the host in one array. This module gives its layout.
+"""The layout of the one array in which a whole pytree crosses from the device to the host.
 
 Each lane of a call is one line of 32-bit words: a header, then every leaf, padded to a word.
 One operand keeps the callback's cost independent of the number of leaves, and raw words keep

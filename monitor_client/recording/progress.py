@@ -67,9 +67,7 @@ class _ChainPass:
         if self.before is None:
             return False
         since, done = self.before
-        next_report = self.reported + 2 * (
-            self.reported - done
-        )  # at most, since a stride may double
+        next_report = self.reported + 2 * (self.reported - done)  # a stride may double
         limit = next_report if self.total is None else min(next_report, self.total)
         if ahead := time >= since and self.done <= step < limit - 1:
             self.recorded = step + 1
@@ -96,7 +94,7 @@ class _Passes:
     """A chain that joined the pass after others, and has run alone since. Its turn may have several
     loops, and those are no reason to forget the chains before it."""
 
-    def meet(self, tag: MonitorTag) -> None:
+    def note_monitor(self, tag: MonitorTag) -> None:
         """A new fit begins a pass even if it shares no chain with the last, as on a job's hosts."""
         if tag.all_chains:  # a library's chain has one loop a turn
             self.in_turn = None
@@ -146,7 +144,7 @@ class Bars:
         (self.hidden.add if tag and tag.has_bar else self.hidden.discard)(name)
         others = self._count - len(passes.chains)
         if tag:
-            passes.meet(tag)
+            passes.note_monitor(tag)
         steps, chains, times, *leaves = (column.tolist() for column in block.columns)
         given = {
             leaf.path: values for leaf, values in zip(block.series.leaves, leaves, strict=True)
@@ -202,7 +200,7 @@ class Bars:
                     if going[chain].catch_up(*rows[chain]):
                         self.changed.add((name, chain))
 
-    def news(self) -> tuple[Bar, ...]:
+    def changed_bars(self) -> tuple[Bar, ...]:
         current = {name: self._names[name].current() for name in {name for name, _ in self.changed}}
         return tuple(
             _bar(name, current[name][chain])

@@ -1,10 +1,10 @@
 """Rows wait in this queue between the loop and the spool. It is bounded in bytes and in age.
 
-The bound in age only keeps down what a kill would lose. It holds the loop back, and drops nothing.
+The bound in age limits what a killed process would lose. It slows the loop, and drops nothing.
 
 A signal handler may interrupt ``put`` anywhere, so the writer shares no lock with it. An entry is
-queued by one assignment to a dict, and belongs to whoever pops it. The bounds are only tallies,
-which start afresh with each batch.
+queued by one assignment to a dict, and belongs to whoever pops it. The byte counts are not locked
+either, and start from zero with each batch, so that an error in them does not last.
 """
 
 import itertools
@@ -31,10 +31,12 @@ _WATCHED_LINGER_SECONDS = 0.02
 OVERHEAD_BYTES = 200
 """What each entry counts for, besides its rows."""
 _NOTICEABLE_SECONDS = 1.0
-_UNRUNG_SECONDS = 0.5  # an interrupted call may have queued its row, and not rung
+_IDLE_SECONDS = 0.5  # an interrupted call may have queued its row, and not woken the writer
 
 
 class Item(NamedTuple):
+    """Packed rows of one call site."""
+
     site: CallSite
     lines: bytes
     wall_time: float | Array
@@ -44,42 +46,44 @@ class Item(NamedTuple):
     fit: int
 
 
-class Statement(NamedTuple):
+class DescribeCall(NamedTuple):
     """A call of ``describe``."""
 
     name: str
     description: Description
 
 
-Remark: TypeAlias = Statement | Cause | RunUpdate
-"""All that travels with the rows, and is not one."""
+Metadata: TypeAlias = DescribeCall | Cause | RunUpdate
+"""What goes into a frame besides its rows."""
 
 
 @dataclass
-class Mark:
+class FlushRequest:
     """A request to put all rows before it on disk, from ``flush`` or, with an ending, ``close``."""
 
     ending: Ending | None = None
     number: int = 0
     """The frame that carries it, once it is spooled."""
     spooled_at: float = 0.0
-    bell: SignalSafeEvent = field(default_factory=SignalSafeEvent)
+    event: SignalSafeEvent = field(default_factory=SignalSafeEvent)
 
     @property
     def spooled(self) -> bool:
         return self.number > 0
 
-    def settle(self, number: int) -> None:
+    def complete(self, number: int) -> None:
         self.spooled_at, self.number = time.monotonic(), number
-        self.bell.set()
+        self.event.set()
 
 
 class Batch(NamedTuple):
+    """All that the writer takes from the queue in one round."""
+
     items: list[Item]
-    marks: list[Mark]
-    statements: list[Statement]
+    flushes: list[FlushRequest]
+    descriptions: list[DescribeCall]
     causes: list[Cause]
-    revisions: list[RunUpdate]
+    updates: list[RunUpdate]
     refused: int
     """Rows that were turned away since the last batch."""
 
@@ -88,7 +92,7 @@ class Batch(NamedTuple):
         return not any(self)
 
     def count_rows(self) -> int:
-        """Those, and the rows of its items."""
+        """The rows of its items, and those that were refused."""
         return self.refused + sum(
             packed.count_rows(site, np.frombuffer(lines, np.uint32).reshape(-1, site.words))
             for site, lines, *_ in self.items
@@ -98,14 +102,14 @@ class Batch(NamedTuple):
 class Queue:
     def __init__(self) -> None:
         self.advances = 0
-        self.last: Mark | None = None
-        """The mark with the ending, once the queue is closed."""
-        self._entries: dict[int, Item | Mark | Remark] = {}
+        self.last: FlushRequest | None = None
+        """The request with the ending, once the queue is closed."""
+        self._entries: dict[int, Item | FlushRequest | Metadata] = {}
         self._keys = itertools.count()
         self._arrival, self._room = SignalSafeEvent(), SignalSafeEvent()
         self._hurried = False
         self._refused = self._reported = 0
-        self._among_callers = threading.RLock()
+        self._callers_lock = threading.RLock()
         self._bytes = self._taken_bytes = self._unready_bytes = 0
         self._since: float | None = None
         self._taken_since: float | None = None  # of the batch that is being written
@@ -135,9 +139,9 @@ class Queue:
         )
 
     def await_writer(
-        self, bell: SignalSafeEvent, done: Callable[[], object], patient: bool = False
+        self, event: SignalSafeEvent, done: Callable[[], object], patient: bool = False
     ) -> bool:
-        """Waits until ``done``, which ``bell`` announces. False if the writer is stuck.
+        """Waits until ``done``, which ``event`` announces. False if the writer is stuck.
 
         Until such a writer advances again, only a ``patient`` caller waits for it.
         """
@@ -146,11 +150,11 @@ class Queue:
             if stall.expired(seen := self.advances) or (self._stuck_at == seen and not patient):
                 self._stuck_at = seen
                 return False
-            bell.wait(POLL_SECONDS)
+            event.wait(POLL_SECONDS)
         return True
 
     def refuse(self, rows: int) -> None:
-        with self._among_callers:
+        with self._callers_lock:
             self._refused += rows
 
     def count(self, size: int) -> None:
@@ -171,22 +175,22 @@ class Queue:
         self._hurried = True
         self._arrival.set()
 
-    def say(self, remark: Remark) -> bool:
+    def put_metadata(self, metadata: Metadata) -> bool:
         """False if the queue is closed."""
-        added = self._add(remark)
+        added = self._add(metadata)
         self._arrival.set()
         return added
 
-    def mark(self, ending: Ending | None = None) -> Mark:
-        """An ending closes the queue, and from then on is the answer to every request."""
-        mark = Mark(ending)
+    def request_flush(self, ending: Ending | None = None) -> FlushRequest:
+        """An ending closes the queue. From then on, every call returns the request that had it."""
+        request = FlushRequest(ending)
         if ending:
-            with self._among_callers:
-                self.last = self.last or mark
-        if ending or not self._add(mark):
-            mark = self.last or mark
+            with self._callers_lock:
+                self.last = self.last or request
+        if ending or not self._add(request):
+            request = self.last or request
         self.hurry()
-        return mark
+        return request
 
     def take(self, watched: bool, collect: Callable[[bool], int]) -> Batch:
         """Waits for a batch, which may be empty. It counts against the bounds until ``done``.
@@ -195,7 +199,7 @@ class Queue:
         told whether this is the last batch.
         """
         if not self._has_work():
-            self._arrival.wait(_UNRUNG_SECONDS)
+            self._arrival.wait(_IDLE_SECONDS)
         brief = watched or self._unready_bytes
         due = time.monotonic() + (_WATCHED_LINGER_SECONDS if brief else _LINGER_SECONDS)
         while not self._hurried and self._bytes < BATCH_BYTES and time.monotonic() < due:
@@ -205,18 +209,18 @@ class Queue:
         last = self.last  # read first: whoever queues an entry too late for this batch has seen it
         late = next(self._keys)
         self._unready_bytes = collect(last is not None)
-        # A mark that has come meanwhile may be behind calls that have not been collected.
+        # A flush that was requested meanwhile may be behind calls that have not been collected.
         keys = [
             key
             for key, entry in self._entries.copy().items()
-            if last or key < late or not isinstance(entry, Mark)
+            if last or key < late or not isinstance(entry, FlushRequest)
         ]
         entries = [*(self._entries.pop(key, None) for key in keys), last]
         reported, self._reported = self._reported, self._refused
         return Batch(
             [entry for entry in entries if isinstance(entry, Item)],
-            [entry for entry in entries if isinstance(entry, Mark)],
-            [entry for entry in entries if isinstance(entry, Statement)],
+            [entry for entry in entries if isinstance(entry, FlushRequest)],
+            [entry for entry in entries if isinstance(entry, DescribeCall)],
             [entry for entry in entries if isinstance(entry, Cause)],
             [entry for entry in entries if isinstance(entry, RunUpdate)],
             self._reported - reported,
@@ -231,7 +235,7 @@ class Queue:
         self.advance()
         self._room.set()
 
-    def _add(self, entry: Item | Mark | Remark) -> bool:
+    def _add(self, entry: Item | FlushRequest | Metadata) -> bool:
         if self.last:
             return False
         self._entries[key := next(self._keys)] = entry

@@ -13,9 +13,10 @@ from monitor_client.recording import sync, terminal
 from monitor_client.recording.backlog import Backlog, Collected
 from monitor_client.recording.numbering import Fits
 from monitor_client.recording.packed import CallSite
-from monitor_client.recording.queue import Item, Mark, Queue, Statement
+from monitor_client.recording.queue import DescribeCall, FlushRequest, Item, Queue
 from monitor_client.recording.sender import Sender
-from monitor_client.recording.spool import Label, Spool
+from monitor_client.recording.sender_state import SenderState
+from monitor_client.recording.spool import Spool, SpoolHeader
 from monitor_client.recording.stop_on import Conditions, StopOn
 from monitor_client.recording.sync import Upload
 from monitor_client.recording.writer import Writer
@@ -36,10 +37,10 @@ from monitor_core.protocol.records import (
 )
 from monitor_core.settings import Server
 
-Inquiry = Callable[[threading.Event], Cause]
-"""It gives up once the event is set."""
+Replay = Callable[[threading.Event], Cause]
+"""Finds the cause of a NaN. It gives up once the event is set."""
 
-_PARTING_SECONDS = 2.0
+_GRACE_SECONDS = 2.0
 
 
 class Recorder:
@@ -62,22 +63,23 @@ class Recorder:
         self.fits = Fits()
         self.conditions = Conditions(stop_on, lambda: self.backlog.catch_up())
         self._alerts = terminal.Alerts()
-        self.inquiries = Inquiries(self._report)
+        self.inquiries = Replays(self._report)
         self._pid = os.getpid()
         self._devices = devices
         self._releasing = threading.RLock()
-        self._warned = self._told_of_deletion = False
+        self._warned = self._warned_of_deletion = False
 
         folder = settings.spool_root() / f"{hello.run}.{hello.writer}"
         self._queue = Queue()
-        self._spool = Spool(folder, Label(server=server.url, hello=hello), settings.spool_limit())
-        self._sender = Sender(
-            self._spool, hello, server, self._on_problem, self._announce, self._hear
+        self._spool = Spool(
+            folder, SpoolHeader(server=server.url, hello=hello), settings.spool_limit()
         )
+        state = SenderState(hello, server.url, self._on_problem, self._announce, self._on_receipt)
+        self._sender = Sender(self._spool, server, state)
         if hello.ticket is None:
             self._announce(hello.run)
         self._writer = Writer(self._queue, self._spool, self._sender)
-        self.backlog = Backlog(self._queue, self._meet_devices)
+        self.backlog = Backlog(self._queue, self._find_devices)
         write = partial(self._writer.run, partial(self.backlog.collect, self._insert))
         threading.Thread(target=write, name="jax-monitor writer", daemon=True).start()
 
@@ -92,58 +94,58 @@ class Recorder:
     def record(self, site: CallSite, lines: Array, span: float) -> bool:
         """Takes a copy of a callback's ``lines``. False if the run has ended."""
         entered = time.time()
-        self._meet_devices()
-        self.backlog.make_way(site)
+        self._find_devices()
+        self.backlog.drain_before(site)
         taken = True
-        for fit, part in self.fits.label(site, lines):
+        for fit, part in self.fits.assign(site, lines):
             if self.conditions.stop_on:
-                self.conditions.note(site, part, entered)
+                self.conditions.on_rows(site, part, entered)
             taken = not len(part) or self._queue.put(site, part, span, fit)
         self._writer.hint.count(site, entered)
         return taken
 
-    def _meet_devices(self) -> None:
+    def _find_devices(self) -> None:
         if self._writer.devices is None:
             self._writer.devices = self._devices()
 
     def _insert(self, collected: Collected) -> None:
         site = collected.site
-        for fit, part in self.fits.label(site, collected.lines):
+        for fit, part in self.fits.assign(site, collected.lines):
             if len(part):
                 times = collected.times_of(part)
                 if self.conditions.stop_on:
-                    self.conditions.note(site, part, times)
+                    self.conditions.on_rows(site, part, times)
                 self._queue.insert(Item(site, part.tobytes(), times, 0.0, fit))
 
     def describe(self, name: str, description: Description) -> None:
-        self._queue.say(Statement(name, description))
+        self._queue.put_metadata(DescribeCall(name, description))
 
-    def revise(self, revision: RunUpdate) -> bool:
+    def update(self, update: RunUpdate) -> bool:
         """False if the run has ended."""
-        return self._queue.say(revision)
+        return self._queue.put_metadata(update)
 
     def heed(self, control: str) -> Controls:
-        """What the server has asked for. It is told that a loop now acts on ``control``."""
-        self._sender.heed(control, True)
+        """Tells the server that a loop now acts on ``control``, and returns its requests."""
+        self._sender.set_listening(control, True)
         self.conditions.listened = True
         return self._sender.state.controls
 
     def ignore(self, control: str) -> None:
-        self._sender.heed(control, False)
+        self._sender.set_listening(control, False)
 
     @property
     def is_stopped(self) -> bool:
         return self.early_ending is not None and self.early_ending.status == "stopped"
 
     def cut_short(self, ending: Ending) -> bool:
-        """Says that a loop ends early, and why. False if that is no news."""
+        """Says that a loop ends early, and why. False if that was known."""
         if self.is_stopped or (self.early_ending and ending.status == "finished"):
             return False
         self.early_ending = ending
         if ending.stop_reason and ending.status == "finished":
-            terminal.say(f"stopping. {ending.stop_reason}")
+            terminal.print_above_bars(f"stopping. {ending.stop_reason}")
         elif ending.stop_reason:  # the finding has been printed
-            terminal.say("stopping, as stop_on asks.")
+            terminal.print_above_bars("stopping, as stop_on asks.")
         return True
 
     def begin_fit(self) -> None:
@@ -156,7 +158,7 @@ class Recorder:
     def flush(self) -> None:
         if self._pid == os.getpid() and not self._sender.stopped:
             self.inquiries.wait()
-            self._deliver(self._queue.mark(), math.inf)
+            self._deliver(self._queue.request_flush(), math.inf)
 
     def end(self, ending: Ending) -> None:
         """Takes no more rows, and returns at once. The first ending counts."""
@@ -166,29 +168,29 @@ class Recorder:
                 ending = self.early_ending
             if self.interrupted and ending.status == "finished":
                 ending = INTERRUPTED
-            self._queue.mark(ending)
+            self._queue.request_flush(ending)
 
     def close(self, deadline: float = math.inf) -> None:
         """After ``end``, waits for the upload and lets go of the spool.
 
         If a signal handler's exception cuts it short, the upload goes on, and it can be repeated.
         """
-        if (mark := self._queue.last) is None or self._pid != os.getpid():
+        if (request := self._queue.last) is None or self._pid != os.getpid():
             return
         try:
             if not self._sender.stopped:
-                self._deliver(mark, deadline)
-                if mark.ending != INTERRUPTED:
+                self._deliver(request, deadline)
+                if request.ending != INTERRUPTED:
                     sync.await_last_findings(self._sender, deadline)
-                if mark.ending and mark.ending.status == "finished":
+                if request.ending and request.ending.status == "finished":
                     self.conditions.review()
         except KeyboardInterrupt:
-            if mark.spooled:  # the user will not wait for the upload, now or at exit
-                self._release(mark, deadline)
+            if request.spooled:  # the user will not wait for the upload, now or at exit
+                self._release(request, deadline)
             raise
-        self._release(mark, deadline)
+        self._release(request, deadline)
 
-    def _release(self, mark: Mark, deadline: float) -> None:
+    def _release(self, request: FlushRequest, deadline: float) -> None:
         timeout = -1 if deadline == math.inf else max(0.0, deadline - time.monotonic())
         if not self._releasing.acquire(timeout=timeout):
             return
@@ -196,7 +198,7 @@ class Recorder:
             if self._sender.stopped:
                 return
             self._sender.stop()
-            if mark.spooled:
+            if request.spooled:
                 self._spool.close()
         finally:
             self._releasing.release()
@@ -204,29 +206,29 @@ class Recorder:
             besides = ", besides those in memory" if self._spool.volatile else ""
             notices.warn(f"{dropped:,} rows of run {self.id} were dropped{besides}.")
 
-    def _deliver(self, mark: Mark, deadline: float) -> None:
-        over = lambda: mark.spooled or time.monotonic() > deadline
-        self._queue.await_writer(mark.bell, over, patient=True)
-        if not mark.spooled:
+    def _deliver(self, request: FlushRequest, deadline: float) -> None:
+        over = lambda: request.spooled or time.monotonic() > deadline
+        self._queue.await_writer(request.event, over, patient=True)
+        if not request.spooled:
             notices.warn(f"the latest rows of run {self.id} could not be saved in time.")
             return
-        upload = Upload(self._sender, self._spool, mark.number, mark.spooled_at)
+        upload = Upload(self._sender, self._spool, request.number, request.spooled_at)
         upload.wait(deadline)
-        if upload.delivered or self._sender.stopped:  # whoever closed it meanwhile has spoken
+        if upload.delivered or self._sender.stopped:  # if closed meanwhile, that has warned
             return
-        if mark.ending and self._spool.volatile:
+        if request.ending and self._spool.volatile:
             notices.warn(
                 f"{upload.problem}. So the rows of run {self.id} that waited in memory are "
                 "dropped. To send those that the spool took: jax-monitor sync"
             )
         elif self._sender.state.deleted:
-            if mark.ending:
+            if request.ending:
                 notices.say(
                     f"run {self.id} was deleted. {sync.explain_deletion(self._spool.folder)}"
                 )
         elif not self._warned:
             self._on_problem(upload.problem if time.monotonic() < deadline else "time is up")
-        elif mark.ending:
+        elif request.ending:
             notices.say(f"run {self.id} is saved. To send it to a server: jax-monitor sync")
 
     def _announce(self, run_id: str) -> None:
@@ -236,22 +238,22 @@ class Recorder:
             self._announced.set()
 
     def _report(self, cause: Cause) -> None:
-        self._alerts.tell(cause)
-        self._queue.say(cause)
+        self._alerts.on_cause(cause)
+        self._queue.put_metadata(cause)
 
-    def _hear(self, receipt: Receipt) -> None:
-        self._alerts.hear(receipt)
-        self.conditions.hear(receipt)
+    def _on_receipt(self, receipt: Receipt) -> None:
+        self._alerts.on_receipt(receipt)
+        self.conditions.on_receipt(receipt)
 
     def _on_problem(self, problem: str | None) -> None:
         self._announce(self.id)
         if problem is None:
             if self._warned:
-                self._warned = self._told_of_deletion = False
+                self._warned = self._warned_of_deletion = False
                 notices.say("the server is storing rows again.")
         elif self._sender.state.deleted:
-            if not self._told_of_deletion:
-                self._warned = self._told_of_deletion = True
+            if not self._warned_of_deletion:
+                self._warned = self._warned_of_deletion = True
                 notices.warn(
                     f"run {self.id} was deleted on the server, which takes no more of its rows. "
                     f"The loop goes on, and they are kept in the spool, {self._spool.folder}."
@@ -265,17 +267,19 @@ class Recorder:
             self.conditions.cannot_work("away", "while no server takes its rows")
 
 
-class Inquiries:
+class Replays:
+    """Runs the replays of ``trace_nans`` on other threads than the loop's, one after another."""
+
     def __init__(self, on_cause: Callable[[Cause], None]) -> None:
         self._on_cause = on_cause
-        self._waiting: deque[Inquiry] = deque()
+        self._waiting: deque[Replay] = deque()
         self._turn = threading.Lock()
         self._abandoned = threading.Event()
         self._threads: list[threading.Thread] = []
 
-    def begin(self, alarm: Cause, inquiry: Inquiry) -> None:
-        self._on_cause(alarm)
-        self._waiting.append(inquiry)
+    def begin(self, pending: Cause, replay: Replay) -> None:
+        self._on_cause(pending)
+        self._waiting.append(replay)
         thread = threading.Thread(target=self._work, name="jax-monitor replay", daemon=True)
         with suppress(RuntimeError):  # Python starts no thread at exit, and so wait does the work
             thread.start()
@@ -292,7 +296,7 @@ class Inquiries:
         """A thread that is inside XLA when the interpreter ends could crash it."""
         self._abandoned.set()
         for thread in list(self._threads):
-            thread.join(_PARTING_SECONDS)
+            thread.join(_GRACE_SECONDS)
 
     def _work(self) -> None:
         with self._turn:

@@ -1,6 +1,6 @@
-"""The sender is a thread that streams a spool to the server, and frees what is acknowledged.
+"""The thread that streams a spool to the server, and frees what is acknowledged.
 
-It does the I/O and reads the clock. ``state.py`` makes the decisions.
+It does the I/O and reads the clock. ``sender_state.py`` makes the decisions.
 """
 
 import asyncio
@@ -21,10 +21,10 @@ from monitor_client.waiting import SignalSafeEvent
 from monitor_core import interrupts
 from monitor_core.protocol import limits, messages
 from monitor_core.protocol.frame import ProtocolError
-from monitor_core.protocol.messages import Hello, Receipt
+from monitor_core.protocol.messages import Hello
 from monitor_core.settings import Server
 
-_PARTING_SECONDS = 0.1  # for the last words on a connection that is ending
+_GRACE_SECONDS = 0.1  # for the last messages on a connection that is ending
 
 
 class _RefusedError(Exception):
@@ -36,21 +36,13 @@ class _RefusedError(Exception):
 class Sender:
     """Reconnects for as long as it runs. Other threads may read its ``state``."""
 
-    def __init__(
-        self,
-        spool: Spool,
-        hello: Hello,
-        server: Server,
-        on_problem: Callable[[str | None], None] = lambda _: None,
-        on_run: Callable[[str], None] = lambda _: None,
-        on_receipt: Callable[[Receipt], None] = lambda _: None,
-    ) -> None:
-        self.state = SenderState(hello, server.url, on_problem, on_run, on_receipt)
+    def __init__(self, spool: Spool, server: Server, state: SenderState) -> None:
+        self.state = state
         self.changed = SignalSafeEvent()
         self.stopped = False
         self._spool = spool
         self._server = server
-        self._heeding = threading.RLock()
+        self._listening_lock = threading.RLock()
         self._loop = _new_loop()
         self._wake = asyncio.Event()
         self._retry_now = asyncio.Event()
@@ -64,12 +56,12 @@ class Sender:
         """Says that the spool has a new frame."""
         self._call(self._wake.set)
 
-    def heed(self, control: str, heeded: bool) -> None:
+    def set_listening(self, control: str, listening: bool) -> None:
         """Tells the server whether the loop would act on the control of this name."""
-        if (control in self.state.heeds) != heeded:  # a loop may say so at every step
-            with self._heeding:
+        if (control in self.state.heeds) != listening:  # a loop may say so at every step
+            with self._listening_lock:
                 others = self.state.heeds - {control}
-                self.state.heeds = others | {control} if heeded else others
+                self.state.heeds = others | {control} if listening else others
             self.wake()
 
     def hurry(self) -> None:
@@ -95,7 +87,7 @@ class Sender:
         while True:
             self._retry_now.clear()
             try:
-                await self._converse(self.state.connect())
+                await self._run_connection(self.state.connect())
             except _RefusedError as refusal:
                 self.state.refused(str(refusal), refusal.deleted)
                 self._skip_unreadable()
@@ -106,7 +98,7 @@ class Sender:
             self.changed.set()
             await _wait(self._retry_now, pause)
 
-    async def _converse(self, hello: Hello) -> None:
+    async def _run_connection(self, hello: Hello) -> None:
         socket = await rest.open_ingest(self._server)
         tasks: list[asyncio.Task[None]] = []
         try:
@@ -115,14 +107,14 @@ class Sender:
             tasks = [asyncio.create_task(job(socket)) for job in (self._listen, self._send)]
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             if not tasks[0].done():  # the reason for a failed send may still be on its way
-                await asyncio.wait(tasks[:1], timeout=_PARTING_SECONDS)
+                await asyncio.wait(tasks[:1], timeout=_GRACE_SECONDS)
             next(task for task in tasks if task.done()).result()
         finally:
             for task in tasks:
                 task.cancel()
             await asyncio.gather(*tasks, return_exceptions=True)
             with suppress(Exception):
-                await asyncio.wait_for(socket.close(), _PARTING_SECONDS)
+                await asyncio.wait_for(socket.close(), _GRACE_SECONDS)
             socket.transport.abort()
             await asyncio.sleep(0)  # lets the transport close its socket
 

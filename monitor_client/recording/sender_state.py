@@ -1,7 +1,7 @@
-"""The sender's side of the ingest protocol is this state machine, which has no I/O and no clock.
+"""The sender's side of the ingest protocol, as a state machine with no I/O and no clock.
 
 ``sender.py`` tells it what has happened, and when. It decides what goes out next, how long to
-pause between connections, what counts as advance, and what the user should hear of. A connection
+pause between connections, what counts as progress, and what to warn the user of. A connection
 goes through ``connect``, any number of ``receive``, ``refused`` or ``lost``, and then ``retry``.
 """
 
@@ -16,7 +16,7 @@ from monitor_core.protocol.messages import Hello, Receipt
 FIRST_RETRY_SECONDS = 0.1
 LONGEST_RETRY_SECONDS = 2.0
 FRUITLESS_CONNECTIONS = 3
-"""After this many that stored nothing, sending a large frame yet again is no longer advance."""
+"""After this many that stored nothing, resending a large frame no longer counts as progress."""
 
 
 @dataclass
@@ -42,7 +42,7 @@ class SenderState:
         on_run: Callable[[str], None] = lambda _: None,
         on_receipt: Callable[[Receipt], None] = lambda _: None,
     ) -> None:
-        """``on_problem`` hears of each change of ``problem``, and ``on_run`` of the run's id."""
+        """``on_problem`` gets each new ``problem``, and ``on_run`` the run's id."""
         self.run = hello.run
         self.acked = 0
         self.advanced_at = 0.0
@@ -50,7 +50,7 @@ class SenderState:
         self.reached = False
         """Whether the server has ever answered."""
         self.deleted = False
-        """Whether the server's last word was that the run has been deleted."""
+        """Whether the server last answered that the run has been deleted."""
         self.watched = False
         self.examining = False
         """Whether the connected server may still find something in the ended run."""
@@ -146,7 +146,7 @@ class SenderState:
 
     @property
     def _has_stored(self) -> bool:
-        """Whether the latest connection has brought news of a stored frame."""
+        """Whether the latest connection has acknowledged a new frame."""
         return self.acked > self._acked_before
 
     def _end_stream(self) -> bool:

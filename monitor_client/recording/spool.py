@@ -1,4 +1,4 @@
-"""This module appends frames to a spool, and frees them. docs/formats/spool.md has the format."""
+"""Keeps frames on the client's disk until the server has stored them. See docs/formats/spool.md."""
 
 import errno
 import os
@@ -14,14 +14,14 @@ from typing import Literal, Self
 from filelock import FileLock
 
 from monitor_client.recording import spool_files
-from monitor_client.recording.spool_files import Disk, Entry, Segment
+from monitor_client.recording.spool_files import DiskThread, Entry, Segment
 from monitor_core.durability import sync_path
 from monitor_core.protocol import frame, limits, messages
 from monitor_core.protocol.messages import Hello
 from monitor_core.protocol.records import Record
 from monitor_core.sharing import when_free
 
-LABEL = "writer.json"
+HEADER_FILE = "writer.json"
 _LOCK = "lock"
 _NOTE = "note"
 _SUFFIX = ".frames"
@@ -34,7 +34,7 @@ _RETRY_SECONDS = 1.0
 Medium = Literal["disk", "memory"]
 
 
-class Label(Record):
+class SpoolHeader(Record):
     """Whose frames these are, and where they were meant to go."""
 
     version: int = frame.VERSION
@@ -42,11 +42,11 @@ class Label(Record):
     hello: Hello
 
 
-def read_label(folder: Path) -> Label:
-    text = (folder / LABEL).read_bytes()
+def read_header(folder: Path) -> SpoolHeader:
+    text = (folder / HEADER_FILE).read_bytes()
     if (version := messages.parse(messages.Versions, text).version) != frame.VERSION:
         raise frame.VersionError(version)
-    return messages.parse(Label, text)
+    return messages.parse(SpoolHeader, text)
 
 
 class Spool:
@@ -55,17 +55,17 @@ class Spool:
     A frame that the disk does not take is held in memory, where the sender finds it like any other.
     """
 
-    def __init__(self, folder: Path, label: Label, limit: int = limits.SPOOL_BYTES) -> None:
+    def __init__(self, folder: Path, header: SpoolHeader, limit: int = limits.SPOOL_BYTES) -> None:
         self.folder = folder
-        self.label = label
+        self.header = header
         self.trouble: str | None = None
         """Why the last frame did not reach the disk."""
         self.damaged: set[Path] = set()
         self._limit = limit
         self._segment_bytes = min(_SEGMENT_BYTES, limit // _SEGMENTS_IN_THE_CAP)
         self._owner = FileLock(folder / _LOCK, thread_local=False, blocking=False)
-        self._guard = threading.Lock()
-        self._disk = Disk()
+        self._lock = threading.Lock()
+        self._disk = DiskThread()
         self._retry_at = 0.0
         self._segments: deque[Segment] = deque()
         self._growing: Segment | None = None
@@ -77,7 +77,7 @@ class Spool:
     @classmethod
     def adopt(cls, folder: Path) -> Self:
         """Takes over what a process left. Raises ``filelock.Timeout`` if that is still alive."""
-        spool = cls(folder, read_label(folder))
+        spool = cls(folder, read_header(folder))
         if os.access(folder, os.W_OK):  # a copy on read-only media has no owner
             spool._owner.acquire()
         try:
@@ -99,7 +99,7 @@ class Spool:
     @property
     def last(self) -> int:
         """The number of the newest frame held, or 0."""
-        with self._guard:
+        with self._lock:
             newest = self._note or (self._segments[-1] if self._segments else None)
             return newest.last if newest else 0
 
@@ -162,7 +162,7 @@ class Spool:
         This is how the count of dropped rows and the run's ending outlive a full disk.
         """
         data = b"".join(parts)
-        with self._guard:
+        with self._lock:
             self._note = Segment(data, 0, len(data), number)
         self._save_note()
 
@@ -171,7 +171,7 @@ class Spool:
         with suppress(OSError):
             self._disk.run(lambda: None, advance, patient=True)
             self.save(advance, now=True)
-            with self._guard:
+            with self._lock:
                 files = [s.home for s in self._segments if s.last > self._synced]
                 self._synced = self._segments[-1].last if self._segments else 0
             for path in (*files, self.folder / _NOTE, self.folder):
@@ -180,7 +180,7 @@ class Spool:
 
     def following(self, number: int, hint: Entry | None = None) -> Entry | None:
         """The first frame after ``number``. ``hint``, the entry of that number, saves a search."""
-        with self._guard:
+        with self._lock:
             segment = next((s for s in self._segments if s.last > number), self._note)
         if segment is None or segment.last <= number:
             return None
@@ -193,7 +193,7 @@ class Spool:
 
     def release(self, acked: int) -> None:
         """Frees the segments whose frames are all acknowledged."""
-        with self._guard:
+        with self._lock:
             self._acked = max(self._acked, acked)
             while self._segments and self._segments[0].last <= self._acked:
                 if self._segments[0] is self._growing:
@@ -202,7 +202,7 @@ class Spool:
 
     def skip_unreadable(self) -> list[Path]:
         """Gives up on files that were deleted or spoilt from outside, keeping what is sound."""
-        with self._guard:
+        with self._lock:
             held = [(segment, segment.end) for segment in self._segments]
         spoilt, unsent = [], 0
         for segment, end in held:
@@ -234,7 +234,7 @@ class Spool:
                 for path in self.folder.glob(f"*{_SUFFIX}"):
                     self._delete(path)
                 (self.folder / _NOTE).unlink(missing_ok=True)
-                (self.folder / LABEL).unlink()
+                (self.folder / HEADER_FILE).unlink()
         self._owner.release(force=True)
         with suppress(OSError):
             if delivered:
@@ -250,7 +250,7 @@ class Spool:
                 if growing.end < self._segment_bytes:
                     write = partial(_write_at, growing.home, growing.end, parts, self._disk.advance)
                     self._disk.run(write, advance)
-                    with self._guard:
+                    with self._lock:
                         if self._growing is not growing:
                             raise OSError(errno.EIO, "a file of it was spoilt")
                         growing.end, growing.last, self._note = growing.end + size, number, None
@@ -285,7 +285,7 @@ class Spool:
         """The frames in memory, in groups that can each be a file."""
         stretches: list[list[Segment]] = []
         room = 0
-        with self._guard:
+        with self._lock:
             for segment in self._segments:
                 if _medium(segment) == "disk":
                     room = 0
@@ -299,35 +299,35 @@ class Spool:
 
     def _move(self, held: list[Segment], saved: Segment) -> None:
         """Some of ``held`` may have been released meanwhile."""
-        with self._guard:
+        with self._lock:
             gone = set(held)
             self._keep([*(each for each in self._segments if each not in gone), saved])
             self._synced = min(self._synced, saved.last - 1)
         self.release(self._acked)
 
     def _create(self) -> None:
-        if (self.folder / LABEL).exists():
+        if (self.folder / HEADER_FILE).exists():
             return
-        # The label comes last: without it, sync leaves a folder alone.
+        # The header comes last: without it, sync leaves a folder alone.
         for folder in (self.folder.parent, self.folder):
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._owner.release(force=True)  # of a folder that someone deleted
         self._owner.acquire()
         (self.folder / _NOTE).write_bytes(bytes(_NOTE_BYTES))
-        draft = self.folder / f"{LABEL}.new"
-        draft.write_bytes(self.label.model_dump_json().encode())
+        draft = self.folder / f"{HEADER_FILE}.new"
+        draft.write_bytes(self.header.model_dump_json().encode())
         _sync(draft)
-        when_free(lambda: draft.replace(self.folder / LABEL))
+        when_free(lambda: draft.replace(self.folder / HEADER_FILE))
         _sync(self.folder.parent)
 
     def _add(self, segment: Segment, growing: bool = False) -> None:
-        with self._guard:
+        with self._lock:
             self._segments.append(segment)
             self._bytes[_medium(segment)] += segment.end - segment.start
             self._growing, self._note = segment if growing else None, None
 
     def _replace(self, path: Path, sound: list[Segment]) -> None:
-        with self._guard:
+        with self._lock:
             self.damaged.add(path)
             if self._growing and self._growing.home == path:
                 self._growing = None

@@ -96,12 +96,12 @@ def _torn(data: mmap.mmap, offset: int) -> bool:
         return rest < frame.HEADER_BYTES
 
 
-class Disk:
+class DiskThread:
     """Does jobs in the order in which they were given. One that was left may still end later."""
 
     def __init__(self) -> None:
         self._jobs: SimpleQueue[Callable[[], object] | None] | None = None
-        self._guard = threading.RLock()
+        self._lock = threading.RLock()
         self._advances = 0
         self._stalled_at: int | None = None
 
@@ -111,7 +111,7 @@ class Disk:
 
     def later(self, job: Callable[[], object]) -> None:
         """Returns at once, and ignores the job's errors."""
-        with self._guard:
+        with self._lock:
             if self._jobs is None:
                 jobs: SimpleQueue[Callable[[], object] | None] = SimpleQueue()
                 threading.Thread(
@@ -158,7 +158,7 @@ class Disk:
 
     def stop(self) -> None:
         """Ends the thread, once it has done the jobs so far."""
-        with self._guard:
+        with self._lock:
             if self._jobs:
                 self._jobs.put(None)
             self._jobs = None

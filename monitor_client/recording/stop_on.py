@@ -30,8 +30,8 @@ from monitor_core.protocol.records import Array, Ending
 
 _PATIENCE_SECONDS = 60.0
 """From a run's first row, for a loop to ask and for draws to come."""
-_MOST_DOUBTS = 4
-"""A loop of fixed length cannot leave. It only skips its work, and asks again."""
+_CERTAIN_AFTER = 4
+"""After so many yeses, a caller is a loop of fixed length, which skips its work and asks again."""
 Stack = tuple[tuple[CodeType, int], ...]
 """The code and the line of each frame, the outermost first."""
 
@@ -45,9 +45,75 @@ class StopOn:
         return bool(self.kinds or self.criterion)
 
 
+class FitCallers:
+    """Decides which callers of ``should_stop`` belong to a fit that has converged.
+
+    The loops of that fit must get a yes, however many ask. The next fit's loop must not, though it
+    asks before it has recorded anything, and perhaps from the same code. What tells them apart is
+    that only a loop of this fit adds to its draws. So a caller first gets a no, and gets a yes once
+    the draws have gone on. If the series starts over instead, the convergence no longer holds.
+
+    That costs an iteration, which in Python may be a whole fit. But there the stack shows whether
+    the caller's loop was already running with this fit, and then it gets a yes at once.
+    """
+
+    def __init__(self) -> None:
+        self._deliveries = 0
+        self._waiting: dict[Hashable, int] = {}
+        """For each caller that got a no, the deliveries of draws until then."""
+        self._yeses: Counter[Hashable] = Counter()
+        self._recent_yeses: set[Hashable] = set()
+        """The callers that got a yes since the last no."""
+        self._running: list[Stack] | None = None
+        """Where Python was when the fit was last known to be going on."""
+        self._leaving: Stack = ()
+        """The stack of the last caller that got a yes, if that was Python."""
+
+    def note_draws(self) -> None:
+        self._deliveries += 1
+        if self._running is None:
+            self._running = all_stacks()
+
+    def includes(self, place: Hashable, frame: FrameType | None = None) -> bool:
+        """``frame`` is the caller's, unless compiled code asks."""
+        stack = stack_of(frame)
+        caller = place, stack
+        if included := self._is_of_this_fit(caller, stack):
+            self._yeses[caller] += 1
+            self._recent_yeses.add(caller)
+            self._waiting.pop(caller, None)
+            if self._yeses[caller] <= _CERTAIN_AFTER:
+                self._running, self._leaving = all_stacks(), stack
+            return included
+        if self._recent_yeses:  # a new loop may have begun, and so all are in doubt again
+            self._waiting, self._recent_yeses, self._running = {}, set(), []
+        self._waiting.setdefault(caller, self._deliveries)
+        return False
+
+    def _is_of_this_fit(self, caller: Hashable, stack: Stack) -> bool:
+        if self._yeses[caller] >= _CERTAIN_AFTER:
+            return True
+        loop = innermost_loop(stack)
+        # An earlier line of the loop that just got a yes: it has gone round, or begun again.
+        if loop and self._recent_yeses and (left_at := loop.line_in(self._leaving)):
+            is_own = innermost_loop(self._leaving) == loop
+            if is_own and stack[len(loop.callers)][1] < left_at:
+                return False
+        if caller in self._waiting:
+            only_waits = bool(stack) and not self._yeses
+            return self._deliveries > self._waiting[caller] or only_waits
+        if not stack or caller in self._recent_yeses:
+            return False
+        if self._running is None:  # the receipt came after the fit's last draw
+            return loop is None or len(loop.callers) < len(stack) - 1
+        return loop.runs_in(self._running) if loop else bool(self._running)
+
+
 class Conditions:
+    """Which of a run's ``stop_on`` conditions hold now."""
+
     def __init__(self, stop_on: StopOn, catch_up: Callable[[], None]) -> None:
-        """``catch_up`` returns once ``note`` has had the rows that have been made so far."""
+        """``catch_up`` returns once ``on_rows`` has had the rows that have been made so far."""
         self.stop_on = stop_on
         self._catch_up = catch_up
         self.finding: Ending | None = None
@@ -63,9 +129,9 @@ class Conditions:
         self._starts: dict[str, float] = {}
         """When each series last started over, or else had its first row."""
         self._first_steps: dict[str, int] = {}
-        self._audience = -math.inf, Audience()
-        """With the beginning of its fit."""
-        self._guard = threading.RLock()
+        self._callers = -math.inf, FitCallers()
+        """When the current fit began, and its callers."""
+        self._lock = threading.RLock()
         self._judged: frozenset[str] = frozenset()
         self._warn = notices.Once()
 
@@ -89,18 +155,18 @@ class Conditions:
         """For a call of ``should_stop``, which may be the next fit's. ``frame`` is Python's."""
         if (found := self.convergence) is None:
             return None
-        with self._guard:
-            return found if self._of_this_fit().hears(place, frame) else None
+        with self._lock:
+            return found if self._of_this_fit().includes(place, frame) else None
 
-    def _of_this_fit(self) -> "Audience":
-        if self._audience[0] != (begun_at := self._fit_begun_at):
-            self._audience = begun_at, Audience()
-        return self._audience[1]
+    def _of_this_fit(self) -> FitCallers:
+        if self._callers[0] != (begun_at := self._fit_begun_at):
+            self._callers = begun_at, FitCallers()
+        return self._callers[1]
 
     def begin_fit(self) -> None:
         self._begun_at, self._in_turn = time.time(), None
 
-    def note(self, site: CallSite, lines: Array, wall_time: float | Array) -> None:
+    def on_rows(self, site: CallSite, lines: Array, wall_time: float | Array) -> None:
         """Call for all rows, once they have their steps."""
         if site.kind == "progress":
             if self.stop_on.criterion and not site.tag and _counts_chains_in_turn(site, lines):
@@ -124,7 +190,7 @@ class Conditions:
         elif name in self._judged and self._current():
             self._of_this_fit().note_draws()
 
-    def hear(self, receipt: Receipt) -> None:
+    def on_receipt(self, receipt: Receipt) -> None:
         for alert in receipt.alerts:
             if self.finding is None and alert.scope.kind in self.stop_on.kinds:
                 reason = f"Stopped on {alert.scope.kind}: {one_line(alert.text)}"
@@ -139,7 +205,7 @@ class Conditions:
         """Says what has kept ``stop_on`` from working so far."""
         if not self.listened:
             self.cannot_work(
-                "deaf",
+                "unused",
                 "because nothing has listened so far. Have the loop test mc.should_stop(), or "
                 "monitor a NumPyro fit outside jit",
             )
@@ -174,62 +240,9 @@ def ending_on(found: Convergence) -> Ending:
     return Ending(status="finished", stop_reason=reason)
 
 
-class Audience:
-    """Of one fit, from when it is known to have converged."""
-
-    def __init__(self) -> None:
-        self._deliveries = 0
-        self._waiting: dict[Hashable, int] = {}
-        """For each asker that was told no, the deliveries of draws until then."""
-        self._told: Counter[Hashable] = Counter()
-        self._told_lately: set[Hashable] = set()
-        """Since anyone was last told no."""
-        self._running: list[Stack] | None = None
-        """Where Python was when the fit was last known to be going on."""
-        self._leaving: Stack = ()
-        """Of the last asker that was told yes, if that was Python."""
-
-    def note_draws(self) -> None:
-        self._deliveries += 1
-        if self._running is None:
-            self._running = all_stacks()
-
-    def hears(self, place: Hashable, frame: FrameType | None = None) -> bool:
-        """``frame`` is the caller's, unless compiled code asks."""
-        stack = stack_of(frame)
-        asker = place, stack
-        if heard := self._is_of_this_fit(asker, stack):
-            self._told[asker] += 1
-            self._told_lately.add(asker)
-            self._waiting.pop(asker, None)
-            if self._told[asker] <= _MOST_DOUBTS:
-                self._running, self._leaving = all_stacks(), stack
-            return heard
-        if self._told_lately:  # a new loop may have begun, and so all are in doubt again
-            self._waiting, self._told_lately, self._running = {}, set(), []
-        self._waiting.setdefault(asker, self._deliveries)
-        return False
-
-    def _is_of_this_fit(self, asker: Hashable, stack: Stack) -> bool:
-        if self._told[asker] >= _MOST_DOUBTS:
-            return True
-        loop = innermost_loop(stack)
-        # An earlier line of the loop that was just told: it has gone round, or begun again.
-        if loop and self._told_lately and (left_at := loop.line_in(self._leaving)):
-            is_own = innermost_loop(self._leaving) == loop
-            if is_own and stack[len(loop.callers)][1] < left_at:
-                return False
-        if asker in self._waiting:
-            only_waits = bool(stack) and not self._told
-            return self._deliveries > self._waiting[asker] or only_waits
-        if not stack or asker in self._told_lately:
-            return False
-        if self._running is None:  # the word came after the fit's last draw
-            return loop is None or len(loop.callers) < len(stack) - 1
-        return loop.runs_in(self._running) if loop else bool(self._running)
-
-
 class Loop(NamedTuple):
+    """A ``for`` or ``while`` in Python's code, and the calls that led to it."""
+
     callers: Stack
     code: CodeType
     lines: range
@@ -259,7 +272,7 @@ def all_stacks() -> list[Stack]:
 
 
 def call_position(frame: FrameType) -> Hashable:
-    """Of the call in the source. Python compiles the condition of a ``while`` twice."""
+    """Where the call is in the source. A ``while`` has its condition compiled twice."""
     return frame.f_code, next(islice(frame.f_code.co_positions(), frame.f_lasti // 2, None))
 
 
@@ -272,7 +285,7 @@ def innermost_loop(stack: Stack) -> Loop | None:
 
 @functools.lru_cache(maxsize=256)
 def _loops(code: CodeType) -> list[range]:
-    """Their lines."""
+    """The lines of each loop in ``code``."""
     # From 3.12, exception handlers come last, and jump back without being loops.
     handler = "PUSH_EXC_INFO" if sys.version_info >= (3, 12) else None
     steps = list(takewhile(lambda step: step.opname != handler, dis.get_instructions(code)))

@@ -10,8 +10,9 @@ from typing import Literal
 from filelock import Timeout
 
 from monitor_client.recording.sender import Sender
-from monitor_client.recording.spool import LABEL, Spool, read_label
-from monitor_client.recording.terminal import Meter
+from monitor_client.recording.sender_state import SenderState
+from monitor_client.recording.spool import HEADER_FILE, Spool, read_header
+from monitor_client.recording.terminal import SafeTqdm
 from monitor_client.waiting import POLL_SECONDS, StallTimer
 from monitor_core import settings
 from monitor_core.interrupts import suppress
@@ -24,19 +25,22 @@ _QUIET_SECONDS = 2.0
 
 
 class Upload:
-    """Ends once frame ``number`` is in Zarr, the server is absent or stalls, or the run is gone."""
+    """A wait until frame ``number`` is in Zarr, with a progress bar if that takes a while.
+
+    It ends early if the server is absent or stalls, or if the run has been deleted.
+    """
 
     def __init__(self, sender: Sender, spool: Spool, number: int, since: float = math.inf) -> None:
         self._sender = sender
         self._spool = spool
         self._number = number
         self._failures = sender.state.failures
-        # Runs that close together are awaited in turn, but a stall is sat out only once.
+        # Runs that close together are awaited in turn, but share the wait for a stalled server.
         idle = max(0.0, time.monotonic() - max(since, sender.state.advanced_at))
         self._stall = StallTimer(sender.state.advanced_at, idle)
         self._started = time.monotonic()
         self._bytes = spool.nbytes
-        self._meter: Meter | None = None
+        self._meter: SafeTqdm | None = None
         sender.hurry()
 
     @property
@@ -66,9 +70,9 @@ class Upload:
     def _draw(self) -> None:
         if time.monotonic() - self._started < _QUIET_SECONDS:
             return
-        with suppress(Exception):  # a broken stderr costs only the picture
+        with suppress(Exception):  # a broken stderr must not end the upload
             if self._meter is None:
-                self._meter = Meter(
+                self._meter = SafeTqdm(
                     desc="jax-monitor: uploading", total=self._bytes, unit="B", unit_scale=True
                 )
             left = 0 if self.delivered else min(self._spool.nbytes, self._bytes)
@@ -92,8 +96,8 @@ class Outcome:
 
 def spools(root: Path, run_id: str | None = None) -> list[Path]:
     """The spools in or at ``root``, oldest first."""
-    pattern = f"{run_id}.*/{LABEL}" if run_id else f"**/{LABEL}"
-    return sorted((label.parent for label in root.glob(pattern)), key=_started)
+    pattern = f"{run_id}.*/{HEADER_FILE}" if run_id else f"**/{HEADER_FILE}"
+    return sorted((header.parent for header in root.glob(pattern)), key=_started)
 
 
 def explain_deletion(folder: Path) -> str:
@@ -110,7 +114,7 @@ def send(folder: Path, server: Server | None = None, restore: bool = False) -> O
     That of a deleted run is left as it is, unless the run is to be restored.
     """
     try:
-        server = server or settings.server(read_label(folder).server)
+        server = server or settings.server(read_header(folder).server)
         spool = Spool.adopt(folder)
     except (Timeout, FileNotFoundError):
         return Outcome("in use", "its own process, or another sync, is sending it")
@@ -118,8 +122,8 @@ def send(folder: Path, server: Server | None = None, restore: bool = False) -> O
         return Outcome("failed", f"it cannot be read: {error}")
     # The stored hello has the version of the release that wrote it, but this one does the talking.
     changes = {"version": PROTOCOL, "live": False, "restore": restore}
-    hello = spool.label.hello.model_copy(update=changes)
-    sender = Sender(spool, hello, server)
+    hello = spool.header.hello.model_copy(update=changes)
+    sender = Sender(spool, server, SenderState(hello, server.url))
     upload = Upload(sender, spool, spool.last)
     sender.start()
     try:
@@ -141,6 +145,6 @@ def send(folder: Path, server: Server | None = None, restore: bool = False) -> O
 
 def _started(folder: Path) -> float:
     try:
-        return read_label(folder).hello.origin.started
+        return read_header(folder).hello.origin.started
     except (OSError, ProtocolError):
         return 0.0

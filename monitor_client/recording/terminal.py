@@ -15,11 +15,11 @@ from monitor_core.protocol.records import Cause, Scope, Standing
 
 _SCREEN_SECONDS = 0.1
 _LOG_SECONDS = 10.0
-_CALLBACKS = 2_000
+_HINT_CALLBACKS = 2_000
 """So many within a second are worth a hint."""
 
 
-class Meter(tqdm):  # type: ignore[type-arg]
+class SafeTqdm(tqdm):  # type: ignore[type-arg]
     """A tqdm without its helper thread and its semaphore, neither of which is safe at exit.
 
     It draws nothing while stderr is not being read, since the write would never return.
@@ -52,14 +52,14 @@ class Meter(tqdm):  # type: ignore[type-arg]
         self.disable = True
 
 
-Meter.set_lock(threading.RLock())
+SafeTqdm.set_lock(threading.RLock())
 
 
 class Terminal:
-    """One line for each bar. A broken stderr costs the picture and nothing else."""
+    """One line for each bar. Errors of a broken stderr are ignored."""
 
     def __init__(self) -> None:
-        self._meters: dict[str, Meter] = {}
+        self._meters: dict[str, SafeTqdm] = {}
 
     def draw(self, name: str, bar: Standing, chains: int) -> None:
         with suppress(Exception):
@@ -69,7 +69,7 @@ class Terminal:
                 meter = None
             if meter is None:
                 label = one_line(name)
-                meter = self._meters[name] = Meter(desc=label, total=bar.total, initial=bar.done)
+                meter = self._meters[name] = SafeTqdm(desc=label, total=bar.total, initial=bar.done)
             postfix = f"slowest of {chains} chains" if chains > 1 else ""
             if bar.turns > 1:  # tqdm's own rate knows nothing of the pauses to come
                 postfix, meter.known_rate = f"{bar.turns} chains in turn", bar.rate
@@ -84,31 +84,31 @@ class Terminal:
                 meter.close()
 
 
-def say(message: str) -> None:
+def print_above_bars(message: str) -> None:
     """Prints above the bars, also those of a library, and not into them."""
     if not notices.may_draw():
         notices.say(message)
         return
-    with suppress(Exception), Meter.external_write_mode(sys.stderr):
+    with suppress(Exception), SafeTqdm.external_write_mode(sys.stderr):
         notices.say(message)
 
 
 class Alerts:
-    """A server tells of every finding again on each new connection."""
+    """Prints each finding once, though a server sends them all again on each new connection."""
 
     def __init__(self) -> None:
         self._printed: set[tuple[Scope, int]] = set()
         self._causes: dict[object, Scope] = {}
 
-    def hear(self, receipt: Receipt) -> None:
+    def on_receipt(self, receipt: Receipt) -> None:
         for alert in receipt.alerts:
             if (key := (alert.scope, alert.attempt)) not in self._printed:
                 self._printed.add(key)
                 if alert.scope not in list(self._causes.values()):
                     _print(f"found {alert.scope.kind}: {alert.text} {alert.advice}")
 
-    def tell(self, cause: Cause) -> None:
-        """The client has found this itself, and so needs no server to say it."""
+    def on_cause(self, cause: Cause) -> None:
+        """Prints what ``trace_nans`` has found, which needs no server."""
         if cause.place not in self._causes:
             self._causes[cause.place] = cause.scope
             if not cause.pending:
@@ -116,11 +116,14 @@ class Alerts:
 
 
 def _print(*lines: str) -> None:
-    say("\n    ".join(one_line(line).rstrip() for line in lines))
+    print_above_bars("\n    ".join(one_line(line).rstrip() for line in lines))
 
 
 class Hint:
-    """Callbacks count here, and the writer prints the text. A lost count only delays it."""
+    """Notices a compiled loop that calls the host thousands of times a second.
+
+    Callbacks count here without a lock, since a lost count only delays it. The writer prints it.
+    """
 
     def __init__(self) -> None:
         self.text: str | None = None
@@ -128,14 +131,14 @@ class Hint:
         """For each name, when its present second began, and the callbacks since."""
 
     def count(self, site: CallSite, now: float) -> None:
-        if self.text or not site.compiled or site.compiled.runs < _CALLBACKS:
+        if self.text or not site.compiled or site.compiled.runs < _HINT_CALLBACKS:
             return
         began, count = self._counts.get(site.key, (now, 0))
         if now - began < 1:
             self._counts[site.key] = began, count + 1
             return
         self._counts[site.key] = now, 1
-        if count >= _CALLBACKS:
+        if count >= _HINT_CALLBACKS:
             what = f"the {'bar' if site.kind == 'progress' else 'series'} {site.name!r}"
             remedy = "Pass step=, so that skipped calls stay on the device. " * (
                 site.kind == "counted"

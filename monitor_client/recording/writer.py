@@ -14,7 +14,7 @@ from monitor_client.recording.progress import Bars
 from monitor_client.recording.queue import BATCH_BYTES, Batch, Item, Queue
 from monitor_client.recording.sender import Sender
 from monitor_client.recording.spool import Medium, Spool
-from monitor_client.recording.terminal import Hint, Terminal, say
+from monitor_client.recording.terminal import Hint, Terminal, print_above_bars
 from monitor_client.waiting import POLL_SECONDS, StallTimer
 from monitor_core.analysis import axes
 from monitor_core.protocol import chains, frame, limits
@@ -53,12 +53,13 @@ class Writer:
         self._restarts = Restarts()
         self._admission = Admission()
         self._described: dict[str, Description] = {}
+        self._traced: dict[str, Description] = {}
+        """The traced description of each series that was last added to that."""
         self._unspooled: dict[str, Description] = {}
-        self._heeded: dict[str, Description] = {}
-        """What has been said since the last frame that reached the disk."""
+        """What has been described since the last frame that reached the disk."""
         self._causes: list[Cause] = []
         """Likewise."""
-        self._revisions: list[RunUpdate] = []
+        self._updates: list[RunUpdate] = []
         """Likewise."""
         self._gradients: set[str] = set()
         """The series that snapshot(grad=True) has promised."""
@@ -71,43 +72,43 @@ class Writer:
         ending = None
         while ending is None:
             batch = self._queue.take(self._sender.state.watched, collect)
-            ending = next((mark.ending for mark in batch.marks if mark.ending), None)
+            ending = next((request.ending for request in batch.flushes if request.ending), None)
             produced = self._produced
             try:
                 if not batch.is_empty:
                     self._write(batch, ending)
-                self._spool.save(self._queue.advance, now=bool(batch.marks))
+                self._spool.save(self._queue.advance, now=bool(batch.flushes))
             except Exception as error:  # without this thread, no later row would be stored
                 self._recover(produced + batch.count_rows(), ending, error)
-            for mark in batch.marks:
-                mark.settle(self._number)
+            for request in batch.flushes:
+                request.complete(self._number)
             del batch  # its rows would stay in memory while the queue is empty
             self._queue.done()
 
     def _write(self, batch: Batch, ending: Ending | None) -> None:
         self._drop(batch.refused)
-        for name, description in batch.statements:
+        for name, description in batch.descriptions:
             self._describe(name, description)
         self._causes += batch.causes
-        self._revisions += batch.revisions
+        self._updates += batch.updates
         frames = list(map(self._within_limits, _split(self._blocks(batch.items)))) or [[]]
-        if batch.marks:
+        if batch.flushes:
             self._bars.catch_up()
         moved = {name for name, _ in self._bars.changed} - self._bars.hidden
         for blocks in frames[:-1]:
             self._emit(blocks)
-        self._emit(frames[-1], flush=bool(batch.marks), ending=ending)
+        self._emit(frames[-1], flush=bool(batch.flushes), ending=ending)
         for name in moved:
             self._terminal.draw(name, *self._bars.overall(name))
         if not self._hinted and (hint := self.hint.text):
             self._hinted = True
-            say(f"hint: {hint}")
+            print_above_bars(f"hint: {hint}")
         if ending:
             self._terminal.close()
             self._check_described()
             self._check_gradients()
         # While the server takes them, syncing frames would only write every row to a disk twice.
-        if batch.marks and (self._sender.state.problem or not self._sender.state.reached):
+        if batch.flushes and (self._sender.state.problem or not self._sender.state.reached):
             self._spool.sync(self._queue.advance)
 
     def _recover(self, produced: int, ending: Ending | None, error: Exception) -> None:
@@ -132,9 +133,9 @@ class Writer:
                 if site.kind == "progress":
                     self._bars.update(block, site.tag)
                 elif len(block):
-                    attempts = self._restarts.label(block, group, lines)
+                    attempts = self._restarts.assign(block, group, lines)
                     if parts := [part for each in attempts for part in self._admission.sort(each)]:
-                        self._heed_legend(site)
+                        self._add_traced_description(site)
                         self._gradients |= {site.gradient} if site.gradient else set()
                         self._bars.note_rows(block)
                     self._drop(len(block) - sum(map(len, parts)))
@@ -153,12 +154,12 @@ class Writer:
         )
 
     def _within_limits(self, blocks: list[Block]) -> list[Block]:
-        """Block by block of a frame, as the server will see them."""
+        """Checks a frame's blocks in the order in which the server will."""
         kept = list(map(self._admission.with_known_chains, blocks))
         self._drop(sum(map(len, blocks)) - sum(map(len, kept)))
         return list(filter(len, kept))
 
-    def _describe(self, name: str, said: Description) -> None:
+    def _describe(self, name: str, description: Description) -> None:
         if name not in self._described and len(self._described) >= limits.SERIES:
             self._warn(
                 "described",
@@ -166,8 +167,8 @@ class Writer:
                 f"{name!r} and of other new ones is not stored. Describe only those it records.",
             )
             return
-        if said.has_labels:
-            whole = self._described | {name: self._described.get(name, Description()) | said}
+        if description.has_labels:
+            whole = self._described | {name: self._described.get(name, Description()) | description}
             if sum(each.nbytes for each in whole.values() if each.has_labels) > limits.LABEL_BYTES:
                 self._warn(
                     "labels",
@@ -175,28 +176,28 @@ class Writer:
                     f"the limit, so those of {name!r} are not stored. Leave the longest "
                     "dimensions out of coords.",
                 )
-                said = Description(draws=said.draws, warmup=said.warmup)
+                description = Description(draws=description.draws, warmup=description.warmup)
         for kept in (self._described, self._unspooled):
-            kept[name] = kept.get(name, Description()) | said
+            kept[name] = kept.get(name, Description()) | description
 
-    def _heed_legend(self, site: CallSite) -> None:
-        """It only adds to what has been said in this run."""
+    def _add_traced_description(self, site: CallSite) -> None:
+        """Where it differs from what this run has described, the run's description wins."""
         if site.legend and site.legend.description is not TracedDescription.description:
-            if self._heeded.get(site.name) is site.legend.description:
+            if self._traced.get(site.name) is site.legend.description:
                 return
-            self._heeded[site.name] = site.legend.description
+            self._traced[site.name] = site.legend.description
             known = self._described.get(site.name, Description())
             if (whole := site.legend.description | known) != known:
                 self._describe(site.name, whole)
 
     def _check_described(self) -> None:
-        hello = self._spool.label.hello
+        hello = self._spool.header.hello
         unknown = []
-        for name, said in self._described.items():
+        for name, description in self._described.items():
             if not self._admission.has_rows(name):
-                unknown += [name] * (said != Description(implied=said.implied))
-            elif said.dims or said.coords:
-                for misfit in axes.misfits(self._admission.forms(name), said):
+                unknown += [name] * (description != Description(implied=description.implied))
+            elif description.dims or description.coords:
+                for misfit in axes.misfits(self._admission.forms(name), description):
                     notices.warn(f"describe({name!r}) has labels that are not used: {misfit}")
         # An earlier attempt, or another process of the job, may have recorded it.
         if unknown and not hello.resumed and not hello.origin.process:
@@ -222,33 +223,33 @@ class Writer:
     def _emit(self, blocks: list[Block], flush: bool = False, ending: Ending | None = None) -> None:
         rows = sum(map(len, blocks))
         devices = None if self._devices_spooled else self.devices
-        bars = self._bars.news()
-        news = FrameMetadata(
+        bars = self._bars.changed_bars()
+        metadata = FrameMetadata(
             time=time.time(),
             produced=self._produced + rows,
             bars=bars,
             described=self._unspooled,
             causes=tuple(self._causes),
-            revisions=tuple(self._revisions),
+            revisions=tuple(self._updates),
             devices=devices,
             flush=flush or self._needs_commit(),
             ending=ending,
         )
-        self._produced, self._number = news.produced, self._number + 1
+        self._produced, self._number = metadata.produced, self._number + 1
         try:
-            parts = frame.encode(Frame(self._number, tuple(blocks), news))
+            parts = frame.encode(Frame(self._number, tuple(blocks), metadata))
             medium = self._append(parts)
         except Exception as error:  # out of memory, most likely
             medium, self._spool.trouble = None, f"a frame could not be written ({error!r})"
         if medium == "disk":
             self._bars.changed.clear()
-            self._unspooled, self._causes, self._revisions = {}, [], []
+            self._unspooled, self._causes, self._updates = {}, [], []
             self._devices_spooled = self._devices_spooled or devices is not None
         else:
             self.dropped += 0 if medium else rows
             self._number += 1
-            news = news.model_copy(update={"flush": flush or self._needs_commit()})
-            self._spool.leave_note(self._number, frame.encode(Frame(self._number, (), news)))
+            metadata = metadata.model_copy(update={"flush": flush or self._needs_commit()})
+            self._spool.leave_note(self._number, frame.encode(Frame(self._number, (), metadata)))
             if medium == "memory":
                 self._warn(
                     "memory",
@@ -266,7 +267,7 @@ class Writer:
         self._sender.wake()
 
     def _needs_commit(self) -> bool:
-        """The server commits at its leisure, and only that frees the spool."""
+        """Whether to ask the server for an early commit, since only that frees the spool."""
         return self._spool.short_of_room and not self._sender.state.problem
 
     def _append(self, parts: list[memoryview]) -> Medium | None:
@@ -278,7 +279,7 @@ class Writer:
                 return medium
 
     def _await_receipt(self, acked: int) -> bool:
-        """Whether the server stores more than ``acked``. A stall is sat out only once."""
+        """Whether the server stores more than ``acked``. Each stall is waited for only once."""
         sender, state = self._sender, self._sender.state
         stall = StallTimer(state.advanced_at)
         while state.acked == acked:
@@ -342,6 +343,8 @@ def _split(blocks: Iterator[Block]) -> Iterator[list[Block]]:
 
 
 class Admission:
+    """Holds a run to its limits on series and chains, and warns of the rows that it drops."""
+
     def __init__(self) -> None:
         self._forms = Forms()
         self._series_count = 0

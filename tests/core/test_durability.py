@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from monitor_client.recording.spool import Label, Spool
+from monitor_client.recording.spool import Spool, SpoolHeader
 from monitor_core.store.disk import Disk
 
 from harness import wire
@@ -37,7 +37,10 @@ def syncs(monkeypatch):
 @pytest.mark.parametrize(("failure", "kind"), [(None, "full"), (errno.ENOTSUP, "plain")])
 def test_the_store_and_the_spool_sync_as_fully_as_they_can(tmp_path, syncs, failure, kind):
     syncs.failure = failure
-    disk, spool = Disk(tmp_path), Spool(tmp_path / "spool", Label(server="", hello=wire.hello()))
+    disk, spool = (
+        Disk(tmp_path),
+        Spool(tmp_path / "spool", SpoolHeader(server="", hello=wire.hello())),
+    )
 
     disk.write(tmp_path / "run" / "file", b"rows")
     disk.barrier()

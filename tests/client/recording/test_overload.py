@@ -18,6 +18,8 @@ from monitor_core.protocol import limits
 from harness.processes import cli, until
 from harness.stored import Stored
 
+IMPATIENT = mock.Mock(STALL_SECONDS=0.2, PIECE_BYTES=limits.PIECE_BYTES)
+"""The limits of the spool's files, with a short wait for the disk."""
 FILL = """
     with mc.run():
         for i in range(200):
@@ -150,7 +152,7 @@ def test_rows_pass_a_disk_that_hangs_on_their_way_to_the_server(server, monkeypa
     monkeypatch.setattr(spool_module, part, lambda *_: answering.wait())
     monkeypatch.setattr(limits, "QUEUE_BYTES", 100_000)
     monkeypatch.setattr(limits, "SPOOL_MEMORY_BYTES", 300_000)
-    monkeypatch.setattr(spool_files, "limits", mock.Mock(STALL_SECONDS=0.2))
+    monkeypatch.setattr(spool_files, "limits", IMPATIENT)
 
     with mc.run() as run:
         record_hundred()
@@ -162,7 +164,7 @@ def test_rows_pass_a_disk_that_hangs_on_their_way_to_the_server(server, monkeypa
 
 
 def test_rows_reach_a_disk_that_answers_again(server, spool, monkeypatch, caplog, disk):
-    monkeypatch.setattr(spool_files, "limits", mock.Mock(STALL_SECONDS=0.2))
+    monkeypatch.setattr(spool_files, "limits", IMPATIENT)
 
     with mc.run(server="127.0.0.1:1") as run:
         record_hundred()
@@ -177,7 +179,7 @@ def test_rows_reach_a_disk_that_answers_again(server, spool, monkeypatch, caplog
 
 
 def test_with_a_disk_that_hangs_and_no_server_the_loop_goes_on(new_server, monkeypatch, disk):
-    monkeypatch.setattr(spool_files, "limits", mock.Mock(STALL_SECONDS=0.2))
+    monkeypatch.setattr(spool_files, "limits", IMPATIENT)
     monkeypatch.setattr(limits, "QUEUE_BYTES", 100_000)
     monkeypatch.setattr(limits, "SPOOL_MEMORY_BYTES", 300_000)
     server = new_server()

@@ -42,8 +42,8 @@ def report(bars, chains, steps, total=3, tag=None, in_turn=False):
 
 
 def shown(bars):
-    assert bars.overall("x")[1] == len(bars.news())
-    return {bar.chain: (bar.pass_number, bar.done) for bar in bars.news()}
+    assert bars.overall("x")[1] == len(bars.changed_bars())
+    return {bar.chain: (bar.pass_number, bar.done) for bar in bars.changed_bars()}
 
 
 @pytest.mark.parametrize("in_turn", [False, True])

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from monitor_client.recording import spool as spool_module
-from monitor_client.recording.spool import Label, Spool
+from monitor_client.recording.spool import Spool, SpoolHeader
 
 from harness import wire
 
-LABEL = Label(server="http://127.0.0.1:1", hello=wire.hello())
+HEADER = SpoolHeader(server="http://127.0.0.1:1", hello=wire.hello())
 LIMIT = 12_000
 
 
@@ -38,7 +38,7 @@ class SpoolMachine(RuleBasedStateMachine):
     def __init__(self):
         super().__init__()
         self.root = Path(tempfile.mkdtemp())
-        self.spool = Spool(self.root / "0", LABEL, LIMIT)
+        self.spool = Spool(self.root / "0", HEADER, LIMIT)
         self.held, self.on_disk = {}, set()
         self.note = self.saved_note = None
         self.number = self.acked = self.crashes = 0
@@ -128,7 +128,7 @@ TestSpool.settings = settings(max_examples=100, stateful_step_count=30)
 
 @pytest.fixture
 def filled(tmp_path):
-    spool = Spool(tmp_path / "writer", LABEL)
+    spool = Spool(tmp_path / "writer", HEADER)
     for number in (1, 2, 3):
         spool.append(number, [memoryview(frame(number, 100))])
     yield spool

@@ -68,7 +68,7 @@ def test_the_first_of_several_sequential_chains_is_not_stopped_on_its_own(server
     def stops(chains):
         mc.progress(0, 9, chain=0, chains=chains)
         active.current().backlog.settle()
-        conditions.hear(Receipt(alerts=(), convergence=alone))
+        conditions.on_receipt(Receipt(alerts=(), convergence=alone))
         return bool(conditions.convergence)
 
     with mc.run(stop_on=[mc.Converged()]), pytest.MonkeyPatch.context() as patch:

@@ -23,7 +23,7 @@ def converge():
     found = Convergence(
         series=["posterior"], chains=1, draws=ENOUGH, ess=999, r_hat=1, until=time.time()
     )
-    active.current().conditions.hear(Receipt(alerts=(), convergence=found))
+    active.current().conditions.on_receipt(Receipt(alerts=(), convergence=found))
 
 
 def judge(i):

@@ -29,7 +29,7 @@ def test_it_is_printed_once_for_each_fit_as_one_line_above_the_bars(monkeypatch)
     with tqdm(desc="theirs", total=9):
         for attempt, text in [(0, "a\n\x1b[2J"), (0, "after a reconnection"), (1, "b")]:
             alert = Alert(scope=Scope(kind="ess"), attempt=attempt, text=text)
-            alerts.hear(Receipt(alerts=(alert,)))
+            alerts.on_receipt(Receipt(alerts=(alert,)))
 
     *lines, bar, _ = (line.rpartition("\r")[2] for line in screen.getvalue().split("\n"))
     assert lines == ["jax-monitor: found ess: a  [2J", "jax-monitor: found ess: b"]
@@ -61,7 +61,7 @@ def test_a_loop_that_does_nothing_but_record_gets_one_hint(script):
     code = """
         import time
         from monitor_client.recording import terminal
-        terminal._CALLBACKS = 20  # however busy the machine is
+        terminal._HINT_CALLBACKS = 20  # however busy the machine is
         loop = jax.jit(lambda: jax.lax.fori_loop(0, 500, lambda i, x: mc.snapshot("hot", x, i), 0))
         loop()
         end = time.monotonic() + 2.5
