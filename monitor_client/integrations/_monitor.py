@@ -27,14 +27,19 @@ from jax import lax
 from monitor_client import runtime
 from monitor_client.buffering import carried
 from monitor_client.buffering.row_buffer import BufferState
-from monitor_client.integrations import _arguments
-from monitor_client.integrations._finishing import Finish
 from monitor_client.lifecycle import active
 from monitor_client.recording.packed import MonitorTag
-from monitor_client.tracing import calls, describing, emit, hosts, staging, stopping, versions
+from monitor_client.tracing import (
+    arguments,
+    calls,
+    describing,
+    staging,
+    stopping,
+    versions,
+)
 from monitor_client.tracing import labels as given
-from monitor_client.tracing.arguments import is_tracer
 from monitor_client.tracing.ask import ask
+from monitor_core import names
 from monitor_core.interrupts import suppress
 from monitor_core.protocol.records import Array, Description
 
@@ -56,6 +61,7 @@ class Monitor:
     """The user's thinning, for the integration to apply to its larger series."""
     prefix: str
     tag: MonitorTag
+    """Goes with each row, and tells the recorder whose it is and how to number it."""
 
     @classmethod
     def of(
@@ -68,7 +74,8 @@ class Monitor:
         for recorder in active.opened():  # its loop may ask should_stop before its first row
             recorder.conditions.begin_fit()
         tag = MonitorTag(next(_serials), all_chains)
-        return cls(_arguments.every(call, every), _arguments.prefix(call, name), tag)
+        thinning = _checked_every(call, every)
+        return cls(thinning, "" if name is None else f"{names.check(call, name)}/", tag)
 
     def start_fit(self, series: Iterable[str], chain: Any = None, state: Any = None) -> Any:
         """The next rows of ``series`` are of a fresh fit, for ``chain`` or else for all chains.
@@ -76,10 +83,10 @@ class Monitor:
         Traced code must go on from the returned ``state``, which is ready once the host knows.
         """
         active.prepare()
-        names = [self.prefix + each for each in series]
+        named = [self.prefix + each for each in series]
         if calls.is_traced((state, chain)):
-            return _restart_from_device(names, chain, state)
-        _restart(names, None if chain is None else np.ravel(chain).tolist(), wait=True)
+            return _restart_from_device(named, chain, state)
+        _restart(named, None if chain is None else np.ravel(chain).tolist(), wait=True)
         return state
 
     def of_this_run(self, kind: Callable[[], _Kept]) -> _Kept:
@@ -119,12 +126,12 @@ class Monitor:
         chain: Any = None,
         chains: int | None = None,
     ) -> None:
-        """As ``progress``. It ``also`` reports the steps where that holds."""
+        """As ``progress``. A step where ``also`` holds is reported even if no report is due."""
         name = self.prefix + bar
         calls.report(self.tag, name, step, total, when=when, also=also, chain=chain, turns=chains)
 
     @contextmanager
-    def running(self, arguments: Any, *, has_bar: bool) -> Iterator[Self]:
+    def running(self, inputs: Any, *, has_bar: bool) -> Iterator[Self]:
         """Goes around a library's own loop, and raises ``Stopped`` if a request ends that.
 
         It gives the monitor for that loop, whose step must go through ``unless_stopped`` and
@@ -132,7 +139,7 @@ class Monitor:
         draws a bar of its own.
         """
         active.prepare()
-        now = not (calls.is_traced(arguments) or staging.is_staged())
+        now = not (calls.is_traced(inputs) or staging.is_staged())
         with stopping.heeded() if now else nullcontext():
             yield replace(self, tag=self.tag._replace(stoppable=now, has_bar=has_bar))
 
@@ -161,13 +168,7 @@ class Monitor:
         """Its rows without a step go through ``complete`` on the host, which may change them."""
         return replace(self, tag=self.tag._replace(complete=complete))
 
-    def finish(self, series: str, chains: int, ends: range, obstacle: str | None) -> Finish | None:
-        """What ends the loop inside ``running`` once ``series`` has converged, if the run asks."""
-        if not self.stoppable:
-            obstacle = "it runs under jit or vmap. Call run outside them"
-        return Finish.of(self.prefix + series, chains, ends, obstacle)
-
-    def new_tape(self, buffered: bool = True) -> CarriedBuffer:
+    def new_buffer(self, buffered: bool = True) -> CarriedBuffer:
         """A loop that runs later gets none, since nothing would wait for its last rows."""
         return carried.start(buffered) if self.stoppable else None
 
@@ -175,30 +176,30 @@ class Monitor:
         self,
         step: Callable[[_State], _State],
         state: _State,
-        tape: CarriedBuffer,
+        buffer: CarriedBuffer,
         allowed: Any = None,
     ) -> _State:
-        """``step(state)``, or just ``state`` once the loop's ``tape`` has heard a request to stop.
+        """``step(state)``, or just ``state`` once the loop's ``buffer`` holds a request to stop.
 
-        So it is too where ``allowed`` is false. A loop in Python ends in ``between_iterations``.
+        It also skips where ``allowed`` is false. A loop in Python ends in ``between_iterations``.
         """
-        if tape is None or (allowed is None and not versions.is_in_loop()):
+        if buffer is None or (allowed is None and not versions.is_in_loop()):
             return step(state)
-        going = ~carried.is_stopped(tape) & (True if allowed is None else allowed)
+        going = ~carried.is_stopped(buffer) & (True if allowed is None else allowed)
         # A loop of one trip or none. XLA would copy the state for a branch, and would not move
         # constants into it or out of it, which changes the step's speed and its last bit.
         once = lambda at: (np.False_, step(at[1]))
         return lax.while_loop(lambda at: at[0], once, (going, state))[1]
 
     def iteration(
-        self, tape: CarriedBuffer, record: Callable[[], None], last: Any
+        self, buffer: CarriedBuffer, record: Callable[[], None], last: Any
     ) -> CarriedBuffer:
-        """Calls ``record``, and hears of a request to stop. Gives the tape to carry on.
+        """Calls ``record``, and checks for a request to stop. Gives the buffer to carry on.
 
         ``record`` makes the same calls each time. ``last`` holds in the loop's last iteration.
         """
-        if tape is not None:
-            return carried.record(tape, record, last)
+        if buffer is not None:
+            return carried.record(buffer, record, last)
         record()
         return None
 
@@ -207,35 +208,42 @@ class Monitor:
         if active.opened() and (recorder := active.current()):
             recorder.interrupted = interrupted
 
-    def between_iterations(self, tape: CarriedBuffer) -> None:
+    def between_iterations(self, buffer: CarriedBuffer) -> None:
         """Call it where the library's loop returns to Python. A request to stop leaves it there."""
-        if tape is not None and isinstance(tape.allowed, jax.Array) and not versions.is_tracing():
-            stopping.end_loop_if_heard(lambda: carried.is_stopped(tape).any().item())
+        if (
+            buffer is not None
+            and isinstance(buffer.allowed, jax.Array)
+            and not versions.is_tracing()
+        ):
+            stopping.end_loop_if_heard(lambda: carried.is_stopped(buffer).any().item())
 
     def wait_for(self, results: Any) -> None:
-        """JAX runs the loop in the background, and it may yet hear a request to stop."""
+        """JAX runs the loop in the background, and it may yet get a request to stop."""
         if self.stoppable:
             jax.block_until_ready(results)
 
 
-def across_hosts(chain: Any, chains: int) -> Any:
-    """The number of ``chain`` in a multi-host job, where each process has ``chains`` of its own."""
-    return hosts.number(np.int32(0)) * chains + chain
+def _checked_every(call: str, value: object) -> int:
+    if not isinstance(value, int | np.integer) or isinstance(value, bool):
+        raise TypeError(f"{call}(): every is {value!r}, but must be an int, such as every=10.")
+    if value < 1:
+        raise ValueError(
+            f"{call}(): every is {value}, but must be at least 1. To record nothing, set "
+            "JAX_MONITOR_DISABLED=1."
+        )
+    return int(value)
 
 
-def own_chain(mapped: jax.Array) -> jax.Array:
-    """The chain that a row with this scalar would get by itself, under ``vmap`` or ``pmap``."""
-    return _lane(lax.stop_gradient(mapped), jnp.int32(emit.device()))  # type: ignore[no-any-return]
+def checked_chain(call: str, value: Any) -> Any:
+    return None if value is None else arguments.chain(call, value)
 
 
-@jax.custom_batching.custom_vmap
-def _lane(mapped: jax.Array, outer: jax.Array) -> jax.Array:
-    return outer
-
-
-@_lane.def_vmap
-def _lanes(size: int, _: Any, mapped: jax.Array, outer: jax.Array) -> tuple[jax.Array, bool]:
-    return _lane(mapped[0], outer) * size + jnp.arange(size, dtype=np.int32), True
+def checked_names(argument: str, value: object) -> tuple[str, ...]:
+    """One string, or several."""
+    items = (value,) if isinstance(value, str) or not isinstance(value, Iterable) else tuple(value)
+    if not items or not all(isinstance(item, str) for item in items):
+        raise TypeError(f"monitor(): {argument} is {value!r}. Pass a list of one or more names.")
+    return tuple(dict.fromkeys(map(str, items)))
 
 
 def aside(tree: Any, due: jax.Array) -> Any:
@@ -249,21 +257,21 @@ def aside(tree: Any, due: jax.Array) -> Any:
 
 
 def _is_inexact_tracer(x: Any) -> bool:
-    return is_tracer(x) and jnp.issubdtype(x.dtype, jnp.inexact)
+    return arguments.is_tracer(x) and jnp.issubdtype(x.dtype, jnp.inexact)
 
 
-def _restart(names: list[str], chains: Sequence[int] | None, wait: bool) -> None:
+def _restart(series: list[str], chains: Sequence[int] | None, wait: bool) -> None:
     """In a callback, it must not ``wait`` for the rows that are on their way."""
     if wait:
         runtime.wait_for_rows()
     with suppress(Exception):  # a run that cannot be opened is reported with its first row
         if recorder := active.current():
             recorder.begin_fit()
-            for name in names:
+            for name in series:
                 recorder.fits.restart(name, chains)
 
 
-def _restart_from_device(names: list[str], chain: Any, state: Any) -> Any:
+def _restart_from_device(series: list[str], chain: Any, state: Any) -> Any:
     mesh = jax.sharding.get_abstract_mesh()
     devices = min(np.prod([mesh.shape[a] for a in mesh.manual_axes]), jax.local_device_count())
     arrivals, guard = itertools.count(), threading.Lock()
@@ -272,9 +280,9 @@ def _restart_from_device(names: list[str], chain: Any, state: Any) -> Any:
     def answer(chains: Array) -> Array:
         with guard:
             if chain is not None:
-                _restart(names, chains.tolist(), wait)
-            elif next(arrivals) % devices == 0:  # the first device speaks for all
-                _restart(names, None, wait)
+                _restart(series, chains.tolist(), wait)
+            elif next(arrivals) % devices == 0:  # once for all the devices
+                _restart(series, None, wait)
         return np.ones(1, np.int32)
 
     known = ask(answer, 1, jnp.ravel(0 if chain is None else chain))[0] != 0

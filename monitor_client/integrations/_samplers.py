@@ -1,19 +1,36 @@
-"""This module records any sampler's draws and statistics, under the names that ArviZ uses."""
+"""What all samplers share: their series, under the names that ArviZ uses, and stopping early."""
 
+import threading
+from bisect import bisect_left
+from collections.abc import Callable
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from monitor_client.integrations._monitor import Monitor, own_chain
+from monitor_client import runtime
+from monitor_client.buffering import pace
+from monitor_client.integrations._monitor import Monitor
+from monitor_client.lifecycle import active
+from monitor_client.recording.recorder import Recorder
+from monitor_client.recording.stop_on import ending_on
+from monitor_client.tracing import emit, hosts
+from monitor_client.tracing.ask import ask
 from monitor_core.analysis.current import DRAWS, PARTICLE_WEIGHT, STATISTICS, WARMUP
 from monitor_core.analysis.statistics import DEPTH_LIMIT, USUAL_DEPTH_LIMIT
 from monitor_core.protocol import limits
+from monitor_core.protocol.records import Array
 
 _PARTICLES_AT_ONCE = limits.CHAINS // 16
 """Each takes a lane of a call, and so does each of the chains that run side by side."""
+_BLOCKS_AT_ONCE = 5
+"""An allowance lasts as long as this many of a row buffer's blocks.
+
+A stop is seconds late anyway, and each question costs a callback.
+"""
 
 
 def series(*, warmup: bool) -> tuple[str, str]:
@@ -23,7 +40,7 @@ def series(*, warmup: bool) -> tuple[str, str]:
 
 
 def depth_limit(limit: Any) -> dict[str, Any]:
-    """As a statistic, if health could not presume it."""
+    """The limit of a tree's depth as a statistic, unless it is the one that the checks presume."""
     usual = limit is None or (isinstance(limit, int) and limit == USUAL_DEPTH_LIMIT)
     return {} if usual else {DEPTH_LIMIT: jnp.asarray(limit)}
 
@@ -49,13 +66,13 @@ def record(
 def record_particles(
     monitor: Monitor, particles: Any, weights: Any, *, when: Any = True, chain: Any = None
 ) -> None:
-    """A population as the draws of one chain, in place of the last. None is for equal weights."""
+    """Records particles as one chain's draws, in place of the last. ``weights`` may be None."""
     first = next((leaf for leaf in jax.tree.leaves(particles) if jnp.size(leaf)), None)
     if first is None:
         return
     count, monitor = len(first), monitor.overwriting()
     weights = jnp.full(count, 1 / count) if weights is None else weights
-    chain = own_chain(first.ravel()[0]) if chain is None else chain
+    chain = _own_chain(first.ravel()[0]) if chain is None else chain
 
     def each(particle: Any, weight: Any, index: Any) -> None:
         monitor.record(STATISTICS, {PARTICLE_WEIGHT: weight}, index, when=when, chain=chain)
@@ -72,3 +89,102 @@ def _for_each_chain(statistics: dict[str, Any], chain: Any) -> dict[str, Any]:
         return statistics
     spread = lambda x: x if np.ndim(x) else jnp.broadcast_to(x, np.shape(chain))
     return jax.tree.map(spread, statistics)  # type: ignore[no-any-return]
+
+
+def across_hosts(chain: Any, chains: int) -> Any:
+    """The number of ``chain`` in a multi-host job, where each process has ``chains`` of its own."""
+    return hosts.number(np.int32(0)) * chains + chain
+
+
+def _own_chain(mapped: jax.Array) -> jax.Array:
+    """The chain that a row with this scalar would get by itself, under ``vmap`` or ``pmap``."""
+    return _lane(lax.stop_gradient(mapped), jnp.int32(emit.device()))  # type: ignore[no-any-return]
+
+
+@jax.custom_batching.custom_vmap
+def _lane(mapped: jax.Array, outer: jax.Array) -> jax.Array:
+    return outer
+
+
+@_lane.def_vmap
+def _lanes(size: int, _: Any, mapped: jax.Array, outer: jax.Array) -> tuple[jax.Array, bool]:
+    return _lane(mapped[0], outer) * size + jnp.arange(size, dtype=np.int32), True
+
+
+# Ending a loop of fixed length early, once its draws have converged
+#
+# An exception would lose the draws. So the loop runs to its end, but skips every iteration beyond
+# those that the host has allowed. The host allows them a block at a time. Once it learns of
+# convergence, it allows every chain the same last iteration, so that all have as many draws.
+
+
+class Allowance(NamedTuple):
+    """What the loop carries: the iterations that it may do, and how the host paces them."""
+
+    iterations: jax.Array
+    block: jax.Array
+    stamp: jax.Array
+
+    @classmethod
+    def first(cls) -> Self:
+        return cls(jnp.int32(1), jnp.int32(1), jnp.int32(pace.UNTIMED))
+
+    def renewed(self, done: jax.Array, answer: Callable[[Array], Array]) -> "Allowance":
+        """Asks the host for more once ``done`` has used it up. The host may add none."""
+        renew = lambda: Allowance(*ask(answer, len(self), jnp.stack(self)))
+        return lax.cond(done == self.iterations, renew, lambda: self)  # type: ignore[no-any-return]
+
+
+class EarlyStop:
+    """The host's side, for one fit."""
+
+    def __init__(self, recorder: Recorder, series: str, chains: int, ends: range) -> None:
+        """``ends`` are the counts of iterations at which the loop may end, its full length last."""
+        self.end = ends[-1]
+        self._recorder = recorder
+        self._series = series
+        self._chains = chains
+        self._ends = ends
+        self._furthest = 0
+        self._guard = threading.Lock()
+
+    @classmethod
+    def of(cls, monitor: Monitor, chains: int, ends: range, obstacle: str | None) -> Self | None:
+        """For the loop inside ``monitor.running``. None unless the run stops on ``Converged``.
+
+        ``obstacle`` says why this fit cannot stop early, if it cannot.
+        """
+        recorder = active.current() if active.opened() else None
+        if recorder is None or not recorder.conditions.stop_on.criterion:
+            return None
+        if not monitor.stoppable:
+            obstacle = "it runs under jit or vmap. Call run outside them"
+        if runtime.process_count() > 1:  # one host would wait for another in a collective
+            obstacle = "the hosts of a job cannot agree on the last draw. Set num_samples instead"
+        if obstacle:
+            recorder.conditions.cannot_converge(obstacle)
+            return None
+        return cls(recorder, monitor.prefix + DRAWS, chains, ends)
+
+    @property
+    def draws(self) -> int | None:
+        """How many each chain has, if the loop was cut short."""
+        return None if self.end == self._ends[-1] else self._ends.index(self.end) + 1
+
+    def answer(self, question: Array) -> Array:
+        done, block, stamp = question.tolist()
+        seconds = pace.seconds_since(stamp)
+        block = pace.next_block(block, seconds and seconds / _BLOCKS_AT_ONCE)
+        with self._guard:
+            if self.draws is None:
+                self._decide()
+            allowed = min(done + block, self.end)
+            self._furthest = max(self._furthest, allowed)
+        return np.array([allowed, block, pace.stamp()], np.int32)
+
+    def _decide(self) -> None:
+        found = self._recorder.conditions.convergence
+        if found and self._series in found.series and found.chains >= self._chains:
+            self.end = self._ends[bisect_left(self._ends, self._furthest)]
+            if self.draws is not None:
+                self._recorder.cut_short(ending_on(found))

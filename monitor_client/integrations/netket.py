@@ -1,7 +1,6 @@
-"""This module holds a logger for NetKet's drivers."""
+"""Monitors NetKet's drivers, with a logger."""
 
 import numbers
-import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,6 +8,7 @@ import jax
 import numpy as np
 from jax.experimental import multihost_utils
 
+from monitor_client.integrations import _netket_internals as internals
 from monitor_client.integrations._monitor import Monitor
 from monitor_client.tracing.stopping import should_stop
 from monitor_core import extras, settings
@@ -22,8 +22,6 @@ with extras.needed("netket"):
 __all__ = ["Logger"]
 
 _BAR = "steps"
-_ENDLESS = 2**31  # a driver that runs until some time aims at a step that it never reaches
-_LOGGERS_TURN = 10  # NetKet's callbacks that add observables come before its loggers
 
 
 @AbstractLog.register
@@ -57,7 +55,7 @@ class Logger(AbstractCallback, mutable=True):  # type: ignore[misc, call-arg]
 
     @property
     def callback_order(self) -> int:
-        return _LOGGERS_TURN
+        return internals.LOGGER_ORDER
 
     def on_run_start(self, step: int, driver: Any) -> None:
         self._monitor.note_interrupt(False)
@@ -74,8 +72,7 @@ class Logger(AbstractCallback, mutable=True):  # type: ignore[misc, call-arg]
         self._latest = count = int(driver.step_count)
         if count % self._monitor.every == 0:
             self(count, log_data)
-            total = getattr(driver, "_target_step", _ENDLESS)
-            self._report(count, total if total < _ENDLESS else None)
+            self._report(count, internals.total_steps(driver))
 
     def on_run_end(self, step: float, driver: Any) -> None:
         # After early stopping, a bar with work left would have the run taken for stalled.
@@ -84,16 +81,15 @@ class Logger(AbstractCallback, mutable=True):  # type: ignore[misc, call-arg]
         self._latest = None
 
     def on_run_error(self, step: float, error: BaseException, driver: Any) -> None:
-        # At a prompt or in a notebook, the driver swallows Ctrl-C, and the run goes on.
         if isinstance(error, KeyboardInterrupt):
             self._monitor.note_interrupt(True)
-            if hasattr(sys, "ps1"):
+            if internals.swallows_interrupts():  # so the run goes on
                 self.on_run_end(step, driver)
         self._latest = None
 
     def __call__(self, step: Any, item: Mapping[str, Any], variational_state: Any = None) -> None:
         """Records one step, for a loop of your own. Steps that are not integers are counted."""
-        if not _speaks():
+        if not _records_here():
             return
         step = step if isinstance(step, numbers.Integral) else None
         for series, logged in item.items():
@@ -105,7 +101,7 @@ class Logger(AbstractCallback, mutable=True):  # type: ignore[misc, call-arg]
         """Does nothing: rows are on their way as soon as they are recorded."""
 
     def _report(self, step: int, total: int | None) -> None:
-        if _speaks():
+        if _records_here():
             self._monitor.progress(_BAR, step, total, also=np.True_)
 
     def _end_if_asked(self) -> None:
@@ -120,7 +116,7 @@ class Logger(AbstractCallback, mutable=True):  # type: ignore[misc, call-arg]
             raise StopRun("jax-monitor was asked to stop this run.")
 
 
-def _speaks() -> bool:
+def _records_here() -> bool:
     """Every process of a job has the same figures, so the first records them for all."""
     return not settings.disabled() and jax.process_index() == 0
 

@@ -1,4 +1,4 @@
-"""This module samples a PyMC model with NumPyro's NUTS, monitored.
+"""Samples a PyMC model with NumPyro's NUTS, monitored.
 
 PyMC has no hook into its JAX samplers. So this takes the steps that ``pm.sample`` takes, with the
 same seeds, and puts a monitored ``MCMC`` in the middle.
@@ -6,7 +6,7 @@ same seeds, and puts a monitored ``MCMC`` in the middle.
 
 import numbers
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import jax
@@ -16,25 +16,15 @@ from monitor_client.integrations._monitor import Monitor
 from monitor_core import extras, settings
 
 with extras.needed("pymc"):
-    import arviz
-    import numpyro
     import pymc as pm
     from numpyro.infer import MCMC, NUTS
-    from pymc.backends.arviz import (
-        coords_and_dims_for_inferencedata,
-        find_constants,
-        find_observations,
-    )
-    from pymc.sampling.parallel import _cpu_count
-    from pymc.stats.convergence import log_warnings, run_convergence_checks
-    from pymc.util import _get_seeds_per_chain, get_default_varnames, get_random_generator
 
-from monitor_client.integrations.numpyro._kernel import Presentation
-from monitor_client.integrations.numpyro._mcmc import MonitoredMCMC
+    from monitor_client.integrations import _pymc_internals as internals
+    from monitor_client.integrations.numpyro import MonitoredMCMC, Presentation
+
 
 __all__ = ["sample"]
 
-_IS_PYMC_5 = pm.__version__.startswith("5.")
 _TUNE = 1000
 _MOST_CORES, _FEWEST_CHAINS = 4, 2  # by default
 _STATISTICS = {  # with PyMC's names and signs, which for lp are not ArviZ's
@@ -118,23 +108,22 @@ def sample(
     monitoring = Monitor.of(every, name, call="sample")
     tune = _TUNE if tune is None else tune
     if chains is None:
-        cores = min(_MOST_CORES, _cpu_count()) if cores is None else cores
+        cores = min(_MOST_CORES, internals.cpu_count()) if cores is None else cores
         _check_counts(cores=(cores, 0))
         chains = max(_FEWEST_CHAINS, cores)
     _check_counts(draws=(draws, 1), tune=(tune, 0), chains=(chains, 1))
-    chosen, for_kernel = _sort(options)
-    model = _checked(pm.modelcontext(model))
-    # Only now, as in pm.sample: importing it turns on 64 bits, and asks for more CPU devices.
-    from pymc.sampling import jax as backend
-
+    chosen, for_kernel = _split_options(options)
+    model = _checked_model(pm.modelcontext(model))
     variables = _variables(model, var_names, chosen["keep_untransformed"])
-    potential = backend.get_jaxified_logp(model, negative_logp=False)
-    seed = _seed(random_seed, chains)
-    starts = backend._get_batched_jittered_initial_points(
-        model, chains, initvals, seed, logp_fn=potential, jitter=chosen["jitter"]
-    )
+    jaxified = internals.JaxModel(model, variables)
+    seed = internals.seed(random_seed, chains)
+    starts = jaxified.starts(chains, initvals, seed, chosen["jitter"])
     mcmc = MCMC(
-        NUTS(potential_fn=potential, target_accept_prob=chosen["target_accept"], **for_kernel),
+        NUTS(
+            potential_fn=jaxified.potential,
+            target_accept_prob=chosen["target_accept"],
+            **for_kernel,
+        ),
         num_warmup=tune,
         num_samples=draws,
         num_chains=chains,
@@ -142,18 +131,13 @@ def sample(
         progress_bar=bool(progressbar) and not quiet,
     )
 
-    graph = backend.get_jaxified_graph(inputs=model.value_vars, outputs=list(variables.values()))
-
-    def by_name(values: Sequence[Any]) -> dict[str, Any]:
-        return dict(zip(variables, values, strict=True))
-
     rest = dict(idata_kwargs or {})
-    coords, dims = coords_and_dims_for_inferencedata(model)
+    coords, dims = jaxified.coords_and_dims()
     coords, dims = coords | rest.pop("coords", {}), dims | rest.pop("dims", {})
     if not settings.disabled():
         MonitoredMCMC.adopt(mcmc, monitoring, None, extends=False)
         own = {variable: dims[variable] for variable in variables if variable in dims}
-        mcmc._monitoring_presentation = Presentation(lambda x: by_name(graph(*x)), own, coords)
+        mcmc._monitoring_presentation = Presentation(jaxified.draw, own, coords)
 
     key, begun = jax.random.PRNGKey(seed), time.monotonic()
     keys = jax.random.split(key, chains) if chains > 1 else key
@@ -163,19 +147,17 @@ def sample(
 
     points = mcmc.get_samples(group_by_chain=True)
     how = chosen["postprocessing_backend"], chosen["postprocessing_vectorize"] or "vmap"
-    groups = {"posterior": by_name(backend._postprocess_samples(graph, points, *how))}
-    groups["sample_stats"] = statistics
+    groups = {"posterior": jaxified.posterior(points, *how), "sample_stats": statistics}
     if rest.pop("log_likelihood", False):
-        groups["log_likelihood"] = backend._get_log_likelihood(model, points, *how)
-    groups |= {"observed_data": find_observations(model), "constant_data": find_constants(model)}
-    trace = _assembled(groups, attrs, coords=coords, dims=dims, **rest)
+        groups["log_likelihood"] = jaxified.log_likelihood(points, *how)
+    trace = internals.to_arviz(groups | jaxified.data(), attrs, coords=coords, dims=dims, **rest)
     if compute_convergence_checks and not quiet:
-        log_warnings(run_convergence_checks(trace, model))
+        internals.warn_unless_converged(trace, model)
     return trace
 
 
-def _sort(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Those for us, and those for NUTS. PyMC 5 and 6 take them in different places."""
+def _split_options(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The options for us, and those for NUTS. PyMC 5 and 6 take them in different places."""
     nested = {
         **(options.pop("nuts_sampler_kwargs", None) or {}),
         **(options.pop("nuts", None) or {}),
@@ -212,7 +194,7 @@ def _check_counts(**given: tuple[object, int]) -> None:
             )
 
 
-def _checked(model: Any) -> Any:
+def _checked_model(model: Any) -> Any:
     if not model.free_RVs:
         raise ValueError("sample(): the model has no free variables. Give it a prior to sample.")
     if discrete := [each.name for each in model.discrete_value_vars]:
@@ -228,31 +210,17 @@ def _variables(model: Any, names: Iterable[str] | None, untransformed: bool) -> 
     if names is not None:
         wanted = {names} if isinstance(names, str) else set(names)
         every = [each for each in every if each.name in wanted]
-    if not (found := {each.name: each for each in get_default_varnames(every, untransformed)}):
-        known = [each.name for each in get_default_varnames(model.unobserved_value_vars, False)]
+    if not (
+        found := {each.name: each for each in internals.default_variables(every, untransformed)}
+    ):
+        known = [
+            each.name for each in internals.default_variables(model.unobserved_value_vars, False)
+        ]
         raise ValueError(f"sample(): var_names is {names!r}. Choose from {known}.")
     return found
-
-
-def _seed(given: Any, chains: int) -> Any:
-    """Each step uses up some of a ``Generator``, so all must be as in ``pm.sample``."""
-    spawned = get_random_generator(given).spawn(chains)
-    return _get_seeds_per_chain(given if _IS_PYMC_5 else int(spawned[0].integers(2**30)), 1)[0]
 
 
 def _statistics(mcmc: Any) -> dict[str, Any]:
     fields = mcmc.get_extra_fields(group_by_chain=True)
     found = {name: np.array(fields[field]) for name, field in _STATISTICS.items()}
     return found | {"tree_depth": np.log2(found["n_steps"]).astype(int) + 1}
-
-
-def _assembled(groups: dict[str, Any], attrs: dict[str, Any], **options: Any) -> Any:
-    """ArviZ's own type, which is InferenceData for PyMC 5 and a DataTree for PyMC 6."""
-    if _IS_PYMC_5:
-        attrs = arviz.data.base.make_attrs(attrs, library=numpyro)
-        return arviz.from_dict(**groups, **{"attrs": attrs, "posterior_attrs": attrs, **options})
-    from arviz_base import from_dict, make_attrs
-
-    every = {"posterior": make_attrs(attrs, inference_library=numpyro), **options.pop("attrs", {})}
-    present = {group: data for group, data in groups.items() if data is not None}
-    return from_dict(present, sample_dims=["chain", "draw"], attrs=every, **options)

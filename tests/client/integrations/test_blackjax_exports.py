@@ -10,6 +10,7 @@ import numpy as np
 import optax
 import pytest
 from blackjax.smc import extend_params, resampling
+from packaging.version import Version
 
 import monitor_client as mc
 from monitor_client.integrations.blackjax import adaptation_info, monitor
@@ -130,7 +131,9 @@ EXPORTS = {
     if value.__module__.startswith("blackjax")
 }
 
-pytestmark = pytest.mark.skipif(bj.__version__ < "1.7", reason="it exports other things")
+pytestmark = pytest.mark.skipif(
+    Version(bj.__version__) < Version("1.7"), reason="it exports other things"
+)
 
 
 def cases(table, *usual):

@@ -24,16 +24,16 @@ def monitored_solve(monitoring, x, steps, buffered=True):
     with monitoring.running(x, has_bar=False) as monitor:
 
         def step(i, state):
-            x, tape = state
+            x, buffer = state
 
             def record():
                 monitor.record("x", x, i, every=monitor.every)
                 monitor.progress("solving", i, steps)
 
-            return x + 1, monitor.iteration(tape, record, i + 1 == steps)
+            return x + 1, monitor.iteration(buffer, record, i + 1 == steps)
 
         stoppable = lambda i, state: monitor.unless_stopped(partial(step, i), state, state[1])
-        state = solve(stoppable, (x, monitor.new_tape(buffered)), steps)
+        state = solve(stoppable, (x, monitor.new_buffer(buffered)), steps)
         monitor.wait_for(state)
     return state[0]
 

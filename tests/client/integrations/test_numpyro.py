@@ -199,7 +199,7 @@ def test_it_works_in_64_bits_and_with_old_keys(record):
     assert_stored(run, "posterior", mcmc.get_samples(group_by_chain=True))
 
 
-def test_draws_too_large_for_the_tape_are_stored_too(record):
+def test_draws_too_large_for_the_buffer_are_stored_too(record):
     mcmc = monitor(make(Walk(40_000)))
 
     assert_stored(record(mcmc.run, KEY), "posterior", mcmc.get_samples(group_by_chain=True))

@@ -49,6 +49,8 @@ def test_a_fit_has_one_callback_for_each_series_bar_and_question(platform, fit, 
 
 def test_a_loop_that_can_be_stopped_sends_its_tape_in_one_callback(platform, server):
     with mc.run(), Monitor.of(1, None).running((), has_bar=False) as monitor:
-        step = lambda tape, i: monitor.iteration(tape, lambda: monitor.record("x", i, i), i == 9)
+        step = lambda buffer, i: monitor.iteration(
+            buffer, lambda: monitor.record("x", i, i), i == 9
+        )
 
-        assert callbacks_on(platform, step, monitor.new_tape(), 0) == 1
+        assert callbacks_on(platform, step, monitor.new_buffer(), 0) == 1
