@@ -19,7 +19,7 @@ import traceback
 from types import CodeType, FrameType, TracebackType
 
 # JAX keeps only the text of an exception in a callback: its frames, and then "Type: message".
-_WRAPPER = "JaxRuntimeError"
+_IN_A_CALLBACK = re.compile(r"calling (buffer )?callback: Traceback")
 _FRAME = re.compile(r'File "(.*)", line \d+, in (.*)')
 _EXIT = re.compile(r"^(KeyboardInterrupt|SystemExit)\b:? ?(.*)", re.MULTILINE)
 
@@ -35,7 +35,7 @@ def running() -> bool:
 
 def raised(error: BaseException) -> bool:
     """Whether ``error`` came out of a signal handler, as itself or wrapped by JAX."""
-    if type(error).__name__ == _WRAPPER:
+    if _is_from_jax(error):
         known = {(code.co_filename, code.co_name) for code in _known()}
         if unwrap(error) is not error or known.intersection(_FRAME.findall(str(error))):
             return True
@@ -46,7 +46,7 @@ def raised(error: BaseException) -> bool:
 
 def unwrap(error: BaseException) -> BaseException:
     """The exit or Ctrl-C that JAX has wrapped in ``error``, or else ``error``."""
-    if type(error).__name__ != _WRAPPER or not (match := _EXIT.search(str(error))):
+    if not _is_from_jax(error) or not (match := _EXIT.search(str(error))):
         return error
     kind, code = match[1], match[2].strip()
     if kind == "KeyboardInterrupt":
@@ -66,6 +66,13 @@ class suppress(contextlib.suppress):  # noqa: N801
         traceback: TracebackType | None,
     ) -> bool:
         return bool(error and super().__exit__(kind, error, traceback) and not raised(error))
+
+
+def _is_from_jax(error: BaseException) -> bool:
+    """JAX's fast dispatch raises a plain ValueError in place of its own class."""
+    if type(error) is ValueError:
+        return bool(_IN_A_CALLBACK.search(str(error)))
+    return type(error).__name__ == "JaxRuntimeError"
 
 
 def _is_handler(frame: FrameType) -> bool:

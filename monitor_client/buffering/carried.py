@@ -15,7 +15,7 @@ from monitor_client.buffering import row_buffer as tapes
 from monitor_client.buffering.rewriting import Rewriter
 from monitor_client.buffering.row_buffer import BufferState, RowBuffer
 from monitor_client.recording.packed import WORD_BYTES, CallSite
-from monitor_client.tracing import quiet, stopping
+from monitor_client.tracing import stopping
 from monitor_client.tracing.emit import emit_p
 from monitor_core.protocol.limits import KIB
 
@@ -36,16 +36,10 @@ def record(state: BufferState, calls: Callable[[], None], last: Any) -> BufferSt
     """One iteration's ``calls``: the same each time, and each under a name of its own.
 
     Rows that do not fit the tape take the plain path. The tape is sent when ``last`` holds.
-    JAX sees no effect in it, so the caller must use the result, and wait for the loop to end.
     """
     if not state.tracks:
         calls()
         return state._replace(allowed=jnp.where(stopping.poll(), tapes.STOP, state.allowed))
-    outputs = quiet.eval_without_effects(jax.make_jaxpr(lambda: _record(state, calls, last))())
-    return jax.tree.unflatten(jax.tree.structure(state), outputs)  # type: ignore[no-any-return]
-
-
-def _record(state: BufferState, calls: Callable[[], None], last: Any) -> BufferState:
     code = jax.make_jaxpr(calls)()
     lines: Counter[CallSite] = Counter()
     for eqn in code.eqns:

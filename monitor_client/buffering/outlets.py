@@ -31,16 +31,16 @@ _ALWAYS_KEPT_BYTES = MIB
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class _Made:
+class _Rows:
     lines: Any
     site: CallSite = field(metadata={"static": True})
 
 
-_Gathered: TypeAlias = tuple[_Made, ...]
+_Gathered: TypeAlias = tuple[_Rows, ...]
 
 
 @jax.tree_util.register_static
-class Outlet:
+class RowLayout:
     """The layout of that output. It is static, so each compiled step returns its own."""
 
     def __init__(self, made: _Gathered) -> None:
@@ -55,7 +55,7 @@ class Outlet:
         return [part.reshape(len(calls), -1, site.words) for site, part in pairs]
 
 
-def run(code: Code) -> tuple[Values, Outlet | None, Any]:
+def gather_rows(code: Code) -> tuple[Values, RowLayout | None, Any]:
     """Runs a jaxpr without arguments. Returns its outputs, and the layout and words of its rows."""
     uses = list(_uses(code, True))
     # Calls under one name must keep their order, so they all go the same way.
@@ -63,7 +63,7 @@ def run(code: Code) -> tuple[Values, Outlet | None, Any]:
     outputs, made = _Gatherer(keys).run(code, ())
     if not made:
         return outputs, None, None
-    return outputs, Outlet(made), jnp.concatenate([packing.whole(m.lines).ravel() for m in made])
+    return outputs, RowLayout(made), jnp.concatenate([packing.whole(m.lines).ravel() for m in made])
 
 
 def _uses(code: Code, reachable: bool) -> Iterator[tuple[CallSite, bool]]:
@@ -98,7 +98,7 @@ class _Gatherer(Walker[_Gathered]):
         if eqn.primitive is emit_p:
             step, chain, keep, *leaves = operands
             lines = packing.pack(step, chain, keep, leaves, eqn.params["numbered"])
-            return [], (*state, _Made(same_everywhere(lines), eqn.params["site"]))
+            return [], (*state, _Rows(same_everywhere(lines), eqn.params["site"]))
         bodies = [partial(self.run, body, ()) for body in versions.bodies(eqn)]
         if eqn.primitive is primitives.cond_p:
             outputs, made = _switch(operands[0], bodies, operands[1:])

@@ -1,144 +1,136 @@
-"""This module gives a jitted function a twin: the same step, which also returns its rows.
-
-The twin is a ``jax.jit`` with the same static arguments, donation and shardings, so Python does no
-work for each array. Its program has no effect, and for small rows no callback either.
-"""
+"""Jits a jitted function again, with the same options and its rows as one more output."""
 
 import functools
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import Any
 
 import jax
 from jax.extend.core import jaxpr_as_fun
 
 from monitor_client import notices, runtime
-from monitor_client.buffering import marking, outlets, signatures, stages
-from monitor_client.tracing import quiet, sites, staging, versions
+from monitor_client.buffering import marking, outlets
+from monitor_client.lifecycle import active
+from monitor_client.tracing import equinox_internals, flax_internals, sites, staging, versions
 from monitor_core import interrupts
 
-_Function: TypeAlias = Callable[..., Any]
-
-_JITTED = type(jax.jit(lambda: None))
+_OF_OUTPUTS = frozenset({"out_info", "output_shardings", "output_formats"})
 # So that wrapping the same function again compiles nothing.
-_twins: weakref.WeakKeyDictionary[_Function, "_Twin"] = weakref.WeakKeyDictionary()
+_with_rows: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
-def of(fn: Any, method: str | None = None) -> _Function | None:
-    """What to call in place of ``fn`` or its ``method`` outside a trace, if ``fn`` is jitted."""
-    if isinstance(fn, _JITTED):
-        twin = _twins.get(fn) or _twins.setdefault(fn, _Twin(fn))
-        return getattr(twin, method) if method else twin
-    if type(fn) is functools.partial and (inner := of(fn.func)):
+def wrap_jitted(fn: Any) -> Any:
+    """What to call in place of ``fn`` outside a trace, or None if ``fn`` is not jitted."""
+    if isinstance(fn, versions.JITTED):
+        return _Step(fn)
+    if type(fn) is functools.partial and (inner := wrap_jitted(fn.func)) is not None:
         return functools.partial(inner, *fn.args, **fn.keywords)
-    if isinstance(fn, types.MethodType) and (inner := of(fn.__func__, method)):
-        return inner if method else functools.partial(inner, fn.__self__)
-    if hasattr(fn, "lower"):
-        own = getattr(fn, "__dict__", {})
-        found = [key for key, each in own.items() if isinstance(each, _JITTED) and "__" not in key]
-        if len(found) == 1:
-            call = getattr(fn, method) if method else fn
-            return functools.partial(_through, call, own, found[0], own[found[0]])
-    return None
+    if isinstance(fn, types.MethodType) and (inner := wrap_jitted(fn.__func__)) is not None:
+        return types.MethodType(inner, fn.__self__)
+    # These take their arguments apart, and then call a jax.jit.
+    return flax_internals.with_inner_jit(fn, _Step) or equinox_internals.with_inner_jit(fn, _Step)
 
 
-def _through(
-    call: _Function, own: dict[str, Any], key: str, jitted: _Function, /, *args: Any, **kwargs: Any
-) -> Any:
-    """``nnx.jit`` and ``eqx.filter_jit`` take their arguments apart, and then call a ``jax.jit``.
+class _Step:
+    """Stands for a ``jax.jit``, and runs the one that also returns its rows."""
 
-    Its twin stands in for that during the call. Another thread may meet either, and both are right.
-    """
-    try:
-        own[key] = of(jitted)
-        return call(*args, **kwargs)
-    finally:
-        own[key] = jitted
+    def __init__(self, fn: Any) -> None:
+        self._fn = fn
 
-
-class _Form:
-    """A twin, and which calls it holds for: those whose ``key`` is that of its first."""
-
-    def __init__(self, twin: Any, key: signatures.Key | None, args: Any, kwargs: Any) -> None:
-        self.twin, self.key = twin, key
-        self.first = key and key(args, kwargs)
-        self.others: dict[Any, _Form] = {}
-
-
-class _Twin:
-    def __init__(self, fn: _Function) -> None:
-        self._fn: Callable[[], Any] = weakref.ref(fn)  # whoever calls the twin holds it
-        self._name = getattr(fn, "__name__", "its function")
-        self._forms: dict[tuple[Any, ...], _Form] = {}
-        """By the number of positional arguments, and the names of the others."""
-        self._warn = notices.Once()
+    @functools.cached_property
+    def _jitted(self) -> Any:
+        if self._fn not in _with_rows:
+            _with_rows[self._fn] = _jit_with_rows(self._fn)
+        return _with_rows[self._fn]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if versions.is_tracing() or (twin := self._twin_for(args, kwargs)) is None:
-            return self._fn()(*args, **kwargs)
-        return stages.result_of(*twin(*args, **kwargs))
+        if self._jitted is None or versions.is_tracing():
+            return self._fn(*args, **kwargs)
+        return _without_rows(*self._jitted(*args, **kwargs))
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Any:
-        if versions.is_tracing() or (twin := self._twin_for(args, kwargs)) is None:
-            return self._fn().trace(*args, **kwargs)
-        return stages.Stage(twin.trace(*args, **kwargs))
+        if self._jitted is None or versions.is_tracing():
+            return self._fn.trace(*args, **kwargs)
+        return _Stage(self._jitted.trace(*args, **kwargs))
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.trace(*args, **kwargs).lower()
 
     def clear_cache(self) -> None:
-        self._forms.clear()
-        self._fn().clear_cache()
+        self._fn.clear_cache()
+        if self._jitted is not None:
+            self._jitted.clear_cache()
+
+
+class _Stage:
+    """Stands for JAX's ``Traced``, ``Lowered`` or ``Compiled``, and hides the output of rows."""
+
+    def __init__(self, stage: Any) -> None:
+        self._stage = stage
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return _without_rows(*self._stage(*args, **kwargs))
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._fn(), name)
+        found = getattr(object.__getattribute__(self, "_stage"), name)
+        if name in ("lower", "compile"):
+            return functools.partial(_next_stage, found)
+        if name == "out_tree":
+            return found.children()[0]
+        return found[0] if name in _OF_OUTPUTS else found
 
-    def _twin_for(self, args: Any, kwargs: Any) -> Any:
-        """None if there can be none."""
-        if (form := self._forms.get(names := (len(args), *kwargs))) is None:
-            form = self._forms[names] = self._compile(args, kwargs)
-        while form.key and (key := form.key(args, kwargs)) != form.first:
-            if key not in form.others:
-                other = form.others[key] = self._compile(args, kwargs)
-                if other.twin and not other.key:  # it holds for all
-                    self._forms[names] = other
-            form = form.others[key]
-        return form.twin
 
-    def _compile(self, args: Any, kwargs: Any) -> _Form:
-        fn = self._fn()
-        traced = fn.trace(*args, **kwargs)  # the user's own errors come from here
+def _next_stage(advance: Callable[..., Any], /, *args: Any, **kwargs: Any) -> _Stage:
+    if versions.is_export(kwargs):  # it would keep the extra output
+        raise ValueError(
+            "jax.export cannot take a function that records. Export it with JAX_MONITOR_DISABLED=1."
+        )
+    return _Stage(advance(*args, **kwargs))
 
-        def step(*args: Any, **kwargs: Any) -> Any:
-            return self._stage(args, kwargs)
 
-        step.__name__ = step.__qualname__ = self._name
-        try:
-            options = signatures.options(fn, traced, args, kwargs)
-            if shardings := signatures.shardings(fn, traced, options, args, kwargs):
-                shardings["out_shardings"] = shardings["out_shardings"], None, None
-            twin = jax.jit(step, **options, **shardings)
-            twin.trace(*args, **kwargs)
-        except Exception as error:
-            if interrupts.raised(error):
-                raise
-            self._warn(
-                "unfit",
-                f"buffered() cannot go around the jit of {self._name}, so it records the same rows "
-                f"unbuffered. Put it inside: jax.jit(mc.buffered(...)). The cause: {error}",
-            )
-            return _Form(None, None, args, kwargs)
-        return _Form(twin, signatures.key(options, bool(shardings), args, kwargs), args, kwargs)
+def _without_rows(result: Any, layout: outlets.RowLayout | None, words: Any) -> Any:
+    """The step's own result. Its rows are put aside for the writer's thread."""
+    if layout is not None:
+        active.defer(layout, (words,), (words,))
+    return result
 
-    def _stage(self, args: Any, kwargs: Any) -> Any:
-        code, rebuild = staging.trace(lambda: self._fn()(*args, **kwargs))
+
+def _jit_with_rows(fn: Any) -> Any:
+    """It returns the result of ``fn``, and the layout and words of its rows. None if it cannot."""
+    name, warn = getattr(fn, "__name__", "its function"), notices.Once()
+    original = weakref.ref(fn)  # or _with_rows would never let go of it
+
+    def give_up(error: Exception) -> None:
+        if interrupts.raised(error):
+            raise error
+        warn(
+            "unfit",
+            f"buffered() cannot go around the jit of {name}, so it records the same rows "
+            f"unbuffered. Put it inside: jax.jit(mc.buffered(...)). The cause: {error}",
+        )
+
+    def step(*args: Any, **kwargs: Any) -> Any:
+        code, rebuild = staging.trace(lambda: original()(*args, **kwargs))  # type: ignore[misc]
         if not code.effects:
-            self._warn("idle", f"buffered() has no effect on {self._name}, which records nothing.")
+            warn("idle", f"buffered() has no effect on {name}, which records nothing.")
         marked = marking.mark(code)
         # Across hosts, the output would have to be gathered on one of them at every step.
         if sites.records(code) and runtime.process_count() == 1:
-            outputs, outlet, words = quiet.run(lambda: outlets.run(marked))
-        else:
-            outputs, outlet, words = quiet.run(jaxpr_as_fun(marked)), None, None
-        return rebuild(outputs), outlet, words
+            try:
+                gathered, unflatten = staging.trace(lambda: outlets.gather_rows(marked))
+            except Exception as error:
+                give_up(error)
+            else:
+                outputs, layout, words = unflatten(jaxpr_as_fun(gathered)())
+                return rebuild(outputs), layout, words
+        return rebuild(jaxpr_as_fun(marked)()), None, None
+
+    step.__name__ = step.__qualname__ = name
+    try:
+        options = versions.jit_options(fn)
+        options["out_shardings"] = options["out_shardings"], None, None
+        return jax.jit(step, **options)
+    except Exception as error:
+        give_up(error)
+        return None

@@ -11,7 +11,7 @@ from jax.extend.core import jaxpr_as_fun
 from monitor_client import notices
 from monitor_client.buffering import marking, twins
 from monitor_client.nans.invocation import Invocation
-from monitor_client.tracing import quiet, sites, staging, versions
+from monitor_client.tracing import flax_internals, sites, staging, versions
 from monitor_core import interrupts, settings
 
 _Arguments = ParamSpec("_Arguments")
@@ -48,17 +48,17 @@ def buffered(fn: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]
             f"buffered() takes a function, not {type(fn).__name__}. "
             "Write buffered(fn)(x), not buffered(fn(x))."
         )
-    twin, warn = twins.of(fn), notices.Once()
+    step, warn = twins.wrap_jitted(fn), notices.Once()
 
     @functools.wraps(fn, updated=())
     def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         if settings.disabled() or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return fn(*args, **kwargs)
-        if twin is not None and not versions.is_tracing():
-            return twin(*args, **kwargs)  # type: ignore[no-any-return]
+        if step is not None and not versions.is_tracing():
+            return step(*args, **kwargs)  # type: ignore[no-any-return]
         return _traced(fn, args, kwargs, warn)  # type: ignore[no-any-return]
 
-    return call if twin is None else _Jitted(call, fn)
+    return call if step is None else _Jitted(call, fn, step)
 
 
 class _Jitted:
@@ -67,10 +67,10 @@ class _Jitted:
     They are not in its ``__dict__``, which ``jax.jit`` and ``jax.vmap`` would take for their own.
     """
 
-    __slots__ = ("__dict__", "__weakref__", "_call", "_fn")
+    __slots__ = ("__dict__", "__weakref__", "_call", "_fn", "_step")
 
-    def __init__(self, call: Callable[..., Any], fn: Any) -> None:
-        self._call, self._fn = call, fn
+    def __init__(self, call: Callable[..., Any], fn: Any, step: Any) -> None:
+        self._call, self._fn, self._step = call, fn, step
         functools.update_wrapper(self, fn, updated=())
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -84,13 +84,12 @@ class _Jitted:
             raise AttributeError(name)
         return getattr(self._fn, name)
 
-    def _of_the_twin(self, name: str) -> Any:
-        plain = getattr(self._fn, name)
-        return plain if settings.disabled() else twins.of(self._fn, name)
+    def _method(self, name: str) -> Any:
+        return getattr(self._fn if settings.disabled() else self._step, name)
 
-    trace = property(lambda self: self._of_the_twin("trace"))
-    lower = property(lambda self: self._of_the_twin("lower"))
-    clear_cache = property(lambda self: self._of_the_twin("clear_cache"))
+    trace = property(lambda self: self._method("trace"))
+    lower = property(lambda self: self._method("lower"))
+    clear_cache = property(lambda self: self._method("clear_cache"))
 
     def __reduce__(self) -> str:
         """By its name, as a function is."""
@@ -116,8 +115,7 @@ def _traced(fn: Callable[..., Any], args: Any, kwargs: Any, warn: notices.Once) 
             "records. For a step, write mc.buffered(jax.jit(step)). For a scan, fori_loop or "
             "while_loop, wrap the function that holds it.",
         )
-    call = jaxpr_as_fun(jaxpr)
-    return rebuild(quiet.run(call) if jaxpr.effects else call())
+    return rebuild(jaxpr_as_fun(jaxpr)())
 
 
 def _stage(fn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Callable[..., Any]] | str:
@@ -130,8 +128,7 @@ def _stage(fn: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Any, Callabl
             "pass to jax.jit."
         )
     except Exception as error:
-        # Flax lets an NNX object be changed only by the trace that made it.
-        if interrupts.raised(error) or "trace level" not in str(error):
+        if interrupts.raised(error) or not flax_internals.is_from_another_trace(error):
             raise
     call = Invocation(fn, (), args, kwargs)
     if not call.shares_variables:

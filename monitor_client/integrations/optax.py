@@ -12,7 +12,7 @@ from jax import lax
 from monitor_client import notices
 from monitor_client.integrations import _arguments
 from monitor_client.integrations._monitor import Monitor, aside
-from monitor_client.tracing import finiteness, quiet
+from monitor_client.tracing import finiteness
 from monitor_client.tracing.calls import is_traced
 from monitor_core import extras, settings
 
@@ -137,8 +137,8 @@ def monitor(
                 "update() was given no params, so they are not recorded. Call update(grads, "
                 "state, params), or pass record=('grads', 'updates') to monitor().",
             )
-        recorded = partial(record_and_count, step, _arrays(params), _arrays((grads, updates)))
-        return updates, MonitoredState(quiet.run(recorded), inner_state)
+        counted = record_and_count(step, _arrays(params), _arrays((grads, updates)))
+        return updates, MonitoredState(counted, inner_state)
 
     def record_and_count(step: Any, params: Any, changes: tuple[Any, Any]) -> Any:
         # XLA must not know that this holds. Nor may the copies depend on the test that reads them.

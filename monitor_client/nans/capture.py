@@ -30,11 +30,11 @@ from monitor_client.nans.invocation import Invocation, Staged
 from monitor_client.recording import packed
 from monitor_client.recording.packed import CallSite
 from monitor_client.recording.recorder import Recorder
-from monitor_client.tracing import emit, finiteness, leaves, packing, versions
+from monitor_client.tracing import dispatch, emit, finiteness, leaves, packing, versions
 from monitor_client.tracing.arguments import is_tracer
 from monitor_client.tracing.callbacks import Target
 from monitor_client.tracing.lanes import by_flag, guards
-from monitor_client.tracing.versions import CALLBACK_EFFECTS, Code, Values
+from monitor_client.tracing.versions import Code, Values
 from monitor_core import interrupts
 from monitor_core.protocol import limits
 from monitor_core.protocol.records import MOST_RESULTS, Array, Cause
@@ -337,7 +337,7 @@ def _lower(ctx: Any, *operands: Any, capture: Capture, mapped: _Mapped) -> Any:
 
 
 _capture_p.def_impl(_run_eagerly)
-_capture_p.def_effectful_abstract_eval(lambda *_, **__: ([], CALLBACK_EFFECTS))
+dispatch.calls_back(_capture_p, lambda *_, **__: [])
 batching.primitive_batchers[_capture_p] = _batch
 ad.primitive_jvps[_capture_p] = lambda primals, _, **params: (
     _capture_p.bind(*primals, **params),

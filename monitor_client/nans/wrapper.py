@@ -17,7 +17,7 @@ from monitor_client.lifecycle import active
 from monitor_client.nans import capture
 from monitor_client.nans.capture import Quota
 from monitor_client.nans.invocation import Invocation, Staged, parameter_names
-from monitor_client.tracing import arguments, finiteness, quiet, staging, versions
+from monitor_client.tracing import arguments, finiteness, staging, versions
 from monitor_client.tracing.arguments import is_tracer
 from monitor_client.tracing.versions import Values
 from monitor_core import interrupts, settings
@@ -86,17 +86,13 @@ class _Step:
             self._capture(call, None, jnp.ravel(finiteness.any_fails(outputs)), outputs)
             return result
         given = [call.leaves[at] for at in staged.arguments]
-
-        def tested() -> Values:
-            outputs = jaxpr_as_fun(staged.code)(*given)
+        outputs = list(jaxpr_as_fun(staged.code)(*given))
+        if staged.tested:
             inputs = [*versions.constants(staged.code), *given]
             passed = [[inputs[at] for at in own] for own in staged.tested.values()]
             own = [outputs[at] for at in staged.tested]
             with jax.transfer_guard("allow"):
                 self._capture(call, staged, _newly_non_finite(own, passed), own)
-            return list(outputs)
-
-        outputs = quiet.run(tested) if staged.tested else jaxpr_as_fun(staged.code)(*given)
         return staged.finish(outputs)
 
     def eager(self, call: Invocation, run: Callable[[], Any]) -> Any:

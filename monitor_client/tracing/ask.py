@@ -13,8 +13,8 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 from jax.sharding import PartitionSpec
 
+from monitor_client.tracing import dispatch
 from monitor_client.tracing.callbacks import Target
-from monitor_client.tracing.versions import CALLBACK_EFFECTS
 from monitor_core.protocol.records import Array
 
 Responder = Callable[[Array], Array]
@@ -65,8 +65,6 @@ def _lower(ctx: Any, question: Any, answer: Responder, size: int) -> Any:
 
 
 _ask_p.def_impl(_run_eagerly)
-_ask_p.def_effectful_abstract_eval(
-    lambda _, answer, size: (ShapedArray((size,), np.dtype(np.int32)), CALLBACK_EFFECTS)
-)
+dispatch.calls_back(_ask_p, lambda _, answer, size: ShapedArray((size,), np.dtype(np.int32)))
 batching.primitive_batchers[_ask_p] = _batch
 mlir.register_lowering(_ask_p, _lower, cacheable=False)

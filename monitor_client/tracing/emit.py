@@ -23,9 +23,8 @@ from jax.interpreters import ad, batching, mlir
 from monitor_client.lifecycle import active
 from monitor_client.recording import packed
 from monitor_client.recording.packed import CallSite
-from monitor_client.tracing import callbacks, eager, hosts, packing, programs, versions
+from monitor_client.tracing import callbacks, dispatch, eager, hosts, packing, programs, versions
 from monitor_client.tracing.callbacks import Target
-from monitor_client.tracing.versions import CALLBACK_EFFECTS
 from monitor_core.protocol.records import Array
 
 emit_p = Primitive("jax_monitor_emit")
@@ -127,7 +126,7 @@ def _packed(
 
 
 emit_p.def_impl(eager.run)
-emit_p.def_effectful_abstract_eval(lambda *_, **__: ([], CALLBACK_EFFECTS))
+dispatch.calls_back(emit_p, lambda *_, **__: [])
 batching.primitive_batchers[emit_p] = _batch
 ad.primitive_jvps[emit_p] = _jvp
 versions.stay_in_loops(emit_p)

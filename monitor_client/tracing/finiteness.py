@@ -16,9 +16,8 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-from monitor_client.tracing import emit, lanes, packing
+from monitor_client.tracing import dispatch, emit, lanes, packing
 from monitor_client.tracing.ask import ask
-from monitor_client.tracing.versions import CALLBACK_EFFECTS
 from monitor_core.protocol.records import Array
 
 Gate = Callable[[int, int], bool]
@@ -122,7 +121,7 @@ def _lower(ctx: Any, *operands: Any, gate: Gate) -> Any:
 
 
 _wanted_p.def_impl(_run_eagerly)
-_wanted_p.def_effectful_abstract_eval(lambda failed, *_, gate: (failed, CALLBACK_EFFECTS))
+dispatch.calls_back(_wanted_p, lambda failed, *_, gate: failed)
 batching.primitive_batchers[_wanted_p] = _batch
 lanes.guards[_wanted_p] = lanes.by_flag(0)
 mlir.register_lowering(_wanted_p, _lower, cacheable=False)

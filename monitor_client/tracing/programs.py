@@ -94,7 +94,8 @@ def _uses(jaxpr: Jaxpr, known: dict[Jaxpr, dict[int, _Use]]) -> dict[int, _Use]:
     found: dict[int, _Use] = {}
     for eqn in jaxpr.eqns:
         primitive, params = unmarked(eqn)
-        inner = [use for each in _bodies(params) for use in _uses(each, known).values()]
+        bodies = versions.inner_jaxprs(params)
+        inner = [use for each in bodies for use in _uses(each, known).values()]
         if isinstance(site := params.get("site"), CallSite):
             inner.append(_Use(site, 1, 1))
         times, copies = (math.inf if primitive is primitives.while_p else 1), 1
@@ -106,9 +107,3 @@ def _uses(jaxpr: Jaxpr, known: dict[Jaxpr, dict[int, _Use]]) -> dict[int, _Use]:
             found[id(site)] = _Use(site, runs_before + times * runs, made_before + copies * made)
     known[jaxpr] = found
     return found
-
-
-def _bodies(params: dict[str, Any]) -> list[Jaxpr]:
-    """With the code whose effects are hidden from JAX."""
-    hidden = getattr(params.get("code"), "body", None)
-    return list(versions.inner_jaxprs(params | {"code": hidden}))

@@ -11,7 +11,7 @@ from monitor_client.recording.packed import WORD_BYTES, CallSite
 from monitor_client.tracing import versions
 from monitor_client.tracing.emit import emit_p
 from monitor_client.tracing.loops import LOOPS, Loop, marked_p, unmarked
-from monitor_client.tracing.versions import CALLBACK_EFFECTS, CALLS, Code, Params, ScanForm
+from monitor_client.tracing.versions import CALLS, Code, Params, ScanForm
 from monitor_core.protocol.limits import KIB
 
 # Copying this much takes as long as a callback, so buffering it would save nothing.
@@ -34,16 +34,6 @@ def records(code: Code | JaxprEqn) -> bool:
 
 def has_marked_loop(code: Code) -> bool:
     return any(eqn.primitive is marked_p for eqn in _effectful(code))
-
-
-def only_records(eqn: JaxprEqn) -> bool:
-    """Whether it has effects, all of them our callbacks, and none of them in a loop."""
-    if not eqn.effects or not eqn.effects <= CALLBACK_EFFECTS:
-        return False
-    calling = [each for each in _effectful(eqn) if each.effects & CALLBACK_EFFECTS]
-    inmost = (each for each in calling if not list(versions.inner_jaxprs(each.params)))
-    ours = all(each.primitive.name.startswith("jax_monitor_") for each in inmost)
-    return ours and not any(unmarked(each)[0] in LOOPS for each in calling)
 
 
 def is_innermost(loop: Loop) -> bool:

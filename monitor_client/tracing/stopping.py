@@ -26,7 +26,7 @@ from monitor_client.lifecycle import active, notebooks
 from monitor_client.lifecycle.exits import Stopped
 from monitor_client.recording.recorder import Recorder
 from monitor_client.recording.stop_on import call_position, ending_on, stack_of
-from monitor_client.tracing import barrier, staging
+from monitor_client.tracing import dispatch, staging
 from monitor_client.tracing.ask import ask
 from monitor_core import interrupts, settings
 from monitor_core.protocol.controls import STOP
@@ -171,7 +171,7 @@ def heeded() -> Iterator[None]:
         end_loop_if_heard()
     except _LoopEndedError:
         assert recorder
-        barrier.expect()
+        dispatch.expect_steps()
         runtime.wait_for_rows()  # of the steps that Python had sent ahead
         reason = recorder.early_ending and recorder.early_ending.stop_reason
         said = reason or "The run was asked to stop."

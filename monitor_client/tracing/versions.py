@@ -6,6 +6,7 @@ a lowering rule is told. The rest of ``tracing`` asks here, and reads none of th
 
 import inspect
 import itertools
+import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -30,11 +31,8 @@ _CHECKPOINT = jax.make_jaxpr(jax.checkpoint(lambda: None))().eqns[0].primitive
 _JIT_DEFAULTS = jax.make_jaxpr(jax.jit(lambda x: -x))(0).eqns[0].params
 
 CUSTOM_DERIVATIVES = (primitives.custom_jvp_call_p, primitives.custom_vjp_call_p)
-quiet_p = Primitive("jax_monitor_quiet")
-"""It stands for a ``jit``, with the same parameters. Its rules are in ``buffering``."""
-quiet_p.multiple_results = True
 
-CALLS = (primitives.jit_p, quiet_p, primitives.closed_call_p, _CHECKPOINT, *CUSTOM_DERIVATIVES)
+CALLS = (primitives.jit_p, primitives.closed_call_p, _CHECKPOINT, *CUSTOM_DERIVATIVES)
 """Once nothing more will be differentiated, each of these just runs its one jaxpr."""
 
 # The effect of debug.callback is the one that JAX allows in control flow, remat and custom
@@ -205,18 +203,9 @@ def with_first_argument(
     return operands, params
 
 
-def is_high(eqn: JaxprEqn) -> bool:
-    """Whether it holds types or operations that JAX has yet to turn into plain ones."""
-    return any(getattr(jaxpr, "is_high", False) for jaxpr in inner_jaxprs(eqn.params))
-
-
 def is_recomputation(eqn: JaxprEqn) -> bool:
     """Whether it is the backward pass of a ``checkpoint``, which saves memory only as a whole."""
     return eqn.primitive is _CHECKPOINT and bool(eqn.params["differentiated"])
-
-
-def jit_body(params: Params) -> Any:
-    return params["jaxpr"]
 
 
 def jit_params(code: Code) -> Params:
@@ -233,16 +222,12 @@ def jit_shardings(eqn: JaxprEqn) -> tuple[Values, Values]:
     )
 
 
-def needs_top_level(eqn: JaxprEqn) -> bool:
-    """Whether a ``jit`` has layouts or host memory, which mean something else inside another."""
-    layouts = [*eqn.params["in_layouts"], *eqn.params["out_layouts"]]
-    shardings = itertools.chain(*jit_shardings(eqn))
-    on_host = any(each and each.memory_kind == "pinned_host" for each in shardings)
-    return on_host or any(each is not None for each in layouts)
-
-
 def is_shard_map(eqn: JaxprEqn) -> bool:
-    return eqn.primitive.name == "shard_map"  # the primitive has no public name
+    return _is_shard_map(eqn.primitive)
+
+
+def _is_shard_map(primitive: Primitive) -> bool:
+    return primitive.name == "shard_map"  # it has no public name
 
 
 def shard_map_like(eqn: JaxprEqn, body: Callable[..., Values], operands: Values) -> Values:
@@ -366,14 +351,31 @@ def jvp(primitive: Primitive, primals: Any, tangents: Any, params: Params) -> An
     return ad.primitive_jvps[primitive](primals, tangents, **params)
 
 
-def keep_when_dead(primitive: Primitive, rule: Callable[[list[bool], JaxprEqn], JaxprEqn]) -> None:
-    """When JAX removes dead code, ``rule`` learns which outputs are used, and gives what stays."""
+DeadCodeRule: TypeAlias = Callable[..., tuple[list[bool], JaxprEqn | None]]
+"""It says which operands are needed, and what stays. Its last argument is the equation."""
 
-    def apply(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn]:
-        eqn = rest[-1]  # after 0.10 it has another argument before it
-        return [True] * len(eqn.invars), rule(used, eqn)
+_ONE_PASS = ("_dce_jaxpr", "dce_jaxpr", "dce_jaxpr_consts")
+_LAST_PASS = "prune_unused_inputs"
 
-    partial_eval.dce_rules[primitive] = apply
+
+def wrap_dead_code_rule(primitive: Primitive, rule: DeadCodeRule) -> None:
+    """``rule`` takes the place of JAX's, and is given that as its first argument."""
+    keep = lambda *given: ([True] * len(given[-1].invars), given[-1])
+    partial_eval.dce_rules[primitive] = partial(rule, partial_eval.dce_rules.get(primitive, keep))
+
+
+def with_dead_code_rules(candidates: Sequence[Primitive]) -> list[Primitive]:
+    return [each for each in partial_eval.dce_rules if each in candidates or _is_shard_map(each)]
+
+
+def is_last_pass() -> bool:
+    """For a dead-code rule: whether its equation is at the top of a program about to be lowered."""
+    callers = itertools.islice(_callers(), 2, None)  # after this function and the rule
+    return next(name for name in callers if name not in _ONE_PASS) == _LAST_PASS
+
+
+def _callers() -> Iterator[str]:
+    return (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe(1)))
 
 
 _HOISTING = ("_scan_known_hoisting", "_scan_partial_eval_custom")
@@ -388,8 +390,7 @@ def stay_in_loops(primitive: Primitive) -> None:
     """
 
     def rule(trace: Any, *operands: Any, **params: Any) -> Any:
-        names = (frame.f_code.co_name for frame, _ in traceback.walk_stack(inspect.currentframe()))
-        levels = (name for name in names if name.startswith("process_") or name in _HOISTING)
+        levels = (name for name in _callers() if name.startswith("process_") or name in _HOISTING)
         if next(itertools.islice(levels, 1, None), None) in _HOISTING:
             operands = tuple(trace.instantiate_const(trace.to_jaxpr_tracer(x)) for x in operands)
         return trace.default_process_primitive(primitive, operands, params)
@@ -433,6 +434,49 @@ def lower_in_main(lowering_context: Any, fn: Callable[[Any], object], floats: An
             module_context=module, avals_in=[aval], avals_out=[], tokens_out=None
         )
         mlir.lower_fun(lambda floats: fn(floats) or [])(context, floats)
+
+
+# Jitted functions
+
+JITTED = type(jax.jit(lambda: None))
+
+
+def jit_options(fn: Any) -> Params:
+    """What ``fn`` was jitted with, as ``jax.jit`` takes it. JAX has no public way to ask.
+
+    It raises ValueError for options that would mean something else inside another ``jit``.
+    """
+    info = fn._jit_info
+    shardings = [*info.in_shardings_leaves, *info.out_shardings_leaves]
+    if any(each is not None for each in (*info.in_layouts_leaves, *info.out_layouts_leaves)):
+        raise ValueError("it sets layouts.")
+    if any(getattr(each, "memory_kind", None) == "pinned_host" for each in shardings):
+        raise ValueError("it keeps arrays in the host's memory.")
+    if info.compiler_options_kvs:
+        raise ValueError("it sets compiler_options.")
+    if info.device or info.backend or info.use_resource_env:
+        raise ValueError("it sets a device or a backend, or is a pjit.")
+    same = ("static_argnums", "static_argnames", "donate_argnames", "keep_unused")
+    return {name: getattr(info, name) for name in same} | {
+        "donate_argnums": _donated_places(info),
+        "in_shardings": info.in_shardings_treedef.unflatten(info.in_shardings_leaves),
+        "out_shardings": info.out_shardings_treedef.unflatten(info.out_shardings_leaves),
+    }
+
+
+def _donated_places(info: Any) -> tuple[int, ...]:
+    """JAX 0.8 keeps them as places among the arguments that are not static."""
+    sample: Any = jax.jit(lambda _, x: x, static_argnums=0, donate_argnums=1)
+    places = tuple(info.donate_argnums)
+    if sample._jit_info.donate_argnums == (0,):
+        for static in sorted(set(info.static_argnums)):
+            places = tuple(at + (static <= at) for at in places)
+    return places
+
+
+def is_export(lower_keywords: Params) -> bool:
+    """Whether it is ``jax.export`` that calls ``Traced.lower`` with these."""
+    return "_private_parameters" in lower_keywords
 
 
 # Traces

@@ -305,3 +305,15 @@ def test_a_library_s_jit_is_compiled_ahead_of_time_too(record, callbacks, jit):
 
     assert (stored.result[0], stored["x"].step.tolist()) == (32, [0, 1, 2, 3, 4])
     assert not callbacks
+
+
+@pytest.mark.parametrize("jit", [jax.jit, nnx.jit, eqx.filter_jit])
+def test_the_function_that_it_was_given_is_left_as_it_was(record, callbacks, jit):
+    """Also while the buffered one runs, as another thread would see it."""
+    attributes = []
+    plain = jit(lambda x, i: attributes.append(dict(vars(plain))) or double(x, i))
+    before = dict(vars(plain))
+
+    stored = record(lambda: mc.buffered(plain)(jnp.ones(3), jnp.int32(0)))
+
+    assert (attributes, stored["x"].step.tolist(), callbacks) == ([before], [0], set())
