@@ -29,8 +29,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeVar
 import numpy as np
 
 from monitor_core.analysis import axes
-from monitor_core.analysis.outline import Outline, Tracks, look_up, track_keys
-from monitor_core.analysis.rows import RowIndex, Rows
+from monitor_core.analysis.rows import Outline, RowIndex, Rows, Tracks, look_up, track_keys
 from monitor_core.protocol.layout import WALL_TIME
 from monitor_core.protocol.records import Array, Description, Series
 

@@ -19,8 +19,7 @@ from monitor_core.analysis import Work
 from monitor_core.analysis.axes import Labelling
 from monitor_core.analysis.current import PARTICLE_WEIGHT, CurrentSeries
 from monitor_core.analysis.estimates import Estimator
-from monitor_core.analysis.outline import look_up
-from monitor_core.analysis.rows import Region, RowIndex, Rows, batch_rows
+from monitor_core.analysis.rows import Region, RowIndex, Rows, batch_rows, look_up
 from monitor_core.analysis.timeline import Timeline
 from monitor_core.protocol.layout import FIRST_LEAF, WALL_TIME
 from monitor_core.protocol.limits import GIB, MIB

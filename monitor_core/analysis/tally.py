@@ -22,8 +22,7 @@ from monitor_core.analysis.current import (
     current_rows,
     step_means,
 )
-from monitor_core.analysis.outline import look_up
-from monitor_core.analysis.rows import BATCH_ROWS, NO_ROWS, RowIndex, Rows
+from monitor_core.analysis.rows import BATCH_ROWS, NO_ROWS, RowIndex, Rows, look_up
 from monitor_core.analysis.timeline import Timeline
 from monitor_core.analysis.values import Result, Results, mean, strict
 from monitor_core.protocol.layout import FIRST_LEAF

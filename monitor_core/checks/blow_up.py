@@ -16,14 +16,11 @@ from pydantic import BaseModel
 
 from monitor_core.analysis import Work
 from monitor_core.analysis.current import CurrentSeries, step_means
-from monitor_core.analysis.outline import track_keys
-from monitor_core.analysis.rows import NO_ROWS, RowIndex
+from monitor_core.analysis.rows import NO_ROWS, RowIndex, track_keys
 from monitor_core.health import losses, window
-from monitor_core.health.course import FEWEST_ROWS, LONGEST_STRETCH, PARTS, Course, continues
+from monitor_core.health.examination import Memo, Reports, RunView
 from monitor_core.health.findings import Evidence, Finding, Report
-from monitor_core.health.losses import Loss
-from monitor_core.health.memo import Memo
-from monitor_core.health.view import Reports, RunView
+from monitor_core.health.losses import FEWEST_ROWS, LONGEST_STRETCH, PARTS, Course, Loss, continues
 from monitor_core.protocol.layout import FIRST_LEAF
 from monitor_core.protocol.records import Array
 

@@ -5,11 +5,10 @@ Finite values alone prove little, so a green verdict needs a loss or a sampler's
 
 from monitor_core.analysis.current import count_chains
 from monitor_core.health import losses
+from monitor_core.health.examination import Memo, Reports, RunView
 from monitor_core.health.findings import Report
-from monitor_core.health.memo import Memo
 from monitor_core.health.nan_scan import is_a_gradient
 from monitor_core.health.sampler import samplers
-from monitor_core.health.view import Reports, RunView
 
 RANK = 0
 LANE = "slow"

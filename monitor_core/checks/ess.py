@@ -3,7 +3,7 @@
 import math
 
 from monitor_core.analysis import estimates
-from monitor_core.health import outlook
+from monitor_core.health import convergence
 from monitor_core.health.findings import Report
 from monitor_core.health.mixing import Mixing
 from monitor_core.health.sampler import Sampler, and_others, with_mixing
@@ -16,7 +16,7 @@ LANE = "slow"
 @with_mixing
 def check(sampler: Sampler, found: Mixing) -> Report:
     worst, growth = found.failing.get("ess"), sampler.growth(found)
-    if not worst or not (growth == 1 or outlook.ess_is_lost(found, growth)):
+    if not worst or not (growth == 1 or convergence.ess_is_lost(found, growth)):
         return Report()
     ess = math.floor(worst.value)
     finding = sampler.finding(

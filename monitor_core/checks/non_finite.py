@@ -14,12 +14,11 @@ from dataclasses import replace
 
 from monitor_core.analysis import Work
 from monitor_core.analysis.current import count_chains
-from monitor_core.health import losses, nan_spread, nan_step
+from monitor_core.health import losses, nan_origin
+from monitor_core.health.examination import Memo, Reports, RunView
 from monitor_core.health.findings import Evidence, Finding, Report
-from monitor_core.health.memo import Memo
+from monitor_core.health.nan_origin import Seen
 from monitor_core.health.nan_scan import Blank, Scan, Searched, watched
-from monitor_core.health.nan_spread import Seen
-from monitor_core.health.view import Reports, RunView
 from monitor_core.protocol.layout import WALL_TIME
 from monitor_core.protocol.records import NON_FINITE, Cause, Scope
 
@@ -34,7 +33,7 @@ def check(run: RunView, memo: Memo) -> Reports:
     turned: list[Seen] = []
     scans, causes = [], []
     for cause in run.causes:
-        causes.append((yield from nan_step.dated(run, memo, cause)))
+        causes.append((yield from nan_origin.dated(run, memo, cause)))
     run = replace(run, causes=causes)
     yield _of_turned(run, turned)
     for searched in sorted(_searched(run), key=_bytes):
@@ -93,7 +92,7 @@ def _first(searched: Searched, scan: Scan) -> list[Seen]:
 
 
 def _of_turned(run: RunView, turned: list[Seen], finite: Sequence[str] = ()) -> Report:
-    ordered = nan_spread.in_order(turned) if turned else []
+    ordered = nan_origin.in_order(turned) if turned else []
     causes = [cause for cause in run.causes if not _is_past(run, cause, turned)]
     causes.sort(key=lambda cause: (cause.file is None, cause.pending, cause.step or 0, cause.chain))
     # A chain whose replay found nothing may have had its NaN from another.
@@ -102,12 +101,12 @@ def _of_turned(run: RunView, turned: list[Seen], finite: Sequence[str] = ()) -> 
     shown = (c for c in causes if places.get(c.place) is c and c.series not in muted)
     findings = [_of_cause(run, cause, ordered) for cause in shown]
     if ordered and all(each.step is not None and ordered[0].at.step < each.step for each in causes):
-        text = f"{ordered[0]}.{nan_spread.of_the_others(ordered, finite)}"
+        text = f"{ordered[0]}.{nan_origin.of_the_others(ordered, finite)}"
         advice = "A step size may be too large, or a log or root may have left its domain."
         if not causes:
             advice += " To find the line of code, wrap the step in mc.trace_nans()."
         finding = _finding(ordered[0], text, advice)
-        findings.append(finding.model_copy(update={"links": nan_spread.links(ordered[1:])}))
+        findings.append(finding.model_copy(update={"links": nan_origin.links(ordered[1:])}))
     return Report(findings=findings)
 
 
@@ -150,7 +149,7 @@ def _of_cause(run: RunView, cause: Cause, turned: list[Seen]) -> Finding:
         leaf=cause.scope.leaf,
         of_leaf=cause.pending,
         evidence=evidence,
-        links=nan_spread.links(turned),
+        links=nan_origin.links(turned),
         file=cause.file,
         line=cause.line,
     )
@@ -168,7 +167,7 @@ def _of_blanks(run: RunView, scans: list[tuple[Searched, Scan]], some_turned: bo
         whole = sum(blank.is_whole and blank.first.value != "inf" for blank in blanks)
         has_values = has_values or whole < len(searched.leaves) * count_chains(series.chains)
     if not some_turned and (grave := grave if has_values else grave or every):
-        seen = nan_spread.in_order(grave)[0]
+        seen = nan_origin.in_order(grave)[0]
         text = f"{seen}, its first, and has never been finite."
         return Report(findings=[_finding(seen, text, "Look at the data and the initial values.")])
     by_leaf = {(each.series.folder, each.at.leaf): each for each in reversed(every)}

@@ -7,9 +7,8 @@ import numpy as np
 from monitor_core.analysis import Work, statistics
 from monitor_core.analysis.current import CurrentSeries
 from monitor_core.health import losses
+from monitor_core.health.examination import Memo, Reports, RunView
 from monitor_core.health.findings import Evidence, Finding, Report
-from monitor_core.health.memo import Memo
-from monitor_core.health.view import Reports, RunView
 
 KIND = "particle_ess"
 RANK = 55

@@ -1,7 +1,7 @@
 """Finds elements on which the chains disagree, and says what was judged of a series of draws."""
 
 from monitor_core.analysis import estimates
-from monitor_core.health import outlook
+from monitor_core.health import convergence
 from monitor_core.health.findings import Diagnostics, Finding, Report, Worst
 from monitor_core.health.mixing import Mixing
 from monitor_core.health.sampler import Sampler, and_others, with_mixing
@@ -24,7 +24,7 @@ def check(sampler: Sampler, found: Mixing) -> Report:
         notes=[f"{name}: {note}" for note in _notes(found)],
     )
     if growth != 1:
-        report.outlooks.append(outlook.of(sampler, found))
+        report.outlooks.append(convergence.outlook(sampler, found))
     if growth != 1 and not (found.passes and found.chains == sampler.chains):
         report.unjudged.append(f"{name} is still being drawn.")
     elif (memory := found.failing.get("remembering")) and "never_forgetting" not in found.failing:
@@ -40,11 +40,14 @@ def check(sampler: Sampler, found: Mixing) -> Report:
 
 
 def _findings(sampler: Sampler, found: Mixing, growth: float | None) -> list[Finding]:
-    name, late = sampler.draws.name, growth == 1 or outlook.is_late(found, growth)
+    name, late = sampler.draws.name, growth == 1 or convergence.is_late(found, growth)
     advice = "The chains disagree. Run them longer, or reparametrise."
     worst = found.failing.get("r_hat")
-    if worst and (growth == 1 or outlook.r_hat_is_lost(found, worst, growth)):
-        figure, shown = "Nested R-hat" if found.nested else "R-hat", outlook.show_r_hat(worst.value)
+    if worst and (growth == 1 or convergence.r_hat_is_lost(found, worst, growth)):
+        figure, shown = (
+            "Nested R-hat" if found.nested else "R-hat",
+            convergence.show_r_hat(worst.value),
+        )
         title = f"R-hat {shown}"
         text = f"{figure} of {sampler.name_of(worst)} is {shown}, above {found.highest_r_hat}"
     elif late and (worst := found.failing.get("never_forgetting")):
@@ -82,7 +85,7 @@ def _notes(found: Mixing) -> list[str]:
         who = chance.name if chance.among == 1 else f"{chance.among:,} elements"
         notes.append(
             f"{who} missed a threshold, by no more than chance explains"
-            + (f" (R-hat {outlook.show_r_hat(chance.value)} at most)." if chance.value else ".")
+            + (f" (R-hat {convergence.show_r_hat(chance.value)} at most)." if chance.value else ".")
         )
     if found.in_full < found.elements:
         notes.append(f"all elements were screened, and the worst {found.in_full:,} judged in full.")

@@ -2,9 +2,8 @@
 
 import numpy as np
 
+from monitor_core.health.examination import Memo, Reports, RunView
 from monitor_core.health.findings import Evidence, Finding, Report
-from monitor_core.health.memo import Memo
-from monitor_core.health.view import Reports, RunView
 from monitor_core.protocol.layout import WALL_TIME
 from monitor_core.protocol.records import standing
 

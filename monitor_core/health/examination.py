@@ -1,19 +1,118 @@
-"""Runs every check over a run, and puts their findings together."""
+"""Runs every check over a run, and puts their findings together.
+
+A check is given a ``RunView`` and a ``Memo``. The memo saves time, and never changes a finding.
+"""
 
 import functools
 import importlib
+import json
 import math
 import pkgutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from contextlib import suppress
+from dataclasses import dataclass, field
 from types import ModuleType
-from typing import Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, Self, TypeAlias, TypeVar, get_args
 
 import numpy as np
+from pydantic import BaseModel, ValidationError
 
 from monitor_core import checks
+from monitor_core.analysis import Work
+from monitor_core.analysis.current import CurrentRun, CurrentSeries
 from monitor_core.health.findings import Finding, Report, unreadable
-from monitor_core.health.memo import Memo
-from monitor_core.health.view import Check, RunView
+from monitor_core.protocol.records import BarState, Cause, Scope
+from monitor_core.store.record import FrozenRun
+
+_Model = TypeVar("_Model", bound=BaseModel)
+
+
+class Memo:
+    """Holds one value for each key, and gives it back only for the same ``version``."""
+
+    def __init__(self, saved: bytes | None = None) -> None:
+        self._saved: dict[str, tuple[str, str]] = {}
+        self._values: dict[str, tuple[str, Any]] = {}
+        self._under_way: dict[str, Work[Any]] = {}
+        with suppress(ValueError, TypeError, AttributeError):
+            self._saved = {key: (a, b) for key, (a, b) in json.loads(saved or "{}").items()}
+
+    def get(self, key: str, kind: type[_Model], version: object = None) -> _Model | None:
+        if key not in self._values and key in self._saved:
+            known, text = self._saved.pop(key)
+            with suppress(ValidationError):
+                self._values[key] = known, kind.model_validate_json(text)
+        known, value = self._values.get(key, ("", None))
+        return value if known == repr(version) else None
+
+    def put(self, key: str, value: _Model, version: object = None) -> _Model:
+        """Later changes to ``value`` are kept too."""
+        self._values[key] = repr(version), value
+        return value
+
+    def recall(
+        self, key: str, kind: type[_Model], version: object, work: Callable[[], Work[_Model]]
+    ) -> Work[_Model]:
+        """The value, worked out if need be. Checks that ask at the same time share the work."""
+        while (value := self.get(key, kind, version)) is None:
+            job = self._under_way.pop(key, None) or work()
+            try:
+                next(job)
+            except StopIteration as end:
+                self.put(key, end.value, version)
+            else:
+                self._under_way[key] = job
+                yield
+        return value
+
+    def dump(self) -> bytes:
+        values = {key: (v, value.model_dump_json()) for key, (v, value) in self._values.items()}
+        return json.dumps(self._saved | values, sort_keys=True).encode()
+
+
+Bars: TypeAlias = Mapping[int, BarState]
+"""Those of one name, by chain."""
+
+
+@dataclass(frozen=True)
+class RunView:
+    """A run at one moment. Nothing in it can change the run."""
+
+    current: CurrentRun
+    status: str = "finished"
+    quiet_seconds: float = 0.0
+    """For how long it has sent no news."""
+    bars: Mapping[str, Bars] = field(default_factory=dict)
+    """By name."""
+    muted: Set[Scope] = frozenset()
+    dropped: int = 0
+    causes: Sequence[Cause] = ()
+    """What trace_nans has found in the latest attempt."""
+    warmup: int | None = None
+    """The step at which warm-up ends, in place of what is stored with the run."""
+
+    @classmethod
+    def of(
+        cls, run: FrozenRun, current: CurrentRun, quiet_seconds: float, warmup: int | None = None
+    ) -> Self:
+        return cls(
+            current, run.status, quiet_seconds, run.bars, run.muted, run.dropped, run.causes, warmup
+        )
+
+    @property
+    def live(self) -> bool:
+        return self.status == "running"
+
+    def series(self) -> Iterator[CurrentSeries]:
+        """Those that are to be judged."""
+        return (each for each in self.current.values() if not each.superseded)
+
+
+Reports: TypeAlias = Iterator[Report | None]
+"""A check yields None to pause, and a report of all that it has found so far. The last counts."""
+
+Check: TypeAlias = Callable[[RunView, Memo], Reports]
+
 
 _UNREADABLE = "unreadable"
 _CUT_SHORT = {

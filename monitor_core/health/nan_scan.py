@@ -19,8 +19,16 @@ from pydantic import BaseModel, Field
 
 from monitor_core.analysis import Work
 from monitor_core.analysis.current import NO_CUTS, CurrentSeries, current_rows
-from monitor_core.analysis.outline import Tracks, look_up, track_keys
-from monitor_core.analysis.rows import BATCH_BYTES, BATCH_ROWS, RowIndex, Rows, batch_rows
+from monitor_core.analysis.rows import (
+    BATCH_BYTES,
+    BATCH_ROWS,
+    RowIndex,
+    Rows,
+    Tracks,
+    batch_rows,
+    look_up,
+    track_keys,
+)
 from monitor_core.analysis.statistics import MEAN, ROUGH_FIGURES
 from monitor_core.analysis.timeline import Timeline
 from monitor_core.protocol.layout import FIRST_LEAF

@@ -12,11 +12,10 @@ from monitor_core.analysis import Work, estimates, statistics
 from monitor_core.analysis.current import AMBIGUOUS, CurrentSeries, count_chains
 from monitor_core.analysis.draws import Draws
 from monitor_core.analysis.statistics import Statistic
-from monitor_core.health import losses, mixing, movement
+from monitor_core.health import losses, mixing
+from monitor_core.health.examination import Bars, Check, Memo, Reports, RunView
 from monitor_core.health.findings import Evidence, Finding, Report
-from monitor_core.health.memo import Memo
 from monitor_core.health.mixing import Extreme, Mixing
-from monitor_core.health.view import Bars, Check, Reports, RunView
 
 EARLY_DRAWS = 100
 """Every healthy fit begins with few draws, so a running one has no finding about them till here."""
@@ -154,7 +153,7 @@ class Sampler:
         draws = yield from Draws.of(self.draws, None)
         if draws.length < estimates.FEWEST_DRAWS or not len(draws.elements):
             return _Path(descends=False)
-        return _Path(descends=(yield from movement.descends(draws)))
+        return _Path(descends=(yield from mixing.descends(draws)))
 
 
 def samplers(run: RunView, memo: Memo) -> Work[list[Sampler]]:

@@ -13,12 +13,10 @@ import numpy as np
 
 from monitor_core.analysis import Work, tally
 from monitor_core.analysis.current import CurrentSeries, current_rows, step_means
-from monitor_core.analysis.outline import track_keys
-from monitor_core.analysis.rows import NO_ROWS, RowIndex
+from monitor_core.analysis.rows import NO_ROWS, RowIndex, track_keys
 from monitor_core.health import losses
+from monitor_core.health.examination import Check, Memo, Reports, RunView
 from monitor_core.health.findings import Evidence, Finding, Report
-from monitor_core.health.memo import Memo
-from monitor_core.health.view import Check, Reports, RunView
 from monitor_core.protocol.layout import FIRST_LEAF
 from monitor_core.protocol.records import Array
 

@@ -13,11 +13,9 @@ from zarr.core.sync import sync
 
 from monitor_core.protocol.layout import METADATA
 from monitor_core.store import s3
-from monitor_core.store.damage import Listable
 from monitor_core.store.fence import FencedStore, put_if, reaching, unique_json
-from monitor_core.store.files import OutageError, StoreError, SupersededError
+from monitor_core.store.files import InBucket, Listable, OutageError, StoreError, SupersededError
 from monitor_core.store.folders import is_child
-from monitor_core.store.places import InBucket
 
 _REVISIONS = 32
 

@@ -2,22 +2,33 @@
 
 Zarr takes a missing chunk for one of zeros, and Blosc reads past the end of one that is cut short.
 Either would invent values. Every chunk of a committed row was written, so both are damage.
+
+``find`` looks at a whole run, ``Audits`` remembers what it found, and ``guarded`` checks each chunk
+as the writer reads it.
 """
 
 import gzip
 import itertools
 import json
 import math
+import re
+import threading
+import time
 import zlib
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
+import zarr
+from zarr.abc.store import ByteRequest, Store
+from zarr.core.buffer import Buffer, BufferPrototype
+from zarr.storage import StorePath, WrapperStore
 
 from monitor_core.protocol.layout import INDEX, METADATA
+from monitor_core.store.files import DamagedRunError, Entry, Files, Listable, OutageError, sentence
 from monitor_core.store.record import SeriesGroup
 
 LISTED_RUNS = 100
@@ -32,35 +43,6 @@ _GZIP_GROWTH = 1.01
 _REMOTE_PEEKS = 16
 """At so many of an array's last chunks. Of the others, only the size is looked at."""
 _REQUESTS_AT_ONCE = 16
-
-
-class Entry(NamedTuple):
-    size: int
-    version: object
-    """Changes when the file is written."""
-
-
-class Listable(Protocol):
-    """A run's files in a folder or a bucket."""
-
-    @property
-    def is_remote(self) -> bool:
-        """Whether each look at a file takes a request."""
-
-    def describe(self, key: str) -> str: ...
-
-    def fetch(self, key: str) -> bytes: ...
-
-    def peek(self, key: str, end: slice) -> tuple[int, bytes]:
-        """A file's size, and its first or last bytes, at one moment. Raises FileNotFoundError."""
-
-    def listing(self, folders: list[str]) -> dict[str, Entry]:
-        """By key, at least the files in these folders and in their subfolders."""
-
-
-def sentence(file: str, fault: str) -> str:
-    """Without the full stop."""
-    return f"The run is damaged: {file} {fault}. Restore it from a backup"
 
 
 @dataclass(frozen=True)
@@ -167,3 +149,93 @@ def _is_whole(
         return chunking.is_whole(listed.size)
     size, found = files.peek(key, telltale or _BLOSC_HEADER)
     return chunking.is_whole(size, found if telltale else None)
+
+
+_KEPT = 4096
+_FEW_FILES = 1000
+_REST_PER_FILE_SECONDS = 0.001
+"""For a run with more than a few, since even to list them takes a while."""
+
+
+class _Audit(NamedTuple):
+    damage: str | None
+    rows: Mapping[str, int]
+    fingerprint: int
+    good_until: float
+
+
+class Audits:
+    """It blocks, and may be called on any thread."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, _Audit] = {}
+        self._guard = threading.Lock()
+
+    def found_damage(self, run_id: str) -> bool:
+        """At its last audit."""
+        known = self._known.get(run_id)
+        return bool(known and known.damage)
+
+    def damage(self, files: Files, rows: Mapping[str, int], to_write: bool = False) -> str | None:
+        """As a sentence without the full stop. ``rows`` are those committed, by folder."""
+        if not (folders := [folder for folder, count in rows.items() if count]):
+            return None
+        known = self._known.get(files.id)
+        if known and known.rows == rows and not to_write and time.monotonic() < known.good_until:
+            return known.damage
+        try:
+            listing = files.place.listing(folders)
+            fingerprint = hash(frozenset(listing.items()))
+            if known and (known.rows, known.fingerprint) == (rows, fingerprint):
+                found = known.damage
+            else:
+                found = find(files.place, rows, listing)
+        except OSError as error:
+            if files.owner:
+                raise OutageError(str(error).rstrip(".")) from None
+            return f"{error.filename} cannot be read ({error.strerror}). Check its permissions"
+        rest = max(len(listing) - _FEW_FILES, 0) * _REST_PER_FILE_SECONDS
+        with self._guard:
+            self._known.pop(files.id, None)
+            self._known[files.id] = _Audit(found, rows, fingerprint, time.monotonic() + rest)
+            if len(self._known) > _KEPT:
+                del self._known[next(iter(self._known))]
+        return found
+
+
+def guarded(array: "zarr.Array[Any]", rows: int, where: str) -> "zarr.Array[Any]":
+    """The same array, whose first ``rows`` must be there. ``where`` is its path, for messages."""
+    chunking = Chunking(array.metadata.to_dict())
+    path = StorePath(_Guard(array.store, chunking, rows, where))
+    return zarr.Array(zarr.AsyncArray(array.metadata, path, array.config))
+
+
+class _Guard(WrapperStore[Store]):
+    def __init__(self, store: Store, chunking: Chunking, rows: int, where: str) -> None:
+        super().__init__(store)
+        self._chunking, self._rows, self._where = chunking, rows, where
+
+    async def get(
+        self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None
+    ) -> Buffer | None:
+        if not self._has_rows(key):
+            return None  # whatever an unfinished commit left there is of no use
+        value = await self._store.get(key, prototype, byte_range)
+        if value is None and await self._store.exists(key):
+            raise OutageError(f"{self._where}/{key} was missing for a moment")
+        return self._checked(key, value)
+
+    def get_sync(self, key: str, **options: Any) -> Buffer | None:
+        """Zarr takes this way, if it is set to, where the store has it too."""
+        store: Any = self._store
+        return self._checked(key, store.get_sync(key, **options)) if self._has_rows(key) else None
+
+    def _has_rows(self, key: str) -> bool:
+        return int(re.findall(r"\d+", key)[0]) * self._chunking.shape[0] < self._rows
+
+    def _checked(self, key: str, value: Buffer | None) -> Buffer:
+        if value is None:
+            raise DamagedRunError.at(f"{self._where}/{key}", "is missing")
+        if not self._chunking.holds(value.as_numpy_array().data):
+            raise DamagedRunError.at(f"{self._where}/{key}", "is cut short")
+        return value

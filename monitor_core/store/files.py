@@ -1,10 +1,132 @@
-"""This is the interface to one run's files, wherever they lie, with the errors that it raises."""
+"""How to reach one run's files, wherever they lie, and the errors that this raises.
 
-from typing import Protocol, Self
+A reader takes a ``Place``. The writer takes ``Files``, which ``local`` and ``bucket`` implement.
+"""
 
-from zarr.abc.store import Store as ZarrStore
+import os
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
-from monitor_core.store import damage
+from zarr.abc.store import Store
+
+from monitor_core.filesystem import when_free
+from monitor_core.protocol.layout import METADATA
+from monitor_core.store import s3
+
+
+class Place(Protocol):
+    """A run's files, to read: in a folder, in a bucket, or through a server."""
+
+    @property
+    def run_id(self) -> str: ...
+
+    def describe(self, key: str) -> str:
+        """A file's path or address, for messages."""
+
+    def fetch(self, key: str) -> bytes:
+        """Raises FileNotFoundError for a file that is not there."""
+
+
+class Entry(NamedTuple):
+    size: int
+    version: object
+    """Changes when the file is written."""
+
+
+class Listable(Place, Protocol):
+    """A run's files in a folder or a bucket."""
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether each look at a file takes a request."""
+
+    def peek(self, key: str, end: slice) -> tuple[int, bytes]:
+        """A file's size, and its first or last bytes, at one moment. Raises FileNotFoundError."""
+
+    def listing(self, folders: list[str]) -> dict[str, Entry]:
+        """By key, at least the files in these folders and in their subfolders."""
+
+
+def sentence(file: str, fault: str) -> str:
+    """Without the full stop."""
+    return f"The run is damaged: {file} {fault}. Restore it from a backup"
+
+
+@dataclass(frozen=True)
+class OnDisk:
+    path: Path
+    is_remote: ClassVar[bool] = False
+
+    @property
+    def run_id(self) -> str:
+        return self.path.resolve().name
+
+    def describe(self, key: str) -> str:
+        return str(self.path / key)
+
+    def fetch(self, key: str) -> bytes:
+        return when_free((self.path / key).read_bytes)
+
+    def peek(self, key: str, end: slice) -> tuple[int, bytes]:
+        with when_free(lambda: (self.path / key).open("rb", buffering=0)) as file:
+            start, stop, _ = end.indices(size := os.fstat(file.fileno()).st_size)
+            file.seek(start)
+            return size, file.read(stop - start)
+
+    def listing(self, folders: list[str]) -> dict[str, Entry]:
+        found, waiting = {}, list(folders)
+        while waiting:
+            folder = waiting.pop()
+            # A file may go while the run is written, and then the rest is just not listed.
+            with suppress(FileNotFoundError, NotADirectoryError):
+                for entry in list(os.scandir(os.path.join(self.path, folder))):
+                    key = f"{folder}/{entry.name}"
+                    if not entry.is_dir():
+                        status = entry.stat()
+                        found[key] = Entry(status.st_size, (status.st_ino, status.st_ctime_ns))
+                    elif "/" not in folder:
+                        waiting.append(key)
+        return found
+
+
+@dataclass(frozen=True)
+class InBucket:
+    store: Any
+    url: str
+    folder: str = ""
+    """The run's, with a slash after it, if ``url`` is that of its store."""
+    is_remote: ClassVar[bool] = True
+
+    @property
+    def run_id(self) -> str:
+        return f"{self.url}/{self.folder}".rstrip("/").rpartition("/")[2]
+
+    def describe(self, key: str) -> str:
+        return f"{self.url}/{self.folder}{key}"
+
+    def fetch(self, key: str) -> bytes:
+        return s3.fetch(self.store, self.url, self.folder + key)
+
+    def peek(self, key: str, end: slice) -> tuple[int, bytes]:
+        return s3.peek(self.store, self.url, self.folder + key, end)
+
+    def listing(self, folders: list[str]) -> dict[str, Entry]:
+        return {
+            each["path"].removeprefix(self.folder): Entry(each["size"], each["e_tag"])
+            for each in s3.objects(self.store, self.url, self.folder)
+        }
+
+
+def fetch_counted(place: Place, key: str) -> bytes:
+    """A file that the run's record counts on."""
+    try:
+        return place.fetch(key)
+    except (FileNotFoundError, NotADirectoryError):
+        place.fetch(METADATA)  # if the whole run has gone meanwhile, this says so
+        raise FileNotFoundError(f"{sentence(place.describe(key), 'is missing')}.") from None
+
 
 # The server's own entries in a store; docs/formats/store.md says what each holds.
 BIN, SLIP, KEPT = ".bin", "slip", "run"
@@ -20,7 +142,7 @@ class StoreError(Exception):
 class DamagedRunError(RuntimeError):
     @classmethod
     def at(cls, file: str, fault: str) -> Self:
-        return cls(f"{damage.sentence(file, fault)}.")
+        return cls(f"{sentence(file, fault)}.")
 
 
 class ForeignError(OSError):
@@ -36,14 +158,14 @@ class SupersededError(Exception):
 
 
 class Files(Protocol):
-    """Keys are relative to the run's group, with ``/`` between their parts."""
+    """A run's files, to write. Keys are relative to its group, with ``/`` between parts."""
 
     id: str
     owner: str | None
     """Set if other servers may write here too. A write then needs the record to name this owner,
     and raises SupersededError otherwise."""
 
-    place: damage.Listable
+    place: Listable
     """The same files, as a reader sees them."""
 
     @property
@@ -66,7 +188,7 @@ class Files(Protocol):
 
     def write(self, key: str, data: bytes | memoryview) -> None: ...
 
-    def array_store(self, key: str) -> ZarrStore: ...
+    def array_store(self, key: str) -> Store: ...
 
     def discard(self, key: str) -> None:
         """Removes a file or a folder, unless there is an owner: a late deletion has no fence."""

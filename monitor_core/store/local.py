@@ -1,22 +1,114 @@
-"""This module keeps a store in a folder, which one server at a time holds."""
+"""A store in a folder, which one server at a time holds.
 
+Its writes survive a power cut, unlike those of Zarr's own local store, which never syncs. A run is
+deleted, put in the bin or restored by renaming it, and so all at once.
+"""
+
+import asyncio
 import errno
 import os
+import re
+import secrets
 import shutil
 import tempfile
 import threading
 from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from pydantic import ValidationError
+from zarr.abc.store import ByteRequest
+from zarr.core.buffer import Buffer, BufferPrototype
+from zarr.storage import LocalStore
 
-from monitor_core.durability import sync_path
+from monitor_core.filesystem import sync_file, sync_path, when_free
 from monitor_core.protocol.layout import METADATA, STORE_LOCK
-from monitor_core.sharing import when_free
-from monitor_core.store.damage import Listable
-from monitor_core.store.disk import DRAFT_PREFIX, Disk, DurableStore
-from monitor_core.store.files import StoreError
-from monitor_core.store.places import OnDisk
+from monitor_core.protocol.messages import ID_PATTERN
+from monitor_core.store.files import (
+    BIN,
+    KEPT,
+    SLIP,
+    TOMBSTONES,
+    ForeignError,
+    Listable,
+    OnDisk,
+    StoreError,
+)
+from monitor_core.store.record import BinnedRun
+
+DRAFT_PREFIX = ".draft-"
+
+
+class Disk:
+    """A file is synced, then renamed into place; ``barrier`` then syncs the folders.
+
+    After a cut, each file is therefore whole, and either old or new; all that was written before
+    a barrier is new. Drafts live in the store's root, so that a crash leaves none inside a run.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self.writes = 0
+        self._root = root
+        self._unsynced: set[Path] = set()
+        self._guard = threading.Lock()
+
+    def write(self, path: Path, data: bytes | memoryview) -> None:
+        draft = self._root / f"{DRAFT_PREFIX}{secrets.token_hex(8)}"
+        try:
+            with draft.open("wb") as file:
+                file.write(data)
+                file.flush()
+                sync_file(file.fileno())
+            if not path.parent.is_dir():
+                path.parent.mkdir(parents=True, exist_ok=True)
+            when_free(lambda: os.replace(draft, path))
+        except BaseException:
+            draft.unlink(missing_ok=True)
+            raise
+        self.changed(path)
+
+    def changed(self, path: Path) -> None:
+        """Notes that ``path`` has appeared or gone. Any folder above it may be new as well."""
+        with self._guard:
+            self.writes += 1
+            for folder in path.parents:
+                if folder in self._unsynced:
+                    break
+                self._unsynced.add(folder)
+                if folder == self._root:
+                    break
+
+    def barrier(self) -> None:
+        for folder in list(self._unsynced):
+            if folder.exists():
+                sync_path(folder)
+            self._unsynced.discard(folder)
+            self.writes += 1
+
+
+class DurableStore(LocalStore):
+    """A Zarr store whose writes go through a Disk."""
+
+    def __init__(self, root: Path, disk: Disk) -> None:
+        super().__init__(root)
+        self._disk = disk
+
+    async def get(
+        self,
+        key: str,
+        prototype: BufferPrototype | None = None,
+        byte_range: ByteRequest | None = None,
+    ) -> Buffer | None:
+        read = partial(self.get_sync, key, prototype=prototype, byte_range=byte_range)
+        return await asyncio.to_thread(when_free, read)
+
+    async def set(self, key: str, value: Buffer) -> None:
+        await asyncio.to_thread(self.set_sync, key, value)
+
+    def set_sync(self, key: str, value: Buffer) -> None:
+        self._disk.write(self.root / key, value.as_numpy_array().data)
 
 
 class InUseError(StoreError):
@@ -154,3 +246,67 @@ class LocalRoot:
 
     def close(self) -> None:
         self._lock.release()
+
+
+class LocalBin:
+    """The server's own locks keep writers away, so ``even_running`` means nothing here."""
+
+    def __init__(self, root: LocalRoot) -> None:
+        self._root = root
+        self._changing = threading.Lock()
+
+    def delete(self, run_id: str, even_running: bool) -> None:
+        try:
+            self._leave_tombstone(run_id)  # first, so that no writer slips in between
+        except OSError:  # deleting is how a user makes room in a full store
+            self._root.delete(run_id)
+            self._leave_tombstone(run_id)
+        else:
+            self._root.delete(run_id)
+
+    def put(self, run: BinnedRun, even_running: bool) -> None:
+        """It takes the place of one with its id in the bin."""
+        with self._changing:
+            if not self._root.holds(run.id):
+                raise FileNotFoundError(run.id)
+            self._drop(run.id)
+            self._root.revise(f"{BIN}/{run.id}/{SLIP}", lambda _: run.model_dump_json().encode())
+            self._leave_tombstone(run.id)
+            self._root.move(run.id, f"{BIN}/{run.id}/{KEPT}")
+
+    def holds(self, run_id: str) -> bool:
+        return self._root.holds(f"{BIN}/{run_id}/{KEPT}")
+
+    def slip(self, run_id: str) -> BinnedRun | None:
+        with suppress(ValidationError):
+            run = BinnedRun.model_validate_json(self._root.read(BIN, f"{run_id}/{SLIP}") or "")
+            return run if run.id == run_id and self.holds(run_id) else None
+        return None
+
+    def restore(self, run_id: str) -> None:
+        with self._changing:
+            if not (files := self._root.files(run_id)).is_empty():
+                raise ForeignError(
+                    f"{files.describe()} is in use again, so the run cannot go back there. Delete "
+                    "or move that first."
+                )
+            self._root.move(f"{BIN}/{run_id}/{KEPT}", run_id)
+            self._drop(run_id)
+
+    def purge(self, run_id: str, expired_by: float | None) -> bool:
+        with self._changing:
+            slip = self.slip(run_id)
+            if due := expired_by is None or bool(slip and slip.expires < expired_by):
+                self._drop(run_id)
+            return due
+
+    def make_way(self, run_id: str) -> None:
+        """A deleted run has left nothing behind."""
+
+    def _drop(self, run_id: str) -> None:
+        with suppress(FileNotFoundError):
+            self._root.delete(f"{BIN}/{run_id}")
+
+    def _leave_tombstone(self, run_id: str) -> None:
+        if re.fullmatch(ID_PATTERN, run_id):  # no writer can name any other folder
+            self._root.revise(f"{TOMBSTONES}/{run_id}", lambda old: b"" if old is None else None)

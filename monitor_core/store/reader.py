@@ -1,22 +1,76 @@
 """Reads a stored run up to its commit record, so that a live one reads like a finished one."""
 
-from collections.abc import Iterator
+import asyncio
+import builtins
+import json
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import zarr
+from zarr.abc.store import ByteRequest, Store
+from zarr.core.buffer import Buffer, BufferPrototype
 from zarr.storage import StorePath
 
-from monitor_core.analysis.outline import OutlineCache
-from monitor_core.analysis.rows import Region, Rows
+from monitor_core.analysis.rows import OutlineCache, Region, Rows
 from monitor_core.protocol.layout import INDEX, METADATA
 from monitor_core.protocol.records import Array, Leaf, Series
 from monitor_core.store import damage
-from monitor_core.store.places import ArrayStore, InBucket, OnDisk, Place, fetch_counted
+from monitor_core.store.files import InBucket, OnDisk, Place, fetch_counted, sentence
 from monitor_core.store.record import FormatError, FrozenRun, RunRecord, SeriesGroup, decode_group
+
+
+class ArrayStore(Store):
+    """One array's files. A chunk that is missing or cut short is an error, not zeros."""
+
+    supports_writes = supports_deletes = supports_listing = False
+
+    def __init__(self, place: Place, prefix: str) -> None:
+        super().__init__(read_only=True)
+        self._place, self._prefix = place, prefix
+        self.metadata = json.loads(fetch_counted(place, f"{prefix}/{METADATA}"))
+
+    def __eq__(self, other: object) -> bool:
+        return self is other
+
+    async def get(
+        self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None
+    ) -> Buffer:
+        if byte_range is not None:  # only shards are read in parts, and a run has none
+            self._refuse()
+        data = await asyncio.to_thread(fetch_counted, self._place, f"{self._prefix}/{key}")
+        if not damage.Chunking(self.metadata).holds(data):
+            raise ValueError(f"{key} is cut short")
+        return prototype.buffer.from_bytes(data)
+
+    async def get_partial_values(
+        self, prototype: BufferPrototype, key_ranges: Iterable[tuple[str, ByteRequest | None]]
+    ) -> builtins.list[Buffer | None]:
+        return [await self.get(key, prototype, part) for key, part in key_ranges]
+
+    async def exists(self, key: str) -> bool:
+        self._refuse()
+
+    async def set(self, key: str, value: Buffer) -> None:
+        self._refuse()
+
+    async def delete(self, key: str) -> None:
+        self._refuse()
+
+    def list(self) -> AsyncIterator[str]:
+        self._refuse()
+
+    def list_prefix(self, prefix: str) -> AsyncIterator[str]:
+        self._refuse()
+
+    def list_dir(self, prefix: str) -> AsyncIterator[str]:
+        self._refuse()
+
+    def _refuse(self) -> NoReturn:
+        raise NotImplementedError("This store only reads whole files.")
 
 
 @dataclass(frozen=True)
@@ -45,7 +99,7 @@ class Column:
             return np.asarray(self._array.oindex[(rows, *region)])
         except damage.DECODING_ERRORS as error:
             where = self.place.describe(f"{self.folder}/{self.name}")
-            raise ValueError(f"{damage.sentence(where, f'cannot be read ({error})')}.") from error
+            raise ValueError(f"{sentence(where, f'cannot be read ({error})')}.") from error
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,10 @@ from typing import Any, Literal, NamedTuple, Self
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
 
 from monitor_core.analysis.current import CurrentRun
-from monitor_core.analysis.outline import Outline
-from monitor_core.analysis.rows import Rows
+from monitor_core.analysis.rows import Outline, Rows
 from monitor_core.analysis.values import Results
-from monitor_core.protocol.controls import Controls
 from monitor_core.protocol.layout import FORMAT, METADATA
-from monitor_core.protocol.messages import Origin
+from monitor_core.protocol.messages import Controls, Origin
 from monitor_core.protocol.records import Cause, Count, Description, Name, RunUpdate, Scope, Series
 from monitor_core.store.folders import inside
 

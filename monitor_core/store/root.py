@@ -15,8 +15,7 @@ import platformdirs
 
 from monitor_core.protocol.layout import METADATA
 from monitor_core.store import s3
-from monitor_core.store.audits import Audits
-from monitor_core.store.disk import DRAFT_PREFIX
+from monitor_core.store.damage import Audits
 from monitor_core.store.files import (
     BIN,
     NOTES,
@@ -28,8 +27,7 @@ from monitor_core.store.files import (
     SupersededError,
 )
 from monitor_core.store.folders import is_child
-from monitor_core.store.local import InUseError, LocalRoot
-from monitor_core.store.local_bin import LocalBin
+from monitor_core.store.local import DRAFT_PREFIX, InUseError, LocalBin, LocalRoot
 from monitor_core.store.record import BinnedRun
 
 if TYPE_CHECKING:

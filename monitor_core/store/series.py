@@ -15,10 +15,9 @@ from zarr.codecs import BloscCodec, GzipCodec
 from monitor_core.protocol.layout import FIRST_LEAF, INDEX, METADATA, STEP, Columns
 from monitor_core.protocol.limits import KIB, MIB
 from monitor_core.protocol.records import Array, Leaf, Series
-from monitor_core.store.damage import DECODING_ERRORS
+from monitor_core.store.damage import DECODING_ERRORS, guarded
 from monitor_core.store.files import DamagedRunError, Files, ForeignError, OutageError, fetch
 from monitor_core.store.folders import Folders, could_hold
-from monitor_core.store.guard import guarded
 from monitor_core.store.record import SeriesGroup
 
 _ROW = "row"

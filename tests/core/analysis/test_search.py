@@ -4,9 +4,7 @@ from datetime import UTC, datetime
 import numpy as np
 import pytest
 
-from monitor_core.analysis.listed import Listed
-from monitor_core.analysis.query import QueryError
-from monitor_core.analysis.search import Finder, ordered
+from monitor_core.analysis.search import Finder, Listed, QueryError, ordered
 from monitor_core.protocol.records import Checkout
 
 MARCH = datetime(2026, 3, 1, 14, 30, 10, tzinfo=UTC).timestamp()

@@ -4,8 +4,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from monitor_core.analysis import finish, outline, timeline
-from monitor_core.analysis.outline import Outline
+from monitor_core.analysis import finish, timeline
+from monitor_core.analysis import rows as rows_module
+from monitor_core.analysis.rows import Outline
 from monitor_core.analysis.timeline import Timeline
 
 from harness.memory import Table
@@ -35,7 +36,7 @@ def test_at_each_moment_it_has_the_rows_that_are_current_then(table, pace, chain
 def test_an_outline_is_the_same_however_its_rows_came(table, pace):
     rows, found = table.rows(), Outline()
 
-    with patch.object(outline, "BATCH_ROWS", 4):
+    with patch.object(rows_module, "BATCH_ROWS", 4):
         for stop in [*range(0, rows.count, pace), rows.count]:
             found = found.extended(rows, stop)
 

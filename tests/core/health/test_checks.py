@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from monitor_core.health import nan_scan, window
-from monitor_core.health.memo import Memo
+from monitor_core.health.examination import Memo
 from monitor_core.protocol.layout import WALL_TIME
 from monitor_core.protocol.records import Bar
 

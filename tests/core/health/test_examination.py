@@ -7,7 +7,7 @@ import pytest
 
 from monitor_core import checks
 from monitor_core.health import examination, mixing
-from monitor_core.health.memo import Memo
+from monitor_core.health.examination import Memo
 from monitor_core.protocol.records import Description
 
 from harness import memory, runs

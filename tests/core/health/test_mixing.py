@@ -3,9 +3,8 @@ import pytest
 from scipy import signal
 
 from monitor_core.analysis import finish
-from monitor_core.health import criterion, mixing
-from monitor_core.health.memo import Memo
-from monitor_core.health.view import RunView
+from monitor_core.health import convergence, mixing
+from monitor_core.health.examination import Memo, RunView
 from monitor_core.protocol.records import Bar, Description
 
 from harness import memory, runs
@@ -142,7 +141,7 @@ def test_a_position_is_taken_for_draws_unless_it_descends():
 
 def reached(*blocks, ess=400, r_hat=1.01):
     with np.errstate(all="ignore"):
-        return finish(criterion.reached(RunView(memory.run(*blocks)), Memo(), ess, r_hat))
+        return finish(convergence.reached(RunView(memory.run(*blocks)), Memo(), ess, r_hat))
 
 
 def test_the_criterion_is_of_every_element_that_varies(small_rounds):
@@ -215,6 +214,8 @@ def test_a_chain_that_is_still_warming_up_counts():
 def test_a_fit_has_not_converged_before_all_its_chains_have_run(done, chains):
     run, bars = in_turn(wandering(0, 4, 1000), done, "sampling")
 
-    found = finish(criterion.reached(RunView(run, status="running", bars=bars), Memo(), 100, 1.05))
+    found = finish(
+        convergence.reached(RunView(run, status="running", bars=bars), Memo(), 100, 1.05)
+    )
 
     assert (found and found.chains) == chains

@@ -8,8 +8,7 @@ import pytest
 
 from monitor_core import checks
 from monitor_core.health import window
-from monitor_core.health.memo import Memo
-from monitor_core.health.view import RunView
+from monitor_core.health.examination import Memo, RunView
 
 from harness import memory, runs
 from harness.memory import Table

@@ -1,9 +1,8 @@
 import pytest
 
 from monitor_core.protocol import messages
-from monitor_core.protocol.controls import Controls, Heartbeat
 from monitor_core.protocol.frame import ProtocolError
-from monitor_core.protocol.messages import Receipt
+from monitor_core.protocol.messages import Controls, Heartbeat, Receipt
 
 
 class Later(Controls):

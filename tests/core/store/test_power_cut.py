@@ -12,8 +12,7 @@ from monitor_core.protocol.frame import Frame
 from monitor_core.protocol.layout import FIRST_LEAF
 from monitor_core.protocol.records import FrameMetadata
 from monitor_core.store import series as series_module
-from monitor_core.store.disk import Disk
-from monitor_core.store.local import LocalFiles
+from monitor_core.store.local import Disk, LocalFiles
 from monitor_core.store.run import DamagedRunError, StoredRun
 from monitor_server.runs.ledger import Ledger, first_record
 

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from monitor_core.analysis.current import chain_ranges
-from monitor_core.protocol import chains
+from monitor_core.protocol import admission
 from monitor_core.protocol.layout import CHAIN
 
 from harness import wire
@@ -15,12 +15,12 @@ IDS = st.lists(st.integers(-5, 20) | st.just(2**31 - 1), min_size=1, max_size=8)
 def test_ranges_list_the_chains_that_were_kept_and_stay_within_the_limit(blocks, limit):
     ranges, seen = [], set()
     for ids in blocks:
-        room = limit - chains.gaps(ranges)
+        room = limit - admission.gaps(ranges)
         block = wire.block([0] * len(ids), chain=np.int32(ids))
-        ranges, kept = chains.admit(ranges, block, lambda room=room: room)
+        ranges, kept = admission.admit(ranges, block, lambda room=room: room)
 
         fits = len(chain_ranges(np.array(sorted({*seen, *ids})))) <= limit + 1
         assert set(kept.columns[CHAIN].tolist()) >= (set(ids) if fits else seen & set(ids))
         seen |= set(kept.columns[CHAIN].tolist())
         assert ranges == chain_ranges(np.array(sorted(seen)))
-        assert chains.gaps(ranges) <= limit
+        assert admission.gaps(ranges) <= limit
