@@ -1,4 +1,4 @@
-"""This module says which extra to install when a library that few users need is missing."""
+"""Says which extra to install when a library that few users need is missing."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -6,7 +6,7 @@ The handler may raise, or call us again. So code that the program's threads run 
 2. It holds no lock that the writer or the sender needs, and none that is not re-entrant. It waits
    with a ``SignalSafeEvent``.
 
-This module tells the work of such a handler from ours, without replacing it.
+These functions tell the work of such a handler from ours, without replacing it.
 """
 
 import contextlib

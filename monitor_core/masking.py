@@ -121,41 +121,41 @@ def command(arguments: Sequence[str]) -> tuple[str, ...]:
     return tuple(map(text, _without_options(arguments)))
 
 
-def revision(said: RunUpdate) -> RunUpdate:
+def revision(given: RunUpdate) -> RunUpdate:
     return RunUpdate(
-        config=config(said.config),
-        tags=said.tags and tuple(map(name, said.tags)),
-        note=said.note and text(said.note)[: limits.NOTE_CHARS],
+        config=config(given.config),
+        tags=given.tags and tuple(map(name, given.tags)),
+        note=given.note and text(given.note)[: limits.NOTE_CHARS],
     )
 
 
-def hello(said: Hello) -> Hello:
+def hello(given: Hello) -> Hello:
     """For the server, whose writer may be a spool of an earlier release, or another program."""
-    origin = {"config": config(said.origin.config), "command": command(said.origin.command)}
-    return said.model_copy(
+    origin = {"config": config(given.origin.config), "command": command(given.origin.command)}
+    return given.model_copy(
         update={
-            "name": said.name and name(said.name),
-            "origin": said.origin.model_copy(update=origin),
+            "name": given.name and name(given.name),
+            "origin": given.origin.model_copy(update=origin),
         }
     )
 
 
-def news(said: FrameMetadata) -> FrameMetadata:
+def news(given: FrameMetadata) -> FrameMetadata:
     """For the server, as ``hello`` is."""
-    if (ending := said.ending) and ending.error:
+    if (ending := given.ending) and ending.error:
         ending = ending.model_copy(update={"error": text(ending.error)})
-    revisions = tuple(map(revision, said.revisions))
-    return said.model_copy(update={"ending": ending, "revisions": revisions})
+    revisions = tuple(map(revision, given.revisions))
+    return given.model_copy(update={"ending": ending, "revisions": revisions})
 
 
-def traceback(story: str) -> str:
+def traceback(whole: str) -> str:
     """An error may quote a secret without its name, so every one that is known here is hidden.
 
     A run keeps only the end of a long one.
     """
     for variable, value in os.environ.items():
         _hide(variable, value)
-    return text(_without(story[-limits.MIB :], set(_met)))
+    return text(_without(whole[-limits.MIB :], set(_met)))
 
 
 def _is_secret(label: str) -> bool:

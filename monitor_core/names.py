@@ -1,4 +1,4 @@
-"""This module checks the name of a run, a series or a bar. It may be any text, within a length."""
+"""Checks the name of a run, a series or a bar. It may be any text, within a length."""
 
 from monitor_core.protocol import limits
 

@@ -66,8 +66,8 @@ def is_own_server(address: Address) -> bool:
 
 def proof(token: str, challenge: str, server: Address) -> str:
     """Shows that a server has the token. With its address in it, no other can pass it on."""
-    said = f"{_number(server)} {server[1]} {challenge}".encode(errors="replace")
-    return hmac.new(_stretched(token), said, hashlib.sha256).hexdigest()
+    message = f"{_number(server)} {server[1]} {challenge}".encode(errors="replace")
+    return hmac.new(_stretched(token), message, hashlib.sha256).hexdigest()
 
 
 @lru_cache(maxsize=8)

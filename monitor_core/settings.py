@@ -1,4 +1,4 @@
-"""This module reads environment variables when they are needed, however people type them."""
+"""Environment variables. They are read when needed, and taken however people type them."""
 
 import os
 import re

@@ -1,6 +1,6 @@
 """Matches labels with the axes of a series' leaves.
 
-Labels are said by a series' name, before its shapes are known. Those that do not fit are left out,
+Labels are given by a series' name, before its shapes are known. Those that do not fit are left out,
 since a wrong label is worse than none, and ``misfits`` says why.
 """
 
@@ -27,7 +27,7 @@ class LabelledAxis(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Labelling:
-    """The axes of a series' leaves. It has only the leaves of which something is said."""
+    """The axes of a series' leaves. It has only the leaves that have labels."""
 
     series: Series
     leaves: Mapping[int, tuple[LabelledAxis, ...]] = field(default_factory=dict)
@@ -71,16 +71,16 @@ def origin(name: str) -> str:
     return prefix + slash + last.removeprefix(WARMUP)
 
 
-def labelling(series: Series, *said: Description) -> Labelling:
+def labelling(series: Series, *descriptions: Description) -> Labelling:
     """Where several descriptions speak of one thing, the last wins."""
-    if not any(each.has_labels for each in said):
+    if not any(each.has_labels for each in descriptions):
         return Labelling(series)
-    return _labelling(series, said)
+    return _labelling(series, descriptions)
 
 
 @lru_cache(maxsize=_SERIES_KEPT)
-def _labelling(series: Series, said: tuple[Description, ...]) -> Labelling:
-    layers = _layers(said)
+def _labelling(series: Series, descriptions: tuple[Description, ...]) -> Labelling:
+    layers = _layers(descriptions)
     coords = {name: own for layer in layers for name, own in (layer.coords or {}).items()}
     sizes = {name: len(own) for name, own in coords.items()}
     leaves = {}
@@ -94,10 +94,10 @@ def _labelling(series: Series, said: tuple[Description, ...]) -> Labelling:
     return Labelling(series, leaves)
 
 
-def misfits(forms: Sequence[Series], said: Description) -> Iterator[str]:
-    """What a user has said that fits none of the forms of a series, and why."""
+def misfits(forms: Sequence[Series], description: Description) -> Iterator[str]:
+    """A user's labels that fit none of the forms of a series, and why."""
     leaves = [(form, leaf) for form in forms for leaf in form.leaves]
-    for key, own in (said.dims or {}).items():
+    for key, own in (description.dims or {}).items():
         shapes = [leaf.shape for form, leaf in leaves if key in _keys(form, leaf)]
         if not shapes:
             known = sorted({leaf.path or form.name for form, leaf in leaves})
@@ -107,12 +107,12 @@ def misfits(forms: Sequence[Series], said: Description) -> Iterator[str]:
                 f"dims gives {key!r} the dimensions {list(own)}, but one row of it has the shape "
                 f"{shapes[0]}. Name only those axes, and not the chain or the step."
             )
-    layers = _layers([said])
+    layers = _layers([description])
     sizes: dict[str | None, dict[int, str]] = {}
     for form, leaf in leaves:
         for name, size in zip(_dimensions(form, leaf, layers), leaf.shape, strict=True):
             sizes.setdefault(name, {})[size] = leaf.path or form.name
-    for name, labels in (said.coords or {}).items():
+    for name, labels in (description.coords or {}).items():
         if name not in sizes:
             yield f'no leaf has the dimension {name!r}. Say which do: dims={{"z": [{name!r}]}}.'
         elif len(labels) not in sizes[name] or (len(forms) == 1 and len(sizes[name]) > 1):
@@ -123,9 +123,9 @@ def misfits(forms: Sequence[Series], said: Description) -> Iterator[str]:
             )
 
 
-def _layers(said: Sequence[Description]) -> list[Labels]:
+def _layers(descriptions: Sequence[Description]) -> list[Labels]:
     """The weakest first: whatever a user says wins over what a model implies."""
-    return [*(each.implied for each in said if each.implied), *said]
+    return [*(each.implied for each in descriptions if each.implied), *descriptions]
 
 
 def _keys(series: Series, leaf: Leaf) -> tuple[str, ...]:

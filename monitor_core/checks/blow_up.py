@@ -39,7 +39,7 @@ class _Judged(BaseModel):
 
 def check(run: RunView, memo: Memo) -> Reports:
     every = [(series, loss) for series in run.series() for loss in losses.among(series)]
-    highest = max((_standing(loss) for _, loss in every), default=None)
+    highest = max((_priority(loss) for _, loss in every), default=None)
     findings, deciding = [], Report()
     progress: float | None = None
     for series, loss in sorted(every, key=lambda each: not each[1].is_minimised):
@@ -49,7 +49,7 @@ def check(run: RunView, memo: Memo) -> Reports:
         if loss.is_minimised:
             progress = max(progress or 0.0, found.progress)
         findings += found.report.findings
-        deciding += found.report if _standing(loss) == highest else Report()
+        deciding += found.report if _priority(loss) == highest else Report()
         yield Report(findings=findings)
     judged, flat = deciding.judged, deciding.unjudged[:_NAMED]
     if len(judged) > _NAMED + 1:
@@ -58,7 +58,7 @@ def check(run: RunView, memo: Memo) -> Reports:
     yield Report(findings=findings, judged=judged, unjudged=unjudged, notes=notes)
 
 
-def _standing(loss: Loss) -> tuple[bool, bool]:
+def _priority(loss: Loss) -> tuple[bool, bool]:
     """A whole loss shows whether the run learns. Only where there is none do the others."""
     return loss.is_whole, not loss.is_record
 
@@ -80,7 +80,7 @@ def _judge(series: CurrentSeries, loss: Loss, unit: float | None) -> Work[_Judge
             finding = Finding(
                 kind=KIND,
                 title="blowing up",
-                text=f"{name} {_story(harmed[0], latest)} by step {step:,}.",
+                text=f"{name} {_describe_rise(harmed[0], latest)} by step {step:,}.",
                 advice="Lower the learning rate, or clip the gradients.",
                 series=series.name,
                 leaf=series.layout.leaves[loss.leaf].path,
@@ -108,7 +108,7 @@ def _is_harmed(course: Course, latest: Course, loss: Loss, unit: float | None) -
     return course.has_soared(latest, (unit or 0) / weight, is_a_term=not loss.is_whole)
 
 
-def _story(course: Course, latest: Course) -> str:
+def _describe_rise(course: Course, latest: Course) -> str:
     if course.has_progressed:
         top, best, now = _figures(course.top, course.best, max(latest.now, latest.level))
         return f"fell from {top} to {best}, and has risen to {now}"

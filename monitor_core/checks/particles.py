@@ -29,9 +29,9 @@ def _judge(run: RunView, draws: CurrentSeries) -> Work[Report]:
     smc = draws.beside(statistics.SMC)
     ess = yield from statistics.of(smc, (statistics.PARTICLES_ESS,), None)
     if smc is None or ess is None:
-        said = f"{draws.name} holds draws of an approximation, which R-hat and ESS cannot judge."
+        text = f"{draws.name} holds draws of an approximation, which R-hat and ESS cannot judge."
         has_a_loss = any(map(losses.among, run.series()))
-        return Report(notes=[said]) if has_a_loss else Report(unjudged=[said])
+        return Report(notes=[text]) if has_a_loss else Report(unjudged=[text])
     report = Report(judged=[f"the ESS of the particles of {draws.name}"])
     temperature = yield from statistics.of(smc, (statistics.TEMPERATURE,), None)
     if temperature:

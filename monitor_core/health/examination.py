@@ -81,7 +81,7 @@ class RunView:
     current: CurrentRun
     status: str = "finished"
     quiet_seconds: float = 0.0
-    """For how long it has sent no news."""
+    """Since its last rows or progress."""
     bars: Mapping[str, Bars] = field(default_factory=dict)
     """By name."""
     muted: Set[Scope] = frozenset()
@@ -131,7 +131,7 @@ _LAST: Seniority = (math.inf, "")
 
 
 class CheckTurn(NamedTuple):
-    """What a check has to say after a short piece of work."""
+    """A check's result after one short piece of work."""
 
     place: Seniority
     found: Report | None = None

@@ -1,4 +1,4 @@
-"""Defines what an examination reports: findings, what it judged, and what it could not."""
+"""What an examination reports: findings, what it judged, and what it could not."""
 
 from collections.abc import Iterable
 from typing import Literal

@@ -139,8 +139,8 @@ class Sampler:
     def is_an_optimiser(self) -> Work[bool]:
         """Both kinds of loop have a ``position``, so that name alone does not make it draws."""
         draws = self.draws
-        said = draws.description.draws or draws.description.warmup is not None
-        if said or draws.name.rpartition("/")[2] != AMBIGUOUS or draws.statistics:
+        described = draws.description.draws or draws.description.warmup is not None
+        if described or draws.name.rpartition("/")[2] != AMBIGUOUS or draws.statistics:
             return False
         if any(map(losses.among, self.run.series())):
             return True

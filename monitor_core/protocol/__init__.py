@@ -1,4 +1,4 @@
-"""This package defines what client and server say to each other, without I/O or JAX.
+"""What client and server say to each other, without I/O or JAX.
 
 docs/formats/frame.md describes it.
 """

@@ -1,4 +1,4 @@
-"""A frame is a numbered, checksummed batch of whole rows. This module encodes and decodes it.
+"""A frame is a numbered, checksummed batch of whole rows.
 
 It has the same bytes in the spool and on the wire.
 """

@@ -1,4 +1,4 @@
-"""The server writes the store and the client reads it. This is what they must agree on."""
+"""The store's format version, the names of its fixed files, and the order of its columns."""
 
 from monitor_core.protocol import records
 from monitor_core.protocol.records import Array, Leaf

@@ -1,4 +1,4 @@
-"""These are all the limits that a user can meet, on either side. docs/guarantees.md lists them."""
+"""All the limits that a user can meet, on either side. docs/guarantees.md lists them."""
 
 KIB = 1 << 10
 MIB = 1 << 20

@@ -23,7 +23,7 @@ _MOST_CONTROLS = 64
 
 
 class Controls(Record):
-    """A field's default asks for nothing. Its description tells a user how a loop heeds it."""
+    """A field's default asks for nothing. Its description tells a user how a loop acts on it."""
 
     stop: bool = Field(
         default=False,
@@ -129,7 +129,7 @@ class Ticket(Record):
 
 
 class Origin(Record):
-    """What a process says of itself when it opens or resumes a run."""
+    """The process that opens or resumes a run."""
 
     started: Seconds
     config: StrictJson = None

@@ -1,4 +1,4 @@
-"""These records make up the JSON part of a frame, and describe its rows and progress bars."""
+"""The records in the JSON part of a frame, which describe its rows and progress bars."""
 
 import json
 import math
@@ -237,15 +237,15 @@ Coordinate: TypeAlias = (
     | Annotated[StrictFloat, Field(allow_inf_nan=False)]
     | StrictBool
 )
-_IfSaid = Field(exclude_if=lambda value: value is None)
+_OmitNone = Field(exclude_if=lambda value: value is None)
 
 
 class Labels(Record):
     """Names for the axes of a series' leaves, and for the positions along them, as in ArviZ."""
 
-    dims: Annotated[dict[str, tuple[Name | None, ...]] | None, _IfSaid] = None
+    dims: Annotated[dict[str, tuple[Name | None, ...]] | None, _OmitNone] = None
     """By the path of a leaf."""
-    coords: Annotated[dict[Name, tuple[Coordinate, ...]] | None, _IfSaid] = None
+    coords: Annotated[dict[Name, tuple[Coordinate, ...]] | None, _OmitNone] = None
     """By the name of a dimension."""
 
     @property
@@ -254,21 +254,21 @@ class Labels(Record):
 
 
 class Description(Labels):
-    """What has been said of the series with some name. None is what nobody has said."""
+    """What ``describe`` or an integration has set for a series' name. None means not set."""
 
     draws: bool | None = None
     """Whether its rows are a sampler's draws."""
     warmup: Step | None = None
     """The first step after its warm-up."""
-    implied: Annotated[Labels | None, _IfSaid] = None
+    implied: Annotated[Labels | None, _OmitNone] = None
     """The labels that the latest fit's model gives. The user's own win over them."""
 
     def __or__(self, later: Self) -> Self:
-        """All that either says. Where both speak of one thing, ``later`` wins."""
-        said = {name: value for name, value in later if value is not None}
-        for name in said.keys() & Labels.model_fields.keys():
-            said[name] = (getattr(self, name) or {}) | said[name]
-        return self.model_construct(**dict(self) | said)
+        """Merges the two. Where both set a field or a label, ``later`` wins."""
+        given = {name: value for name, value in later if value is not None}
+        for name in given.keys() & Labels.model_fields.keys():
+            given[name] = (getattr(self, name) or {}) | given[name]
+        return self.model_construct(**dict(self) | given)
 
     @property
     def has_labels(self) -> bool:
@@ -288,7 +288,7 @@ class Scope(Record):
 
 
 MOST_RESULTS = 16
-_Prose = Annotated[str, AfterValidator(lambda text: text[: limits.PROSE_CHARS])]
+_Text = Annotated[str, AfterValidator(lambda text: text[: limits.PROSE_CHARS])]
 
 
 class Cause(Record):
@@ -305,21 +305,21 @@ class Cause(Record):
     """Its scalar outputs, with None for those that are not finite. They help to find its step."""
     time: Seconds = 0.0
     """When its inputs reached the host."""
-    leaf: _Prose | None = None
+    leaf: _Text | None = None
     element: Count | None = None
     """Both are set if the value came in with the inputs."""
-    text: _Prose = ""
-    advice: _Prose = ""
-    file: _Prose | None = None
+    text: _Text = ""
+    advice: _Text = ""
+    file: _Text | None = None
     line: Count | None = None
-    code: _Prose = ""
+    code: _Text = ""
     """The text of that line."""
     pending: bool = False
     """Whether the replay is yet to end. Its outcome then takes the place of this."""
 
     @property
     def scope(self) -> Scope:
-        """The alarm and the outcome are each told once."""
+        """Differs while it is pending, so that the user hears of the NaN and then of its cause."""
         return Scope(kind=NON_FINITE, series=self.series, leaf="" if self.pending else None)
 
     @property
@@ -333,7 +333,7 @@ class Cause(Record):
 
     @property
     def place(self) -> object:
-        """Is the same for chains that have met one fault."""
+        """Is equal for chains whose NaN came from the same line."""
         return self.series, self.file, self.line, self.pending
 
     @property
@@ -361,7 +361,7 @@ class Checkout(Record):
 
 
 class Annotations(Record):
-    """A run's attributes that its user may have given another meaning before jax-monitor did."""
+    """Tags, note and commit. In an old run, a user may have put anything under these names."""
 
     tags: tuple[str, ...] = ()
     note: str = ""
@@ -369,7 +369,7 @@ class Annotations(Record):
 
     @classmethod
     def of(cls, attributes: Mapping[str, Any]) -> Self:
-        """Passes over those of another form."""
+        """Leaves out the attributes that have another type."""
         given = {key: attributes[key] for key in cls.model_fields if key in attributes}
         try:
             return cls.model_validate(given)
@@ -379,7 +379,7 @@ class Annotations(Record):
 
 
 class RunUpdate(Record):
-    """What is said of a run after its start. Null leaves a field as it was."""
+    """A change to a run after its start. Null leaves a field as it was."""
 
     config: StrictJson = Field(default=None, description="Settings to add.")
     tags: Annotated[tuple[VisibleName, ...], Field(max_length=limits.TAGS)] | None = None
@@ -398,14 +398,14 @@ INTERRUPTED = Ending(status="stopped", error="Interrupted by Ctrl-C")
 
 
 class FrameMetadata(Record):
-    """All that a frame says besides its rows."""
+    """All that a frame holds besides its rows."""
 
     time: Seconds = 0.0
     produced: Count = 0
     """Rows that the writer has been handed so far. Those that never arrive count as dropped."""
     bars: tuple[Bar, ...] = ()
     described: dict[Name, Description] = Field(default_factory=dict)
-    """What has been said of each series since the last frame."""
+    """The descriptions that were set since the last frame, by the name of their series."""
     causes: Annotated[tuple[Cause, ...], Field(max_length=2 * limits.CAUSES)] = ()
     revisions: tuple[RunUpdate, ...] = ()
     """In the order in which they were made."""

@@ -1,4 +1,4 @@
-"""This module keeps a store in an S3 bucket, which several servers may share."""
+"""A store in an S3 bucket, which several servers may share."""
 
 import atexit
 import json
@@ -154,10 +154,10 @@ class BucketRoot:
 
         first = put(None)
         self.check()
-        heeded = first and not put(None) and put(first) and not put(first)
+        honoured = first and not put(None) and put(first) and not put(first)
         with reaching():
             obstore.delete(self.bucket, path)
-        if not heeded:
+        if not honoured:
             raise StoreError(
                 f"--store {self._url}: this object store ignores the conditions of writes. "
                 f"{s3.NEEDS_CONDITIONS}."

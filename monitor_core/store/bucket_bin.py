@@ -29,9 +29,9 @@ from monitor_core.store.bucket import BucketRoot, get
 from monitor_core.store.fence import put_if, reaching, unique_json
 from monitor_core.store.files import (
     BIN,
-    KEPT,
+    BIN_RUN,
     RUN_NOTES,
-    SLIP,
+    BIN_ENTRY,
     TOMBSTONES,
     OutageError,
     SupersededError,
@@ -45,22 +45,22 @@ _PAGE = 1_000
 
 @dataclass(frozen=True)
 class _Stub:
-    slip: BinnedRun | None = None
+    entry: BinnedRun | None = None
     record: bytes | None = None
     """None once the run is deleted for good."""
 
     def encode(self) -> bytes:
         record = None if self.record is None else self.record.decode(errors="surrogateescape")
-        slip = self.slip and self.slip.model_dump()
-        return json.dumps({s3.STUB_KEY: slip, "record": record}).encode()
+        entry = self.entry and self.entry.model_dump()
+        return json.dumps({s3.STUB_KEY: entry, "record": record}).encode()
 
     @classmethod
     def decode(cls, data: bytes) -> "_Stub":
         try:
             fields = json.loads(data)
-            slip, record = fields[s3.STUB_KEY], fields["record"]
+            entry, record = fields[s3.STUB_KEY], fields["record"]
             kept = None if record is None else record.encode(errors="surrogateescape")
-            return cls(slip and BinnedRun.model_validate(slip), kept)
+            return cls(entry and BinnedRun.model_validate(entry), kept)
         except (ValueError, KeyError, AttributeError):  # that must not pass for an empty one
             return cls(None, b"")
 
@@ -83,9 +83,9 @@ class BucketBin:
         stub, _ = self._stub(run_id)
         return bool(stub and stub.record is not None)
 
-    def slip(self, run_id: str) -> BinnedRun | None:
+    def entry(self, run_id: str) -> BinnedRun | None:
         stub, _ = self._stub(run_id)
-        return stub.slip if stub else None
+        return stub.entry if stub else None
 
     def restore(self, run_id: str) -> None:
         """Its entry under .bin stays, since a late deletion would hide it from a later listing."""
@@ -100,7 +100,7 @@ class BucketBin:
         if stub is None:
             return False
         if stub.record is not None:
-            if expired_by is not None and not (stub.slip and stub.slip.expires < expired_by):
+            if expired_by is not None and not (stub.entry and stub.entry.expires < expired_by):
                 return False
             self._swap(run_id, _Stub().encode(), tag)
         self._sweep(run_id)
@@ -116,16 +116,16 @@ class BucketBin:
                 "finished, or in an hour"
             )
 
-    def _replace_record(self, run_id: str, slip: BinnedRun | None, even_running: bool) -> None:
+    def _replace_record(self, run_id: str, entry: BinnedRun | None, even_running: bool) -> None:
         record, tag = sync(get(self._bucket, f"{run_id}/{METADATA}"))
         if record is None or s3.is_stub(record):
             raise FileNotFoundError(run_id)
         if not even_running and _is_running(record):  # it was resumed since the caller looked
             raise SupersededError
         # The one keeps writers out, and the other lets any server find the stub.
-        for key in (f"{TOMBSTONES}/{run_id}", f"{BIN}/{run_id}/{SLIP}"):
+        for key in (f"{TOMBSTONES}/{run_id}", f"{BIN}/{run_id}/{BIN_ENTRY}"):
             sync(put_if(self._bucket, key, b"", None))
-        self._swap(run_id, _Stub(slip, record if slip else None).encode(), tag)
+        self._swap(run_id, _Stub(entry, record if entry else None).encode(), tag)
 
     def _swap(self, run_id: str, data: bytes, tag: str | None) -> None:
         """With bytes that it never had, so that no earlier ETag holds again."""
@@ -140,14 +140,16 @@ class BucketBin:
 
     def _take_in_older(self, run_id: str) -> bool:
         """An earlier release moved the record to .bin, and left no stub."""
-        if (record := self._root.read(BIN, f"{run_id}/{KEPT}")) is None:
+        if (record := self._root.read(BIN, f"{run_id}/{BIN_RUN}")) is None:
             return False
-        slip = None
+        entry = None
         with suppress(ValidationError):
-            slip = BinnedRun.model_validate_json(self._root.read(BIN, f"{run_id}/{SLIP}") or "")
-        key, data = f"{run_id}/{METADATA}", unique_json(_Stub(slip, record).encode())
+            entry = BinnedRun.model_validate_json(
+                self._root.read(BIN, f"{run_id}/{BIN_ENTRY}") or ""
+            )
+        key, data = f"{run_id}/{METADATA}", unique_json(_Stub(entry, record).encode())
         tag = sync(put_if(self._bucket, key, data, None))
-        if tag and self._root.read(BIN, f"{run_id}/{KEPT}") is None:  # it was purged meanwhile
+        if tag and self._root.read(BIN, f"{run_id}/{BIN_RUN}") is None:  # it was purged meanwhile
             sync(put_if(self._bucket, key, unique_json(_Stub().encode()), tag))
             self._sweep(run_id)
         return True
@@ -174,12 +176,12 @@ class BucketBin:
             with reaching():
                 obstore.delete(self._bucket, paths)
                 if paths == [record]:
-                    obstore.delete(self._bucket, f"{BIN}/{run_id}/{SLIP}")
+                    obstore.delete(self._bucket, f"{BIN}/{run_id}/{BIN_ENTRY}")
         note(sweeping=False)
 
     def _remains(self, run_id: str) -> Iterator[list[str]]:
         """The stub comes last, so that any server can finish."""
-        last = (f"{run_id}/{METADATA}", f"{BIN}/{run_id}/{SLIP}")
+        last = (f"{run_id}/{METADATA}", f"{BIN}/{run_id}/{BIN_ENTRY}")
         for folder in (run_id, f"{RUN_NOTES}/{run_id}", f"{BIN}/{run_id}"):
             with reaching():
                 for page in obstore.list(self._bucket, f"{folder}/", chunk_size=_PAGE):
@@ -189,7 +191,7 @@ class BucketBin:
 
 
 def _sweepers(tombstone: bytes | None) -> dict[str, float]:
-    """When each of them last said so."""
+    """When each server last noted that it is sweeping."""
     since = time.time() - _SWEEP_SECONDS
     with suppress(ValueError, AttributeError, TypeError):
         return {name: at for name, at in json.loads(tombstone or "{}").items() if at > since}

@@ -65,29 +65,31 @@ class Chunking:
         return (separator.join([*prefix, *map(str, at)]) for at in itertools.product(*counts))
 
     @property
-    def telltale(self) -> slice | None:
+    def length_field(self) -> slice | None:
         """The bytes at one end of a chunk that state its length."""
         last = self.metadata["codecs"][-1]
         if last["name"] == "gzip" and last["configuration"]["level"] == 0:
             return _GZIP_TRAILER
         return _BLOSC_HEADER if last["name"] == "blosc" else None
 
-    def is_whole(self, size: int, telltale: bytes | None = None) -> bool:
+    def is_whole(self, size: int, length_field: bytes | None = None) -> bool:
         """Whether a chunk is as long as it should be. Its size alone tells less."""
         least = 1
         codecs = [codec["name"] for codec in self.metadata["codecs"]]
-        if codecs == ["bytes"] or (codecs == ["bytes", "gzip"] and self.telltale):
+        if codecs == ["bytes"] or (codecs == ["bytes", "gzip"] and self.length_field):
             least = math.prod(self.shape) * np.dtype(self.metadata["data_type"]).itemsize
-        if size < least or telltale is None:
+        if size < least or length_field is None:
             return size >= least
-        stated = int.from_bytes(telltale[-4:], "little")
-        if self.telltale == _GZIP_TRAILER:
+        stated = int.from_bytes(length_field[-4:], "little")
+        if self.length_field == _GZIP_TRAILER:
             return 0 < stated < size <= stated * _GZIP_GROWTH + _GZIP_FRAME_BYTES
         return _BLOSC_HEADER.stop <= stated <= size
 
     def holds(self, chunk: bytes | memoryview) -> bool:
         """Whether these bytes can be a whole chunk."""
-        return self.is_whole(len(chunk), bytes(chunk[self.telltale]) if self.telltale else None)
+        return self.is_whole(
+            len(chunk), bytes(chunk[self.length_field]) if self.length_field else None
+        )
 
 
 def find(
@@ -144,11 +146,11 @@ def _is_whole(
     files: Listable, chunking: Chunking, key: str, listed: Entry | None, from_end: int
 ) -> bool:
     """The listing only saves requests: a file that it lacks may have been written since."""
-    telltale = chunking.telltale
-    if listed and (telltale is None or (files.is_remote and from_end >= _REMOTE_PEEKS)):
+    length_field = chunking.length_field
+    if listed and (length_field is None or (files.is_remote and from_end >= _REMOTE_PEEKS)):
         return chunking.is_whole(listed.size)
-    size, found = files.peek(key, telltale or _BLOSC_HEADER)
-    return chunking.is_whole(size, found if telltale else None)
+    size, found = files.peek(key, length_field or _BLOSC_HEADER)
+    return chunking.is_whole(size, found if length_field else None)
 
 
 _KEPT = 4096

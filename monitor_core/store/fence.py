@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 _TRIES = 4
 _REMEMBERED = 16  # only an array's metadata and its last chunks are written again
-_GZIP_TIME = slice(4, 8)  # a header field that no checksum covers and no reader heeds
+_GZIP_TIME = slice(4, 8)  # a header field that no checksum covers and no reader uses
 _BLANKS = str.maketrans("01", " \t")
 
 

@@ -129,7 +129,7 @@ def fetch_counted(place: Place, key: str) -> bytes:
 
 
 # The server's own entries in a store; docs/formats/store.md says what each holds.
-BIN, SLIP, KEPT = ".bin", "slip", "run"
+BIN, BIN_ENTRY, BIN_RUN = ".bin", "slip", "run"
 NOTES = ".notes"
 RUN_NOTES = f"{NOTES}/runs"
 TOMBSTONES = ".deleted"

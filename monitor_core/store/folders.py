@@ -1,4 +1,4 @@
-"""This module picks folder names for series and leaves: readable, safe, distinct in any case."""
+"""Folder names for series and leaves: readable, safe, and distinct in any letter case."""
 
 import itertools
 import re

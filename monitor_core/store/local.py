@@ -28,8 +28,8 @@ from monitor_core.protocol.layout import METADATA, STORE_LOCK
 from monitor_core.protocol.messages import ID_PATTERN
 from monitor_core.store.files import (
     BIN,
-    KEPT,
-    SLIP,
+    BIN_RUN,
+    BIN_ENTRY,
     TOMBSTONES,
     ForeignError,
     Listable,
@@ -270,16 +270,18 @@ class LocalBin:
             if not self._root.holds(run.id):
                 raise FileNotFoundError(run.id)
             self._drop(run.id)
-            self._root.revise(f"{BIN}/{run.id}/{SLIP}", lambda _: run.model_dump_json().encode())
+            self._root.revise(
+                f"{BIN}/{run.id}/{BIN_ENTRY}", lambda _: run.model_dump_json().encode()
+            )
             self._leave_tombstone(run.id)
-            self._root.move(run.id, f"{BIN}/{run.id}/{KEPT}")
+            self._root.move(run.id, f"{BIN}/{run.id}/{BIN_RUN}")
 
     def holds(self, run_id: str) -> bool:
-        return self._root.holds(f"{BIN}/{run_id}/{KEPT}")
+        return self._root.holds(f"{BIN}/{run_id}/{BIN_RUN}")
 
-    def slip(self, run_id: str) -> BinnedRun | None:
+    def entry(self, run_id: str) -> BinnedRun | None:
         with suppress(ValidationError):
-            run = BinnedRun.model_validate_json(self._root.read(BIN, f"{run_id}/{SLIP}") or "")
+            run = BinnedRun.model_validate_json(self._root.read(BIN, f"{run_id}/{BIN_ENTRY}") or "")
             return run if run.id == run_id and self.holds(run_id) else None
         return None
 
@@ -290,13 +292,13 @@ class LocalBin:
                     f"{files.describe()} is in use again, so the run cannot go back there. Delete "
                     "or move that first."
                 )
-            self._root.move(f"{BIN}/{run_id}/{KEPT}", run_id)
+            self._root.move(f"{BIN}/{run_id}/{BIN_RUN}", run_id)
             self._drop(run_id)
 
     def purge(self, run_id: str, expired_by: float | None) -> bool:
         with self._changing:
-            slip = self.slip(run_id)
-            if due := expired_by is None or bool(slip and slip.expires < expired_by):
+            entry = self.entry(run_id)
+            if due := expired_by is None or bool(entry and entry.expires < expired_by):
                 self._drop(run_id)
             return due
 

@@ -216,10 +216,10 @@ class FrozenRun:
 
 
 class RunPatch(BaseModel):
-    """What a user says of a run through the server."""
+    """A user's change to a run, made through the server."""
 
     described: dict[Name, Description] = Field(default_factory=dict)
-    """Each replaces all that was said of its series, but only adds to its labels."""
+    """Each replaces the description of its series, but only adds to its labels."""
     mute: Scope | None = None
     unmute: Scope | None = None
     revision: RunUpdate = RunUpdate()

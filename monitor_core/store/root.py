@@ -1,4 +1,4 @@
-"""The store is a folder or a bucket of runs. This module lists them, and finds each one's files."""
+"""The store: a folder or a bucket of runs. It lists them, and finds each one's files."""
 
 import itertools
 import json
@@ -120,7 +120,7 @@ class Store:
     def binned(self) -> list[BinnedRun]:
         """The latest first."""
         with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
-            found = filter(None, pool.map(self._bin.slip, self.ever_binned()))
+            found = filter(None, pool.map(self._bin.entry, self.ever_binned()))
         return sorted(found, key=lambda run: run.deleted, reverse=True)
 
     def ever_binned(self) -> set[str]:

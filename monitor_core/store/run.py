@@ -1,4 +1,4 @@
-"""This module opens one run in the store, and commits rows to it."""
+"""The writer: it opens one run in the store, and commits rows to it."""
 
 import json
 from collections.abc import Callable, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""This module reaches an S3 bucket, with the usual AWS_* settings."""
+"""Reaches an S3 bucket, with the usual AWS_* settings."""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""A series is stored as a group with an array for each column. This module reads and writes one."""
+"""Reads and writes one series, which is stored as a group with an array for each column."""
 
 import itertools
 import math
