@@ -95,7 +95,7 @@ def sample(draws: int, pause: float, centred: bool = False) -> tuple[Draw, dict[
             draw = mc.snapshot("posterior", constrain(position, centred), i)
             mc.snapshot("sample_stats", stats, i)
             mc.progress(i, draws, name="sampling", chain=chain)
-            _dawdle(pause)
+            _slow_down(pause)
             return position, (draw, stats)
 
         start = jax.random.normal(jax.random.fold_in(key, 0), (_DIMENSIONS,))
@@ -129,14 +129,14 @@ def fit(steps: int, pause: float, rate: float, seed: int = 0) -> jax.Array:
         state, loss = descend(state, i)
         mc.snapshot("loss", loss, i)
         mc.progress(i, steps, name="fitting")
-        _dawdle(pause)
+        _slow_down(pause)
         return state, loss
 
     start = init({"mean": jnp.full(_DIMENSIONS, -2.0), "scale": 0.1 * jnp.eye(_DIMENSIONS)})
     return lax.scan(step, start, jnp.arange(steps))[1]
 
 
-def _dawdle(seconds: float) -> None:
+def _slow_down(seconds: float) -> None:
     """The loops would otherwise end before anyone could open a browser."""
     if seconds:
         io_callback(lambda: time.sleep(seconds), None)

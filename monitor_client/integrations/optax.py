@@ -1,4 +1,4 @@
-"""This module monitors an Optax optimiser, by wrapping it in another."""
+"""Monitors an Optax optimiser, by wrapping it in another."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -10,8 +10,7 @@ import numpy as np
 from jax import lax
 
 from monitor_client import notices
-from monitor_client.integrations import _arguments
-from monitor_client.integrations._monitor import Monitor, aside
+from monitor_client.integrations._monitor import Monitor, aside, checked_names
 from monitor_client.tracing import finiteness
 from monitor_client.tracing.calls import is_traced
 from monitor_core import extras, settings
@@ -23,7 +22,7 @@ __all__ = ["MonitoredState", "monitor"]
 
 _SERIES = ("params", "grads", "updates")
 _BINS = 64
-_MOST_BREAKS = 8
+_MOST_FAILURES = 8
 
 
 class _Fields(NamedTuple):
@@ -104,7 +103,7 @@ def monitor(
             ``max`` of the others, and their ``histogram`` in 64 equal bins between those two.
         name: Goes before the names of the series, as in ``name/params``.
     """
-    monitoring, wanted = Monitor.of(every, name), _arguments.strings("record", record)
+    monitoring, wanted = Monitor.of(every, name), checked_names("record", record)
     if unknown := [series for series in wanted if series not in _SERIES]:
         raise ValueError(f"monitor(): record has {unknown[0]!r}. Choose from {_SERIES}.")
     if not all(callable(getattr(optimizer, part, None)) for part in ("init", "update")):
@@ -114,7 +113,7 @@ def monitor(
         )
     takes_extras = isinstance(optimizer, optax.MultiSteps)  # though its type does not say so
     inner = optimizer if takes_extras else optax.with_extra_args_support(optimizer)
-    breaks, warn = _Breaks(), notices.Once()
+    first_failures, warn = _FirstFailures(), notices.Once()
 
     def init(params: Any) -> MonitoredState:
         return MonitoredState(jnp.zeros((), np.int32), inner.init(params))
@@ -147,7 +146,7 @@ def monitor(
         due = (step % monitoring.every == 0) & always
         if monitoring.every > 1:
             failed = _any_fails([trees["grads"], trees["updates"]], always)
-            due |= finiteness.wanted(breaks, failed, step)
+            due |= finiteness.wanted(first_failures, failed, step)
         _record(monitoring, {series: trees[series] for series in wanted}, step, due, reduce)
         return optax.safe_increment(step)
 
@@ -169,7 +168,7 @@ def _zeros_unless(due: jax.Array, fn: Callable[[Any], Any], tree: Any) -> Any:
     return lax.cond(due, fn, lambda _: blank, tree)
 
 
-class _Breaks:
+class _FirstFailures:
     """Lets through the first step of each stretch that is not finite, for a chain's first few.
 
     With loss scaling or ``apply_if_finite``, training goes on after such a stretch.
@@ -184,7 +183,7 @@ class _Breaks:
         begins = step != last + 1
         count = (count if step > last else 0) + begins  # the loop may have been run again
         self._latest[chain] = step, count
-        return begins and count <= _MOST_BREAKS
+        return begins and count <= _MOST_FAILURES
 
 
 def _record(monitoring: Monitor, trees: dict[str, Any], step: Any, due: Any, reduce: bool) -> None:

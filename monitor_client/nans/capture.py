@@ -42,6 +42,9 @@ from monitor_core.protocol.records import MOST_RESULTS, Array, Cause
 _warn = notices.Once()
 
 
+# Which failed calls are kept
+
+
 class Quota(NamedTuple):
     """Decides which failed calls are kept. Once a loop has blown up, all later ones fail.
 
@@ -92,6 +95,8 @@ class Quota(NamedTuple):
 
 @dataclass
 class _Used:
+    """What one run has used up of its quotas."""
+
     chains: dict[Quota, set[int]] = field(default_factory=dict)
     steps: dict[tuple[str, int], int] = field(default_factory=dict)
     calls: Counter[object] = field(default_factory=Counter)
@@ -312,6 +317,10 @@ def _batch(operands: Sequence[Any], axes: Sequence[Any], capture: Capture, mappe
     return _capture_p.bind(operands[0], failed, *values, capture=capture, mapped=mapped), []
 
 
+def _jvp(primals: Any, _: Any, **params: Any) -> Any:
+    return _capture_p.bind(*primals, **params), []
+
+
 def _lower(ctx: Any, *operands: Any, capture: Capture, mapped: _Mapped) -> Any:
     target = Target.of(ctx)
 
@@ -339,10 +348,7 @@ def _lower(ctx: Any, *operands: Any, capture: Capture, mapped: _Mapped) -> Any:
 _capture_p.def_impl(_run_eagerly)
 dispatch.calls_back(_capture_p, lambda *_, **__: [])
 batching.primitive_batchers[_capture_p] = _batch
-ad.primitive_jvps[_capture_p] = lambda primals, _, **params: (
-    _capture_p.bind(*primals, **params),
-    [],
-)
+ad.primitive_jvps[_capture_p] = _jvp
 ad.primitive_transposes[_capture_p] = lambda _, *operands, **__: [None] * len(operands)
 guards[_capture_p] = by_flag(1)
 mlir.register_lowering(_capture_p, _lower, cacheable=False)

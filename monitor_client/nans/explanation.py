@@ -120,9 +120,9 @@ def _operands_and_place(hop: Hop) -> str:
     place += f", in iteration {loops[-1]:,} of a loop" if loops else ""
     arrays = [as_numpy(each) for each in hop.operands if can_fail(each)]
     if name == "convert_element_type":
-        return f": {_number(hop.operands[0])} as {hop.eqn.params['new_dtype']}{place}."
+        return f": {_number(hop.operands[0])} as {hop.dtype}{place}."
     if name in ELEMENTWISE:
-        values = [*hop.operands, *([hop.eqn.params["y"]] if name == "integer_pow" else [])]
+        values = [*hop.operands, *versions.static_operands(hop.eqn)]
         return f": {_plain_name(name)}({', '.join(map(_number, values))}){place}."
     if name == "cholesky" and arrays:
         matrix = arrays[0][np.unravel_index(hop.element, hop.shape)[:-2]].astype(complex)
@@ -203,7 +203,7 @@ def _advice(origin: Hop, differentiated: str | None) -> str:
     """``differentiated`` is the operation whose derivative ``origin`` is part of."""
     name = differentiated or origin.eqn.primitive.name
     has_zero = any(np.ndim(each) == 0 and each == 0 for each in origin.operands)
-    is_half = origin.eqn.outvars[0].aval.dtype == np.float16  # type: ignore[attr-defined]
+    is_half = origin.dtype == np.float16
     if name in ("sqrt", "rsqrt", "cbrt", "pow") and (has_zero or np.isnan(origin.result)):
         return (_ROOT_OF_ZERO if differentiated else _ZERO) if has_zero else _ROOT
     if name in ("div", "rem", "integer_pow", "atan2") and has_zero:
@@ -284,7 +284,7 @@ def _comes_from_where(levels: Sequence[Level], atom: Any, reach: int) -> bool:
     for eqn in (eqn for eqn in jaxpr.eqns if atom in eqn.outvars):
         if not sources.is_backward([*around, eqn]):
             return False
-        if eqn.primitive.name == "select_n" or eqn.params.get("name") == "_where":
+        if versions.is_where(eqn):
             return True
         if eqn.primitive.name in _KEEPING_ZEROS:
             return any(_comes_from_where(levels, each, reach - 1) for each in eqn.invars)

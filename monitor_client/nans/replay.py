@@ -29,12 +29,6 @@ from monitor_client.tracing.versions import Code, ScanForm, Values, WhileForm
 from monitor_client.tracing.walker import where_going
 from monitor_core.protocol import limits
 
-# On one device, each of these gives back its operands.
-_PLACING = {"sharding_constraint", "device_put", "reshard", "mesh_cast", "pvary", "pbroadcast"}
-_PLACING |= {"psum", "psum2", "psum_invariant", "pmax", "pmin"}
-_PLACEMENT_PARAMS = ("sharding", "out_sharding")
-_ACROSS_DEVICES = {"shard_map", "xla_pmap", "axis_index", "all_gather", "all_to_all", "ppermute"}
-
 ELEMENTWISE = frozenset(
     """abs acos acosh add add_any asin asinh atan atan2 atanh cbrt ceil clamp complex conj
     convert_element_type copy cos cosh digamma div erf erf_inv erfc exp exp2 expm1 floor igamma
@@ -111,12 +105,11 @@ class _Interpreter:
             return self.run(*inside).outputs
         if unmarked(eqn)[0] in LOOPS:
             return self.loop(eqn, operands)[0]
-        if eqn.primitive.name in _PLACING:
+        if eqn.primitive.name in versions.PLACING:
             return operands
         if any(each is None for each in operands) or _is_left_out(eqn):
             return None
-        params = eqn.params | {key: None for key in _PLACEMENT_PARAMS if key in eqn.params}
-        return versions.bind(eqn.primitive, operands, params)
+        return versions.bind(eqn.primitive, operands, versions.without_sharding(eqn.params))
 
     def body(self, eqn: JaxprEqn, operands: Values) -> tuple[Code, Values] | None:
         """What a call or a ``cond`` runs, on the last of its operands."""
@@ -159,7 +152,7 @@ def _is_left_out(eqn: JaxprEqn) -> bool:
     return (
         bool(eqn.effects)
         or "callback" in name
-        or name in _ACROSS_DEVICES
+        or name in versions.ACROSS_DEVICES
         or any(map(_is_left_out, inside))
     )
 
@@ -199,6 +192,10 @@ class Hop:
     @property
     def eqn(self) -> JaxprEqn:
         return self.levels[-1].eqn
+
+    @property
+    def dtype(self) -> Any:
+        return self.eqn.outvars[0].aval.dtype  # type: ignore[attr-defined]
 
     @property
     def eqns(self) -> list[JaxprEqn]:

@@ -39,6 +39,12 @@ CALLS = (primitives.jit_p, primitives.closed_call_p, _CHECKPOINT, *CUSTOM_DERIVA
 # derivatives, and never removes as dead code. It has no public name.
 CALLBACK_EFFECTS = jax.make_jaxpr(lambda: jax.debug.callback(lambda: None))().effects
 
+PLACING = {"sharding_constraint", "device_put", "reshard", "mesh_cast", "pvary", "pbroadcast"}
+PLACING |= {"psum", "psum2", "psum_invariant", "pmax", "pmin"}
+"""The names of the primitives that, on one device, give back their operands."""
+ACROSS_DEVICES = {"shard_map", "xla_pmap", "axis_index", "all_gather", "all_to_all", "ppermute"}
+"""The names of those that cannot run on one device alone."""
+
 
 # Jaxprs
 
@@ -220,6 +226,20 @@ def jit_shardings(eqn: JaxprEqn) -> tuple[Values, Values]:
     return list(map(given, eqn.params["in_shardings"])), list(
         map(given, eqn.params["out_shardings"])
     )
+
+
+def is_where(eqn: JaxprEqn) -> bool:
+    """Whether it is a ``select``, or the ``jit`` around one that ``jnp.where`` makes."""
+    return eqn.primitive is primitives.select_n_p or eqn.params.get("name") == "_where"
+
+
+def static_operands(eqn: JaxprEqn) -> Values:
+    """What the user wrote as an operand, and JAX keeps as a parameter: the 2 of ``x**2``."""
+    return [eqn.params["y"]] if eqn.primitive is primitives.integer_pow_p else []
+
+
+def without_sharding(params: Params) -> Params:
+    return params | {key: None for key in ("sharding", "out_sharding") if key in params}
 
 
 def is_shard_map(eqn: JaxprEqn) -> bool:

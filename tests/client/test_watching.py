@@ -105,10 +105,10 @@ def test_it_says_once_which_leaf_is_which(record, capsys):
     watched = mc.watch(solve)
     record(lambda: [watched({"x": X}), watched({"x": X})])
 
-    said = capsys.readouterr().err
-    assert said.count("select=") == 1
-    assert "2  float32[2]         starts as start['x'], ends as result['best']" in said
-    assert "3  int32[2, 3]        set at " in said
+    printed = capsys.readouterr().err
+    assert printed.count("select=") == 1
+    assert "2  float32[2]         starts as start['x'], ends as result['best']" in printed
+    assert "3  int32[2, 3]        set at " in printed
 
 
 def test_of_several_loops_it_takes_the_largest_or_the_one_asked_for(record, capsys):

@@ -36,14 +36,14 @@ def test_what_a_driver_logs_is_stored_and_a_stop_ends_its_run(script, server):
 state = nk.vqs.FullSumState(spins, nk.models.RBM(param_dtype=complex), seed=0)
 driver = nk.driver.VMC(ising, nk.optimizer.Sgd(0.05), variational_state=state)
 
-def remark(step, logged, driver):
-    logged["remark"] = "a text"
+def comment(step, logged, driver):
+    logged["comment"] = "a text"
     return True
 
 with mc.run() as run:
     out, obs = [Logger("a"), log], {"twice": {"H": ising}}
     driver.run(6, out=out, obs=obs, step_size=2, show_progress=False)
-    driver.run(2, out=out[0], callback=remark, show_progress=False)
+    driver.run(2, out=out[0], callback=comment, show_progress=False)
     print("going on", flush=True)
     driver.run(10**7, out=out[0], show_progress=False)
 

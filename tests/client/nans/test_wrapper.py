@@ -122,8 +122,8 @@ def test_a_cell_that_is_run_again_is_traced_again_and_at_last_is_well(server):
     with mc.run() as run:
         found = [cell(jnp.log), cell(lambda x: jnp.sqrt(x - 2)), cell(jnp.sin)]
 
-    said = "In the forward pass at step {} of chain 0, {}"
-    assert found == [[said.format(3, "log")], [said.format(1, "sqrt")], []]
+    text = "In the forward pass at step {} of chain 0, {}"
+    assert found == [[text.format(3, "log")], [text.format(1, "sqrt")], []]
 
 
 def test_a_step_that_is_wrapped_anew_for_each_call_is_kept_once(server):
