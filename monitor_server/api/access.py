@@ -57,7 +57,7 @@ _SAFETY_HEADERS = {
 
 _LINGER_SECONDS = 10.0
 
-_SCHEME = "token"
+_SECURITY_SCHEME = "token"
 _UNAUTHORIZED = {"401": {"description": "The server has a token, and the request lacks it."}}
 _FORBIDDEN = {"403": {"description": "The token may only read."}}
 
@@ -277,7 +277,7 @@ class BoundedBodies:
         if scope["type"] != "http":
             return await self._app(scope, receive, send)
         if int(Headers(scope=scope).get("content-length", 0)) > limits.REQUEST_BYTES:
-            return await _refuse(receive, send, more=True)
+            return await _refuse_body(receive, send, more=True)
         body, more = bytearray(), True
         while more:  # a chunked body does not say how long it is
             if (message := await receive())["type"] != "http.request":
@@ -285,7 +285,7 @@ class BoundedBodies:
             body += message.get("body", b"")
             more = message.get("more_body", False)
             if len(body) > limits.REQUEST_BYTES:
-                return await _refuse(receive, send, more)
+                return await _refuse_body(receive, send, more)
         unread: list[Message] = [{"type": "http.request", "body": bytes(body)}]
 
         async def replay() -> Message:
@@ -294,7 +294,7 @@ class BoundedBodies:
         return await self._app(scope, replay, send)
 
 
-async def _refuse(receive: Receive, send: Send, more: bool) -> None:
+async def _refuse_body(receive: Receive, send: Send, more: bool) -> None:
     detail = (
         f"The request's body is over the limit of {limits.REQUEST_BYTES:,} bytes. "
         "Keep settings in config, and record data with snapshot()."
@@ -316,10 +316,12 @@ def add_to_openapi(app: FastAPI) -> None:
 
     def describe() -> dict[str, Any]:
         api = generate()
-        api["components"]["securitySchemes"] = {_SCHEME: {"type": "http", "scheme": "bearer"}}
+        api["components"]["securitySchemes"] = {
+            _SECURITY_SCHEME: {"type": "http", "scheme": "bearer"}
+        }
         for path in api["paths"].keys() - {HEALTH_PATH, ALIVE_PATH}:
             for method, operation in api["paths"][path].items():
-                operation["security"] = [{_SCHEME: []}]
+                operation["security"] = [{_SECURITY_SCHEME: []}]
                 refusals = _UNAUTHORIZED if method == "get" else _UNAUTHORIZED | _FORBIDDEN
                 operation["responses"] = refusals | operation["responses"]
         return api

@@ -194,7 +194,7 @@ def _add_sweep_routes(app: FastAPI, service: Service) -> None:
             raise HTTPException(422, str(error)) from None
 
     async def opened(runs: Iterable[Listed]) -> list[FrozenRun]:
-        """Those that can be."""
+        """Frozen copies of the runs, less any that are missing or damaged."""
         found, waiting = [], iter(runs)
 
         async def work() -> None:

@@ -35,7 +35,7 @@ class Bus(Protocol):
         """Waits for messages to this server. Those of one sender keep their order."""
 
     async def announce(self, message: bytes) -> None:
-        """To every server that listens, this one included."""
+        """Sends to every server that listens, this one included."""
 
     def listen(self) -> AsyncGenerator[bytes | None, None]:
         """Yields None once it listens, and then every announcement until it raises."""

@@ -36,7 +36,7 @@ _Result = TypeVar("_Result")
 
 
 class _Reply(BaseModel):
-    """To a call that changes a run, or asks something of its loop."""
+    """The answer to a call that changes a run, or asks something of its loop."""
 
     summary: RunSummary | None = None
     refusal: str | None = None

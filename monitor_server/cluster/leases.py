@@ -28,7 +28,7 @@ class ElsewhereError(Exception):
 class Leases:
     def __init__(self, bus: Bus) -> None:
         self.held: set[str] = set()
-        """Of the runs that are led, about to be, or still to be released."""
+        """The ids of the runs that are led, about to be, or still to be released."""
         self.unused = Signal()
         """Fires when one of them may no longer be needed."""
         self._bus = bus

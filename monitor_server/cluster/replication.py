@@ -48,14 +48,14 @@ class Call(BaseModel):
     ]
     run: str
     controls: Controls = Controls()
-    """To control."""
+    """Used by the kind ``control``."""
     name: str = ""
-    """To rename."""
+    """Used by the kind ``rename``."""
     patch: RunPatch = RunPatch()
-    """To patch."""
+    """Used by the kind ``patch``."""
     owner: str | None = None
     rows: dict[str, int] = Field(default_factory=dict)
-    """To follow: the record that the caller has read."""
+    """Used by the kind ``follow``, with ``owner``: the record that the caller has read."""
 
 
 class _Span(BaseModel):

@@ -125,7 +125,7 @@ class SharedRun(LiveRun):
         return True
 
     def cede(self) -> None:
-        """Says that another server has taken the run over."""
+        """Call when another server has taken the run over."""
         if self.leading:
             metrics.ERRORS.labels("takeover").inc()
             details = {"event": "superseded", "run": self.id}

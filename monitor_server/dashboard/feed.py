@@ -152,7 +152,7 @@ class Broadcast:
                 self._outlines, self._roles = Outlines(self._cache), RoleSurvey()
 
     def change(self, old: list[Subject], new: list[Subject]) -> None:
-        """Says that a viewer now wants ``new`` in place of ``old``."""
+        """Call when a viewer wants ``new`` in place of ``old``."""
         self._wanted = self._wanted + Counter(new) - Counter(old)
         run = self.run.freeze()
         pictures = ((s, self.pictures.get(s) or self._picture(run, s)) for s in self._wanted)

@@ -51,7 +51,7 @@ class HealthChecker:
         self._scheduler = scheduler
         self._final = _FinalDiagnoses(registry.store)
         self._own: WeakKeyDictionary[LiveRun, RunHealth] = WeakKeyDictionary()
-        """Of the runs that this server writes, or has written and still holds."""
+        """The health of the runs that this server writes, or has written and still holds."""
         self._asked_for: dict[object, RunHealth] = {}
         self._watched: WeakSet[LiveRun] = WeakSet()
         self._tasks = Background()
@@ -67,7 +67,7 @@ class HealthChecker:
         return (await self.diagnosis(summary, warmup)).report
 
     async def report_to_present(self, run: LiveRun, warmup: int | None) -> Report:
-        """Of a running run up to its latest row, where ``report`` lags by a pass."""
+        """The report of a running run up to its latest row, where ``report`` lags by a pass."""
         health, frozen = self._health(run, warmup).fork(), run.freeze()
 
         def as_json() -> Work[str]:
@@ -164,7 +164,7 @@ class _FinalDiagnoses:
         self._known: dict[str, tuple[object, Diagnosis | None]] = {}
 
     async def get(self, run: RunSummary) -> Diagnosis | None:
-        """Only one that was made of the run as it is now."""
+        """The diagnosis of the run as it is now, if one was made."""
         if self._known.get(run.id, (None,))[0] != _state(run):
             found = await asyncio.to_thread(self._read, run)
             if self._known.get(run.id, (None,))[0] != _state(run):

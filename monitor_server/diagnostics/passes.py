@@ -45,7 +45,7 @@ class _Inputs(NamedTuple):
     rows: int
     last_attempt: int
     done: int
-    """By its bars, which say when a fit has ended."""
+    """The sum of its progress bars, which say when a fit has ended."""
 
     @classmethod
     def of(cls, run: FrozenRun) -> Self:
@@ -106,7 +106,7 @@ class RunHealth:
         return other
 
     def reset_quiet_time(self) -> None:
-        """Says that the run's process could not have been heard until now."""
+        """Call while the run's process cannot reach the server, or it would seem stalled."""
         self._changed_at = time.time()
 
     def due(self, run: FrozenRun) -> list[Lane]:

@@ -162,7 +162,7 @@ class _Connection:
                 await run.committed.wait(messages.BEAT_SECONDS)
 
     def _new_alerts(self, diagnosis: Diagnosis) -> tuple[Alert, ...]:
-        """Not of series that only earlier writers have added to: this one may yet replace them."""
+        """The unsent alerts, less those of earlier writers' series, which this one may replace."""
         own = self._run.ledger.record.commit.writers[self._writer.hello.writer].attempt
         alerts = (each.alert for each in diagnosis.occurrences if each.alert.attempt >= own)
         known = {(alert.scope, alert.attempt): alert for alert in alerts}

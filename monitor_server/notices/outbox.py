@@ -61,7 +61,7 @@ class _Delivery(BaseModel):
     due: float = 0.0
     tries: int = 0
     claimed_until: float = 0.0
-    """By a server that is sending it."""
+    """Until then, a server is sending it and the others leave it alone."""
 
 
 class _RunOutbox(BaseModel):

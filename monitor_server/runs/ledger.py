@@ -200,7 +200,7 @@ class Ledger:
         return pending
 
     def settle(self, pending: Pending) -> None:
-        """Says that ``pending`` is on disk."""
+        """Call once ``pending`` is on disk."""
         for folder, parts in pending.rows.items():
             del self._tails[folder][: len(parts)]
         for writer, charge in pending.charges.items():

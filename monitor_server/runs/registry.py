@@ -67,7 +67,7 @@ class Registry:
             raise UnknownRunError(run_id)
 
     async def get(self, run_id: str) -> LiveRun:
-        """To read. ``run_id`` may be any text."""
+        """The run, for reading. ``run_id`` may be any text."""
         await self.check_known(run_id)
         run = self.writing.get(run_id) or await self._view(run_id)
         if run.status != "running" and self.writing.get(run_id) is run:  # it has only just ended
@@ -81,7 +81,7 @@ class Registry:
         return await asyncio.to_thread(self.store.read_file, run_id, key)
 
     async def acquire(self, run_id: str, hello: Hello | None = None) -> LiveRun:
-        """To write, made if ``hello`` is given. Touch it at once, or it is never let go."""
+        """The run, for writing. ``hello`` creates it. Call its ``touch``, or it stays open."""
         async with self._lock(run_id):
             if run_id in self.writing and not self.draining:
                 run = self.writing[run_id]
@@ -116,12 +116,12 @@ class Registry:
             yield
 
     async def reread(self, run_id: str) -> None:
-        """Says that a run has come back to the store."""
+        """Call when a run has come back to the store."""
         with suppress(UnknownRunError, DamagedRunError):
             await self._view(run_id)
 
     def forget(self, run_id: str) -> None:
-        """Says that a run is no longer in the store."""
+        """Call when a run is no longer in the store."""
         if run := self._open.get(run_id):
             run.supersede()
         self.catalog.forget(run_id)
@@ -195,7 +195,7 @@ class Registry:
         return run
 
     async def _audit(self, run: LiveRun, to_write: bool = False) -> str | None:
-        """Of a run that is open already."""
+        """Looks for damage in a run that is open already."""
         stored = run.ledger.stored
         arguments = stored.files, stored.committed_rows, to_write
         damage = await asyncio.to_thread(self.store.audits.damage, *arguments)

@@ -200,7 +200,7 @@ def of_record(run_id: str, record: RunRecord) -> RunSummary:
 
 
 def of_damaged(run_id: str, trouble: str) -> RunSummary:
-    """Of a run that cannot even be opened."""
+    """The summary of a run that cannot even be opened."""
     unknown = RunSummary(id=run_id, name=run_id, status="lost", started=0, updated=0, results={})
     return with_damage(unknown, trouble)
 
@@ -259,7 +259,7 @@ def info(run: LiveRun) -> RunInfo:
 
 
 def layouts(run: LiveRun, known: Mapping[str, Series] | None = None) -> list[SeriesLayout]:
-    """Of the series that are not ``known``, or have widened since."""
+    """The layouts of the series that are not ``known``, or have widened since."""
     return [
         SeriesLayout(folder=folder, **dict(stored.series))
         for folder, stored in run.ledger.stored.series.items()

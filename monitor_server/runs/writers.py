@@ -42,7 +42,7 @@ class Writers:
         return frozenset(name for writer in self.connected for name in writer.supported_controls)
 
     def processes(self, ledger: Ledger) -> list[ProcessState]:
-        """Those of the latest attempt, if it is a multi-host job."""
+        """The processes of the latest attempt, if it is a multi-host job."""
         connected = {writer.hello.writer for writer in self.connected}
         found = [
             ProcessState(
@@ -78,7 +78,7 @@ class LostTimer:
         return hello.live and ledger.set_lost(False)
 
     def on_disconnect(self, ledger: Ledger, hello: Hello, now: float) -> None:
-        """Says that the run's last connection has closed. A spool's process will not be back."""
+        """Call when the run's last connection has closed. A spool's process will not be back."""
         if hello.writer in ledger.record.commit.newest:
             self._lost_at = now + (limits.DISCONNECTED_SECONDS if hello.live else 0)
 

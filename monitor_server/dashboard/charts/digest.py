@@ -31,7 +31,7 @@ _SHORTEST_SHARE = 8
 _SAVE_SECONDS = 5.0
 
 _LEAVES = 24
-"""Of a series: as many as its section of the page shows at first."""
+"""How many leaves of a series are digested: as many as its section of the page shows at first."""
 
 
 _Marks = dict[str, tuple[int, bool]]

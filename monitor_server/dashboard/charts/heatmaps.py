@@ -113,7 +113,7 @@ class Planes:
         return top, bottom, left, right
 
     def _values(self, rows: Rows, shown: list[int], box: tuple[int, int, int, int]) -> Array:
-        """With the axes batch, down, across and channel."""
+        """The values in ``box``, with the axes batch, down, across and channel."""
         plane, rank = self._plane, len(self._leaf.shape)
         top, bottom, left, right = box
         cuts = {plane.down: slice(top, bottom), plane.across: slice(left, right)}
@@ -233,7 +233,7 @@ def _count(found: Array, subject: Histogram) -> Array:
 
 
 def _counted(rows: Rows, bounds: tuple[int, int], indices: Array, counts: Array) -> Array:
-    """The same, from a leaf of counts and the two leaves that bound them."""
+    """Like ``_count``, from a leaf of counts and the two leaves that bound them."""
     leaves = rows.stored.series.leaves
     if counts.shape[1] > _MOST_BINS or any(at >= len(leaves) or leaves[at].shape for at in bounds):
         raise SubjectError(f"Counts need two scalar bounds, and at most {_MOST_BINS} bins.")

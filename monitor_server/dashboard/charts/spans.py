@@ -32,7 +32,7 @@ class Spans(NamedTuple):
     rows: Array
     non_finite: Array
     total: Array
-    """Of the finite values."""
+    """The sum of the finite values."""
     first_x: Array
     first: Array
     last_x: Array
@@ -126,7 +126,7 @@ def with_old_lines_folded(spans: Spans) -> Spans | None:
 
 
 class Average(BaseModel):
-    """Of one line so far."""
+    """The debiased exponential average of a line's finite values so far."""
 
     total: float = 0
     count: int = 0

@@ -37,7 +37,7 @@ Smoothing = Annotated[float, Field(ge=0, lt=1)]
 """The weight of the past in an exponential average."""
 
 NARROWEST = {"step": 1.0, "time": 2.0**-14}
-"""Of a line's bins."""
+"""The least width of a line's bins, for each axis."""
 
 
 class SubjectError(Exception):
@@ -50,7 +50,7 @@ class _OfLeaf(BaseModel):
     folder: str
     leaf: Index
     part: Part = "real"
-    """Of a complex leaf."""
+    """Which part of a complex leaf to show."""
 
 
 class _OverTime(_OfLeaf):

@@ -48,7 +48,7 @@ _ROWS = 1 << 21
 _BINS = 256
 _FEWEST_BINS = 32
 _CELLS = 16_384
-"""Of all groups together, if they are many."""
+"""The cells that all groups share, so that many groups get fewer bins each."""
 
 
 class ComparedRuns(RunChoice):
@@ -155,7 +155,7 @@ class Curve(BaseModel):
 
     @property
     def key(self) -> str | None:
-        """In a run's cache. A zoom has none."""
+        """Its key in a run's cache. A zoom has none."""
         return (
             None if self.window else f"the curve {(self.result, self.axis, self.smoothing + 0.0)}"
         )
@@ -177,7 +177,7 @@ class GroupCurves(BaseModel):
 
 class _Reduction(NamedTuple):
     bins: Array
-    """For each, its first and last x, its mean and its rows."""
+    """For each bin, its first and last x, its mean and its rows."""
     thinned: bool = False
 
 
@@ -185,7 +185,7 @@ _NOTHING = _Reduction(np.empty((0, 4)))
 
 
 class Reductions:
-    """Of one curve, in some runs."""
+    """One curve of each of some runs, reduced to bins."""
 
     def __init__(self, store: Store, curve: Curve) -> None:
         self._store = store

@@ -161,7 +161,7 @@ class SearchIndex:
 
     def __init__(self, registry: Registry, scheduler: Scheduler) -> None:
         self.summaries: dict[str, RunSummary] = {}
-        """Those of the latest finder."""
+        """The summaries of the runs in the latest finder."""
         self._registry = registry
         self._scheduler = scheduler
         self._listed: dict[str, Listed] = {}

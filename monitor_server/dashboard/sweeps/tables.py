@@ -36,7 +36,7 @@ _OF_A_MODEL = re.compile(r"(^|/)(params|grads?|updates)/.|/inputs(/|$)")
 ALL_BUT_THE_SEED = "*"
 SINGLY = "id"
 BY_SIZE = "runs"
-"""An order."""
+"""The key that sorts groups by their number of runs."""
 
 _SETTINGS_NAMED = 4
 
@@ -61,7 +61,7 @@ class Cell(BaseModel):
 
 
 class Survey(NamedTuple):
-    """What some runs have."""
+    """The settings and results that some runs have."""
 
     settings: list[str]
     differing: list[str]
@@ -69,7 +69,7 @@ class Survey(NamedTuple):
     swept: int
     """How many of those have several values. The others are missing somewhere, or bookkeeping."""
     results: list[str]
-    """By name, those that tell most first."""
+    """Their names, the most informative first."""
     seeds: set[str]
     """Among the settings that differ."""
     bookkeeping: set[str]
@@ -142,7 +142,7 @@ def cells_of(runs: Sequence[Listed], keys: Iterable[str]) -> list[dict[str, Cell
 
 
 def _rounded(texts: list[str]) -> list[str]:
-    """To as few digits as tell them apart."""
+    """Rounds to as few digits as tell them apart."""
     tries = ([values.rounded(text, digits) for text in texts] for digits in values.SHOWN_DIGITS)
     return next((shown for shown in tries if len(set(shown)) == len(texts)), texts)
 
@@ -169,7 +169,7 @@ def _shared_start(texts: list[str]) -> int:
 
 
 def told_apart(texts: list[str]) -> list[str]:
-    """Those that are equal get a number."""
+    """Texts that are equal get a number."""
     totals, met = Counter(texts), Counter[str]()
     numbered = []
     for text in texts:
