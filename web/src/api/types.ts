@@ -217,7 +217,7 @@ export interface Describing {
   warmup?: number | null;
 }
 /**
- * What has been said of the series with some name. None is what nobody has said.
+ * What ``describe`` or an integration has set for a series' name. None means not set.
  */
 export interface Description {
   dims: {
