@@ -29,9 +29,9 @@ from monitor_core.store.bucket import BucketRoot, get
 from monitor_core.store.fence import put_if, reaching, unique_json
 from monitor_core.store.files import (
     BIN,
+    BIN_ENTRY,
     BIN_RUN,
     RUN_NOTES,
-    BIN_ENTRY,
     TOMBSTONES,
     OutageError,
     SupersededError,

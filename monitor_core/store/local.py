@@ -28,8 +28,8 @@ from monitor_core.protocol.layout import METADATA, STORE_LOCK
 from monitor_core.protocol.messages import ID_PATTERN
 from monitor_core.store.files import (
     BIN,
-    BIN_RUN,
     BIN_ENTRY,
+    BIN_RUN,
     TOMBSTONES,
     ForeignError,
     Listable,
