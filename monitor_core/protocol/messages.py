@@ -222,5 +222,5 @@ def _mismatch(client: int, server: int) -> str:
     older = "client" if client < server else "server"
     return (
         f"the client speaks protocol {client} and the server {server}, so upgrade jax-monitor on "
-        f"the {older}. The rows wait in the spool until then"
+        f"the {older}"
     )
