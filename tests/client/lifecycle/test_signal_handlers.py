@@ -121,7 +121,7 @@ def test_a_handler_may_close_the_run_at_any_moment_of_queueing(server, caplog, c
 def test_a_close_that_an_exception_cuts_short_can_be_repeated(server):
     run = mc.run()
     mc.snapshot("x", 1, 0)
-    with pytest.raises(Preempted), signal_at(0, preempt, within="transport/upload"):
+    with pytest.raises(Preempted), signal_at(0, preempt, within="recording/sync"):
         run.close()
     run.close()
 
