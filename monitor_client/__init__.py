@@ -11,7 +11,7 @@ from monitor_client.lifecycle import system_exit as _system_exit
 
 if TYPE_CHECKING:
     from monitor_client import integrations
-    from monitor_client.buffering.wrapper import buffered
+    from monitor_client.buffering import buffered
     from monitor_client.lifecycle.exits import Stopped
     from monitor_client.lifecycle.runs import Run, run
     from monitor_client.lifecycle.serving import serve
@@ -57,7 +57,7 @@ _HOMES = {
     "to_arviz": "monitor_client.reading.inference",
     "list_runs": "monitor_client.reading.listing",
     "open_run": "monitor_client.reading.tree",
-    "buffered": "monitor_client.buffering.wrapper",
+    "buffered": "monitor_client.buffering",
     "is_traced": "monitor_client.tracing.calls",
     "progress": "monitor_client.tracing.calls",
     "snapshot": "monitor_client.tracing.calls",

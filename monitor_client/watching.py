@@ -19,11 +19,10 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun
 
 from monitor_client import notices
-from monitor_client.buffering.marking import mark
-from monitor_client.tracing import arguments, calls, staging, versions
-from monitor_client.tracing.loops import Loop, unmarked
-from monitor_client.tracing.versions import CUSTOM_DERIVATIVES, Code, ScanForm, Values
-from monitor_client.tracing.walker import REMEMBERED, Walker
+from monitor_client.tracing import arguments, calls, jax_internals, staging
+from monitor_client.tracing.jax_internals import CUSTOM_DERIVATIVES, Code, ScanForm, Values
+from monitor_client.tracing.via_loop_buffer import mark
+from monitor_client.tracing.walker import REMEMBERED, Loop, Walker, unmarked
 from monitor_core import settings
 from monitor_core.interrupts import suppress
 
@@ -169,7 +168,7 @@ class _FoundLoop:
 
     def carry(self) -> list[str]:
         """A line of text for each leaf of the carry, which helps to tell what it is."""
-        body, carry = versions.opened(self.loop.body), self.loop.carry(self.eqn.invars)
+        body, carry = jax_internals.opened(self.loop.body), self.loop.carry(self.eqn.invars)
         makers = {var: eqn for eqn in body.eqns for var in eqn.outvars}
         made = [_look_up(makers, var) for var in body.outvars[: len(carry)]]
         places = [list(filter(None, map(_place, each))) for each in made]
@@ -193,8 +192,8 @@ def _loops(
     route: _Route = (),
 ) -> Iterator[_FoundLoop]:
     """``arguments`` and ``results`` name the last of the jaxpr's inputs, and its outputs."""
-    jaxpr = versions.opened(code)
-    starts = _labels(reversed(versions.inputs(code)), reversed(arguments))
+    jaxpr = jax_internals.opened(code)
+    starts = _labels(reversed(jax_internals.inputs(code)), reversed(arguments))
     ends = _labels(jaxpr.outvars, results)
     copies = [pair for eqn in jaxpr.eqns for pair in _copies(eqn)]
     for original, copy in copies:
@@ -204,7 +203,7 @@ def _loops(
     for eqn in jaxpr.eqns:
         if loop := Loop.of(eqn):
             yield _FoundLoop(eqn, loop, (*route, (eqn, 0)), starts, ends)
-        for branch, body in enumerate(versions.bodies(eqn)):
+        for branch, body in enumerate(jax_internals.bodies(eqn)):
             operands = [next(iter(_look_up(starts, var)), None) for var in eqn.invars]
             outputs = [ends.get(var) for var in eqn.outvars]
             yield from _loops(body, operands, outputs, (*route, (eqn, branch)))
@@ -241,7 +240,7 @@ def _copies(eqn: JaxprEqn) -> Iterator[tuple[Any, Var]]:
     """The operands that ``eqn`` only copies, each with the output that it becomes."""
     if eqn.primitive.name in _COPYING:
         yield from zip(eqn.invars, eqn.outvars, strict=False)
-    for body in map(versions.opened, versions.bodies(eqn)):
+    for body in map(jax_internals.opened, jax_internals.bodies(eqn)):
         origins = dict(zip(reversed(body.invars), reversed(eqn.invars), strict=False))
         for original, copy in (pair for inner in body.eqns for pair in _copies(inner)):
             origins.update((copy, origin) for origin in _look_up(origins, original))
@@ -250,7 +249,7 @@ def _copies(eqn: JaxprEqn) -> Iterator[tuple[Any, Var]]:
 
 
 def _place(eqn: JaxprEqn) -> str:
-    return os.path.basename(versions.source_line(eqn))
+    return os.path.basename(jax_internals.source_line(eqn))
 
 
 def _labels(atoms: Any, labels: Any) -> _Labels:
@@ -263,7 +262,7 @@ def _look_up(table: dict[Var, Any], atom: Any) -> list[Any]:
 
 
 def _equations(eqn: JaxprEqn) -> int:
-    inside = versions.inner_jaxprs(unmarked(eqn)[1])
+    inside = jax_internals.inner_jaxprs(unmarked(eqn)[1])
     return 1 + sum(_equations(inner) for jaxpr in inside for inner in jaxpr.eqns)
 
 

@@ -25,20 +25,19 @@ import numpy as np
 from jax import lax
 
 from monitor_client import runtime
-from monitor_client.buffering import carried
-from monitor_client.buffering.row_buffer import BufferState
 from monitor_client.lifecycle import active
 from monitor_client.recording.packed import MonitorTag
 from monitor_client.tracing import (
     arguments,
     calls,
     describing,
+    jax_internals,
     staging,
     stopping,
-    versions,
+    via_loop_buffer,
 )
-from monitor_client.tracing import labels as given
-from monitor_client.tracing.ask import ask
+from monitor_client.tracing.row_buffer import BufferState
+from monitor_client.tracing.via_callback import ask
 from monitor_core import names
 from monitor_core.interrupts import suppress
 from monitor_core.protocol.records import Array, Description
@@ -112,8 +111,8 @@ class Monitor:
 
     def label(self, series: str, dims: Mapping[str, Any], coords: Mapping[str, Any]) -> None:
         """Gives ``series`` the labels of this fit's model. What the user describes wins."""
-        labels = given.implied(dims, coords)
-        describing.say(self.prefix + series, Description(implied=labels))
+        labels = describing.model_labels(dims, coords)
+        describing.store(self.prefix + series, Description(implied=labels))
 
     def progress(
         self,
@@ -140,7 +139,7 @@ class Monitor:
         """
         active.prepare()
         now = not (calls.is_traced(inputs) or staging.is_staged())
-        with stopping.heeded() if now else nullcontext():
+        with stopping.stoppable() if now else nullcontext():
             yield replace(self, tag=self.tag._replace(stoppable=now, has_bar=has_bar))
 
     @property
@@ -170,7 +169,7 @@ class Monitor:
 
     def new_buffer(self, buffered: bool = True) -> CarriedBuffer:
         """A loop that runs later gets none, since nothing would wait for its last rows."""
-        return carried.start(buffered) if self.stoppable else None
+        return via_loop_buffer.start_carried(buffered) if self.stoppable else None
 
     def unless_stopped(
         self,
@@ -183,9 +182,9 @@ class Monitor:
 
         It also skips where ``allowed`` is false. A loop in Python ends in ``between_iterations``.
         """
-        if buffer is None or (allowed is None and not versions.is_in_loop()):
+        if buffer is None or (allowed is None and not jax_internals.is_in_loop()):
             return step(state)
-        going = ~carried.is_stopped(buffer) & (True if allowed is None else allowed)
+        going = ~via_loop_buffer.is_stopped(buffer) & (True if allowed is None else allowed)
         # A loop of one trip or none. XLA would copy the state for a branch, and would not move
         # constants into it or out of it, which changes the step's speed and its last bit.
         once = lambda at: (np.False_, step(at[1]))
@@ -199,7 +198,7 @@ class Monitor:
         ``record`` makes the same calls each time. ``last`` holds in the loop's last iteration.
         """
         if buffer is not None:
-            return carried.record(buffer, record, last)
+            return via_loop_buffer.record_carried(buffer, record, last)
         record()
         return None
 
@@ -213,9 +212,9 @@ class Monitor:
         if (
             buffer is not None
             and isinstance(buffer.allowed, jax.Array)
-            and not versions.is_tracing()
+            and not jax_internals.is_tracing()
         ):
-            stopping.end_loop_if_heard(lambda: carried.is_stopped(buffer).any().item())
+            stopping.end_loop_if_stopped(lambda: via_loop_buffer.is_stopped(buffer).any().item())
 
     def wait_for(self, results: Any) -> None:
         """JAX runs the loop in the background, and it may yet get a request to stop."""

@@ -12,13 +12,12 @@ import numpy as np
 from jax import lax
 
 from monitor_client import runtime
-from monitor_client.buffering import pace
 from monitor_client.integrations._monitor import Monitor
 from monitor_client.lifecycle import active
 from monitor_client.recording.recorder import Recorder
 from monitor_client.recording.stop_on import ending_on
-from monitor_client.tracing import emit, hosts
-from monitor_client.tracing.ask import ask
+from monitor_client.tracing import emit, hosts, row_buffer
+from monitor_client.tracing.via_callback import ask
 from monitor_core.analysis.current import DRAWS, PARTICLE_WEIGHT, STATISTICS, WARMUP
 from monitor_core.analysis.statistics import DEPTH_LIMIT, USUAL_DEPTH_LIMIT
 from monitor_core.protocol import limits
@@ -127,7 +126,7 @@ class Allowance(NamedTuple):
 
     @classmethod
     def first(cls) -> Self:
-        return cls(jnp.int32(1), jnp.int32(1), jnp.int32(pace.UNTIMED))
+        return cls(jnp.int32(1), jnp.int32(1), jnp.int32(row_buffer.UNTIMED))
 
     def renewed(self, done: jax.Array, answer: Callable[[Array], Array]) -> "Allowance":
         """Asks the host for more once ``done`` has used it up. The host may add none."""
@@ -173,14 +172,14 @@ class EarlyStop:
 
     def answer(self, question: Array) -> Array:
         done, block, stamp = question.tolist()
-        seconds = pace.seconds_since(stamp)
-        block = pace.next_block(block, seconds and seconds / _BLOCKS_AT_ONCE)
+        seconds = row_buffer.seconds_since(stamp)
+        block = row_buffer.next_block(block, seconds and seconds / _BLOCKS_AT_ONCE)
         with self._guard:
             if self.draws is None:
                 self._decide()
             allowed = min(done + block, self.end)
             self._furthest = max(self._furthest, allowed)
-        return np.array([allowed, block, pace.stamp()], np.int32)
+        return np.array([allowed, block, row_buffer.timestamp()], np.int32)
 
     def _decide(self) -> None:
         found = self._recorder.conditions.convergence

@@ -30,11 +30,11 @@ from monitor_client.nans.invocation import Invocation, Staged
 from monitor_client.recording import packed
 from monitor_client.recording.packed import CallSite
 from monitor_client.recording.recorder import Recorder
-from monitor_client.tracing import dispatch, emit, finiteness, leaves, packing, versions
+from monitor_client.tracing import dispatch, emit, finiteness, jax_internals, packing
 from monitor_client.tracing.arguments import is_tracer
-from monitor_client.tracing.callbacks import Target
+from monitor_client.tracing.jax_internals import Code, Values
 from monitor_client.tracing.lanes import by_flag, guards
-from monitor_client.tracing.versions import Code, Values
+from monitor_client.tracing.via_callback import Target
 from monitor_core import interrupts
 from monitor_core.protocol import limits
 from monitor_core.protocol.records import MOST_RESULTS, Array, Cause
@@ -218,7 +218,7 @@ def prepare(
     None for a traced one.
     """
     label = f"trace_nans({quota.series.rpartition('/')[0]!r})"
-    slots, operands = leaves.flatten(label, call.inputs(), None)
+    slots, operands = packing.flatten(label, call.inputs(), None)
     slot_of = {at: slot for slot, at in enumerate(call.kept)}
     integers = {
         slot: slots[slot].path
@@ -228,7 +228,7 @@ def prepare(
     program, recorded, step = None, None, None
     closed_over: Values = []
     if staged:
-        constants, places = versions.constants(staged.code), []
+        constants, places = jax_internals.constants(staged.code), []
         for each in constants:
             places.append(len(slots) + len(closed_over) if is_tracer(each) else None)
             closed_over += [each] * is_tracer(each)
@@ -247,7 +247,7 @@ def prepare(
         x for x in outputs if not np.ndim(x) and jnp.issubdtype(jnp.result_type(x), jnp.floating)
     )
     results = [] if recorded else list(scalars)[:MOST_RESULTS]
-    others, more = leaves.flatten(label, [*closed_over, *results, flags], None)
+    others, more = packing.flatten(label, [*closed_over, *results, flags], None)
     site = CallSite("rows", quota.series, (*slots, *(replace(slot, path="") for slot in others)))
     packing.check_limits(site, 1)
     capture = Capture(quota, site, len(slots), step, not recorded, len(results), program)

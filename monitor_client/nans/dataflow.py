@@ -13,9 +13,9 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
 from monitor_client.recording.packed import CallSite
-from monitor_client.tracing import versions
+from monitor_client.tracing import jax_internals
 from monitor_client.tracing.emit import emit_p
-from monitor_client.tracing.versions import Code
+from monitor_client.tracing.jax_internals import Code
 
 _PASSING = {"select_n", "min", "max", "dynamic_update_slice", "scatter", "convert_element_type"}
 _PASSING |= {"copy", "copy_p", "stop_gradient", "sharding_constraint", "pvary"}
@@ -40,10 +40,10 @@ class Dataflow:
     def __init__(self, code: Code) -> None:
         self.recorded_steps: list[tuple[CallSite, InputPlus]] = []
         """The steps that its calls of ``snapshot`` and ``progress`` are given."""
-        self._avals: list[Any] = [var.aval for var in versions.inputs(code)]
+        self._avals: list[Any] = [var.aval for var in jax_internals.inputs(code)]
         own = [frozenset([InputPlus(at)]) for at in range(len(self._avals))]
         self._outputs = self._follow(code, own)
-        self._shapes = [_form(var.aval) for var in versions.opened(code).outvars]
+        self._shapes = [_form(var.aval) for var in jax_internals.opened(code).outvars]
 
     def passed_to(self, output: int) -> list[int]:
         """The inputs whose elements may come out in the same places."""
@@ -59,7 +59,7 @@ class Dataflow:
         return sorted(at for at in found if at is not None and is_index(self._avals[at]))
 
     def _follow(self, code: Code, given: Sequence[_Sources]) -> list[_Sources]:
-        inputs = versions.inputs(code)
+        inputs = jax_internals.inputs(code)
         known = dict(zip(inputs[len(inputs) - len(given) :], given, strict=True))
 
         def read(atom: Any) -> _Sources:
@@ -67,10 +67,10 @@ class Dataflow:
                 return frozenset([InputPlus(None, int(atom.val))] if is_index(atom.aval) else [])
             return known.get(atom, frozenset())
 
-        for eqn in versions.opened(code).eqns:
+        for eqn in jax_internals.opened(code).eqns:
             outputs = self._through(eqn, [read(atom) for atom in eqn.invars])
             known.update(zip(eqn.outvars, outputs, strict=False))
-        return [read(atom) for atom in versions.opened(code).outvars]
+        return [read(atom) for atom in jax_internals.opened(code).outvars]
 
     def _through(self, eqn: JaxprEqn, operands: list[_Sources]) -> list[_Sources]:
         name = eqn.primitive.name
@@ -79,9 +79,9 @@ class Dataflow:
                 (step,) = operands[0]
                 site = eqn.params["site"]
                 self.recorded_steps.append((site, step._replace(plus=step.plus + site.step_offset)))
-        elif eqn.primitive in versions.CALLS or name == "cond":
+        elif eqn.primitive in jax_internals.CALLS or name == "cond":
             given = operands[1:] if name == "cond" else operands
-            each = [self._follow(body, given) for body in versions.bodies(eqn)]
+            each = [self._follow(body, given) for body in jax_internals.bodies(eqn)]
             return [frozenset().union(*same) for same in zip(*each, strict=True)]
         elif name in _PASSING:
             return [frozenset().union(*operands[name == "select_n" :])]

@@ -8,10 +8,10 @@ import numpy as np
 from jax.extend.core import JaxprEqn, Literal
 
 from monitor_client.nans.replay import ELEMENTWISE, Hop, Level, Trail, as_numpy
-from monitor_client.tracing import sources, versions
+from monitor_client.tracing import jax_internals, sources
 from monitor_client.tracing.finiteness import can_fail
-from monitor_client.tracing.loops import unmarked
-from monitor_client.tracing.versions import Code
+from monitor_client.tracing.jax_internals import Code
+from monitor_client.tracing.walker import unmarked
 from monitor_core import masking
 from monitor_core.analysis.axes import subscript
 from monitor_core.protocol.records import Cause
@@ -104,7 +104,7 @@ def _of_constant(trail: Trail, when: str, reached: str) -> tuple[Hop | None, str
     turning = next((at for at, hop in enumerate(hops) if np.isnan(hop.result)), 0)
     if turning:
         hop = hops[turning]
-        direction = "backward" if sources.is_backward(hop.eqns) else "forward"
+        direction = "backward" if jax_internals.is_backward(hop.eqns) else "forward"
         text = f"In the {direction} pass {when}, {_plain_name(hop.eqn.primitive.name)} gave NaN"
         return hop, f"{text}{_operands_and_place(hop)} {reached}", _MASKED_WHOLE
     value = _number(hops[0].result) if hops else "not finite"
@@ -122,7 +122,7 @@ def _operands_and_place(hop: Hop) -> str:
     if name == "convert_element_type":
         return f": {_number(hop.operands[0])} as {hop.dtype}{place}."
     if name in ELEMENTWISE:
-        values = [*hop.operands, *versions.static_operands(hop.eqn)]
+        values = [*hop.operands, *jax_internals.static_operands(hop.eqn)]
         return f": {_plain_name(name)}({', '.join(map(_number, values))}){place}."
     if name == "cholesky" and arrays:
         matrix = arrays[0][np.unravel_index(hop.element, hop.shape)[:-2]].astype(complex)
@@ -232,18 +232,21 @@ _FURTHEST_WHERE = 8
 def _is_of_a_derivative(trail: Trail) -> bool:
     """Whether differentiation added the operation in which the trail began."""
     *later, origin = trail.hops
-    if sources.is_backward(origin.eqns):
+    if jax_internals.is_backward(origin.eqns):
         return True
-    if not sources.is_differentiated(origin.eqns) or origin.eqn.primitive.name not in _IN_RULES:
+    if (
+        not jax_internals.is_differentiated(origin.eqns)
+        or origin.eqn.primitive.name not in _IN_RULES
+    ):
         return False
-    site, eqns = sources.site_of(origin.eqns), versions.opened(origin.levels[-1].code).eqns
+    site, eqns = sources.site_of(origin.eqns), jax_internals.opened(origin.levels[-1].code).eqns
     before = eqns[: [eqn is origin.eqn for eqn in eqns].index(True)]
     steep = (eqn for eqn in before if eqn.primitive.name in _STEEP)
     if not any(sources.site_of([*origin.eqns[:-1], eqn]) == site for eqn in steep):
         return False
     # What the user wrote is used by their next operation, and a derivative by the backward pass.
     for hop in reversed(later):
-        if sources.is_backward(hop.eqns):
+        if jax_internals.is_backward(hop.eqns):
             return True
         if sources.site_of(hop.eqns) != site:
             break
@@ -259,7 +262,7 @@ def _differentiated(trail: Trail) -> str | None:
         for eqns in _all_equations(trail.code, [])
         if eqns[-1].primitive.name in _STEEP
         and eqns[-1] is not origin.eqn
-        and not sources.is_backward(eqns)
+        and not jax_internals.is_backward(eqns)
         and sources.site_of(eqns) == site
     }
     return next((name for name in _STEEP if name in names), None)
@@ -267,7 +270,7 @@ def _differentiated(trail: Trail) -> str | None:
 
 def _leaks_through_where(hop: Hop) -> bool:
     """Whether the zero gradient of an untaken branch met a NaN or an infinity here."""
-    if hop.eqn.primitive.name not in ("mul", "div") or not sources.is_backward(hop.eqns):
+    if hop.eqn.primitive.name not in ("mul", "div") or not jax_internals.is_backward(hop.eqns):
         return False
     zeros = (atom for atom, value in zip(hop.eqn.invars, hop.operands, strict=True) if value == 0)
     return any(_comes_from_where(hop.levels, atom, _FURTHEST_WHERE) for atom in zeros)
@@ -276,15 +279,15 @@ def _leaks_through_where(hop: Hop) -> bool:
 def _comes_from_where(levels: Sequence[Level], atom: Any, reach: int) -> bool:
     if isinstance(atom, Literal) or not reach:
         return False
-    jaxpr, around = versions.opened(levels[-1].code), [level.eqn for level in levels[:-1]]
+    jaxpr, around = jax_internals.opened(levels[-1].code), [level.eqn for level in levels[:-1]]
     if atom in jaxpr.invars:
-        if not around or around[-1].primitive not in versions.CALLS:
+        if not around or around[-1].primitive not in jax_internals.CALLS:
             return False
         return _comes_from_where(levels[:-1], around[-1].invars[jaxpr.invars.index(atom)], reach)
     for eqn in (eqn for eqn in jaxpr.eqns if atom in eqn.outvars):
-        if not sources.is_backward([*around, eqn]):
+        if not jax_internals.is_backward([*around, eqn]):
             return False
-        if versions.is_where(eqn):
+        if jax_internals.is_where(eqn):
             return True
         if eqn.primitive.name in _KEEPING_ZEROS:
             return any(_comes_from_where(levels, each, reach - 1) for each in eqn.invars)
@@ -292,7 +295,7 @@ def _comes_from_where(levels: Sequence[Level], atom: Any, reach: int) -> bool:
 
 
 def _all_equations(code: Code, around: list[JaxprEqn]) -> Iterator[list[JaxprEqn]]:
-    for eqn in versions.opened(code).eqns:
+    for eqn in jax_internals.opened(code).eqns:
         yield [*around, eqn]
-        for inner in versions.inner_jaxprs(unmarked(eqn)[1]):
+        for inner in jax_internals.inner_jaxprs(unmarked(eqn)[1]):
             yield from _all_equations(inner, [*around, eqn])

@@ -15,13 +15,13 @@ from typing import Any
 import jax
 import numpy as np
 
-from monitor_client.nans import flax_internals as flax
 from monitor_client.nans.dataflow import Dataflow
-from monitor_client.tracing import versions
+from monitor_client.tracing import flax_internals as flax
+from monitor_client.tracing import jax_internals
 from monitor_client.tracing.arguments import is_tracer
 from monitor_client.tracing.finiteness import can_fail
-from monitor_client.tracing.leaves import path_of
-from monitor_client.tracing.versions import Code, Values
+from monitor_client.tracing.jax_internals import Code, Values
+from monitor_client.tracing.packing import path_of
 
 _NUMBERS = (jax.Array, np.ndarray, np.generic, int, float, complex)
 
@@ -45,7 +45,7 @@ class Staged:
     @cached_property
     def tested(self) -> dict[int, list[int]]:
         """The outputs that can fail, each with the jaxpr's inputs that it may only pass on."""
-        outputs = enumerate(versions.opened(self.code).outvars)
+        outputs = enumerate(jax_internals.opened(self.code).outvars)
         return {at: self.flow.passed_to(at) for at, var in outputs if can_fail(var.aval)}
 
 

@@ -22,11 +22,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import JaxprEqn, Literal, primitives
 
-from monitor_client.tracing import versions
+from monitor_client.tracing import jax_internals
 from monitor_client.tracing.finiteness import can_fail
-from monitor_client.tracing.loops import LOOPS, unmarked
-from monitor_client.tracing.versions import Code, ScanForm, Values, WhileForm
-from monitor_client.tracing.walker import where_going
+from monitor_client.tracing.jax_internals import Code, ScanForm, Values, WhileForm
+from monitor_client.tracing.walker import LOOPS, unmarked, where_going
 from monitor_core.protocol import limits
 
 ELEMENTWISE = frozenset(
@@ -62,7 +61,7 @@ class _Computed:
 
     @property
     def outputs(self) -> Values:
-        return self.read(versions.opened(self.code).outvars)
+        return self.read(jax_internals.opened(self.code).outvars)
 
 
 @dataclass(frozen=True)
@@ -86,10 +85,10 @@ class _Interpreter:
 
     def run(self, code: Code, arguments: Values) -> _Computed:
         """If ``arguments`` leave out the constants of ``code``, it takes its own."""
-        inputs = versions.inputs(code)
-        given = [*versions.constants(code)[: len(inputs) - len(arguments)], *arguments]
+        inputs = jax_internals.inputs(code)
+        given = [*jax_internals.constants(code)[: len(inputs) - len(arguments)], *arguments]
         computed = _Computed(code, dict(zip(inputs, given, strict=True)))
-        for eqn in versions.opened(code).eqns:
+        for eqn in jax_internals.opened(code).eqns:
             outputs = self.equation(eqn, computed.read(eqn.invars))
             computed.values.update(
                 zip(eqn.outvars, outputs or [None] * len(eqn.outvars), strict=True)
@@ -105,25 +104,27 @@ class _Interpreter:
             return self.run(*inside).outputs
         if unmarked(eqn)[0] in LOOPS:
             return self.loop(eqn, operands)[0]
-        if eqn.primitive.name in versions.PLACING:
+        if eqn.primitive.name in jax_internals.PLACING:
             return operands
         if any(each is None for each in operands) or _is_left_out(eqn):
             return None
-        return versions.bind(eqn.primitive, operands, versions.without_sharding(eqn.params))
+        return jax_internals.bind(
+            eqn.primitive, operands, jax_internals.without_sharding(eqn.params)
+        )
 
     def body(self, eqn: JaxprEqn, operands: Values) -> tuple[Code, Values] | None:
         """What a call or a ``cond`` runs, on the last of its operands."""
-        if eqn.primitive in versions.CALLS:
-            return versions.bodies(eqn)[0], operands
+        if eqn.primitive in jax_internals.CALLS:
+            return jax_internals.bodies(eqn)[0], operands
         if eqn.primitive is primitives.cond_p and operands[0] is not None:
-            return versions.bodies(eqn)[int(operands[0])], operands[1:]
+            return jax_internals.bodies(eqn)[int(operands[0])], operands[1:]
         return None
 
     def loop(self, eqn: JaxprEqn, operands: Values) -> _Looped:
         primitive, params = unmarked(eqn)
         if primitive is primitives.scan_p:
-            return self._scan(ScanForm.of(params), *versions.scan_operands(operands, params))
-        return self._while(WhileForm.of(params), *versions.while_operands(operands, params))
+            return self._scan(ScanForm.of(params), *jax_internals.scan_operands(operands, params))
+        return self._while(WhileForm.of(params), *jax_internals.while_operands(operands, params))
 
     def _scan(self, form: ScanForm, consts: Values, carry: Values, xs: Values) -> _Looped:
         iterations, ys = [], {}
@@ -148,11 +149,11 @@ class _Interpreter:
 
 def _is_left_out(eqn: JaxprEqn) -> bool:
     name = eqn.primitive.name
-    inside = (each for jaxpr in versions.inner_jaxprs(eqn.params) for each in jaxpr.eqns)
+    inside = (each for jaxpr in jax_internals.inner_jaxprs(eqn.params) for each in jaxpr.eqns)
     return (
         bool(eqn.effects)
         or "callback" in name
-        or name in versions.ACROSS_DEVICES
+        or name in jax_internals.ACROSS_DEVICES
         or any(map(_is_left_out, inside))
     )
 
@@ -271,7 +272,7 @@ class _Follower:
     def back(
         self, computed: _Computed, bad: Position, around: tuple[Level, ...]
     ) -> Position | None:
-        jaxpr = versions.opened(computed.code)
+        jaxpr = jax_internals.opened(computed.code)
         makers = {var: (eqn, at) for eqn in jaxpr.eqns for at, var in enumerate(eqn.outvars)}
         atom, element = jaxpr.outvars[bad.array], bad.element
         while not isinstance(atom, Literal) and atom in makers:
@@ -279,8 +280,8 @@ class _Follower:
             if (found := self._through(computed, eqn, Position(at, element), around)) is None:
                 return None
             atom, element = eqn.invars[found.array], found.element
-        inputs = jaxpr.invars if around else versions.inputs(computed.code)
-        first = len(versions.constants(computed.code)) - len(jaxpr.constvars) if around else 0
+        inputs = jaxpr.invars if around else jax_internals.inputs(computed.code)
+        first = len(jax_internals.constants(computed.code)) - len(jaxpr.constvars) if around else 0
         if places := [at for at, var in enumerate(inputs[first:]) if var is atom]:
             return Position(places[0], element)
         self._trail.began_in = "constant"
@@ -327,10 +328,10 @@ class _Follower:
             return self._through_unknown(operands, levels)
         if primitive is primitives.scan_p:
             body, skipped = ScanForm.of(params).body, 0
-            consts, carry, _ = map(len, versions.scan_operands(operands, params))
+            consts, carry, _ = map(len, jax_internals.scan_operands(operands, params))
         else:
             body = WhileForm.of(params).body
-            skipped, consts, carry = map(len, versions.while_operands(operands, params))
+            skipped, consts, carry = map(len, jax_internals.while_operands(operands, params))
         if bad.array >= carry:  # one of a scan's ys
             index, element = divmod(bad.element, body.out_avals[bad.array].size)
             del iterations[[each.index for each in iterations].index(index) + 1 :]

@@ -17,9 +17,9 @@ from monitor_client.lifecycle import active
 from monitor_client.nans import capture
 from monitor_client.nans.capture import Quota
 from monitor_client.nans.invocation import Invocation, Staged, parameter_names
-from monitor_client.tracing import arguments, finiteness, staging, versions
+from monitor_client.tracing import arguments, finiteness, jax_internals, staging
 from monitor_client.tracing.arguments import is_tracer
-from monitor_client.tracing.versions import Values
+from monitor_client.tracing.jax_internals import Values
 from monitor_core import interrupts, settings
 
 _Arguments = ParamSpec("_Arguments")
@@ -61,7 +61,7 @@ def trace_nans(
         if settings.disabled():
             return fn(*args, **kwargs)
         active.prepare()
-        run = step.traced if versions.is_tracing() else step.eager
+        run = step.traced if jax_internals.is_tracing() else step.eager
         return run(Invocation(fn, names, args, kwargs), lambda: fn(*args, **kwargs))  # type: ignore[no-any-return]
 
     return call
@@ -88,7 +88,7 @@ class _Step:
         given = [call.leaves[at] for at in staged.arguments]
         outputs = list(jaxpr_as_fun(staged.code)(*given))
         if staged.tested:
-            inputs = [*versions.constants(staged.code), *given]
+            inputs = [*jax_internals.constants(staged.code), *given]
             passed = [[inputs[at] for at in own] for own in staged.tested.values()]
             own = [outputs[at] for at in staged.tested]
             with jax.transfer_guard("allow"):
@@ -132,7 +132,7 @@ class _Step:
             return
         flags = np.ones(len(staged.tested), bool)
         if len(flags) == len(outputs) and not on_host:
-            first = len(versions.constants(staged.code))
+            first = len(jax_internals.constants(staged.code))
             passed = self._passed[call.tree] = [
                 [staged.arguments[at - first] for at in own if at >= first]
                 for own in staged.tested.values()

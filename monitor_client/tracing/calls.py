@@ -1,4 +1,4 @@
-"""This module holds ``snapshot`` and ``progress``, the calls that users put in their loops."""
+"""``snapshot`` and ``progress``, the calls that users put in their loops."""
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 
 from monitor_client.lifecycle import active
 from monitor_client.recording.packed import CallSite, MonitorTag
-from monitor_client.tracing import arguments, eager, emit, gradients, leaves, steps, versions
+from monitor_client.tracing import arguments, emit, gradients, jax_internals, packing, via_python
 from monitor_client.tracing.arguments import is_tracer
 from monitor_core import settings
 
@@ -53,12 +53,14 @@ def snapshot(
             ``<name>/grad``. Go on with that value, and not with ``value``.
     """
     if type(every) is int and type(name) is str and stack is False and grad is False:
-        if type(step) is int and every > 1 and step % every and name in eager.checked:
+        if type(step) is int and every > 1 and step % every and name in via_python.checked:
             return value
-        if 0 < every < 2**31 and not (settings.disabled() or versions.is_tracing()):
-            if step is None and eager.record("counted", name, value, every, 1, when, chain):
+        if 0 < every < 2**31 and not (settings.disabled() or jax_internals.is_tracing()):
+            if step is None and via_python.record("counted", name, value, every, 1, when, chain):
                 return value
-            if step is not None and eager.record("rows", name, value, step, every, when, chain):
+            if step is not None and via_python.record(
+                "rows", name, value, step, every, when, chain
+            ):
                 return value
     if settings.disabled():
         return value
@@ -104,7 +106,7 @@ def record(
             _emit(call, site, value, stride, keep, ids, bool(stack))
         else:
             index = arguments.step(call, step, chains)
-            keep = _both(keep, steps.is_multiple(call, index, stride))
+            keep = _both(keep, arguments.is_multiple(call, index, stride))
             _emit(call, site, value, index, keep, ids, bool(stack))
 
 
@@ -141,9 +143,11 @@ def progress(
     """
     if settings.disabled():
         return
-    plain = type(name) is str and every is None and chains is None and not versions.is_tracing()
+    plain = (
+        type(name) is str and every is None and chains is None and not jax_internals.is_tracing()
+    )
     if plain and (total is None or (type(total) is int and 0 <= total < 2**63)):  # noqa: SIM102
-        if eager.report(name, step, total, chain):
+        if via_python.report(name, step, total, chain):
             return
     report(None, name, step, total, every=every, chain=chain, turns=chains)
 
@@ -168,12 +172,14 @@ def report(
         index = arguments.step(call, step, chains)
         count = None if total is None else arguments.total(call, total, chains)
         stride = (
-            steps.default_stride(index, count) if every is None else arguments.every(call, every)
+            arguments.default_stride(index, count)
+            if every is None
+            else arguments.every(call, every)
         )
-        keep = steps.is_multiple(call, index, stride)
+        keep = arguments.is_multiple(call, index, stride)
         value = {}
         if count is not None:
-            keep = keep | steps.is_last(index, count)
+            keep = keep | arguments.is_last(index, count)
             value["total"] = count if chains is None else _broadcast(count, chains)
         if turns is not None:
             value["turns"] = arguments.turns(call, turns, ids)
@@ -210,7 +216,7 @@ def _emit(
 ) -> None:
     """``site`` has yet to get its slots."""
     chains = None if ids is None or ids.ndim == 0 else len(ids)
-    slots, operands = leaves.flatten(call, value, chains)
+    slots, operands = packing.flatten(call, value, chains)
     active.prepare()
     if not is_tracer(keep) and not keep.any():
         return

@@ -22,9 +22,9 @@ from jax.extend.core import JaxprEqn, Primitive, primitives
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from monitor_client import runtime
-from monitor_client.tracing import versions
-from monitor_client.tracing.loops import LOOPS
-from monitor_client.tracing.versions import CALLBACK_EFFECTS, DeadCodeRule
+from monitor_client.tracing import jax_internals
+from monitor_client.tracing.jax_internals import CALLBACK_EFFECTS, DeadCodeRule
+from monitor_client.tracing.walker import LOOPS
 
 _ours: set[Primitive] = set()
 _needs_barrier = False
@@ -37,7 +37,7 @@ def calls_back(primitive: Primitive, output_types: Callable[..., Any]) -> None:
         lambda *types, **params: (output_types(*types, **params), CALLBACK_EFFECTS)
     )
     _ours.add(primitive)
-    versions.wrap_dead_code_rule(primitive, _remove_dead_code)
+    jax_internals.wrap_dead_code_rule(primitive, _remove_dead_code)
 
 
 def _remove_dead_code(plain: DeadCodeRule, *given: Any) -> tuple[list[bool], JaxprEqn | None]:
@@ -48,7 +48,7 @@ def _remove_dead_code(plain: DeadCodeRule, *given: Any) -> tuple[list[bool], Jax
         # Its jaxpr was once a whole program, and JAX has cached that without its effect.
         needed, kept = [True] * len(eqn.invars), eqn
     # JAX's checks would find that the equation's effects are not those of its primitive.
-    if versions.is_last_pass() and _can_shed(kept) and not jax.config.jax_enable_checks:  # type: ignore[attr-defined]
+    if jax_internals.is_last_pass() and _can_shed(kept) and not jax.config.jax_enable_checks:  # type: ignore[attr-defined]
         expect_steps()
         kept = kept.replace(effects=kept.effects - CALLBACK_EFFECTS)
     return needed, kept
@@ -58,12 +58,14 @@ def _can_shed(eqn: JaxprEqn) -> bool:
     """Whether all its callbacks are ours, and none of them is in a loop."""
     if eqn.primitive in _ours or not eqn.effects & CALLBACK_EFFECTS:
         return True
-    inside = [each for jaxpr in versions.inner_jaxprs(eqn.params) for each in jaxpr.eqns]
+    inside = [each for jaxpr in jax_internals.inner_jaxprs(eqn.params) for each in jaxpr.eqns]
     return bool(inside) and eqn.primitive not in LOOPS and all(map(_can_shed, inside))
 
 
-for _holder in versions.with_dead_code_rules((*versions.CALLS, *LOOPS, primitives.cond_p)):
-    versions.wrap_dead_code_rule(_holder, _remove_dead_code)
+for _holder in jax_internals.with_dead_code_rules(
+    (*jax_internals.CALLS, *LOOPS, primitives.cond_p)
+):
+    jax_internals.wrap_dead_code_rule(_holder, _remove_dead_code)
 
 
 def expect_steps() -> None:

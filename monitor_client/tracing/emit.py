@@ -1,4 +1,4 @@
-"""This module holds the primitive behind ``snapshot`` and ``progress``, and its rules.
+"""The primitive behind ``snapshot`` and ``progress``, and its rules.
 
 A bare ``cond`` around ``io_callback`` raises under ``vmap`` and ``grad``. The primitive stays
 whole through every transformation, and becomes that ``cond`` only when it is lowered.
@@ -9,8 +9,7 @@ lanes, which are the shape of ``keep``; each lane is one row.
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -20,12 +19,15 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from monitor_client.lifecycle import active
-from monitor_client.recording import packed
 from monitor_client.recording.packed import CallSite
-from monitor_client.tracing import callbacks, dispatch, eager, hosts, packing, programs, versions
-from monitor_client.tracing.callbacks import Target
-from monitor_core.protocol.records import Array
+from monitor_client.tracing import (
+    dispatch,
+    hosts,
+    jax_internals,
+    packing,
+    via_callback,
+    via_python,
+)
 
 emit_p = Primitive("jax_monitor_emit")
 emit_p.multiple_results = True
@@ -79,57 +81,11 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], **params: Any) -> tupl
     return emit_p.bind(*primals, **params), []
 
 
-def _lower(ctx: Any, *operands: Any, site: CallSite, numbered: bool, stack: bool) -> Any:
-    target = Target.of(ctx)
-    site = programs.placed(site, ctx.avals_in[2].size, target.sharing(numbered))
-    takes_turns = bool(site.compiled and site.compiled.disorder) and target.devices == 1
-    answer = np.zeros(int(takes_turns), np.int32)
-
-    def receive(lines: Array | Callable[[], Array]) -> Any:
-        active.deliver(site, lines)
-        return answer
-
-    def program(turn: list[Any], step: Any, chain: Any, keep: Any, *leaves: Any) -> list[Any]:
-        # A lone lane is known to be kept once it is sent. With keep used only as the condition, XLA
-        # makes one operation of the whole test, and a skipped step is that much cheaper.
-        kept: Any = keep if keep.size > 1 else np.ones(keep.shape, bool)
-
-        def send() -> list[Any]:
-            lines = packing.pack(step, chain, kept, leaves, numbered)
-            if turn:
-                return [target.exchange(receive, 1, lines)[0]]
-            target.send(receive, lines)
-            return []
-
-        def show() -> list[Any]:
-            take = lambda arrays: receive(partial(_packed, site, numbered, *arrays))
-            return list(callbacks.show(take, len(turn), [step, chain, kept, *leaves]))
-
-        if not keep.size:
-            return turn
-        apart = target.shares_memory(leaves) and all(map(packing.is_native, leaves))
-        due = packing.any_kept(keep) & (turn[0] == 0) if turn else packing.any_kept(keep)
-        return lax.cond(due, show if apart else send, lambda: turn)  # type: ignore[no-any-return]
-
-    if takes_turns:
-        programs.lower_in_turn(ctx, site.name, program, operands)
-        return []
-    return mlir.lower_fun(partial(program, []), multiple_results=True)(ctx, *operands)
-
-
-def _packed(
-    site: CallSite, numbered: bool, step: Array, chain: Array, keep: Array, *leaves: Array
-) -> Array:
-    if numbered:
-        chain = packed.numbered(chain.ravel(), keep.size)
-    return packed.pack(site, step, chain, keep, leaves)
-
-
-emit_p.def_impl(eager.run)
+emit_p.def_impl(via_python.run)
 dispatch.calls_back(emit_p, lambda *_, **__: [])
 batching.primitive_batchers[emit_p] = _batch
 ad.primitive_jvps[emit_p] = _jvp
-versions.stay_in_loops(emit_p)
+jax_internals.stay_in_loops(emit_p)
 ad.primitive_transposes[emit_p] = lambda _, *operands, **__: [None] * len(operands)
 # On TPU every callback needs a channel of its own, which a cached lowering would share.
-mlir.register_lowering(emit_p, _lower, cacheable=False)
+mlir.register_lowering(emit_p, via_callback.lower_rows, cacheable=False)

@@ -1,4 +1,4 @@
-"""This module tests values for NaNs and infinities, and asks the host about the first that fail.
+"""Tests values for NaNs and infinities, and asks the host about the first that fail.
 
 Once a loop has blown up, each later step fails the test too, and a device has no memory of that. So
 a step that fails sends a few words to the host, whose answer says whether its rows are wanted.
@@ -17,7 +17,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from monitor_client.tracing import dispatch, emit, lanes, packing
-from monitor_client.tracing.ask import ask
+from monitor_client.tracing.via_callback import ask
 from monitor_core.protocol.records import Array
 
 Gate = Callable[[int, int], bool]

@@ -1,4 +1,4 @@
-"""This module records the gradient that flows back through a value, and changes no derivative.
+"""Records the gradient that flows back through a value, and changes no derivative.
 
 A ``custom_vjp`` would do, but it forbids forward mode. So the value's tangent goes through a linear
 primitive that does nothing, and whose transpose records.

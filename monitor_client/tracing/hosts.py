@@ -1,4 +1,4 @@
-"""This module counts chains over all processes of a multi-host job, and records each value once.
+"""Counts chains over all processes of a multi-host job, and records each value once.
 
 A program that spans the processes needs nothing of this, since JAX numbers its devices globally
 and calls back from one of them. A program that each process runs alone does.
@@ -16,7 +16,7 @@ from jax.interpreters import mlir
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from monitor_client import runtime
-from monitor_client.tracing.versions import Placement
+from monitor_client.tracing.jax_internals import Placement
 
 # Which kind of program it is shows only when it is lowered.
 _number_p = Primitive("jax_monitor_number")

@@ -19,11 +19,10 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import JaxprEqn, Primitive, Var, jaxpr_as_fun, primitives
 from jax.interpreters import ad
 
-from monitor_client.tracing import loops, staging, versions
+from monitor_client.tracing import jax_internals, staging, walker
 from monitor_client.tracing.emit import emit_p
-from monitor_client.tracing.loops import Loop, marked_p
-from monitor_client.tracing.versions import Code, Params, Values, WhileForm
-from monitor_client.tracing.walker import Walker
+from monitor_client.tracing.jax_internals import Code, Params, Values, WhileForm
+from monitor_client.tracing.walker import Loop, Walker, marked_p
 
 Guard: TypeAlias = Callable[[Any, Values, Params], tuple[Values, Params]]
 """Changes the operands and parameters of a primitive, so that it acts only if ``running``."""
@@ -61,17 +60,17 @@ def only_if(running: Any, thunk: Callable[[], Any]) -> Any:
 
 def _records(code: Code) -> bool:
     if code not in _recording_code:
-        _recording_code[code] = any(map(_may_record, versions.opened(code).eqns))
+        _recording_code[code] = any(map(_may_record, jax_internals.opened(code).eqns))
     return _recording_code[code]
 
 
 def _may_record(eqn: JaxprEqn) -> bool:
     if eqn.primitive in guards:
         return True
-    custom = eqn.primitive in versions.CUSTOM_DERIVATIVES
-    if custom and versions.function_name(versions.bodies(eqn)[0]) == _RECORDING_RULE:
+    custom = eqn.primitive in jax_internals.CUSTOM_DERIVATIVES
+    if custom and jax_internals.function_name(jax_internals.bodies(eqn)[0]) == _RECORDING_RULE:
         return True
-    return any(map(_records, versions.inner_jaxprs(loops.unmarked(eqn)[1])))
+    return any(map(_records, jax_internals.inner_jaxprs(walker.unmarked(eqn)[1])))
 
 
 def _guarded(flag: Any, code: Code) -> Any:
@@ -79,7 +78,7 @@ def _guarded(flag: Any, code: Code) -> Any:
     known = _guarded_code.setdefault(code, {})
     if flag not in known:
         run = lambda running, *arguments: _Guarder(running).outputs(code, *arguments)
-        known[flag] = jax.make_jaxpr(run)(flag, *versions.argument_types(code))
+        known[flag] = jax.make_jaxpr(run)(flag, *jax_internals.argument_types(code))
     return known[flag]
 
 
@@ -101,24 +100,28 @@ class _Guarder(Walker[None]):
         if eqn.primitive is not marked_p:
             return self._bind(eqn, operands, ranges), state
         code, rebuild = staging.trace(lambda: self._bind(eqn, operands, ranges))
-        marked = versions.with_equations(code, partial(loops.marked, ranges=loops.ranges_in(code)))
+        marked = jax_internals.with_equations(
+            code, partial(walker.marked, ranges=walker.ranges_in(code))
+        )
         return rebuild(jaxpr_as_fun(marked)()), state
 
     def _bind(self, eqn: JaxprEqn, operands: Values, ranges: frozenset[Var]) -> Values:
-        (primitive, params), running = loops.unmarked(eqn), self._running
+        (primitive, params), running = walker.unmarked(eqn), self._running
         if primitive in guards:
-            return versions.bind(primitive, *guards[primitive](running, operands, params))
+            return jax_internals.bind(primitive, *guards[primitive](running, operands, params))
         if (loop := Loop.of(eqn, ranges)) and loop.is_scan:
             return self.scan(loop, operands, None)[0]
         if primitive is primitives.custom_jvp_call_p:
             return _with_custom_jvp(eqn)(running, *operands)
         if primitive is primitives.custom_vjp_call_p:
             return _with_custom_vjp(eqn)(running, *operands)
-        if versions.is_shard_map(eqn):
-            body = partial(self.outputs, versions.bodies(eqn)[0])
-            return versions.shard_map_like(eqn, body, operands)
-        given = versions.with_first_argument(primitive, operands, params, running, self._guarded)
-        return versions.bind(primitive, *given)
+        if jax_internals.is_shard_map(eqn):
+            body = partial(self.outputs, jax_internals.bodies(eqn)[0])
+            return jax_internals.shard_map_like(eqn, body, operands)
+        given = jax_internals.with_first_argument(
+            primitive, operands, params, running, self._guarded
+        )
+        return jax_internals.bind(primitive, *given)
 
 
 # A custom derivative's rule is traced later, when a closure's ``running`` would have leaked. So
@@ -126,13 +129,13 @@ class _Guarder(Walker[None]):
 
 
 def _guarded_call(eqn: JaxprEqn) -> Callable[..., Values]:
-    body = versions.bodies(eqn)[0]
+    body = jax_internals.bodies(eqn)[0]
     return with_recording_rule(lambda running, *given: _Guarder(running).outputs(body, *given))
 
 
 def _of_those_that_move(eqn: JaxprEqn, operands: Values, moving: dict[int, Any]) -> Values:
     given = [moving.get(at, each) for at, each in enumerate(operands)]
-    return versions.bind(eqn.primitive, given, eqn.params)
+    return jax_internals.bind(eqn.primitive, given, eqn.params)
 
 
 def _with_custom_jvp(eqn: JaxprEqn) -> Callable[..., Values]:
@@ -173,7 +176,7 @@ def _guard_row(running: Any, operands: Values, params: Params) -> tuple[Values, 
 
 
 def _batch_cond(plain: Any, axis: Any, operands: Values, dims: Sequence[Any], **params: Any) -> Any:
-    branches = versions.branches(params)
+    branches = jax_internals.branches(params)
     if dims[0] is None or not any(map(_records, branches)):
         return plain(axis, operands, dims, **params)
 
@@ -181,9 +184,9 @@ def _batch_cond(plain: Any, axis: Any, operands: Values, dims: Sequence[Any], **
         return _Guarder(index == np.int32(number)).outputs(branches[number], *arguments)
 
     index = jax.eval_shape(lambda index: index.sum(dtype=index.dtype), operands[0])  # of one lane
-    types = [index, *versions.argument_types(branches[0])]
+    types = [index, *jax_internals.argument_types(branches[0])]
     guarded = [jax.make_jaxpr(partial(branch, at))(*types) for at in range(len(branches))]
-    params = versions.with_branches(params, guarded)
+    params = jax_internals.with_branches(params, guarded)
     return plain(axis, [operands[0], *operands], [dims[0], *dims], **params)
 
 
@@ -195,13 +198,13 @@ def _batch_while(
     # A test with lanes of its own has been through here, under an inner vmap.
     if not any(map(_records, form)) or form.has_lanes or not _makes_lanes(as_it_is):
         return as_it_is()
-    for_test, for_body, carry = versions.while_operands(operands, params)
-    test_dims, body_dims, carry_dims = versions.while_operands(dims, params)
+    for_test, for_body, carry = jax_internals.while_operands(operands, params)
+    test_dims, body_dims, carry_dims = jax_internals.while_operands(dims, params)
     first_test, loop = _with_test_in_carry(form, len(for_test), len(for_body))
 
-    everywhere = versions.in_every_lane(axis, ~ad.zeros_like_aval(form.test.out_avals[0]))
+    everywhere = jax_internals.in_every_lane(axis, ~ad.zeros_like_aval(form.test.out_avals[0]))
     given, mapped = [everywhere, *for_test, *carry], [0, *test_dims, *carry_dims]
-    (going,), (going_dim,) = versions.batch(primitives.jit_p, axis, given, mapped, first_test)
+    (going,), (going_dim,) = jax_internals.batch(primitives.jit_p, axis, given, mapped, first_test)
 
     given = [*for_test, *for_body, going, *carry]
     mapped = [*test_dims, *body_dims, going_dim, *carry_dims]
@@ -225,17 +228,17 @@ def _with_test_in_carry(form: WhileForm, for_test: int, for_body: int) -> tuple[
 
     known = _guarded_code.setdefault(form.body, {})
     if form.test not in known:
-        of_test, of_body = map(versions.argument_types, form)
+        of_test, of_body = map(jax_internals.argument_types, form)
         flag, carry = form.test.out_avals[0], of_body[for_body:]
         loop = WhileForm(
             jax.make_jaxpr(lambda going, _: going)(flag, carry),
             jax.make_jaxpr(iterate)(of_test[:for_test], of_body[:for_body], flag, carry),
         )
-        first_test = versions.jit_params(_guarded(flag, form.test))
+        first_test = jax_internals.jit_params(_guarded(flag, form.test))
         known[form.test] = first_test, loop.params(0, for_test + for_body)
     return known[form.test]  # type: ignore[no-any-return]
 
 
 guards[emit_p] = _guard_row
-versions.wrap_batching(primitives.cond_p, _batch_cond)
-versions.wrap_batching(primitives.while_p, _batch_while)
+jax_internals.wrap_batching(primitives.cond_p, _batch_cond)
+jax_internals.wrap_batching(primitives.while_p, _batch_while)

@@ -1,29 +1,21 @@
 """How often one call of the program that is being compiled can run each of its snapshots.
 
 The host sees only a stream of callbacks. With these counts it can tell a ``scan`` over layers,
-whose rows at one step all count, from a step that Python has called twice. Where a name has several
-snapshots, they are also made to run in the order in which they were written.
+whose rows at one step all count, from a step that Python has called twice.
 """
 
-import inspect
 import math
-import traceback
 from collections import Counter
-from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
-import numpy as np
-from jax.core import ShapedArray
 from jax.extend.core import Jaxpr, primitives
-from jax.extend.mlir import ir
-from jax.interpreters import mlir
 
 from monitor_client.recording.packed import CallSite, CompiledSite
-from monitor_client.tracing import versions
-from monitor_client.tracing.loops import unmarked
-from monitor_client.tracing.versions import ScanForm
+from monitor_client.tracing import jax_internals
+from monitor_client.tracing.jax_internals import ScanForm
+from monitor_client.tracing.walker import unmarked
 
 
 class _Use(NamedTuple):
@@ -50,7 +42,7 @@ def placed(site: CallSite, lanes: int, devices: int, in_order: bool = False) -> 
     ``devices`` is how many may record the same chain. If its rows come ``in_order``, they come
     together with those of all equal sites.
     """
-    if (jaxpr := _being_lowered()) is None:
+    if (jaxpr := jax_internals.program_being_lowered()) is None:
         program = _Program(None)
     elif (program := _programs.get(jaxpr)) is None:  # type: ignore[assignment]
         program = _programs[jaxpr] = _Program(jaxpr)
@@ -62,31 +54,6 @@ def placed(site: CallSite, lanes: int, devices: int, in_order: bool = False) -> 
     return replace(site, compiled=CompiledSite(program, id(site), runs * devices, lanes, disorder))
 
 
-def lower_in_turn(
-    ctx: Any, name: str, program: Callable[..., list[Any]], operands: Sequence[Any]
-) -> None:
-    """Lowers a callback so that it runs after the last one of ``name`` in the same block of code.
-
-    XLA orders operations only by their data. So ``program`` gets a list with the zero that the
-    earlier callback answered, and returns the same for the next.
-    """
-    zeros = ctx.module_context.cached_primitive_lowerings  # it lasts as long as this lowering
-    key = lower_in_turn, name, ir.InsertionPoint.current.block
-    zero, aval = zeros.get(key) or mlir.ir_constant(np.int32(0)), ShapedArray((), np.int32)
-    own = ctx.replace(avals_in=[aval, *ctx.avals_in], avals_out=[aval])
-    lower = mlir.lower_fun(lambda zero, *rest: program([zero], *rest), multiple_results=True)
-    (zeros[key],) = lower(own, zero, *operands)
-
-
-def _being_lowered() -> Jaxpr | None:
-    """A lowering rule is told only of its own equation."""
-    code = inspect.unwrap(mlir.lower_jaxpr_to_module).__code__
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if frame.f_code is code:
-            return versions.opened(frame.f_locals["jaxpr"])  # type: ignore[no-any-return]
-    return None
-
-
 def _uses(jaxpr: Jaxpr, known: dict[Jaxpr, dict[int, _Use]]) -> dict[int, _Use]:
     """By the ``id`` of their site, since the calls of an unrolled loop have equal sites."""
     if jaxpr in known:
@@ -94,7 +61,7 @@ def _uses(jaxpr: Jaxpr, known: dict[Jaxpr, dict[int, _Use]]) -> dict[int, _Use]:
     found: dict[int, _Use] = {}
     for eqn in jaxpr.eqns:
         primitive, params = unmarked(eqn)
-        bodies = versions.inner_jaxprs(params)
+        bodies = jax_internals.inner_jaxprs(params)
         inner = [use for each in bodies for use in _uses(each, known).values()]
         if isinstance(site := params.get("site"), CallSite):
             inner.append(_Use(site, 1, 1))

@@ -1,4 +1,4 @@
-"""This module finds the calls that record inside a loop, and chooses those to buffer."""
+"""Finds the calls that record inside a loop, and chooses those to buffer."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -8,10 +8,10 @@ from jax.core import ShapedArray
 from jax.extend.core import JaxprEqn, Primitive, primitives
 
 from monitor_client.recording.packed import WORD_BYTES, CallSite
-from monitor_client.tracing import versions
+from monitor_client.tracing import jax_internals
 from monitor_client.tracing.emit import emit_p
-from monitor_client.tracing.loops import LOOPS, Loop, marked_p, unmarked
-from monitor_client.tracing.versions import CALLS, Code, Params, ScanForm
+from monitor_client.tracing.jax_internals import CALLS, Code, Params, ScanForm
+from monitor_client.tracing.walker import LOOPS, Loop, marked_p, unmarked
 from monitor_core.protocol.limits import KIB
 
 # Copying this much takes as long as a callback, so buffering it would save nothing.
@@ -38,7 +38,7 @@ def has_marked_loop(code: Code) -> bool:
 
 def is_innermost(loop: Loop) -> bool:
     """Whether no other loop inside it has effects."""
-    inside = (eqn for jaxpr in versions.inner_jaxprs(loop.params) for eqn in _effectful(jaxpr))
+    inside = (eqn for jaxpr in jax_internals.inner_jaxprs(loop.params) for eqn in _effectful(jaxpr))
     return not any(unmarked(eqn)[0] in LOOPS for eqn in inside)
 
 
@@ -66,7 +66,7 @@ def _uses(primitive: Primitive, params: Params, times: int, reachable: bool) -> 
         form = ScanForm.of(params)
         times *= form.unroll + form.left_over
     reachable = reachable and primitive in (*LOOPS, *CALLS, primitives.cond_p)
-    for jaxpr in versions.inner_jaxprs(params):
+    for jaxpr in jax_internals.inner_jaxprs(params):
         for eqn in jaxpr.eqns:
             if eqn.primitive is emit_p:
                 yield _Use(eqn.params["site"], times * eqn.invars[2].aval.size, reachable)  # type: ignore[attr-defined]
@@ -83,5 +83,5 @@ def _effectful(code: Code | JaxprEqn) -> Iterator[JaxprEqn]:
     for eqn in [code] if isinstance(code, JaxprEqn) else code.eqns:
         if eqn.effects:
             yield eqn
-            for jaxpr in versions.inner_jaxprs(unmarked(eqn)[1]):
+            for jaxpr in jax_internals.inner_jaxprs(unmarked(eqn)[1]):
                 yield from _effectful(jaxpr)

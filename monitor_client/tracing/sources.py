@@ -1,25 +1,24 @@
-"""This module finds the user's own line behind an equation, and the pass that it belongs to.
+"""Finds the user's own line behind an equation.
 
 JAX caches the jaxpr of a jitted function, with the stack of whoever called it first. So only the
 frames inside that function say anything of an equation, and the rest comes from those around it.
 """
 
 import functools
-import itertools
 import os
 import site
 import sys
 import sysconfig
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from jax.extend.core import JaxprEqn
 
+from monitor_client.tracing import jax_internals
+
 _TRACED = ("tracing", "buffering", "nans", "watching", "integrations")
 _CORE = ("jax", "jaxlib", "numpy", *(f"monitor_client.{name}" for name in _TRACED))
 _LIBRARIES = ("flax", "equinox", "optax", "blackjax", "numpyro")
-_TRACING = "trace_to_jaxpr"
-"""How the function begins in which JAX traces a jitted one. From 0.10 on, stacks end before it."""
 
 
 class Site(NamedTuple):
@@ -32,33 +31,11 @@ class Site(NamedTuple):
 
 def site_of(eqns: Sequence[JaxprEqn]) -> Site | None:
     """Of the last of ``eqns``, each of which holds the next. A library's, if the user has none."""
-    sites = [each for eqn in reversed(eqns) for each in _sites(eqn)]
+    sites = [Site(*frame) for eqn in reversed(eqns) for frame in jax_internals.frames(eqn)]
     for folders in (_installed(), _folders(_CORE + _LIBRARIES), _folders(_CORE)):
         if found := [each for each in sites if not each.file.startswith(folders)]:
             return found[0]
     return None
-
-
-def is_backward(eqns: Sequence[JaxprEqn]) -> bool:
-    """What ``checkpoint`` computes again is still of the forward pass."""
-    return "transpose(" in _scope(eqns).rpartition("rematted_computation")[2]
-
-
-def is_differentiated(eqns: Sequence[JaxprEqn]) -> bool:
-    return "jvp(" in _scope(eqns)
-
-
-def _scope(eqns: Sequence[JaxprEqn]) -> str:
-    return "/".join(str(eqn.source_info.name_stack) for eqn in eqns)
-
-
-def _sites(eqn: JaxprEqn) -> Iterator[Site]:
-    if stack := eqn.source_info.traceback:
-        frames = zip(*stack.raw_frames(), strict=True)
-        for code, at in itertools.takewhile(
-            lambda f: not f[0].co_name.startswith(_TRACING), frames
-        ):
-            yield Site(code.co_filename, stack.code_addr2line(code, at), at)
 
 
 @functools.cache

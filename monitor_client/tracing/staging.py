@@ -1,4 +1,4 @@
-"""This module turns a call of a user's function into a jaxpr, whatever the function returns."""
+"""Turns a call of a user's function into a jaxpr, whatever the function returns."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from monitor_client.tracing import versions
+from monitor_client.tracing import jax_internals
 from monitor_client.tracing.arguments import is_tracer
 
 NEEDS_VALUES = (
@@ -20,7 +20,7 @@ _TRACED = object()
 
 def is_staged() -> bool:
     """Whether code here runs later, as under ``jit``. Under a bare ``vmap`` it runs at once."""
-    return versions.is_tracing() and is_tracer(jnp.zeros(()) + 0)
+    return jax_internals.is_tracing() and is_tracer(jnp.zeros(()) + 0)
 
 
 def trace(thunk: Callable[[], Any]) -> tuple[Any, Callable[[Sequence[Any]], Any]]:

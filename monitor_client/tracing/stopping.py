@@ -1,8 +1,8 @@
-"""This module alone knows what the control ``stop`` does to a loop.
+"""How a request to stop ends a loop.
 
 A user's own loop asks ``should_stop``. A library's loop has a fixed length, so it carries the
 host's answer, and skips the iterations that are left. An exception in a callback would end only one
-device of several, and none on TPU. Once the loop returns to Python, ``heeded`` raises ``Stopped``.
+device of several, and none on TPU. Back in Python, ``stoppable`` raises ``Stopped``.
 """
 
 import sys
@@ -27,14 +27,14 @@ from monitor_client.lifecycle.exits import Stopped
 from monitor_client.recording.recorder import Recorder
 from monitor_client.recording.stop_on import call_position, ending_on, stack_of
 from monitor_client.tracing import dispatch, staging
-from monitor_client.tracing.ask import ask
+from monitor_client.tracing.via_callback import ask
 from monitor_core import interrupts, settings
 from monitor_core.protocol.controls import STOP
 from monitor_core.protocol.records import STOPPED_ON_REQUEST, Array
 
 _NO_QUESTION = np.zeros(1, np.int32)
 _warn = notices.Once()
-_heeding: ContextVar[Recorder | None] = ContextVar("heeding", default=None)
+_stoppable_run: ContextVar[Recorder | None] = ContextVar("stoppable_run", default=None)
 
 
 def should_stop() -> jax.Array:
@@ -89,7 +89,7 @@ def _is_asked(place: Hashable = None, frame: FrameType | None = None) -> bool:
     except Exception as error:
         if interrupts.raised(error):
             raise
-        _warn("fault", f"a request to stop cannot be heard: {error!r}")
+        _warn("fault", f"a request to stop cannot be checked: {error!r}")
         return False
 
 
@@ -139,7 +139,7 @@ class _LoopEndedError(Exception):
 
 
 def is_asked() -> bool:
-    """For callbacks of code that runs under ``heeded``. A fit that converges ends by itself."""
+    """For callbacks of code that runs under ``stoppable``. A fit that converges ends by itself."""
     return _is_asked()
 
 
@@ -148,13 +148,13 @@ def poll() -> jax.Array:
     return ask(lambda _: np.array([_is_asked()], np.int32), 1, _NO_QUESTION)[0] != 0
 
 
-def end_loop_if_heard(told: Callable[[], bool] | None = None) -> None:
-    """For Python that runs under ``heeded``. ``told`` waits to see if the loop has been told."""
-    if (recorder := _heeding.get()) is None:
+def end_loop_if_stopped(loop_stopped: Callable[[], bool] | None = None) -> None:
+    """For Python that runs under ``stoppable``. ``loop_stopped`` waits for the loop's answer."""
+    if (recorder := _stoppable_run.get()) is None:
         return
-    if told and runtime.process_count() > 1:
+    if loop_stopped and runtime.process_count() > 1:
         # One host is asked for all, and they must leave after the same step.
-        if told():
+        if loop_stopped():
             recorder.cut_short(STOPPED_ON_REQUEST)
             raise _LoopEndedError
     elif recorder.is_stopped:
@@ -162,26 +162,26 @@ def end_loop_if_heard(told: Callable[[], bool] | None = None) -> None:
 
 
 @contextmanager
-def heeded() -> Iterator[None]:
+def stoppable() -> Iterator[None]:
     """Turns the end of a loop into ``Stopped``. The block must wait for its results."""
     recorder = active.current()
-    outer = _heeding.set(recorder)
+    outer = _stoppable_run.set(recorder)
     try:
         yield
-        end_loop_if_heard()
+        end_loop_if_stopped()
     except _LoopEndedError:
         assert recorder
         dispatch.expect_steps()
         runtime.wait_for_rows()  # of the steps that Python had sent ahead
         reason = recorder.early_ending and recorder.early_ending.stop_reason
-        said = reason or "The run was asked to stop."
-        stopped = Stopped(f"{said} Its rows so far are at {recorder.url}")
+        message = reason or "The run was asked to stop."
+        stopped = Stopped(f"{message} Its rows so far are at {recorder.url}")
         if recorder.scoped:
             recorder.flush()
         else:
             active.close_recorder(recorder, stopped)
         raise stopped from None
     finally:
-        _heeding.reset(outer)
+        _stoppable_run.reset(outer)
         if recorder:
             recorder.ignore(STOP)

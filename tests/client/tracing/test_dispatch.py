@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 import monitor_client as mc
 from monitor_client.integrations.optax import monitor
 from monitor_client.lifecycle import active
-from monitor_client.tracing import versions
+from monitor_client.tracing import jax_internals
 from monitor_client.tracing.emit import emit_p
 
 from harness.stored import Stored
@@ -58,7 +58,7 @@ def test_jax_removes_dead_code_just_once_when_it_compiles(server, monkeypatch):
     rule, passes = partial_eval.dce_rules[emit_p], []
 
     def spy(*given):
-        passes.append(versions.is_last_pass())
+        passes.append(jax_internals.is_last_pass())
         return rule(*given)
 
     monkeypatch.setitem(partial_eval.dce_rules, emit_p, spy)

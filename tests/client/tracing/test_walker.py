@@ -8,9 +8,8 @@ from jax import lax
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
-from monitor_client.tracing import versions, walker
-from monitor_client.tracing.loops import Loop, marked_p, ranges_in
-from monitor_client.tracing.walker import Walker
+from monitor_client.tracing import jax_internals, walker
+from monitor_client.tracing.walker import Loop, Walker, marked_p, ranges_in
 
 X = np.array([1.0, -2.0], np.float32)
 
@@ -88,7 +87,7 @@ def test_it_sees_through_a_marked_loop():
     eqns = [mark(eqn, Loop.of(eqn)) for eqn in code.eqns]
     assert [eqn.primitive for eqn in eqns].count(marked_p) == 1
 
-    (result,), count = Negations().run(versions.opened(code).replace(eqns=eqns), 0, X)
+    (result,), count = Negations().run(jax_internals.opened(code).replace(eqns=eqns), 0, X)
 
     assert (result.tolist(), count) == (scan(X).tolist(), 5)
 
@@ -114,7 +113,7 @@ def test_operations_keep_their_source_line_and_scope():
         jax.make_jaxpr(g)(X).eqns for g in (f, lambda x: walk(Walker(), f, None, x))
     )
 
-    assert versions.source_line(after) == versions.source_line(before) != ""
+    assert jax_internals.source_line(after) == jax_internals.source_line(before) != ""
     assert str(after.source_info.name_stack) == "outer"
 
 
@@ -122,7 +121,7 @@ class Scaling(Walker):
     """Multiplies each negation by its state, and keeps the equations around it."""
 
     def equation(self, eqn, operands, factor, ranges):
-        if bodies := versions.bodies(eqn):
+        if bodies := jax_internals.bodies(eqn):
             return self.in_place(eqn, len(bodies) - 1, operands, factor), factor
         outputs, _ = self.operation(eqn, operands, factor)
         return [factor * outputs[0]] if eqn.primitive is lax.neg_p else outputs, factor
@@ -164,7 +163,7 @@ def test_in_place_gives_the_same_jaxpr_again_so_nothing_is_compiled_twice():
 
     def body(factor):
         (eqn,) = jax.make_jaxpr(lambda x: walk(scaling, f, factor, x)[0])(X).eqns
-        return versions.bodies(eqn)[0]
+        return jax_internals.bodies(eqn)[0]
 
     assert body(10) is body(10) is not body(2)
 

@@ -7,7 +7,7 @@ import pytest
 
 import monitor_client as mc
 from monitor_client.lifecycle import active
-from monitor_client.tracing import labels as given
+from monitor_client.tracing import describing
 from monitor_core.protocol import limits
 from monitor_server.cli import main
 
@@ -144,7 +144,7 @@ def test_labels_over_the_limit_of_a_run_cost_no_rows(record, caplog, monkeypatch
     ],
 )
 def test_numbers_stay_numbers_and_the_rest_become_text(labels, stored):
-    assert given.coords("", {"d": labels}) == {"d": stored}
+    assert describing.read_coords("", {"d": labels}) == {"d": stored}
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""This module holds ``buffered``, which chooses the cheapest way out for a function's rows."""
+"""``buffered``, which chooses the cheapest way out for a function's rows."""
 
 import functools
 import types
@@ -9,9 +9,15 @@ import jax
 from jax.extend.core import jaxpr_as_fun
 
 from monitor_client import notices
-from monitor_client.buffering import marking, twins
 from monitor_client.nans.invocation import Invocation
-from monitor_client.tracing import flax_internals, sites, staging, versions
+from monitor_client.tracing import (
+    flax_internals,
+    jax_internals,
+    sites,
+    staging,
+    via_loop_buffer,
+    via_step_output,
+)
 from monitor_core import interrupts, settings
 
 _Arguments = ParamSpec("_Arguments")
@@ -48,13 +54,13 @@ def buffered(fn: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]
             f"buffered() takes a function, not {type(fn).__name__}. "
             "Write buffered(fn)(x), not buffered(fn(x))."
         )
-    step, warn = twins.wrap_jitted(fn), notices.Once()
+    step, warn = via_step_output.wrap_jitted(fn), notices.Once()
 
     @functools.wraps(fn, updated=())
     def call(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
         if settings.disabled() or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return fn(*args, **kwargs)
-        if step is not None and not versions.is_tracing():
+        if step is not None and not jax_internals.is_tracing():
             return step(*args, **kwargs)  # type: ignore[no-any-return]
         return _traced(fn, args, kwargs, warn)  # type: ignore[no-any-return]
 
@@ -103,7 +109,7 @@ def _traced(fn: Callable[..., Any], args: Any, kwargs: Any, warn: notices.Once) 
         warn("untraceable", f"buffered() could not trace {name}, which {staged}")
         return result
     jaxpr, rebuild = staged
-    marked = marking.mark(jaxpr)
+    marked = via_loop_buffer.mark(jaxpr)
     if marked is not jaxpr or sites.has_marked_loop(jaxpr):
         return rebuild(jaxpr_as_fun(marked)())
     if not jaxpr.effects:

@@ -1,5 +1,10 @@
-"""The tape is the buffer that a rewritten loop carries. Each call site has a track of lines."""
+"""The buffer of rows that a loop carries. Each call site has a track of lines in it.
 
+The loop sends it to the host after each block of iterations. The host answers with the length of
+the next block, so that blocks follow the clock.
+"""
+
+import time
 from typing import Any, NamedTuple
 
 import jax
@@ -10,12 +15,10 @@ from jax.core import ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from monitor_client.buffering import pace
 from monitor_client.lifecycle import active
 from monitor_client.recording.packed import KEEP, WORD_BYTES, CallSite
-from monitor_client.tracing import callbacks, packing, programs, stopping
-from monitor_client.tracing.ask import ask
-from monitor_client.tracing.callbacks import Target
+from monitor_client.tracing import packing, programs, stopping, via_callback
+from monitor_client.tracing.via_callback import Target, ask
 from monitor_core.protocol.limits import KIB, MIB
 from monitor_core.protocol.records import Array
 
@@ -23,6 +26,13 @@ BLOCK_BYTES = MIB
 STOP = -1
 """The iterations that a library's loop is allowed once its run is asked to stop."""
 _ALWAYS_PACKED_BYTES = 4 * KIB  # packing this much for nothing costs less than a branch
+
+UNTIMED = -1
+_BLOCK_SECONDS = 0.02
+_GROWTH = 32  # at most, so that a few quick first steps cannot commit a slow loop to a long block
+_MOST_ITERATIONS = 2**24
+_TICK_SECONDS = 1e-5
+_TICKS = 2**31  # they wrap after six hours
 
 
 class Track(NamedTuple):
@@ -126,7 +136,7 @@ class RowBuffer:
         ends, words = [each.end for each in state.tracks], [each.words for each in state.tracks]
         numbers = [state.done, state.stamp, *ends]
         if self._target and self._target.shares_memory(words):
-            allowed, stamp = callbacks.show(self._receive, 2, [*numbers, *words])
+            allowed, stamp = via_callback.show(self._receive, 2, [*numbers, *words])
         else:
             header = lax.bitcast_convert_type(jnp.stack(numbers), np.uint32)
             exchange = self._target.exchange if self._target else ask
@@ -139,18 +149,18 @@ class RowBuffer:
 
     def _receive(self, arrays: list[Array]) -> tuple[int, int]:
         done, stamp, *ends = map(int, arrays[: -len(self._sites)])
-        seconds = pace.seconds_since(stamp)
+        seconds = seconds_since(stamp)
         for site, words, end in zip(self._sites, arrays[-len(ends) :], ends, strict=True):
             if end:
                 lines = words[:end].reshape(-1, site.words)
                 active.deliver(self._placed.get(site, site), lines, seconds or 0.0)
         if self._stoppable and stopping.is_asked():
-            return STOP, pace.stamp()
-        return pace.next_block(done, seconds), pace.stamp()
+            return STOP, timestamp()
+        return next_block(done, seconds), timestamp()
 
 
 def sizes_for(bursts: dict[CallSite, int], iterations: int | None) -> list[int]:
-    """``iterations`` bounds the loop, if anything does, so a short one gets a short tape."""
+    """``iterations`` bounds the loop, if anything does, so a short one gets a short buffer."""
     share = BLOCK_BYTES // WORD_BYTES // len(bursts)
     words = (lines * site.words for site, lines in bursts.items())
     # Tracks of one size share their compiled kernels.
@@ -158,7 +168,7 @@ def sizes_for(bursts: dict[CallSite, int], iterations: int | None) -> list[int]:
 
 
 def start(sizes: list[int]) -> BufferState:
-    return BufferState(_blank(sizes), jnp.int32(0), jnp.int32(1), jnp.int32(pace.UNTIMED))
+    return BufferState(_blank(sizes), jnp.int32(0), jnp.int32(1), jnp.int32(UNTIMED))
 
 
 def rewound(state: BufferState, used: tuple[Track, ...]) -> BufferState:
@@ -171,7 +181,7 @@ def _blank(sizes: list[int]) -> tuple[Track, ...]:
 
 
 def _any_kept(words: jax.Array, start: jax.Array, lanes: int, width: int) -> Any:
-    """Read back from the tape, so that it is ready late; see ``RowBuffer.count``."""
+    """Read back from the buffer, so that it is ready late; see ``RowBuffer.count``."""
     lines = lax.dynamic_slice(words, (start,), (lanes * width,), allow_negative_indices=False)
     flags = lax.slice(lines, (KEEP,), (lines.size,), (width,))
     return packing.any_kept(lax.convert_element_type(flags, bool))
@@ -182,7 +192,7 @@ def _put(words: jax.Array, lines: jax.Array, offset: jax.Array) -> jax.Array:
 
 
 # Under shard_map, a value's type says over which devices it varies, and a loop's carry must keep
-# its type. Each device has a tape of its own, so for the tape that part of the type is dropped.
+# its type. Each device has a buffer of its own, so for the buffer that part of the type is dropped.
 _forget_p = Primitive("jax_monitor_forget_varying")
 _forget_p.def_abstract_eval(lambda x: ShapedArray(x.shape, x.dtype))
 mlir.register_lowering(_forget_p, lambda _, x: [x])
@@ -190,3 +200,20 @@ mlir.register_lowering(_forget_p, lambda _, x: [x])
 
 def same_everywhere(x: Any) -> Any:
     return _forget_p.bind(x) if jax.sharding.get_abstract_mesh().manual_axes else x
+
+
+def timestamp() -> int:
+    """The time, in a form that the loop can carry. The host then needs no state for it."""
+    return int(time.monotonic() / _TICK_SECONDS) % _TICKS
+
+
+def seconds_since(earlier: int) -> float | None:
+    return None if earlier == UNTIMED else (timestamp() - earlier) % _TICKS * _TICK_SECONDS
+
+
+def next_block(iterations: int, seconds: float | None) -> int:
+    """How many iterations it may take, from the length and the duration of the last block."""
+    if seconds is None:
+        return 1
+    growth = min(_BLOCK_SECONDS / max(seconds, _TICK_SECONDS), _GROWTH)
+    return min(max(int(iterations * growth), 1), _MOST_ITERATIONS)

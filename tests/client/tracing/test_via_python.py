@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import monitor_client as mc
-from monitor_client.tracing import eager
+from monitor_client.tracing import via_python
 from monitor_core.protocol import limits
 
 from harness.cases import costly
@@ -161,8 +161,8 @@ def test_the_short_way_stores_what_the_long_way_does(record, program):
     run = lambda: [mc.snapshot(**call) for call in program]
     short = record(run)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(eager, "record", lambda *_: False)
-        patch.setattr(eager, "checked", set())
+        patch.setattr(via_python, "record", lambda *_: False)
+        patch.setattr(via_python, "checked", set())
         long = record(run)
 
     assert sorted(short.names) == sorted(long.names)

@@ -1,23 +1,28 @@
-"""This module holds all that depends on JAX's version, so a new release is met in one file.
+"""All that we rely on in JAX's private or unstable names, so a new release is met in one file.
 
-JAX promises nothing about the parameters of its primitives, the order of their operands, or what
-a lowering rule is told. The rest of ``tracing`` asks here, and reads none of them itself.
+JAX promises nothing about the parameters of its primitives, the order of their operands, what a
+lowering rule is told, or the names of the functions on its stack. Other modules ask here, and read
+none of them. ``test_jax_internals.py`` says which one a release has moved.
 """
 
 import inspect
 import itertools
+import math
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import jax
 import numpy as np
 from jax import lax
+from jax.experimental import io_callback
 from jax.extend import source_info_util
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive, Var, jaxpr_as_fun, primitives
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import func, stablehlo
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 Code: TypeAlias = Jaxpr | ClosedJaxpr
@@ -136,6 +141,37 @@ def context_of(eqn: JaxprEqn) -> Iterator[None]:
 def source_line(eqn: JaxprEqn) -> str:
     """The user's file, line and function. It is empty for code inside JAX."""
     return source_info_util.summarize(eqn.source_info)
+
+
+_TRACING = "trace_to_jaxpr"
+"""How the function begins in which JAX traces a jitted one. From 0.10 on, stacks end before it."""
+
+
+def frames(eqn: JaxprEqn) -> Iterator[tuple[str, int, int]]:
+    """The file, line and instruction of each call that made it, out to the nearest ``jit``."""
+    if stack := eqn.source_info.traceback:
+        for code, at in zip(*stack.raw_frames(), strict=True):
+            if code.co_name.startswith(_TRACING):
+                return
+            yield code.co_filename, stack.code_addr2line(code, at), at
+
+
+def is_backward(eqns: Sequence[JaxprEqn]) -> bool:
+    """What ``checkpoint`` computes again is still of the forward pass."""
+    return "transpose(" in _scope(eqns).rpartition("rematted_computation")[2]
+
+
+def is_differentiated(eqns: Sequence[JaxprEqn]) -> bool:
+    return "jvp(" in _scope(eqns)
+
+
+def _scope(eqns: Sequence[JaxprEqn]) -> str:
+    return "/".join(str(eqn.source_info.name_stack) for eqn in eqns)
+
+
+def axis_read_by(eqn: JaxprEqn) -> Any:
+    """The name of its axis if it is an ``axis_index``, or else None."""
+    return eqn.params["axis_name"] if eqn.primitive is lax.axis_index_p else None
 
 
 def bodies(eqn: JaxprEqn) -> Sequence[Code]:
@@ -418,6 +454,9 @@ def stay_in_loops(primitive: Primitive) -> None:
     partial_eval.custom_partial_eval_rules[primitive] = rule
 
 
+# Lowering
+
+
 class Placement(NamedTuple):
     """The devices that a lowering rule compiles for."""
 
@@ -438,13 +477,84 @@ class Placement(NamedTuple):
         return cls(platforms, context.num_devices)
 
 
-def main_function(lowering_context: Any) -> tuple[Any, Any]:
-    """That of the program which is being lowered, and the table of its module's functions."""
+def scope_being_lowered(lowering_context: Any) -> str:
+    return str(lowering_context.name_stack)
+
+
+def lower_in_turn(
+    ctx: Any, name: str, program: Callable[..., list[Any]], operands: Sequence[Any]
+) -> None:
+    """Lowers a callback so that it runs after the last one of ``name`` in the same block of code.
+
+    XLA orders operations only by their data. So ``program`` gets a list with the zero that the
+    earlier callback answered, and returns the same for the next.
+    """
+    zeros = ctx.module_context.cached_primitive_lowerings  # it lasts as long as this lowering
+    key = lower_in_turn, name, ir.InsertionPoint.current.block
+    zero, aval = zeros.get(key) or mlir.ir_constant(np.int32(0)), jax.core.ShapedArray((), np.int32)
+    own = ctx.replace(avals_in=[aval, *ctx.avals_in], avals_out=[aval])
+    lower = mlir.lower_fun(lambda zero, *rest: program([zero], *rest), multiple_results=True)
+    (zeros[key],) = lower(own, zero, *operands)
+
+
+def program_being_lowered() -> Jaxpr | None:
+    """A lowering rule is told only of its own equation."""
+    code = inspect.unwrap(mlir.lower_jaxpr_to_module).__code__
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_code is code:
+            return opened(frame.f_locals["jaxpr"])  # type: ignore[no-any-return]
+    return None
+
+
+_FUSED_ELEMENTS = 4_096  # XLA leaves smaller reductions alone
+_BODY = "jax_monitor_body"
+
+
+def protect_result(lowering_context: Any) -> None:
+    """Works round a fault of XLA on CPU, for a program whose only result is one large array.
+
+    XLA fuses an operation into a reduction that is its only user, and deletes it, even if it is the
+    program's result. It then fails with "is live and cannot be removed". That cannot happen until a
+    callback keeps such a reduction alive, as when a step returns ``y`` and records ``y.sum()``.
+
+    So the result gets a second user, in a branch that is never taken. Whatever stood between it and
+    the program's end would cost a copy. JAX has yet to say what the result is when one of our calls
+    is lowered. So the program's body moves into a function of its own, where JAX goes on writing
+    it, and the branch follows the call of that.
+    """
     module = lowering_context.module_context
-    return module.module.body.operations[0], module.symbol_table
+    main, symbols = module.module.body.operations[0], module.symbol_table
+    if _BODY in symbols or len(main.type.results) != 1:
+        return
+    result = main.type.results[0]
+    if not isinstance(result, ir.RankedTensorType) or math.prod(result.shape) < _FUSED_ELEMENTS:
+        return
+    at_the_end = ir.InsertionPoint(main.parent.regions[0].blocks[0])
+    body = func.FuncOp(_BODY, main.type, ip=at_the_end)
+    body.attributes["sym_visibility"] = ir.StringAttr.get("private")
+    symbols.insert(body)
+    main.entry_block.append_to(body.body)
+    with ir.InsertionPoint(main.add_entry_block()):
+        value = func.CallOp([result], _BODY, list(main.arguments)).result
+        _pretend_to_use(lowering_context, value)
+        func.ReturnOp([value])
 
 
-def lower_in_main(lowering_context: Any, fn: Callable[[Any], object], floats: Any) -> None:
+def _pretend_to_use(lowering_context: Any, value: Any) -> None:
+    (first,) = stablehlo.OptimizationBarrierOp([mlir.ir_constant(np.int32(0))]).results
+    taken, untaken = stablehlo.CaseOp([], first, 2).regions
+    with ir.InsertionPoint(taken.blocks.append()):
+        stablehlo.return_([])
+    with ir.InsertionPoint(untaken.blocks.append()):
+        ones = [1] * value.type.rank
+        element = stablehlo.slice(value, [0] * len(ones), ones, ones)
+        element = stablehlo.convert(ir.RankedTensorType.get(ones, ir.F32Type.get()), element)
+        keep_alive = lambda element: io_callback(lambda _: None, None, element)
+        _lower_in_main(lowering_context, keep_alive, element)
+        stablehlo.return_([])
+
+
+def _lower_in_main(lowering_context: Any, fn: Callable[[Any], object], floats: Any) -> None:
     """Lowers ``fn`` of a float32 value as the main function would, outside any ``shard_map``."""
     everywhere = mlir.ShardingContext(Placement.of(lowering_context).devices)
     module = lowering_context.module_context.replace(axis_context=everywhere)
@@ -520,3 +630,15 @@ with jax.core.eval_context():
 def is_tracing() -> bool:
     """Whether the caller is under ``jit`` or another transformation."""
     return not _trace_state() == _NO_TRACE  # type: ignore[misc]  # noqa: SIM201 - it is quicker
+
+
+# Arrays
+
+
+def _is_array_type(kind: Any) -> bool:
+    """Whether it is the type of JAX's plain arrays, and not that of keys or tracers."""
+    plain = hasattr(kind, "is_ready") and hasattr(kind, "weak_type")
+    return plain and not issubclass(kind, jax.core.Tracer)
+
+
+is_device_array_type: Callable[[Any], bool] = cache(_is_array_type)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import monitor_client as mc
-from monitor_client.tracing import steps
+from monitor_client.tracing import arguments
 
 DTYPES = ["int32", "uint32", "int64", "uint64"]
 EDGES = [
@@ -66,8 +66,10 @@ def test_multiples_and_last_steps_are_exact(dtypes):
     step, other = (dtype or "int64" for dtype in dtypes)
     divisible = [n for n in edges(step) if dtypes[0] or "64" in other or abs(n) < 2**32]
 
-    multiples = table(lambda a, b: steps.is_multiple("", a, b), dtypes, divisible, edges(other, 1))
-    lasts = table(steps.is_last, dtypes, edges(step), edges(other, 1))
+    multiples = table(
+        lambda a, b: arguments.is_multiple("", a, b), dtypes, divisible, edges(other, 1)
+    )
+    lasts = table(arguments.is_last, dtypes, edges(step), edges(other, 1))
 
     assert multiples == {(a, b): a % b == 0 for a, b in multiples}
     assert lasts == {(a, b): a + 1 == b for a, b in lasts}

@@ -1,18 +1,30 @@
-"""This module calls the host from compiled code, whatever the platform and the sharding."""
+"""Rows that leave compiled code by a callback, whatever the platform and the sharding.
+
+This is the default way out. A loop can also ``ask`` the host a question, and wait for its answer.
+``dispatch`` keeps a step that holds either quick to call.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, Self, TypeAlias
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import ShapedArray
 from jax.experimental import io_callback
 from jax.experimental.buffer_callback import buffer_callback
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from monitor_client.tracing import results
-from monitor_client.tracing.versions import Placement
+from monitor_client.lifecycle import active
+from monitor_client.recording import packed
+from monitor_client.recording.packed import CallSite
+from monitor_client.tracing import dispatch, jax_internals, packing, programs
+from monitor_client.tracing.jax_internals import Placement
 from monitor_core import settings
 from monitor_core.protocol.records import Array
 
@@ -22,6 +34,10 @@ from monitor_core.protocol.records import Array
 _POOLED_COPY_BYTES = 100 * 1024
 
 Reader: TypeAlias = Callable[[list[Array]], Sequence[int]]
+
+Responder = Callable[[Array], Array]
+
+_ask_p = Primitive("jax_monitor_ask")
 
 
 @dataclass(frozen=True)
@@ -41,7 +57,7 @@ class Target:
         platforms, devices, mesh, manual_axes = Placement.of(lowering_context)
         on_cpu = platforms == ("cpu",)
         if on_cpu:
-            results.protect(lowering_context)
+            jax_internals.protect_result(lowering_context)
         else:
             _check_cpu_backend()
         if mesh is None:
@@ -100,6 +116,56 @@ class Target:
         return buffer_callback(direct, result, has_side_effect=True)(words)
 
 
+def lower_rows(ctx: Any, *operands: Any, site: CallSite, numbered: bool, stack: bool) -> Any:
+    """What ``emit_p`` becomes in compiled code: a ``cond`` around a callback.
+
+    Where a name has several snapshots, they take turns in the order in which they were written.
+    """
+    target = Target.of(ctx)
+    site = programs.placed(site, ctx.avals_in[2].size, target.sharing(numbered))
+    takes_turns = bool(site.compiled and site.compiled.disorder) and target.devices == 1
+    answer = np.zeros(int(takes_turns), np.int32)
+
+    def receive(lines: Array | Callable[[], Array]) -> Any:
+        active.deliver(site, lines)
+        return answer
+
+    def program(turn: list[Any], step: Any, chain: Any, keep: Any, *leaves: Any) -> list[Any]:
+        # A lone lane is known to be kept once it is sent. With keep used only as the condition, XLA
+        # makes one operation of the whole test, and a skipped step is that much cheaper.
+        kept: Any = keep if keep.size > 1 else np.ones(keep.shape, bool)
+
+        def send() -> list[Any]:
+            lines = packing.pack(step, chain, kept, leaves, numbered)
+            if turn:
+                return [target.exchange(receive, 1, lines)[0]]
+            target.send(receive, lines)
+            return []
+
+        def share() -> list[Any]:
+            take = lambda arrays: receive(partial(_packed, site, numbered, *arrays))
+            return list(show(take, len(turn), [step, chain, kept, *leaves]))
+
+        if not keep.size:
+            return turn
+        apart = target.shares_memory(leaves) and all(map(packing.is_native, leaves))
+        due = packing.any_kept(keep) & (turn[0] == 0) if turn else packing.any_kept(keep)
+        return lax.cond(due, share if apart else send, lambda: turn)  # type: ignore[no-any-return]
+
+    if takes_turns:
+        jax_internals.lower_in_turn(ctx, site.name, program, operands)
+        return []
+    return mlir.lower_fun(partial(program, []), multiple_results=True)(ctx, *operands)
+
+
+def _packed(
+    site: CallSite, numbered: bool, step: Array, chain: Array, keep: Array, *leaves: Array
+) -> Array:
+    if numbered:
+        chain = packed.numbered(chain.ravel(), keep.size)
+    return packed.pack(site, step, chain, keep, leaves)
+
+
 def show(answer: Reader, size: int, arrays: Sequence[jax.Array]) -> Any:
     """For ``shares_memory``. ``answer`` gets views of ``arrays``, and gives ``size`` integers."""
 
@@ -133,3 +199,53 @@ def _on_first_device(
     specs: Any = {"in_specs": PartitionSpec(), "out_specs": None}
     # Over every axis, since before JAX 0.10.2 a callback sees only those of the nearest shard_map.
     jax.shard_map(first, mesh=mesh, check_vma=False, **specs)(words)
+
+
+def ask(answer: Responder, size: int, question: Any) -> jax.Array:
+    """``answer(question)``, which must be ``size`` int32 values.
+
+    The lanes of ``vmap`` ask together, their questions joined in one vector, and share the answer.
+    One call may be compiled twice, as the condition of a mapped ``while_loop`` is. An ``answer``
+    that must tell those apart has a method ``compiled_at(scope)``, which gives the one for each.
+    """
+    return _ask_p.bind(question, answer=answer, size=size)  # type: ignore[no-any-return]
+
+
+def _ask_eagerly(question: Any, answer: Responder, size: int) -> jax.Array:
+    with jax.transfer_guard("allow"):
+        return jnp.asarray(answer(np.asarray(question)))
+
+
+def _batch_questions(
+    operands: Sequence[Any], axes: Sequence[int], answer: Responder, size: int
+) -> Any:
+    return ask(answer, size, jnp.moveaxis(operands[0], axes[0], 0).ravel()), None
+
+
+def _lower_question(ctx: Any, question: Any, answer: Responder, size: int) -> Any:
+    target = Target.of(ctx)
+    if hasattr(answer, "compiled_at"):
+        answer = answer.compiled_at(jax_internals.scope_being_lowered(ctx))
+
+    def call(question: jax.Array) -> Any:
+        result = jax.ShapeDtypeStruct((size,), np.int32)
+        return io_callback(lambda question: answer(np.asarray(question)), result, question)
+
+    def on_first_device(question: jax.Array) -> Any:
+        first = lax.axis_index(target.automatic_axes) == 0
+        reply = lax.cond(first, call, lambda _: jnp.zeros(size, np.int32), question)
+        return lax.psum(reply, target.automatic_axes)
+
+    def program(question: jax.Array) -> Any:
+        if target.automatic_axes:
+            specs: Any = {"in_specs": PartitionSpec(), "out_specs": PartitionSpec()}
+            return jax.shard_map(on_first_device, check_vma=False, **specs)(question)
+        return call(question) if target.partitioned else target.exchange(answer, size, question)
+
+    return mlir.lower_fun(program, multiple_results=False)(ctx, question)
+
+
+_ask_p.def_impl(_ask_eagerly)
+dispatch.calls_back(_ask_p, lambda _, answer, size: ShapedArray((size,), np.dtype(np.int32)))
+batching.primitive_batchers[_ask_p] = _batch_questions
+mlir.register_lowering(_ask_p, _lower_question, cacheable=False)

@@ -1,11 +1,14 @@
-"""When Flax moves something that ``trace_nans`` relies on, the test that fails here names it."""
+"""When Flax moves something that we rely on, the test that fails here names it."""
 
 import jax
 import jax.numpy as jnp
+import pytest
 from flax import nnx
+from flax.errors import TraceContextError
 
-from monitor_client.nans import flax_internals as flax
-from monitor_client.tracing.leaves import path_of
+from monitor_client.tracing import flax_internals as flax
+from monitor_client.tracing import jax_internals
+from monitor_client.tracing.packing import path_of
 
 
 class Model(nnx.Module):
@@ -34,3 +37,25 @@ def test_an_object_comes_apart_into_named_leaves_and_takes_back_only_what_change
 
     assert list(changed) == ["count"], "nnx.merge or nnx.state copies a variable's array"
     assert model.count[...].tolist() == [1, 1], "nnx.update no longer takes part of a state"
+
+
+def add_one(model):
+    model.count[...] += 1
+
+
+def test_nnx_jit_calls_a_jax_jit_that_a_copy_can_replace():
+    model, called = Model(), []
+    spy = lambda jitted: lambda *given: called.append(type(jitted)) or jitted(*given)
+
+    copy = flax.with_inner_jit(nnx.jit(add_one), spy)
+
+    assert copy is not None, "nnx.jit no longer keeps its jax.jit in jitted_fn"
+    copy(model)
+    assert (model.count[...].tolist(), called) == ([1, 1], [jax_internals.JITTED])
+
+
+def test_we_know_the_error_for_an_object_that_another_trace_changes():
+    model = Model()
+
+    with pytest.raises(TraceContextError, check=flax.is_from_another_trace):
+        jax.jit(lambda: add_one(model))()

@@ -13,8 +13,8 @@ from jax.experimental import io_callback
 
 import monitor_client as mc
 from monitor_client import notices
-from monitor_client.buffering import pace, row_buffer
 from monitor_client.lifecycle import active
+from monitor_client.tracing import row_buffer
 
 from harness.cases import costly
 from harness.processes import until
@@ -129,7 +129,7 @@ FORMS = {
 
 @pytest.mark.parametrize("form", FORMS)
 def test_rows_come_in_order_in_few_blocks_of_bounded_size(record, deliveries, monkeypatch, form):
-    monkeypatch.setattr(pace, "_BLOCK_SECONDS", 1e6)
+    monkeypatch.setattr(row_buffer, "_BLOCK_SECONDS", 1e6)
     monkeypatch.setattr(row_buffer, "BLOCK_BYTES", 200_000)
 
     rows = record(FORMS[form])["x"]
@@ -142,7 +142,7 @@ def test_rows_come_in_order_in_few_blocks_of_bounded_size(record, deliveries, mo
 
 
 def test_an_inner_loop_shares_its_blocks_with_the_outer_one(record, deliveries, monkeypatch):
-    monkeypatch.setattr(pace, "_BLOCK_SECONDS", 1e6)
+    monkeypatch.setattr(row_buffer, "_BLOCK_SECONDS", 1e6)
     nested = mc.buffered(lambda: lax.fori_loop(0, 1000, lambda i, x: counting(i % 5, x), 0))
 
     assert record(nested)["x"].value.tolist() == list(range(2000))
@@ -173,7 +173,7 @@ def test_a_slow_loop_shows_each_step_before_it_takes_the_next(server, nested):
     [(1, None, 1), (1, 1.0, 1), (1, 1e-9, 32), (4000, 0.04, 2000)],
 )
 def test_the_next_block_follows_the_clock(iterations, seconds, following):
-    assert pace.next_block(iterations, seconds) == following
+    assert row_buffer.next_block(iterations, seconds) == following
 
 
 def test_what_cannot_be_buffered_takes_the_plain_path(record, deliveries):

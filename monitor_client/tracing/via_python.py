@@ -1,11 +1,10 @@
-"""This module records calls from Python. They compile nothing, and never wait for the device.
+"""Rows that leave by a call from Python, which compiles nothing and never waits for the device.
 
 A call only puts its values aside, safe from later changes and from donation. The writer's thread
 makes rows of them. Most calls are like an earlier one but for their values, and skip the checks.
 """
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -16,7 +15,8 @@ from monitor_client.lifecycle import active
 from monitor_client.recording import packed
 from monitor_client.recording.backlog import transposed
 from monitor_client.recording.packed import CallKind, CallSite, TracedDescription
-from monitor_client.tracing import arguments, hosts, leaves, packing
+from monitor_client.tracing import arguments, hosts, packing
+from monitor_client.tracing.jax_internals import is_device_array_type
 from monitor_core import interrupts
 from monitor_core.protocol import limits
 from monitor_core.protocol.records import Array
@@ -69,8 +69,8 @@ def run(*operands: Any, site: CallSite, numbered: bool, stack: bool) -> list[Any
     return []
 
 
-# By all that is static about a call, its legend included, which is new in each run. With None,
-# such calls take the long way.
+# By all that is static about a call, and its series' description, which is new in each run. Calls
+# whose form has None go through ``emit_p``.
 _forms: dict[Any, _Values | None] = {}
 _UNKNOWN: Any = object()
 _floats: dict[TracedDescription, _Values] = {}
@@ -84,7 +84,7 @@ checked: set[str] = set()
 def record(
     kind: CallKind, name: str, value: Any, step: Any, every: int, when: Any, chain: Any
 ) -> bool:
-    """Takes a call of one lane outside a trace. False if it must take the long way, unrecorded.
+    """Takes a call of one lane outside a trace. If False, it must go through ``emit_p``.
 
     That is so for all that is rare or wrong: the errors have one home, in ``arguments``.
     """
@@ -103,8 +103,8 @@ def record(
     ):
         return False
     try:
-        given, tree = jax.tree_util.tree_flatten(value, leaves.counter())
-    except leaves.TooLargeError:
+        given, tree = jax.tree_util.tree_flatten(value, packing.node_counter())
+    except packing.TooLargeError:
         return False
     form = (kind, name, 1 if decided else every, active.legend(name), tree, *map(_form, given))
     try:
@@ -148,7 +148,7 @@ def _learn(form: tuple[Any, ...], value: Any) -> _Values | None:
     packer = None
     if all(each is not None for each in forms):
         valid = arguments.name("progress" if kind == "progress" else "snapshot", name)
-        slots, _ = leaves.flatten(f"snapshot({valid!r})", value, None)
+        slots, _ = packing.flatten(f"snapshot({valid!r})", value, None)
         site = CallSite(kind, valid, slots, legend=legend)
         packing.check_limits(site, 1)
         packer = _Values(site, numbered=False, every=every)
@@ -167,7 +167,7 @@ def _form(leaf: Any) -> Any:
     kind = type(leaf)
     if kind is float or kind is bool or (kind is int and leaf in _LONG):
         return kind
-    if _is_on_device(kind):
+    if is_device_array_type(kind):
         plain = leaf.is_fully_addressable and (dtype := leaf.dtype) != jax.dtypes.float0
         return (dtype, leaf.shape, leaf.weak_type) if plain else None
     if kind is np.ndarray or isinstance(leaf, np.number | np.bool_):
@@ -204,20 +204,12 @@ def _put_aside(values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
 
 
 def _read(value: Any) -> Array:
-    if not _is_on_device(type(value)) or jax.config.jax_transfer_guard_device_to_host is None:  # type: ignore[attr-defined]
+    config: Any = jax.config
+    if not is_device_array_type(type(value)) or config.jax_transfer_guard_device_to_host is None:
         return np.array(value)
     with runtime.transfers_allowed():
         return np.array(value)
 
 
 def _is_pending(value: Any) -> bool:
-    return _is_on_device(type(value)) and not value.is_ready()
-
-
-def _is_array_type(kind: Any) -> bool:
-    """Whether it is the type of JAX's plain arrays, and not that of keys or tracers."""
-    plain = hasattr(kind, "is_ready") and hasattr(kind, "weak_type")
-    return plain and not issubclass(kind, jax.core.Tracer)
-
-
-_is_on_device: Callable[[Any], bool] = functools.cache(_is_array_type)
+    return is_device_array_type(type(value)) and not value.is_ready()

@@ -1,0 +1,266 @@
+"""Rows that leave a jitted step as one more output of it.
+
+The step is jitted again, with the same static arguments, donation and shardings, so Python does no
+work for each array. It packs its small rows at every call, kept or not, and the writer's thread
+sorts that out. Larger rows still take a callback.
+"""
+
+import functools
+import types
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeAlias
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun, primitives
+
+from monitor_client import notices, runtime
+from monitor_client.lifecycle import active
+from monitor_client.recording.packed import WORD_BYTES, CallSite
+from monitor_client.tracing import (
+    equinox_internals,
+    flax_internals,
+    jax_internals,
+    packing,
+    sites,
+    staging,
+    via_loop_buffer,
+)
+from monitor_client.tracing.emit import emit_p
+from monitor_client.tracing.jax_internals import Code, Values
+from monitor_client.tracing.row_buffer import same_everywhere
+from monitor_client.tracing.walker import Walker, unmarked
+from monitor_core import interrupts
+from monitor_core.protocol.limits import KIB, MIB
+from monitor_core.protocol.records import Array
+
+# Of one call's rows. Larger ones take a callback, on the steps that keep them.
+_SELDOM_KEPT_BYTES = 16 * KIB
+_ALWAYS_KEPT_BYTES = MIB
+
+_OF_OUTPUTS = frozenset({"out_info", "output_shardings", "output_formats"})
+# So that wrapping the same function again compiles nothing.
+_with_rows: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class _Rows:
+    lines: Any
+    site: CallSite = field(metadata={"static": True})
+
+
+_Gathered: TypeAlias = tuple[_Rows, ...]
+
+
+@jax.tree_util.register_static
+class _RowLayout:
+    """The layout of that output. It is static, so each compiled step returns its own."""
+
+    def __init__(self, made: _Gathered) -> None:
+        self.sites: Sequence[CallSite] = [each.site for each in made]
+        self.keys = frozenset(site.key for site in self.sites)
+        self._ends = np.cumsum([each.lines.size for each in made])
+        self.nbytes = int(self._ends[-1]) * WORD_BYTES
+
+    def lines(self, calls: list[Sequence[Any]]) -> Sequence[Array]:
+        parts = np.split(np.array([words for (words,) in calls]), self._ends[:-1], axis=1)
+        pairs = zip(self.sites, parts, strict=True)
+        return [part.reshape(len(calls), -1, site.words) for site, part in pairs]
+
+
+def _gather_rows(code: Code) -> tuple[Values, _RowLayout | None, Any]:
+    """Runs a jaxpr without arguments. Returns its outputs, and the layout and words of its rows."""
+    uses = list(_uses(code, True))
+    # Calls under one name must keep their order, so they all go the same way.
+    keys = {site.key for site, _ in uses} - {site.key for site, fits in uses if not fits}
+    outputs, made = _Gatherer(keys).run(code, ())
+    if not made:
+        return outputs, None, None
+    return (
+        outputs,
+        _RowLayout(made),
+        jnp.concatenate([packing.whole(m.lines).ravel() for m in made]),
+    )
+
+
+def _uses(code: Code, reachable: bool) -> Iterator[tuple[CallSite, bool]]:
+    """Each call's site, and whether its rows can leave as an output."""
+    for eqn in code.eqns:
+        if eqn.primitive is emit_p:
+            site = eqn.params["site"]
+            size = eqn.invars[2].aval.size * site.words * WORD_BYTES  # type: ignore[union-attr]
+            most = _ALWAYS_KEPT_BYTES if site.always_kept else _SELDOM_KEPT_BYTES
+            yield site, reachable and 0 < size <= most
+        elif eqn.effects:
+            known = eqn.primitive in (
+                *jax_internals.CALLS,
+                primitives.cond_p,
+            ) or jax_internals.is_shard_map(eqn)
+            enterable = known and sites.is_plain(eqn) and not jax_internals.is_recomputation(eqn)
+            for jaxpr in jax_internals.inner_jaxprs(unmarked(eqn)[1]):
+                yield from _uses(jaxpr, reachable and enterable)
+
+
+class _Gatherer(Walker[_Gathered]):
+    def __init__(self, keys: set[tuple[bool, str]]) -> None:
+        self._keys = keys
+
+    def enters(self, eqn: JaxprEqn) -> bool:
+        return any(site.key in self._keys for site in sites.call_sites(eqn))
+
+    def equation(
+        self, eqn: JaxprEqn, operands: Values, state: _Gathered, ranges: frozenset[Var]
+    ) -> tuple[Values, _Gathered]:
+        if not self.enters(eqn):
+            return self.operation(eqn, operands, state)
+        if eqn.primitive is emit_p:
+            step, chain, keep, *leaves = operands
+            lines = packing.pack(step, chain, keep, leaves, eqn.params["numbered"])
+            return [], (*state, _Rows(same_everywhere(lines), eqn.params["site"]))
+        bodies = [partial(self.run, body, ()) for body in jax_internals.bodies(eqn)]
+        if eqn.primitive is primitives.cond_p:
+            outputs, made = _switch(operands[0], bodies, operands[1:])
+        elif jax_internals.is_shard_map(eqn):
+            outputs, made = jax_internals.shard_map_with_extras(eqn, bodies[0], operands)
+        elif eqn.primitive is primitives.jit_p and any(map(any, jax_internals.jit_shardings(eqn))):
+            given, wanted = jax_internals.jit_shardings(eqn)
+            sharded = jax.jit(bodies[0], in_shardings=tuple(given), out_shardings=(wanted, None))
+            outputs, made = sharded(*operands)
+        else:
+            outputs, made = bodies[0](*operands)
+        return outputs, state + made
+
+
+def _switch(index: Any, bodies: list[Any], operands: Values) -> tuple[Values, _Gathered]:
+    """Each branch gives blank lines, which keep nothing, for those of the others."""
+    shapes = [jax.eval_shape(body, *operands)[1] for body in bodies]
+
+    def branch(taken: int, *operands: Any) -> tuple[Values, _Gathered]:
+        outputs, own = bodies[taken](*operands)
+        blank = partial(jax.tree.map, lambda lines: jnp.zeros(lines.shape, lines.dtype))
+        made = [own if at == taken else blank(each) for at, each in enumerate(shapes)]
+        return outputs, sum(made, ())
+
+    return lax.switch(index, [partial(branch, at) for at in range(len(bodies))], *operands)  # type: ignore[no-any-return]
+
+
+def wrap_jitted(fn: Any) -> Any:
+    """What to call in place of ``fn`` outside a trace, or None if ``fn`` is not jitted."""
+    if isinstance(fn, jax_internals.JITTED):
+        return _Step(fn)
+    if type(fn) is functools.partial and (inner := wrap_jitted(fn.func)) is not None:
+        return functools.partial(inner, *fn.args, **fn.keywords)
+    if isinstance(fn, types.MethodType) and (inner := wrap_jitted(fn.__func__)) is not None:
+        return types.MethodType(inner, fn.__self__)
+    # These take their arguments apart, and then call a jax.jit.
+    return flax_internals.with_inner_jit(fn, _Step) or equinox_internals.with_inner_jit(fn, _Step)
+
+
+class _Step:
+    """Stands for a ``jax.jit``, and runs the one that also returns its rows."""
+
+    def __init__(self, fn: Any) -> None:
+        self._fn = fn
+
+    @functools.cached_property
+    def _jitted(self) -> Any:
+        if self._fn not in _with_rows:
+            _with_rows[self._fn] = _jit_with_rows(self._fn)
+        return _with_rows[self._fn]
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._jitted is None or jax_internals.is_tracing():
+            return self._fn(*args, **kwargs)
+        return _without_rows(*self._jitted(*args, **kwargs))
+
+    def trace(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self._jitted is None or jax_internals.is_tracing():
+            return self._fn.trace(*args, **kwargs)
+        return _Stage(self._jitted.trace(*args, **kwargs))
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.trace(*args, **kwargs).lower()
+
+    def clear_cache(self) -> None:
+        self._fn.clear_cache()
+        if self._jitted is not None:
+            self._jitted.clear_cache()
+
+
+class _Stage:
+    """Stands for JAX's ``Traced``, ``Lowered`` or ``Compiled``, and hides the output of rows."""
+
+    def __init__(self, stage: Any) -> None:
+        self._stage = stage
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return _without_rows(*self._stage(*args, **kwargs))
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(object.__getattribute__(self, "_stage"), name)
+        if name in ("lower", "compile"):
+            return functools.partial(_next_stage, found)
+        if name == "out_tree":
+            return found.children()[0]
+        return found[0] if name in _OF_OUTPUTS else found
+
+
+def _next_stage(advance: Callable[..., Any], /, *args: Any, **kwargs: Any) -> _Stage:
+    if jax_internals.is_export(kwargs):  # it would keep the extra output
+        raise ValueError(
+            "jax.export cannot take a function that records. Export it with JAX_MONITOR_DISABLED=1."
+        )
+    return _Stage(advance(*args, **kwargs))
+
+
+def _without_rows(result: Any, layout: _RowLayout | None, words: Any) -> Any:
+    """The step's own result. Its rows are put aside for the writer's thread."""
+    if layout is not None:
+        active.defer(layout, (words,), (words,))
+    return result
+
+
+def _jit_with_rows(fn: Any) -> Any:
+    """It returns the result of ``fn``, and the layout and words of its rows. None if it cannot."""
+    name, warn = getattr(fn, "__name__", "its function"), notices.Once()
+    original = weakref.ref(fn)  # or _with_rows would never let go of it
+
+    def give_up(error: Exception) -> None:
+        if interrupts.raised(error):
+            raise error
+        warn(
+            "unfit",
+            f"buffered() cannot go around the jit of {name}, so it records the same rows "
+            f"unbuffered. Put it inside: jax.jit(mc.buffered(...)). The cause: {error}",
+        )
+
+    def step(*args: Any, **kwargs: Any) -> Any:
+        code, rebuild = staging.trace(lambda: original()(*args, **kwargs))  # type: ignore[misc]
+        if not code.effects:
+            warn("idle", f"buffered() has no effect on {name}, which records nothing.")
+        marked = via_loop_buffer.mark(code)
+        # Across hosts, the output would have to be gathered on one of them at every step.
+        if sites.records(code) and runtime.process_count() == 1:
+            try:
+                gathered, unflatten = staging.trace(lambda: _gather_rows(marked))
+            except Exception as error:
+                give_up(error)
+            else:
+                outputs, layout, words = unflatten(jaxpr_as_fun(gathered)())
+                return rebuild(outputs), layout, words
+        return rebuild(jaxpr_as_fun(marked)()), None, None
+
+    step.__name__ = step.__qualname__ = name
+    try:
+        options = jax_internals.jit_options(fn)
+        options["out_shardings"] = options["out_shardings"], None, None
+        return jax.jit(step, **options)
+    except Exception as error:
+        give_up(error)
+        return None
