@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 import signal
 import sys
 from contextlib import contextmanager
@@ -33,11 +34,11 @@ def restore_handler():
 
 @contextmanager
 def signal_at(moment, handler, within="monitor_"):
-    """Sends a signal as the nth call in files ``within`` returns, where Python looks for one."""
+    """Sends a signal as the nth call in a file that matches the pattern ``within`` returns."""
     moments, sent, before = itertools.count(), [], sys.getprofile()
 
     def watch(frame, event, _):
-        ours = event in ("call", "c_return") and within in frame.f_code.co_filename
+        ours = event in ("call", "c_return") and re.search(within, frame.f_code.co_filename)
         if ours and next(moments) == moment:
             sent.append(True)
             signal.raise_signal(signal.SIGUSR1)
@@ -89,7 +90,7 @@ def test_a_handler_may_record_and_flush_at_any_moment_of_a_snapshot(server, capl
     with mc.run() as run:
         mc.snapshot("x", next(calls))
         for moment in itertools.count():
-            with signal_at(moment, handler, within="monitor_client/recording") as sent:
+            with signal_at(moment, handler, within="monitor_client/(recording|waiting)") as sent:
                 mc.snapshot("x", next(calls))
             if not sent:
                 break
