@@ -209,11 +209,9 @@ class Monitor:
 
     def between_iterations(self, buffer: CarriedBuffer) -> None:
         """Call it where the library's loop returns to Python. A request to stop leaves it there."""
-        if (
-            buffer is not None
-            and isinstance(buffer.allowed, jax.Array)
-            and not jax_internals.is_tracing()
-        ):
+        if buffer is None or not isinstance(buffer.allowed, jax.Array):
+            return
+        if not jax_internals.is_tracing():
             stopping.end_loop_if_stopped(lambda: via_loop_buffer.is_stopped(buffer).any().item())
 
     def wait_for(self, results: Any) -> None:
