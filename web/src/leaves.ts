@@ -62,6 +62,7 @@ export function entriesOf(
 }
 
 export const sizeOf = ({ shape }: Leaf) => shape.reduce((a, b) => a * b, 1);
+export const isScalar = (entry: Entry) => sizeOf(entry) === 1;
 export const isComplex = ({ dtype }: Leaf) => dtype.startsWith("complex");
 export const longAxes = ({ shape }: Leaf) =>
   shape.flatMap((size, axis) => (size > 1 ? [axis] : []));

@@ -1,4 +1,14 @@
 import { render } from "preact";
+import { followAddress, useAddress } from "./address";
+import type { Rights } from "./api";
+import { useFetched } from "./data/hooks";
+import { ApiDocs } from "./pages/ApiDocs";
+import { Bin } from "./pages/Bin";
+import { Comparison } from "./pages/Comparison";
+import { RunList } from "./pages/RunList";
+import { RunPage } from "./pages/RunPage";
+import { useStore } from "./store";
+import { followTheme, switchTheme, theme } from "./theme";
 import "./styles/theme.css";
 import "./styles/elements.css";
 import "./styles/page.css";
@@ -6,15 +16,6 @@ import "./styles/tables.css";
 import "./styles/run.css";
 import "./styles/panels.css";
 import "./styles/list.css";
-import { followAddress, useAddress } from "./address";
-import { ApiDocs } from "./pages/ApiDocs";
-import { Bin } from "./pages/Bin";
-import { Comparison } from "./pages/Comparison";
-import { RunList } from "./pages/RunList";
-import { RunPage } from "./pages/RunPage";
-import { Login } from "./parts/Login";
-import { useStore } from "./store";
-import { followTheme, switchTheme, theme } from "./theme";
 
 function Page() {
   const address = useAddress();
@@ -30,6 +31,24 @@ function ThemeButton() {
     <button type="button" class="switch" onClick={switchTheme}>
       {useStore(theme) === "dark" ? "Light" : "Dark"} theme
     </button>
+  );
+}
+
+/** What this browser's login allows, and the way out of it. A server without a token has none. */
+export function Login() {
+  const { data: rights } = useFetched<Rights>("api/access");
+  if (!document.querySelector('meta[name="signed-in"]')) return null;
+  return (
+    <form class="login" method="post" action="sign-out">
+      {rights && !rights.write && (
+        <span class="warn" title="This token can look at runs, and cannot change them">
+          Read-only
+        </span>
+      )}
+      <button type="submit" class="switch">
+        Sign out
+      </button>
+    </form>
   );
 }
 

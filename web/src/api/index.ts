@@ -15,7 +15,6 @@ import type {
   Trace,
 } from "./types";
 
-export * from "./requests";
 export type * from "./types";
 
 export type Status = RunSummary["status"];

@@ -1,8 +1,9 @@
-import { type Contrast, runPage } from "../api";
+import type { Contrast } from "../api";
+import { runPage } from "../data/server";
 import * as format from "../format";
 import { titleOf } from "../list/choice";
 import { GroupCells, GroupHeaders, MEANS, RunsOf } from "../list/GroupTable";
-import { Facts } from "../parts/Details";
+import { Facts } from "../run/summary";
 import { cssColour } from "../theme";
 import { ranked } from "./colours";
 

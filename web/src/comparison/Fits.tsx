@@ -2,20 +2,13 @@
 
 import { useEffect, useRef, useState } from "preact/hooks";
 import { type Changes, useAddress } from "../address";
-import {
-  type Contrast,
-  type Estimate,
-  type Fit,
-  request,
-  runPage,
-  runRoute,
-  type Table,
-} from "../api";
-import { useFetched } from "../fetched";
+import type { Contrast, Estimate, Fit, Table } from "../api";
+import { useFetched } from "../data/hooks";
+import { request, runPage, runRoute } from "../data/server";
 import * as format from "../format";
 import { asking } from "../list/choice";
-import { Notice } from "../parts/Notice";
-import { Some } from "../parts/Some";
+import { Some } from "../parts/controls";
+import { Notice } from "../parts/notices";
 import { extent } from "../plot/axes";
 import { failing, shown } from "../sampler/Estimates";
 import { cssColour } from "../theme";

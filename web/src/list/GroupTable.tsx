@@ -1,8 +1,8 @@
 import { linkTo, useAddress } from "../address";
 import type { ListColumn, RunGroup, Status } from "../api";
 import * as format from "../format";
-import { StatusBadge } from "../parts/Notice";
-import { SortHeader } from "../parts/SortHeader";
+import { SortHeader } from "../parts/controls";
+import { StatusBadge } from "../parts/notices";
 import { digitsFor, Headers, Value } from "./cells";
 import { comparisonOf } from "./choice";
 import { TickBox } from "./Ticks";

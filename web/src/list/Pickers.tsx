@@ -4,10 +4,9 @@ import type { ComponentChildren } from "preact";
 import { useState } from "preact/hooks";
 import { adjust, useAddress } from "../address";
 import type { Listing } from "../api";
-import { useFetched } from "../fetched";
+import { useFetched } from "../data/hooks";
 import * as format from "../format";
-import { Choice } from "../parts/Choice";
-import { Dialog } from "../parts/Dialog";
+import { Choice, Dialog } from "../parts/controls";
 import { ALL_BUT_THE_SEED, asking, choiceOf, titleOf } from "./choice";
 
 const ASPECTS = ["last", "min", "max"];

@@ -1,11 +1,12 @@
 // The runs that are ticked, and what can be done with them.
 
 import { useState } from "preact/hooks";
-import { useMayWrite } from "../access";
 import { adjust, linkTo, useAddress } from "../address";
-import { type Listing, request } from "../api";
+import type { Listing } from "../api";
+import { useMayWrite } from "../data/hooks";
+import { request } from "../data/server";
 import * as format from "../format";
-import { Delete, Rename, Tag } from "../parts/Actions";
+import { Delete, Rename, Tag } from "../parts/actions";
 import { asking, choiceOf, comparisonOf } from "./choice";
 
 /** A proxy may refuse a request that names more, so the search then stands for them. */

@@ -2,7 +2,7 @@
 
 import type { Cell, ListColumn, ResultSpread } from "../api";
 import * as format from "../format";
-import { SortHeader } from "../parts/SortHeader";
+import { SortHeader } from "../parts/controls";
 
 const GREATEST_FIRST = /\.max$|(^|[/_.])(acc|accuracy|elbo|reward|score)\.last$/i;
 

@@ -22,9 +22,3 @@ export const choiceOf = (address: Address, search: string) => ({
 /** The comparison of some runs, with the order and the columns that the page has now. */
 export const comparisonOf = (address: Address, runs: Changes) =>
   new Address().with({ ...runs, order: address.text("order"), column: address.list("column") });
-
-/** A search that finds the runs with this tag. */
-export function tagSearch(tag: string): string {
-  if (/^[\w./-]+$/.test(tag)) return `tag=${tag}`;
-  return tag.includes('"') ? `tag='${tag}'` : `tag="${tag}"`;
-}

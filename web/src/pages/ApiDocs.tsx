@@ -1,6 +1,6 @@
 import { useEffect, useRef } from "preact/hooks";
-import { useFetched } from "../fetched";
-import { Disconnected } from "../parts/Notice";
+import { useFetched } from "../data/hooks";
+import { Disconnected } from "../parts/notices";
 import { useStore } from "../store";
 import { theme } from "../theme";
 

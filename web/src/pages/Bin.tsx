@@ -1,14 +1,13 @@
 import { useEffect, useState } from "preact/hooks";
-import { useMayWrite } from "../access";
 import { Address, linkTo } from "../address";
-import { type BinnedRun, request } from "../api";
-import { useFetched } from "../fetched";
+import type { BinnedRun } from "../api";
+import { useFetched, useMayWrite } from "../data/hooks";
+import { request } from "../data/server";
 import * as format from "../format";
-import { binRoute, noteDeletion } from "../list/deletions";
-import { Purge } from "../parts/Actions";
-import { Notice } from "../parts/Notice";
-import { Some } from "../parts/Some";
-import { Trouble } from "../parts/Trouble";
+import { Purge } from "../parts/actions";
+import { Some } from "../parts/controls";
+import { binRoute, noteDeletion } from "../parts/deletions";
+import { Notice, Trouble } from "../parts/notices";
 
 const REFRESH_MS = 10_000;
 const RUNS_AT_FIRST = 50;

@@ -1,16 +1,14 @@
 import { useAddress } from "../address";
 import type { Contrast } from "../api";
 import { CHAINS_AT_ONCE } from "../chains";
-import { Bands } from "../comparison/Bands";
+import { Bands, Overlays } from "../comparison/charts";
 import { Differences } from "../comparison/Differences";
 import { Fits } from "../comparison/Fits";
-import { Overlays } from "../comparison/Overlays";
-import { useFetched } from "../fetched";
+import { useFetched } from "../data/hooks";
 import * as format from "../format";
 import { asking, choiceOf } from "../list/choice";
 import { Grouping } from "../list/Pickers";
-import { Notice } from "../parts/Notice";
-import { Trouble } from "../parts/Trouble";
+import { Notice, Trouble } from "../parts/notices";
 
 const REFRESH_MS = 2000;
 

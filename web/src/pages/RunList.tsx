@@ -1,20 +1,17 @@
 import { useState } from "preact/hooks";
 import { Address, adjust, linkTo, useAddress } from "../address";
 import type { Listing } from "../api";
-import { useFetched } from "../fetched";
+import { useFetched } from "../data/hooks";
 import * as format from "../format";
 import { asking, choiceOf } from "../list/choice";
-import { Undo } from "../list/deletions";
+import { FirstRun } from "../list/FirstRun";
 import { GroupTable, MEANS } from "../list/GroupTable";
 import { ColumnChoice, Grouping } from "../list/Pickers";
 import { RunTable } from "../list/RunTable";
 import { TickBar } from "../list/Ticks";
-import { Choice } from "../parts/Choice";
-import { FirstRun } from "../parts/FirstRun";
-import { Notice } from "../parts/Notice";
-import { Pager } from "../parts/Pager";
-import { Search } from "../parts/Toolbar";
-import { Trouble } from "../parts/Trouble";
+import { Choice, Pager, Search } from "../parts/controls";
+import { Undo } from "../parts/deletions";
+import { Notice, Trouble } from "../parts/notices";
 
 const PAGE_RUNS = 50;
 const REFRESH_MS = 1000;

@@ -1,21 +1,18 @@
 import { useEffect, useMemo, useState } from "preact/hooks";
-import { useMayWrite } from "../access";
 import { linkTo, useAddress } from "../address";
-import type { Absence, RunInfo, RunState } from "../api";
+import type { Absence, RunState } from "../api";
+import { useFeeds } from "../data/hooks";
+import { chainsIn, scalarNames, useRun } from "../data/run";
+import type { Feed } from "../data/server";
 import * as format from "../format";
-import type { Feed } from "../live/feed";
-import { useFeeds } from "../live/following";
-import { Delete, Rename, Stop } from "../parts/Actions";
-import { Progresses } from "../parts/Bars";
-import { Details } from "../parts/Details";
-import { Disconnected, Notice, StatusBadge } from "../parts/Notice";
-import { Remarks } from "../parts/Remarks";
-import { Search, Toolbar } from "../parts/Toolbar";
+import { Toolbar } from "../panels/timeline";
+import { Search } from "../parts/controls";
+import { Disconnected, Notice } from "../parts/notices";
+import { Progresses } from "../parts/progress";
 import { Charts } from "../run/Charts";
-import { chainsIn, scalarNames, useRun } from "../run/context";
 import { Health } from "../run/Health";
-import { LeafView } from "../run/LeafView";
-import { Processes } from "../run/Processes";
+import { LeafView } from "../run/leafViews";
+import { Details, Heading, Processes, Remarks, Troubles } from "../run/summary";
 import { Tree } from "../run/Tree";
 import { viewOf } from "../run/views";
 import { SamplerView } from "../sampler/SamplerView";
@@ -57,33 +54,6 @@ export function RunPage({ id }: { id: string }) {
       )}
       <Details info={info} />
     </>
-  );
-}
-
-function Heading({ state, info }: { state: RunState; info: RunInfo }) {
-  const mayWrite = useMayWrite();
-  return (
-    <header class="heading">
-      <h1>
-        <bdi>{state.name}</bdi>
-      </h1>
-      <StatusBadge status={state.status} />
-      {state.stopping && <span class="warn">stopping…</span>}
-      <span class="quiet">
-        {format.date(state.started)} · {format.duration(state.updated - state.started)}
-        {info.attempts > 1 && ` · ${info.attempts} attempts`}
-      </span>
-      <code class="quiet id">{state.id}</code>
-      {mayWrite && (
-        <div class="controls">
-          {state.stoppable && !state.stopping && <Stop run={state} />}
-          <Rename run={state} />
-          {state.status !== "running" && (
-            <Delete runs={[state]} onDeleted={() => location.assign("./")} />
-          )}
-        </div>
-      )}
-    </header>
   );
 }
 
@@ -145,35 +115,5 @@ function Absent({ kind, problem }: Absence) {
         </>
       )}
     </Notice>
-  );
-}
-
-function Troubles({ state, info }: { state: RunState; info: RunInfo }) {
-  return (
-    <>
-      {state.trouble && !state.damaged && (
-        <Notice bad>
-          The server cannot write this run: {state.trouble}. Its rows wait in the client's spool.
-        </Notice>
-      )}
-      {state.dropped > 0 && (
-        <Notice bad>
-          {format.plural(state.dropped, "row")} dropped: the client could not keep them, and its
-          output says why. Most often the spool is full; make room, or raise <code>every</code>.
-        </Notice>
-      )}
-      {state.status === "lost" && (
-        <Notice>
-          This run has gone silent: its process was killed, or cannot reach the server. If it has
-          ended, <code>jax-monitor sync</code> on its machine sends the rows that it left.
-        </Notice>
-      )}
-      {info.stop_reason && <Notice>{info.stop_reason}</Notice>}
-      {info.error && (
-        <Notice bad={state.status === "failed"}>
-          <pre>{info.error}</pre>
-        </Notice>
-      )}
-    </>
   );
 }

@@ -4,19 +4,18 @@ import { useCallback, useMemo } from "preact/hooks";
 import { useKept } from "../address";
 import type { BandHead } from "../api";
 import { chainColour } from "../chains";
+import { usePictures } from "../data/hooks";
 import * as format from "../format";
-import { usePictures } from "../live/following";
 import { padded } from "../plot/axes";
 import { type Draw, Plot } from "../plot/Plot";
 import { band, dot, pen, stroke } from "../plot/strokes";
 import { ink } from "../theme";
-import { Blank, EMPTY_ZOOM } from "./Blank";
 import { markNonFinite, type Odd } from "./drawLines";
-import type { LineTopic } from "./families";
-import { Legend } from "./Legend";
 import { rangeOf, useOutliers } from "./outliers";
+import { Blank, EMPTY_ZOOM, Legend } from "./Panel";
 import { nearest, placesOf } from "./readings";
 import { BINS, pointAt, reachOf, useCursor, useTimeline, zoomTo } from "./timeline";
+import type { LineTopic } from "./traces";
 
 export interface BandLine {
   key: string;

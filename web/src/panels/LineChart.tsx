@@ -1,16 +1,13 @@
 import { useCallback, useMemo } from "preact/hooks";
 import { useKept } from "../address";
 import type { LinesHead, Range, Trace } from "../api";
+import { type Topic, usePictures } from "../data/hooks";
 import * as format from "../format";
-import { type Topic, usePictures } from "../live/following";
 import { padded } from "../plot/axes";
 import { type Draw, Plot, type Point } from "../plot/Plot";
-import { type Placed, scalarBeside, stepNear, stepsFor } from "./against";
-import { Blank, EMPTY_ZOOM } from "./Blank";
 import { drawLines, drawnOf } from "./drawLines";
-import { dtypeOf, type Family, familiesOf, type LineTopic } from "./families";
-import { Legend } from "./Legend";
 import { rangeOf, useOutliers } from "./outliers";
+import { Blank, EMPTY_ZOOM, Legend } from "./Panel";
 import {
   lastReading,
   placesOf,
@@ -21,9 +18,20 @@ import {
   valueText,
 } from "./readings";
 import { BINS, pointAt, reachOf, useCursor, useTimeline, zoomTo } from "./timeline";
-import { heights, type Line, pathOf, type Span } from "./traces";
-
-export type { LineTopic };
+import {
+  dtypeOf,
+  type Family,
+  familiesOf,
+  heights,
+  type Line,
+  type LineTopic,
+  type Placed,
+  pathOf,
+  type Span,
+  scalarBeside,
+  stepNear,
+  stepsFor,
+} from "./traces";
 
 interface Props {
   /** Names it in the address. */

@@ -1,9 +1,10 @@
 import type { ComponentChildren } from "preact";
 import { countChains } from "../chains";
 import { ChainBands } from "./BandChart";
-import { LineChart, type LineTopic } from "./LineChart";
+import { LineChart } from "./LineChart";
 import { Panel, useSwitch } from "./Panel";
 import { useTimeline } from "./timeline";
+import type { LineTopic } from "./traces";
 
 interface Props {
   /** Names it in the address. */

@@ -2,9 +2,7 @@ import type { Range } from "../api";
 import type { Scale } from "../plot/axes";
 import { band, dot, type Path, pen, stroke } from "../plot/strokes";
 import { ink } from "../theme";
-import { moved, type Placing } from "./against";
-import type { Family } from "./families";
-import { bandOf, type Line, pathOf, within } from "./traces";
+import { bandOf, type Family, type Line, moved, type Placing, pathOf, within } from "./traces";
 
 export interface Drawn extends Line {
   colour: string;

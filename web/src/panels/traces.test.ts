@@ -1,8 +1,7 @@
 import { expect, test } from "vitest";
 import type { Range } from "../api";
-import { placingBy } from "./against";
 import { lastReading, placesOf, readingAt } from "./readings";
-import { linesOf, pathOf } from "./traces";
+import { linesOf, pathOf, placingBy } from "./traces";
 
 const NONE = [Number.NaN, 0];
 const ALL: Range = [0, 20];

@@ -9,3 +9,9 @@ export const readTags = (text: string): string[] =>
   [...text.matchAll(TAG)].flatMap(
     ([, quoted, bare]) => (quoted ? JSON.parse(quoted) : bare?.trim()) || [],
   );
+
+/** A search that finds the runs with this tag. */
+export function tagSearch(tag: string): string {
+  if (/^[\w./-]+$/.test(tag)) return `tag=${tag}`;
+  return tag.includes('"') ? `tag='${tag}'` : `tag="${tag}"`;
+}

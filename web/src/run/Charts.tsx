@@ -1,15 +1,15 @@
 import { useMemo } from "preact/hooks";
 import { useAddress } from "../address";
 import { CHAINS_AT_ONCE } from "../chains";
+import type { Run, Section, SeriesNow } from "../data/run";
 import { EVIDENCE } from "../evidence";
 import * as format from "../format";
 import { type Entry, matching, sizeOf } from "../leaves";
 import { useSwitch } from "../panels/Panel";
-import { type Reaches, SharedRange } from "../panels/sharedRange";
-import { Some } from "../parts/Some";
+import { type Reaches, SharedRange } from "../panels/tensors";
+import { Some } from "../parts/controls";
 import { Store } from "../store";
-import { Card } from "./Card";
-import type { Run, Section, SeriesNow } from "./context";
+import { Card } from "./leafPanels";
 import { alone, type Chart, overviewOf, shortener } from "./overview";
 
 const SERIES_AT_FIRST = 36;

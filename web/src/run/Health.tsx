@@ -1,17 +1,9 @@
-import { useMayWrite } from "../access";
 import { adjust, linkTo, useAddress } from "../address";
-import {
-  type Finding,
-  type Report,
-  type RunInfo,
-  type RunState,
-  runRoute,
-  type Scope,
-  withQuery,
-} from "../api";
-import { useFetched } from "../fetched";
+import type { Finding, Report, RunInfo, RunState, Scope } from "../api";
+import { useFetched, useMayWrite } from "../data/hooks";
+import { runRoute, withQuery } from "../data/server";
 import * as format from "../format";
-import { useAmending } from "./amending";
+import { useAmending } from "../parts/actions";
 import { evidenceOf } from "./views";
 
 const AGAIN_MS = { examining: 300, running: 1500 };

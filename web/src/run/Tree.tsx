@@ -2,7 +2,7 @@ import { useMemo } from "preact/hooks";
 import { linkTo, useAddress, useKept } from "../address";
 import * as format from "../format";
 import { type Entry, matching } from "../leaves";
-import { Some } from "../parts/Some";
+import { Some } from "../parts/controls";
 import { viewOf } from "./views";
 
 interface Branch {

@@ -1,6 +1,7 @@
 import { expect, test } from "vitest";
+import { errorsOf } from "../data/run";
 import { entriesOf } from "../leaves";
-import { errorsOf, overviewOf, shortener, splitOf } from "./overview";
+import { overviewOf, shortener, splitOf } from "./overview";
 
 function section(name: string, shapes: Record<string, number[]> = { "": [] }) {
   const leaves = Object.entries(shapes).map(([path, shape]) => ({

@@ -1,7 +1,7 @@
 // The order of a run's charts: its scalars, with the loss first, and then each series' tensors.
 
-import { type Entry, naturally, sizeOf } from "../leaves";
-import type { Section } from "./context";
+import { isInputs, type Section } from "../data/run";
+import { type Entry, isScalar, naturally } from "../leaves";
 
 /** One chart: a leaf, or the same scalar of several splits of the data. */
 export interface Chart {
@@ -19,14 +19,8 @@ const FOREMOST = [
   /loss/i,
   /^/,
 ];
-const ERROR = "error_of_mean";
 /** What Optax's `reduce=True` records of a tensor, beside its histogram. */
 const SUMMARIES = ["norm", "min", "max", "nonfinite"];
-
-const isScalar = (entry: Entry) => sizeOf(entry) === 1;
-
-/** What `trace_nans` keeps of the call that went wrong. */
-export const isInputs = ({ name }: Section) => name.endsWith("/inputs");
 
 /** `val/loss`, `val_loss` and `loss/val` are all the split `val` of `loss`. */
 export function splitOf(fullName: string): [split: string, rest: string] {
@@ -35,20 +29,6 @@ export function splitOf(fullName: string): [split: string, rest: string] {
   const [all, before = "", split = "", after] = found;
   const rest = [fullName.slice(0, found.index), fullName.slice(found.index + all.length)];
   return [split, rest.join(before && after ? before : "") || fullName];
-}
-
-/** For each scalar `N` or `N/mean`, by its id, the scalar `N/error_of_mean`. */
-export function errorsOf(entries: Entry[]): Map<string, Entry> {
-  const scalars = entries.filter(isScalar);
-  const errors = new Map(
-    scalars.filter(({ fullName }) => fullName.endsWith(`/${ERROR}`)).map((e) => [e.fullName, e]),
-  );
-  return new Map(
-    scalars.flatMap(({ id, fullName }) => {
-      const error = errors.get(`${fullName.replace(/\/mean$/, "")}/${ERROR}`);
-      return error ? [[id, error]] : [];
-    }),
-  );
 }
 
 /** Its scalars, but for those that sum up a tensor. */

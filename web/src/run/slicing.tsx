@@ -12,8 +12,7 @@ import {
   sizeOf,
   unravel,
 } from "../leaves";
-import { Choice } from "../parts/Choice";
-import { NumberField } from "../parts/NumberField";
+import { Choice, NumberField } from "../parts/controls";
 
 export interface Slicing extends Axes {
   index: number[];

@@ -1,9 +1,12 @@
+// The table of estimates, and the note on which draws it has.
+
 import { useMemo } from "preact/hooks";
-import { type Address, useAddress } from "../address";
-import type { Estimate, Table } from "../api";
+import { type Address, adjust, useAddress } from "../address";
+import type { ChainRanges, Estimate, Ragged, Selection, Table } from "../api";
+import { countChains } from "../chains";
 import { EVIDENCE } from "../evidence";
 import * as format from "../format";
-import { SortHeader } from "../parts/SortHeader";
+import { SortHeader } from "../parts/controls";
 
 /** As findings do, so that an ESS just short of enough never shows as enough. */
 const roundedDown = (value: number) => format.count(Math.floor(value));
@@ -118,5 +121,59 @@ export function Estimates({ table, chosen, busy, onChoose }: Props) {
         <tbody>{rows}</tbody>
       </table>
     </div>
+  );
+}
+
+interface RaggedProps {
+  ragged: Ragged;
+  /** Whether the table is of all the chains, and not only of the longest. */
+  all: boolean;
+  thinned: boolean;
+  warmup?: number;
+}
+
+const LISTED = 8;
+
+/** As Python writes them. */
+function listOf(ranges: ChainRanges): string {
+  const items = ranges.flatMap<string | number>(([first, last]) =>
+    last - first < LISTED
+      ? Array.from({ length: last - first + 1 }, (_, at) => first + at)
+      : `*range(${first}, ${last + 1})`,
+  );
+  return `[${items.join(", ")}]`;
+}
+
+/** Says which of the two sets of draws the table has, and how to get either here or in Python. */
+export function RaggedChains({ ragged, all, thinned, warmup }: RaggedProps) {
+  const size = ({ chains, draws }: Selection) =>
+    format.plural(countChains(chains), "chain") +
+    (thinned ? "" : ` × ${format.plural(draws, "draw")}`);
+  const cut = warmup === undefined ? "" : `, warmup=${warmup}`;
+  const short = countChains(ragged.all.chains) - countChains(ragged.longest.chains);
+  return (
+    <p class="ragged">
+      <span>
+        {all
+          ? "Every chain is cut to the shortest. "
+          : `${format.plural(short, "short chain")} ${short > 1 ? "are" : "is"} left out. `}
+        {ragged.all.same_steps && (
+          <>
+            <code>to_arviz(…{cut})</code> takes {size(ragged.all)}.{" "}
+          </>
+        )}
+        {ragged.longest.same_steps && (
+          <>
+            <code>
+              to_arviz(…{cut}, chains={listOf(ragged.longest.chains)})
+            </code>{" "}
+            takes {size(ragged.longest)}.
+          </>
+        )}
+      </span>
+      <button type="button" onClick={() => adjust({ chains: all ? null : "all" })}>
+        Use {size(all ? ragged.longest : ragged.all)}
+      </button>
+    </p>
   );
 }

@@ -1,23 +1,21 @@
 import type { ComponentChildren } from "preact";
 import { useEffect, useState } from "preact/hooks";
 import { adjust, useAddress } from "../address";
-import { type Estimate, type Plots, runRoute, type Table, withQuery } from "../api";
-import { type Fetched, useFetched } from "../fetched";
+import type { Describing, Estimate, Plots, Table } from "../api";
+import { type Fetched, useFetched, useMayWrite } from "../data/hooks";
+import { type Run, type Section, sectionsKey } from "../data/run";
+import { runRoute, withQuery } from "../data/server";
 import * as format from "../format";
 import { type Entry, elementName, isComplex, leafId, sizeOf } from "../leaves";
 import { Panel, useSwitch } from "../panels/Panel";
 import { TracePanel } from "../panels/TracePanel";
-import { Choice } from "../parts/Choice";
-import { Notice } from "../parts/Notice";
-import { Pager } from "../parts/Pager";
-import { type Run, type Section, sectionsKey } from "../run/context";
+import { useAmending } from "../parts/actions";
+import { Choice, NumberField, Pager } from "../parts/controls";
+import { Notice } from "../parts/notices";
 import { elementOf } from "../run/slicing";
 import { AT_ELEMENT } from "../run/views";
-import { Autocorrelation, Density, Ranks } from "./Curves";
-import { Estimates, orderOf } from "./Estimates";
-import { Pairs } from "./Pairs";
-import { RaggedChains } from "./RaggedChains";
-import { Statement, useWarmup } from "./Statement";
+import { Estimates, orderOf, RaggedChains } from "./Estimates";
+import { Autocorrelation, Density, Pairs, Ranks } from "./plots";
 
 const AGAIN_MS = 1500;
 const TYPING_MS = 250;
@@ -264,5 +262,56 @@ function ElementPlots({ run, folder, warmup, x, y, estimates, answer, ordered }:
         </Panel>
       )}
     </section>
+  );
+}
+
+/** The step from which a series' rows count as draws: the address's, or else the stored one. */
+export function useWarmup(run: Run, folder: string): number | undefined {
+  const tried = useAddress().whole("warmup");
+  const { warmupApart, description } = run.series(folder);
+  return warmupApart ? undefined : (tried ?? description.warmup ?? undefined);
+}
+
+/** Says whether a series is draws, and where its warm-up ends. Without the right to, tries a cut. */
+export function Statement({ run, folder }: { run: Run; folder: string }) {
+  const mayWrite = useMayWrite();
+  const [describe, failure] = useAmending(run.state.id, "describe");
+  const { name, role, description, warmupApart } = run.series(folder);
+  const warmup = useWarmup(run, folder);
+  const say = (changes: Partial<Describing>) =>
+    describe({ series: name, draws: description.draws, warmup: description.warmup, ...changes });
+  const store = (step?: number) =>
+    say({ warmup: step ?? null }).then((stored) => stored && adjust({ warmup: null }));
+
+  return (
+    <>
+      {mayWrite && (role === null || role === "draws") && (
+        <label class="field" title="Whether health judges this series as a sampler's draws">
+          <input
+            type="checkbox"
+            checked={role === "draws"}
+            onClick={(event) => {
+              event.preventDefault(); // it shows what is stored
+              say({ draws: role !== "draws" });
+            }}
+          />
+          Judge as draws
+        </label>
+      )}
+      {!warmupApart && (
+        <NumberField
+          label="Warm-up ends at step"
+          placeholder="none"
+          value={warmup}
+          onValue={(step) => (mayWrite ? store(step) : adjust({ warmup: step }))}
+        />
+      )}
+      {mayWrite && warmup !== undefined && warmup !== description.warmup && (
+        <button type="button" onClick={() => store(warmup)}>
+          Store this cut
+        </button>
+      )}
+      {failure}
+    </>
   );
 }

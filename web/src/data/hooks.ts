@@ -1,10 +1,73 @@
-// Hooks that keep a component in step with runs and with pictures of their leaves.
+// Hooks that keep a component in step with its data.
 
-import { useLayoutEffect, useMemo, useState } from "preact/hooks";
-import type { Head, Subject } from "../api";
+import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
+import type { Head, Rights, Subject } from "../api";
 import { throttled } from "../throttled";
 import { Cells, type Picture } from "./cells";
-import { Feed } from "./feed";
+import { Feed, isAlive, request } from "./server";
+
+const RETRY_MS = 1000;
+/** An answer may well take longer, so the server is then asked whether it is there at all. */
+const DOUBT_MS = 3000;
+
+export interface Fetched<T> {
+  data?: T;
+  error?: Error;
+  /** Whether `data` answers an earlier question. */
+  stale: boolean;
+}
+
+/**
+ * The JSON at `path`. It is fetched anew when `version` changes, and after as many milliseconds
+ * as `again` says. A tab that is hidden asks for nothing.
+ */
+export function useFetched<T>(
+  path: string | undefined,
+  again: (data: T) => number | undefined = () => undefined,
+  version?: unknown,
+): Fetched<T> {
+  const [found, setFound] = useState<{ data?: T; error?: Error; path?: string }>({});
+  const pause = useRef(again);
+  pause.current = again;
+
+  useLayoutEffect(() => {
+    if (!path) return;
+    let wanted = true;
+    let timer: number | undefined;
+    let frame = 0;
+    async function ask(path: string): Promise<void> {
+      let waiting = true;
+      const doubts = setInterval(async () => {
+        if (!wanted || (await isAlive()) || !wanted || !waiting) return;
+        setFound((old) => ({ ...old, error: new Error("The server does not answer.") }));
+      }, DOUBT_MS);
+      const data: T | Error = await request(path)
+        .then((response) => response.json())
+        .catch((error) => error);
+      waiting = false;
+      clearInterval(doubts);
+      if (!wanted) return;
+      const failed = data instanceof Error;
+      setFound((old) => (failed ? { ...old, error: data } : { data, path }));
+      const ms = failed ? RETRY_MS : pause.current(data);
+      if (ms === undefined) return;
+      timer = setTimeout(() => {
+        frame = requestAnimationFrame(() => ask(path));
+      }, ms);
+    }
+    ask(path);
+    return () => {
+      wanted = false;
+      clearTimeout(timer);
+      cancelAnimationFrame(frame);
+    };
+  }, [path, version]);
+
+  return { data: found.data, error: found.error, stale: found.path !== path };
+}
+
+/** Whether this browser's token may change runs. */
+export const useMayWrite = () => useFetched<Rights>("api/access").data?.write ?? false;
 
 /** The browser often shares its cores with the loop, and nobody reads faster. */
 const REDRAW_MS = 150;

@@ -1,7 +1,10 @@
+// Notices, and what the page shows while its source is away.
+
 import type { ComponentChildren } from "preact";
 import { useEffect } from "preact/hooks";
-import { type Status, Unauthorized } from "../api";
-import { useFetched } from "../fetched";
+import type { Status } from "../api";
+import { useFetched } from "../data/hooks";
+import { Refusal, Unauthorized } from "../data/server";
 import { Store, useStore } from "../store";
 
 const ASK_AGAIN_MS = 2000;
@@ -51,4 +54,10 @@ export function StatusBadge({ status }: { status: Status }) {
     );
   }
   return <span class={`status ${status}`}>{status}</span>;
+}
+
+/** Why a page's request failed, if it did. */
+export function Trouble({ error }: { error?: Error }) {
+  if (!error) return null;
+  return error instanceof Refusal ? <Notice bad>{error.message}</Notice> : <Disconnected />;
 }

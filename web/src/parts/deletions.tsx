@@ -1,10 +1,10 @@
 // The latest deletion, which the list offers to undo. It outlasts the way from a run's page.
 
 import { useState } from "preact/hooks";
-import { request } from "../api";
+import { request } from "../data/server";
 import * as format from "../format";
-import { Notice } from "../parts/Notice";
 import { Store, useStore } from "../store";
+import { Notice } from "./notices";
 
 const KEY = "jax-monitor deleted";
 

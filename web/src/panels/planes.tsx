@@ -1,20 +1,22 @@
+// A tensor at one step: as an image, a heatmap, bars, or a grid of images.
+
 import { useCallback, useMemo, useState } from "preact/hooks";
+import { type Address, linkTo } from "../address";
 import type { Box, Plane, PlaneHead, Range } from "../api";
 import { chainColour } from "../chains";
+import type { Picture } from "../data/cells";
+import { type Topic, usePictures } from "../data/hooks";
 import * as format from "../format";
 import { type Entry, isComplex, subscript, tickLabels } from "../leaves";
-import type { Picture } from "../live/cells";
 import { extent, padded } from "../plot/axes";
-import { ColourBar } from "../plot/ColourBar";
 import { canvasOf, heatPixels, imagePixels, imageRange, PHASES, rampFor } from "../plot/colours";
 import { type Draw, Plot, type Point } from "../plot/Plot";
 import { pen } from "../plot/strokes";
 import { ink } from "../theme";
-import { unplaced } from "./groups";
-import { RepeatField } from "./Repeat";
-import { useSharedRamp } from "./sharedRange";
+import { Blank } from "./Panel";
+import { ColourBar, RepeatField, unplaced, useRepeat, useSharedRamp } from "./tensors";
 
-interface Props {
+interface PlaneChartProps {
   entry: Entry;
   plane: Plane;
   picture: Picture<PlaneHead>;
@@ -25,7 +27,15 @@ interface Props {
 }
 
 /** One row of a tensor: an image, a heatmap, or bars if it has a single axis. */
-export function PlaneChart({ entry, plane, picture, busy, asImage, onBox, onPick }: Props) {
+export function PlaneChart({
+  entry,
+  plane,
+  picture,
+  busy,
+  asImage,
+  onBox,
+  onPick,
+}: PlaneChartProps) {
   const { head } = picture;
   const [top, bottom, left, right] = head.box;
   const [[down, across], [height, width, channels]] = [head.group, head.shape];
@@ -156,4 +166,67 @@ function sliceOf(entry: Entry, { down, across, channel, index }: Plane): string 
     entry,
     shape.map((_, axis) => (shown(axis) ? ":" : (index?.[axis] ?? 0))),
   )}`;
+}
+
+interface ImageGridProps extends Topic<Plane> {
+  entry: Entry;
+  /** The view of the image with this index. */
+  viewOf(index: number[]): Address;
+}
+
+/** A batch of images, on one scale from black to white. */
+export function ImageGrid({ feed, subject, entry, viewOf }: ImageGridProps) {
+  const { pictures, problem, busy } = usePictures<PlaneHead>([
+    { feed, subject: { ...subject, repeat: useRepeat() } },
+  ]);
+  const [picture] = pictures;
+  const { images, odd } = useMemo(() => {
+    const values = picture?.cells[0]?.subarray(1);
+    if (!picture || !values) return {};
+    const { planes, shape } = picture.head;
+    const [size, range] = [values.length / planes, imageRange(values, entry.dtype)];
+    const images = Array.from({ length: planes }, (_, i) => {
+      const pixels = imagePixels(values.subarray(i * size, (i + 1) * size), shape[2], range);
+      return canvasOf(pixels, shape[1]).toDataURL();
+    });
+    return { images, odd: !values.every(Number.isFinite) };
+  }, [picture]);
+
+  if (!picture || !images) return <Blank {...{ problem, busy }} />;
+  const { batch = 0, down, across, channel, index = [] } = subject;
+  const axis = batch ?? 0;
+  const [first, total] = [index[axis] ?? 0, entry.shape[axis] ?? 0];
+  const [height, width] = picture.head.shape;
+  const columns = Math.min(
+    Math.ceil(Math.sqrt((1.7 * images.length * height) / width)),
+    images.length,
+  );
+  const indexOf = (i: number) =>
+    entry.shape.map((_, at) => (at === axis ? first + i : (index[at] ?? 0)));
+  const sliced = (at: number) => [down, across, channel].includes(at);
+  return (
+    <>
+      <div class="images" aria-busy={busy} style={{ "--columns": columns }}>
+        {images.map((source, i) => {
+          const name = subscript(
+            entry,
+            indexOf(i).map((place, at) => (sliced(at) ? ":" : place)),
+          );
+          return (
+            <a key={i} title={name} {...linkTo(viewOf(indexOf(i)))}>
+              <img src={source} alt={`${entry.title}${name}`} />
+            </a>
+          );
+        })}
+      </div>
+      <p class="note">
+        <RepeatField head={picture.head} />
+        <span class="value">step {format.count(picture.head.step)}</span>
+        {images.length < total
+          ? ` · images ${first} to ${first + images.length - 1} of ${format.count(total)}`
+          : ` · ${format.plural(total, "image")}`}
+        {odd && <span class="bad"> · pink is not finite</span>}
+      </p>
+    </>
+  );
 }

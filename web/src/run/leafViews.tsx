@@ -1,20 +1,21 @@
-import { useMemo } from "preact/hooks";
+// A leaf's own view: its heading, its downloads and its charts.
+
+import { useEffect, useMemo, useState } from "preact/hooks";
 import { adjust, useAddress } from "../address";
-import type { PlaneHead } from "../api";
-import { type Part, type Plane, runRoute, type Trace, withQuery } from "../api";
+import type { Part, Plane, PlaneHead, Trace } from "../api";
 import { chainColour } from "../chains";
+import { usePictures } from "../data/hooks";
+import type { Run } from "../data/run";
+import { runRoute, withQuery } from "../data/server";
 import * as format from "../format";
 import { batchAxis, type Entry, isComplex, partsOf, ravel, sizeOf, unravel } from "../leaves";
-import { usePictures } from "../live/following";
-import { Blank } from "../panels/Blank";
-import { ImageGrid } from "../panels/ImageGrid";
-import { Panel, useSwitch } from "../panels/Panel";
-import { PlaneChart } from "../panels/PlaneChart";
-import { useRepeat } from "../panels/Repeat";
-import { HistogramChart, SweepChart } from "../panels/Tiles";
+import { HistogramChart, SweepChart } from "../panels/heatmaps";
+import { Blank, Panel, useSwitch } from "../panels/Panel";
+import { ImageGrid, PlaneChart } from "../panels/planes";
 import { TracePanel } from "../panels/TracePanel";
-import { type Run, topicOf } from "./context";
-import { Player } from "./Player";
+import { useRepeat } from "../panels/tensors";
+import type { LineTopic } from "../panels/traces";
+import { NumberField } from "../parts/controls";
 import { elementOf, GRID_CELLS, PositionField, Slicer, slicingOf } from "./slicing";
 
 interface Props {
@@ -31,6 +32,20 @@ const namedParts = (entry: Entry) =>
   partsOf(entry)
     .slice(0, sizeOf(entry) > 1 ? 2 : undefined)
     .map((part): [Part, string] => [part, isComplex(entry) ? `, ${part}` : ""]);
+
+/** A scalar's lines. */
+export function topicOf(
+  { feed, errors, series }: Run,
+  { id, folder, index }: Entry,
+  part: Part,
+): LineTopic {
+  const error = part === "real" ? errors.get(id) : undefined;
+  return {
+    feed,
+    subject: { kind: "lines", folder, leaf: index, part, chains: series(folder).chains },
+    error: error && { folder: error.folder, leaf: error.index },
+  };
+}
 
 export function LeafView({ run, entry }: Props) {
   const address = useAddress();
@@ -242,6 +257,87 @@ function History({ run, entry, mark }: Props & { mark?: number }) {
         name="Values not finite"
         topics={[topic({ measure: "non_finite" })]}
         {...traces}
+      />
+    </div>
+  );
+}
+
+const PAUSE_MS = 120;
+/** A long run plays in about this many pictures. */
+const PICTURES = 200;
+
+interface PlayerProps {
+  head: PlaneHead;
+  /** Undefined while it follows the newest row. */
+  step?: number;
+  versus?: number;
+  busy: boolean;
+}
+
+export function Player({ head, step, versus, busy }: PlayerProps) {
+  const [playing, setPlaying] = useState(false);
+  const { first, last, previous, next } = head;
+
+  // The next step is asked for only once this one shows, so a slow server slows the film.
+  useEffect(() => {
+    if (!playing || busy) return;
+    if (step === undefined || head.step === last) return setPlaying(false);
+    const onward = Math.max(next, step + Math.floor((last - first) / PICTURES));
+    const timer = setTimeout(() => adjust({ step: Math.min(onward, last) }), PAUSE_MS);
+    return () => clearTimeout(timer);
+  }, [playing, busy, step]);
+
+  function go(step: number | undefined): void {
+    setPlaying(false);
+    adjust({ step });
+  }
+
+  function play(): void {
+    if (!playing && (step === undefined || head.step === last)) adjust({ step: first });
+    setPlaying(!playing);
+  }
+
+  return (
+    <div class="controls player">
+      <button type="button" class="play" onClick={play}>
+        {playing ? "Pause" : "Play"}
+      </button>
+      <input
+        type="range"
+        aria-label="Step slider"
+        min={first}
+        max={last}
+        value={step ?? last}
+        onInput={({ currentTarget }) => go(currentTarget.valueAsNumber)}
+        onKeyDown={(event) => {
+          // To the next row, which may be many steps away.
+          const to = { ArrowLeft: previous, ArrowDown: previous, ArrowRight: next, ArrowUp: next }[
+            event.key
+          ];
+          if (to === undefined) return;
+          event.preventDefault();
+          go(to);
+        }}
+      />
+      <NumberField
+        label="Step"
+        value={busy ? (step ?? head.step) : head.step}
+        neighbours={[previous, next]}
+        onValue={go}
+      />
+      <button
+        type="button"
+        aria-pressed={step === undefined}
+        onClick={() => go(step === undefined ? head.step : undefined)}
+      >
+        Follow live
+      </button>
+      <NumberField
+        label="Minus step"
+        placeholder="none"
+        value={versus === undefined || busy ? versus : (head.versus ?? versus)}
+        neighbours={head.versus === null ? [previous, previous] : head.around_versus}
+        onValue={(versus) => adjust({ versus })}
       />
     </div>
   );

@@ -1,11 +1,12 @@
-// The buttons that change runs, each with its question.
+// The buttons that change runs, each with its dialog.
 
 import type { ComponentChildren } from "preact";
 import { useState } from "preact/hooks";
-import { type RunChanges, type RunDetail, type RunSummary, request, runRoute } from "../api";
+import type { Describing, Muting, RunChanges, RunDetail, RunSummary } from "../api";
+import { request, runRoute } from "../data/server";
 import * as format from "../format";
-import { binRoute, forEachRun, noteDeletion } from "../list/deletions";
-import { Dialog } from "./Dialog";
+import { Dialog } from "./controls";
+import { binRoute, forEachRun, noteDeletion } from "./deletions";
 import { readTags, writeTags } from "./tags";
 
 type Named = Pick<RunSummary, "id" | "name">;
@@ -240,4 +241,30 @@ export function Stop({ run }: { run: RunSummary }) {
       <p>Its loop ends when it next checks. The rows so far are kept.</p>
     </Action>
   );
+}
+
+interface Bodies {
+  describe: Describing;
+  mute: Muting;
+}
+
+/** A way to store something with a run, and why the last try failed. The feed tells the result. */
+export function useAmending<Route extends keyof Bodies>(id: string, route: Route) {
+  const [problem, setProblem] = useState<string>();
+  const send = (body: Bodies[Route]): Promise<boolean> =>
+    request(runRoute(id, `/${route}`), "POST", body)
+      .then(
+        () => undefined,
+        (error: Error) => error.message,
+      )
+      .then((problem) => {
+        setProblem(problem);
+        return !problem;
+      });
+  const failure = problem && (
+    <p class="bad" role="alert">
+      That was not stored: {problem}
+    </p>
+  );
+  return [send, failure] as const;
 }

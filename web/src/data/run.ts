@@ -1,12 +1,10 @@
-// What the parts of a run's page need to know of it.
+// A run as the page sees it: its series in order, their leaves, and their chains.
 
 import { useMemo } from "preact/hooks";
-import type { ChainRanges, Description, Part, RunState, SeriesRole } from "../api";
+import type { ChainRanges, Description, RunState, SeriesRole } from "../api";
 import { chainAt, chainsAround, countChains, positionOf } from "../chains";
-import { type Entry, entriesOf, naturally, sizeOf } from "../leaves";
-import type { Feed, FeedView } from "../live/feed";
-import type { LineTopic } from "../panels/LineChart";
-import { errorsOf, isInputs } from "./overview";
+import { type Entry, entriesOf, isScalar, naturally, sizeOf } from "../leaves";
+import type { Feed, FeedView } from "./server";
 
 export interface Section {
   folder: string;
@@ -42,19 +40,24 @@ export interface Run {
   series(folder: string): SeriesNow;
 }
 
-/** A scalar's lines. */
-export function topicOf(
-  { feed, errors, series }: Run,
-  { id, folder, index }: Entry,
-  part: Part,
-): LineTopic {
-  const error = part === "real" ? errors.get(id) : undefined;
-  return {
-    feed,
-    subject: { kind: "lines", folder, leaf: index, part, chains: series(folder).chains },
-    error: error && { folder: error.folder, leaf: error.index },
-  };
+const ERROR = "error_of_mean";
+
+/** For each scalar `N` or `N/mean`, by its id, the scalar `N/error_of_mean`. */
+export function errorsOf(entries: Entry[]): Map<string, Entry> {
+  const scalars = entries.filter(isScalar);
+  const errors = new Map(
+    scalars.filter(({ fullName }) => fullName.endsWith(`/${ERROR}`)).map((e) => [e.fullName, e]),
+  );
+  return new Map(
+    scalars.flatMap(({ id, fullName }) => {
+      const error = errors.get(`${fullName.replace(/\/mean$/, "")}/${ERROR}`);
+      return error ? [[id, error]] : [];
+    }),
+  );
 }
+
+/** What `trace_nans` keeps of the call that went wrong. */
+export const isInputs = ({ name }: Section) => name.endsWith("/inputs");
 
 const supersededIn = ({ roles }: FeedView) =>
   roles?.series.flatMap(({ folder, superseded }) => (superseded ? folder : [])) ?? [];

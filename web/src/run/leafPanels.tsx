@@ -1,6 +1,8 @@
 import { linkTo, useAddress, useKept, useKeptField } from "../address";
 import type { Plane, PlaneHead } from "../api";
 import { chainColour } from "../chains";
+import { type Topic, usePictures } from "../data/hooks";
+import type { Run } from "../data/run";
 import * as format from "../format";
 import {
   batchAxis,
@@ -12,18 +14,14 @@ import {
   partsOf,
   sizeOf,
 } from "../leaves";
-import { type Topic, usePictures } from "../live/following";
-import { Blank } from "../panels/Blank";
-import { ImageGrid } from "../panels/ImageGrid";
-import type { LineTopic } from "../panels/LineChart";
-import { Panel, useSwitch } from "../panels/Panel";
-import { PlaneChart } from "../panels/PlaneChart";
-import { useRepeat } from "../panels/Repeat";
-import { HistogramChart, SweepChart } from "../panels/Tiles";
+import { HistogramChart, SweepChart } from "../panels/heatmaps";
+import { Blank, Panel, useSwitch } from "../panels/Panel";
+import { ImageGrid, PlaneChart } from "../panels/planes";
 import { TracePanel } from "../panels/TracePanel";
-import { Choice } from "../parts/Choice";
-import { LongName } from "../parts/LongName";
-import { type Run, topicOf } from "./context";
+import { useRepeat } from "../panels/tensors";
+import type { LineTopic } from "../panels/traces";
+import { Choice, LongName } from "../parts/controls";
+import { topicOf } from "./leafViews";
 import type { Chart } from "./overview";
 import { boxIn, GRID_CELLS } from "./slicing";
 import { viewOf } from "./views";

@@ -1,3 +1,5 @@
+// Progress bars, for a run's page and for the list.
+
 import { useState } from "preact/hooks";
 import type { BarDetail, Progress, RunState } from "../api";
 import { chainColour } from "../chains";
