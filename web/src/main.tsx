@@ -1,7 +1,8 @@
 import { render } from "preact";
 import { followAddress, useAddress } from "./address";
-import type { Rights } from "./api";
-import { useFetched } from "./data/hooks";
+import { useQuery } from "./data/hooks";
+import { server } from "./data/server";
+import { SourceContext } from "./data/source";
 import { ApiDocs } from "./pages/ApiDocs";
 import { Bin } from "./pages/Bin";
 import { Comparison } from "./pages/Comparison";
@@ -36,7 +37,7 @@ function ThemeButton() {
 
 /** What this browser's login allows, and the way out of it. A server without a token has none. */
 export function Login() {
-  const { data: rights } = useFetched<Rights>("api/access");
+  const { data: rights } = useQuery("rights", {});
   if (!document.querySelector('meta[name="signed-in"]')) return null;
   return (
     <form class="login" method="post" action="sign-out">
@@ -55,7 +56,7 @@ export function Login() {
 followAddress();
 followTheme();
 render(
-  <>
+  <SourceContext.Provider value={server}>
     <nav class="top" aria-label="Pages">
       <a class="brand" href="./">
         jax-monitor
@@ -68,6 +69,6 @@ render(
     <main>
       <Page />
     </main>
-  </>,
+  </SourceContext.Provider>,
   document.body,
 );

@@ -1,9 +1,9 @@
 import type { Contrast } from "../api";
-import { runPage } from "../data/server";
 import * as format from "../format";
 import { titleOf } from "../list/choice";
 import { GroupCells, GroupHeaders, MEANS, RunsOf } from "../list/GroupTable";
 import { Facts } from "../run/summary";
+import { runPage } from "../run/views";
 import { cssColour } from "../theme";
 import { ranked } from "./colours";
 

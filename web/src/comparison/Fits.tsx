@@ -1,15 +1,15 @@
 // The posteriors of several fits, side by side for each parameter.
 
 import { useEffect, useRef, useState } from "preact/hooks";
-import { type Changes, useAddress } from "../address";
+import { useAddress } from "../address";
 import type { Contrast, Estimate, Fit, Table } from "../api";
-import { useFetched } from "../data/hooks";
-import { request, runPage, runRoute } from "../data/server";
+import { useQuery, useSource } from "../data/hooks";
+import type { Params, RunChoice } from "../data/source";
 import * as format from "../format";
-import { asking } from "../list/choice";
 import { Some } from "../parts/controls";
 import { Notice } from "../parts/notices";
 import { extent } from "../plot/axes";
+import { runPage } from "../run/views";
 import { failing, shown } from "../sampler/Estimates";
 import { cssColour } from "../theme";
 import { colourAt } from "./colours";
@@ -17,35 +17,39 @@ import { colourAt } from "./colours";
 const LIVE_MS = 3000;
 const PARAMETERS_AT_FIRST = 4;
 
-interface Answer {
+interface FitTable {
+  /** The query that it answers, and how many rows the fit had then. */
   asked: string;
   table?: Table;
   problem?: string;
 }
 
 /** One after another, since each is slow work for the server. */
-function useTables(fits: Fit[] | undefined, query: string): Map<string, Answer> {
-  const [answers, setAnswers] = useState(new Map<string, Answer>());
-  const wanted = useRef<[id: string, path: string, asked: string][]>([]);
+function useTables(fits: Fit[] | undefined, query: string): Map<string, FitTable> {
+  const source = useSource();
+  const [answers, setAnswers] = useState(new Map<string, FitTable>());
+  const wanted = useRef<{ params: Params<"estimates">; key: string; asked: string }[]>([]);
   const work = useRef({ busy: false, known: answers });
   wanted.current = (fits ?? []).map(({ id, folder, rows }) => {
-    const path = asking(runRoute(id, "/draws/table"), { folder, query });
-    return [id, path, `${path} ${rows}`];
+    const params = { run: id, folder, query };
+    const key = JSON.stringify(params);
+    return { params, key, asked: `${key} ${rows}` };
   });
 
   async function catchUp(): Promise<void> {
     const state = work.current;
     const due = () =>
-      wanted.current.filter(([id, , asked]) => state.known.get(id)?.asked !== asked);
+      wanted.current.filter(({ params, asked }) => state.known.get(params.run)?.asked !== asked);
     if (state.busy) return;
     state.busy = true;
     for (let round = due(); round.length; round = due()) {
-      for (const [id, path, asked] of round) {
-        if (!wanted.current.some(([, still]) => still === path)) continue;
-        const answer = await request(path)
-          .then(async (response) => ({ table: (await response.json()) as Table }))
+      for (const { params, key, asked } of round) {
+        if (!wanted.current.some((still) => still.key === key)) continue;
+        const answer = await source
+          .query("estimates", params)
+          .then((table) => ({ table }))
           .catch((error: Error) => ({ problem: error.message }));
-        state.known = new Map(state.known).set(id, { asked, ...answer });
+        state.known = new Map(state.known).set(params.run, { asked, ...answer });
         setAnswers(state.known);
       }
     }
@@ -62,11 +66,12 @@ function useTables(fits: Fit[] | undefined, query: string): Map<string, Answer> 
   return answers;
 }
 
-export function Fits({ contrast, choice }: { contrast: Contrast; choice: Changes }) {
+export function Fits({ contrast, choice }: { contrast: Contrast; choice: RunChoice }) {
   const { groups, rows } = contrast;
   const live = groups.some(({ statuses }) => statuses.running);
-  const { data: fits } = useFetched<Fit[]>(
-    asking("api/comparison/fits", { ...choice, group: null }),
+  const { data: fits } = useQuery(
+    "fits",
+    { ...choice, group: undefined },
     () => (live ? LIVE_MS : undefined),
     live || rows,
   );

@@ -2,15 +2,14 @@
 
 import type { ComponentChildren } from "preact";
 import { useMemo } from "preact/hooks";
-import { type Changes, useAddress } from "../address";
-import type { Contrast, GroupCurves, RunGroup } from "../api";
-import { useFeeds, useFetched } from "../data/hooks";
+import { useAddress } from "../address";
+import type { Contrast, RunGroup } from "../api";
+import { useFeeds, useQuery } from "../data/hooks";
 import { chainsIn, scalarNames, sectionsKey, sectionsOf, seriesOf } from "../data/run";
-import type { Feed } from "../data/server";
+import type { Feed, RunChoice } from "../data/source";
 import * as format from "../format";
 import { type Entry, fullNameOf, matching, sizeOf } from "../leaves";
 import { figure } from "../list/cells";
-import { asking } from "../list/choice";
 import { BandChart } from "../panels/BandChart";
 import { Panel, useSwitch } from "../panels/Panel";
 import { TracePanel } from "../panels/TracePanel";
@@ -111,8 +110,7 @@ const NO_CELLS: never[] = [];
 
 interface BandsProps {
   contrast: Contrast;
-  /** Which runs, for the server. */
-  choice: Changes;
+  choice: RunChoice;
 }
 
 /** Any number of runs or groups, on a chart for each scalar. */
@@ -145,8 +143,9 @@ function Curves({ contrast, choice, result, log }: BandsProps & { result: string
   const { groups, rows } = contrast;
   const [start, end] = window ?? [];
   const live = groups.some(({ statuses }) => statuses.running);
-  const { data, error, stale } = useFetched<GroupCurves>(
-    asking("api/comparison/curves", { ...choice, result, axis, start, end, smoothing }),
+  const { data, error, stale } = useQuery(
+    "curves",
+    { ...choice, result, axis, start, end, smoothing },
     () => (live ? LIVE_MS : undefined),
     live || `${rows} ${groups.map(({ key }) => key)}`,
   );

@@ -12,12 +12,6 @@ export interface Update {
   cells: Float64Array;
 }
 
-export function decode(message: ArrayBuffer): Update {
-  const length = new DataView(message).getUint32(0, true);
-  const head = JSON.parse(new TextDecoder().decode(new Uint8Array(message, 4, length)));
-  return { head, cells: new Float64Array(message, 4 + length) };
-}
-
 const KEY_FIELDS = { lines: 4, band: 1, sweep: 1, histogram: 1, plane: 1 };
 
 /** Bounded by the number of bins, however long the run. */

@@ -1,86 +1,100 @@
 // Hooks that keep a component in step with its data.
 
-import { useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
-import type { Head, Rights, Subject } from "../api";
+import { useContext, useLayoutEffect, useMemo, useRef, useState } from "preact/hooks";
+import type { Head, Subject } from "../api";
 import { throttled } from "../throttled";
 import { Cells, type Picture } from "./cells";
-import { Feed, isAlive, request } from "./server";
+import {
+  type Answer,
+  type Edits,
+  type Feed,
+  type Params,
+  type QueryName,
+  type Source,
+  SourceContext,
+} from "./source";
+
+export const useSource = () => useContext(SourceContext) as Source;
+
+/** The source's edits, if this browser's token may make them. */
+export function useEdits(): Edits | undefined {
+  const { edits } = useSource();
+  return useQuery("rights", {}).data?.write ? edits : undefined;
+}
 
 const RETRY_MS = 1000;
-/** An answer may well take longer, so the server is then asked whether it is there at all. */
+/** An answer may well take longer, so the source is then asked whether it is there at all. */
 const DOUBT_MS = 3000;
 
-export interface Fetched<T> {
+export interface QueryResult<T> {
   data?: T;
   error?: Error;
-  /** Whether `data` answers an earlier question. */
+  /** Whether `data` answers an earlier query. */
   stale: boolean;
 }
 
 /**
- * The JSON at `path`. It is fetched anew when `version` changes, and after as many milliseconds
- * as `again` says. A tab that is hidden asks for nothing.
+ * The answer to a query; without `params`, nothing is asked. It is asked anew when `version`
+ * changes, and after as many milliseconds as `again` says. A tab that is hidden asks for nothing.
  */
-export function useFetched<T>(
-  path: string | undefined,
-  again: (data: T) => number | undefined = () => undefined,
+export function useQuery<Name extends QueryName>(
+  name: Name,
+  params: Params<Name> | undefined,
+  again: (data: Answer<Name>) => number | undefined = () => undefined,
   version?: unknown,
-): Fetched<T> {
-  const [found, setFound] = useState<{ data?: T; error?: Error; path?: string }>({});
+): QueryResult<Answer<Name>> {
+  const source = useSource();
+  const key = params && JSON.stringify([name, params]);
+  const [found, setFound] = useState<{ data?: Answer<Name>; error?: Error; key?: string }>({});
   const pause = useRef(again);
   pause.current = again;
 
   useLayoutEffect(() => {
-    if (!path) return;
+    if (!params) return;
     let wanted = true;
     let timer: number | undefined;
     let frame = 0;
-    async function ask(path: string): Promise<void> {
+    async function ask(params: Params<Name>): Promise<void> {
       let waiting = true;
       const doubts = setInterval(async () => {
-        if (!wanted || (await isAlive()) || !wanted || !waiting) return;
+        if (!wanted || (await source.isAlive()) || !wanted || !waiting) return;
         setFound((old) => ({ ...old, error: new Error("The server does not answer.") }));
       }, DOUBT_MS);
-      const data: T | Error = await request(path)
-        .then((response) => response.json())
-        .catch((error) => error);
+      const data = await source.query(name, params).catch((error: Error) => error);
       waiting = false;
       clearInterval(doubts);
       if (!wanted) return;
       const failed = data instanceof Error;
-      setFound((old) => (failed ? { ...old, error: data } : { data, path }));
+      setFound((old) => (failed ? { ...old, error: data } : { data, key }));
       const ms = failed ? RETRY_MS : pause.current(data);
       if (ms === undefined) return;
       timer = setTimeout(() => {
-        frame = requestAnimationFrame(() => ask(path));
+        frame = requestAnimationFrame(() => ask(params));
       }, ms);
     }
-    ask(path);
+    ask(params);
     return () => {
       wanted = false;
       clearTimeout(timer);
       cancelAnimationFrame(frame);
     };
-  }, [path, version]);
+  }, [key, version]);
 
-  return { data: found.data, error: found.error, stale: found.path !== path };
+  return { data: found.data, error: found.error, stale: found.key !== key };
 }
-
-/** Whether this browser's token may change runs. */
-export const useMayWrite = () => useFetched<Rights>("api/access").data?.write ?? false;
 
 /** The browser often shares its cores with the loop, and nobody reads faster. */
 const REDRAW_MS = 150;
 
 export function useFeeds(ids: string[]): Feed[] {
+  const source = useSource();
   const [, setTurn] = useState(0);
   const feeds = useMemo(() => {
     const redraw = () => throttled(() => setTurn((turn) => turn + 1), REDRAW_MS);
-    return ids.map((id) => new Feed(id, redraw()));
+    return ids.map((id) => source.follow(id, redraw()));
   }, [JSON.stringify(ids)]);
 
   useLayoutEffect(() => {
-    for (const feed of feeds) feed.connect();
     return () => {
       for (const feed of feeds) feed.close();
     };
@@ -94,7 +108,7 @@ export interface Topic<S extends Subject = Subject> {
   subject: S;
 }
 
-export interface Followed<H extends Head> {
+export interface Pictures<H extends Head> {
   /** One for each topic. They show the earlier subjects until the new ones arrive. */
   pictures: (Picture<H> | undefined)[];
   problem?: string;
@@ -103,9 +117,9 @@ export interface Followed<H extends Head> {
 
 const NO_PICTURES: never[] = [];
 
-export function usePictures<H extends Head>(topics: (Topic | undefined)[]): Followed<H> {
+export function usePictures<H extends Head>(topics: (Topic | undefined)[]): Pictures<H> {
   const key = JSON.stringify(topics.map((topic) => topic && [topic.feed.runId, topic.subject]));
-  const [found, setFound] = useState<Followed<H> & { key?: string }>({ pictures: [], busy: true });
+  const [found, setFound] = useState<Pictures<H> & { key?: string }>({ pictures: [], busy: true });
 
   useLayoutEffect(() => {
     const copies = topics.map(() => ({ cells: new Cells(), head: undefined as H | undefined }));
@@ -121,7 +135,7 @@ export function usePictures<H extends Head>(topics: (Topic | undefined)[]): Foll
     const redraw = throttled(show, REDRAW_MS);
     const stops = copies.map((copy, i) => {
       const topic = topics[i];
-      return topic?.feed.watch({
+      return topic?.feed.subscribe({
         subject: topic.subject,
         onFailure: (problem) => setFound({ pictures: [], problem, busy: false, key }),
         onUpdate(update) {

@@ -4,7 +4,7 @@ import { useMemo } from "preact/hooks";
 import type { ChainRanges, Description, RunState, SeriesRole } from "../api";
 import { chainAt, chainsAround, countChains, positionOf } from "../chains";
 import { type Entry, entriesOf, isScalar, naturally, sizeOf } from "../leaves";
-import type { Feed, FeedView } from "./server";
+import type { Feed, FeedView } from "./source";
 
 export interface Section {
   folder: string;

@@ -1,37 +1,67 @@
-// The server's routes, and a run's websocket.
+// The Source that a server is: HTTP for queries and edits, and a websocket for each run.
 
-import type { FeedMessage, SeriesLayout, Subject, Subscription } from "../api";
-import { decode, type Update } from "./cells";
-
-type Fields = Record<string, string | number | null | undefined>;
-
-export function withQuery(path: string, fields: Fields): string {
-  const given = Object.entries(fields).filter(([, value]) => value != null);
-  const query = new URLSearchParams(given.map(([name, value]) => [name, String(value)]));
-  return given.length ? `${path}?${query}` : path;
-}
-
-export const runPage = (id: string) => `runs/${encodeURIComponent(id)}`;
-export const runRoute = (id: string, rest = "") => `api/${runPage(id)}${rest}`;
-
-/** The server answered, and said why not. */
-export class Refusal extends Error {}
-
-/** The server answered, but does not know this browser's token. */
-export class Unauthorized extends Error {}
+import type { FeedMessage, SeriesLayout, Subscription } from "../api";
+import type { Update } from "./cells";
+import {
+  type Feed,
+  type FeedView,
+  type QueryName,
+  Refusal,
+  type Source,
+  type Subscriber,
+  Unauthorized,
+} from "./source";
 
 const TIMEOUT_MS = 60_000;
-
 const SIGN_OF_LIFE_MS = 5000;
 
-/** Whether the server still answers a question that costs it nothing. */
-export const isAlive = () =>
-  fetch("api/alive", { signal: AbortSignal.timeout(SIGN_OF_LIFE_MS) }).then(
-    () => true,
-    () => false,
-  );
+const ROUTES: Record<QueryName, string> = {
+  rights: "api/access",
+  openapi: "openapi.json",
+  bin: "api/bin",
+  search: "api/search",
+  comparison: "api/comparison",
+  curves: "api/comparison/curves",
+  fits: "api/comparison/fits",
+  detail: "api/runs/{run}",
+  health: "api/runs/{run}/health",
+  estimates: "api/runs/{run}/draws/table",
+  plots: "api/runs/{run}/draws/plots",
+};
 
-export async function request(path: string, method = "GET", body?: unknown): Promise<Response> {
+export const server: Source = {
+  follow: (run, onChange) => new SocketFeed(run, onChange),
+  query: async (name, params) => (await request(urlOf(ROUTES[name], params))).json(),
+  isAlive: () =>
+    fetch("api/alive", { signal: AbortSignal.timeout(SIGN_OF_LIFE_MS) }).then(
+      () => true,
+      () => false,
+    ),
+  leafFile: (params) => urlOf("api/runs/{run}/leaf.npy", params),
+  edits: {
+    change: (run, body) => request(urlOf("api/runs/{run}", { run }), "PATCH", body),
+    describe: (run, body) => request(urlOf("api/runs/{run}/describe", { run }), "POST", body),
+    mute: (run, body) => request(urlOf("api/runs/{run}/mute", { run }), "POST", body),
+    stop: (run) => request(urlOf("api/runs/{run}/stop", { run }), "POST"),
+    moveToBin: (run) => request(urlOf("api/runs/{run}/bin", { run }), "POST"),
+    restore: (run) => request(urlOf("api/bin/{run}/restore", { run }), "POST"),
+    purge: (run) => request(urlOf("api/bin/{run}", { run }), "DELETE"),
+  },
+};
+
+/** `run` goes into the path. Of the rest, a list is a repeated field, and a blank is left out. */
+function urlOf(route: string, { run = "", ...fields }: object & { run?: string }): string {
+  const query = new URLSearchParams();
+  for (const [name, value] of Object.entries(fields)) {
+    for (const item of [value].flat()) {
+      if (item != null && item !== "") query.append(name, String(item));
+    }
+  }
+  const path = route.replace("{run}", encodeURIComponent(run));
+  return String(query) ? `${path}?${query}` : path;
+}
+
+async function request(path: string, method = "GET", body?: unknown): Promise<Response> {
   const response = await fetch(path, {
     method,
     signal: AbortSignal.timeout(TIMEOUT_MS),
@@ -46,16 +76,10 @@ export async function request(path: string, method = "GET", body?: unknown): Pro
   throw new Refusal(typeof detail === "string" ? detail : `${detail[0]?.msg}.`);
 }
 
-/** The latest of each part that the server has sent. */
-export interface FeedView extends Partial<Omit<FeedMessage, "failure">> {
-  connection: "connecting" | "open" | "broken";
-  layouts: SeriesLayout[];
-}
-
-export interface Watcher {
-  subject: Subject;
-  onUpdate(update: Update): void;
-  onFailure(problem: string): void;
+function decode(message: ArrayBuffer): Update {
+  const length = new DataView(message).getUint32(0, true);
+  const head = JSON.parse(new TextDecoder().decode(new Uint8Array(message, 4, length)));
+  return { head, cells: new Float64Array(message, 4 + length) };
 }
 
 const RETRY_MS = 1000;
@@ -65,10 +89,10 @@ const SILENCE_MS = 8000;
 const PATIENCE_MS = 22_000;
 
 /** A run's websocket. After a break every panel starts again from its history. */
-export class Feed {
+class SocketFeed implements Feed {
   view: FeedView = { connection: "connecting", layouts: [] };
   private socket?: WebSocket;
-  private watchers = new Map<number, Watcher>();
+  private subscribers = new Map<number, Subscriber>();
   private nextPanel = 0;
   private timer?: number;
   private subscribing = false;
@@ -76,26 +100,28 @@ export class Feed {
   constructor(
     readonly runId: string,
     private onChange: () => void,
-  ) {}
+  ) {
+    this.connect();
+  }
 
-  connect(): void {
-    const url = new URL(runRoute(this.runId, "/live"), document.baseURI);
+  private connect(): void {
+    const url = new URL(urlOf("api/runs/{run}/live", { run: this.runId }), document.baseURI);
     url.protocol = url.protocol.replace("http", "ws");
     const socket = new WebSocket(url);
     this.socket = socket;
     socket.binaryType = "arraybuffer";
     let layouts: SeriesLayout[] = [];
-    socket.onopen = () => this.subscribe();
+    socket.onopen = () => this.sendSubscription();
     socket.onclose = () => this.retry();
     socket.onmessage = ({ data }) => {
       this.expectMessage();
       if (data instanceof ArrayBuffer) {
         const update = decode(data);
-        this.watchers.get(update.head.panel)?.onUpdate(update);
+        this.subscribers.get(update.head.panel)?.onUpdate(update);
         return;
       }
       const { failure, ...message }: Partial<FeedMessage> = JSON.parse(data);
-      if (failure) this.watchers.get(failure.panel)?.onFailure(failure.problem);
+      if (failure) this.subscribers.get(failure.panel)?.onFailure(failure.problem);
       if (message.layouts?.length) {
         // A series that has widened is sent again, and keeps its place.
         const all = [...layouts, ...message.layouts];
@@ -114,25 +140,24 @@ export class Feed {
     this.socket.close();
   }
 
-  /** Returns the function that ends the subscription. */
-  watch(watcher: Watcher): () => void {
+  subscribe(subscriber: Subscriber): () => void {
     const id = this.nextPanel++;
-    this.watchers.set(id, watcher);
-    this.subscribe();
+    this.subscribers.set(id, subscriber);
+    this.sendSubscription();
     return () => {
-      this.watchers.delete(id);
-      this.subscribe();
+      this.subscribers.delete(id);
+      this.sendSubscription();
     };
   }
 
-  private subscribe(): void {
+  private sendSubscription(): void {
     if (this.subscribing) return;
     this.subscribing = true;
     // Once for all the panels that change in one render.
     queueMicrotask(() => {
       this.subscribing = false;
       if (this.socket?.readyState !== WebSocket.OPEN) return;
-      const panels = [...this.watchers].map(([id, { subject }]) => ({ id, subject }));
+      const panels = [...this.subscribers].map(([id, { subject }]) => ({ id, subject }));
       this.socket.send(JSON.stringify({ panels } satisfies Subscription));
     });
   }

@@ -4,10 +4,10 @@ import type { ComponentChildren } from "preact";
 import { useState } from "preact/hooks";
 import { adjust, useAddress } from "../address";
 import type { Listing } from "../api";
-import { useFetched } from "../data/hooks";
+import { useQuery } from "../data/hooks";
 import * as format from "../format";
 import { Choice, Dialog } from "../parts/controls";
-import { ALL_BUT_THE_SEED, asking, choiceOf, titleOf } from "./choice";
+import { ALL_BUT_THE_SEED, choiceOf, titleOf } from "./choice";
 
 const ASPECTS = ["last", "min", "max"];
 const MOST_OFFERED = 100;
@@ -88,8 +88,8 @@ function useColumns(page: Listing): string[] {
 export function ColumnChoice({ page }: { page: Listing }) {
   const address = useAddress();
   const [open, setOpen] = useState(false);
-  const path = asking("api/search", { ...choiceOf(address, "q"), choices: "true", limit: 1 });
-  const { data } = useFetched<Listing>(open ? path : undefined);
+  const params = { ...choiceOf(address, "q"), choices: true, limit: 1 };
+  const { data } = useQuery("search", open ? params : undefined);
   const shown = useColumns(page);
   const grouped = address.list("group").length > 0;
   const hidden = page.differing.filter((key) => !page.columns.some((each) => each.key === key));

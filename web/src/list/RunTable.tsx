@@ -1,12 +1,11 @@
 import { Address, adjust } from "../address";
 import type { FoundRun, ListColumn, Listing, Report } from "../api";
-import { runPage } from "../data/server";
 import * as format from "../format";
 import { SortHeader } from "../parts/controls";
 import { StatusBadge } from "../parts/notices";
 import { fraction, furthestBehind, Meter } from "../parts/progress";
 import { tagSearch } from "../parts/tags";
-import { evidenceOf } from "../run/views";
+import { evidenceOf, runPage } from "../run/views";
 import { digitsFor, Headers, Value } from "./cells";
 import { TickBox } from "./Ticks";
 

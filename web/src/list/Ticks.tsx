@@ -3,11 +3,10 @@
 import { useState } from "preact/hooks";
 import { adjust, linkTo, useAddress } from "../address";
 import type { Listing } from "../api";
-import { useMayWrite } from "../data/hooks";
-import { request } from "../data/server";
+import { useEdits, useSource } from "../data/hooks";
 import * as format from "../format";
 import { Delete, Rename, Tag } from "../parts/actions";
-import { asking, choiceOf, comparisonOf } from "./choice";
+import { choiceOf, comparisonOf } from "./choice";
 
 /** A proxy may refuse a request that names more, so the search then stands for them. */
 const MOST_IDS = 200;
@@ -49,7 +48,8 @@ interface Props {
 /** Only the ticked runs that the search finds are changed. A comparison takes them all. */
 export function TickBar({ page, stale, ticks, onChanged }: Props) {
   const address = useAddress();
-  const mayWrite = useMayWrite();
+  const source = useSource();
+  const edits = useEdits();
   const [problem, setProblem] = useState<string>();
   const runs = stale ? [] : (page.everyone ?? []).filter(({ id }) => ticks.has(id));
   const hidden = stale ? 0 : ticks.size - runs.length;
@@ -65,8 +65,8 @@ export function TickBar({ page, stale, ticks, onChanged }: Props) {
 
   function selectAll(): void {
     setProblem(undefined);
-    request(asking("api/search", { ...choiceOf(address, "q"), everyone: "true", limit: 1 }))
-      .then((response) => response.json() as Promise<Listing>)
+    source
+      .query("search", { ...choiceOf(address, "q"), everyone: true, limit: 1 })
       .then(({ everyone }) => adjust({ tick: everyone?.map(({ id }) => id) }))
       .catch((error: Error) => setProblem(error.message));
   }
@@ -100,12 +100,12 @@ export function TickBar({ page, stale, ticks, onChanged }: Props) {
             {format.count(compared)} runs
           </a>
         )}
-        {mayWrite && ticks.size > 0 && (
+        {edits && ticks.size > 0 && (
           <>
-            {only && <Rename run={only} onDone={onChanged} />}
-            <Tag runs={runs} onDone={onChanged} />
+            {only && <Rename run={only} edits={edits} onDone={onChanged} />}
+            <Tag {...{ runs, edits }} onDone={onChanged} />
             <Delete
-              runs={runs}
+              {...{ runs, edits }}
               onDeleted={(ids) => {
                 adjust({ tick: [...ticks].filter((id) => !ids.includes(id)) });
                 onChanged();

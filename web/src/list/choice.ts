@@ -1,6 +1,7 @@
 // From the address to a question about some runs.
 
 import { Address, type Changes } from "../address";
+import type { RunChoice } from "../data/source";
 
 export const ALL_BUT_THE_SEED = "*";
 export const SETTING = "config.";
@@ -8,12 +9,8 @@ export const SETTING = "config.";
 export const titleOf = (key: string) =>
   key.startsWith(SETTING) ? key.slice(SETTING.length) : key.replace(/\.last$/, "");
 
-/** A route's address. Unlike `withQuery`, it repeats a field for each text of a list. */
-export const asking = (route: string, fields: Changes) =>
-  route + new Address().with(fields).fragment.replace("#", "?");
-
 /** The search is the field `search` of the address. */
-export const choiceOf = (address: Address, search: string) => ({
+export const choiceOf = (address: Address, search: string): RunChoice => ({
   query: address.text(search),
   status: address.text("status"),
   zone: -new Date().getTimezoneOffset(),

@@ -1,5 +1,5 @@
 import { useEffect, useRef } from "preact/hooks";
-import { useFetched } from "../data/hooks";
+import { useQuery } from "../data/hooks";
 import { Disconnected } from "../parts/notices";
 import { useStore } from "../store";
 import { theme } from "../theme";
@@ -16,7 +16,7 @@ async function showViewer(domNode: HTMLElement, api: object): Promise<void> {
 }
 
 export function ApiDocs() {
-  const { data: api, error } = useFetched<object>("openapi.json");
+  const { data: api, error } = useQuery("openapi", {});
   const host = useRef<HTMLDivElement>(null);
   const dark = useStore(theme) === "dark";
 

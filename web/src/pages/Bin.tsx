@@ -1,28 +1,27 @@
 import { useEffect, useState } from "preact/hooks";
 import { Address, linkTo } from "../address";
-import type { BinnedRun } from "../api";
-import { useFetched, useMayWrite } from "../data/hooks";
-import { request } from "../data/server";
+import { useEdits, useQuery } from "../data/hooks";
 import * as format from "../format";
 import { Purge } from "../parts/actions";
 import { Some } from "../parts/controls";
-import { binRoute, noteDeletion } from "../parts/deletions";
+import { noteDeletion } from "../parts/deletions";
 import { Notice, Trouble } from "../parts/notices";
 
 const REFRESH_MS = 10_000;
 const RUNS_AT_FIRST = 50;
 
 export function Bin() {
-  const mayWrite = useMayWrite();
+  const edits = useEdits();
   const [changes, setChanges] = useState(0);
   const [problem, setProblem] = useState<string>();
-  const { data: runs, error } = useFetched<BinnedRun[]>("api/bin", () => REFRESH_MS, changes);
+  const { data: runs, error } = useQuery("bin", {}, () => REFRESH_MS, changes);
   const onChanged = () => setChanges((count) => count + 1);
   useEffect(() => noteDeletion([], false), []);
 
   function restore(id: string): void {
     setProblem(undefined);
-    request(binRoute(id, "/restore"), "POST")
+    edits
+      ?.restore(id)
       .catch((error: Error) => setProblem(error.message))
       .finally(onChanged);
   }
@@ -33,9 +32,9 @@ export function Bin() {
       <header class="heading">
         <h1>Bin</h1>
         <a {...linkTo(new Address())}>All runs</a>
-        {mayWrite && !!runs?.length && (
+        {edits && !!runs?.length && (
           <div class="controls trailing">
-            <Purge verb="Empty the bin" runs={runs} onDone={onChanged} />
+            <Purge verb="Empty the bin" {...{ runs, edits }} onDone={onChanged} />
           </div>
         )}
       </header>
@@ -55,12 +54,12 @@ export function Bin() {
                 {format.plural(run.rows, "row")} · deleted {format.date(run.deleted)} · kept until{" "}
                 {format.date(run.expires)}
               </span>
-              {mayWrite && (
+              {edits && (
                 <span class="controls trailing">
                   <button type="button" onClick={() => restore(run.id)}>
                     Restore
                   </button>
-                  <Purge verb="Delete for good" runs={[run]} onDone={onChanged} />
+                  <Purge verb="Delete for good" runs={[run]} edits={edits} onDone={onChanged} />
                 </span>
               )}
             </li>

@@ -1,12 +1,11 @@
 import { useAddress } from "../address";
-import type { Contrast } from "../api";
 import { CHAINS_AT_ONCE } from "../chains";
 import { Bands, Overlays } from "../comparison/charts";
 import { Differences } from "../comparison/Differences";
 import { Fits } from "../comparison/Fits";
-import { useFetched } from "../data/hooks";
+import { useQuery } from "../data/hooks";
 import * as format from "../format";
-import { asking, choiceOf } from "../list/choice";
+import { choiceOf } from "../list/choice";
 import { Grouping } from "../list/Pickers";
 import { Notice, Trouble } from "../parts/notices";
 
@@ -18,8 +17,8 @@ export function Comparison() {
   const [id, group] = [address.list("compare"), address.list("group")];
   const choice = { ...(id.length ? { id } : choiceOf(address, "runs")), group };
   const order = address.text("order") ?? "";
-  const path = asking("api/comparison", { ...choice, order, column: address.list("column") });
-  const { data: contrast, error } = useFetched<Contrast>(path, () => REFRESH_MS);
+  const params = { ...choice, order, column: address.list("column") };
+  const { data: contrast, error } = useQuery("comparison", params, () => REFRESH_MS);
 
   if (!contrast) return error ? <Trouble error={error} /> : <p class="quiet">Loading…</p>;
   const { groups, missing, problem, results } = contrast;

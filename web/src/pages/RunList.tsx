@@ -1,9 +1,8 @@
 import { useState } from "preact/hooks";
 import { Address, adjust, linkTo, useAddress } from "../address";
-import type { Listing } from "../api";
-import { useFetched } from "../data/hooks";
+import { useQuery } from "../data/hooks";
 import * as format from "../format";
-import { asking, choiceOf } from "../list/choice";
+import { choiceOf } from "../list/choice";
 import { FirstRun } from "../list/FirstRun";
 import { GroupTable, MEANS } from "../list/GroupTable";
 import { ColumnChoice, Grouping } from "../list/Pickers";
@@ -29,13 +28,13 @@ export function RunList() {
   const order = address.text("order") ?? "-started";
   const [offset = 0] = address.indices("offset") ?? [];
   const ticks = new Set(address.list("tick"));
-  const path = asking("api/search", {
+  const params = {
     ...{ ...choiceOf(address, "q"), order, offset, limit: PAGE_RUNS },
     column: address.list("column"),
     group: address.list("group"),
-    everyone: ticks.size ? "true" : null,
-  });
-  const { data: page, error, stale } = useFetched<Listing>(path, () => REFRESH_MS, changes);
+    everyone: ticks.size > 0 || undefined,
+  };
+  const { data: page, error, stale } = useQuery("search", params, () => REFRESH_MS, changes);
 
   if (!page) return error ? <Trouble error={error} /> : <p class="quiet">Loading…</p>;
   const { groups, columns } = page;

@@ -3,7 +3,7 @@ import { linkTo, useAddress } from "../address";
 import type { Absence, RunState } from "../api";
 import { useFeeds } from "../data/hooks";
 import { chainsIn, scalarNames, useRun } from "../data/run";
-import type { Feed } from "../data/server";
+import type { Feed } from "../data/source";
 import * as format from "../format";
 import { Toolbar } from "../panels/timeline";
 import { Search } from "../parts/controls";

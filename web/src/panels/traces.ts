@@ -4,7 +4,7 @@ import type { Range, Trace } from "../api";
 import { chainAt, chainColour, countChains } from "../chains";
 import type { Topic } from "../data/hooks";
 import { axisScalars, sectionsKey, sectionsOf } from "../data/run";
-import type { Feed } from "../data/server";
+import type { Feed } from "../data/source";
 import type { Entry } from "../leaves";
 import { extent } from "../plot/axes";
 import type { Point } from "../plot/Plot";

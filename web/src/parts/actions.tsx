@@ -2,11 +2,12 @@
 
 import type { ComponentChildren } from "preact";
 import { useState } from "preact/hooks";
-import type { Describing, Muting, RunChanges, RunDetail, RunSummary } from "../api";
-import { request, runRoute } from "../data/server";
+import type { RunChanges, RunSummary } from "../api";
+import { useSource } from "../data/hooks";
+import type { Edits } from "../data/source";
 import * as format from "../format";
 import { Dialog } from "./controls";
-import { binRoute, forEachRun, noteDeletion } from "./deletions";
+import { forEachRun, noteDeletion } from "./deletions";
 import { readTags, writeTags } from "./tags";
 
 type Named = Pick<RunSummary, "id" | "name">;
@@ -88,7 +89,6 @@ function Question({ verb, title, children, act, onClose }: Props & { onClose(): 
 
 const TAGS_EXAMPLE = 'baseline, "wide, deep"';
 
-const change = (id: string, changes: RunChanges) => request(runRoute(id), "PATCH", changes);
 const textOf = (form: FormData, name: string) => String(form.get(name) ?? "").trim();
 const tagsOf = (form: FormData, name: string) => readTags(textOf(form, name));
 
@@ -122,11 +122,11 @@ const Affected = ({ runs }: { runs: Named[] }) => (
   </ul>
 );
 
-export function Rename({ run, onDone }: { run: Named; onDone?(): void }) {
+export function Rename({ run, edits, onDone }: { run: Named; edits: Edits; onDone?(): void }) {
   async function act({ form }: Work): Promise<void> {
     const name = textOf(form, "name");
     if (!name) throw new Error("A name cannot be blank. Type one, or cancel.");
-    await change(run.id, { name }).then(onDone);
+    await edits.change(run.id, { name }).then(onDone);
   }
   return (
     <Action verb="Rename" title="Rename this run" act={act}>
@@ -135,7 +135,8 @@ export function Rename({ run, onDone }: { run: Named; onDone?(): void }) {
   );
 }
 
-export function Annotate({ run, note }: { run: Tagged; note: string }) {
+export function Annotate({ run, note, edits }: { run: Tagged; note: string; edits: Edits }) {
+  const source = useSource();
   const tags = writeTags(run.tags);
   let replaced = note; // an open question keeps the one of its own render
   // Only the edits are sent, so that what was changed elsewhere meanwhile stays.
@@ -146,7 +147,7 @@ export function Annotate({ run, note }: { run: Tagged; note: string }) {
       remove_tags: run.tags.filter((tag) => !typed.includes(tag)),
     };
     if (textOf(form, "note") !== note.replace(/\r\n?/g, "\n").trim()) {
-      const now: RunDetail = await (await request(runRoute(run.id))).json();
+      const now = await source.query("detail", { run: run.id });
       if (now.note !== replaced) {
         replaced = now.note;
         throw new Error(
@@ -155,7 +156,7 @@ export function Annotate({ run, note }: { run: Tagged; note: string }) {
       }
       changes.note = textOf(form, "note");
     }
-    await change(run.id, changes);
+    await edits.change(run.id, changes);
   }
   const opener = `${tags || note ? "Edit" : "Add"} tags or a note`;
   return (
@@ -172,12 +173,12 @@ export function Annotate({ run, note }: { run: Tagged; note: string }) {
   );
 }
 
-export function Tag({ runs, onDone }: { runs: Tagged[]; onDone(): void }) {
+export function Tag({ runs, edits, onDone }: { runs: Tagged[]; edits: Edits; onDone(): void }) {
   const present = [...new Set(runs.flatMap(({ tags }) => tags))];
   function act(work: Work): Promise<void> {
     const add_tags = tagsOf(work.form, "add");
     const remove_tags = work.form.getAll("remove").map((at) => present[Number(at)] as string);
-    return toEach(runs, work, (id) => change(id, { add_tags, remove_tags }), onDone);
+    return toEach(runs, work, (id) => edits.change(id, { add_tags, remove_tags }), onDone);
   }
   const title = `Tag ${format.plural(runs.length, "run")}`;
   return (
@@ -197,13 +198,14 @@ export function Tag({ runs, onDone }: { runs: Tagged[]; onDone(): void }) {
 
 interface DeleteProps {
   runs: Named[];
+  edits: Edits;
   onDeleted(ids: string[]): void;
 }
 
-export function Delete({ runs, onDeleted }: DeleteProps) {
+export function Delete({ runs, edits, onDeleted }: DeleteProps) {
   const gone = new Set<string>(); // an open question keeps the one of its own render
   function act(work: Work): Promise<void> {
-    const bin = (id: string) => request(runRoute(id, "/bin"), "POST").then(() => gone.add(id));
+    const bin = (id: string) => edits.moveToBin(id).then(() => gone.add(id));
     const left = runs.filter(({ id }) => !gone.has(id)); // when it is tried again
     return toEach(left, work, bin, () => {
       noteDeletion([...gone], location.pathname !== new URL(document.baseURI).pathname);
@@ -221,8 +223,15 @@ export function Delete({ runs, onDeleted }: DeleteProps) {
   );
 }
 
-export function Purge({ verb, runs, onDone }: { verb: string; runs: Named[]; onDone(): void }) {
-  const act = (work: Work) => toEach(runs, work, (id) => request(binRoute(id), "DELETE"), onDone);
+interface PurgeProps {
+  verb: string;
+  runs: Named[];
+  edits: Edits;
+  onDone(): void;
+}
+
+export function Purge({ verb, runs, edits, onDone }: PurgeProps) {
+  const act = (work: Work) => toEach(runs, work, (id) => edits.purge(id), onDone);
   return (
     <Action title={`Delete ${format.plural(runs.length, "run")} for good`} {...{ verb, act }}>
       <Affected runs={runs} />
@@ -231,40 +240,29 @@ export function Purge({ verb, runs, onDone }: { verb: string; runs: Named[]; onD
   );
 }
 
-export function Stop({ run }: { run: RunSummary }) {
+export function Stop({ run, edits }: { run: RunSummary; edits: Edits }) {
   return (
-    <Action
-      verb="Stop"
-      title="Stop this run"
-      act={() => request(runRoute(run.id, "/stop"), "POST")}
-    >
+    <Action verb="Stop" title="Stop this run" act={() => edits.stop(run.id)}>
       <p>Its loop ends when it next checks. The rows so far are kept.</p>
     </Action>
   );
 }
 
-interface Bodies {
-  describe: Describing;
-  mute: Muting;
-}
-
-/** A way to store something with a run, and why the last try failed. The feed tells the result. */
-export function useAmending<Route extends keyof Bodies>(id: string, route: Route) {
+/** Awaits an edit, and tells whether it was stored. Also a notice of why the last one was not. */
+export function useSaving() {
   const [problem, setProblem] = useState<string>();
-  const send = (body: Bodies[Route]): Promise<boolean> =>
-    request(runRoute(id, `/${route}`), "POST", body)
-      .then(
-        () => undefined,
-        (error: Error) => error.message,
-      )
-      .then((problem) => {
-        setProblem(problem);
-        return !problem;
-      });
+  async function save(edit: Promise<unknown>): Promise<boolean> {
+    const problem = await edit.then(
+      () => undefined,
+      (error: Error) => error.message,
+    );
+    setProblem(problem);
+    return !problem;
+  }
   const failure = problem && (
     <p class="bad" role="alert">
       That was not stored: {problem}
     </p>
   );
-  return [send, failure] as const;
+  return [save, failure] as const;
 }

@@ -1,7 +1,8 @@
 // The latest deletion, which the list offers to undo. It outlasts the way from a run's page.
 
 import { useState } from "preact/hooks";
-import { request } from "../data/server";
+import { useSource } from "../data/hooks";
+import type { Edits } from "../data/source";
 import * as format from "../format";
 import { Store, useStore } from "../store";
 import { Notice } from "./notices";
@@ -29,8 +30,6 @@ export function noteDeletion(ids: string[], leaving: boolean): void {
   }
 }
 
-export const binRoute = (id: string, rest = "") => `api/bin/${encodeURIComponent(id)}${rest}`;
-
 /** Does something to each run in turn, for as long as `goesOn`. One failure stops no other. */
 export async function forEachRun(
   ids: string[],
@@ -49,26 +48,27 @@ export async function forEachRun(
 }
 
 export function Undo({ onChanged }: { onChanged(): void }) {
+  const { edits } = useSource();
   const ids = useStore(deleted);
   const [waiting, setWaiting] = useState(false);
   const [problem, setProblem] = useState("");
 
-  async function undo(): Promise<void> {
+  async function undo(edits: Edits): Promise<void> {
     setWaiting(true);
-    const outcome = await forEachRun(ids, (id) => request(binRoute(id, "/restore"), "POST"));
+    const outcome = await forEachRun(ids, (id) => edits.restore(id));
     deleted.set(ids.filter((id) => !outcome.done.includes(id)));
     setProblem(outcome.problem);
     setWaiting(false);
     onChanged();
   }
 
-  if (!ids.length) return null;
+  if (!ids.length || !edits) return null;
   return (
     <div class="undo">
       <Notice>
         <span class="controls">
           Moved {format.plural(ids.length, "run")} to the bin.
-          <button type="button" disabled={waiting} onClick={undo}>
+          <button type="button" disabled={waiting} onClick={() => undo(edits)}>
             Undo
           </button>
           <button type="button" class="switch" onClick={() => deleted.set([])}>

@@ -1,10 +1,10 @@
-// Notices, and what the page shows while its source is away.
+// Notices, and what the page shows while the server is away.
 
 import type { ComponentChildren } from "preact";
 import { useEffect } from "preact/hooks";
 import type { Status } from "../api";
-import { useFetched } from "../data/hooks";
-import { Refusal, Unauthorized } from "../data/server";
+import { useQuery } from "../data/hooks";
+import { Refusal, Unauthorized } from "../data/source";
 import { Store, useStore } from "../store";
 
 const ASK_AGAIN_MS = 2000;
@@ -23,7 +23,7 @@ const outages = new Store(0);
 /** It stays on the screen wherever the page is scrolled to. */
 export function Disconnected() {
   // A browser does not tell a page why its websocket failed, so this asks over HTTP.
-  const { error } = useFetched("api/access", () => ASK_AGAIN_MS);
+  const { error } = useQuery("rights", {}, () => ASK_AGAIN_MS);
   useEffect(() => {
     outages.set(outages.value + 1);
     return () => outages.set(outages.value - 1);

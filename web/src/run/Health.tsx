@@ -1,9 +1,8 @@
 import { adjust, linkTo, useAddress } from "../address";
 import type { Finding, Report, RunInfo, RunState, Scope } from "../api";
-import { useFetched, useMayWrite } from "../data/hooks";
-import { runRoute, withQuery } from "../data/server";
+import { useEdits, useQuery } from "../data/hooks";
 import * as format from "../format";
-import { useAmending } from "../parts/actions";
+import { useSaving } from "../parts/actions";
 import { evidenceOf } from "./views";
 
 const AGAIN_MS = { examining: 300, running: 1500 };
@@ -14,28 +13,29 @@ const nameOf = ({ kind, series, leaf }: Scope) =>
 
 export function Health({ state, info }: { state: RunState; info: RunInfo }) {
   const warmup = useAddress().whole("warmup");
-  const mayWrite = useMayWrite();
-  const [mute, failure] = useAmending(state.id, "mute");
+  const edits = useEdits();
+  const [save, failure] = useSaving();
   const running = state.status === "running";
   const { described, muted_findings: muted } = info;
   // The feed tells of a mute before the next report does.
   const mutes = new Set(muted.map(keyOf));
   const isFinal = (report: Report) => report.complete && report.muted.length === mutes.size;
-  const { data: report, stale } = useFetched<Report>(
-    withQuery(runRoute(state.id, "/health"), { warmup }),
+  const { data: report, stale } = useQuery(
+    "health",
+    { run: state.id, warmup },
     (report) => (isFinal(report) ? (running ? AGAIN_MS.running : undefined) : AGAIN_MS.examining),
     JSON.stringify([state.status, running || state.rows, described, muted]),
   );
   const findings = report?.findings.filter(({ scope }) => !mutes.has(keyOf(scope))) ?? [];
   const done = !!report && isFinal(report) && !stale;
   const switchOf = (scope: Scope, on: boolean) =>
-    mayWrite && (
+    edits && (
       <button
         type="button"
         class="switch"
         aria-label={`${on ? "Mute" : "Unmute"} ${nameOf(scope)}`}
         title={on ? "Leave this out of the run's health" : undefined}
-        onClick={() => mute({ ...scope, muted: on })}
+        onClick={() => save(edits.mute(state.id, { ...scope, muted: on }))}
       >
         {on ? "mute" : "unmute"}
       </button>

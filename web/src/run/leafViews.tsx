@@ -4,9 +4,8 @@ import { useEffect, useMemo, useState } from "preact/hooks";
 import { adjust, useAddress } from "../address";
 import type { Part, Plane, PlaneHead, Trace } from "../api";
 import { chainColour } from "../chains";
-import { usePictures } from "../data/hooks";
+import { usePictures, useSource } from "../data/hooks";
 import type { Run } from "../data/run";
-import { runRoute, withQuery } from "../data/server";
 import * as format from "../format";
 import { batchAxis, type Entry, isComplex, partsOf, ravel, sizeOf, unravel } from "../leaves";
 import { HistogramChart, SweepChart } from "../panels/heatmaps";
@@ -74,13 +73,9 @@ export function LeafView({ run, entry }: Props) {
 function Heading({ run, entry, step }: Props & { step?: number }) {
   const [, pinButton] = useSwitch("pin", entry.id, "Keep at the top of the charts");
   const { chain, count } = run.series(entry.folder);
+  const source = useSource();
   const file = (step?: number) =>
-    withQuery(runRoute(run.state.id, "/leaf.npy"), {
-      folder: entry.folder,
-      leaf: entry.index,
-      chain,
-      step,
-    });
+    source.leafFile({ run: run.state.id, folder: entry.folder, leaf: entry.index, chain, step });
   return (
     <header class="heading">
       <h2>

@@ -2,14 +2,14 @@
 
 import { Address } from "../address";
 import type { ProcessState, RunInfo, RunState, RunSummary } from "../api";
-import { useMayWrite } from "../data/hooks";
+import { useEdits } from "../data/hooks";
 import * as format from "../format";
 import { Annotate, Delete, Rename, Stop } from "../parts/actions";
 import { Notice, StatusBadge } from "../parts/notices";
 import { tagSearch } from "../parts/tags";
 
 export function Heading({ state, info }: { state: RunState; info: RunInfo }) {
-  const mayWrite = useMayWrite();
+  const edits = useEdits();
   return (
     <header class="heading">
       <h1>
@@ -22,12 +22,12 @@ export function Heading({ state, info }: { state: RunState; info: RunInfo }) {
         {info.attempts > 1 && ` · ${info.attempts} attempts`}
       </span>
       <code class="quiet id">{state.id}</code>
-      {mayWrite && (
+      {edits && (
         <div class="controls">
-          {state.stoppable && !state.stopping && <Stop run={state} />}
-          <Rename run={state} />
+          {state.stoppable && !state.stopping && <Stop run={state} edits={edits} />}
+          <Rename run={state} edits={edits} />
           {state.status !== "running" && (
-            <Delete runs={[state]} onDeleted={() => location.assign("./")} />
+            <Delete runs={[state]} edits={edits} onDeleted={() => location.assign("./")} />
           )}
         </div>
       )}
@@ -67,7 +67,7 @@ export function Troubles({ state, info }: { state: RunState; info: RunInfo }) {
 
 /** A run's tags and note, on its own page. */
 export function Remarks({ run, note }: { run: RunSummary; note: string }) {
-  const mayWrite = useMayWrite();
+  const edits = useEdits();
   return (
     <div class="controls remarks">
       {run.tags.map((tag) => (
@@ -76,7 +76,7 @@ export function Remarks({ run, note }: { run: RunSummary; note: string }) {
         </a>
       ))}
       {note && <bdi class="remark">{note}</bdi>}
-      {mayWrite && <Annotate {...{ run, note }} />}
+      {edits && <Annotate {...{ run, note, edits }} />}
     </div>
   );
 }

@@ -4,6 +4,8 @@ import type { Address, Changes } from "../address";
 import type { Finding } from "../api";
 import { leafId } from "../leaves";
 
+export const runPage = (id: string) => `runs/${encodeURIComponent(id)}`;
+
 /** What belongs to one leaf or one series of draws, and so does not follow to the next. */
 const OWN = [
   "view",

@@ -2,14 +2,14 @@ import type { ComponentChildren } from "preact";
 import { useEffect, useState } from "preact/hooks";
 import { adjust, useAddress } from "../address";
 import type { Describing, Estimate, Plots, Table } from "../api";
-import { type Fetched, useFetched, useMayWrite } from "../data/hooks";
+import { type QueryResult, useEdits, useQuery } from "../data/hooks";
 import { type Run, type Section, sectionsKey } from "../data/run";
-import { runRoute, withQuery } from "../data/server";
+import type { Params } from "../data/source";
 import * as format from "../format";
 import { type Entry, elementName, isComplex, leafId, sizeOf } from "../leaves";
 import { Panel, useSwitch } from "../panels/Panel";
 import { TracePanel } from "../panels/TracePanel";
-import { useAmending } from "../parts/actions";
+import { useSaving } from "../parts/actions";
 import { Choice, NumberField, Pager } from "../parts/controls";
 import { Notice } from "../parts/notices";
 import { elementOf } from "../run/slicing";
@@ -26,11 +26,10 @@ const isReal = (entry: Entry) =>
   sizeOf(entry) > 0 && !isComplex(entry) && !entry.original?.startsWith("key<");
 
 /** Asks again and again while the run goes on, and once more when it has ended. */
-function useDraws<T>(run: Run, route: string | undefined, fields: Parameters<typeof withQuery>[1]) {
+function useDraws<Name extends "estimates" | "plots">(run: Run, name: Name, params?: Params<Name>) {
   const running = run.state.status === "running";
-  const path = route && withQuery(runRoute(run.state.id, `/draws/${route}`), fields);
   const version = `${running || run.state.rows} ${sectionsKey(run.feed.view)}`;
-  return useFetched<T>(path, () => (running ? AGAIN_MS : undefined), version);
+  return useQuery(name, params, () => (running ? AGAIN_MS : undefined), version);
 }
 
 export function SamplerView({ run }: { run: Run }) {
@@ -82,7 +81,7 @@ function Draws({
   const asked = entry && elementIn(entry, elementOf(address, entry));
   const all = address.text("chains") === "all";
   const warmup = useWarmup(run, folder);
-  const choice = { folder, warmup, all_chains: all ? "true" : undefined };
+  const choice = { run: run.state.id, folder, warmup, all_chains: all || undefined };
   const [order, query] = [orderOf(address), useSettled(address.text("q")?.trim() ?? "")];
   const place =
     asked && address.text("offset") === AT_ELEMENT
@@ -92,10 +91,7 @@ function Draws({
     data: table,
     error,
     stale,
-  } = useDraws<Table>(run, "table", {
-    ...{ ...choice, ...place },
-    ...{ order, query: query || undefined },
-  });
+  } = useDraws(run, "estimates", { ...choice, ...place, order, query });
   const estimates = table?.estimates ?? [];
 
   const running = run.state.status === "running";
@@ -104,14 +100,19 @@ function Draws({
   const [pairLeaf, pairElement = 0] = address.indices("pair") ?? [];
   const paired = entries.find((each) => each.index === pairLeaf && pairElement < sizeOf(each));
   const y = paired ? elementIn(paired, pairElement) : x && partnerOf(x, entries);
-  const plots = useDraws<Plots>(run, x && y && "plots", {
-    ...{ ...choice, leaf: x?.leaf, element: x?.element },
-    ...{
-      other_leaf: y?.leaf,
-      other_element: y?.element,
-      first_chain: run.series(folder).chains[0],
-    },
-  });
+  const plots = useDraws(
+    run,
+    "plots",
+    x &&
+      y && {
+        ...{ ...choice, leaf: x.leaf, element: x.element },
+        ...{
+          other_leaf: y.leaf,
+          other_element: y.element,
+          first_chain: run.series(folder).chains[0],
+        },
+      },
+  );
   // The two answers of a running fit are of different moments, so the count is the plot's own.
   const { divergences = null } = (plots.stale ? table : plots.data) ?? {};
 
@@ -201,7 +202,7 @@ interface PlotsProps {
   x: Element;
   y: Element;
   estimates: Estimate[];
-  answer: Fetched<Plots>;
+  answer: QueryResult<Plots>;
   /** False for particles, whose order means nothing. */
   ordered: boolean;
 }
@@ -274,25 +275,26 @@ export function useWarmup(run: Run, folder: string): number | undefined {
 
 /** Says whether a series is draws, and where its warm-up ends. Without the right to, tries a cut. */
 export function Statement({ run, folder }: { run: Run; folder: string }) {
-  const mayWrite = useMayWrite();
-  const [describe, failure] = useAmending(run.state.id, "describe");
+  const edits = useEdits();
+  const [save, failure] = useSaving();
   const { name, role, description, warmupApart } = run.series(folder);
   const warmup = useWarmup(run, folder);
-  const say = (changes: Partial<Describing>) =>
-    describe({ series: name, draws: description.draws, warmup: description.warmup, ...changes });
+  const stored = { series: name, draws: description.draws, warmup: description.warmup };
+  const describe = async (changes: Partial<Describing>) =>
+    edits && save(edits.describe(run.state.id, { ...stored, ...changes }));
   const store = (step?: number) =>
-    say({ warmup: step ?? null }).then((stored) => stored && adjust({ warmup: null }));
+    describe({ warmup: step ?? null }).then((saved) => saved && adjust({ warmup: null }));
 
   return (
     <>
-      {mayWrite && (role === null || role === "draws") && (
+      {edits && (role === null || role === "draws") && (
         <label class="field" title="Whether health judges this series as a sampler's draws">
           <input
             type="checkbox"
             checked={role === "draws"}
             onClick={(event) => {
               event.preventDefault(); // it shows what is stored
-              say({ draws: role !== "draws" });
+              describe({ draws: role !== "draws" });
             }}
           />
           Judge as draws
@@ -303,10 +305,10 @@ export function Statement({ run, folder }: { run: Run; folder: string }) {
           label="Warm-up ends at step"
           placeholder="none"
           value={warmup}
-          onValue={(step) => (mayWrite ? store(step) : adjust({ warmup: step }))}
+          onValue={(step) => (edits ? store(step) : adjust({ warmup: step }))}
         />
       )}
-      {mayWrite && warmup !== undefined && warmup !== description.warmup && (
+      {edits && warmup !== undefined && warmup !== description.warmup && (
         <button type="button" onClick={() => store(warmup)}>
           Store this cut
         </button>
