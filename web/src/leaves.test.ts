@@ -1,6 +1,6 @@
 import { expect, test } from "vitest";
 import type { Leaf } from "./api";
-import { imageAxes, ravel, unravel } from "./leaves";
+import { entriesOf, imageAxes, type LeafKind, ravel, unravel } from "./leaves";
 
 const channelOf = (shape: number[], path = "x", dtype: Leaf["dtype"] = "float32") => {
   const axes = imageAxes({ path, dtype, shape, original: null });
@@ -25,4 +25,24 @@ test("images are told from kernels and matrices", () => {
 test("elements are numbered as NumPy numbers them", () => {
   expect(unravel(17, [2, 3, 4])).toEqual([1, 1, 1]);
   expect(ravel([1, 2, 3], [2, 3, 4])).toBe(23);
+});
+
+test("a leaf's kind follows from its shape and its neighbours", () => {
+  const kinds: [path: string, shape: number[], kind: LeafKind][] = [
+    ["none", [0, 3], "empty"],
+    ["loss", [1, 1], "scalar"],
+    ["w/histogram", [8], "counts"],
+    ["w/min", [], "scalar"],
+    ["w/max", [], "scalar"],
+    ["unbounded/histogram", [8], "vector"],
+    ["row", [1, 9], "vector"],
+    ["kernel", [8, 8, 3], "matrix"],
+    ["photo", [1, 8, 8, 3], "image"],
+    ["photos", [2, 8, 8, 3], "images"],
+  ];
+  const leaves = kinds.map(
+    ([path, shape]): Leaf => ({ path, shape, dtype: "float32", original: null }),
+  );
+  const entries = entriesOf({ folder: "f", name: "f", leaves });
+  expect(entries.map(({ path, shape, kind }) => [path, shape, kind])).toEqual(kinds);
 });

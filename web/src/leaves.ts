@@ -1,4 +1,4 @@
-// A run's leaves, and the view that suits each.
+// A run's leaves: the kind of each, its axes, and their labels.
 
 import type { Leaf, Part, Range, SeriesLabels, SeriesLayout } from "./api";
 
@@ -9,8 +9,13 @@ export interface Axes {
   channel?: number;
 }
 
+/** Decides a leaf's panel; see run/leafPanels.tsx. `counts` are a histogram's. */
+export type LeafKind = "empty" | "scalar" | "counts" | "vector" | "matrix" | "image" | "images";
+
+/** A leaf, with its place in its run. */
 export interface Entry extends Leaf {
   id: string;
+  kind: LeafKind;
   folder: string;
   index: number;
   series: string;
@@ -45,7 +50,7 @@ export function entriesOf(
     const stem = leaf.path.match(/^(.*\/|)histogram$/)?.[1];
     const [low, high] = [scalars.get(`${stem}min`), scalars.get(`${stem}max`)];
     const counts = stem !== undefined && leaf.shape.length === 1 && sizeOf(leaf) <= MOST_COUNTS;
-    return {
+    const entry: Omit<Entry, "kind"> = {
       ...leaf,
       id: leafId(folder, index),
       folder,
@@ -58,11 +63,20 @@ export function entriesOf(
         name === null ? undefined : { name, labels: coords.get(name) },
       ),
     };
+    return { ...entry, kind: kindOf(entry) };
   });
 }
 
+function kindOf(leaf: Omit<Entry, "kind">): LeafKind {
+  if (sizeOf(leaf) <= 1) return sizeOf(leaf) ? "scalar" : "empty";
+  if (leaf.bounds) return "counts";
+  if (longAxes(leaf).length === 1) return "vector";
+  if (!imageAxes(leaf)) return "matrix";
+  return batchAxis(leaf) === undefined ? "image" : "images";
+}
+
 export const sizeOf = ({ shape }: Leaf) => shape.reduce((a, b) => a * b, 1);
-export const isScalar = (entry: Entry) => sizeOf(entry) === 1;
+export const isScalar = ({ kind }: Entry) => kind === "scalar";
 export const isComplex = ({ dtype }: Leaf) => dtype.startsWith("complex");
 export const longAxes = ({ shape }: Leaf) =>
   shape.flatMap((size, axis) => (size > 1 ? [axis] : []));

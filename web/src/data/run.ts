@@ -3,7 +3,7 @@
 import { useMemo } from "preact/hooks";
 import type { ChainRanges, Description, RunState, SeriesRole } from "../api";
 import { chainAt, chainsAround, countChains, positionOf } from "../chains";
-import { type Entry, entriesOf, isScalar, naturally, sizeOf } from "../leaves";
+import { type Entry, entriesOf, isScalar, naturally } from "../leaves";
 import type { Feed, FeedView } from "./source";
 
 export interface Section {
@@ -71,8 +71,7 @@ export function sectionsOf(view: FeedView): Section[] {
   const old = new Set(supersededIn(view));
   const labels = new Map(view.roles?.series.map((each) => [each.folder, each.labels]));
   const counts = new Map<string, number>();
-  const lone = ({ entries }: Section) =>
-    +(entries.length === 1 && entries.every((entry) => sizeOf(entry) === 1));
+  const lone = ({ entries }: Section) => +(entries.length === 1 && entries.every(isScalar));
   return view.layouts
     .map((layout): Section => {
       const superseded = old.has(layout.folder);
@@ -95,9 +94,7 @@ export function sectionsOf(view: FeedView): Section[] {
 
 /** The scalars that can be the x axis. */
 export const axisScalars = (sections: Section[]) =>
-  sections.flatMap(({ superseded, entries }) =>
-    superseded ? [] : entries.filter((entry) => sizeOf(entry) === 1),
-  );
+  sections.flatMap(({ superseded, entries }) => (superseded ? [] : entries.filter(isScalar)));
 
 export const scalarNames = (sections: Section[]) =>
   axisScalars(sections).map(({ fullName }) => fullName);

@@ -11,7 +11,7 @@ import { Disconnected, Notice } from "../parts/notices";
 import { Progresses } from "../parts/progress";
 import { Charts } from "../run/Charts";
 import { Health } from "../run/Health";
-import { LeafView } from "../run/leafViews";
+import { LeafView } from "../run/leafPanels";
 import { Details, Heading, Processes, Remarks, Troubles } from "../run/summary";
 import { Tree } from "../run/Tree";
 import { viewOf } from "../run/views";

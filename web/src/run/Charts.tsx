@@ -9,7 +9,7 @@ import { useSwitch } from "../panels/Panel";
 import { type Reaches, SharedRange } from "../panels/tensors";
 import { Some } from "../parts/controls";
 import { Store } from "../store";
-import { Card } from "./leafPanels";
+import { LeafCard } from "./leafPanels";
 import { alone, type Chart, overviewOf, shortener } from "./overview";
 
 const SERIES_AT_FIRST = 36;
@@ -58,7 +58,7 @@ export function Charts({ run }: { run: Run }) {
             <h2>Pinned</h2>
           </header>
           {pinned.map((chart) => (
-            <Card key={keyOf(chart)} {...{ run, chart }} />
+            <LeafCard key={keyOf(chart)} {...{ run, chart }} />
           ))}
         </section>
       )}
@@ -107,7 +107,7 @@ function Scalars({ run, charts, marked }: { run: Run; charts: Chart[]; marked?: 
       <div class="packed">
         <Some items={charts} first={LEAVES_AT_FIRST} least={markedAt + 1} noun="scalars">
           {(chart) => (
-            <Card
+            <LeafCard
               key={keyOf(chart)}
               run={run}
               chart={{ ...chart, name: briefly(chart) }}
@@ -153,7 +153,7 @@ function SectionView({ run, section, marked }: { run: Run; section: Section; mar
       <SharedRange.Provider value={shared ? reaches : undefined}>
         <Some id={`leaves:${folder}`} items={entries} first={LEAVES_AT_FIRST} noun="leaves">
           {(entry) => (
-            <Card key={entry.id} run={run} chart={alone(entry)} title={short(entry.title)} />
+            <LeafCard key={entry.id} run={run} chart={alone(entry)} title={short(entry.title)} />
           )}
         </Some>
       </SharedRange.Provider>

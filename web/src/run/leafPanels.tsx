@@ -1,7 +1,10 @@
+// Which panel shows which kind of leaf: as a card among the charts, and in its own view.
+
+import type { ComponentChildren, FunctionComponent } from "preact";
 import { linkTo, useAddress, useKept, useKeptField } from "../address";
-import type { Plane, PlaneHead } from "../api";
+import type { Part, Plane, PlaneHead } from "../api";
 import { chainColour } from "../chains";
-import { type Topic, usePictures } from "../data/hooks";
+import { usePictures } from "../data/hooks";
 import type { Run } from "../data/run";
 import * as format from "../format";
 import {
@@ -9,7 +12,7 @@ import {
   type Entry,
   imageAxes,
   isComplex,
-  longAxes,
+  type LeafKind,
   matrixAxes,
   partsOf,
   sizeOf,
@@ -21,10 +24,37 @@ import { TracePanel } from "../panels/TracePanel";
 import { useRepeat } from "../panels/tensors";
 import type { LineTopic } from "../panels/traces";
 import { Choice, LongName } from "../parts/controls";
-import { topicOf } from "./leafViews";
+import {
+  EmptyView,
+  type LeafProps,
+  NoElements,
+  ScalarView,
+  TensorView,
+  topicOf,
+} from "./leafViews";
 import type { Chart } from "./overview";
 import { boxIn, GRID_CELLS } from "./slicing";
 import { viewOf } from "./views";
+
+interface LeafPanels {
+  Card: FunctionComponent<CardProps>;
+  View: FunctionComponent<LeafProps>;
+}
+
+const PANELS: Record<LeafKind, LeafPanels> = {
+  empty: { Card: framed(NoElements), View: EmptyView },
+  scalar: { Card: ScalarCard, View: ScalarView },
+  counts: { Card: framed(CountsCard), View: TensorView },
+  vector: { Card: framed(VectorCard), View: TensorView },
+  matrix: { Card: framed(PlaneCard), View: TensorView },
+  image: { Card: framed(PlaneCard), View: TensorView },
+  images: { Card: framed(ImagesCard), View: TensorView },
+};
+
+export function LeafView(props: LeafProps) {
+  const { View } = PANELS[props.entry.kind];
+  return <View {...props} />;
+}
 
 interface Props {
   run: Run;
@@ -35,19 +65,23 @@ interface Props {
   marked?: boolean;
 }
 
-/** One leaf, in the view that suits its shape and dtype, or one scalar of several splits. */
-export function Card({ run, chart: { name, members }, title = name, wide, marked }: Props) {
+interface CardProps extends LeafProps, Pick<Chart, "members"> {
+  /** What every subject says of the leaf. */
+  leaf: { folder: string; leaf: number; part: Part; chain: number };
+  frame: { name: string; heading: ComponentChildren; tools: ComponentChildren; marked?: boolean };
+  wide?: boolean;
+}
+
+/** One leaf, or one scalar of several splits. */
+export function LeafCard({ run, chart: { name, members }, title = name, wide, marked }: Props) {
   const address = useAddress();
   const [[, entry]] = members as [[string, Entry]];
   const { id } = entry;
   const [, pinButton] = useSwitch("pin", id, "Keep at the top");
   const [asked, setPart] = useKept("part", id);
-  const { feed } = run;
   const { chain, count } = run.series(entry.folder);
-  const size = sizeOf(entry);
   const parts = partsOf(entry);
   const part = parts.find((each) => each === asked) ?? parts[0];
-  const leaf = { folder: entry.folder, leaf: entry.index, part };
 
   const heading = (
     <>
@@ -59,7 +93,7 @@ export function Card({ run, chart: { name, members }, title = name, wide, marked
         <LongName text={title} />
       </a>
       <code class="type">{format.leafType(entry)}</code>
-      {size > 1 && count > 1 && <span class="quiet">chain {chain}</span>}
+      {sizeOf(entry) > 1 && count > 1 && <span class="quiet">chain {chain}</span>}
     </>
   );
   const partChoice = isComplex(entry) && (
@@ -71,59 +105,76 @@ export function Card({ run, chart: { name, members }, title = name, wide, marked
       onValue={(to) => setPart(to === parts[0] ? undefined : to)}
     />
   );
-  const tools = [partChoice, pinButton];
-  if (size === 1) {
-    const topics = members.map(([split, entry], at): LineTopic => {
-      const topic = topicOf(run, entry, part);
-      return members.length > 1
-        ? { ...topic, name: split || name, colour: chainColour(at) }
-        : topic;
-    });
-    return (
-      <TracePanel
-        {...{ id, name, heading, tools, topics, marked }}
-        size={wide ? "wide" : undefined}
-      />
-    );
-  }
-
-  function body() {
-    const { bounds } = entry;
-    const shared = { id, feed, entry };
-    if (!size) return <p class="blank">This array has no elements.</p>;
-    if (bounds) {
-      return <HistogramChart {...shared} subject={{ kind: "histogram", ...leaf, chain, bounds }} />;
-    }
-    if (longAxes(entry).length === 1) {
-      return <SweepChart {...shared} subject={{ kind: "sweep", ...leaf, chain }} />;
-    }
-    const [image, batch] = [imageAxes(entry), batchAxis(entry)];
-    const shown = image ? { ...image, pooling: "mean" as const, cells: 256 } : matrixAxes(entry);
-    const subject: Plane = { kind: "plane", ...leaf, chain, ...shown };
-    if (batch === undefined) return <Newest {...{ ...shared, subject }} asImage={!!image} />;
-    return (
-      <ImageGrid
-        {...{ feed, entry }}
-        subject={{ ...subject, batch, cells: GRID_CELLS }}
-        viewOf={(index) => viewOf(address, { view: "leaf", leaf: id, index })}
-      />
-    );
-  }
-
-  return <Panel {...{ name, heading, tools, marked }}>{body()}</Panel>;
+  const { Card } = PANELS[entry.kind];
+  return (
+    <Card
+      {...{ run, entry, members, wide }}
+      leaf={{ folder: entry.folder, leaf: entry.index, part, chain }}
+      frame={{ name, heading, tools: [partChoice, pinButton], marked }}
+    />
+  );
 }
 
-function Newest({
-  id,
-  feed,
-  subject,
-  entry,
-  asImage,
-}: Topic<Plane> & { id: string; entry: Entry; asImage: boolean }) {
-  const [crop, onBox] = useKeptField("crop", id);
-  const plane = { ...subject, box: boxIn(crop, "value"), repeat: useRepeat() };
-  const { pictures, problem, busy } = usePictures<PlaneHead>([{ feed, subject: plane }]);
+/** Puts a card's body in a Panel, where it exists only while it is on the screen. */
+function framed(Body: FunctionComponent<CardProps>) {
+  return (props: CardProps) => (
+    <Panel {...props.frame}>
+      <Body {...props} />
+    </Panel>
+  );
+}
+
+function ScalarCard({ run, entry, members, leaf, frame, wide }: CardProps) {
+  const topics = members.map(([split, entry], at): LineTopic => {
+    const topic = topicOf(run, entry, leaf.part);
+    return members.length > 1
+      ? { ...topic, name: split || frame.name, colour: chainColour(at) }
+      : topic;
+  });
+  return <TracePanel {...frame} id={entry.id} topics={topics} size={wide ? "wide" : undefined} />;
+}
+
+function CountsCard({ run: { feed }, entry, leaf }: CardProps) {
+  const { id, bounds } = entry;
+  return (
+    <HistogramChart {...{ id, feed, entry }} subject={{ kind: "histogram", ...leaf, bounds }} />
+  );
+}
+
+function VectorCard({ run: { feed }, entry, leaf }: CardProps) {
+  return <SweepChart id={entry.id} {...{ feed, entry }} subject={{ kind: "sweep", ...leaf }} />;
+}
+
+const IMAGE_CELLS = 256;
+
+function planeOf({ entry, leaf }: CardProps): Plane {
+  const image = imageAxes(entry);
+  if (!image) return { kind: "plane", ...leaf, ...matrixAxes(entry) };
+  return { kind: "plane", ...leaf, ...image, pooling: "mean", cells: IMAGE_CELLS };
+}
+
+/** The newest row of a matrix or an image. */
+function PlaneCard(props: CardProps) {
+  const { run, entry } = props;
+  const [crop, onBox] = useKeptField("crop", entry.id);
+  const plane = { ...planeOf(props), box: boxIn(crop, "value"), repeat: useRepeat() };
+  const { pictures, problem, busy } = usePictures<PlaneHead>([{ feed: run.feed, subject: plane }]);
   const [picture] = pictures;
   if (!picture?.cells.length) return <Blank {...{ problem, busy }} />;
-  return <PlaneChart {...{ entry, plane, picture, busy, asImage, onBox }} />;
+  return (
+    <PlaneChart {...{ entry, plane, picture, busy, onBox }} asImage={entry.kind === "image"} />
+  );
+}
+
+function ImagesCard(props: CardProps) {
+  const { run, entry } = props;
+  const address = useAddress();
+  return (
+    <ImageGrid
+      feed={run.feed}
+      entry={entry}
+      subject={{ ...planeOf(props), batch: batchAxis(entry), cells: GRID_CELLS }}
+      viewOf={(index) => viewOf(address, { view: "leaf", leaf: entry.id, index })}
+    />
+  );
 }

@@ -17,7 +17,7 @@ import type { LineTopic } from "../panels/traces";
 import { NumberField } from "../parts/controls";
 import { elementOf, GRID_CELLS, PositionField, Slicer, slicingOf } from "./slicing";
 
-interface Props {
+export interface LeafProps {
   run: Run;
   entry: Entry;
 }
@@ -46,31 +46,36 @@ export function topicOf(
   };
 }
 
-export function LeafView({ run, entry }: Props) {
+export const NoElements = () => <p class="blank">This array has no elements.</p>;
+
+export const EmptyView = (props: LeafProps) => (
+  <div class="leaf">
+    <Heading {...props} />
+    <NoElements />
+  </div>
+);
+
+export function ScalarView({ run, entry }: LeafProps) {
   const address = useAddress();
-  const mark = address.whole("step");
-  if (sizeOf(entry) > 1) return <Tensor {...{ run, entry }} />;
   return (
     <div class="leaf">
       <Heading {...{ run, entry }} />
-      {!sizeOf(entry) && <p class="blank">This array has no elements.</p>}
-      {sizeOf(entry) === 1 &&
-        namedParts(entry).map(([part, suffix], at) => (
-          <TracePanel
-            key={part}
-            id={at ? `${entry.id}:${part}` : entry.id}
-            name={entry.title + suffix}
-            size="large"
-            mark={mark}
-            marked={address.text("mark") === "trace" && !at}
-            topics={[topicOf(run, entry, part)]}
-          />
-        ))}
+      {namedParts(entry).map(([part, suffix], at) => (
+        <TracePanel
+          key={part}
+          id={at ? `${entry.id}:${part}` : entry.id}
+          name={entry.title + suffix}
+          size="large"
+          mark={address.whole("step")}
+          marked={address.text("mark") === "trace" && !at}
+          topics={[topicOf(run, entry, part)]}
+        />
+      ))}
     </div>
   );
 }
 
-function Heading({ run, entry, step }: Props & { step?: number }) {
+function Heading({ run, entry, step }: LeafProps & { step?: number }) {
   const [, pinButton] = useSwitch("pin", entry.id, "Keep at the top of the charts");
   const { chain, count } = run.series(entry.folder);
   const source = useSource();
@@ -98,7 +103,7 @@ function Heading({ run, entry, step }: Props & { step?: number }) {
   );
 }
 
-function Tensor({ run, entry }: Props) {
+export function TensorView({ run, entry }: LeafProps) {
   const address = useAddress();
   const { feed } = run;
   const { chain } = run.series(entry.folder);
@@ -174,7 +179,7 @@ function gridOf({ index = [], ...plane }: Plane, batch: number): Plane {
   return { ...plane, batch, index: first, box: undefined, cells: GRID_CELLS };
 }
 
-function History({ run, entry, mark }: Props & { mark?: number }) {
+function History({ run, entry, mark }: LeafProps & { mark?: number }) {
   const address = useAddress();
   const { feed } = run;
   const { chain, chains, count } = run.series(entry.folder);
