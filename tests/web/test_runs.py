@@ -50,6 +50,24 @@ def test_runs_are_searched_sorted_and_filtered_and_the_address_keeps_that(server
     expect(page.get_by_text("No run matches")).to_be_visible()
 
 
+def test_a_reload_keeps_a_change_that_has_not_yet_reached_the_address(server, page, sweep):
+    page.goto(server.url)
+    search = page.get_by_label("Search runs")
+
+    # The first change is written at once, and the second waits for its turn.
+    with page.expect_event("load"):
+        search.evaluate("""field => {
+            for (field.value of ["slow", "fast"]) field.dispatchEvent(new Event("input"));
+            location.reload();
+        }""")
+    expect(search).to_have_value("fast")
+    expect(page).to_have_url(f"{server.url}/#q=fast")
+
+    page.goto(f"{server.url}/docs")
+    page.goto(server.url)
+    expect(search).to_have_value("")
+
+
 def test_runs_are_overlaid_with_the_differences_in_their_configs(server, page, sweep):
     page.goto(f"{server.url}/#q={sweep[0]}")
     expect(page.locator(".runs .name")).to_have_count(3)

@@ -2,6 +2,7 @@
 
 import type { Range } from "./api";
 import { seekEvidence, stopSeeking } from "./evidence";
+import { leaveForNextPage, takeFromLastPage } from "./storage";
 import { Store, useStore } from "./store";
 import { throttled } from "./throttled";
 
@@ -78,10 +79,26 @@ function show(address: Address): void {
   else stopSeeking();
 }
 
+/**
+ * Chromium settles on the address to reload before the page hears of it, which is too late for an
+ * adjustment that still waits. So each page leaves its view for a reload to take up.
+ */
+function keepViewOverReload(): void {
+  if (self !== top) return; // the frames of a notebook share one storage
+  const key = `jax-monitor view ${location.pathname}`;
+  const fragment = takeFromLastPage<string>(key);
+  const [arrival] = performance.getEntriesByType("navigation") as PerformanceNavigationTiming[];
+  if (fragment !== undefined && arrival?.type === "reload") {
+    history.replaceState(null, "", location.pathname + fragment);
+  }
+  addEventListener("pagehide", () => leaveForNextPage(key, current.value.fragment));
+}
+
 export function followAddress(): void {
+  keepViewOverReload();
   const read = () => show(new Address(location.hash));
   addEventListener("popstate", read);
-  // The latest adjustment may still be waiting when a link or a reload takes the page away.
+  // The latest adjustment may still be waiting when a link takes the page away.
   addEventListener("beforeunload", recordNow);
   addEventListener(
     "click",

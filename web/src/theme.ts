@@ -1,3 +1,4 @@
+import { unlessDenied } from "./storage";
 import { Store } from "./store";
 
 type Theme = "light" | "dark";
@@ -8,22 +9,13 @@ export const theme = new Store<Theme>("light");
 const system = () => matchMedia("(prefers-color-scheme: dark)");
 const ofSystem = (): Theme => (system().matches ? "dark" : "light");
 
-/** A frame in a notebook may be denied storage. */
-function stored<T>(use: (storage: Storage) => T): T | undefined {
-  try {
-    return use(localStorage);
-  } catch {
-    return undefined;
-  }
-}
-
 function show(chosen: Theme): void {
   document.documentElement.dataset.theme = chosen;
   theme.set(chosen);
 }
 
 export function followTheme(): void {
-  const read = () => show((stored((storage) => storage.getItem(KEY)) as Theme) ?? ofSystem());
+  const read = () => show((unlessDenied(() => localStorage.getItem(KEY)) as Theme) ?? ofSystem());
   system().addEventListener("change", read);
   read();
 }
@@ -31,8 +23,8 @@ export function followTheme(): void {
 /** Switching back to the system's theme follows the system again. */
 export function switchTheme(): void {
   const other = theme.value === "dark" ? "light" : "dark";
-  stored((storage) =>
-    other === ofSystem() ? storage.removeItem(KEY) : storage.setItem(KEY, other),
+  unlessDenied(() =>
+    other === ofSystem() ? localStorage.removeItem(KEY) : localStorage.setItem(KEY, other),
   );
   show(other);
 }

@@ -4,30 +4,17 @@ import { useState } from "preact/hooks";
 import { useSource } from "../data/hooks";
 import type { Edits } from "../data/source";
 import * as format from "../format";
+import { leaveForNextPage, takeFromLastPage } from "../storage";
 import { Store, useStore } from "../store";
 import { Notice } from "./notices";
 
 const KEY = "jax-monitor deleted";
 
-function kept(): string[] {
-  try {
-    const ids = JSON.parse(sessionStorage.getItem(KEY) ?? "[]");
-    sessionStorage.removeItem(KEY);
-    return ids;
-  } catch {
-    return []; // a notebook's frame may have no storage
-  }
-}
-
-const deleted = new Store(kept());
+const deleted = new Store(takeFromLastPage<string[]>(KEY) ?? []);
 
 export function noteDeletion(ids: string[], leaving: boolean): void {
   deleted.set(ids);
-  try {
-    if (leaving) sessionStorage.setItem(KEY, JSON.stringify(ids));
-  } catch {
-    // The bin still has them.
-  }
+  if (leaving) leaveForNextPage(KEY, ids);
 }
 
 /** Does something to each run in turn, for as long as `goesOn`. One failure stops no other. */
