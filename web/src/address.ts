@@ -121,8 +121,8 @@ export function toggle(name: string, item: string): void {
   adjust({ [name]: items.includes(item) ? items.filter((i) => i !== item) : [...items, item] });
 }
 
-/** What the address says of one of many parts of the page, as a field `name=key@text`. */
-export function useKept(name: string, key: string) {
+/** One component's setting among many of its name, and a setter. It is kept as `name=key@text`. */
+export function useKeyedField(name: string, key: string) {
   const own = (item: string) => item.startsWith(`${key}@`);
   const text = useAddress()
     .list(name)
@@ -135,9 +135,9 @@ export function useKept(name: string, key: string) {
   return [text, keep] as const;
 }
 
-/** The same, with the text as the only field, `value`, of an address that can parse it. */
-export function useKeptField(name: string, key: string) {
-  const [value, keep] = useKept(name, key);
+/** The same, as an Address whose one field is `value`, so that its parsers can read the text. */
+export function useKeyedAddress(name: string, key: string) {
+  const [value, keep] = useKeyedField(name, key);
   return [new Address().with({ value }), keep] as const;
 }
 

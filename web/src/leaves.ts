@@ -28,7 +28,7 @@ export interface Entry extends Leaf {
   dims?: (Dimension | undefined)[];
 }
 
-export interface Dimension {
+interface Dimension {
   name: string;
   labels?: string[];
 }
@@ -140,11 +140,11 @@ export const ravel = (index: number[], shape: number[]) =>
   shape.reduce((flat, size, axis) => flat * size + (index[axis] ?? 0), 0);
 
 /** What a position along an axis is called: its label, or else its number. */
-export const labelAt = ({ dims }: Pick<Entry, "dims">, axis: number, at: number) =>
+const labelAt = ({ dims }: Pick<Entry, "dims">, axis: number, at: number) =>
   dims?.[axis]?.labels?.[at] ?? `${at}`;
 
 /** The labels of an element, given by its index in the flattened leaf. */
-export const labelsOf = (entry: Entry, element: number) =>
+const labelsOf = (entry: Entry, element: number) =>
   unravel(element, entry.shape).map((at, axis) => labelAt(entry, axis, at));
 
 /** Such as `z[Aitkin]`, as the server names it. */

@@ -36,7 +36,7 @@ function ThemeButton() {
 }
 
 /** What this browser's login allows, and the way out of it. A server without a token has none. */
-export function Login() {
+function Login() {
   const { data: rights } = useQuery("rights", {});
   if (!document.querySelector('meta[name="signed-in"]')) return null;
   return (

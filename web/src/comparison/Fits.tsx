@@ -6,7 +6,7 @@ import type { Contrast, Estimate, Fit, Table } from "../api";
 import { useQuery, useSource } from "../data/hooks";
 import type { Params, RunChoice } from "../data/source";
 import * as format from "../format";
-import { Some } from "../parts/controls";
+import { ShowMore } from "../parts/controls";
 import { Notice } from "../parts/notices";
 import { extent } from "../plot/axes";
 import { runPage } from "../run/views";
@@ -110,9 +110,9 @@ export function Fits({ contrast, choice }: { contrast: Contrast; choice: RunChoi
           ),
       )}
       <div class="fits">
-        <Some items={names} first={PARAMETERS_AT_FIRST} noun="parameters">
+        <ShowMore items={names} first={PARAMETERS_AT_FIRST} noun="parameters">
           {(name) => <Parameter key={name} {...{ name, lines }} />}
-        </Some>
+        </ShowMore>
       </div>
     </section>
   );

@@ -15,7 +15,7 @@ import { Panel, useSwitch } from "../panels/Panel";
 import { TracePanel } from "../panels/TracePanel";
 import { Toolbar, useTimeline } from "../panels/timeline";
 import type { LineTopic } from "../panels/traces";
-import { Search, Some } from "../parts/controls";
+import { Search, ShowMore } from "../parts/controls";
 import { Notice } from "../parts/notices";
 import { colourAt, ranked } from "./colours";
 
@@ -168,7 +168,7 @@ function Curves({ contrast, choice, result, log }: BandsProps & { result: string
       compared
       busy={stale}
       problem={stale ? error?.message : undefined}
-      remark={left.filter(Boolean).join("")}
+      note={left.filter(Boolean).join("")}
     />
   );
 }
@@ -184,7 +184,7 @@ interface CardsProps<T> {
 }
 
 /** The charts of a comparison. */
-export function Cards<T>({ items, loading, crowded, children }: CardsProps<T>) {
+function Cards<T>({ items, loading, crowded, children }: CardsProps<T>) {
   const searched = useAddress().text("q");
   if (!items.length && !loading) {
     return (
@@ -195,9 +195,9 @@ export function Cards<T>({ items, loading, crowded, children }: CardsProps<T>) {
   }
   return (
     <div class={crowded ? "cards overlays crowded" : "cards overlays"}>
-      <Some items={items} first={AT_FIRST} noun="leaves">
+      <ShowMore items={items} first={AT_FIRST} noun="leaves">
         {children}
-      </Some>
+      </ShowMore>
     </div>
   );
 }

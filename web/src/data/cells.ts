@@ -2,11 +2,13 @@
 
 import type { Head } from "../api";
 
+/** All the cells that a chart has of one subject. */
 export interface Picture<H extends Head = Head> {
   head: H;
   cells: Float64Array[];
 }
 
+/** New or changed cells, end to end. */
 export interface Update {
   head: Head;
   cells: Float64Array;

@@ -24,7 +24,7 @@ export function useEdits(): Edits | undefined {
 
 const RETRY_MS = 1000;
 /** An answer may well take longer, so the source is then asked whether it is there at all. */
-const DOUBT_MS = 3000;
+const SLOW_MS = 3000;
 
 export interface QueryResult<T> {
   data?: T;
@@ -56,13 +56,13 @@ export function useQuery<Name extends QueryName>(
     let frame = 0;
     async function ask(params: Params<Name>): Promise<void> {
       let waiting = true;
-      const doubts = setInterval(async () => {
+      const aliveCheck = setInterval(async () => {
         if (!wanted || (await source.isAlive()) || !wanted || !waiting) return;
         setFound((old) => ({ ...old, error: new Error("The server does not answer.") }));
-      }, DOUBT_MS);
+      }, SLOW_MS);
       const data = await source.query(name, params).catch((error: Error) => error);
       waiting = false;
-      clearInterval(doubts);
+      clearInterval(aliveCheck);
       if (!wanted) return;
       const failed = data instanceof Error;
       setFound((old) => (failed ? { ...old, error: data } : { data, key }));
@@ -108,7 +108,7 @@ export interface Topic<S extends Subject = Subject> {
   subject: S;
 }
 
-export interface Pictures<H extends Head> {
+interface Pictures<H extends Head> {
   /** One for each topic. They show the earlier subjects until the new ones arrive. */
   pictures: (Picture<H> | undefined)[];
   problem?: string;

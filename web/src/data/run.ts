@@ -6,6 +6,7 @@ import { chainAt, chainsAround, countChains, positionOf } from "../chains";
 import { type Entry, entriesOf, isScalar, naturally } from "../leaves";
 import type { Feed, FeedView } from "./source";
 
+/** One series, with its leaves. */
 export interface Section {
   folder: string;
   /** Its series' name, with what tells it from any siblings. */
@@ -14,7 +15,8 @@ export interface Section {
   entries: Entry[];
 }
 
-export interface SeriesNow {
+/** A series' current state, and which of its chains the page shows. */
+export interface SeriesView {
   name: string;
   role: SeriesRole["role"];
   description: Pick<Description, "draws" | "warmup">;
@@ -37,7 +39,7 @@ export interface Run {
   entries: Entry[];
   /** By the id of a scalar, the one that holds its error. */
   errors: Map<string, Entry>;
-  series(folder: string): SeriesNow;
+  series(folder: string): SeriesView;
 }
 
 const ERROR = "error_of_mean";
@@ -62,7 +64,7 @@ export const isInputs = ({ name }: Section) => name.endsWith("/inputs");
 const supersededIn = ({ roles }: FeedView) =>
   roles?.series.flatMap(({ folder, superseded }) => (superseded ? folder : [])) ?? [];
 
-/** Changes whenever a run's sections do. */
+/** A key for memos, which changes whenever a run's sections do. */
 export const sectionsKey = (view: FeedView) =>
   `${view.layouts.length} ${supersededIn(view)} ${view.roles?.series.map((each) => each.labels?.digest).join("")}`;
 
@@ -112,20 +114,20 @@ export function seriesOf(
   chosen: number | undefined,
 ): Run["series"] {
   const stored = new Map(state?.series.map((series) => [series.folder, series]));
-  const told = new Map(roles?.series.map((series) => [series.folder, series]));
+  const byFolder = new Map(roles?.series.map((series) => [series.folder, series]));
   const names = new Map(layouts.map(({ folder, name }) => [folder, name]));
   const described = new Map(Object.entries(info?.described ?? {}));
   return (folder) => {
     const name = names.get(folder) ?? folder;
-    const { chains: ranges = [[0, 0]] } = told.get(folder) ?? stored.get(folder) ?? {};
+    const { chains: ranges = [[0, 0]] } = byFolder.get(folder) ?? stored.get(folder) ?? {};
     const position = positionOf(ranges, chosen);
     return {
       name,
-      role: told.get(folder)?.role ?? null,
+      role: byFolder.get(folder)?.role ?? null,
       description: described.get(name) ?? UNDESCRIBED,
       rows: stored.get(folder)?.rows ?? 0,
-      isCut: told.get(folder)?.is_cut ?? false,
-      warmupApart: told.get(folder)?.warmup_apart ?? false,
+      isCut: byFolder.get(folder)?.is_cut ?? false,
+      warmupApart: byFolder.get(folder)?.warmup_apart ?? false,
       ranges,
       count: countChains(ranges),
       chains: chainsAround(ranges, position),

@@ -13,7 +13,7 @@ import {
 } from "./source";
 
 const TIMEOUT_MS = 60_000;
-const SIGN_OF_LIFE_MS = 5000;
+const ALIVE_TIMEOUT_MS = 5000;
 
 const ROUTES: Record<QueryName, string> = {
   rights: "api/access",
@@ -33,7 +33,7 @@ export const server: Source = {
   follow: (run, onChange) => new SocketFeed(run, onChange),
   query: async (name, params) => (await request(urlOf(ROUTES[name], params))).json(),
   isAlive: () =>
-    fetch("api/alive", { signal: AbortSignal.timeout(SIGN_OF_LIFE_MS) }).then(
+    fetch("api/alive", { signal: AbortSignal.timeout(ALIVE_TIMEOUT_MS) }).then(
       () => true,
       () => false,
     ),
@@ -114,7 +114,7 @@ class SocketFeed implements Feed {
     socket.onopen = () => this.sendSubscription();
     socket.onclose = () => this.retry();
     socket.onmessage = ({ data }) => {
-      this.expectMessage();
+      this.restartSilenceTimer();
       if (data instanceof ArrayBuffer) {
         const update = decode(data);
         this.subscribers.get(update.head.panel)?.onUpdate(update);
@@ -129,7 +129,7 @@ class SocketFeed implements Feed {
       }
       this.change({ absence: undefined, ...message, layouts, connection: "open" });
     };
-    this.expectMessage();
+    this.restartSilenceTimer();
   }
 
   close(): void {
@@ -162,21 +162,21 @@ class SocketFeed implements Feed {
     });
   }
 
-  private expectMessage(): void {
+  private restartSilenceTimer(): void {
     clearTimeout(this.timer);
     this.timer = setTimeout(() => {
-      this.breakOff();
+      this.markBroken();
       this.timer = setTimeout(() => this.retry(), PATIENCE_MS);
     }, SILENCE_MS);
   }
 
-  private breakOff(): void {
+  private markBroken(): void {
     if (!this.view.absence) this.change({ connection: "broken" });
   }
 
   private retry(): void {
     this.close();
-    this.breakOff();
+    this.markBroken();
     this.timer = setTimeout(() => this.connect(), RETRY_MS);
   }
 

@@ -132,7 +132,7 @@ function Row({ run, columns, digits, bars, report, ticks }: RowProps) {
 const FINDINGS_SHOWN = 3;
 
 /** A run's health, in one line of the list. */
-export function ListedHealth({ id, report }: { id: string; report?: Report }) {
+function ListedHealth({ id, report }: { id: string; report?: Report }) {
   if (!report || !(report.complete || report.findings.length)) {
     return <span class="quiet">checking…</span>;
   }

@@ -4,7 +4,7 @@ import { Address, type Changes } from "../address";
 import type { RunChoice } from "../data/source";
 
 export const ALL_BUT_THE_SEED = "*";
-export const SETTING = "config.";
+const SETTING = "config.";
 
 export const titleOf = (key: string) =>
   key.startsWith(SETTING) ? key.slice(SETTING.length) : key.replace(/\.last$/, "");

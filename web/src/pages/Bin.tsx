@@ -3,9 +3,9 @@ import { Address, linkTo } from "../address";
 import { useEdits, useQuery } from "../data/hooks";
 import * as format from "../format";
 import { Purge } from "../parts/actions";
-import { Some } from "../parts/controls";
+import { ShowMore } from "../parts/controls";
 import { noteDeletion } from "../parts/deletions";
-import { Notice, Trouble } from "../parts/notices";
+import { Notice, QueryError } from "../parts/notices";
 
 const REFRESH_MS = 10_000;
 const RUNS_AT_FIRST = 50;
@@ -28,7 +28,7 @@ export function Bin() {
 
   return (
     <>
-      <Trouble error={error} />
+      <QueryError error={error} />
       <header class="heading">
         <h1>Bin</h1>
         <a {...linkTo(new Address())}>All runs</a>
@@ -45,7 +45,7 @@ export function Bin() {
         </p>
       )}
       <ul class="bin" aria-label="Deleted runs">
-        <Some items={runs ?? []} first={RUNS_AT_FIRST} noun="runs" within="li">
+        <ShowMore items={runs ?? []} first={RUNS_AT_FIRST} noun="runs" within="li">
           {(run) => (
             <li key={run.id} class="controls sheet">
               <bdi class="name">{run.name}</bdi>
@@ -64,7 +64,7 @@ export function Bin() {
               )}
             </li>
           )}
-        </Some>
+        </ShowMore>
       </ul>
     </>
   );

@@ -7,7 +7,7 @@ import { useQuery } from "../data/hooks";
 import * as format from "../format";
 import { choiceOf } from "../list/choice";
 import { Grouping } from "../list/Pickers";
-import { Notice, Trouble } from "../parts/notices";
+import { Notice, QueryError } from "../parts/notices";
 
 const REFRESH_MS = 2000;
 
@@ -20,13 +20,13 @@ export function Comparison() {
   const params = { ...choice, order, column: address.list("column") };
   const { data: contrast, error } = useQuery("comparison", params, () => REFRESH_MS);
 
-  if (!contrast) return error ? <Trouble error={error} /> : <p class="quiet">Loading…</p>;
+  if (!contrast) return error ? <QueryError error={error} /> : <p class="quiet">Loading…</p>;
   const { groups, missing, problem, results } = contrast;
   const count = groups.reduce((sum, { ids }) => sum + ids.length, 0);
   const grouped = groups.some(({ key, ids }) => key !== ids[0]);
   return (
     <>
-      <Trouble error={error} />
+      <QueryError error={error} />
       <header class="heading">
         <h1>
           Comparing {format.plural(count, "run")}

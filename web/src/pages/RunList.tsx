@@ -10,7 +10,7 @@ import { RunTable } from "../list/RunTable";
 import { TickBar } from "../list/Ticks";
 import { Choice, Pager, Search } from "../parts/controls";
 import { Undo } from "../parts/deletions";
-import { Notice, Trouble } from "../parts/notices";
+import { Notice, QueryError } from "../parts/notices";
 
 const PAGE_RUNS = 50;
 const REFRESH_MS = 1000;
@@ -36,13 +36,13 @@ export function RunList() {
   };
   const { data: page, error, stale } = useQuery("search", params, () => REFRESH_MS, changes);
 
-  if (!page) return error ? <Trouble error={error} /> : <p class="quiet">Loading…</p>;
+  if (!page) return error ? <QueryError error={error} /> : <p class="quiet">Loading…</p>;
   const { groups, columns } = page;
   const bin = <a {...linkTo(new Address().with({ view: "bin" }))}>Bin</a>;
   if (!page.total) {
     return (
       <>
-        {error ? <Trouble error={error} /> : <FirstRun />}
+        {error ? <QueryError error={error} /> : <FirstRun />}
         <p class="pager">{bin}</p>
         <Undo onChanged={onChanged} />
       </>
@@ -50,7 +50,7 @@ export function RunList() {
   }
   return (
     <>
-      <Trouble error={error} />
+      <QueryError error={error} />
       <header class="heading">
         <h1>Runs</h1>
         <span class="quiet matches">

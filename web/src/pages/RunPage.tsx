@@ -8,11 +8,11 @@ import * as format from "../format";
 import { Toolbar } from "../panels/timeline";
 import { Search } from "../parts/controls";
 import { Disconnected, Notice } from "../parts/notices";
-import { Progresses } from "../parts/progress";
+import { ProgressBars } from "../parts/progress";
 import { Charts } from "../run/Charts";
 import { Health } from "../run/Health";
 import { LeafView } from "../run/leafPanels";
-import { Details, Heading, Processes, Remarks, Troubles } from "../run/summary";
+import { Details, Heading, Processes, RunNotices, TagsAndNote } from "../run/summary";
 import { Tree } from "../run/Tree";
 import { viewOf } from "../run/views";
 import { SamplerView } from "../sampler/SamplerView";
@@ -37,10 +37,10 @@ export function RunPage({ id }: { id: string }) {
     <>
       {connection === "broken" && <Disconnected />}
       <Heading {...{ state, info }} />
-      <Remarks run={state} note={info.note} />
-      <Troubles {...{ state, info }} />
+      <TagsAndNote run={state} note={info.note} />
+      <RunNotices {...{ state, info }} />
       <Health {...{ state, info }} />
-      {state.bars.length > 0 && <Progresses {...{ state, running }} />}
+      {state.bars.length > 0 && <ProgressBars {...{ state, running }} />}
       {state.processes.length > 0 && <Processes processes={state.processes} running={running} />}
       {layouts.length ? (
         <Views {...{ feed, state }} />

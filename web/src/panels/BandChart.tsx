@@ -1,7 +1,7 @@
 // Groups of lines, each as its mean and a band from the least of them to the greatest.
 
 import { useCallback, useMemo } from "preact/hooks";
-import { useKept } from "../address";
+import { useKeyedField } from "../address";
 import type { BandHead } from "../api";
 import { chainColour } from "../chains";
 import { usePictures } from "../data/hooks";
@@ -10,14 +10,14 @@ import { padded } from "../plot/axes";
 import { type Draw, Plot } from "../plot/Plot";
 import { band, dot, pen, stroke } from "../plot/strokes";
 import { ink } from "../theme";
-import { markNonFinite, type Odd } from "./drawLines";
+import { markNonFinite, type NonFiniteSpan } from "./drawLines";
 import { rangeOf, useOutliers } from "./outliers";
 import { Blank, EMPTY_ZOOM, Legend } from "./Panel";
 import { nearest, placesOf } from "./readings";
-import { BINS, pointAt, reachOf, useCursor, useTimeline, zoomTo } from "./timeline";
+import { axisRangeOf, BINS, pointAt, useCursor, useTimeline, zoomTo } from "./timeline";
 import type { LineTopic } from "./traces";
 
-export interface BandLine {
+interface BandLine {
   key: string;
   name: string;
   colour: string;
@@ -37,7 +37,7 @@ interface Props {
   busy: boolean;
   problem?: string;
   log?: boolean;
-  remark?: string | false;
+  note?: string | false;
   /** Whether its bands are of different runs. */
   compared?: boolean;
 }
@@ -61,10 +61,10 @@ const SLACK = 0.01;
 const FEW_BINS = 30;
 
 export function BandChart(props: Props) {
-  const { id, label, bands, member, busy, problem, log, remark, compared } = props;
-  const [whole, remarkOn] = useOutliers(id);
+  const { id, label, bands, member, busy, problem, log, note, compared } = props;
+  const [whole, outlierNote] = useOutliers(id);
   const { axis, window, against, smoothing } = useTimeline();
-  const [alone, setAlone] = useKept("only", id);
+  const [alone, setAlone] = useKeyedField("only", id);
   const cursor = useCursor(axis);
   const cells = useCells(bands);
   const { groups, shown, bins, x, y, outliers } = useMemo(() => {
@@ -73,7 +73,7 @@ export function BandChart(props: Props) {
     const chosen = groups.find(({ key }) => key === alone);
     const shown = chosen ? [chosen] : groups;
     const bins = shown.flatMap((group) => group.bins);
-    const x = window ?? reachOf(bins.flatMap(({ from, to }) => [from, to]));
+    const x = window ?? axisRangeOf(bins.flatMap(({ from, to }) => [from, to]));
     const values = shown.map(({ bins }) => bins.flatMap(({ low, high }) => [low, high]));
     return { groups, shown, bins, x, ...rangeOf(label, values, { log, whole, compared }) };
   }, [cells, alone, log, whole, window?.join()]);
@@ -93,9 +93,9 @@ export function BandChart(props: Props) {
         if (bins.length > FEW_BINS) continue;
         for (const [i, at] of xs.entries()) dot(context, x(at), y(ys[i] ?? 0), 2);
       }
-      const oddsOf = (bins: Bin[]) =>
-        bins.flatMap(({ from, to, odd }): Odd[] => (odd ? [[from, to, Number.NaN]] : []));
-      const odd = shown.map(({ colour, bins }) => ({ colour, odds: oddsOf(bins) }));
+      const nonFiniteSpansOf = (bins: Bin[]) =>
+        bins.flatMap(({ from, to, odd }): NonFiniteSpan[] => (odd ? [[from, to, Number.NaN]] : []));
+      const odd = shown.map(({ colour, bins }) => ({ colour, nonFinite: nonFiniteSpansOf(bins) }));
       markNonFinite(context, x, y, odd, compared);
     },
     [shown],
@@ -157,10 +157,10 @@ export function BandChart(props: Props) {
           ` · ${atEnd ? "lines " : ""}averaged over nearby rows`}
         {smoothing > 0 && " · smoothed"}
         {against && " · against the step"}
-        {remark}
+        {note}
         {log && bins.some(({ low }) => low <= 0) && " · values ≤ 0 left out"}
         {bins.some(({ odd }) => odd) && <span class="bad"> · some not finite, and not drawn</span>}
-        {remarkOn(outliers)}
+        {outlierNote(outliers)}
       </Legend>
     </>
   );
@@ -202,7 +202,7 @@ export function ChainBands({ topics, wide, ...chart }: ChainsProps) {
     <BandChart
       {...{ ...chart, ...status, bands }}
       member="chain"
-      remark={thinned && " · evenly spaced steps only"}
+      note={thinned && " · evenly spaced steps only"}
     />
   );
 }

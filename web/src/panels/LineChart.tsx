@@ -1,5 +1,5 @@
 import { useCallback, useMemo } from "preact/hooks";
-import { useKept } from "../address";
+import { useKeyedField } from "../address";
 import type { LinesHead, Range, Trace } from "../api";
 import { type Topic, usePictures } from "../data/hooks";
 import * as format from "../format";
@@ -17,7 +17,7 @@ import {
   samePlace,
   valueText,
 } from "./readings";
-import { BINS, pointAt, reachOf, useCursor, useTimeline, zoomTo } from "./timeline";
+import { axisRangeOf, BINS, pointAt, useCursor, useTimeline, zoomTo } from "./timeline";
 import {
   dtypeOf,
   type Family,
@@ -105,15 +105,15 @@ export function LineChart({ id, label, topics, log, wide, compared, mark, onStep
     topics,
     wide ? BINS.wide : BINS.card,
   );
-  const [alone, setAlone] = useKept("only", id);
-  const [whole, remarkOn] = useOutliers(id);
+  const [alone, setAlone] = useKeyedField("only", id);
+  const [whole, outlierNote] = useOutliers(id);
   const cursor = useCursor(axis);
 
   const { shown, lines, reach, placed, x, y, outliers } = useMemo(() => {
     const chosen = families.find(({ key }) => key === alone);
     const shown = chosen ? [chosen] : families;
     const ends = ({ spans }: Line) => spans.flatMap(({ first, last }) => [first[0], last[0]]);
-    const reach = window ?? reachOf(shown.flatMap(({ lines }) => lines.flatMap(ends)));
+    const reach = window ?? axisRangeOf(shown.flatMap(({ lines }) => lines.flatMap(ends)));
     const lines = shown.flatMap((family) => drawnOf(family, reach));
     const placed = (against ? lines : []).flatMap((line) => {
       const { xs, ys } = pathOf(line);
@@ -121,7 +121,7 @@ export function LineChart({ id, label, topics, log, wide, compared, mark, onStep
         .map((step, i): Placed => [line.placing(step), ys[i] ?? 0, step])
         .filter(([x, , step]) => Number.isFinite(x) && reach[0] <= step && step <= reach[1]);
     });
-    const x = against ? reachOf(placed.map(([x]) => x)) : reach;
+    const x = against ? axisRangeOf(placed.map(([x]) => x)) : reach;
     const values = lines.map(({ path, edges = [] }) =>
       [path, ...edges].flatMap((path) => heights(path, x)),
     );
@@ -201,21 +201,21 @@ export function LineChart({ id, label, topics, log, wide, compared, mark, onStep
             {!samePlace(there, place) && ` (${placeText(there, axis)})`}
           </>
         )}
-        <Remarks families={shown} {...{ head, log, pointed }} />
-        {remarkOn(outliers)}
+        <LineNotes families={shown} {...{ head, log, pointed }} />
+        {outlierNote(outliers)}
       </Legend>
     </>
   );
 }
 
-interface RemarksProps {
+interface LineNotesProps {
   families: Family[];
   head?: LinesHead;
   log?: boolean;
   pointed: boolean;
 }
 
-function Remarks({ families, head, log, pointed }: RemarksProps) {
+function LineNotes({ families, head, log, pointed }: LineNotesProps) {
   const { axis, window } = useTimeline();
   const { rows, nonFinite, reduced, hidden, replaced } = useMemo(() => {
     // In a zoom, the outermost spans hold everything beyond it.

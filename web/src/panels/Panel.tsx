@@ -86,7 +86,7 @@ export function Blank({ problem, busy, zoomed }: BlankProps) {
   );
 }
 
-export interface Item {
+interface Item {
   key: string;
   name: string;
   colour: string;

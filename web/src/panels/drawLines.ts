@@ -4,7 +4,7 @@ import { band, dot, type Path, pen, stroke } from "../plot/strokes";
 import { ink } from "../theme";
 import { bandOf, type Family, type Line, moved, type Placing, pathOf, within } from "./traces";
 
-export interface Drawn extends Line {
+interface Drawn extends Line {
   colour: string;
   placing: Placing;
   path: Path;
@@ -67,19 +67,19 @@ export function drawLines(
   }
   context.setLineDash([]);
   const current = lines.filter((line) => !line.replaced);
-  const odd = current.map((line) => ({ colour: line.colour, odds: oddsOf(line) }));
+  const odd = current.map((line) => ({ colour: line.colour, nonFinite: nonFiniteSpansOf(line) }));
   markNonFinite(context, x, y, odd, compared);
 }
 
 /** A value that is not finite, and how far such values go on from it. */
-export type Odd = [from: number, to: number, value: number];
+export type NonFiniteSpan = [from: number, to: number, value: number];
 
-const oddsOf = ({ spans, placing }: Drawn) =>
-  spans.flatMap(({ nonFinite, odd, last }, i): Odd[] => {
+const nonFiniteSpansOf = ({ spans, placing }: Drawn) =>
+  spans.flatMap(({ nonFinite, odd, last }, i): NonFiniteSpan[] => {
     if (!nonFinite) return [];
     const next = spans[i + 1];
-    const goesOn = !Number.isFinite(last[1]) && next && !Number.isFinite(next.first[1]);
-    return [[placing(odd[0]), placing(goesOn ? next.first[0] : odd[0]), odd[1]]];
+    const continues = !Number.isFinite(last[1]) && next && !Number.isFinite(next.first[1]);
+    return [[placing(odd[0]), placing(continues ? next.first[0] : odd[0]), odd[1]]];
   });
 
 /**
@@ -90,17 +90,17 @@ export function markNonFinite(
   context: CanvasRenderingContext2D,
   x: Scale,
   y: Scale,
-  lines: { colour: string; odds: Odd[] }[],
+  lines: { colour: string; nonFinite: NonFiniteSpan[] }[],
   compared?: boolean,
 ) {
   const [bottom, top] = y.range() as Range;
   const [left] = x.range() as Range;
   const columns = new Path2D();
-  for (const { colour, odds } of lines) {
+  for (const { colour, nonFinite } of lines) {
     const marks = new Path2D();
     let marked = Number.NEGATIVE_INFINITY;
-    const first = odds.find(([from]) => x(from) >= left);
-    for (const [from, to, value] of compared ? (first ? [first] : []) : odds) {
+    const first = nonFinite.find(([from]) => x(from) >= left);
+    for (const [from, to, value] of compared ? (first ? [first] : []) : nonFinite) {
       const at = x(from);
       columns.rect(at - 1, top, x(to) - at + 2, bottom - top);
       if (Math.abs(at - marked) < 3 * MARK) continue;

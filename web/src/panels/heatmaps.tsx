@@ -1,7 +1,7 @@
 // A tensor against its step: every element, or how their values are spread.
 
 import { useCallback, useMemo, useState } from "preact/hooks";
-import { useKeptField } from "../address";
+import { useKeyedAddress } from "../address";
 import type { Histogram, HistogramHead, Range, Sweep, SweepHead } from "../api";
 import { type Topic, usePictures } from "../data/hooks";
 import * as format from "../format";
@@ -10,7 +10,7 @@ import { type Axis, extent, padded, type Scale } from "../plot/axes";
 import { canvasOf, heatPixels, PHASES, type Ramp, rampFor } from "../plot/colours";
 import { type Draw, Plot, type Point } from "../plot/Plot";
 import { Blank } from "./Panel";
-import { ColourBar, RepeatField, unplaced, useRepeat, useSharedRamp } from "./tensors";
+import { ColourBar, RepeatField, splitPooled, useRepeat, useSharedRamp } from "./tensors";
 import { pointAt, useCursor, useTimeline, zoomTo } from "./timeline";
 
 interface Props<S extends Sweep | Histogram> extends Topic<S> {
@@ -40,12 +40,14 @@ function useColumns<H extends TilesHead>({ feed, subject }: Topic<Sweep | Histog
 }
 
 export function SweepChart({ id, feed, subject, entry, mark, onPick }: Props<Sweep>) {
-  const [crop, setCrop] = useKeptField("crop", id);
+  const [crop, setCrop] = useKeyedAddress("crop", id);
   const elements = crop.indices("value") && crop.range("value");
   const found = useColumns<SweepHead>({ feed, subject: { ...subject, elements } });
   const { head, columns } = found;
   const { values, own } = useMemo(() => {
-    const values = sideBySide(columns.values.map((each) => unplaced(each, !!head?.placed).values));
+    const values = sideBySide(
+      columns.values.map((each) => splitPooled(each, !!head?.placed).values),
+    );
     return { values, own: subject.part === "phase" ? PHASES : rampFor(values) };
   }, [columns]);
   const ramp = useSharedRamp(entry.id, own);
@@ -64,7 +66,7 @@ export function SweepChart({ id, feed, subject, entry, mark, onPick }: Props<Swe
 
   /** The cell at a height, and the element that it shows, or else the one at that height. */
   function locate(column: Float64Array, y: number) {
-    const { values, places } = unplaced(column, placed);
+    const { values, places } = splitPooled(column, placed);
     const row = Math.floor((y - start) / group);
     const first = start + row * group;
     const element = places ? first + (places[row] ?? 0) : Math.floor(y);
@@ -77,7 +79,7 @@ export function SweepChart({ id, feed, subject, entry, mark, onPick }: Props<Swe
       label={`${entry.title} over time`}
       y={{ range: [stop, start], kind: "index", labelAt: tickLabels(entry) }}
       ends={[start, start + group * image.height]}
-      remark={group > 1 ? ` · ${subject.pooling ?? "extreme"} of each ${format.count(group)}` : ""}
+      note={group > 1 ? ` · ${subject.pooling ?? "extreme"} of each ${format.count(group)}` : ""}
       read={(column, y) => {
         const { first, element, value } = locate(column, y);
         return placed || group === 1
@@ -93,7 +95,7 @@ export function SweepChart({ id, feed, subject, entry, mark, onPick }: Props<Swe
 }
 
 export function HistogramChart({ id, feed, subject, entry, mark, onPick }: Props<Histogram>) {
-  const [crop, setCrop] = useKeptField("crop", id);
+  const [crop, setCrop] = useKeyedAddress("crop", id);
   const chosen = crop.range("value");
   const found = useColumns<HistogramHead>({ feed, subject });
   const { head, columns } = found;
@@ -116,7 +118,7 @@ export function HistogramChart({ id, feed, subject, entry, mark, onPick }: Props
       label={`Histogram of ${entry.title} over time`}
       y={{ range }}
       ends={[range[1], range[0]]}
-      remark=" · brighter is denser"
+      note=" · brighter is denser"
       read={([low = 0, high = 0, ...counts], y) => {
         if (Number.isNaN(low)) return "nothing finite";
         const width = high / counts.length - low / counts.length;
@@ -142,7 +144,7 @@ interface HeatmapProps {
   y: Axis;
   /** Where the image's top and bottom lie on that axis. */
   ends: Range;
-  remark: string;
+  note: string;
   mark?: number;
   read(column: Float64Array, y: number): string;
   onPick(step: number, column: Float64Array, y: number): void;
@@ -196,7 +198,7 @@ function Heatmap(props: HeatmapProps) {
           {point && column && ` · ${props.read(column, point[1])}`}
         </span>
         {!point && head.skips && ` · last row of each ${format.plural(head.width, "step")}`}
-        {!point && props.remark}
+        {!point && props.note}
         {(axis === "time" || against) && (
           <span class="warn"> · against the step, not {against ?? "time"}</span>
         )}
@@ -208,14 +210,14 @@ function Heatmap(props: HeatmapProps) {
 
 const VALUES_FROM = 2;
 
-export interface Columns {
+interface Columns {
   /** Where each column starts, and where the last ends. */
   edges: number[];
   steps: number[];
   values: Float64Array[];
 }
 
-export function columnsOf(cells: Float64Array[], width: number): Columns {
+function columnsOf(cells: Float64Array[], width: number): Columns {
   const sorted = cells.toSorted((a, b) => (a[0] ?? 0) - (b[0] ?? 0));
   const steps = sorted.map((cell) => cell[1] ?? 0);
   const starts = sorted.map(([bin = 0]) => bin * width);
@@ -228,13 +230,13 @@ export function columnsOf(cells: Float64Array[], width: number): Columns {
   };
 }
 
-export function columnAt({ edges, values }: Columns, step: number): number | undefined {
+function columnAt({ edges, values }: Columns, step: number): number | undefined {
   const at = edges.findLastIndex((edge) => edge <= step);
   return at >= 0 && at < values.length ? at : undefined;
 }
 
 /** The columns side by side, row after row. */
-export function sideBySide(columns: ArrayLike<number>[]): Float64Array {
+function sideBySide(columns: ArrayLike<number>[]): Float64Array {
   const height = columns[0]?.length ?? 0;
   const values = new Float64Array(columns.length * height);
   columns.forEach((column, x) => {
@@ -243,7 +245,7 @@ export function sideBySide(columns: ArrayLike<number>[]): Float64Array {
   return values;
 }
 
-export function drawColumns(
+function drawColumns(
   context: CanvasRenderingContext2D,
   x: Scale,
   [top, bottom]: Range,
@@ -263,11 +265,11 @@ export function drawColumns(
   }
 }
 
-export const rangeOfHistograms = (histograms: Float64Array[]): Range =>
+const rangeOfHistograms = (histograms: Float64Array[]): Range =>
   padded(extent(histograms.flatMap(([low = 0, high = 0]) => [low, high])), false, 0.01);
 
 /** A histogram's counts, moved into `bins` equal bins of `range`, as shares of the fullest. */
-export function rebinned(histogram: Float64Array, [from, to]: Range, bins: number): Float64Array {
+function rebinned(histogram: Float64Array, [from, to]: Range, bins: number): Float64Array {
   const [low = Number.NaN, high = Number.NaN, ...counts] = histogram;
   const shares = new Float64Array(bins);
   if (!Number.isFinite(low) || !Number.isFinite(high)) return shares.fill(Number.NaN);

@@ -41,7 +41,7 @@ export function rangeOf(
 /** Whether a chart's axis is to span its outliers too, and what its note says of them. */
 export function useOutliers(id: string) {
   const [whole, button] = useSwitch("whole", id, "Let the axis span every line", "fit all");
-  const remark = (outliers: number) =>
+  const note = (outliers: number) =>
     outliers > 0 && (
       <>
         {" · "}
@@ -51,5 +51,5 @@ export function useOutliers(id: string) {
         {button}
       </>
     );
-  return [whole, remark] as const;
+  return [whole, note] as const;
 }

@@ -14,7 +14,7 @@ import { type Draw, Plot, type Point } from "../plot/Plot";
 import { pen } from "../plot/strokes";
 import { ink } from "../theme";
 import { Blank } from "./Panel";
-import { ColourBar, RepeatField, unplaced, useRepeat, useSharedRamp } from "./tensors";
+import { ColourBar, RepeatField, splitPooled, useRepeat, useSharedRamp } from "./tensors";
 
 interface PlaneChartProps {
   entry: Entry;
@@ -43,7 +43,7 @@ export function PlaneChart({
   const [point, setPoint] = useState<Point>();
 
   const { values, places } = useMemo(
-    () => unplaced(picture.cells[0]?.subarray(1) ?? new Float64Array(), head.placed),
+    () => splitPooled(picture.cells[0]?.subarray(1) ?? new Float64Array(), head.placed),
     [picture],
   );
   const isImage = asImage || channels > 1;

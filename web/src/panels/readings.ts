@@ -7,25 +7,25 @@ import type { AxisName } from "./timeline";
 import type { Line, Span } from "./traces";
 
 /** Where some rows lie, as steps or seconds. */
-export interface Stretch {
+interface Interval {
   from: number;
   to: number;
 }
 
 /** The least and the greatest value of the rows there. */
-export interface Reading extends Stretch {
+export interface Reading extends Interval {
   low: number;
   high: number;
   replaced: boolean;
 }
 
-export const samePlace = (a: Stretch, b: Stretch) => a.from === b.from && a.to === b.to;
+export const samePlace = (a: Interval, b: Interval) => a.from === b.from && a.to === b.to;
 
-export const distance = ({ from, to }: Stretch, x: number) => Math.max(from - x, x - to, 0);
+const distance = ({ from, to }: Interval, x: number) => Math.max(from - x, x - to, 0);
 
-export function nearest<T extends Stretch>(stretches: T[], x: number): T | undefined {
-  const distances = stretches.map((each) => distance(each, x));
-  return stretches[distances.indexOf(Math.min(...distances))];
+export function nearest<T extends Interval>(intervals: T[], x: number): T | undefined {
+  const distances = intervals.map((each) => distance(each, x));
+  return intervals[distances.indexOf(Math.min(...distances))];
 }
 
 const ofPoint = ([x, y]: Point) => ({ from: x, to: x, low: y, high: y });
@@ -82,7 +82,7 @@ export function valueText({ low, high }: Reading, dtype?: string, exact = false)
   return exact || format.isWhole(dtype) ? format.exact(low, dtype) : format.number(low);
 }
 
-export function placeText({ from, to }: Stretch, axis: AxisName): string {
+export function placeText({ from, to }: Interval, axis: AxisName): string {
   const [start, end] = [from, to].map((at) =>
     axis === "step" ? format.count(at) : format.clock(at, 2),
   );
@@ -90,7 +90,7 @@ export function placeText({ from, to }: Stretch, axis: AxisName): string {
   return from === to ? `step ${start}` : `steps ${start} to ${end}`;
 }
 
-export const spanning = (all: Stretch[]): Stretch => ({
+const spanning = (all: Interval[]): Interval => ({
   from: Math.min(...all.map(({ from }) => from)),
   to: Math.max(...all.map(({ to }) => to)),
 });
@@ -99,10 +99,10 @@ export const spanning = (all: Stretch[]): Stretch => ({
  * The place that the note under a chart names for its lines' readings, and what to write after a
  * reading that is from another.
  */
-export function placesOf(found: (Stretch | undefined)[], axis: AxisName, cursor?: number) {
+export function placesOf(found: (Interval | undefined)[], axis: AxisName, cursor?: number) {
   const all = found.filter((each) => !!each);
   const lead = cursor === undefined ? undefined : nearest(all, cursor);
-  const wide = (each: Stretch) => each.from < each.to;
+  const wide = (each: Interval) => each.from < each.to;
   const shared = all.filter(
     (each) =>
       !lead ||
@@ -114,7 +114,7 @@ export function placesOf(found: (Stretch | undefined)[], axis: AxisName, cursor?
   return {
     place,
     text: place && !lead && wide(place) ? `last: ${text}` : text,
-    aside: (each?: Stretch) =>
+    aside: (each?: Interval) =>
       each && !shared.includes(each)
         ? `${axis === "step" ? "at " : ""}${placeText(each, axis)}`
         : undefined,

@@ -8,8 +8,8 @@ import { NumberField } from "../parts/controls";
 import { isDiverging, type Ramp } from "../plot/colours";
 import { Store, useStore } from "../store";
 
-/** The values of the cells, and if they are `placed`, where each lies in its group. */
-export function unplaced(numbers: Float64Array, placed: boolean) {
+/** A pooled cell is a group of elements. If `placed`, each value is followed by its index there. */
+export function splitPooled(numbers: Float64Array, placed: boolean) {
   if (!placed) return { values: numbers };
   return {
     values: numbers.filter((_, i) => i % 2 === 0),
@@ -18,11 +18,11 @@ export function unplaced(numbers: Float64Array, placed: boolean) {
 }
 
 /** How far from zero each heatmap reaches, of those that have been on the screen. */
-export type Reaches = Store<Record<string, number>>;
+export type Magnitudes = Store<Record<string, number>>;
 
-export const SharedRange = createContext<Reaches | undefined>(undefined);
+export const SharedRange = createContext<Magnitudes | undefined>(undefined);
 
-const NOT_SHARED: Reaches = new Store({});
+const NOT_SHARED: Magnitudes = new Store({});
 
 /** The ramp to draw with, in place of a heatmap's own. */
 export function useSharedRamp(id: string, own: Ramp | undefined): Ramp | undefined {

@@ -31,7 +31,7 @@ export function useTimeline() {
 }
 
 /** The range of an axis that has these places, when it is not zoomed. */
-export function reachOf(places: number[]): Range {
+export function axisRangeOf(places: number[]): Range {
   const [low, high] = extent(places) ?? [0, 0];
   return low < high ? [low, high] : [low - 1, high + 1];
 }

@@ -16,8 +16,8 @@ type Tagged = Named & Pick<RunSummary, "tags">;
 interface Work {
   form: FormData;
   /** False once the user has cancelled. */
-  goesOn(): boolean;
-  say(progress: string): void;
+  continues(): boolean;
+  setProgress(progress: string): void;
 }
 
 interface Props {
@@ -38,29 +38,29 @@ function Action(props: Props) {
       <button type="button" disabled={props.disabled && !asked} onClick={() => setAsked(props)}>
         {props.opener ?? props.verb}
       </button>
-      {asked && <Question {...asked} onClose={() => setAsked(undefined)} />}
+      {asked && <ActionDialog {...asked} onClose={() => setAsked(undefined)} />}
     </>
   );
 }
 
-function Question({ verb, title, children, act, onClose }: Props & { onClose(): void }) {
+function ActionDialog({ verb, title, children, act, onClose }: Props & { onClose(): void }) {
   const [problem, setProblem] = useState<string>();
-  const [progress, say] = useState<string>();
+  const [progress, setProgress] = useState<string>();
   return (
     <Dialog {...{ title, onClose }}>
       <form
         onSubmit={(event) => {
           event.preventDefault();
           const dialog = event.currentTarget.closest("dialog") as HTMLDialogElement;
-          const goesOn = () => dialog.open && dialog.isConnected;
+          const continues = () => dialog.open && dialog.isConnected;
           setProblem(undefined);
-          say("");
-          act({ form: new FormData(event.currentTarget), goesOn, say })
+          setProgress("");
+          act({ form: new FormData(event.currentTarget), continues, setProgress })
             .then(
               () => dialog.close(),
               (error: Error) => setProblem(error.message),
             )
-            .finally(() => say(undefined));
+            .finally(() => setProgress(undefined));
         }}
       >
         <h2>{title}</h2>
@@ -95,16 +95,17 @@ const tagsOf = (form: FormData, name: string) => readTags(textOf(form, name));
 /** `onDone` gets the runs that it was done to. If it failed for some, it then throws. */
 async function toEach(
   runs: Named[],
-  { goesOn, say }: Work,
+  { continues, setProgress }: Work,
   act: (id: string) => Promise<unknown>,
   onDone: (ids: string[]) => void,
 ): Promise<void> {
   function step(id: string, at: number) {
-    if (runs.length > 1) say(`Run ${format.count(at + 1)} of ${format.count(runs.length)}…`);
+    if (runs.length > 1)
+      setProgress(`Run ${format.count(at + 1)} of ${format.count(runs.length)}…`);
     return act(id);
   }
   const ids = runs.map(({ id }) => id);
-  const { done, problem } = await forEachRun(ids, step, goesOn);
+  const { done, problem } = await forEachRun(ids, step, continues);
   if (done.length) onDone(done);
   const others = done.length ? ` It was done for the other ${format.count(done.length)}.` : "";
   if (problem) throw new Error(problem + others);
@@ -138,7 +139,7 @@ export function Rename({ run, edits, onDone }: { run: Named; edits: Edits; onDon
 export function Annotate({ run, note, edits }: { run: Tagged; note: string; edits: Edits }) {
   const source = useSource();
   const tags = writeTags(run.tags);
-  let replaced = note; // an open question keeps the one of its own render
+  let replaced = note; // an open dialog keeps the one of its own render
   // Only the edits are sent, so that what was changed elsewhere meanwhile stays.
   async function act({ form }: Work): Promise<void> {
     const typed = tagsOf(form, "tags");
@@ -203,7 +204,7 @@ interface DeleteProps {
 }
 
 export function Delete({ runs, edits, onDeleted }: DeleteProps) {
-  const gone = new Set<string>(); // an open question keeps the one of its own render
+  const gone = new Set<string>(); // an open dialog keeps the one of its own render
   function act(work: Work): Promise<void> {
     const bin = (id: string) => edits.moveToBin(id).then(() => gone.add(id));
     const left = runs.filter(({ id }) => !gone.has(id)); // when it is tried again

@@ -2,7 +2,7 @@
 
 import type { ComponentChildren, TargetedEvent } from "preact";
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
-import { adjust, useAddress, useKeptField } from "../address";
+import { adjust, useAddress, useKeyedAddress } from "../address";
 import * as format from "../format";
 
 interface ChoiceProps {
@@ -166,7 +166,7 @@ export function Pager({
   );
 }
 
-interface SomeProps<T> {
+interface ShowMoreProps<T> {
   /** Names it in the address, where a page has several lists of one noun. */
   id?: string;
   items: T[];
@@ -180,7 +180,7 @@ interface SomeProps<T> {
 }
 
 /** The first few of a list that may be very long, and a button for more. */
-export function Some<T>({
+export function ShowMore<T>({
   id,
   items,
   first,
@@ -188,8 +188,8 @@ export function Some<T>({
   noun,
   within: Within,
   children,
-}: SomeProps<T>) {
-  const [asked, setShown] = useKeptField("more", id ?? noun);
+}: ShowMoreProps<T>) {
+  const [asked, setShown] = useKeyedAddress("more", id ?? noun);
   const shown = Math.max(asked.whole("value") ?? 0, first, least);
   const hidden = items.length - shown;
   const more = (

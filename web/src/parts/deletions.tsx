@@ -17,15 +17,15 @@ export function noteDeletion(ids: string[], leaving: boolean): void {
   if (leaving) leaveForNextPage(KEY, ids);
 }
 
-/** Does something to each run in turn, for as long as `goesOn`. One failure stops no other. */
+/** Does something to each run in turn, for as long as `continues`. One failure stops no other. */
 export async function forEachRun(
   ids: string[],
   act: (id: string, at: number) => Promise<unknown>,
-  goesOn = () => true,
+  continues = () => true,
 ) {
   const [done, problems]: [string[], Set<string>] = [[], new Set()];
   for (const [at, id] of ids.entries()) {
-    if (!goesOn()) break;
+    if (!continues()) break;
     await act(id, at).then(
       () => done.push(id),
       (error: Error) => problems.add(error.message),

@@ -7,7 +7,7 @@ import { useQuery } from "../data/hooks";
 import { Refusal, Unauthorized } from "../data/source";
 import { Store, useStore } from "../store";
 
-const ASK_AGAIN_MS = 2000;
+const POLL_MS = 2000;
 
 export function Notice({ bad, children }: { bad?: boolean; children: ComponentChildren }) {
   return (
@@ -23,7 +23,7 @@ const outages = new Store(0);
 /** It stays on the screen wherever the page is scrolled to. */
 export function Disconnected() {
   // A browser does not tell a page why its websocket failed, so this asks over HTTP.
-  const { error } = useQuery("rights", {}, () => ASK_AGAIN_MS);
+  const { error } = useQuery("rights", {}, () => POLL_MS);
   useEffect(() => {
     outages.set(outages.value + 1);
     return () => outages.set(outages.value - 1);
@@ -56,8 +56,8 @@ export function StatusBadge({ status }: { status: Status }) {
   return <span class={`status ${status}`}>{status}</span>;
 }
 
-/** Why a page's request failed, if it did. */
-export function Trouble({ error }: { error?: Error }) {
+/** Why a page's query failed, if it did. */
+export function QueryError({ error }: { error?: Error }) {
   if (!error) return null;
   return error instanceof Refusal ? <Notice bad>{error.message}</Notice> : <Disconnected />;
 }

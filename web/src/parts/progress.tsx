@@ -29,7 +29,7 @@ const isDone = ({ chains, in_turn }: BarDetail) =>
   (in_turn ? [in_turn] : chains).every(({ done, total }) => done === total);
 
 /** Each bar as a whole, above all its chains, which are folded away once the run has ended. */
-export function Progresses({ state, running }: { state: RunState; running: boolean }) {
+export function ProgressBars({ state, running }: { state: RunState; running: boolean }) {
   const [opened] = useState(running && innerHeight > SHORT_PAGE);
   return (
     <details class="progress" open={opened}>

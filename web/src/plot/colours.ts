@@ -49,7 +49,7 @@ function shadesOf({ colour }: Ramp): number[][] {
 const shareOf = (value: number, [low, high]: Range) =>
   high > low ? (value / 2 - low / 2) / (high / 2 - low / 2) : 0.5;
 
-export type Pixels = Uint8ClampedArray<ArrayBuffer>;
+type Pixels = Uint8ClampedArray<ArrayBuffer>;
 
 export function heatPixels(values: Float64Array, ramp: Ramp = SHARES): Pixels {
   const pixels = new Uint8ClampedArray(4 * values.length);

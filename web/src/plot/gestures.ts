@@ -6,7 +6,7 @@ import { rememberView } from "../address";
 
 export type Place = [right: number, down: number];
 
-export interface Responses {
+interface Responses {
   point(place: Place | undefined): void;
   pick(place: Place): void;
   /** Without `tall`, only the horizontal ends count. */

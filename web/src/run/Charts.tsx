@@ -1,13 +1,13 @@
 import { useMemo } from "preact/hooks";
 import { useAddress } from "../address";
 import { CHAINS_AT_ONCE } from "../chains";
-import type { Run, Section, SeriesNow } from "../data/run";
+import type { Run, Section, SeriesView } from "../data/run";
 import { EVIDENCE } from "../evidence";
 import * as format from "../format";
 import { type Entry, matching, sizeOf } from "../leaves";
 import { useSwitch } from "../panels/Panel";
-import { type Reaches, SharedRange } from "../panels/tensors";
-import { Some } from "../parts/controls";
+import { type Magnitudes, SharedRange } from "../panels/tensors";
+import { ShowMore } from "../parts/controls";
 import { Store } from "../store";
 import { LeafCard } from "./leafPanels";
 import { alone, type Chart, overviewOf, shortener } from "./overview";
@@ -65,7 +65,7 @@ export function Charts({ run }: { run: Run }) {
       {scalars.length > 0 && (
         <Scalars run={run} charts={scalars} marked={markedAt < 0 ? marked : undefined} />
       )}
-      <Some items={sections} first={SERIES_AT_FIRST} least={markedAt + 1} noun="series">
+      <ShowMore items={sections} first={SERIES_AT_FIRST} least={markedAt + 1} noun="series">
         {(section) => (
           <SectionView
             key={section.folder}
@@ -73,7 +73,7 @@ export function Charts({ run }: { run: Run }) {
             marked={section.folder === marked}
           />
         )}
-      </Some>
+      </ShowMore>
       {!sections.length && !scalars.length && (
         <p class="blank">No leaf has all those words in its name.</p>
       )}
@@ -81,7 +81,7 @@ export function Charts({ run }: { run: Run }) {
   );
 }
 
-const chainsText = ({ count, chains }: SeriesNow) =>
+const chainsText = ({ count, chains }: SeriesView) =>
   format.plural(count, "chain") +
   (count > CHAINS_AT_ONCE ? `, showing ${chains[0]} to ${chains.at(-1)}` : "");
 
@@ -105,7 +105,7 @@ function Scalars({ run, charts, marked }: { run: Run; charts: Chart[]; marked?: 
         {most.count > 1 && <span class="quiet">{chainsText(most)}</span>}
       </header>
       <div class="packed">
-        <Some items={charts} first={LEAVES_AT_FIRST} least={markedAt + 1} noun="scalars">
+        <ShowMore items={charts} first={LEAVES_AT_FIRST} least={markedAt + 1} noun="scalars">
           {(chart) => (
             <LeafCard
               key={keyOf(chart)}
@@ -116,7 +116,7 @@ function Scalars({ run, charts, marked }: { run: Run; charts: Chart[]; marked?: 
               marked={chart === charts[markedAt]}
             />
           )}
-        </Some>
+        </ShowMore>
       </div>
     </section>
   );
@@ -132,7 +132,7 @@ function SectionView({ run, section, marked }: { run: Run; section: Section; mar
     "One range for the heatmaps with negative values",
     "same range",
   );
-  const reaches = useMemo((): Reaches => new Store({}), [entries]);
+  const magnitudes = useMemo((): Magnitudes => new Store({}), [entries]);
   const heatmaps = entries.filter((entry) => sizeOf(entry) > 1 && !entry.bounds).length;
   return (
     <section class={spanOf(entries.length)} aria-label={name}>
@@ -150,12 +150,12 @@ function SectionView({ run, section, marked }: { run: Run; section: Section; mar
       {!entries.length && (
         <p class="quiet">This pytree has no leaves, so only its steps are recorded.</p>
       )}
-      <SharedRange.Provider value={shared ? reaches : undefined}>
-        <Some id={`leaves:${folder}`} items={entries} first={LEAVES_AT_FIRST} noun="leaves">
+      <SharedRange.Provider value={shared ? magnitudes : undefined}>
+        <ShowMore id={`leaves:${folder}`} items={entries} first={LEAVES_AT_FIRST} noun="leaves">
           {(entry) => (
             <LeafCard key={entry.id} run={run} chart={alone(entry)} title={short(entry.title)} />
           )}
-        </Some>
+        </ShowMore>
       </SharedRange.Provider>
     </section>
   );

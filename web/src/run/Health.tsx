@@ -5,7 +5,7 @@ import * as format from "../format";
 import { useSaving } from "../parts/actions";
 import { evidenceOf } from "./views";
 
-const AGAIN_MS = { examining: 300, running: 1500 };
+const POLL_MS = { examining: 300, running: 1500 };
 
 const keyOf = ({ kind, series, leaf }: Scope) => JSON.stringify([kind, series, leaf]);
 const nameOf = ({ kind, series, leaf }: Scope) =>
@@ -23,7 +23,7 @@ export function Health({ state, info }: { state: RunState; info: RunInfo }) {
   const { data: report, stale } = useQuery(
     "health",
     { run: state.id, warmup },
-    (report) => (isFinal(report) ? (running ? AGAIN_MS.running : undefined) : AGAIN_MS.examining),
+    (report) => (isFinal(report) ? (running ? POLL_MS.running : undefined) : POLL_MS.examining),
     JSON.stringify([state.status, running || state.rows, described, muted]),
   );
   const findings = report?.findings.filter(({ scope }) => !mutes.has(keyOf(scope))) ?? [];

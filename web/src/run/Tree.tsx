@@ -1,8 +1,8 @@
 import { useMemo } from "preact/hooks";
-import { linkTo, useAddress, useKept } from "../address";
+import { linkTo, useAddress, useKeyedField } from "../address";
 import * as format from "../format";
 import { type Entry, matching } from "../leaves";
-import { Some } from "../parts/controls";
+import { ShowMore } from "../parts/controls";
 import { viewOf } from "./views";
 
 interface Branch {
@@ -57,7 +57,7 @@ function Items({ branch, open }: { branch: Branch; open: boolean }) {
   const alone = branch.branches.size === 1;
   return (
     <ul>
-      <Some
+      <ShowMore
         id={`tree:${branch.path}`}
         items={branch.entries}
         first={ITEMS_AT_FIRST}
@@ -76,8 +76,8 @@ function Items({ branch, open }: { branch: Branch; open: boolean }) {
             </a>
           </li>
         )}
-      </Some>
-      <Some
+      </ShowMore>
+      <ShowMore
         id={`branches:${branch.path}`}
         items={[...branch.branches.values()]}
         first={ITEMS_AT_FIRST}
@@ -85,13 +85,13 @@ function Items({ branch, open }: { branch: Branch; open: boolean }) {
         within="li"
       >
         {(inner) => <Fold key={inner.name} branch={inner} open={open} alone={alone} />}
-      </Some>
+      </ShowMore>
     </ul>
   );
 }
 
 function Fold({ branch, open, alone }: { branch: Branch; open: boolean; alone: boolean }) {
-  const [chosen, choose] = useKept("fold", branch.path);
+  const [chosen, choose] = useKeyedField("fold", branch.path);
   const usual = open || alone;
   const shown = chosen ? chosen === "open" : usual;
   const other = shown ? "shut" : "open";

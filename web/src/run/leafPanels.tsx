@@ -1,7 +1,7 @@
 // Which panel shows which kind of leaf: as a card among the charts, and in its own view.
 
 import type { ComponentChildren, FunctionComponent } from "preact";
-import { linkTo, useAddress, useKept, useKeptField } from "../address";
+import { linkTo, useAddress, useKeyedAddress, useKeyedField } from "../address";
 import type { Part, Plane, PlaneHead } from "../api";
 import { chainColour } from "../chains";
 import { usePictures } from "../data/hooks";
@@ -78,7 +78,7 @@ export function LeafCard({ run, chart: { name, members }, title = name, wide, ma
   const [[, entry]] = members as [[string, Entry]];
   const { id } = entry;
   const [, pinButton] = useSwitch("pin", id, "Keep at the top");
-  const [asked, setPart] = useKept("part", id);
+  const [asked, setPart] = useKeyedField("part", id);
   const { chain, count } = run.series(entry.folder);
   const parts = partsOf(entry);
   const part = parts.find((each) => each === asked) ?? parts[0];
@@ -156,7 +156,7 @@ function planeOf({ entry, leaf }: CardProps): Plane {
 /** The newest row of a matrix or an image. */
 function PlaneCard(props: CardProps) {
   const { run, entry } = props;
-  const [crop, onBox] = useKeptField("crop", entry.id);
+  const [crop, onBox] = useKeyedAddress("crop", entry.id);
   const plane = { ...planeOf(props), box: boxIn(crop, "value"), repeat: useRepeat() };
   const { pictures, problem, busy } = usePictures<PlaneHead>([{ feed: run.feed, subject: plane }]);
   const [picture] = pictures;

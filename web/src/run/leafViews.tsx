@@ -274,7 +274,7 @@ interface PlayerProps {
   busy: boolean;
 }
 
-export function Player({ head, step, versus, busy }: PlayerProps) {
+function Player({ head, step, versus, busy }: PlayerProps) {
   const [playing, setPlaying] = useState(false);
   const { first, last, previous, next } = head;
 

@@ -14,7 +14,7 @@ import {
 } from "../leaves";
 import { Choice, NumberField } from "../parts/controls";
 
-export interface Slicing extends Axes {
+interface Slicing extends Axes {
   index: number[];
   box?: Box;
   pooling: Pooling;

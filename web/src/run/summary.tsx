@@ -35,7 +35,7 @@ export function Heading({ state, info }: { state: RunState; info: RunInfo }) {
   );
 }
 
-export function Troubles({ state, info }: { state: RunState; info: RunInfo }) {
+export function RunNotices({ state, info }: { state: RunState; info: RunInfo }) {
   return (
     <>
       {state.trouble && !state.damaged && (
@@ -66,7 +66,7 @@ export function Troubles({ state, info }: { state: RunState; info: RunInfo }) {
 }
 
 /** A run's tags and note, on its own page. */
-export function Remarks({ run, note }: { run: RunSummary; note: string }) {
+export function TagsAndNote({ run, note }: { run: RunSummary; note: string }) {
   const edits = useEdits();
   return (
     <div class="controls remarks">

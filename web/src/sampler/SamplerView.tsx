@@ -17,7 +17,7 @@ import { AT_ELEMENT } from "../run/views";
 import { Estimates, orderOf, RaggedChains } from "./Estimates";
 import { Autocorrelation, Density, Pairs, Ranks } from "./plots";
 
-const AGAIN_MS = 1500;
+const POLL_MS = 1500;
 const TYPING_MS = 250;
 
 type Element = Pick<Estimate, "name" | "leaf" | "element">;
@@ -29,7 +29,7 @@ const isReal = (entry: Entry) =>
 function useDraws<Name extends "estimates" | "plots">(run: Run, name: Name, params?: Params<Name>) {
   const running = run.state.status === "running";
   const version = `${running || run.state.rows} ${sectionsKey(run.feed.view)}`;
-  return useQuery(name, params, () => (running ? AGAIN_MS : undefined), version);
+  return useQuery(name, params, () => (running ? POLL_MS : undefined), version);
 }
 
 export function SamplerView({ run }: { run: Run }) {
@@ -120,7 +120,7 @@ function Draws({
     <div class="sampler">
       <div class="controls">
         {chooser}
-        <Statement {...{ run, folder }} />
+        <DrawsSettings {...{ run, folder }} />
         {table && <span class="quiet basis">{basisOf({ ...table, divergences })}</span>}
       </div>
       {table?.ragged && !stale && (
@@ -267,14 +267,14 @@ function ElementPlots({ run, folder, warmup, x, y, estimates, answer, ordered }:
 }
 
 /** The step from which a series' rows count as draws: the address's, or else the stored one. */
-export function useWarmup(run: Run, folder: string): number | undefined {
+function useWarmup(run: Run, folder: string): number | undefined {
   const tried = useAddress().whole("warmup");
   const { warmupApart, description } = run.series(folder);
   return warmupApart ? undefined : (tried ?? description.warmup ?? undefined);
 }
 
-/** Says whether a series is draws, and where its warm-up ends. Without the right to, tries a cut. */
-export function Statement({ run, folder }: { run: Run; folder: string }) {
+/** Stores whether a series is draws, and its warm-up. A reader's warm-up stays in the address. */
+function DrawsSettings({ run, folder }: { run: Run; folder: string }) {
   const edits = useEdits();
   const [save, failure] = useSaving();
   const { name, role, description, warmupApart } = run.series(folder);
