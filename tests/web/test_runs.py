@@ -135,6 +135,7 @@ def test_a_read_only_token_sees_everything_and_is_offered_no_change(new_server, 
         writer.commit(2, ending=wire.FINISHED)
 
     for token, offered in [("touch", ["Rename", "Delete"]), ("look", [])]:
+        page.goto("about:blank")  # a login ends the session in which the last page still asks
         with page.expect_response("**/api/access"):
             page.goto(f"{server.url}/runs/{writer.id}?token={token}#log=x:0")
         expect(Chart(page, "x").legend).to_have_text("1.5")
