@@ -15,10 +15,9 @@ A call or a branch would also keep them apart, but XLA moves constants into loop
 loops only, so results would change in the last bit.
 """
 
-import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -45,7 +44,6 @@ _Loop = tuple[Any, BufferState]
 _CARRIED_SIZES = [16 * KIB // WORD_BYTES] * 6
 
 _COMPILED_LOOPS = 256
-
 
 # JAX finds compiled code by the identity of a jaxpr, so marking one must always give the same.
 _marked: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
@@ -250,7 +248,7 @@ def _mark_equation(eqn: JaxprEqn, ranges: frozenset[Var]) -> Any:
     return eqn if params is eqn.params else eqn.replace(params=params)
 
 
-@functools.lru_cache(_COMPILED_LOOPS)
+@lru_cache(_COMPILED_LOOPS)
 def _compiled(loop: Loop) -> Any:
     return jax.jit(lambda *operands: marked_p.bind(*operands, loop=loop))
 
@@ -270,7 +268,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], loop: Loop) -> Any:
 
 
 def _lower(ctx: Any, *operands: Any, loop: Loop) -> Any:
-    program = functools.partial(_run_buffered, Target.of(ctx), loop)
+    program = partial(_run_buffered, Target.of(ctx), loop)
     return mlir.lower_fun(program, multiple_results=True)(ctx, *operands)
 
 

@@ -149,6 +149,15 @@ def test_a_step_whose_result_is_unused_still_records_also_after_calls_that_used_
     assert record(program)["x"].step.tolist() == [0] * (1 + 6 * devices)
 
 
+def test_an_earlier_pass_keeps_the_effect_of_code_that_was_once_a_whole_program(record):
+    step, x = jax.jit(lambda x: note(x, 0)), jnp.float32(1)
+    record(step, x)
+
+    pruned, _ = partial_eval.dce_jaxpr(jax.make_jaxpr(lambda x: step(x))(x).jaxpr, [])
+
+    assert pruned.effects
+
+
 @pytest.mark.parametrize("spread", ["pmap", "sharded jit"])
 def test_a_step_on_several_devices_records_at_each_call(record, spread):
     mesh = jax.make_mesh((4,), ("a",), axis_types=(AxisType.Auto,))
