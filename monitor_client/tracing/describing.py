@@ -121,7 +121,7 @@ def _check_known(call: str, argument: str, value: Any) -> None:
 
 
 def _shown(value: object) -> str:
-    return f"the {type(value).__name__} {_start(value)}"
+    return f"the {type(value).__name__} {_short(value)}"
 
 
 class TooManyLabelsError(ValueError):
@@ -143,7 +143,7 @@ def read_dims(call: str, value: Any) -> dict[str, tuple[str | None, ...]]:
         own = tuple(itertools.islice(own, limits.RANK + 1)) if _is_ordered(own) else (own or 0,)
         if len(own) > limits.RANK or not all(map(_is_a_dimension, own)):
             raise TypeError(
-                f"{call}: dims gives {leaf!r} {_start(given, 60)}. Pass a list with a name for "
+                f"{call}: dims gives {leaf!r} {_short(given, 60)}. Pass a list with a name for "
                 f"each of its axes, or None for one that has no name: {example}."
             )
         own = own[2:] if own[:2] == _OF_EVERY_DRAW else own
@@ -157,7 +157,7 @@ def read_coords(call: str, value: Any) -> dict[str, tuple[Coordinate, ...]]:
     for dimension, given in _items(call, "coords", value, example, limits.NAME_CHARS):
         if not dimension or not _is_ordered(given) or getattr(given, "ndim", 1) != 1:
             raise TypeError(
-                f"{call}: coords gives {dimension!r} the {type(given).__name__} {_start(given)}. "
+                f"{call}: coords gives {dimension!r} the {type(given).__name__} {_short(given)}. "
                 f"Pass a list with a label for each position along that dimension: {example}."
             )
         if (read := _read(given, room)) is None:
@@ -167,7 +167,7 @@ def read_coords(call: str, value: Any) -> dict[str, tuple[Coordinate, ...]]:
     return found
 
 
-def _start(value: Any, chars: int = 40) -> str:
+def _short(value: Any, chars: int = 40) -> str:
     """How ``value`` begins, for an error, without the cost of printing a huge one."""
     if isinstance(value, list | tuple | Set | Mapping) and len(value) > _SHOWN_ITEMS:
         return f"of {len(value):,} items"

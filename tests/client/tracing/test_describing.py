@@ -10,7 +10,7 @@ from monitor_server.cli import main
 from harness.processes import free_port
 
 
-def said(draws=None, warmup=None):
+def entry(draws=None, warmup=None):
     return {"draws": draws, "warmup": warmup}
 
 
@@ -31,7 +31,7 @@ def test_calls_before_and_after_the_rows_add_up_and_the_later_one_wins(record):
         mc.describe("state", warmup=jnp.int32(0))
         mc.describe("position", draws=np.False_)
 
-    assert record(program).attrs["described"] == {"state": said(True, 0), "position": said(False)}
+    assert record(program).attrs["described"] == {"state": entry(True, 0), "position": entry(False)}
     assert record(mc.snapshot, "state", 1.0, 0).attrs["described"] == {}
 
 
@@ -39,7 +39,7 @@ def test_a_description_reaches_the_server_without_waiting_for_a_row(server):
     with mc.run() as run:
         mc.describe("state", draws=True)
 
-        server.await_run(run.id, described={"state": said(True)})
+        server.await_run(run.id, described={"state": entry(True)})
 
 
 @pytest.mark.parametrize(
@@ -50,7 +50,7 @@ def test_compiled_code_says_it_again_in_every_run_and_no_other_code_does(record,
 
     stored = [record(each, 0.0).attrs["described"] for each in (short, long, short)]
 
-    assert stored == [{"state": said(warmup=steps)} for steps in (1, 3, 1)]
+    assert stored == [{"state": entry(warmup=steps)} for steps in (1, 3, 1)]
     assert record(jax.jit(lambda x: mc.snapshot("state", x, 0)), 0.0).attrs["described"] == {}
 
 
@@ -58,7 +58,7 @@ def test_code_that_is_compiled_before_its_run_opens_none(record):
     compiled = jax.jit(chain(2)).lower(0.0).compile()
     assert active.opened() == ()
 
-    assert record(compiled, 0.0).attrs["described"] == {"state": said(warmup=2)}
+    assert record(compiled, 0.0).attrs["described"] == {"state": entry(warmup=2)}
 
 
 def test_it_waits_in_the_spool_and_outlasts_a_resume(server):
@@ -66,12 +66,12 @@ def test_it_waits_in_the_spool_and_outlasts_a_resume(server):
         mc.describe("state", draws=True, warmup=5)
         mc.snapshot("state", 1.0, 0)
     assert main(["sync", "--server", server.url]) == 0
-    assert server.run(run.id)["described"] == {"state": said(True, 5)}
+    assert server.run(run.id)["described"] == {"state": entry(True, 5)}
 
     with mc.run(resume=run.id):
         mc.describe("state", warmup=9)
 
-    assert server.run(run.id)["described"] == {"state": said(True, 9)}
+    assert server.run(run.id)["described"] == {"state": entry(True, 9)}
 
 
 def test_a_name_that_gets_no_rows_is_pointed_out(record, caplog):

@@ -192,7 +192,7 @@ def test_the_user_s_own_errors_and_effects_are_as_they_were(record, capsys):
     assert (capsys.readouterr().out, ref[...]) == ("step 0\nstep 1\n", 3)
 
 
-def test_a_function_that_is_dropped_is_freed_with_its_twin(record):
+def test_a_function_that_is_dropped_is_freed(record):
     step = jax.jit(lambda x, i: double(x, i))
     record(mc.buffered(step), 1.0, 0)
     alive, step = weakref.ref(step), None
