@@ -16,10 +16,10 @@ if TYPE_CHECKING:
     from monitor_client.lifecycle.runs import Run, run
     from monitor_client.lifecycle.serving import serve
     from monitor_client.nans.wrapper import trace_nans
+    from monitor_client.reading.arviz_data import to_arviz
     from monitor_client.reading.health import findings
-    from monitor_client.reading.inference import to_arviz
     from monitor_client.reading.listing import list_runs
-    from monitor_client.reading.tree import open_run
+    from monitor_client.reading.xarray_tree import open_run
     from monitor_client.tracing.calls import is_traced, progress, snapshot
     from monitor_client.tracing.describing import describe
     from monitor_client.tracing.stopping import should_stop
@@ -54,9 +54,9 @@ _HOMES = {
     "serve": "monitor_client.lifecycle.serving",
     "Converged": "monitor_core.protocol.controls",
     "findings": "monitor_client.reading.health",
-    "to_arviz": "monitor_client.reading.inference",
+    "to_arviz": "monitor_client.reading.arviz_data",
     "list_runs": "monitor_client.reading.listing",
-    "open_run": "monitor_client.reading.tree",
+    "open_run": "monitor_client.reading.xarray_tree",
     "buffered": "monitor_client.buffering",
     "is_traced": "monitor_client.tracing.calls",
     "progress": "monitor_client.tracing.calls",

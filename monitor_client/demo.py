@@ -144,23 +144,23 @@ def _slow_down(seconds: float) -> None:
 
 def main(pause: float = _PAUSE_SECONDS) -> None:
     settings = {"chains": CHAINS, "step_size": STEP_SIZE, "leapfrog_steps": LEAPFROG_STEPS}
-    notices.say("demo 1 of 4: a healthy sampler. Watch its Sampler tab, and its verdict.")
+    notices.info("demo 1 of 4: a healthy sampler. Watch its Sampler tab, and its verdict.")
     with mc.run("eight schools, HMC", config={**settings, "centred": False}):
         sample(1500, pause)
 
-    notices.say("demo 2 of 4: the same model, centred. It diverges; click the finding.")
+    notices.info("demo 2 of 4: the same model, centred. It diverges; click the finding.")
     with mc.run("eight schools, centred", config={**settings, "centred": True}):
         sample(750, pause, centred=True)
 
-    notices.say("demo 3 of 4: an optimiser whose loss turns NaN. The finding names the line.")
+    notices.info("demo 3 of 4: an optimiser whose loss turns NaN. The finding names the line.")
     with mc.run("eight schools, with a NaN", config={"rate": RECKLESS_RATE, "seed": 0}):
         fit(_FIT_STEPS, pause / 2, RECKLESS_RATE, 0)
 
-    notices.say("demo 4 of 4: a sweep. Search the list for tag=sweep, and group by rate.")
+    notices.info("demo 4 of 4: a sweep. Search the list for tag=sweep, and group by rate.")
     for rate, seed in itertools.product(RATES, SEEDS):
         with mc.run("sweep", config={"rate": rate, "seed": seed}, tags=["sweep"]):
             fit(_FIT_STEPS, pause / 2, rate, seed)
-    notices.say("the demo has ended. The server goes on until Ctrl-C.")
+    notices.info("the demo has ended. The server goes on until Ctrl-C.")
 
 
 if __name__ == "__main__":

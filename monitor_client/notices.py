@@ -23,7 +23,7 @@ _UNREAD_BYTES = 8_192  # a pipe holds 16 to 64 KiB
 _given_up: set[int] = set()
 
 
-def say(message: str) -> None:
+def info(message: str) -> None:
     if _await(sys.stderr):
         # stderr may be closed, or a signal handler may have interrupted a write to it.
         with suppress(OSError, ValueError, RuntimeError):

@@ -117,7 +117,7 @@ def watch(
         message = _describe(found, chosen, title, select is None, loop is None)
         if message and message not in printed:
             printed.add(message)
-            notices.say(message)
+            notices.info(message)
         tapped = jax.make_jaxpr(lambda: tapper.run(code, chosen.route)[0])()
         return rebuild(jaxpr_as_fun(mark(tapped))())  # type: ignore[no-any-return]
 

@@ -27,7 +27,9 @@ class _State:
         self.lock = threading.RLock()
         self.open: tuple[Recorder, ...] = ()
         self.closing: set[Recorder] = set()
-        self.legends: defaultdict[str, TracedDescription] = defaultdict(TracedDescription)
+        self.traced_descriptions: defaultdict[str, TracedDescription] = defaultdict(
+            TracedDescription
+        )
         self.exit: exits.Exit | None = None
         self.warn = notices.Once()
 
@@ -144,9 +146,9 @@ def _settle_backlogs() -> None:
         recorder.backlog.settle()
 
 
-def legend(name: str) -> TracedDescription:
+def traced_description(name: str) -> TracedDescription:
     """Shared by all that is traced under ``name`` until a run closes."""
-    return _state.legends[name]
+    return _state.traced_descriptions[name]
 
 
 def opened() -> tuple[Recorder, ...]:
@@ -200,14 +202,14 @@ def _forget(recorder: Recorder) -> None:
 
 def _close(recorders: Iterable[Recorder], ending: Ending, deadline: float) -> None:
     recorders = list(recorders)
-    _state.legends.clear()
+    _state.traced_descriptions.clear()
     try:
         for recorder in recorders:
             if ending != INTERRUPTED and deadline == math.inf and not interrupts.running():
-                recorder.inquiries.wait()
+                recorder.replays.wait()
     finally:
         for recorder in recorders:
-            recorder.inquiries.abandon()
+            recorder.replays.abandon()
             _state.closing.add(recorder)
             _forget(recorder)
             recorder.end(ending)

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from types import TracebackType
 from typing import Self
 
-from monitor_client import rest, runtime
+from monitor_client import connection, runtime
 from monitor_client.lifecycle import active, metadata, notebooks
 from monitor_client.recording import sync
 from monitor_client.recording.recorder import Recorder
@@ -73,9 +73,9 @@ class Run:
             whole = with_settings(recorder.config, update.config)
             recorder.config = metadata.checked_config("update", whole)
         if update != RunUpdate() and not recorder.update(update):
-            path, sent = rest.run_path(recorder.id), update.model_dump_json(exclude_none=True)
+            path, sent = connection.run_path(recorder.id), update.model_dump_json(exclude_none=True)
             try:
-                rest.request(recorder.server, "PATCH", path, sent=sent)
+                connection.request(recorder.server, "PATCH", path, sent=sent)
             except OSError as error:
                 if interrupts.raised(error):
                     raise
@@ -226,7 +226,7 @@ def _check_resumable(run_id: object, server: settings.Server) -> None:
     for folder in spooled:
         if (outcome := sync.send(folder, server)).kind == "left":
             raise ValueError(f"run(): {run_id!r} cannot be resumed, as {outcome.detail}")
-    if not spooled and rest.lacks_run(server, run_id):
+    if not spooled and connection.lacks_run(server, run_id):
         raise ValueError(
             f"run(): the server at {server.url} has no run with the id {run_id!r} to resume. "
             f"{where} Check the server's --store too."

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from monitor_client import notices, rest
+from monitor_client import connection, notices
 from monitor_client.lifecycle import active, notebooks
 from monitor_core import settings
 
@@ -122,8 +122,8 @@ def _start(store: str, port: int) -> "tuple[subprocess.Popen[str], str]":
     try:
         for line in process.stderr:
             if match := re.search(r"dashboard at (\S+)", line):
-                rest.request(settings.server(match[1]), "GET", "api/health")
-                notices.say(f"storing runs in {store}, with the dashboard at {match[1]}")
+                connection.request(settings.server(match[1]), "GET", "api/health")
+                notices.info(f"storing runs in {store}, with the dashboard at {match[1]}")
                 threading.Thread(target=_relay, args=(process,), daemon=True).start()
                 return process, match[1]
             output += line

@@ -180,7 +180,7 @@ class Capture:
                 results=tuple(x if math.isfinite(x) else None for x in results),
                 time=time.time(),
             )
-            recorder.inquiries.begin(
+            recorder.replays.begin(
                 explanation.pending(cause), partial(self._explain, values, cause)
             )
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from monitor_client import notices, rest
+from monitor_client import connection, notices
 from monitor_client.reading import sources
 from monitor_client.reading.sources import Served
 from monitor_core.health.examination import examine
@@ -83,7 +83,9 @@ def findings(source: object) -> list[FindingRecord]:
     place = sources.locate(source)
     if isinstance(place, Served):
         report = served_report(place)
-        detail = json.loads(rest.request(place.server, "GET", rest.run_path(place.run_id)))
+        detail = json.loads(
+            connection.request(place.server, "GET", connection.run_path(place.run_id))
+        )
         layouts = {each["folder"]: Series.model_validate(each) for each in detail["layouts"]}
     else:
         run = RunReader(place)
@@ -101,9 +103,9 @@ def why_not(report: Report) -> str:
 
 def served_report(place: Served, wait: bool = True) -> Report:
     """Without ``wait``, what the server knows so far, as the page shows it."""
-    path = f"{rest.run_path(place.run_id)}/health{'?present=true' * wait}"
+    path = f"{connection.run_path(place.run_id)}/health{'?present=true' * wait}"
     while True:
-        answer = rest.request(place.server, "GET", path, _EXAMINATION_SECONDS)
+        answer = connection.request(place.server, "GET", path, _EXAMINATION_SECONDS)
         if (report := Report.model_validate_json(answer)).complete or not wait:
             return report
         time.sleep(_POLL_SECONDS)

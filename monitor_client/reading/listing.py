@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urlsplit
 
-from monitor_client import notices, rest
+from monitor_client import connection, notices
 from monitor_client.reading import health
 from monitor_client.reading.sources import Served
 from monitor_core import extras, settings
@@ -72,7 +72,7 @@ def list_runs(query: str = "", *, source: object = None) -> "pd.DataFrame":
     return pd.DataFrame(columns, index)
 
 
-def worked_out(place: Place) -> Results:
+def compute_results(place: Place) -> Results:
     """From the rows of a run whose record has no results. If it is damaged, a warning says so."""
     try:
         return finish(Tally().results(RunReader(place).current))
@@ -96,13 +96,15 @@ def served_runs(server: Server) -> Iterator[dict[str, Any]]:
     """As the server lists them."""
     offset, seen = 0, set()
     while offset is not None:
-        page = json.loads(rest.request(server, "GET", f"api/runs?offset={offset}&limit={_PAGE}"))
+        page = json.loads(
+            connection.request(server, "GET", f"api/runs?offset={offset}&limit={_PAGE}")
+        )
         yield from (run for run in page["runs"] if run["id"] not in seen)
         seen |= {run["id"] for run in page["runs"]}  # a new run moves the pages
         offset = page["next"]
 
 
-def of_item(item: dict[str, Any]) -> Listed:
+def from_server_item(item: dict[str, Any]) -> Listed:
     """Of a run as the server lists it."""
     figures = item["results"]
     results = figures and {name: (x["last"], x["min"], x["max"]) for name, x in figures.items()}
@@ -153,9 +155,11 @@ def _of_server(server: Server) -> list[Listed]:
         if item["damaged"]:
             notices.warn(f"run {item['id']}: {item['trouble'].rstrip('.')}.")
         if item["results"] is None and item["started"]:
-            runs.append(replace(of_item(item), results=worked_out(Served(server, item["id"]))))
+            runs.append(
+                replace(from_server_item(item), results=compute_results(Served(server, item["id"])))
+            )
         else:
-            runs.append(of_item(item))
+            runs.append(from_server_item(item))
     return runs
 
 
@@ -173,7 +177,7 @@ def _of_place(place: Place) -> Listed | None:
         notices.warn(f"the record of run {place.run_id} cannot be read: {error!r}")
         return Listed(place.run_id, place.run_id, "lost", 0, 0)
     commit = record.commit
-    results = worked_out(place) if commit.results is None else commit.results
+    results = compute_results(place) if commit.results is None else commit.results
     fields = vars(record) | {"status": health.stored_status(place, record)}
     return _listed(place.run_id, fields, sum(commit.rows.values()), results)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
-from monitor_client import rest
+from monitor_client import connection
 from monitor_core import settings
 from monitor_core.protocol.layout import METADATA
 from monitor_core.settings import Server
@@ -23,7 +23,9 @@ class Served:
         return f"{self.run_id}/{key} in the server's store"
 
     def fetch(self, key: str) -> bytes:
-        return rest.request(self.server, "GET", f"{rest.run_path(self.run_id)}/zarr/{quote(key)}")
+        return connection.request(
+            self.server, "GET", f"{connection.run_path(self.run_id)}/zarr/{quote(key)}"
+        )
 
 
 def locate(source: object) -> Place:

@@ -115,7 +115,7 @@ class CallSite:
     step_offset: int = 0
     """The part of a Python step that does not fit in JAX's default 32 bits."""
     tag: MonitorTag | None = None
-    legend: TracedDescription | None = field(default=None, compare=False, repr=False)
+    traced_description: TracedDescription | None = field(default=None, compare=False, repr=False)
     gradient: str | None = None
     """The series that is to get the gradient of these rows."""
     always_kept: bool = field(default=False, compare=False)

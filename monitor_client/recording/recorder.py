@@ -63,7 +63,7 @@ class Recorder:
         self.fits = Fits()
         self.conditions = Conditions(stop_on, lambda: self.backlog.catch_up())
         self._alerts = terminal.Alerts()
-        self.inquiries = Replays(self._report)
+        self.replays = Replays(self._report)
         self._pid = os.getpid()
         self._devices = devices
         self._releasing = threading.RLock()
@@ -124,13 +124,13 @@ class Recorder:
         """False if the run has ended."""
         return self._queue.put_metadata(update)
 
-    def heed(self, control: str) -> Controls:
+    def listen_for(self, control: str) -> Controls:
         """Tells the server that a loop now acts on ``control``, and returns its requests."""
         self._sender.set_listening(control, True)
         self.conditions.listened = True
         return self._sender.state.controls
 
-    def ignore(self, control: str) -> None:
+    def stop_listening(self, control: str) -> None:
         self._sender.set_listening(control, False)
 
     @property
@@ -157,7 +157,7 @@ class Recorder:
 
     def flush(self) -> None:
         if self._pid == os.getpid() and not self._sender.stopped:
-            self.inquiries.wait()
+            self.replays.wait()
             self._deliver(self._queue.request_flush(), math.inf)
 
     def end(self, ending: Ending) -> None:
@@ -223,18 +223,18 @@ class Recorder:
             )
         elif self._sender.state.deleted:
             if request.ending:
-                notices.say(
+                notices.info(
                     f"run {self.id} was deleted. {sync.explain_deletion(self._spool.folder)}"
                 )
         elif not self._warned:
             self._on_problem(upload.problem if time.monotonic() < deadline else "time is up")
         elif request.ending:
-            notices.say(f"run {self.id} is saved. To send it to a server: jax-monitor sync")
+            notices.info(f"run {self.id} is saved. To send it to a server: jax-monitor sync")
 
     def _announce(self, run_id: str) -> None:
         if run_id != self.id or not self._announced.is_set():
             self.id = run_id
-            notices.say(f"recording to {self.url}")
+            notices.info(f"recording to {self.url}")
             self._announced.set()
 
     def _report(self, cause: Cause) -> None:
@@ -250,7 +250,7 @@ class Recorder:
         if problem is None:
             if self._warned:
                 self._warned = self._warned_of_deletion = False
-                notices.say("the server is storing rows again.")
+                notices.info("the server is storing rows again.")
         elif self._sender.state.deleted:
             if not self._warned_of_deletion:
                 self._warned = self._warned_of_deletion = True

@@ -13,7 +13,7 @@ from contextlib import suppress
 from websockets.asyncio.client import ClientConnection
 from websockets.exceptions import ConnectionClosedOK
 
-from monitor_client import notices, rest
+from monitor_client import connection, notices
 from monitor_client.recording.sender_state import SenderState
 from monitor_client.recording.spool import Spool
 from monitor_client.recording.spool_files import Entry
@@ -93,13 +93,13 @@ class Sender:
                 self._skip_unreadable()
             except Exception as error:
                 orderly = isinstance(error, ConnectionClosedOK)
-                self.state.lost(rest.explain(self._server, error), orderly)
+                self.state.lost(connection.explain(self._server, error), orderly)
             pause = self.state.retry()
             self.changed.set()
             await _wait(self._retry_now, pause)
 
     async def _run_connection(self, hello: Hello) -> None:
-        socket = await rest.open_ingest(self._server)
+        socket = await connection.open_ingest(self._server)
         tasks: list[asyncio.Task[None]] = []
         try:
             await socket.send(hello.model_dump_json())

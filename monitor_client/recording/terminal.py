@@ -87,10 +87,10 @@ class Terminal:
 def print_above_bars(message: str) -> None:
     """Prints above the bars, also those of a library, and not into them."""
     if not notices.may_draw():
-        notices.say(message)
+        notices.info(message)
         return
     with suppress(Exception), SafeTqdm.external_write_mode(sys.stderr):
-        notices.say(message)
+        notices.info(message)
 
 
 class Alerts:

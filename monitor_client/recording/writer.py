@@ -182,12 +182,15 @@ class Writer:
 
     def _add_traced_description(self, site: CallSite) -> None:
         """Where it differs from what this run has described, the run's description wins."""
-        if site.legend and site.legend.description is not TracedDescription.description:
-            if self._traced.get(site.name) is site.legend.description:
+        if (
+            site.traced_description
+            and site.traced_description.description is not TracedDescription.description
+        ):
+            if self._traced.get(site.name) is site.traced_description.description:
                 return
-            self._traced[site.name] = site.legend.description
+            self._traced[site.name] = site.traced_description.description
             known = self._described.get(site.name, Description())
-            if (whole := site.legend.description | known) != known:
+            if (whole := site.traced_description.description | known) != known:
                 self._describe(site.name, whole)
 
     def _check_described(self) -> None:

@@ -237,7 +237,12 @@ def _emit(
         step = jnp.minimum(step, np.uint64(2**63 - (site.kind == "counted")))
     if chains is not None:
         step, keep = _broadcast(step, chains), _broadcast(keep, chains)
-    site = replace(site, slots=slots, step_offset=offset, legend=active.legend(site.name))
+    site = replace(
+        site,
+        slots=slots,
+        step_offset=offset,
+        traced_description=active.traced_description(site.name),
+    )
     emit.emit(site, step, ids, keep, operands, stack=stack)
 
 

@@ -80,7 +80,7 @@ def describe(
 def store(name: str, description: Description) -> None:
     active.prepare()
     if jax_internals.is_tracing():
-        active.legend(name).description |= description
+        active.traced_description(name).description |= description
         if not active.opened():  # code may be compiled before its run is opened
             return
     if recorder := active.current():

@@ -20,14 +20,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from monitor_client.recording.packed import CallSite
-from monitor_client.tracing import (
-    dispatch,
-    hosts,
-    jax_internals,
-    packing,
-    via_callback,
-    via_python,
-)
+from monitor_client.tracing import dispatch, hosts, jax_internals, packing, via_callback, via_python
 
 emit_p = Primitive("jax_monitor_emit")
 emit_p.multiple_results = True

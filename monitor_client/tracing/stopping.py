@@ -74,7 +74,7 @@ def _is_asked(place: Hashable = None, frame: FrameType | None = None) -> bool:
         if (recorder := active.current()) is None:
             return False
         conditions = recorder.conditions
-        ending = STOPPED_ON_REQUEST if recorder.heed(STOP).stop else conditions.finding
+        ending = STOPPED_ON_REQUEST if recorder.listen_for(STOP).stop else conditions.finding
         if not ending and frame and conditions.convergence:
             recorder.backlog.settle()  # Python may be ahead of the device, and in the next fit
         if not ending and place is not None:
@@ -184,4 +184,4 @@ def stoppable() -> Iterator[None]:
     finally:
         _stoppable_run.reset(outer)
         if recorder:
-            recorder.ignore(STOP)
+            recorder.stop_listening(STOP)

@@ -89,7 +89,7 @@ def record(
     That is so for all that is rare or wrong: the errors have one home, in ``arguments``.
     """
     if type(value) is float and type(step) is int and when is True and chain is None:
-        known = _floats.get(active.legend(name))
+        known = _floats.get(active.traced_description(name))
         if known and known.kind == kind and -(2**63) < step < 2**63 and not step % every:
             active.defer(known, (step, known.chain, True, value), ())
             return True
@@ -106,7 +106,14 @@ def record(
         given, tree = jax.tree_util.tree_flatten(value, packing.node_counter())
     except packing.TooLargeError:
         return False
-    form = (kind, name, 1 if decided else every, active.legend(name), tree, *map(_form, given))
+    form = (
+        kind,
+        name,
+        1 if decided else every,
+        active.traced_description(name),
+        tree,
+        *map(_form, given),
+    )
     try:
         packer = _forms.get(form, _UNKNOWN)
     except Exception as error:  # a node's static data cannot be compared
@@ -131,7 +138,7 @@ def report(name: str, step: Any, total: int | None, chain: Any) -> bool:
     """As ``record``, for ``progress``."""
     if total is None:
         return record("progress", name, {}, step, 1, True, chain)
-    known = _bars.get(active.legend(name))
+    known = _bars.get(active.traced_description(name))
     if known and type(step) is int and -(2**63) < step < 2**63 and chain is None:
         active.defer(known, (step, known.chain, True, total), ())
         return True
@@ -139,7 +146,7 @@ def report(name: str, step: Any, total: int | None, chain: Any) -> bool:
 
 
 def _learn(form: tuple[Any, ...], value: Any) -> _Values | None:
-    kind, name, every, legend, _, *forms = form
+    kind, name, every, traced_description, _, *forms = form
     if len(_forms) >= _REMEMBERED_FORMS:
         _forms.clear()
         _floats.clear()
@@ -149,15 +156,15 @@ def _learn(form: tuple[Any, ...], value: Any) -> _Values | None:
     if all(each is not None for each in forms):
         valid = arguments.name("progress" if kind == "progress" else "snapshot", name)
         slots, _ = packing.flatten(f"snapshot({valid!r})", value, None)
-        site = CallSite(kind, valid, slots, legend=legend)
+        site = CallSite(kind, valid, slots, traced_description=traced_description)
         packing.check_limits(site, 1)
         packer = _Values(site, numbered=False, every=every)
         checked.add(name)
         active.prepare()
         if type(value) is float and every == 1:
-            _floats[legend] = packer
+            _floats[traced_description] = packer
         elif kind == "progress" and value:
-            _bars[legend] = packer
+            _bars[traced_description] = packer
     _forms[form] = packer
     return packer
 

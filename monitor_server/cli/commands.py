@@ -17,7 +17,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from monitor_client import notices, rest
+from monitor_client import connection, notices
 from monitor_client.recording import sync
 from monitor_core import settings
 from monitor_core.names import printable
@@ -139,7 +139,7 @@ def _public_url(text: str) -> str:
 
 
 def _fail(error: object) -> int:
-    notices.say(f"error: {error}")
+    notices.info(f"error: {error}")
     return 1
 
 
@@ -224,10 +224,10 @@ def _sync(arguments: argparse.Namespace) -> int:
         return _fail(error)
     folders, faults = sync.spools(root), 0
     if not folders:
-        notices.say(f"nothing waits in {root}")
+        notices.info(f"nothing waits in {root}")
     for folder in folders:
         outcome = sync.send(folder, server, arguments.restore)
-        notices.say(f"{folder.name}: {outcome.kind}: {outcome.detail}")
+        notices.info(f"{folder.name}: {outcome.kind}: {outcome.detail}")
         faults += outcome.kind in ("failed", "damaged")
     return 1 if faults else 0
 
@@ -276,7 +276,7 @@ def _reported(action: Callable[[argparse.Namespace], None]) -> Command:
         except BrokenPipeError:  # as under `| head`
             return 0
         except _EXPLAINED as error:
-            notices.say(f"error: {printable(str(error))}")
+            notices.info(f"error: {printable(str(error))}")
             return 1
         return 0
 
@@ -293,9 +293,9 @@ def _where(arguments: argparse.Namespace) -> Server | Path:
     server = settings.server(arguments.server)
     if not (arguments.server or settings.variable("URL")) and Path(_DEFAULT_STORE).is_dir():
         try:
-            rest.request(server, "GET", "api/health")
-        except rest.NoServerError:
-            notices.say(
+            connection.request(server, "GET", "api/health")
+        except connection.NoServerError:
+            notices.info(
                 f"no server of yours answers at {server.url}, so this uses ./{_DEFAULT_STORE}"
             )
             return Path(_DEFAULT_STORE)
@@ -359,8 +359,8 @@ def _runs_in(where: Server | Path, query: str, with_results: bool) -> list[dict[
                 if isinstance(where, Server)
                 else OnDisk(where / run["id"])
             )
-            run["results"] = named(listing.worked_out(place))
-    found = {run.id for run in Finder(map(listing.of_item, runs)).find(query)}
+            run["results"] = named(listing.compute_results(place))
+    found = {run.id for run in Finder(map(listing.from_server_item, runs)).find(query)}
     return [run for run in runs if run["id"] in found]
 
 
@@ -381,8 +381,8 @@ def _stored_runs(store: Path) -> Iterator[dict[str, Any]]:
 def _stop(arguments: argparse.Namespace) -> None:
     where, run_id = _find(arguments.run)
     server = where if isinstance(where, Server) else settings.server(arguments.server)
-    rest.request(server, "POST", f"{rest.run_path(run_id)}/stop")
-    notices.say(f"asked run {run_id} to stop.")
+    connection.request(server, "POST", f"{connection.run_path(run_id)}/stop")
+    notices.info(f"asked run {run_id} to stop.")
 
 
 def _remove(arguments: argparse.Namespace) -> None:
@@ -399,8 +399,8 @@ def _remove_from(where: Server | Path, run_ids: list[str]) -> None:
 
     if isinstance(where, Server):
         for run_id in run_ids:
-            rest.request(where, "DELETE", rest.run_path(run_id))
-            notices.say(f"deleted {run_id}")
+            connection.request(where, "DELETE", connection.run_path(run_id))
+            notices.info(f"deleted {run_id}")
         return
     present = {file.parent.name for file in where.glob(f"*/{METADATA}")}
     if absent := [run_id for run_id in run_ids if run_id not in present]:
@@ -414,7 +414,7 @@ def _remove_from(where: Server | Path, run_ids: list[str]) -> None:
     try:
         for run_id in run_ids:
             store.delete(run_id)
-            notices.say(f"deleted {run_id}")
+            notices.info(f"deleted {run_id}")
     finally:
         store.close()
 
@@ -436,7 +436,7 @@ def _check(arguments: argparse.Namespace) -> int:
         return show.check(_place(arguments))
     except Exception as error:  # Python would exit with 1, which says that the run has findings
         message = str(error) if isinstance(error, _EXPLAINED) else repr(error)
-        notices.say(f"error: {printable(message)}")
+        notices.info(f"error: {printable(message)}")
         return show.UNKNOWN
 
 
@@ -459,4 +459,4 @@ def _export(arguments: argparse.Namespace) -> None:
             raise ValueError(f"The run has no series {unknown[0]!r}. Choose from {names}.")
         series = [each for each in series if each.name in wanted or each.folder in wanted]
     export.write(run.current, series, arguments.file)
-    notices.say(f"wrote {sum(each.rows for each in series):,} rows to {arguments.file}")
+    notices.info(f"wrote {sum(each.rows for each in series):,} rows to {arguments.file}")

@@ -74,7 +74,7 @@ class _DrainingServer(uvicorn.Server):
 def serve(options: LaunchOptions, on_listening: Callable[[Server], None] = lambda _: None) -> None:
     """Serves until SIGINT or SIGTERM."""
     _configure_logs(options.json_logs)
-    say = _log.info if options.json_logs else notices.say
+    say = _log.info if options.json_logs else notices.info
     try:
         notified = recipients.parse(options.notify)
     except ValueError as error:
@@ -185,7 +185,7 @@ def _token_for_store(location: str) -> str:
     path = folder / hashlib.sha256(os.fsencode(location)).hexdigest()[:16]
     with suppress(OSError, ValueError):
         token = settings.check_token(path.read_text())
-        notices.say(f"using the token in {path}. For a new one, delete that file.")
+        notices.info(f"using the token in {path}. For a new one, delete that file.")
         return token
     token = secrets.token_urlsafe(24)
     try:

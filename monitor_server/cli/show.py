@@ -11,7 +11,7 @@ from datetime import timedelta
 import numpy as np
 from rich.text import Text
 
-from monitor_client import rest
+from monitor_client import connection
 from monitor_client.reading import health
 from monitor_client.reading.sources import Served
 from monitor_core.analysis import finish, tally
@@ -166,7 +166,7 @@ def _follow(
 
 
 def _detail(place: Served) -> RunDetail:
-    answer = rest.request(place.server, "GET", rest.run_path(place.run_id))
+    answer = connection.request(place.server, "GET", connection.run_path(place.run_id))
     return RunDetail.model_validate_json(answer)
 
 

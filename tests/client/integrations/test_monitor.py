@@ -64,10 +64,10 @@ def test_starting_a_fit_has_the_host_count_from_zero_again(record, transform):
 @pytest.mark.parametrize("buffered", [True, False])
 def test_a_request_to_stop_ends_the_library_s_loop(server, buffered):
     run = mc.run()
-    active.current().heed(STOP)
+    active.current().listen_for(STOP)
     server.await_run(run.id, stoppable=True)
     server.http.post(f"/api/runs/{run.id}/stop")
-    until(lambda: active.current().heed(STOP).stop)
+    until(lambda: active.current().listen_for(STOP).stop)
 
     with pytest.raises(mc.Stopped), run:
         monitored_solve(Monitor.of(1, None), jnp.int32(0), 1000, buffered)

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import monitor_client as mc
-from monitor_client import rest
+from monitor_client import connection
 from monitor_core import peers, settings
 from monitor_server.cli import main
 
@@ -90,7 +90,7 @@ def test_another_user_can_neither_read_nor_change_nor_record(server):
     assert statuses == [403] * 6 + [200]
     assert server.http.get(path, headers={"X-Forwarded-For": "192.0.2.1"}).status_code == 200
     with Proxy(server.port) as tunnel:
-        assert rest.request(settings.server(tunnel.url), "GET", path[1:])
+        assert connection.request(settings.server(tunnel.url), "GET", path[1:])
 
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "::1"])

@@ -7,7 +7,7 @@ import threading
 
 import pytest
 
-from monitor_client import rest
+from monitor_client import connection
 from monitor_core import settings
 
 
@@ -28,18 +28,18 @@ def test_a_request_goes_through_no_proxy_and_is_not_logged(server, silent, monke
     monkeypatch.setenv("no_proxy", "")
     with caplog.at_level(logging.INFO):
         caplog.clear()
-        assert rest.request(settings.server(server.url), "GET", "api/health", timeout=10)
+        assert connection.request(settings.server(server.url), "GET", "api/health", timeout=10)
 
     assert not caplog.records
 
 
 def test_a_server_that_does_not_answer_is_named_with_the_cause(silent):
     where = settings.server(address(silent))
-    with pytest.raises(rest.NoServerError, match=r"no server answers at .*\(TimeoutError\)"):
-        rest.request(where, "GET", "api/health", timeout=0.01)
+    with pytest.raises(connection.NoServerError, match=r"no server answers at .*\(TimeoutError\)"):
+        connection.request(where, "GET", "api/health", timeout=0.01)
     silent.close()
-    with pytest.raises(rest.NoServerError, match=r"no server answers at .*refused"):
-        rest.request(where, "GET", "api/health")
+    with pytest.raises(connection.NoServerError, match=r"no server answers at .*refused"):
+        connection.request(where, "GET", "api/health")
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="it has no SIGUSR1")
@@ -57,7 +57,7 @@ def test_a_signal_handler_s_timeout_is_not_taken_for_the_socket_s(silent):
     try:
         threading.Thread(target=interrupt, daemon=True).start()
         with pytest.raises(TimeoutError, match="the program's own"):
-            rest.request(settings.server(address(silent)), "GET", "api/health", timeout=10)
+            connection.request(settings.server(address(silent)), "GET", "api/health", timeout=10)
     finally:
         signal.signal(signal.SIGUSR1, before)
 

@@ -26,7 +26,7 @@ with extras.needed("arviz"):
     import arviz
     import xarray as xr
 
-from monitor_client.reading import tree
+from monitor_client.reading import xarray_tree
 
 
 class _Default(int):
@@ -191,7 +191,10 @@ def _aligned(
                 stacklevel=3,
             )
     return {
-        name: (tree.arranged(run, series.folder).sel(chain=chains, step=steps), series.labels)
+        name: (
+            xarray_tree.arranged(run, series.folder).sel(chain=chains, step=steps),
+            series.labels,
+        )
         for name, series in groups.items()
     }
 
@@ -201,7 +204,9 @@ def _variable_names(data: xr.Dataset) -> dict[str, str]:
     names: dict[str, str] = {}
     taken = {"chain", "draw"}
     for key, variable in data.data_vars.items():
-        names[str(key)] = tree.unused(variable.attrs["path"].replace("/", ".") or str(key), taken)
+        names[str(key)] = xarray_tree.unused(
+            variable.attrs["path"].replace("/", ".") or str(key), taken
+        )
         taken.add(names[str(key)])
     return names
 
@@ -214,7 +219,7 @@ def _labelled(
 ) -> xr.Dataset:
     variables, labels = {}, {"chain": data["chain"].values, "draw": data["step"].values}
     names = _variable_names(data)
-    dimensions = tree.Dimensions({"chain", "draw", *names.values()})
+    dimensions = xarray_tree.Dimensions({"chain", "draw", *names.values()})
     for at, (key, name) in enumerate(names.items()):
         values = data[key].values
         own = list(dims.get(name, ()))
