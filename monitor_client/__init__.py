@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from monitor_client.tracing.describing import describe
     from monitor_client.tracing.stopping import should_stop
     from monitor_client.watching import watch
-    from monitor_core.protocol.controls import Converged
+    from monitor_core.protocol.messages import Converged
 
 __all__ = [
     "Converged",
@@ -52,7 +52,7 @@ _HOMES = {
     "Run": "monitor_client.lifecycle.runs",
     "run": "monitor_client.lifecycle.runs",
     "serve": "monitor_client.lifecycle.serving",
-    "Converged": "monitor_core.protocol.controls",
+    "Converged": "monitor_core.protocol.messages",
     "findings": "monitor_client.reading.health",
     "to_arviz": "monitor_client.reading.arviz_data",
     "list_runs": "monitor_client.reading.listing",

@@ -121,7 +121,7 @@ def command(arguments: Sequence[str]) -> tuple[str, ...]:
     return tuple(map(text, _without_options(arguments)))
 
 
-def revision(given: RunUpdate) -> RunUpdate:
+def update(given: RunUpdate) -> RunUpdate:
     return RunUpdate(
         config=config(given.config),
         tags=given.tags and tuple(map(name, given.tags)),
@@ -140,11 +140,11 @@ def hello(given: Hello) -> Hello:
     )
 
 
-def news(given: FrameMetadata) -> FrameMetadata:
+def metadata(given: FrameMetadata) -> FrameMetadata:
     """For the server, as ``hello`` is."""
     if (ending := given.ending) and ending.error:
         ending = ending.model_copy(update={"error": text(ending.error)})
-    revisions = tuple(map(revision, given.revisions))
+    revisions = tuple(map(update, given.revisions))
     return given.model_copy(update={"ending": ending, "revisions": revisions})
 
 

@@ -14,8 +14,7 @@ from monitor_client.recording.recorder import Recorder
 from monitor_client.recording.stop_on import StopOn
 from monitor_core import interrupts, names, settings
 from monitor_core.analysis.values import with_settings
-from monitor_core.protocol.controls import Converged
-from monitor_core.protocol.messages import ID_PATTERN
+from monitor_core.protocol.messages import ID_PATTERN, Converged
 from monitor_core.protocol.records import RunUpdate
 
 

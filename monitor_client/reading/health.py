@@ -14,14 +14,12 @@ from pathlib import Path
 from monitor_client import connection, notices
 from monitor_client.reading import sources
 from monitor_client.reading.sources import Served
-from monitor_core.health.examination import examine
+from monitor_core.health.examination import Memo, RunView, examine
 from monitor_core.health.findings import Finding, Report, of_damage
-from monitor_core.health.memo import Memo
-from monitor_core.health.view import RunView
 from monitor_core.protocol import limits
 from monitor_core.protocol.layout import STORE_LOCK
 from monitor_core.protocol.records import Series
-from monitor_core.store.places import OnDisk, Place
+from monitor_core.store.files import OnDisk, Place
 from monitor_core.store.reader import RunReader
 from monitor_core.store.record import RunRecord, Status
 

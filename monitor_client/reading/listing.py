@@ -16,16 +16,14 @@ from monitor_client.reading import health
 from monitor_client.reading.sources import Served
 from monitor_core import extras, settings
 from monitor_core.analysis import finish
-from monitor_core.analysis.listed import Listed
-from monitor_core.analysis.query import parse
-from monitor_core.analysis.search import Finder
+from monitor_core.analysis.search import Finder, Listed, parse
 from monitor_core.analysis.tally import Tally
 from monitor_core.analysis.values import ASPECTS, Results, number_of
 from monitor_core.protocol.layout import METADATA
 from monitor_core.protocol.records import Annotations
 from monitor_core.settings import Server
 from monitor_core.store import damage, s3
-from monitor_core.store.places import InBucket, OnDisk, Place
+from monitor_core.store.files import InBucket, OnDisk, Place
 from monitor_core.store.reader import RunReader
 from monitor_core.store.record import RunRecord, decode_group
 

@@ -11,7 +11,7 @@ from monitor_core import settings
 from monitor_core.protocol.layout import METADATA
 from monitor_core.settings import Server
 from monitor_core.store import s3
-from monitor_core.store.places import InBucket, OnDisk, Place
+from monitor_core.store.files import InBucket, OnDisk, Place
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,7 @@ from monitor_client.reading import sources
 from monitor_core import extras
 from monitor_core.analysis.axes import LabelledAxis, Labelling
 from monitor_core.analysis.current import current_rows
-from monitor_core.analysis.outline import look_up
-from monitor_core.analysis.rows import RowIndex
+from monitor_core.analysis.rows import RowIndex, look_up
 from monitor_core.protocol.records import Array
 from monitor_core.store.reader import Column, RunReader, SeriesReader
 

@@ -14,7 +14,14 @@ import numpy as np
 from monitor_client import notices
 from monitor_client.recording.packed import MonitorTag
 from monitor_core.protocol import limits
-from monitor_core.protocol.records import HIGHEST_COUNT, Bar, Block, Standing, since_pass, standing
+from monitor_core.protocol.records import (
+    HIGHEST_COUNT,
+    Bar,
+    Block,
+    OverallBar,
+    overall_bar,
+    since_pass,
+)
 
 _RATE_SECONDS = 10.0
 _REMEMBERED_STEPS = 32
@@ -208,10 +215,10 @@ class Bars:
             if chain in current[name]
         )
 
-    def overall(self, name: str) -> tuple[Standing, int]:
+    def overall(self, name: str) -> tuple[OverallBar, int]:
         """How far the loop has come, and the number of chains that have begun."""
         chains = self._names[name].current()
-        return standing(chains), len(chains)
+        return overall_bar(chains), len(chains)
 
 
 def _bar(name: str, state: _ChainPass) -> Bar:

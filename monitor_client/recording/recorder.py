@@ -24,8 +24,7 @@ from monitor_client.waiting import POLL_SECONDS
 from monitor_core import settings
 from monitor_core.interrupts import suppress
 from monitor_core.protocol import limits
-from monitor_core.protocol.controls import Controls
-from monitor_core.protocol.messages import Hello, Receipt
+from monitor_core.protocol.messages import Controls, Hello, Receipt
 from monitor_core.protocol.records import (
     INTERRUPTED,
     STOPPED_ON_REQUEST,

@@ -10,8 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from monitor_core.protocol import frame, limits, messages
-from monitor_core.protocol.controls import Controls, Heartbeat
-from monitor_core.protocol.messages import Hello, Receipt
+from monitor_core.protocol.messages import Controls, Heartbeat, Hello, Receipt
 
 FIRST_RETRY_SECONDS = 0.1
 LONGEST_RETRY_SECONDS = 2.0

@@ -15,11 +15,10 @@ from filelock import FileLock
 
 from monitor_client.recording import spool_files
 from monitor_client.recording.spool_files import DiskThread, Entry, Segment
-from monitor_core.durability import sync_path
+from monitor_core.filesystem import sync_path, when_free
 from monitor_core.protocol import frame, limits, messages
 from monitor_core.protocol.messages import Hello
 from monitor_core.protocol.records import Record
-from monitor_core.sharing import when_free
 
 HEADER_FILE = "writer.json"
 _LOCK = "lock"

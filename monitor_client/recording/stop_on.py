@@ -24,8 +24,7 @@ from monitor_client import notices
 from monitor_client.recording import packed
 from monitor_client.recording.packed import CallSite
 from monitor_core.names import one_line
-from monitor_core.protocol.controls import Converged, Convergence
-from monitor_core.protocol.messages import Receipt
+from monitor_core.protocol.messages import Converged, Convergence, Receipt
 from monitor_core.protocol.records import Array, Ending
 
 _PATIENCE_SECONDS = 60.0

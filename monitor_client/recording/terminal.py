@@ -11,7 +11,7 @@ from monitor_client import notices
 from monitor_client.recording.packed import CallSite
 from monitor_core.names import one_line
 from monitor_core.protocol.messages import Receipt
-from monitor_core.protocol.records import Cause, Scope, Standing
+from monitor_core.protocol.records import Cause, OverallBar, Scope
 
 _SCREEN_SECONDS = 0.1
 _LOG_SECONDS = 10.0
@@ -61,7 +61,7 @@ class Terminal:
     def __init__(self) -> None:
         self._meters: dict[str, SafeTqdm] = {}
 
-    def draw(self, name: str, bar: Standing, chains: int) -> None:
+    def draw(self, name: str, bar: OverallBar, chains: int) -> None:
         with suppress(Exception):
             meter = self._meters.get(name)
             if meter is not None and (meter.total != bar.total or bar.done < meter.n):
@@ -112,7 +112,7 @@ class Alerts:
         if cause.place not in self._causes:
             self._causes[cause.place] = cause.scope
             if not cause.pending:
-                _print(*f"found {cause.scope.kind}: {cause.story}".split("\n", 1), cause.advice)
+                _print(*f"found {cause.scope.kind}: {cause.full_text}".split("\n", 1), cause.advice)
 
 
 def _print(*lines: str) -> None:

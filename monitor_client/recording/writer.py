@@ -17,8 +17,8 @@ from monitor_client.recording.spool import Medium, Spool
 from monitor_client.recording.terminal import Hint, Terminal, print_above_bars
 from monitor_client.waiting import POLL_SECONDS, StallTimer
 from monitor_core.analysis import axes
-from monitor_core.protocol import chains, frame, limits
-from monitor_core.protocol.forms import Forms
+from monitor_core.protocol import admission, frame, limits
+from monitor_core.protocol.admission import Forms
 from monitor_core.protocol.frame import Frame
 from monitor_core.protocol.records import (
     Array,
@@ -352,7 +352,7 @@ class Admission:
         self._forms = Forms()
         self._series_count = 0
         self._fits: dict[str, int] = {}
-        self._chains: dict[Series, chains.Ranges] = {}
+        self._chains: dict[Series, admission.Ranges] = {}
         self._gaps = 0
         self._warn = notices.Once()
 
@@ -393,9 +393,9 @@ class Admission:
     def with_known_chains(self, block: Block) -> Block:
         """Without the rows of new chains that are over the limit."""
         before = self._chains.get(block.series, [])
-        after, kept = chains.admit(before, block, lambda: limits.CHAIN_GAPS - self._gaps)
+        after, kept = admission.admit(before, block, lambda: limits.CHAIN_GAPS - self._gaps)
         self._chains[block.series] = after
-        self._gaps += chains.gaps(after) - chains.gaps(before)
+        self._gaps += admission.gaps(after) - admission.gaps(before)
         if len(kept) < len(block):
             self._warn(
                 "chains",

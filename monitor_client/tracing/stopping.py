@@ -29,7 +29,7 @@ from monitor_client.recording.stop_on import call_position, ending_on, stack_of
 from monitor_client.tracing import dispatch, staging
 from monitor_client.tracing.via_callback import ask
 from monitor_core import interrupts, settings
-from monitor_core.protocol.controls import STOP
+from monitor_core.protocol.messages import STOP
 from monitor_core.protocol.records import STOPPED_ON_REQUEST, Array
 
 _NO_QUESTION = np.zeros(1, np.int32)

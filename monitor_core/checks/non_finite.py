@@ -143,7 +143,7 @@ def _of_cause(run: RunView, cause: Cause, turned: list[Seen]) -> Finding:
     return Finding(
         kind=KIND,
         title="not finite",
-        text=cause.story,
+        text=cause.full_text,
         advice=cause.advice,
         series=cause.series,
         leaf=cause.scope.leaf,

@@ -5,7 +5,7 @@ import numpy as np
 from monitor_core.health.examination import Memo, Reports, RunView
 from monitor_core.health.findings import Evidence, Finding, Report
 from monitor_core.protocol.layout import WALL_TIME
-from monitor_core.protocol.records import standing
+from monitor_core.protocol.records import overall_bar
 
 KIND = "stalled"
 RANK = 80
@@ -15,7 +15,7 @@ _LATEST_ROWS = 64
 
 
 def check(run: RunView, memo: Memo) -> Reports:
-    standings = (standing(bars) for bars in run.bars.values() if bars)
+    standings = (overall_bar(bars) for bars in run.bars.values() if bars)
     going = [bar for bar in standings if bar.done != bar.total]
     if not run.live or not (going if run.bars else run.current):
         return

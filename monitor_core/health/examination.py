@@ -124,16 +124,16 @@ _CUT_SHORT = {
 Lane = Literal["quick", "slow"]
 """The checks of a sampler are slow, and a server runs them apart from the others."""
 
-Seniority = tuple[float, str]
+CheckOrder = tuple[float, str]
 """Where a check's part stands in a report: its rank, and its module."""
 
-_LAST: Seniority = (math.inf, "")
+_LAST: CheckOrder = (math.inf, "")
 
 
 class CheckTurn(NamedTuple):
     """A check's result after one short piece of work."""
 
-    place: Seniority
+    place: CheckOrder
     found: Report | None = None
     """All that it has found so far, or None if that is as before."""
     ended: bool = False
@@ -154,7 +154,7 @@ def kinds() -> list[str]:
 
 def examine(run: RunView, memo: Memo) -> Iterator[Report]:
     """Yields what is known after each short piece of work. The last report is complete."""
-    parts: dict[Seniority, Report] = {}
+    parts: dict[CheckOrder, Report] = {}
     report = Report()
     for turn in take_turns(run, memo, *get_args(Lane)):
         if turn.found is not None:
@@ -169,7 +169,7 @@ def take_turns(run: RunView, memo: Memo, *lanes: Lane) -> Iterator[CheckTurn]:
 
     A store that is away says nothing about the run, so its ConnectionError is raised.
     """
-    found: dict[Seniority, Check] = {
+    found: dict[CheckOrder, Check] = {
         (module.RANK, module.__name__): module.check for lane in lanes for module in _modules(lane)
     }
     going = {place: found[place](run, memo) for place in sorted(found)}
@@ -190,7 +190,7 @@ def take_turns(run: RunView, memo: Memo, *lanes: Lane) -> Iterator[CheckTurn]:
             yield turn
 
 
-def combine(parts: Mapping[Seniority, Report]) -> Report:
+def combine(parts: Mapping[CheckOrder, Report]) -> Report:
     return sum((parts[place] for place in sorted(parts)), Report())
 
 

@@ -47,14 +47,14 @@ class _BlockEntry(Record):
 
 class _Manifest(Record):
     blocks: tuple[_BlockEntry, ...]
-    news: FrameMetadata
+    news: FrameMetadata  # stored spools have this key
 
 
 @dataclass(frozen=True)
 class Frame:
     number: int
     blocks: tuple[Block, ...]
-    news: FrameMetadata
+    metadata: FrameMetadata
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ def encode(frame: Frame) -> list[memoryview]:
         _BlockEntry(series=b.series, rows=len(b), fit=b.fit, numbers=b.numbers, repeats=b.repeats)
         for b in frame.blocks
     )
-    manifest = _Manifest(blocks=entries, news=frame.news).model_dump_json().encode()
+    manifest = _Manifest(blocks=entries, news=frame.metadata).model_dump_json().encode()
     manifest += b" " * (-len(manifest) % _ALIGNMENT)
     parts = [memoryview(manifest)]
     for block in frame.blocks:

@@ -185,7 +185,7 @@ def since_pass(chains: Mapping[int, _State], pass_number: int) -> dict[int, _Sta
     return {chain: bar for chain, bar in chains.items() if bar.pass_number >= pass_number}
 
 
-class Standing(NamedTuple):
+class OverallBar(NamedTuple):
     """How far a name's loop has come, over all its chains."""
 
     done: int
@@ -195,7 +195,7 @@ class Standing(NamedTuple):
     turns: int
 
 
-def standing(chains: Mapping[int, BarState]) -> Standing:
+def overall_bar(chains: Mapping[int, BarState]) -> OverallBar:
     """Chains that run in turn add up. Of those that run side by side, the slowest stands for all.
 
     The turns go in order from chain 0. In a multi-host job each process has turns of its own, and
@@ -208,12 +208,12 @@ def standing(chains: Mapping[int, BarState]) -> Standing:
             side_by_side.append(bar)
         else:
             queues.setdefault((bar.turns, chain // bar.turns), {})[chain % bar.turns] = bar
-    every: list[BarState | Standing] = [*side_by_side, *map(_added_up, queues.values())]
+    every: list[BarState | OverallBar] = [*side_by_side, *map(_added_up, queues.values())]
     slowest = min(every, key=lambda bar: (bar.done == bar.total, bar.done))
-    return Standing(slowest.done, slowest.total, slowest.rate, slowest.turns)
+    return OverallBar(slowest.done, slowest.total, slowest.rate, slowest.turns)
 
 
-def _added_up(queue: Mapping[int, BarState]) -> Standing:
+def _added_up(queue: Mapping[int, BarState]) -> OverallBar:
     """A chain with no bar is taken to be as long as the latest, and done if it came before all."""
     bars = [queue[turn] for turn in sorted(queue, reverse=True)]
     length, turns = bars[0].total or 0, bars[0].turns
@@ -223,7 +223,7 @@ def _added_up(queue: Mapping[int, BarState]) -> Standing:
     if rate and done < total:
         pauses = (turns - 1 - max(queue)) * bars[0].pause
         rate /= 1 + pauses * rate / (total - done)
-    return Standing(
+    return OverallBar(
         done=min(done, HIGHEST_COUNT),
         total=None if bars[0].total is None else min(total, HIGHEST_COUNT),
         rate=rate,
@@ -337,7 +337,7 @@ class Cause(Record):
         return self.series, self.file, self.line, self.pending
 
     @property
-    def story(self) -> str:
+    def full_text(self) -> str:
         """The line of code comes last, on a line of its own."""
         return f"{self.text}\n{self.file}:{self.line}: {self.code}" if self.file else self.text
 

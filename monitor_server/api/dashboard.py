@@ -20,8 +20,7 @@ from pydantic import BaseModel
 from monitor_core.analysis import Work, finish
 from monitor_core.analysis.current import CurrentSeries
 from monitor_core.analysis.draws import Stretch
-from monitor_core.analysis.listed import Listed
-from monitor_core.analysis.query import QUERY_CHARS, QueryError
+from monitor_core.analysis.search import QUERY_CHARS, Listed, QueryError
 from monitor_core.analysis.timeline import Timeline
 from monitor_core.health.findings import Report, unreadable
 from monitor_core.protocol.layout import FIRST_LEAF

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, model_validator
 
 from monitor_core import masking
 from monitor_core.protocol import limits
-from monitor_core.protocol.controls import Controls
+from monitor_core.protocol.messages import Controls
 from monitor_core.protocol.records import Description, Name, RunUpdate, Scope, Step, VisibleName
 from monitor_core.store.files import OutageError
 from monitor_core.store.record import BinnedRun, RunPatch
@@ -113,7 +113,7 @@ def add_to(app: FastAPI, service: Service) -> None:
     async def change_run(run_id: str, changes: RunChanges) -> RunSummary:
         """Changes a run's name, tags or note, or adds to its config. Its id stays."""
         patch = RunPatch(
-            revision=await asyncio.to_thread(masking.revision, changes),
+            revision=await asyncio.to_thread(masking.update, changes),
             add_tags=tuple(map(masking.name, changes.add_tags or ())),
             remove_tags=changes.remove_tags or (),
         )

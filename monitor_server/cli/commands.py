@@ -25,7 +25,7 @@ from monitor_core.protocol.layout import METADATA
 from monitor_core.settings import Server
 
 if TYPE_CHECKING:
-    from monitor_core.store.places import Place
+    from monitor_core.store.files import Place
 
 Command = Callable[[argparse.Namespace], int]
 
@@ -311,7 +311,7 @@ def _find(run: str) -> tuple[Server | Path | None, str]:
     if not _is_path(run):
         return None, run
     from monitor_client.reading import sources
-    from monitor_core.store.places import OnDisk
+    from monitor_core.store.files import OnDisk
 
     place = sources.locate(run)
     if isinstance(place, sources.Served):
@@ -349,7 +349,7 @@ def _runs_in(where: Server | Path, query: str, with_results: bool) -> list[dict[
     from monitor_client.reading import listing, sources
     from monitor_core.analysis.search import Finder
     from monitor_core.analysis.values import named
-    from monitor_core.store.places import OnDisk
+    from monitor_core.store.files import OnDisk
 
     runs = list(listing.served_runs(where) if isinstance(where, Server) else _stored_runs(where))
     for run in runs:

@@ -16,15 +16,14 @@ from monitor_client.reading import health
 from monitor_client.reading.sources import Served
 from monitor_core.analysis import finish, tally
 from monitor_core.analysis.current import CurrentSeries, count_chains, step_means
-from monitor_core.analysis.outline import OutlineCache, look_up
-from monitor_core.analysis.rows import RowIndex
+from monitor_core.analysis.rows import OutlineCache, RowIndex, look_up
 from monitor_core.analysis.timeline import Timeline
+from monitor_core.health.convergence import show_r_hat
+from monitor_core.health.examination import Memo
 from monitor_core.health.findings import Report
-from monitor_core.health.memo import Memo
-from monitor_core.health.outlook import show_r_hat
 from monitor_core.protocol.layout import FIRST_LEAF, STEP
 from monitor_core.protocol.records import Array
-from monitor_core.store.places import Place
+from monitor_core.store.files import Place
 from monitor_core.store.reader import RunReader
 from monitor_server.cli.terminal import BAD, GOOD, STRONG, Terminal
 from monitor_server.runs import summaries

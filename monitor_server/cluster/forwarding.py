@@ -13,8 +13,7 @@ from typing import TypeVar
 from pydantic import BaseModel
 
 from monitor_core.protocol import limits
-from monitor_core.protocol.controls import Controls
-from monitor_core.protocol.messages import Hello
+from monitor_core.protocol.messages import Controls, Hello
 from monitor_core.store.files import SupersededError
 from monitor_core.store.record import RunPatch
 from monitor_core.store.run import DamagedRunError

@@ -16,7 +16,7 @@ from pydantic import BaseModel, Field
 
 from monitor_core.analysis.rows import Rows
 from monitor_core.protocol import limits
-from monitor_core.protocol.controls import Controls
+from monitor_core.protocol.messages import Controls
 from monitor_core.protocol.records import Series
 from monitor_core.store.record import RunPatch, RunRecord
 from monitor_server.cluster.bus import Bus, BusError

@@ -14,8 +14,7 @@ from typing import Self
 import numpy as np
 
 from monitor_core.analysis.current import CurrentRun
-from monitor_core.analysis.outline import Outline, Tracks
-from monitor_core.analysis.rows import Rows
+from monitor_core.analysis.rows import Outline, Rows, Tracks
 from monitor_core.store.record import FrozenRun
 from monitor_core.store.root import Store
 

@@ -14,14 +14,12 @@ from typing import NamedTuple, Self, get_args
 from monitor_core.analysis import Work
 from monitor_core.analysis.current import CurrentRun
 from monitor_core.checks import non_finite
-from monitor_core.health import criterion as criteria
+from monitor_core.health import convergence as criteria
 from monitor_core.health import examination
-from monitor_core.health.examination import Lane, Seniority
+from monitor_core.health.examination import CheckOrder, Lane, Memo, RunView
 from monitor_core.health.findings import Finding, Report
-from monitor_core.health.memo import Memo
 from monitor_core.health.sampler import samplers
-from monitor_core.health.view import RunView
-from monitor_core.protocol.controls import Alert, Converged, Convergence
+from monitor_core.protocol.messages import Alert, Converged, Convergence
 from monitor_core.protocol.records import Cause, Description, Scope
 from monitor_core.store.record import FrozenRun
 from monitor_server.diagnostics.cache import Cache, Outlines
@@ -62,7 +60,7 @@ class _Inputs(NamedTuple):
 class _CheckResults(NamedTuple):
     """The latest results of a lane's checks. Its thread replaces it whole."""
 
-    parts: Mapping[Seniority, Report] = {}
+    parts: Mapping[CheckOrder, Report] = {}
     occurrences: Mapping[Scope, Occurrence] = {}
     described: Mapping[str, Description] = {}
 
@@ -200,8 +198,8 @@ def _pass(
     on_results: Callable[[], object],
 ) -> Work[None]:
     earlier = passes.results if passes.results.described == run.described else _CheckResults()
-    standing: dict[Seniority, Report] = dict(earlier.parts)
-    parts: dict[Seniority, Report] = {}
+    standing: dict[CheckOrder, Report] = dict(earlier.parts)
+    parts: dict[CheckOrder, Report] = {}
 
     def publish() -> None:
         # What a check found before stands until it has ended, so that findings do not flicker.

@@ -14,9 +14,8 @@ from typing import IO
 
 from monitor_core import masking
 from monitor_core.protocol import frame, limits, messages
-from monitor_core.protocol.controls import Alert, Heartbeat
 from monitor_core.protocol.frame import Frame, ProtocolError
-from monitor_core.protocol.messages import Hello, Receipt
+from monitor_core.protocol.messages import Alert, Heartbeat, Hello, Receipt
 from monitor_core.protocol.records import Scope
 from monitor_core.store.run import DamagedRunError, explain
 from monitor_server import metrics
@@ -134,8 +133,9 @@ class _Connection:
         self._traffic.add(len(piece))
         if frame:
             self._assembler = None
-            if frame.news.revisions or (frame.news.ending and frame.news.ending.error):
-                frame = replace(frame, news=await asyncio.to_thread(masking.news, frame.news))
+            if frame.metadata.revisions or (frame.metadata.ending and frame.metadata.ending.error):
+                masked = await asyncio.to_thread(masking.metadata, frame.metadata)
+                frame = replace(frame, metadata=masked)
             self._run.accept(self._writer, frame, nbytes)
 
     async def _send_receipts(self) -> None:

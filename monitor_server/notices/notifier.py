@@ -16,7 +16,7 @@ from dataclasses import replace
 
 from monitor_core.health.findings import Report
 from monitor_core.names import one_line
-from monitor_core.protocol.controls import Alert
+from monitor_core.protocol.messages import Alert
 from monitor_core.protocol.records import INTERRUPTED, STOPPED_ON_REQUEST
 from monitor_core.store.run import DamagedRunError
 from monitor_server.concurrency import Background

@@ -10,7 +10,7 @@ from pydantic import JsonValue
 
 from monitor_core.analysis.values import with_settings
 from monitor_core.protocol import limits
-from monitor_core.protocol.controls import Controls
+from monitor_core.protocol.messages import Controls
 from monitor_core.protocol.records import Annotations
 from monitor_core.store.files import ForeignError, OutageError
 from monitor_core.store.record import BinnedRun, FrozenRun, RunPatch

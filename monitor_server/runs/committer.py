@@ -10,7 +10,7 @@ import time
 from concurrent.futures import Executor
 
 from monitor_core.analysis import Work
-from monitor_core.analysis.outline import OutlineCache
+from monitor_core.analysis.rows import OutlineCache
 from monitor_core.analysis.tally import Tally
 from monitor_core.analysis.values import Results
 from monitor_core.protocol import limits

@@ -8,13 +8,12 @@ import numpy as np
 
 from monitor_core.analysis.rows import Rows
 from monitor_core.analysis.values import with_settings
-from monitor_core.protocol import chains, limits
+from monitor_core.protocol import admission, limits
 from monitor_core.protocol import frame as frames
-from monitor_core.protocol.controls import Controls
-from monitor_core.protocol.forms import Form, Forms
+from monitor_core.protocol.admission import Form, Forms
 from monitor_core.protocol.frame import Frame
 from monitor_core.protocol.layout import STEP, Columns
-from monitor_core.protocol.messages import Hello, Origin, Process
+from monitor_core.protocol.messages import Controls, Hello, Origin, Process
 from monitor_core.protocol.records import (
     HIGHEST_COUNT,
     Bar,
@@ -190,7 +189,7 @@ class Ledger:
         for block in frame.blocks:
             for form, rows in self._forms.sort(block):
                 self._take_rows(entry, self._folder(form or self._forms.begin(rows)), rows, shares)
-        self._take_metadata(writer, frame.news, shares)
+        self._take_metadata(writer, frame.metadata, shares)
 
     def pending(self) -> Pending:
         rows = {folder: list(tail) for folder, tail in self._tails.items() if tail}
@@ -234,9 +233,9 @@ class Ledger:
         every = self.record.commit.series
         series = every[folder]
         room = lambda: (
-            shares * limits.CHAIN_GAPS - sum(chains.gaps(s.chains) for s in every.values())
+            shares * limits.CHAIN_GAPS - sum(admission.gaps(s.chains) for s in every.values())
         )
-        series.chains, kept = chains.admit(series.chains, block, room)
+        series.chains, kept = admission.admit(series.chains, block, room)
         if len(kept) < len(block):
             self.exceeded.add(f"{limits.CHAIN_GAPS:,} gaps between the ids of chains")
         entry.produced += len(block)

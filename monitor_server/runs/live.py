@@ -13,9 +13,8 @@ from contextlib import contextmanager
 from pydantic import BaseModel, Field
 
 from monitor_core.health.findings import Report
-from monitor_core.protocol.controls import Alert, Controls, Convergence, Heartbeat
 from monitor_core.protocol.frame import Frame
-from monitor_core.protocol.messages import Hello
+from monitor_core.protocol.messages import Alert, Controls, Convergence, Heartbeat, Hello
 from monitor_core.store.record import FrozenRun, Status
 from monitor_server.concurrency import Signal
 from monitor_server.runs.committer import RETRY_SECONDS, Committer

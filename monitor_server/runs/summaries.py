@@ -8,9 +8,9 @@ from typing import Self
 
 from pydantic import BaseModel, Field, JsonValue, SkipValidation
 
-from monitor_core.analysis.listed import Listed
+from monitor_core.analysis.search import Listed
 from monitor_core.analysis.values import Results, StrictNumber, named, settings_of, text_of
-from monitor_core.protocol.controls import STOP
+from monitor_core.protocol.messages import STOP
 from monitor_core.protocol.records import (
     Annotations,
     Checkout,
@@ -19,7 +19,7 @@ from monitor_core.protocol.records import (
     Leaf,
     Scope,
     Series,
-    standing,
+    overall_bar,
 )
 from monitor_core.store.record import BarEntry, RunRecord, Status
 from monitor_server.runs.live import LiveRun
@@ -182,7 +182,7 @@ class RunPage(BaseModel):
 
 
 def of_record(run_id: str, record: RunRecord) -> RunSummary:
-    bars = {name: standing(chains) for name, chains in record.bars.items() if chains}
+    bars = {name: overall_bar(chains) for name, chains in record.bars.items() if chains}
     return RunSummary(
         id=run_id,
         name=record.name,
@@ -245,7 +245,7 @@ def state(run: LiveRun) -> RunState:
 
 
 def _in_turn(chains: dict[int, BarEntry]) -> TurnsBar | None:
-    if any(bar.turns > 1 for bar in chains.values()) and (whole := standing(chains)).turns > 1:
+    if any(bar.turns > 1 for bar in chains.values()) and (whole := overall_bar(chains)).turns > 1:
         return TurnsBar(**whole._asdict())
     return None
 

@@ -101,15 +101,15 @@ class Lags:
 
     def note(self, writer: str, frame: Frame, now: float) -> None:
         # The frame that came quickest gives the best idea of the writer's clock.
-        skew = self._skews[writer] = min(now - frame.news.time, self._skews.get(writer, now))
+        skew = self._skews[writer] = min(now - frame.metadata.time, self._skews.get(writer, now))
         for block in frame.blocks:
             step, _, wall_time, *_ = block.columns
             last = int(step.argmax())
             track = (block.series.name, block.fit)
             self._reach(writer, track, int(step[last]), float(wall_time[last]) + skew)
-        for bar in frame.news.bars:
+        for bar in frame.metadata.bars:
             self._reach(
-                writer, ("bar", bar.name, bar.pass_number), bar.done, frame.news.time + skew
+                writer, ("bar", bar.name, bar.pass_number), bar.done, frame.metadata.time + skew
             )
 
     def of(self, writer: str) -> float:

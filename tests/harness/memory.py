@@ -4,9 +4,7 @@ import numpy as np
 
 from monitor_core.analysis.current import CurrentRun, chain_ranges
 from monitor_core.analysis.rows import Rows
-from monitor_core.health.examination import examine
-from monitor_core.health.memo import Memo
-from monitor_core.health.view import RunView
+from monitor_core.health.examination import Memo, RunView, examine
 from monitor_core.protocol.layout import ATTEMPT, CHAIN, FIRST_LEAF, INDEX, STEP
 from monitor_core.protocol.records import Leaf, Series
 

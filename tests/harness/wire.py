@@ -8,8 +8,7 @@ import numpy as np
 from websockets.sync.client import connect
 
 from monitor_core.protocol import frame, limits, messages
-from monitor_core.protocol.controls import Heartbeat
-from monitor_core.protocol.messages import Hello, Origin, Process, Ticket
+from monitor_core.protocol.messages import Heartbeat, Hello, Origin, Process, Ticket
 from monitor_core.protocol.records import Block, Ending, FrameMetadata, Leaf, Series
 
 FINISHED = Ending(status="finished")

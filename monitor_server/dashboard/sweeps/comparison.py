@@ -14,9 +14,7 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from monitor_core.analysis import Work, tally
-from monitor_core.analysis.listed import Listed
-from monitor_core.analysis.query import QueryError
-from monitor_core.analysis.search import Finder
+from monitor_core.analysis.search import Finder, Listed, QueryError
 from monitor_core.analysis.timeline import Timeline
 from monitor_core.protocol.layout import FIRST_LEAF, WALL_TIME
 from monitor_core.protocol.records import Array

@@ -11,9 +11,7 @@ from typing import Annotated
 from pydantic import BaseModel, Field, ValidationError
 
 from monitor_core.analysis import Work
-from monitor_core.analysis.listed import Listed
-from monitor_core.analysis.query import QUERY_CHARS, QueryError
-from monitor_core.analysis.search import Finder, ordered
+from monitor_core.analysis.search import QUERY_CHARS, Finder, Listed, QueryError, ordered
 from monitor_core.analysis.tally import Tally
 from monitor_core.analysis.values import Results
 from monitor_core.health.findings import Report

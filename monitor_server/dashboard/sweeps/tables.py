@@ -11,8 +11,7 @@ from typing import Literal, NamedTuple, Self
 from pydantic import BaseModel, Field
 
 from monitor_core.analysis import values
-from monitor_core.analysis.listed import CONFIG, FIELDS, Listed
-from monitor_core.analysis.search import rank_of
+from monitor_core.analysis.search import CONFIG, FIELDS, Listed, rank_of
 from monitor_core.analysis.values import ASPECTS, Number, Rank
 
 _SETTINGS_AT_FIRST = 6

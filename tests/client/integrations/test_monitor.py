@@ -10,7 +10,7 @@ from jax import lax
 import monitor_client as mc
 from monitor_client.integrations._monitor import Monitor
 from monitor_client.lifecycle import active
-from monitor_core.protocol.controls import STOP
+from monitor_core.protocol.messages import STOP
 
 from harness.processes import until
 

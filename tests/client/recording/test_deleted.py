@@ -9,7 +9,7 @@ import signal
 import pytest
 
 import monitor_client as mc
-from monitor_core.store.disk import Disk
+from monitor_core.store.local import Disk
 from monitor_core.store.root import Store
 
 from harness import wire

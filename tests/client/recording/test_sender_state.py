@@ -9,8 +9,7 @@ from monitor_client.recording.sender_state import (
     SenderState,
 )
 from monitor_core.protocol import frame, limits, messages
-from monitor_core.protocol.controls import Controls, Heartbeat
-from monitor_core.protocol.messages import Hello, Origin, Receipt, Ticket
+from monitor_core.protocol.messages import Controls, Heartbeat, Hello, Origin, Receipt, Ticket
 
 HELLO = Hello(run="mine", writer="w", name="test", origin=Origin(started=0))
 SPOOLED = 100

@@ -7,8 +7,7 @@ import pytest
 
 import monitor_client as mc
 from monitor_client.lifecycle import active
-from monitor_core.protocol.controls import Convergence
-from monitor_core.protocol.messages import Receipt
+from monitor_core.protocol.messages import Convergence, Receipt
 
 from harness.processes import until
 

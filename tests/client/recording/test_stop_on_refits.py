@@ -13,8 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import monitor_client as mc
 from monitor_client.lifecycle import active
-from monitor_core.protocol.controls import Convergence
-from monitor_core.protocol.messages import Receipt
+from monitor_core.protocol.messages import Convergence, Receipt
 
 ENOUGH, MOST = 30, 200
 

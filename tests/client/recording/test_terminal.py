@@ -9,8 +9,7 @@ from tqdm import tqdm
 import monitor_client as mc
 from monitor_client.recording.packed import CallSite, CompiledSite
 from monitor_client.recording.terminal import Alerts, Hint
-from monitor_core.protocol.controls import Alert
-from monitor_core.protocol.messages import Receipt
+from monitor_core.protocol.messages import Alert, Receipt
 from monitor_core.protocol.records import Scope
 
 

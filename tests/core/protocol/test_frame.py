@@ -32,7 +32,7 @@ def manifest(rows=1, **leaf):
 def test_a_frame_comes_back_bit_for_bit(blocks, number):
     back = frame.decode(wire.encode(number, *blocks, produced=7))
 
-    assert (back.number, back.news.produced) == (number, 7)
+    assert (back.number, back.metadata.produced) == (number, 7)
     for got, sent in zip(back.blocks, blocks, strict=True):
         assert got.series == sent.series
         for columns in zip(got.columns, sent.columns, strict=True):

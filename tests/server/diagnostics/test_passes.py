@@ -3,10 +3,9 @@ import pytest
 
 from monitor_core.analysis import finish
 from monitor_core.analysis.estimates import Estimator
-from monitor_core.health.criterion import reached
-from monitor_core.health.memo import Memo
-from monitor_core.health.view import RunView
-from monitor_core.protocol.controls import Converged
+from monitor_core.health.convergence import reached
+from monitor_core.health.examination import Memo, RunView
+from monitor_core.protocol.messages import Converged
 from monitor_server.diagnostics.passes import ConvergenceCheck
 
 from harness import memory, runs

@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 
 from monitor_core.protocol import limits
-from monitor_core.protocol.controls import Controls
 from monitor_core.protocol.frame import Frame
 from monitor_core.protocol.layout import ATTEMPT, STEP
-from monitor_core.protocol.messages import Origin, Process
+from monitor_core.protocol.messages import Controls, Origin, Process
 from monitor_core.protocol.records import Bar, Ending, FrameMetadata
 
 from harness import wire

@@ -9,9 +9,9 @@ from contextlib import closing
 import pytest
 
 from monitor_core.protocol import limits
-from monitor_core.protocol.controls import Controls, Heartbeat
 from monitor_core.protocol.frame import Frame
 from monitor_core.protocol.layout import STEP
+from monitor_core.protocol.messages import Controls, Heartbeat
 from monitor_core.protocol.records import FrameMetadata
 from monitor_core.store.root import Store
 from monitor_server.runs import committer, summaries

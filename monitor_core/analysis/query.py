@@ -1,3 +1,0 @@
-"""Has moved."""
-
-from monitor_core.analysis.search import *  # noqa: F403

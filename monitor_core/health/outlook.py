@@ -1,3 +1,0 @@
-"""Has moved."""
-
-from monitor_core.health.convergence import *  # noqa: F403

@@ -1,3 +1,0 @@
-"""Has moved."""
-
-from monitor_core.protocol.admission import *  # noqa: F403

@@ -1,3 +1,0 @@
-"""Has moved."""
-
-from monitor_core.filesystem import *  # noqa: F403

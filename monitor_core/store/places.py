@@ -1,3 +1,0 @@
-"""Has moved."""
-
-from monitor_core.store.files import *  # noqa: F403
