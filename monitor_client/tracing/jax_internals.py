@@ -571,37 +571,14 @@ def _lower_in_main(lowering_context: Any, fn: Callable[[Any], object], floats: A
 JITTED = type(jax.jit(lambda: None))
 
 
-def jit_options(fn: Any) -> Params:
-    """What ``fn`` was jitted with, as ``jax.jit`` takes it. JAX has no public way to ask.
-
-    It raises ValueError for options that would mean something else inside another ``jit``.
-    """
-    info = fn._jit_info
-    shardings = [*info.in_shardings_leaves, *info.out_shardings_leaves]
-    if any(each is not None for each in (*info.in_layouts_leaves, *info.out_layouts_leaves)):
+def plain_jit_options(eqn: JaxprEqn) -> Params:
+    """Those of a ``jit`` that concern no argument. Raises ValueError if it must be outermost."""
+    shardings = itertools.chain(*jit_shardings(eqn))
+    if any(each is not None for each in (*eqn.params["in_layouts"], *eqn.params["out_layouts"])):
         raise ValueError("it sets layouts.")
-    if any(getattr(each, "memory_kind", None) == "pinned_host" for each in shardings):
+    if any(each and each.memory_kind == "pinned_host" for each in shardings):
         raise ValueError("it keeps arrays in the host's memory.")
-    if info.compiler_options_kvs:
-        raise ValueError("it sets compiler_options.")
-    if info.device or info.backend or info.use_resource_env:
-        raise ValueError("it sets a device or a backend, or is a pjit.")
-    same = ("static_argnums", "static_argnames", "donate_argnames", "keep_unused")
-    return {name: getattr(info, name) for name in same} | {
-        "donate_argnums": _donated_places(info),
-        "in_shardings": info.in_shardings_treedef.unflatten(info.in_shardings_leaves),
-        "out_shardings": info.out_shardings_treedef.unflatten(info.out_shardings_leaves),
-    }
-
-
-def _donated_places(info: Any) -> tuple[int, ...]:
-    """JAX 0.8 keeps them as places among the arguments that are not static."""
-    sample: Any = jax.jit(lambda _, x: x, static_argnums=0, donate_argnums=1)
-    places = tuple(info.donate_argnums)
-    if sample._jit_info.donate_argnums == (0,):
-        for static in sorted(set(info.static_argnums)):
-            places = tuple(at + (static <= at) for at in places)
-    return places
+    return {"keep_unused": eqn.params["keep_unused"]}
 
 
 def is_export(lower_keywords: Params) -> bool:

@@ -26,6 +26,7 @@ from monitor_client.tracing import (
     equinox_internals,
     flax_internals,
     jax_internals,
+    jit_options,
     packing,
     sites,
     staging,
@@ -33,6 +34,7 @@ from monitor_client.tracing import (
 )
 from monitor_client.tracing.emit import emit_p
 from monitor_client.tracing.jax_internals import Code, Values
+from monitor_client.tracing.jit_options import Arguments
 from monitor_client.tracing.row_buffer import same_everywhere
 from monitor_client.tracing.walker import Walker, unmarked
 from monitor_core import interrupts
@@ -45,7 +47,7 @@ _ALWAYS_KEPT_BYTES = MIB
 
 _OF_OUTPUTS = frozenset({"out_info", "output_shardings", "output_formats"})
 # So that wrapping the same function again compiles nothing.
-_with_rows: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+_with_rows: weakref.WeakKeyDictionary[Any, "_JitsWithRows"] = weakref.WeakKeyDictionary()
 
 
 @jax.tree_util.register_dataclass
@@ -167,30 +169,24 @@ class _Step:
 
     def __init__(self, fn: Any) -> None:
         self._fn = fn
-
-    @functools.cached_property
-    def _jitted(self) -> Any:
-        if self._fn not in _with_rows:
-            _with_rows[self._fn] = _jit_with_rows(self._fn)
-        return _with_rows[self._fn]
+        self._jits = _with_rows.get(fn) or _with_rows.setdefault(fn, _JitsWithRows(fn))
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._jitted is None or jax_internals.is_tracing():
+        if jax_internals.is_tracing() or (jitted := self._jits.of_call(args, kwargs)) is None:
             return self._fn(*args, **kwargs)
-        return _without_rows(*self._jitted(*args, **kwargs))
+        return _without_rows(*jitted(*args, **kwargs))
 
     def trace(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self._jitted is None or jax_internals.is_tracing():
+        if jax_internals.is_tracing() or (jitted := self._jits.of_call(args, kwargs)) is None:
             return self._fn.trace(*args, **kwargs)
-        return _Stage(self._jitted.trace(*args, **kwargs))
+        return _Stage(jitted.trace(*args, **kwargs))
 
     def lower(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.trace(*args, **kwargs).lower()
 
     def clear_cache(self) -> None:
         self._fn.clear_cache()
-        if self._jitted is not None:
-            self._jitted.clear_cache()
+        self._jits.clear()
 
 
 class _Stage:
@@ -226,41 +222,68 @@ def _without_rows(result: Any, layout: _RowLayout | None, words: Any) -> Any:
     return result
 
 
-def _jit_with_rows(fn: Any) -> Any:
-    """It returns the result of ``fn``, and the layout and words of its rows. None if it cannot."""
-    name, warn = getattr(fn, "__name__", "its function"), notices.Once()
-    original = weakref.ref(fn)  # or _with_rows would never let go of it
+class _JitsWithRows:
+    """Each returns a jitted function's result, and the layout and words of its rows."""
 
-    def give_up(error: Exception) -> None:
-        if interrupts.raised(error):
-            raise error
-        warn(
-            "unfit",
-            f"buffered() cannot go around the jit of {name}, so it records the same rows "
-            f"unbuffered. Put it inside: jax.jit(mc.buffered(...)). The cause: {error}",
-        )
+    def __init__(self, fn: Any) -> None:
+        self._fn: Callable[[], Any] = weakref.ref(fn)  # or _with_rows would never let go of it
+        self._name, self._warn = getattr(fn, "__name__", "its function"), notices.Once()
+        self._arguments: dict[Any, tuple[Arguments, Arguments]] = {}
+        self._jits: dict[Any, Any] = {}
+        """By a call's count of arguments and its keywords, and if need be by their structure."""
 
-    def step(*args: Any, **kwargs: Any) -> Any:
-        code, rebuild = staging.trace(lambda: original()(*args, **kwargs))  # type: ignore[misc]
+    def clear(self) -> None:
+        self._jits.clear()
+
+    def of_call(self, args: Any, kwargs: Any) -> Any:
+        """None if there can be none."""
+        if (call := (len(args), *kwargs)) in self._jits:
+            return self._jits[call]
+        if call not in self._arguments:
+            self._fn().trace(*args, **kwargs)  # the user's own errors come from here
+            self._arguments[call] = jit_options.static_and_traced(self._fn(), args, kwargs)
+        static, traced = self._arguments[call]
+        trees: list[Any] = list(map(jax.tree.structure, traced.of(args, kwargs)))
+        if (key := (call, *trees, *static.of(args, kwargs))) in self._jits:
+            return self._jits[key]
+        self._fn().trace(*args, **kwargs)
+        jitted, sharded = self._jit(static, args, kwargs)
+        holds_for_all = not sharded and all(tree.num_leaves for tree in trees)
+        return self._jits.setdefault(call if holds_for_all else key, jitted)
+
+    def _jit(self, static: Arguments, args: Any, kwargs: Any) -> tuple[Any, bool]:
+        step = lambda *args, **kwargs: self._run(args, kwargs)
+        step.__name__ = step.__qualname__ = self._name
+        try:
+            options = jit_options.read(self._fn(), static, args, kwargs)
+            if sharded := "out_shardings" in options:
+                options["out_shardings"] = options["out_shardings"], None, None
+            return jax.jit(step, **options), sharded
+        except Exception as error:
+            self._give_up(error)
+            return None, False
+
+    def _run(self, args: Any, kwargs: Any) -> Any:
+        code, rebuild = staging.trace(lambda: self._fn()(*args, **kwargs))
         if not code.effects:
-            warn("idle", f"buffered() has no effect on {name}, which records nothing.")
+            self._warn("idle", f"buffered() has no effect on {self._name}, which records nothing.")
         marked = via_loop_buffer.mark(code)
         # Across hosts, the output would have to be gathered on one of them at every step.
         if sites.records(code) and runtime.process_count() == 1:
             try:
                 gathered, unflatten = staging.trace(lambda: _gather_rows(marked))
             except Exception as error:
-                give_up(error)
+                self._give_up(error)
             else:
                 outputs, layout, words = unflatten(jaxpr_as_fun(gathered)())
                 return rebuild(outputs), layout, words
         return rebuild(jaxpr_as_fun(marked)()), None, None
 
-    step.__name__ = step.__qualname__ = name
-    try:
-        options = jax_internals.jit_options(fn)
-        options["out_shardings"] = options["out_shardings"], None, None
-        return jax.jit(step, **options)
-    except Exception as error:
-        give_up(error)
-        return None
+    def _give_up(self, error: Exception) -> None:
+        if interrupts.raised(error):
+            raise error
+        self._warn(
+            "unfit",
+            f"buffered() cannot go around the jit of {self._name}, so it records the same rows "
+            f"unbuffered. Put it inside: jax.jit(mc.buffered(...)). The cause: {error}",
+        )

@@ -13,6 +13,9 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from monitor_client.tracing import jax_internals as internals
+from monitor_client.tracing import jit_options
+
+pytestmark = pytest.mark.unsampled
 
 
 def only_equation(fn, *arguments):
@@ -83,13 +86,17 @@ def test_an_equation_knows_its_line_and_its_pass():
     assert [internals.is_backward([each]) for each in (forward, backward)] == [False, True]
 
 
-def test_a_jitted_function_keeps_its_options():
-    split = NamedSharding(mesh(), P("a"))
+def test_a_trace_shows_a_jitted_function_s_options():
+    split, x = NamedSharding(mesh(), P("a")), jnp.ones(4)
     given = {"static_argnums": (0, 2), "donate_argnums": (1, 4), "keep_unused": True}
     given |= {"in_shardings": ({"x": split}, None, split), "out_shardings": [split]}
-    names = {"static_argnames": ("a", "c"), "donate_argnames": ("b", "e")}
+    fn, args = jax.jit(lambda a, b, c, d, e: [d + 1], **given), (0, {"x": x}, 1, x, x)
 
-    assert internals.jit_options(jax.jit(lambda a, b, c, d, e: 0, **given)) == given | names
+    static, traced = jit_options.static_and_traced(fn, args, {})
+
+    assert (static.places, traced.places) == ((0, 2), (1, 3, 4))
+    names = {"static_argnames": (), "donate_argnames": ()}
+    assert jit_options.read(fn, static, args, {}) == given | names
 
 
 def test_a_lowering_rule_can_learn_its_program_its_devices_and_its_scope():
