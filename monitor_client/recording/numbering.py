@@ -176,12 +176,16 @@ class _Source(NamedTuple):
     most_runs: float = math.inf
     disorder: int = 0
 
+    @property
+    def is_python(self) -> bool:
+        return self.run is None
+
 
 class _Step:
     """The rows that the latest call has recorded at one step of one chain."""
 
     def __init__(self, source: _Source, time: float) -> None:
-        self.call, self.time = source.call, time
+        self.call, self.is_python, self.time = source.call, source.is_python, time
         self.runs = {source.site: (1, source.run)}
 
     def takes(self, source: _Source, is_latest: bool) -> bool:
@@ -208,12 +212,16 @@ class _Chain:
         """Whether it is the latest step, but for the rows that may have overtaken it."""
         return step == self.last or step in itertools.islice(reversed(self.recent), 1 + disorder)
 
-    def starts_over(self, step: int, memory: int) -> bool:
+    def starts_over(self, step: int, memory: int, source: _Source) -> bool:
         if step == self.last or step > self.high:
             return False
         if step == self.first:
             return True
-        if len(self.recent) >= memory and self.high in self.recent and step < min(self.recent):
+        # A row from Python waits for its array, and a compiled loop may overtake it by far.
+        latest = self.recent.get(self.last)
+        is_late = source.is_python and latest is not None and not latest.is_python
+        is_far = len(self.recent) >= memory and self.high in self.recent and step < min(self.recent)
+        if is_far and not is_late:
             steps = list(self.recent)
             if max(steps[:_TREND_STEPS]) < min(steps[-_TREND_STEPS:]):
                 return True
@@ -364,7 +372,7 @@ def _row_by_row(
         if is_open and earlier and earlier.takes(source, step == own.last):
             repeats, time = True, earlier.time
         else:
-            if own.starts_over(step, memory):
+            if own.starts_over(step, memory, source):
                 own = chains[number] = _Chain(fit, name.after(number, own), step)
             elif earlier:
                 time = max(time, math.nextafter(earlier.time, math.inf))

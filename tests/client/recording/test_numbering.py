@@ -107,6 +107,15 @@ def test_a_compiled_sampler_that_is_run_again_with_fewer_chains_and_draws(server
     assert (draws.shape, set(draws.ravel())) == ((2, 45, 500), {5})
 
 
+def test_a_row_from_python_that_a_compiled_loop_has_overtaken_starts_nothing(server):
+    with mc.run() as run:
+        lax.map(lambda i: mc.snapshot("x", jnp.float32(1), i), jnp.arange(1, 100))
+        run.flush()
+        mc.snapshot("x", np.float32(2), 0)
+
+    assert current(run) == {0: {0: 2} | dict.fromkeys(range(1, 100), 1)}
+
+
 def test_chains_that_run_in_turn_start_over_by_themselves(server):
     with mc.run() as run:
         for chain in range(3):

@@ -103,7 +103,8 @@ def test_an_array_that_is_not_ready_holds_back_its_own_series_and_no_other(serve
     assert stored["free"].wall_time.max() <= called
 
 
-def test_a_row_follows_the_loop_that_made_its_array_and_precedes_the_next(record):
+@pytest.mark.parametrize("ready", [False, True])
+def test_a_row_follows_the_loop_that_made_its_array_and_if_ready_precedes_the_next(record, ready):
     loop = jax.jit(
         lambda x, at: jax.lax.fori_loop(at, at + 3, lambda i, x: mc.snapshot("x", x, i), x)
     )
@@ -111,9 +112,14 @@ def test_a_row_follows_the_loop_that_made_its_array_and_precedes_the_next(record
     def program():
         x = jnp.eye(256)
         for at in range(0, 20, 4):
-            x = mc.snapshot("x", loop(SLOWLY(x), at), at + 3)
+            x = loop(SLOWLY(x), at)
+            mc.snapshot("x", x.block_until_ready() if ready else x, at + 3)
 
-    assert record(program)["x"].step.tolist() == list(range(20))
+    steps = record(program)["x"].step.tolist()
+
+    assert all(steps.index(at + 3) > steps.index(at + 2) for at in range(0, 20, 4))
+    # The next loop may call back before the device has copied an array that was not ready.
+    assert (steps if ready else sorted(steps)) == list(range(20))
 
 
 def test_an_array_may_be_changed_after_the_call(record):
