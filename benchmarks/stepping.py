@@ -14,7 +14,7 @@ from benchmarks.storing import rate_of_peer
 from monitor_client.integrations.optax import monitor
 
 LAYERS, WIDTH, BATCH = 12, 32, 32
-STEPS, SLOW_STEPS = 5_000, 1_000
+STEPS = 5_000
 CALLS, PEER_CALLS = 500_000, 30_000
 REPEATS = 15
 
@@ -63,12 +63,11 @@ def steps(server):
         return lambda: monitored(server, rows, loop, step, steps, state, x) / steps
 
     outside = lambda every: mc.buffered(jax.jit(stepper(adam, every)))
-    inside, plain = jax.jit(mc.buffered(stepper(adam, 100))), jax.jit(stepper(adam, 100))
+    plain = jax.jit(stepper(adam, 100))
     few = STEPS // 100
     works = {
         "`mc.buffered(jax.jit(step))`, the loss every 100": (1.15, outside(100), STEPS, few),
         "the same, the loss every step": (1.15, outside(1), STEPS, STEPS),
-        "`jax.jit(mc.buffered(step))`, the loss every 100": (1.5, inside, STEPS, few),
         "Optax's `monitor(every=100)`": (
             1.5,
             jax.jit(stepper(wrapped)),
@@ -76,7 +75,7 @@ def steps(server):
             3 * few,
             wrapped,
         ),
-        "a plain `snapshot`, the loss every 100": (None, plain, SLOW_STEPS, SLOW_STEPS // 100),
+        "a plain `snapshot`, the loss every 100": (1.5, plain, STEPS, few),
     }
     bare = partial(seconds, loop, jax.jit(stepper(adam)), STEPS, start(adam), x)
     contenders = {work: ours(*given) for work, (_, *given) in works.items()}
@@ -87,7 +86,7 @@ def steps(server):
     yield line("the same again, which shows the noise", took.spread("again"))
     for work, (most, *_) in works.items():
         ratio = took.ratio(work)
-        yield line(work, took.spread(work), *([f"≤ {most}×", ratio <= most] if most else []))
+        yield line(work, took.spread(work), f"≤ {most}×", ratio <= most)
 
 
 def calls(server):

@@ -14,9 +14,9 @@ def version(request):
 
 @pytest.fixture(scope="session")
 def released(tmp_path_factory):
-    """The first release's own code."""
+    """The latest release's own code."""
     try:
-        return trees.check_out(RELEASES["0.1.0"], tmp_path_factory.mktemp("released"))
+        return trees.check_out(list(RELEASES.values())[-1], tmp_path_factory.mktemp("released"))
     except trees.MissingCommitError as error:
         reason = str(error)
     if os.environ.get("CI", "").lower() in ("true", "1"):

@@ -67,6 +67,9 @@ NETKET = """
 import inspect, netket as nk
 from monitor_client.integrations._netket_internals import LOGGER_ORDER
 
+
+pytestmark = pytest.mark.unsampled
+
 run = inspect.getsource(nk.driver.VMC.run)
 assert "self._target_step = self.step_count + n_iter" in run, "a driver's _target_step moved"
 assert 'hasattr(sys, "ps1")' in run, "a driver's run no longer swallows Ctrl-C by sys.ps1"

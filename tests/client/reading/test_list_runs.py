@@ -102,11 +102,11 @@ def test_a_commit_does_not_wait_for_results_that_take_long(new_server):
     with runs.writer(server) as writer:
         writer.commit(1, rows(range(3), np.array([9.0, 1, 4])))
         assert server.runs()[0]["results"] == {"x": {"last": 4, "min": 1, "max": 9}}
-        writer.commit(2, rows([0], np.array([2.0])), ending=wire.FINISHED)
+        writer.commit(2, rows([2], np.array([2.0])), ending=wire.FINISHED)
 
     assert server.runs()[0]["results"] is None
-    assert figures(mc.list_runs(source=server.url), writer.id, "x") == [2, 1, 4]
-    assert until(lambda: server.runs()[0]["results"]) == {"x": {"last": 2, "min": 1, "max": 4}}
+    assert figures(mc.list_runs(source=server.url), writer.id, "x") == [2, 1, 9]
+    assert until(lambda: server.runs()[0]["results"]) == {"x": {"last": 2, "min": 1, "max": 9}}
 
 
 def test_the_commit_and_whether_the_tree_was_dirty_are_kept(server, script, tmp_path):

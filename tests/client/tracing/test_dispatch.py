@@ -38,6 +38,7 @@ def is_dispatched_in_python(step, *arguments):
     return any(file.endswith("pjit.py") for file in files)
 
 
+@pytest.mark.unsampled
 def test_jax_keeps_its_fast_dispatch(server):
     skip = lambda x, i: mc.snapshot("x", x, i, every=2) * 2
     optimizer, x = monitor(optax.sgd(0.1)), jnp.ones((2, 10_000))
@@ -53,6 +54,7 @@ def test_jax_keeps_its_fast_dispatch(server):
         assert not is_dispatched_in_python(jax.jit(mc.trace_nans(skip)), x, 1)
 
 
+@pytest.mark.unsampled
 def test_jax_removes_dead_code_just_once_when_it_compiles(server, monkeypatch):
     """A further pass would remove the branches and the inner jits that have shed their effect."""
     rule, passes = partial_eval.dce_rules[emit_p], []
@@ -149,6 +151,7 @@ def test_a_step_whose_result_is_unused_still_records_also_after_calls_that_used_
     assert record(program)["x"].step.tolist() == [0] * (1 + 6 * devices)
 
 
+@pytest.mark.unsampled
 def test_an_earlier_pass_keeps_the_effect_of_code_that_was_once_a_whole_program(record):
     step, x = jax.jit(lambda x: note(x, 0)), jnp.float32(1)
     record(step, x)

@@ -2,8 +2,11 @@
 
 import equinox as eqx
 import jax.numpy as jnp
+import pytest
 
 from monitor_client.tracing import equinox_internals, jax_internals
+
+pytestmark = pytest.mark.unsampled
 
 
 def test_filter_jit_calls_a_jax_jit_that_a_copy_can_replace():

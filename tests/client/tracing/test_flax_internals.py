@@ -10,6 +10,8 @@ from monitor_client.tracing import flax_internals as flax
 from monitor_client.tracing import jax_internals
 from monitor_client.tracing.packing import path_of
 
+pytestmark = pytest.mark.unsampled
+
 
 class Model(nnx.Module):
     def __init__(self):

@@ -16,17 +16,18 @@ from harness.processes import ROOT
 
 
 def test_the_manual_s_new_finding_takes_one_file(tmp_path, monkeypatch):
-    manual = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    manual = (ROOT / "CONTRIBUTING.md").read_text(encoding="utf-8")
     (tmp_path / "new.py").write_text(re.search(r"(?s)A finding.*?```python(.*?)```", manual)[1])
     monkeypatch.setattr(checks, "__path__", [*checks.__path__, str(tmp_path)])
     monkeypatch.setattr(examination, "_modules", examination._modules.__wrapped__)
     importlib.invalidate_caches()
     soaring = runs.rows(range(9), np.geomspace(1, 1e9, 9), "loss")
+    negative = runs.rows(range(2), np.array([1.0, -1.0]), "b_loss")
 
-    found = memory.findings(soaring, runs.rows([0], np.array([np.nan]), "a_loss"))
+    found = memory.findings(soaring, runs.rows([0], np.array([np.nan]), "a_loss"), negative)
 
     del sys.modules[f"{checks.__name__}.new"]
-    assert list(found) == ["non_finite", "blow_up", "lone_row"]
+    assert list(found) == ["non_finite", "blow_up", "negative_loss"]
 
 
 def test_the_checks_of_a_sampler_share_one_pass_which_a_saved_memo_spares(monkeypatch):
