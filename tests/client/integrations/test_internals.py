@@ -18,6 +18,8 @@ from packaging.version import Version
 from monitor_client.integrations import _blackjax_internals as of_blackjax
 from monitor_client.integrations import _numpyro_internals as of_numpyro
 
+pytestmark = pytest.mark.unsampled
+
 KEY = jax.random.key(0)
 BLACKJAX_FIELDS = {
     "mcmc.hmc:HMCState": "position logdensity",
@@ -66,9 +68,6 @@ for name, first in {
 NETKET = """
 import inspect, netket as nk
 from monitor_client.integrations._netket_internals import LOGGER_ORDER
-
-
-pytestmark = pytest.mark.unsampled
 
 run = inspect.getsource(nk.driver.VMC.run)
 assert "self._target_step = self.step_count + n_iter" in run, "a driver's _target_step moved"
