@@ -1,4 +1,4 @@
-"""A jitted step that Python calls in a loop: Adam on 12 layers of 32 × 32, about 0.25 ms."""
+"""A jitted step that Python calls in a loop: Adam on 12 layers of 32 × 32."""
 
 import time
 from functools import partial
