@@ -82,10 +82,6 @@ def constants(code: Code) -> Values:
     return list(getattr(code, "consts", []))
 
 
-def with_constants(code: Any, values: Sequence[Any]) -> Any:
-    return code.replace(consts=list(values))
-
-
 def with_opened(code: Any, rewrite: Callable[[Jaxpr], Jaxpr]) -> Any:
     """``code``, which is not open, around a rewritten jaxpr, or itself if that has not changed."""
     changed = rewrite(code.jaxpr)
