@@ -18,7 +18,7 @@ from monitor_core.health.examination import Memo, RunView, examine
 from monitor_core.health.findings import Finding, Report, of_damage
 from monitor_core.protocol import limits
 from monitor_core.protocol.layout import STORE_LOCK
-from monitor_core.protocol.records import Series
+from monitor_core.protocol.records import Series, Severity
 from monitor_core.store.files import OnDisk, Place
 from monitor_core.store.reader import RunReader
 from monitor_core.store.record import RunRecord, Status
@@ -36,12 +36,13 @@ _UNATTENDED = (
 class FindingRecord:
     """One thing that is wrong with a run, as ``findings`` gives it.
 
-    Each field after ``advice`` is None where it does not apply.
+    Each field after ``severity`` is None where it does not apply.
 
     Attributes:
         kind: A word such as ``non_finite`` or ``r_hat``, which ``stop_on`` takes too.
         text: What is wrong.
         advice: What to try.
+        severity: ``"problem"`` makes the verdict red, and ``"warning"`` makes it amber.
         series: The name of the series in which it was found.
         leaf: The leaf's path, which is "" for a bare array.
         element: The index in the flattened leaf.
@@ -54,6 +55,7 @@ class FindingRecord:
     kind: str
     text: str
     advice: str
+    severity: Severity = "problem"
     series: str | None = None
     leaf: str | None = None
     element: int | None = None
@@ -154,6 +156,7 @@ def _record(finding: Finding, layouts: Mapping[str, Series]) -> FindingRecord:
         finding.kind,
         finding.text,
         finding.advice,
+        finding.severity,
         file=finding.file,
         line=finding.line,
     )

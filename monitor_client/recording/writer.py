@@ -176,7 +176,9 @@ class Writer:
                     f"the limit, so those of {name!r} are not stored. Leave the longest "
                     "dimensions out of coords.",
                 )
-                description = Description(draws=description.draws, warmup=description.warmup)
+                description = description.model_copy(
+                    update=dict.fromkeys(("dims", "coords", "implied"))
+                )
         for kept in (self._described, self._unspooled):
             kept[name] = kept.get(name, Description()) | description
 
@@ -197,7 +199,14 @@ class Writer:
         hello = self._spool.header.hello
         unknown = []
         for name, description in self._described.items():
-            if not self._admission.has_rows(name):
+            if description.goal and self._admission.has_scalar(name):
+                continue
+            if description.goal and self._admission.has_rows(name):
+                notices.warn(
+                    f"describe({name!r}) has a goal that is not used, since that is no scalar. "
+                    f"Name one of its scalars as list_runs does, such as {name + '/score'!r}."
+                )
+            elif not self._admission.has_rows(name):
                 unknown += [name] * (description != Description(implied=description.implied))
             elif description.dims or description.coords:
                 for misfit in axes.misfits(self._admission.forms(name), description):
@@ -358,6 +367,14 @@ class Admission:
 
     def has_rows(self, name: str) -> bool:
         return name in self._fits
+
+    def has_scalar(self, name: str) -> bool:
+        """``name`` is as in ``list_runs``."""
+        return any(
+            leaf.size == 1 and name == "/".join(filter(None, [series.name, leaf.path]))
+            for series in self._chains
+            for leaf in series.leaves
+        )
 
     def forms(self, name: str) -> list[Series]:
         return [series for series in self._chains if series.name == name]

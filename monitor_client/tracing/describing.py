@@ -7,7 +7,7 @@ import operator
 import re
 from collections.abc import Iterable, Mapping, Sequence, Set, Sized
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast, get_args
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from monitor_client.lifecycle import active
 from monitor_client.tracing import arguments, jax_internals
 from monitor_core import names, settings
 from monitor_core.protocol import limits
-from monitor_core.protocol.records import HIGHEST_COUNT, Coordinate, Description, Labels
+from monitor_core.protocol.records import HIGHEST_COUNT, Coordinate, Description, Goal, Labels
 
 _OF_EVERY_DRAW = ("chain", "draw")
 _MIDNIGHT = re.compile(r" 00:00:00([+-]\d\d:\d\d)?$")
@@ -31,8 +31,10 @@ def describe(
     warmup: int | None = None,
     dims: Mapping[str, Sequence[str | None]] | None = None,
     coords: Mapping[str, Iterable[Any]] | None = None,
+    goal: Goal | None = None,
+    ignore: Iterable[str] = (),
 ) -> None:
-    """Says whether a series is a sampler's draws, where its warm-up ends, and what its labels are.
+    """Says what a series is: a sampler's draws with a warm-up, labelled, or what the run aims at.
 
     Call it while the run is open, before or after the rows. What it says is stored with the run,
     and is used by the page, findings, ``open_run``, ``to_arviz`` and CSV files. A later call
@@ -55,6 +57,9 @@ def describe(
             For a series that is one array, use the series' name in place of a path.
         coords: For each of those names, a label for each position along that axis. Numbers stay
             numbers, and other labels are stored as text.
+        goal: ``"min"`` or ``"max"``, for the scalar that the run aims at. ``name`` is then as in
+            ``list_runs``, such as ``"val/score"``. It leads the page, and decides the verdict.
+        ignore: The paths of leaves of draws that the verdict and ``Converged`` leave out.
     """
     if settings.disabled():
         return
@@ -66,9 +71,11 @@ def describe(
         warmup=_warmup(call, warmup),
         dims=None if dims is None else read_dims(call, dims),
         coords=None if coords is None else read_coords(call, coords),
+        goal=_goal(call, goal),
+        ignore=_ignore(call, ignore),
     )
     if description == Description():
-        raise TypeError(f"{call} says nothing. Pass draws, warmup, dims or coords.")
+        raise TypeError(f"{call} says nothing. Pass draws, warmup, dims, coords, goal or ignore.")
     if description.nbytes > limits.LABEL_BYTES:
         raise ValueError(
             f"{call}: the labels take {description.nbytes / limits.MIB:.1f} MiB, over the limit of "
@@ -110,6 +117,29 @@ def _warmup(call: str, value: Any) -> int | None:
     if not 0 <= step <= HIGHEST_COUNT:
         raise ValueError(f"{call}: warmup is {step}, but must be from 0 and below 2**63. {fix}")
     return step
+
+
+def _goal(call: str, value: Any) -> Goal | None:
+    if value is None or (isinstance(value, str) and value in get_args(Goal)):
+        return cast(Goal | None, value)
+    raise ValueError(
+        f'{call}: goal is {_shown(value)}, but must be "min" or "max". It says which way is better.'
+    )
+
+
+def _ignore(call: str, value: Any) -> tuple[str, ...] | None:
+    is_list = isinstance(value, Iterable) and not isinstance(value, str)
+    paths = tuple(itertools.islice(value, limits.LEAVES + 1)) if is_list else (value,)
+    if not all(isinstance(path, str) for path in paths):
+        raise TypeError(
+            f'{call}: ignore is {_shown(value)}, but must list paths of leaves: ignore=["z"].'
+        )
+    if len(paths) > limits.LEAVES or any(len(path) > limits.PATH_CHARS for path in paths):
+        raise ValueError(
+            f"{call}: ignore takes up to {limits.LEAVES:,} paths of {limits.PATH_CHARS:,} "
+            "characters. List only leaves that the series has."
+        )
+    return paths or None
 
 
 def _check_known(call: str, argument: str, value: Any) -> None:

@@ -204,6 +204,7 @@ def conclude(run: RunView, report: Report) -> Report:
 
 def unmuted(run: RunView, report: Report) -> Report:
     findings = [each for each in report.findings if each.scope not in run.muted]
+    findings.sort(key=lambda each: each.severity != "problem")
     return report.model_copy(update={"findings": findings, "muted": sorted(run.muted, key=repr)})
 
 

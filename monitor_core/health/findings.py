@@ -5,9 +5,9 @@ from typing import Literal
 
 from pydantic import BaseModel, Field, computed_field
 
-from monitor_core.protocol.records import Scope
+from monitor_core.protocol.records import Scope, Severity
 
-Verdict = Literal["ok", "problems", "not_judged"]
+Verdict = Literal["ok", "problems", "warnings", "not_judged"]
 
 
 class Evidence(BaseModel):
@@ -26,6 +26,7 @@ class Link(BaseModel):
 
 class Finding(BaseModel):
     kind: str = Field(description="The check that made it, such as non_finite or r_hat.")
+    severity: Severity = Field(default="problem", description="A warning alone fails no run.")
     title: str
     text: str
     advice: str
@@ -36,7 +37,7 @@ class Finding(BaseModel):
     links: list[Link] = Field(default_factory=list, description="Other leaves that show it.")
     file: str | None = Field(default=None, description="With line, the code that caused it.")
     line: int | None = None
-    shown_in: Literal["leaf", "logarithmic_leaf", "sampler", "charts_by_time"] = Field(
+    shown_in: Literal["leaf", "logarithmic_leaf", "sampler", "layers", "charts_by_time"] = Field(
         default="leaf", description="The view in which the evidence is best seen."
     )
 
@@ -90,7 +91,8 @@ class Report(BaseModel):
     @property
     def verdict(self) -> Verdict:
         if self.findings:
-            return "problems"
+            grave = any(each.severity == "problem" for each in self.findings)
+            return "problems" if grave else "warnings"
         return "ok" if self.complete and self.judged and not self.unjudged else "not_judged"
 
     def __add__(self, other: "Report") -> "Report":

@@ -16,7 +16,16 @@ from pydantic import Field, ValidationError
 
 from monitor_core.protocol import limits
 from monitor_core.protocol.frame import ProtocolError, invalid
-from monitor_core.protocol.records import Checkout, Count, Name, Record, Scope, Seconds, StrictJson
+from monitor_core.protocol.records import (
+    Checkout,
+    Count,
+    Name,
+    Record,
+    Scope,
+    Seconds,
+    Severity,
+    StrictJson,
+)
 
 STOP = "stop"
 _MOST_CONTROLS = 64
@@ -56,6 +65,7 @@ class Alert(Record):
     """The latest of its series. In another attempt or fit, the same finding is a new one."""
     text: str
     advice: str = ""
+    severity: Severity = "problem"
 
 
 @dataclass(frozen=True)

@@ -28,6 +28,7 @@ from monitor_core.protocol import limits
 
 Array: TypeAlias = NDArray[Any]
 Name = Annotated[str, Field(min_length=1, max_length=limits.NAME_CHARS)]
+LeafPath = Annotated[str, Field(max_length=limits.PATH_CHARS)]
 NON_FINITE = "non_finite"
 """The one kind of finding that a client can make too."""
 HIGHEST_COUNT = 2**63 - 1
@@ -67,7 +68,7 @@ class Record(BaseModel):
 
 
 class Leaf(Record):
-    path: Annotated[str, Field(max_length=limits.PATH_CHARS)]
+    path: LeafPath
     dtype: StoredDtype
     shape: Annotated[tuple[Count, ...], Field(max_length=limits.RANK)]
     original: Name | None = None
@@ -253,6 +254,10 @@ class Labels(Record):
         return len(self.model_dump_json().encode())
 
 
+Goal: TypeAlias = Literal["min", "max"]
+Severity: TypeAlias = Literal["problem", "warning"]
+
+
 class Description(Labels):
     """What ``describe`` or an integration has set for a series' name. None means not set."""
 
@@ -260,6 +265,12 @@ class Description(Labels):
     """Whether its rows are a sampler's draws."""
     warmup: Step | None = None
     """The first step after its warm-up."""
+    goal: Annotated[Goal | None, _OmitNone] = None
+    """Which way is better. For this field, the name is a scalar's, as in ``list_runs``."""
+    ignore: Annotated[tuple[LeafPath, ...] | None, _OmitNone, Field(max_length=limits.LEAVES)] = (
+        None
+    )
+    """The leaves of its draws that the verdict and ``Converged`` leave out."""
     implied: Annotated[Labels | None, _OmitNone] = None
     """The labels that the latest fit's model gives. The user's own win over them."""
 
@@ -275,7 +286,7 @@ class Description(Labels):
         return bool(self.dims or self.coords or (self.implied and self.implied.dims))
 
     def __hash__(self) -> int:
-        return hash((self.draws, self.warmup))
+        return hash((self.draws, self.warmup, self.goal, self.ignore))
 
 
 class Scope(Record):
@@ -283,7 +294,7 @@ class Scope(Record):
 
     kind: Name
     series: Name | None = None
-    leaf: Annotated[str, Field(max_length=limits.PATH_CHARS)] | None = None
+    leaf: LeafPath | None = None
     """Its path. None for a finding about a whole series."""
 
 

@@ -252,9 +252,10 @@ def _add_run_commands(add: Callable[[str, Command, str], argparse.ArgumentParser
     )
     check = add("check", _check, "Print a run's findings, and exit with its verdict.")
     check.epilog = (
-        "It exits with 0 if the run was judged and has no findings, 1 if it has some or has "
+        "It exits with 0 if the run is well or has only warnings, 1 if it has problems or has "
         "failed, and 2 if it could not be judged."
     )
+    check.add_argument("--strict", action="store_true", help="exit with 1 on warnings too")
     check.add_argument("run", metavar="RUN", help=_RUN_HELP)
     show = add("show", _reported(_show), "Show a run's status, bars, scalars and health.")
     show.add_argument("run", metavar="RUN", help=_RUN_HELP)
@@ -433,7 +434,7 @@ def _check(arguments: argparse.Namespace) -> int:
     from monitor_server.cli import show
 
     try:
-        return show.check(_place(arguments))
+        return show.check(_place(arguments), arguments.strict)
     except Exception as error:  # Python would exit with 1, which says that the run has findings
         message = str(error) if isinstance(error, _EXPLAINED) else repr(error)
         notices.info(f"error: {printable(message)}")

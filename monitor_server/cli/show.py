@@ -25,7 +25,7 @@ from monitor_core.protocol.layout import FIRST_LEAF, STEP
 from monitor_core.protocol.records import Array
 from monitor_core.store.files import Place
 from monitor_core.store.reader import RunReader
-from monitor_server.cli.terminal import BAD, GOOD, STRONG, Terminal
+from monitor_server.cli.terminal import AMBER, BAD, GOOD, STRONG, Terminal
 from monitor_server.runs import summaries
 from monitor_server.runs.summaries import RunDetail
 
@@ -111,7 +111,7 @@ class _Viewer:
             shown.pop()
 
 
-def check(place: Place) -> int:
+def check(place: Place, strict: bool = False) -> int:
     reading, terminal = _Viewer(place).read(wait=True), Terminal()
     lines = _joined(
         _heading_lines(terminal, reading.run),
@@ -119,9 +119,14 @@ def check(place: Place) -> int:
     )
     with suppress(BrokenPipeError):  # the verdict stands though nobody reads it
         terminal.print_lines(lines)
-    if reading.report.findings or reading.run.status == "failed":
+    verdict = reading.report.verdict
+    if (
+        verdict == "problems"
+        or (strict and verdict == "warnings")
+        or reading.run.status == "failed"
+    ):
         return UNHEALTHY
-    return HEALTHY if reading.report.verdict == "ok" else UNKNOWN
+    return UNKNOWN if verdict == "not_judged" else HEALTHY
 
 
 def show(place: Place, follow: bool, everything: bool) -> None:
@@ -292,7 +297,10 @@ def _diagnostic_lines(terminal: Terminal, report: Report) -> Iterator[Text]:
 def _health_lines(terminal: Terminal, report: Report, running: bool) -> Iterator[Text]:
     for finding in report.findings:
         text, *code = finding.text.split("\n", 1) if finding.file else [finding.text]
-        yield from terminal.paragraph(text, f"{finding.kind}:", BAD)
+        if finding.severity == "warning":
+            yield from terminal.paragraph(text, f"{finding.kind} (warning):", AMBER)
+        else:
+            yield from terminal.paragraph(text, f"{finding.kind}:", BAD)
         for part in (*code, finding.advice):
             yield from terminal.paragraph(part, indent=2)
     judged = "; ".join(report.judged)

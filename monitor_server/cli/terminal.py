@@ -13,7 +13,7 @@ from rich.text import Text
 
 from monitor_core.names import printable
 
-STRONG, BAD, GOOD = "bold", "bold red", "green"
+STRONG, BAD, AMBER, GOOD = "bold", "bold red", "bold yellow", "green"
 
 _COLUMNS = 80
 _FEWEST_COLUMNS = 40

@@ -267,7 +267,13 @@ def _occurrence(finding: Finding, run: FrozenRun, view: RunView) -> Occurrence:
             showing = (tracks.chain == evidence.chain) & (tracks.first_step <= evidence.step)
             since = int(tracks.attempt[showing].max(initial=0))
     scope = non_finite.identity(view, finding.scope)
-    alert = Alert(scope=scope, attempt=latest, text=finding.text, advice=finding.advice)
+    alert = Alert(
+        scope=scope,
+        attempt=latest,
+        text=finding.text,
+        advice=finding.advice,
+        severity=finding.severity,
+    )
     return Occurrence(alert=alert, since=since)
 
 

@@ -195,7 +195,8 @@ def _parse_awaited(stored: bytes | None) -> dict[str, str]:
 
 
 def _text_of_finding(run: RunSummary, alert: Alert) -> str:
-    return f'Run "{_quoted(run.name)}": {_quoted(alert.text)} {_quoted(alert.advice)}'.strip()
+    begun = f'Run "{_quoted(run.name)}"' + " has a warning" * (alert.severity == "warning")
+    return f"{begun}: {_quoted(alert.text)} {_quoted(alert.advice)}".strip()
 
 
 def _text_of_ending(run: RunSummary, info: RunInfo, report: Report) -> str:
@@ -207,7 +208,8 @@ def _text_of_ending(run: RunSummary, info: RunInfo, report: Report) -> str:
     reason = (info.stop_reason or info.error or "").strip().rpartition("\n")[2]
     ending = f"{begun} has {run.status}" + (f": {_quoted(reason).rstrip('.')}." if reason else ".")
     if titles := dict.fromkeys(finding.title for finding in report.findings):
-        return f"{ending} Findings: {_quoted(', '.join(titles))}."
+        label = "Warnings" if report.verdict == "warnings" else "Findings"
+        return f"{ending} {label}: {_quoted(', '.join(titles))}."
     return f"{ending} No problems found." if report.verdict == "ok" else ending
 
 

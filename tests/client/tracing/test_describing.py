@@ -35,6 +35,22 @@ def test_calls_before_and_after_the_rows_add_up_and_the_later_one_wins(record):
     assert record(mc.snapshot, "state", 1.0, 0).attrs["described"] == {}
 
 
+def test_a_goal_is_for_a_scalar_as_list_runs_names_it(record, caplog):
+    def program():
+        mc.describe("val/gap", goal="min")
+        mc.describe("val", goal="max")
+        mc.describe("state", ignore="z")
+        mc.snapshot("val", {"gap": 1.0, "other": 2.0}, 0)
+        mc.snapshot("state", {"z": 1.0}, 0)
+
+    described = record(program).attrs["described"]
+
+    assert described["val/gap"] == entry() | {"goal": "min"}
+    assert described["state"] == entry() | {"ignore": ["z"]}
+    assert "describe('val') has a goal that is not used" in caplog.text
+    assert "val/gap" not in caplog.text
+
+
 def test_a_description_reaches_the_server_without_waiting_for_a_row(server):
     with mc.run() as run:
         mc.describe("state", draws=True)
@@ -85,6 +101,8 @@ def test_a_name_that_gets_no_rows_is_pointed_out(record, caplog):
     [
         (3, {"draws": True}, TypeError, "name must be a string"),
         ("x", {}, TypeError, "says nothing"),
+        ("x", {"goal": "lower"}, ValueError, 'must be "min" or "max"'),
+        ("x", {"ignore": [0]}, TypeError, "must list paths"),
         ("x", {"draws": 1000}, TypeError, "not how many"),
         ("x", {"warmup": 0.5}, TypeError, "the float 0.5, but must be an integer"),
         ("x", {"warmup": True}, TypeError, "must be an integer"),

@@ -228,6 +228,8 @@ export interface Description {
   } | null;
   draws: boolean | null;
   warmup: number | null;
+  goal: ("min" | "max") | null;
+  ignore: string[] | null;
   implied: Labels | null;
 }
 /**
@@ -499,6 +501,10 @@ export interface Finding {
    * The check that made it, such as non_finite or r_hat.
    */
   kind: string;
+  /**
+   * A warning alone fails no run.
+   */
+  severity: "problem" | "warning";
   title: string;
   text: string;
   advice: string;
@@ -527,7 +533,7 @@ export interface Finding {
   /**
    * The view in which the evidence is best seen.
    */
-  shown_in: "leaf" | "logarithmic_leaf" | "sampler" | "charts_by_time";
+  shown_in: "leaf" | "logarithmic_leaf" | "sampler" | "layers" | "charts_by_time";
   scope: Scope;
 }
 export interface Link {
@@ -736,7 +742,7 @@ export interface Report {
    * Left out of the findings.
    */
   muted: Scope[];
-  verdict: "ok" | "problems" | "not_judged";
+  verdict: "ok" | "problems" | "warnings" | "not_judged";
 }
 /**
  * How far a running sampler is from the thresholds.

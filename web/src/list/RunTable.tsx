@@ -145,7 +145,7 @@ function ListedHealth({ id, report }: { id: string; report?: Report }) {
       {findings.slice(0, FINDINGS_SHOWN).map((finding) => (
         <a
           key={finding.text}
-          class="finding"
+          class={`finding ${finding.severity}`}
           title={finding.text}
           href={runPage(id) + evidenceOf(new Address(), finding).fragment}
         >
@@ -163,7 +163,7 @@ function ListedHealth({ id, report }: { id: string; report?: Report }) {
           {course.on_course ? "on course" : "not on course"}
         </span>
       )}
-      {verdict !== "problems" && (
+      {findings.length === 0 && (
         <span class="quiet aside reason" title={reason}>
           {reason}
         </span>

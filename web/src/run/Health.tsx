@@ -27,6 +27,7 @@ export function Health({ state, info }: { state: RunState; info: RunInfo }) {
     JSON.stringify([state.status, running || state.rows, described, muted]),
   );
   const findings = report?.findings.filter(({ scope }) => !mutes.has(keyOf(scope))) ?? [];
+  const colour = findings.some(({ severity }) => severity === "problem") ? "problems" : "warnings";
   const done = !!report && isFinal(report) && !stale;
   const switchOf = (scope: Scope, on: boolean) =>
     edits && (
@@ -43,7 +44,7 @@ export function Health({ state, info }: { state: RunState; info: RunInfo }) {
 
   return (
     <section
-      class={`health ${findings.length ? "problems" : done ? report.verdict : ""}`}
+      class={`health ${findings.length ? colour : done ? report.verdict : ""}`}
       aria-label="Health"
       aria-busy={!done}
     >
@@ -93,7 +94,7 @@ function Problem({ finding }: { finding: Finding }) {
   const cut = finding.file === null ? text.length : text.indexOf("\n");
   return (
     <>
-      <a class="finding" {...linkTo(evidenceOf(address, finding))}>
+      <a class={`finding ${finding.severity}`} {...linkTo(evidenceOf(address, finding))}>
         {finding.title}
       </a>
       <span>
@@ -120,15 +121,18 @@ function Problem({ finding }: { finding: Finding }) {
 
 function Verdict({ report, running }: { report: Report; running: boolean }) {
   const { verdict, judged, unjudged, outlooks, notes, muted } = report;
+  const found = verdict === "problems" || verdict === "warnings";
   const asides = [
-    verdict === "problems" && unjudged.join(" "),
-    verdict === "ok" && `Judged: ${judged.join("; ")}.`,
+    found && unjudged.join(" "),
+    (verdict === "ok" || verdict === "warnings") &&
+      judged.length > 0 &&
+      `Judged: ${judged.join("; ")}.`,
     verdict === "not_judged" && judged.length > 0 && `Checked only: ${judged.join("; ")}.`,
     ...notes,
   ].filter(Boolean);
   return (
     <>
-      {(verdict !== "problems" || asides.length > 0) && (
+      {(!found || asides.length > 0) && (
         <p>
           {verdict === "ok" && (
             <span class="well">

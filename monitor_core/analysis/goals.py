@@ -1,0 +1,71 @@
+"""Says which way is better for a scalar: by ``describe(goal=)``, or else by its name.
+
+A name is as in ``list_runs``, and is read word by word. The last word that means something counts,
+so ``reward_loss`` is a loss, and ``loss_scale`` and ``return_std`` have no direction.
+"""
+
+import re
+from collections.abc import Mapping
+
+from monitor_core.protocol.records import Description, Goal
+
+_WORD = re.compile(r"[Ff]1|[Rr]2|[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_PHRASES = re.compile(
+    r"\b(cross entropy|log (lik|likelihood|prob|p|density|evidence)|win rate|success rate"
+    r"|error rate|free energy|m ap|io u|top k)\b"
+)
+
+
+def _set(words: str) -> frozenset[str]:
+    return frozenset(words.split())
+
+
+LOSSES = _set(
+    "loss losses nll mse rmse mae xent xe ce bce crossentropy perplexity ppl bpc bpb bpd nelbo "
+    "cost logloss"
+)
+ERRORS = _set("error err errorrate wer cer fid mape regret residual infidelity freeenergy")
+LIKELIHOODS = _set("elbo ll loglik loglikelihood likelihood logevidence")
+RETURNS = _set("return returns reward rewards rew score winrate success successrate fitness")
+SCORES = _set("accuracy acc auc auroc f1 r2 bleu rouge psnr ssim iou miou dice precision recall")
+_NEGATED = _set("neg negative")
+_OTHER_THINGS = _set(
+    "scale scaling weight weights coef coeff count lr time grad grads norm std var variance delta "
+    "change diff ratio length len steps seconds num threshold"
+)
+_SUMMARIES = _set("mean avg average median total sum value")
+HELD_OUT = _set("val valid validation eval evaluation test dev heldout holdout")
+TRAINING = _set("train training")
+RECORDS = _set("best min lowest max highest")
+
+
+def words(name: str) -> list[str]:
+    """In lower case. A phrase such as ``cross_entropy`` is one word."""
+    spaced = " ".join(_WORD.findall(name)).lower()
+    return _PHRASES.sub(lambda phrase: phrase[0].replace(" ", ""), spaced).split()
+
+
+def telling_words(name: str) -> list[str]:
+    """Those of the name's last part. In ``loss/train`` and ``losses/kl``, also of the one above."""
+    *above, last = map(words, name.split("/"))
+    if not above or measure(last):
+        return last
+    qualifies = set(last) <= HELD_OUT | TRAINING | _SUMMARIES
+    return above[-1] + last if qualifies or set(above[-1]) <= {"loss", "losses"} else last
+
+
+def measure(words: list[str]) -> str | None:
+    """The word that says what is measured, such as ``loss`` or ``accuracy``."""
+    if _OTHER_THINGS & set(words):
+        return None
+    known = LOSSES | ERRORS | LIKELIHOODS | RETURNS | SCORES
+    return next((word for word in reversed(words) if word in known), None)
+
+
+def direction(name: str, described: Mapping[str, Description] | None = None) -> Goal | None:
+    """``described`` is the run's. None if nothing says which way is better."""
+    if described and name in described and (goal := described[name].goal):
+        return goal
+    if (word := measure(own := telling_words(name))) is None:
+        return None
+    return "min" if word in LOSSES | ERRORS or _NEGATED & set(own) else "max"
