@@ -25,7 +25,13 @@ from pydantic import JsonValue
 from monitor_core import interrupts, masking, names
 from monitor_core.protocol import limits
 from monitor_core.protocol.messages import Origin, Process
-from monitor_core.protocol.records import Checkout, RunUpdate
+from monitor_core.protocol.records import (
+    HIGHEST_COUNT,
+    Checkout,
+    Coordinate,
+    Description,
+    RunUpdate,
+)
 
 _PACKAGES = ("jax-monitor", "jax", "jaxlib", "numpy")
 _TAGS_WITH_REPEATS = 100 * limits.TAGS
@@ -44,6 +50,55 @@ def checked_config(call: str, config: object) -> JsonValue:
         f"{call}(): config takes more than the limit of {limits.CONFIG_BYTES:,} bytes as JSON. "
         "Keep settings in config, and record data with snapshot()."
     )
+
+
+def checked_chains(given: object) -> Description:
+    """Arrays are broadcast, and flattened as nested ``vmap``s number their lanes."""
+    fix = 'Write it as chains={"lr": rates, "seed": seeds}, with the arrays that vmap gets.'
+    if not isinstance(given, Mapping) or not given:
+        raise TypeError(f"run(): chains is {reprlib.repr(given)}, but must be a dict. {fix}")
+    arrays = {}
+    for name, value in given.items():
+        try:
+            array = arrays[names.check("run", name)] = np.asarray(value)
+        except (TypeError, ValueError):  # such as for PRNG keys, or ragged lists
+            array = np.array(np.nan)
+        numbers = array.dtype.kind in "biuf" or array.dtype.name == "bfloat16"
+        if not (array.dtype.kind in "UO" or (numbers and np.isfinite(array).all())):
+            raise TypeError(
+                f"run(): chains has {reprlib.repr(name)}, which must be a name with an array of "
+                f"finite numbers or of texts. For PRNG keys, pass their seeds. {fix}"
+            )
+    shapes = {name: array.shape for name, array in arrays.items()}
+    try:
+        if len({len(shape) for shape in shapes.values() if shape}) != 1:
+            raise ValueError
+        shape = np.broadcast_shapes(*shapes.values())
+    except ValueError:
+        raise ValueError(
+            f"run(): the settings in chains have the shapes {shapes}, but each needs a value for "
+            "every lane. For all pairs of two, use jnp.meshgrid(rates, seeds, indexing='ij')."
+        ) from None
+    if not 0 < math.prod(shape) <= limits.CHAINS:
+        raise ValueError(
+            f"run(): chains has {math.prod(shape):,} lanes. Pass from 1 to {limits.CHAINS:,}."
+        )
+    flat = {name: np.broadcast_to(array, shape).ravel() for name, array in arrays.items()}
+    description = Description(chains={name: tuple(map(_setting, x)) for name, x in flat.items()})
+    if description.nbytes > limits.LABEL_BYTES:
+        raise ValueError(
+            f"run(): chains takes over {limits.LABEL_BYTES // limits.MIB} MiB as JSON, the limit. "
+            "Keep the settings that all lanes share in config."
+        )
+    return description
+
+
+def _setting(value: Any) -> Coordinate:
+    if isinstance(value, np.generic) and value.dtype.kind in "fV":
+        return float(str(value))  # float32's 0.1 would be 0.10000000149011612
+    value = value.item() if isinstance(value, np.generic) else value
+    is_exact = isinstance(value, int | float) and abs(value) <= HIGHEST_COUNT
+    return value if is_exact else masking.name(str(value))[: limits.NAME_CHARS]
 
 
 def origin(config: object, process: Process | None = None) -> Origin:

@@ -3,7 +3,7 @@
 import re
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import TracebackType
 from typing import Self
 
@@ -15,7 +15,7 @@ from monitor_client.recording.stop_on import StopOn
 from monitor_core import interrupts, names, settings
 from monitor_core.analysis.values import with_settings
 from monitor_core.protocol.messages import ID_PATTERN, Converged
-from monitor_core.protocol.records import RunUpdate
+from monitor_core.protocol.records import EVERY_SERIES, RunUpdate
 
 
 class Run:
@@ -131,6 +131,7 @@ def run(
     resume: str | None = None,
     tags: Iterable[str] = (),
     stop_on: Iterable[str | Converged] = (),
+    chains: Mapping[str, object] | None = None,
 ) -> Run:
     """Opens a run. Rows go to it until it is closed, also from code that was compiled earlier.
 
@@ -148,6 +149,8 @@ def run(
         stop_on: Kinds of finding, such as ``"non_finite"``, and a ``Converged``. When the server
             finds that one holds, ``should_stop()`` turns true, and a monitored fit by NumPyro,
             PyMC or NetKet ends.
+        chains: For a sweep under ``vmap``, the settings that differ by lane, such as
+            ``{"lr": rates, "seed": seeds}``. For nested ``vmap``s, each has their shape.
     """
     if settings.disabled():
         return Run(None)
@@ -157,6 +160,7 @@ def run(
         raise TypeError(f"run(): server must be an address such as 'host:8765', not {server!r}.")
     conditions, target = _check_stop_on(stop_on), settings.server(server)
     update = metadata.checked_update("run", None, tags, None)
+    lanes = None if chains is None else metadata.checked_chains(chains)
     if resume is not None:
         _check_resumable(resume, target)
     runtime.wait_for_rows()  # rows of loops dispatched before now belong to the run before
@@ -165,6 +169,8 @@ def run(
         active.close_recorder(earlier, None)
     _close_abandoned()
     recorder = active.open_recorder(name, config, target, resume, conditions)
+    if lanes:
+        recorder.describe(EVERY_SERIES, lanes)
     if update.tags:
         recorder.update(update)
     if notebooks.shell():

@@ -17,6 +17,7 @@ from monitor_client.recording.spool import Medium, Spool
 from monitor_client.recording.terminal import Hint, Terminal, print_above_bars
 from monitor_client.waiting import POLL_SECONDS, StallTimer
 from monitor_core.analysis import axes
+from monitor_core.analysis.lanes import Lanes
 from monitor_core.protocol import admission, frame, limits
 from monitor_core.protocol.admission import Forms
 from monitor_core.protocol.frame import Frame
@@ -53,6 +54,7 @@ class Writer:
         self._restarts = Restarts()
         self._admission = Admission()
         self._described: dict[str, Description] = {}
+        self._lanes: Lanes | None = None
         self._traced: dict[str, Description] = {}
         """The traced description of each series that was last added to that."""
         self._unspooled: dict[str, Description] = {}
@@ -106,6 +108,7 @@ class Writer:
         if ending:
             self._terminal.close()
             self._check_described()
+            self._check_every_lane_recorded()
             self._check_gradients()
         # While the server takes them, syncing frames would only write every row to a disk twice.
         if batch.flushes and (self._sender.state.problem or not self._sender.state.reached):
@@ -157,7 +160,33 @@ class Writer:
         """Checks a frame's blocks in the order in which the server will."""
         kept = list(map(self._admission.with_known_chains, blocks))
         self._drop(sum(map(len, blocks)) - sum(map(len, kept)))
+        if self._lanes:
+            for block in kept:
+                self._check_lanes(block.series, self._lanes.count)
         return list(filter(len, kept))
+
+    def _check_lanes(self, series: Series, count: int) -> None:
+        ranges = self._admission.chains[series]
+        if ranges and (ranges[0][0] < 0 or ranges[-1][1] >= count):
+            self._warn(
+                "lanes",
+                f"run(chains=) has settings for {count:,} lanes, but {series.name!r} has chains "
+                f"{ranges[0][0]:,} to {ranges[-1][1]:,}, so they keep their numbers. Give each "
+                "setting the shape of the vmaps. If an inner vmap is over environments or "
+                "examples, map a lane's number in too, and pass it as chain=.",
+            )
+
+    def _check_every_lane_recorded(self) -> None:
+        hello = self._spool.header.hello
+        last = max((own[-1][1] for own in self._admission.chains.values() if own), default=None)
+        if not self._lanes or last is None or hello.resumed or hello.origin.process:
+            return
+        if last + 1 < self._lanes.count:
+            notices.warn(
+                f"run(chains=) has settings for {self._lanes.count:,} lanes, but the rows have "
+                f"only {last + 1:,}, which may now have the wrong names. Give each setting one "
+                "value for each lane of the vmap."
+            )
 
     def _describe(self, name: str, description: Description) -> None:
         if name not in self._described and len(self._described) >= limits.SERIES:
@@ -181,6 +210,7 @@ class Writer:
                 )
         for kept in (self._described, self._unspooled):
             kept[name] = kept.get(name, Description()) | description
+        self._lanes = Lanes.of(self._described)
 
     def _add_traced_description(self, site: CallSite) -> None:
         """Where it differs from what this run has described, the run's description wins."""
@@ -199,7 +229,7 @@ class Writer:
         hello = self._spool.header.hello
         unknown = []
         for name, description in self._described.items():
-            if description.goal and self._admission.has_scalar(name):
+            if description.chains or (description.goal and self._admission.has_scalar(name)):
                 continue
             if description.goal and self._admission.has_rows(name):
                 notices.warn(
@@ -361,7 +391,7 @@ class Admission:
         self._forms = Forms()
         self._series_count = 0
         self._fits: dict[str, int] = {}
-        self._chains: dict[Series, admission.Ranges] = {}
+        self.chains: dict[Series, admission.Ranges] = {}
         self._gaps = 0
         self._warn = notices.Once()
 
@@ -372,12 +402,12 @@ class Admission:
         """``name`` is as in ``list_runs``."""
         return any(
             leaf.size == 1 and name == "/".join(filter(None, [series.name, leaf.path]))
-            for series in self._chains
+            for series in self.chains
             for leaf in series.leaves
         )
 
     def forms(self, name: str) -> list[Series]:
-        return [series for series in self._chains if series.name == name]
+        return [series for series in self.chains if series.name == name]
 
     def sort(self, block: Block) -> Iterator[Block]:
         """Its rows by the series that they join, but for those over the limit."""
@@ -409,9 +439,9 @@ class Admission:
 
     def with_known_chains(self, block: Block) -> Block:
         """Without the rows of new chains that are over the limit."""
-        before = self._chains.get(block.series, [])
+        before = self.chains.get(block.series, [])
         after, kept = admission.admit(before, block, lambda: limits.CHAIN_GAPS - self._gaps)
-        self._chains[block.series] = after
+        self.chains[block.series] = after
         self._gaps += admission.gaps(after) - admission.gaps(before)
         if len(kept) < len(block):
             self._warn(

@@ -24,11 +24,13 @@ over a name.
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 from monitor_core.analysis import axes
+from monitor_core.analysis.lanes import Lanes
 from monitor_core.analysis.rows import Outline, RowIndex, Rows, Tracks, look_up, track_keys
 from monitor_core.protocol.layout import WALL_TIME
 from monitor_core.protocol.records import Array, Description, Series
@@ -226,6 +228,10 @@ class CurrentRun(Mapping[str, "CurrentSeries"]):
     def __len__(self) -> int:
         return len(self._rows)
 
+    @cached_property
+    def lanes(self) -> Lanes | None:
+        return Lanes.of(self._described)
+
     def latest(self, name: str) -> "CurrentSeries | None":
         """Of the siblings with this name, the one that was recorded last."""
         if len(siblings := [self[folder] for folder in self.names.get(name, ())]) < 2:
@@ -267,6 +273,18 @@ class CurrentSeries:
     def labels(self) -> axes.Labelling:
         inherited = self._run._described.get(axes.origin(self.name), _UNDESCRIBED)
         return axes.labelling(self.layout, inherited, self.description)
+
+    @property
+    def lanes(self) -> Lanes | None:
+        """The run's, if its chains are those. A lone chain 0 was recorded outside the ``vmap``."""
+        if (lanes := self._run.lanes) is None:
+            return None
+        first, last = self.chains[0][0], self.chains[-1][1]
+        return lanes if first >= 0 and min(1, lanes.count - 1) <= last < lanes.count else None
+
+    def chain_name(self, chain: int) -> str:
+        """Such as ``chain 2``, or ``lr=0.01 seed=0`` in a sweep."""
+        return self.lanes.name(chain) if self.lanes else f"chain {chain}"
 
     def shared(self, make: Callable[..., _Value], *arguments: Hashable) -> _Value:
         """What ``make`` gives, made once for all who read this series at this moment."""

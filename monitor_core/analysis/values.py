@@ -105,6 +105,12 @@ def rounded(text: str, digits: int) -> str:
     return text if is_short else repr(to_digits(number, digits))
 
 
+def rounded_apart(texts: list[str]) -> list[str]:
+    """Rounds texts that differ to as few digits as tell them apart."""
+    tries = ([rounded(text, digits) for text in texts] for digits in SHOWN_DIGITS)
+    return next((shown for shown in tries if len(set(shown)) == len(texts)), texts)
+
+
 def to_digits(number: float, digits: int) -> float:
     return float(f"{number:.{digits}g}")
 

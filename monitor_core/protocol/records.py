@@ -258,6 +258,10 @@ Goal: TypeAlias = Literal["min", "max"]
 Severity: TypeAlias = Literal["problem", "warning"]
 
 
+EVERY_SERIES = "*"
+"""The name under which a run's ``chains`` are described."""
+
+
 class Description(Labels):
     """What ``describe`` or an integration has set for a series' name. None means not set."""
 
@@ -273,6 +277,15 @@ class Description(Labels):
     """The leaves of its draws that the verdict and ``Converged`` leave out."""
     implied: Annotated[Labels | None, _OmitNone] = None
     """The labels that the latest fit's model gives. The user's own win over them."""
+    chains: Annotated[dict[Name, tuple[Coordinate, ...]] | None, _OmitNone] = None
+    """The settings that differ by chain, each with a value for chain 0, 1, 2 and so on."""
+
+    @model_validator(mode="after")
+    def _lanes_agree(self) -> Self:
+        lengths = set(map(len, (self.chains or {}).values()))
+        if len(lengths) > 1 or 0 in lengths:
+            raise ValueError("each setting in chains needs one value for each chain")
+        return self
 
     def __or__(self, later: Self) -> Self:
         """Merges the two. Where both set a field or a label, ``later`` wins."""

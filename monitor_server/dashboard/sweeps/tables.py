@@ -131,19 +131,13 @@ def cells_of(runs: Sequence[Listed], keys: Iterable[str]) -> list[dict[str, Cell
     for key in keys:
         texts = [None if (x := run.value(key)) is None else values.text_of(x) for run in runs]
         different = [text for text in dict.fromkeys(texts) if text is not None]
-        shown = _rounded(different) if key.startswith(CONFIG) else different
+        shown = values.rounded_apart(different) if key.startswith(CONFIG) else different
         short = dict(zip(different, _shortened(shown), strict=True))
         for own, text in zip(found, texts, strict=True):
             if text is not None:
                 whole = None if short[text] == text else text[:_WHOLE_CHARS]
                 own[key] = Cell(text=short[text], whole=whole)
     return found
-
-
-def _rounded(texts: list[str]) -> list[str]:
-    """Rounds to as few digits as tell them apart."""
-    tries = ([values.rounded(text, digits) for text in texts] for digits in values.SHOWN_DIGITS)
-    return next((shown for shown in tries if len(set(shown)) == len(texts)), texts)
 
 
 def _shortened(texts: list[str]) -> list[str]:

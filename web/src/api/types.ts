@@ -231,6 +231,9 @@ export interface Description {
   goal: ("min" | "max") | null;
   ignore: string[] | null;
   implied: Labels | null;
+  chains: {
+    [k: string]: (string | number | boolean)[];
+  } | null;
 }
 /**
  * Names for the axes of a series' leaves, and for the positions along them, as in ArviZ.
