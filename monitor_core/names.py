@@ -29,3 +29,8 @@ def printable(text: str) -> str:
 def one_line(text: str) -> str:
     """A user's text, without what could move a cursor or begin a line."""
     return "".join(c if c.isprintable() else " " for c in text)
+
+
+def as_cell(text: str) -> str:
+    """For a CSV file. A spreadsheet would run text that starts like a formula."""
+    return f"'{text}" if text.lstrip().startswith(tuple("=+-@")) else text

@@ -15,7 +15,7 @@ import numpy as np
 
 from monitor_core.analysis.axes import Labelling, subscript
 from monitor_core.analysis.current import CurrentRun
-from monitor_core.names import printable
+from monitor_core.names import as_cell, printable
 from monitor_core.protocol.limits import MIB
 from monitor_core.protocol.records import Array, Leaf
 from monitor_core.store.reader import Column, SeriesReader
@@ -89,12 +89,12 @@ def _csv(run: CurrentRun, series: Sequence[SeriesReader], path: Path) -> None:
     plain = all(text.isascii() for text in (*places, *(each.name for each in series)))
     with path.open("w", newline="", encoding="utf-8" if plain else "utf-8-sig") as file:
         table = csv.writer(file)
-        table.writerow(["series", *map(_as_text, places or _INDEX)])
+        table.writerow(["series", *map(as_cell, places or _INDEX)])
         for each, own in zip(series, headings, strict=True):
             columns = (*(each.index[name] for name in _INDEX), *each.leaves)
             for rows in _slabs(each.rows, _SLAB_CELLS // len(places)):
                 cells = np.full((rows.stop - rows.start, 1 + len(places)), "", object)
-                cells[:, 0] = _as_text(printable(each.name))
+                cells[:, 0] = as_cell(printable(each.name))
                 cells[:, [1 + places[text] for text in own]] = np.hstack(
                     [_cells(column, rows) for column in columns]
                 )
@@ -118,11 +118,6 @@ def _cells(column: Column, rows: slice) -> Array:
     """The shortest text that reads back as the same value."""
     values = column.read(rows).reshape(rows.stop - rows.start, column.leaf.size)
     return values.astype(str).astype(object)
-
-
-def _as_text(text: str) -> str:
-    """A spreadsheet would run text that starts like a formula."""
-    return f"'{text}" if text.lstrip().startswith(tuple("=+-@")) else text
 
 
 def _slabs(rows: int, most: int) -> Iterator[slice]:

@@ -30,6 +30,7 @@ from monitor_core.store.record import FrozenRun
 from monitor_core.store.run import DamagedRunError
 from monitor_server.dashboard import sampler
 from monitor_server.dashboard.charts import values
+from monitor_server.dashboard.charts.sheets import NamedTrace, csv_pieces
 from monitor_server.dashboard.charts.views import Index, SubjectError, Whole
 from monitor_server.dashboard.sweeps import comparison, listing
 from monitor_server.dashboard.sweeps.comparison import (
@@ -149,6 +150,15 @@ def _add_series_routes(app: FastAPI, service: Service) -> None:
         x = Stretch(leaf, element, element + 1)
         y = Stretch(other_leaf, other_element, other_element + 1)
         return await diagnose(run_id, folder, sampler.plot, warmup, all_chains, x, y, first_chain)
+
+    @app.get("/api/runs/{run_id}/line.csv", response_class=StreamingResponse)
+    async def download_line(run_id: str, line: Annotated[NamedTrace, Query()]) -> Response:
+        """Every current row of a chart's line: its name, chain, step, seconds and value."""
+        run, series = await find(run_id, line.folder)
+        leaves = series.layout.leaves
+        if line.leaf >= len(leaves) or line.element >= leaves[line.leaf].size:
+            raise HTTPException(404, "The series has no such element.")
+        return StreamingResponse(csv_pieces(series, line, run.started), media_type="text/csv")
 
     @app.get("/api/runs/{run_id}/leaf.npy", response_class=StreamingResponse)
     async def download_leaf(

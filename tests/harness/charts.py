@@ -15,6 +15,18 @@ def panel(page, name):
     return page.get_by_role("figure", name=name, exact=True)
 
 
+def download(page, name, kind):
+    """The path of a chart's PNG, SVG or CSV."""
+    figure = panel(page, name)
+    figure.scroll_into_view_if_needed()
+    expect(figure.locator(".area")).to_have_attribute("aria-busy", "false")
+    figure.get_by_role("button", name="Download", exact=True).click()
+    with page.expect_download() as saved:
+        figure.get_by_role("button", name=kind, exact=True).click()
+    assert saved.value.suggested_filename.endswith(f".{kind.lower()}")
+    return saved.value.path()
+
+
 class Chart:
     def __init__(self, page, name, log=False):
         self.page, self.figure, self._log = page, panel(page, name), log

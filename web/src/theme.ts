@@ -29,6 +29,16 @@ export function switchTheme(): void {
   show(other);
 }
 
+/** While `paint` runs, `ink` gives the colours of the light theme. The page never shows them. */
+export function inLightTheme<T>(paint: () => T): T {
+  document.documentElement.dataset.theme = "light";
+  try {
+    return paint();
+  } finally {
+    document.documentElement.dataset.theme = theme.value;
+  }
+}
+
 /** For a canvas: the value of a custom property, or any other colour as it is. */
 export const ink = (colour: string) =>
   colour.startsWith("--") ? getComputedStyle(document.body).getPropertyValue(colour) : colour;

@@ -38,6 +38,8 @@ export const server: Source = {
       () => false,
     ),
   leafFile: (params) => urlOf("api/runs/{run}/leaf.npy", params),
+  lineRows: async (params) => (await request(urlOf("api/runs/{run}/line.csv", params))).blob(),
+  reportFile: (run) => urlOf("api/runs/{run}/report.html", { run }),
   edits: {
     change: (run, body) => request(urlOf("api/runs/{run}", { run }), "PATCH", body),
     describe: (run, body) => request(urlOf("api/runs/{run}/describe", { run }), "POST", body),

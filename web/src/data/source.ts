@@ -18,6 +18,7 @@ import type {
   SeriesLayout,
   Subject,
   Table,
+  Trace,
 } from "../api";
 import type { Update } from "./cells";
 
@@ -35,6 +36,10 @@ export interface Source {
     chain: number;
     step?: number;
   }): string;
+  /** Every row of a line, as CSV without headings. A source that has only pictures has none. */
+  lineRows?(params: { run: string; name: string } & Trace): Promise<Blob>;
+  /** The address of a run's report. */
+  reportFile?(run: string): string;
   /** A source that cannot change runs has none. */
   edits?: Edits;
 }

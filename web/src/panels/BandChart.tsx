@@ -127,8 +127,14 @@ export function BandChart(props: Props) {
     <>
       <Plot
         label={label}
-        x={{ range: x, kind: axis === "step" ? "whole" : "time" }}
-        y={{ range: padded(y, log), kind: log ? "log" : "value" }}
+        x={{ range: x, kind: axis === "step" ? "whole" : "time", title: axis }}
+        y={{ range: padded(y, log), kind: log ? "log" : "value", title: label }}
+        sheet={() => [
+          ["line", `first ${axis}`, `last ${axis}`, "mean", "least", "greatest", `${member}s`],
+          ...shown.flatMap(({ name, bins }) =>
+            bins.map((bin) => [name, bin.from, bin.to, bin.mean, bin.low, bin.high, bin.members]),
+          ),
+        ]}
         {...{ draw, busy }}
         cursor={pointed && place && place.from === place.to ? place.from : cursor}
         empty={!bins.length && EMPTY_ZOOM}

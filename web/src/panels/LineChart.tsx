@@ -1,11 +1,12 @@
 import { useCallback, useMemo } from "preact/hooks";
 import { useKeyedField } from "../address";
 import type { LinesHead, Range, Trace } from "../api";
-import { type Topic, usePictures } from "../data/hooks";
+import { type Topic, usePictures, useSource } from "../data/hooks";
 import * as format from "../format";
 import { padded } from "../plot/axes";
 import { type Draw, Plot, type Point } from "../plot/Plot";
 import { drawLines, drawnOf } from "./drawLines";
+import { everyRow, everySpan } from "./lineSheet";
 import { rangeOf, useOutliers } from "./outliers";
 import { Blank, EMPTY_ZOOM, Legend } from "./Panel";
 import {
@@ -108,6 +109,7 @@ export function LineChart({ id, label, topics, log, wide, compared, mark, onStep
   const [alone, setAlone] = useKeyedField("only", id);
   const [whole, outlierNote] = useOutliers(id);
   const cursor = useCursor(axis);
+  const { lineRows } = useSource();
 
   const { shown, lines, reach, placed, x, y, outliers } = useMemo(() => {
     const chosen = families.find(({ key }) => key === alone);
@@ -152,6 +154,23 @@ export function LineChart({ id, label, topics, log, wide, compared, mark, onStep
     ].join("");
   }
 
+  function sheet() {
+    if (!lineRows) return everySpan(shown, axis);
+    const lines = topics.flatMap((topic) => {
+      const name = topic.name ?? label;
+      const error = topic.error && { ...topic, subject: { ...topic.subject, ...topic.error } };
+      const all = [
+        [name, topic],
+        [`error of ${name}`, error],
+        [`${against} of ${name}`, against ? scalarBeside(topic, against) : undefined],
+      ] as const;
+      return all.flatMap(([name, line]): [string, Topic<Trace>][] =>
+        line ? [[name, { ...line, subject: { ...line.subject, axis, window } }]] : [],
+      );
+    });
+    return everyRow(lineRows, lines);
+  }
+
   const scalar = shown.find(({ across }) => across?.lines.length)?.across;
   const onAxis = (at?: number) => (at === undefined || !against ? at : scalar?.placing(at));
   const stepOf = (point: Point) => (against ? stepNear(placed, point, x, y) : point[0]);
@@ -162,9 +181,13 @@ export function LineChart({ id, label, topics, log, wide, compared, mark, onStep
     <>
       <Plot
         label={label}
-        x={{ range: x, kind: against ? "value" : axis === "step" ? "whole" : "time" }}
-        y={{ range: y, kind: log ? "log" : "value" }}
-        {...{ draw, busy }}
+        x={{
+          range: x,
+          kind: against ? "value" : axis === "step" ? "whole" : "time",
+          title: against ?? axis,
+        }}
+        y={{ range: y, kind: log ? "log" : "value", title: label }}
+        {...{ draw, busy, sheet }}
         cursor={onAxis(pointed && place && place.from === place.to ? place.from : cursor)}
         mark={axis === "step" ? onAxis(mark) : undefined}
         empty={empty && (window ? EMPTY_ZOOM : `${against} has no rows at these steps.`)}

@@ -4,7 +4,9 @@ import type { ComponentChildren } from "preact";
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import { adjust, toggle, useAddress } from "../address";
 import { EVIDENCE } from "../evidence";
+import { type Chart, OfferChart } from "../plot/Plot";
 import { cssColour } from "../theme";
+import { Download } from "./Download";
 
 interface PanelProps {
   name: string;
@@ -23,6 +25,7 @@ const NEARBY = 300;
 export function Panel({ name, heading, tools, size, marked, children }: PanelProps) {
   const element = useRef<HTMLElement>(null);
   const [visible, setVisible] = useState(false);
+  const [chart, setChart] = useState<{ current: Chart }>();
 
   useLayoutEffect(() => {
     const figure = element.current as HTMLElement;
@@ -42,9 +45,12 @@ export function Panel({ name, heading, tools, size, marked, children }: PanelPro
     >
       <figcaption>
         {heading ?? <bdi class="title">{name}</bdi>}
-        <span class="tools">{tools}</span>
+        <span class="tools">
+          {tools}
+          {chart && <Download name={name} chart={() => chart.current} />}
+        </span>
       </figcaption>
-      {visible && children}
+      <OfferChart.Provider value={setChart}>{visible && children}</OfferChart.Provider>
     </figure>
   );
 }

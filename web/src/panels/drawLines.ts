@@ -1,6 +1,7 @@
 import type { Range } from "../api";
 import type { Scale } from "../plot/axes";
 import { band, dot, type Path, pen, stroke } from "../plot/strokes";
+import type { Canvas } from "../plot/svg";
 import { ink } from "../theme";
 import { bandOf, type Family, type Line, moved, type Placing, pathOf, within } from "./traces";
 
@@ -38,13 +39,7 @@ export function drawnOf(
 const PIXELS_FOR_A_DOT = 10;
 const MARK = 4;
 
-export function drawLines(
-  context: CanvasRenderingContext2D,
-  x: Scale,
-  y: Scale,
-  lines: Drawn[],
-  compared?: boolean,
-) {
+export function drawLines(context: Canvas, x: Scale, y: Scale, lines: Drawn[], compared?: boolean) {
   const [left, right] = x.range() as Range;
   for (const { colour, edges: [low, high] = [] } of lines) {
     if (low && high) band(context, x, y, ink(colour), low.xs, low.ys, high.ys);
@@ -87,7 +82,7 @@ const nonFiniteSpansOf = ({ spans, placing }: Drawn) =>
  * that would cover the sound ones, so each line gets only its first mark, in its own colour.
  */
 export function markNonFinite(
-  context: CanvasRenderingContext2D,
+  context: Canvas,
   x: Scale,
   y: Scale,
   lines: { colour: string; nonFinite: NonFiniteSpan[] }[],
@@ -95,27 +90,29 @@ export function markNonFinite(
 ) {
   const [bottom, top] = y.range() as Range;
   const [left] = x.range() as Range;
-  const columns = new Path2D();
+  const columns: Range[] = [];
   for (const { colour, nonFinite } of lines) {
-    const marks = new Path2D();
+    context.beginPath();
     let marked = Number.NEGATIVE_INFINITY;
     const first = nonFinite.find(([from]) => x(from) >= left);
     for (const [from, to, value] of compared ? (first ? [first] : []) : nonFinite) {
       const at = x(from);
-      columns.rect(at - 1, top, x(to) - at + 2, bottom - top);
+      columns.push([at - 1, x(to) - at + 2]);
       if (Math.abs(at - marked) < 3 * MARK) continue;
       marked = at;
       const [tip, base] = value < 0 ? [bottom, bottom - 2 * MARK] : [top, top + 2 * MARK];
       const spread = Number.isNaN(value) ? MARK : 0;
       for (const side of [-1, 1]) {
-        marks.moveTo(at - side * spread, tip);
-        marks.lineTo(at + side * MARK, base);
+        context.moveTo(at - side * spread, tip);
+        context.lineTo(at + side * MARK, base);
       }
     }
     pen(context, ink(compared ? colour : "--bad"), compared ? 2 : 1.5);
-    context.stroke(marks);
+    context.stroke();
   }
   pen(context, ink("--bad"), 1, 0.14);
-  if (!compared) context.fill(columns);
+  context.beginPath();
+  for (const [from, width] of columns) context.rect(from, top, width, bottom - top);
+  if (!compared) context.fill();
   context.globalAlpha = 1;
 }

@@ -8,7 +8,9 @@ import * as format from "../format";
 import { type Entry, sizeOf, subscript, tickLabels, unravel } from "../leaves";
 import { type Axis, extent, padded, type Scale } from "../plot/axes";
 import { canvasOf, heatPixels, PHASES, type Ramp, rampFor } from "../plot/colours";
+import type { Sheet } from "../plot/csv";
 import { type Draw, Plot, type Point } from "../plot/Plot";
+import type { Canvas } from "../plot/svg";
 import { Blank } from "./Panel";
 import { ColourBar, RepeatField, splitPooled, useRepeat, useSharedRamp } from "./tensors";
 import { pointAt, useCursor, useTimeline, zoomTo } from "./timeline";
@@ -66,18 +68,28 @@ export function SweepChart({ id, feed, subject, entry, mark, onPick }: Props<Swe
 
   /** The cell at a height, and the element that it shows, or else the one at that height. */
   function locate(column: Float64Array, y: number) {
-    const { values, places } = splitPooled(column, placed);
     const row = Math.floor((y - start) / group);
+    const cell = placed ? column.subarray(2 * row, 2 * row + 2) : column.subarray(row, row + 1);
+    const { values, places } = splitPooled(cell, placed);
     const first = start + row * group;
-    const element = places ? first + (places[row] ?? 0) : Math.floor(y);
-    return { first, element, value: values[row] ?? Number.NaN };
+    const element = places ? first + (places[0] ?? 0) : Math.floor(y);
+    return { first, element, value: values[0] ?? Number.NaN };
   }
 
   return (
     <Heatmap
       {...{ ...found, head, image, ramp, mark }}
       label={`${entry.title} over time`}
-      y={{ range: [stop, start], kind: "index", labelAt: tickLabels(entry) }}
+      y={{ range: [stop, start], kind: "index", labelAt: tickLabels(entry), title: "element" }}
+      sheet={() => [
+        ["step", group > 1 && !placed ? `mean of ${group} elements from` : "element", "value"],
+        ...columns.values.flatMap((column, at) =>
+          Array.from({ length: image.height }, (_, row) => {
+            const { element, value } = locate(column, start + row * group);
+            return [columns.steps[at], nameOf(element), value];
+          }),
+        ),
+      ]}
       ends={[start, start + group * image.height]}
       note={group > 1 ? ` · ${subject.pooling ?? "extreme"} of each ${format.count(group)}` : ""}
       read={(column, y) => {
@@ -116,7 +128,14 @@ export function HistogramChart({ id, feed, subject, entry, mark, onPick }: Props
     <Heatmap
       {...{ ...found, head, image, mark }}
       label={`Histogram of ${entry.title} over time`}
-      y={{ range }}
+      y={{ range, title: entry.title }}
+      sheet={() => [
+        ["step", "from", "to", "count"],
+        ...columns.values.flatMap(([low = 0, high = 0, ...counts], at) => {
+          const edge = (bin: number) => low + bin * (high / counts.length - low / counts.length);
+          return counts.map((count, bin) => [columns.steps[at], edge(bin), edge(bin + 1), count]);
+        }),
+      ]}
       ends={[range[1], range[0]]}
       note=" · brighter is denser"
       read={([low = 0, high = 0, ...counts], y) => {
@@ -146,6 +165,7 @@ interface HeatmapProps {
   ends: Range;
   note: string;
   mark?: number;
+  sheet(): Sheet;
   read(column: Float64Array, y: number): string;
   onPick(step: number, column: Float64Array, y: number): void;
   onZoom(y?: Range): void;
@@ -172,8 +192,9 @@ function Heatmap(props: HeatmapProps) {
       <div class="heatmap">
         <Plot
           label={props.label}
-          x={{ range: window ?? [edges[0] ?? 0, edges.at(-1) ?? 1], kind: "whole" }}
-          {...{ y: props.y, mark: props.mark, busy: props.status.busy, draw }}
+          x={{ range: window ?? [edges[0] ?? 0, edges.at(-1) ?? 1], kind: "whole", title: "step" }}
+          {...{ y: props.y, mark: props.mark, busy: props.status.busy, draw, ramp }}
+          sheet={props.sheet}
           cursor={point?.[0] ?? cursor}
           zoomsBothWays
           onPoint={(point) => {
@@ -246,7 +267,7 @@ function sideBySide(columns: ArrayLike<number>[]): Float64Array {
 }
 
 function drawColumns(
-  context: CanvasRenderingContext2D,
+  context: Canvas,
   x: Scale,
   [top, bottom]: Range,
   image: HTMLCanvasElement,

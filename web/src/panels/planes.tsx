@@ -10,6 +10,7 @@ import * as format from "../format";
 import { type Entry, isComplex, subscript, tickLabels } from "../leaves";
 import { extent, padded } from "../plot/axes";
 import { canvasOf, heatPixels, imagePixels, imageRange, PHASES, rampFor } from "../plot/colours";
+import type { Sheet } from "../plot/csv";
 import { type Draw, Plot, type Point } from "../plot/Plot";
 import { pen } from "../plot/strokes";
 import { ink } from "../theme";
@@ -112,6 +113,24 @@ export function PlaneChart({
     return `mean of ${subscript(entry, named)} = ${shown.map((v) => format.number(v)).join(", ")}`;
   }
 
+  function sheet(): Sheet {
+    const pooled = !places && down * across > 1;
+    const rows = Array.from(values, (value, at) => {
+      const cell = Math.floor(at / channels);
+      const { index } = locate([
+        left + (cell % width) * across,
+        top + Math.floor(cell / width) * down,
+      ]);
+      if (plane.channel != null) index[plane.channel] = at % channels;
+      return [head.step, subscript(entry, index), value];
+    });
+    const heading = pooled ? `mean of ${down} × ${across} elements from` : "element";
+    return [
+      ["step", heading, head.versus === null ? "value" : `minus step ${head.versus}`],
+      ...rows,
+    ];
+  }
+
   function zoom(x?: Range, y: Range = [top, bottom]): void {
     const whole = ([from, to]: Range): Range => [
       Math.max(Math.floor(from), 0),
@@ -133,7 +152,7 @@ export function PlaneChart({
               ? { range: bars }
               : { range: [bottom, top], kind: "index", labelAt: tickLabels(entry, plane.down ?? 0) }
           }
-          {...{ draw, busy }}
+          {...{ draw, busy, ramp, sheet }}
           aspect={asImage ? (right - left) / (bottom - top) : undefined}
           cursor={point?.[0]}
           zoomsBothWays={!flat}

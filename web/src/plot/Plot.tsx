@@ -1,22 +1,29 @@
-import { useLayoutEffect, useRef, useState } from "preact/hooks";
+import { createContext } from "preact";
+import { useContext, useLayoutEffect, useRef, useState } from "preact/hooks";
 import type { Range } from "../api";
 import { useStore } from "../store";
-import { ink, theme } from "../theme";
-import { type Axis, type Scale, scaleOf, type Tick, ticksOf } from "./axes";
+import { theme } from "../theme";
+import type { Axis } from "./axes";
+import type { Sheet } from "./csv";
+import type { Figure } from "./figure";
+import { frameOf, paint } from "./frame";
 import { type Place, useGestures } from "./gestures";
 
-export type Draw = (context: CanvasRenderingContext2D, x: Scale, y: Scale) => void;
+export type { Draw } from "./frame";
 export type Point = [x: number, y: number];
 
-interface Props {
+/** What a download is made from. */
+export interface Chart extends Figure {
+  /** Its numbers, for a CSV file. */
+  sheet(): Sheet | Promise<Sheet>;
+}
+
+/** Tells the panel around a plot how to get its chart as it then is, and when it has gone. */
+export const OfferChart = createContext<(latest?: { current: Chart }) => void>(() => {});
+
+interface Props extends Chart {
   label: string;
-  x: Axis;
-  y: Axis;
-  /** The canvas is painted anew only when this is another function. */
-  draw: Draw;
   busy?: boolean;
-  /** Width over height, where the picture must keep its shape. */
-  aspect?: number;
   cursor?: number;
   mark?: number;
   /** Why there is nothing to see. */
@@ -28,11 +35,6 @@ interface Props {
   onZoom?(x?: Range, y?: Range): void;
 }
 
-const FONT = "11px system-ui, sans-serif";
-const CHARACTER = 6.6;
-const LETTER = 7.6;
-const MARGIN = { top: 8, right: 14, bottom: 22 };
-const TICK_GAP = { x: 85, y: 42 };
 const KEY_STOPS = 100;
 const KEYS = "Arrow keys move the cursor, plus and minus zoom, and 0 resets.";
 
@@ -57,20 +59,15 @@ export function Plot(props: Props) {
   const canvas = useRef<HTMLCanvasElement>(null);
   const scheme = useStore(theme);
 
-  const { top } = MARGIN;
-  let tall = Math.max(height - top - MARGIN.bottom, 1);
-  const yTicks = ticksOf(props.y, Math.max(tall / TICK_GAP.y, 3));
-  const letter = props.y.labelAt ? LETTER : CHARACTER;
-  const left = Math.ceil(10 + letter * Math.max(5, ...yTicks.map(({ label }) => label.length)));
-  let wide = Math.max(width - left - MARGIN.right, 1);
-  if (aspect)
-    [wide, tall] = [
-      Math.min(wide, Math.round(tall * aspect)),
-      Math.min(tall, Math.round(wide / aspect)),
-    ];
-  const xTicks = ticksOf(props.x, Math.max(wide / TICK_GAP.x, 2));
-  const x = scaleOf(props.x, [left, left + wide]);
-  const y = scaleOf(props.y, [top + tall, top]);
+  const frame = frameOf(props, width, height);
+  const { left, top, wide, tall, x, y, xTicks, yTicks } = frame;
+
+  const [latest, offer] = [useRef(props), useContext(OfferChart)];
+  latest.current = props;
+  useLayoutEffect(() => {
+    offer(latest);
+    return () => offer(undefined);
+  }, []);
 
   useLayoutEffect(() => {
     const context = canvas.current?.getContext("2d");
@@ -78,11 +75,7 @@ export function Plot(props: Props) {
     context.canvas.width = Math.round(width * devicePixelRatio);
     context.canvas.height = Math.round(height * devicePixelRatio);
     context.scale(devicePixelRatio, devicePixelRatio);
-    drawAxes(context, x, y, xTicks, yTicks);
-    context.beginPath();
-    context.rect(left - 3, top - 3, wide + 6, tall + 6); // room for the dots at the ends
-    context.clip();
-    draw(context, x, y);
+    paint(context, frame, draw);
   }, [draw, width, height, scheme, aspect, JSON.stringify([props.x, props.y, xTicks, yTicks])]);
 
   const at = ([right, down]: Place): Point => [
@@ -139,30 +132,3 @@ function strideOf({ range: [from, to], kind }: Axis): number {
 
 const insetOf = ([x0, y0]: Place, [x1, y1]: Place) =>
   [y0, 1 - x1, 1 - y1, x0].map((share) => `${100 * share}%`).join(" ");
-
-function drawAxes(
-  context: CanvasRenderingContext2D,
-  x: Scale,
-  y: Scale,
-  across: Tick[],
-  up: Tick[],
-) {
-  const [[left, right], [bottom, top]] = [x.range(), y.range()] as [Range, Range];
-  context.fillStyle = ink("--grid");
-  for (const { at } of across) context.fillRect(Math.floor(x(at)), top, 1, bottom - top);
-  for (const { at } of up) context.fillRect(left, Math.floor(y(at)), right - left, 1);
-  context.font = FONT;
-  context.fillStyle = ink("--quiet");
-  context.textBaseline = "middle";
-  context.textAlign = "right";
-  for (const { at, label } of up) context.fillText(label, left - 7, y(at));
-  context.textAlign = "center";
-  let taken = Number.NEGATIVE_INFINITY;
-  for (const { at, label } of across) {
-    const half = context.measureText(label).width / 2;
-    const middle = Math.min(x(at), right + MARGIN.right - half);
-    if (middle - half < taken + 6) continue;
-    context.fillText(label, middle, bottom + 13);
-    taken = middle + half;
-  }
-}

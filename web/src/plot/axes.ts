@@ -11,6 +11,8 @@ export interface Axis {
   range: Range;
   /** A `whole` axis counts steps. An `index` axis counts cells, and marks their middles. */
   kind?: "value" | "log" | "whole" | "index" | "time";
+  /** What it measures. Only a downloaded figure has room for that. */
+  title?: string;
   /** For an `index` axis, in place of its numbers. */
   names?: string[];
   /** For an `index` axis that may be long: the label of a cell that gets a tick. */

@@ -1,8 +1,9 @@
 // Lines and dots on a plot's canvas.
 
 import type { Scale } from "./axes";
+import type { Canvas } from "./svg";
 
-export function dot(context: CanvasRenderingContext2D, x: number, y: number, radius: number): void {
+export function dot(context: Canvas, x: number, y: number, radius: number): void {
   context.beginPath();
   context.arc(x, y, radius, 0, 2 * Math.PI);
   context.fill();
@@ -16,13 +17,9 @@ export interface Path {
 const FARTHEST_PIXEL = 1e6;
 
 /** Broken wherever a value has no place on the scale. A point that stands alone is a dot. */
-export function stroke(
-  context: CanvasRenderingContext2D,
-  x: Scale,
-  y: Scale,
-  { xs, ys }: Path,
-): void {
-  const line = new Path2D();
+export function stroke(context: Canvas, x: Scale, y: Scale, { xs, ys }: Path): void {
+  const lone: [number, number][] = [];
+  context.beginPath();
   let length = 0;
   let [right, down] = [0, 0];
   for (let i = 0; i <= xs.length; i++) {
@@ -30,22 +27,23 @@ export function stroke(
     if (Number.isFinite(height)) {
       right = x(xs[i] ?? 0);
       down = Math.max(-FARTHEST_PIXEL, Math.min(height, FARTHEST_PIXEL));
-      if (length++) line.lineTo(right, down);
-      else line.moveTo(right, down);
+      if (length++) context.lineTo(right, down);
+      else context.moveTo(right, down);
     } else {
-      if (length === 1) dot(context, right, down, 1.5);
+      if (length === 1) lone.push([right, down]);
       length = 0;
     }
   }
   context.lineJoin = "bevel";
-  context.stroke(line);
+  context.stroke();
+  for (const point of lone) dot(context, ...point, 1.5);
 }
 
 const BAND_ALPHA = 0.18;
 
 /** Broken where an edge is not finite. Below a logarithmic scale's reach, it goes to the floor. */
 export function band(
-  context: CanvasRenderingContext2D,
+  context: Canvas,
   x: Scale,
   y: Scale,
   colour: string,
@@ -53,7 +51,7 @@ export function band(
   lows: number[],
   highs: number[],
 ): void {
-  const shape = new Path2D();
+  context.beginPath();
   const height = (value = 0) =>
     Number.isFinite(y(value))
       ? Math.max(-FARTHEST_PIXEL, Math.min(y(value), FARTHEST_PIXEL))
@@ -62,17 +60,17 @@ export function band(
   for (let end = 0; end <= xs.length; end++) {
     if (Number.isFinite(lows[end]) && Number.isFinite(highs[end])) continue;
     const [left, top] = [x(xs[start] ?? 0), height(highs[start])];
-    if (end - start === 1) shape.rect(left - 2, top, 4, height(lows[start]) - top);
-    shape.moveTo(left, top);
-    for (let i = start; i < end; i++) shape.lineTo(x(xs[i] ?? 0), height(highs[i]));
-    for (let i = end - 1; i >= start; i--) shape.lineTo(x(xs[i] ?? 0), height(lows[i]));
+    if (end - start === 1) context.rect(left - 2, top, 4, height(lows[start]) - top);
+    context.moveTo(left, top);
+    for (let i = start; i < end; i++) context.lineTo(x(xs[i] ?? 0), height(highs[i]));
+    for (let i = end - 1; i >= start; i--) context.lineTo(x(xs[i] ?? 0), height(lows[i]));
     start = end + 1;
   }
   pen(context, colour, 1, BAND_ALPHA);
-  context.fill(shape);
+  context.fill();
 }
 
-export function pen(context: CanvasRenderingContext2D, colour: string, width = 1, alpha = 1): void {
+export function pen(context: Canvas, colour: string, width = 1, alpha = 1): void {
   Object.assign(context, {
     strokeStyle: colour,
     fillStyle: colour,

@@ -14,21 +14,32 @@ interface CurvesProps {
   busy: boolean;
 }
 
+type Curve = (chain: ChainPlots) => [number[], number[]];
+
 interface ChartProps extends CurvesProps {
   label: string;
   x: Axis;
   y: Axis;
   draw: Draw;
+  /** A chain's places along x, and its values there. */
+  curve: Curve;
   /** A chain's value under the cursor. */
   read(chain: ChainPlots, x: number): number | undefined;
   note(x?: number): string;
 }
 
-function Chart({ chains, read, note, ...plot }: ChartProps) {
+function Chart({ chains, curve, read, note, ...plot }: ChartProps) {
   const [point, setPoint] = useState<Point>();
+  const sheet = () => [
+    ["chain", plot.x.title, plot.y.title ?? "draws"],
+    ...chains.flatMap((chain) => {
+      const [xs, ys] = curve(chain);
+      return xs.map((x, i) => [chain.chain, x, ys[i]]);
+    }),
+  ];
   return (
     <>
-      <Plot {...plot} cursor={point?.[0]} onPoint={setPoint} />
+      <Plot {...plot} sheet={sheet} cursor={point?.[0]} onPoint={setPoint} />
       <div class="legend">
         {chains.map((chain) => {
           const value = point && read(chain, point[0]);
@@ -46,7 +57,7 @@ function Chart({ chains, read, note, ...plot }: ChartProps) {
   );
 }
 
-function useCurves(chains: ChainPlots[], curve: (chain: ChainPlots) => [number[], number[]]): Draw {
+function useCurves(chains: ChainPlots[], curve: Curve): Draw {
   return useCallback<Draw>(
     (context, x, y) => {
       for (const chain of chains) {
@@ -60,15 +71,19 @@ function useCurves(chains: ChainPlots[], curve: (chain: ChainPlots) => [number[]
 }
 
 export function Density({ chains, busy }: CurvesProps) {
-  const draw = useCurves(chains, ({ grid, density }) => [grid, density]);
+  const curve: Curve = ({ grid, density }) => [grid, density];
+  const draw = useCurves(chains, curve);
   const [, highest] = padded(extent([0, ...chains.flatMap((chain) => chain.density)]));
   const hint = chains.length > 1 ? "The chains' curves should agree." : "";
   return (
     <Chart
-      {...{ chains, busy, draw }}
+      {...{ chains, busy, draw, curve }}
       label="Density of each chain"
-      x={{ range: padded(extent(chains.flatMap((chain) => chain.grid)), false, 0.02) }}
-      y={{ range: [0, highest] }}
+      x={{
+        range: padded(extent(chains.flatMap((chain) => chain.grid)), false, 0.02),
+        title: "value",
+      }}
+      y={{ range: [0, highest], title: "density" }}
       read={({ grid, density }, x) => {
         const [first = 0, second = 1] = grid;
         return density[Math.round((x - first) / (second - first))] ?? 0;
@@ -79,18 +94,16 @@ export function Density({ chains, busy }: CurvesProps) {
 }
 
 export function Autocorrelation({ chains, busy }: CurvesProps) {
-  const draw = useCurves(chains, ({ autocorrelation }) => [
-    [...autocorrelation.keys()],
-    autocorrelation,
-  ]);
+  const curve: Curve = ({ autocorrelation }) => [[...autocorrelation.keys()], autocorrelation];
+  const draw = useCurves(chains, curve);
   const values = chains.flatMap((chain) => chain.autocorrelation);
   const lags = Math.max(...chains.map((chain) => chain.autocorrelation.length), 2);
   return (
     <Chart
-      {...{ chains, busy, draw }}
+      {...{ chains, busy, draw, curve }}
       label="Autocorrelation of each chain"
-      x={{ range: [0, lags - 1], kind: "whole" }}
-      y={{ range: padded(extent([0, 1, ...values])) }}
+      x={{ range: [0, lags - 1], kind: "whole", title: "lag" }}
+      y={{ range: padded(extent([0, 1, ...values])), title: "autocorrelation" }}
       read={({ autocorrelation }, x) => autocorrelation[Math.round(x)]}
       note={(x) => (x === undefined ? "By lag. It should fall to 0 soon." : `lag ${Math.round(x)}`)}
     />
@@ -122,7 +135,8 @@ export function Ranks({ chains, busy }: CurvesProps) {
     <Chart
       {...{ chains, busy, draw }}
       label="Histogram of each chain's ranks"
-      x={{ range: [0, 100] }}
+      curve={({ ranks }) => [ranks.map((_, bin) => (100 * bin) / bins), ranks]}
+      x={{ range: [0, 100], title: "percentile" }}
       y={{
         range: [chains.length, 0],
         kind: "index",
@@ -170,9 +184,10 @@ export function Pairs({ plots, names, logs, busy }: PairsProps) {
     const axis = (name: "x" | "y", log: boolean): Axis => ({
       range: padded(extent([...pair[name], ...divergent[name]], log), log),
       kind: log ? "log" : "value",
+      title: names[name === "x" ? 0 : 1],
     });
     return [axis("x", logs[0]), axis("y", logs[1])];
-  }, [plots, logs.join()]);
+  }, [plots, logs.join(), names.join()]);
 
   const draw = useCallback<Draw>(
     (context, x, y) => {
@@ -216,6 +231,12 @@ export function Pairs({ plots, names, logs, busy }: PairsProps) {
       <Plot
         label={`${names[1]} against ${names[0]}`}
         {...{ x, y, draw, busy }}
+        sheet={() => [
+          ["chain", "step", ...names, "divergent"],
+          ...[pair, divergent].flatMap(({ chain, step, x, y }, diverged) =>
+            x.map((at, i) => [chain[i], step[i], at, y[i], diverged]),
+          ),
+        ]}
         onPoint={setPoint}
       />
       <p class="note">
