@@ -2,6 +2,9 @@
 
 Windows will not replace or move a file that is being read, nor read one that is being replaced. The
 reader may be a virus scanner. Each of them lets go in a moment, so ``when_free`` waits for that.
+
+NFS remembers for up to a minute that a file was missing, and calls one stale that another machine
+has replaced. It asks its server again when a file or a folder is opened, which ``when_free`` does.
 """
 
 import errno
@@ -45,16 +48,38 @@ def sync_path(path: Path) -> None:
 
 _PATIENCE_SECONDS = 2.0 if sys.platform == "win32" else 0.0
 _PAUSE_SECONDS = 0.01
+_STALE_TRIES = 8
 _Value = TypeVar("_Value")
+
+
+def is_gone(error: OSError) -> bool:
+    return isinstance(error, FileNotFoundError) or error.errno == errno.ESTALE
 
 
 def when_free(action: Callable[[], _Value]) -> _Value:
     """Does ``action``, which opens, replaces or moves a file."""
-    deadline = time.monotonic() + _PATIENCE_SECONDS
+    deadline, refreshed, stale = time.monotonic() + _PATIENCE_SECONDS, set(), 0
     while True:
         try:
             return action()
         except PermissionError:
             if time.monotonic() >= deadline:
                 raise
-        time.sleep(_PAUSE_SECONDS)
+            time.sleep(_PAUSE_SECONDS)
+        except FileNotFoundError as error:
+            parents = Path(error.filename).parents if isinstance(error.filename, str) else ()
+            if (nearest := next(filter(refresh, parents), None)) is None or nearest in refreshed:
+                raise
+            refreshed.add(nearest)
+        except OSError as error:
+            if error.errno != errno.ESTALE or (stale := stale + 1) > _STALE_TRIES:
+                raise
+
+
+def refresh(folder: Path) -> bool:
+    """Has NFS forget what it wrongly remembers of a folder's entries. False if it is not there."""
+    try:
+        os.scandir(folder).close()
+    except OSError:
+        return False
+    return True

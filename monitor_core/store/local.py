@@ -12,8 +12,8 @@ import secrets
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -24,6 +24,7 @@ from zarr.core.buffer import Buffer, BufferPrototype
 from zarr.storage import LocalStore
 
 from monitor_core.filesystem import sync_file, sync_path, when_free
+from monitor_core.lease import Lease
 from monitor_core.protocol.layout import METADATA, STORE_LOCK
 from monitor_core.protocol.messages import ID_PATTERN
 from monitor_core.store.files import (
@@ -35,6 +36,7 @@ from monitor_core.store.files import (
     Listable,
     OnDisk,
     StoreError,
+    SupersededError,
 )
 from monitor_core.store.record import BinnedRun
 
@@ -45,29 +47,50 @@ class Disk:
     """A file is synced, then renamed into place; ``barrier`` then syncs the folders.
 
     After a cut, each file is therefore whole, and either old or new; all that was written before
-    a barrier is new. Drafts live in the store's root, so that a crash leaves none inside a run.
+    a barrier is new. Drafts lie outside the run, so that a crash leaves none inside it. With a
+    ``lease`` they lie in its folder, which shuts this writer out once it has lost that.
     """
 
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, lease: Lease | None = None) -> None:
         self.writes = 0
         self._root = root
+        self._lease = lease
         self._unsynced: set[Path] = set()
         self._guard = threading.Lock()
 
     def write(self, path: Path, data: bytes | memoryview) -> None:
-        draft = self._root / f"{DRAFT_PREFIX}{secrets.token_hex(8)}"
-        try:
-            with draft.open("wb") as file:
-                file.write(data)
-                file.flush()
-                sync_file(file.fileno())
-            if not path.parent.is_dir():
-                path.parent.mkdir(parents=True, exist_ok=True)
-            when_free(lambda: os.replace(draft, path))
-        except BaseException:
-            draft.unlink(missing_ok=True)
-            raise
+        drafts = self._lease.folder if self._lease else self._root
+        draft = drafts / f"{DRAFT_PREFIX}{secrets.token_hex(8)}"
+        with self.fenced():
+            try:
+                with draft.open("wb") as file:
+                    file.write(data)
+                    file.flush()
+                    sync_file(file.fileno())
+                if not path.parent.is_dir():
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                when_free(lambda: os.replace(draft, path))
+            except BaseException:
+                draft.unlink(missing_ok=True)
+                raise
         self.changed(path)
+
+    def remove(self, path: Path) -> None:
+        if self._lease:
+            with self.fenced():
+                self._lease.discard(path)
+        else:
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        self.changed(path)
+
+    @contextmanager
+    def fenced(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError:
+            if self._lease and not self._lease.renew():
+                raise SupersededError from None
+            raise
 
     def changed(self, path: Path) -> None:
         """Notes that ``path`` has appeared or gone. Any folder above it may be new as well."""
@@ -118,11 +141,11 @@ class InUseError(StoreError):
 class LocalFiles:
     owner: str | None = None
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, lease: Lease | None = None) -> None:
         self.id = folder.name
         self.place: Listable = OnDisk(folder)
         self._folder = folder
-        self._disk = Disk(folder.parent)
+        self._disk = Disk(folder.parent, lease)
 
     @property
     def writes(self) -> int:
@@ -132,7 +155,11 @@ class LocalFiles:
         return str(self._folder / key)
 
     def exists(self) -> bool:
-        return os.path.exists(self._folder / METADATA)
+        try:
+            when_free(lambda: (self._folder / METADATA).open("rb")).close()
+        except OSError:
+            return os.path.exists(self._folder / METADATA)
+        return True
 
     def is_empty(self, folder: str = "") -> bool:
         path = self._folder / folder
@@ -155,8 +182,7 @@ class LocalFiles:
 
     def discard(self, key: str) -> None:
         if (path := self._folder / key).exists():
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
-            self._disk.changed(path)
+            self._disk.remove(path)
 
     def barrier(self) -> None:
         self._disk.barrier()
