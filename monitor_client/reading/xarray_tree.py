@@ -20,6 +20,7 @@ with extras.needed("xarray"):
     from xarray.core import indexing
 
 _MISSING = -1
+_BLANKS = {"f": np.nan, "c": np.nan, "O": ""}
 _CELLS_FOR_A_ROW = 4  # an emptier table is not built
 
 
@@ -27,7 +28,7 @@ def open_run(source: object, *, raw: bool = False) -> xr.DataTree:
     """Opens a run as an xarray tree, with a node for each series. Values are read on use.
 
     Dimensions are ``(chain, step, ...)``. The coordinate ``mask`` is false where a chain has no
-    row for a step; values there are NaN, or zero for a dtype without one. A loop that is resumed
+    row for a step; values there are NaN, empty strings, or zero. A loop that is resumed
     or starts over replaces the earlier rows from its first step on. If one compiled call recorded
     several rows at a step, as in a ``scan`` over layers, a dimension ``repeat`` follows ``step``.
     The node of an earlier fit with other shapes has the attribute ``superseded``.
@@ -141,6 +142,7 @@ def _leaves(
         leaf = column.leaf
         own = dimensions.of(column.name, leaf.shape, labels.axes(at))
         attributes = {"path": leaf.path} | ({"dtype": leaf.original} if leaf.original else {})
+        attributes |= {"kind": leaf.kind} if leaf.kind else {}
         leaves[column.name] = xr.Variable((*axes, *own), _lazy(column, rows), attributes)
     return leaves, dimensions.coords
 
@@ -154,7 +156,7 @@ class _Values(BackendArray):
 
     def __init__(self, column: Column, rows: "Array | _SparseTable | None") -> None:
         self.shape = (*((column.rows,) if rows is None else rows.shape), *column.leaf.shape)
-        self.dtype = np.dtype(column.leaf.dtype)
+        self.dtype = column.leaf.numpy_dtype
         self._column, self._rows = column, rows
 
     def __getitem__(self, key: Any) -> Any:
@@ -169,7 +171,7 @@ class _Values(BackendArray):
         else:
             rank = len(self._rows.shape)
             rows, region = self._rows[np.ix_(*map(np.ravel, picks[:rank]))].ravel(), key[rank:]
-        values = np.full(shape, np.nan if self.dtype.kind in "fc" else 0, self.dtype)
+        values = np.full(shape, _BLANKS.get(self.dtype.kind, 0), self.dtype)
         present = rows != _MISSING
         if values.size and present.any():
             wanted, order = np.unique(rows[present], return_inverse=True)

@@ -102,7 +102,7 @@ class Rows:
             parts.append(self._fresh(column, rows[split:])[within])
         if not parts:
             leaf = self.stored.columns[column]
-            return np.empty((0, *leaf.shape), leaf.dtype)[within]
+            return np.empty((0, *leaf.shape), leaf.numpy_dtype)[within]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def _stored(self, column: int, rows: Array, region: Region) -> Array:

@@ -3,6 +3,7 @@
 It has the same bytes in the spool and on the wire.
 """
 
+import itertools
 import mmap
 import struct
 from dataclasses import dataclass
@@ -15,12 +16,14 @@ from zlib_ng.zlib_ng import crc32  # the same checksum as zlib's, several times 
 from monitor_core.protocol import limits
 from monitor_core.protocol.records import Array, Block, Count, FrameMetadata, Leaf, Record, Series
 
-VERSION = 1
+VERSION, STRING_VERSION = 1, 2
+"""A frame has the second only if it holds a string, so earlier releases can read the others."""
 MAGIC = b"JXMF"
 _HEADER = struct.Struct("<4sIIIQQ")  # magic, CRC-32, version, manifest bytes, payload bytes, number
 HEADER_BYTES = _HEADER.size
 _CHECKED_FROM = 8  # the CRC covers all that follows it
 _ALIGNMENT = 8
+_STRING_END = Leaf(path="end", dtype="uint64", shape=())
 
 Bytes: TypeAlias = bytes | bytearray | memoryview | mmap.mmap
 
@@ -32,7 +35,8 @@ class ProtocolError(Exception):
 class VersionError(ProtocolError):
     def __init__(self, version: int) -> None:
         super().__init__(
-            f"format version {version} is unknown to this release, which reads {VERSION}; "
+            f"format version {version} is unknown to this release, which reads up to "
+            f"{STRING_VERSION}; "
             "upgrade jax-monitor on the side that reads it"
         )
 
@@ -43,6 +47,7 @@ class _BlockEntry(Record):
     fit: Annotated[int, Field(ge=0, le=limits.FITS)] = 0
     numbers: frozenset[Count] = frozenset()
     repeats: bool = False
+    counted: bool = False
 
 
 class _Manifest(Record):
@@ -77,7 +82,14 @@ def charge(frame_bytes: int) -> int:
 def encode(frame: Frame) -> list[memoryview]:
     """The frame's bytes, in parts that share the memory of its columns."""
     entries = tuple(
-        _BlockEntry(series=b.series, rows=len(b), fit=b.fit, numbers=b.numbers, repeats=b.repeats)
+        _BlockEntry(
+            series=b.series,
+            rows=len(b),
+            fit=b.fit,
+            numbers=b.numbers,
+            repeats=b.repeats,
+            counted=b.counted,
+        )
         for b in frame.blocks
     )
     manifest = _Manifest(blocks=entries, news=frame.metadata).model_dump_json().encode()
@@ -85,15 +97,51 @@ def encode(frame: Frame) -> list[memoryview]:
     parts = [memoryview(manifest)]
     for block in frame.blocks:
         for leaf, column in zip(block.series.columns, block.columns, strict=True):
-            flat = np.ascontiguousarray(column, _wire_dtype(leaf)).reshape(-1)
-            parts.append(flat.view(np.uint8).data)
-            if padding := -flat.nbytes % _ALIGNMENT:
-                parts.append(memoryview(bytes(padding)))
-    fields = (VERSION, len(manifest), sum(map(len, parts[1:])), frame.number)
+            parts += encode_column(leaf, column)
+    version = STRING_VERSION if any(b.series.has_strings for b in frame.blocks) else VERSION
+    fields = (version, len(manifest), sum(map(len, parts[1:])), frame.number)
     crc = crc32(_HEADER.pack(MAGIC, 0, *fields)[_CHECKED_FROM:])
     for part in parts:
         crc = crc32(part, crc)
     return [memoryview(_HEADER.pack(MAGIC, crc, *fields)), *parts]
+
+
+def encode_column(leaf: Leaf, column: Array) -> list[memoryview]:
+    if leaf.is_string:
+        strings = [each.encode() for each in column]
+        ends = encode_column(_STRING_END, np.cumsum(list(map(len, strings))))
+        return [*ends, *_padded(memoryview(b"".join(strings)))]
+    return _padded(np.ascontiguousarray(column, _wire_dtype(leaf)).reshape(-1).view(np.uint8).data)
+
+
+def _padded(data: memoryview) -> list[memoryview]:
+    return [data, memoryview(bytes(padding))] if (padding := -len(data) % _ALIGNMENT) else [data]
+
+
+def decode_column(leaf: Leaf, rows: int, data: Bytes, offset: int) -> tuple[Array, int]:
+    """The column at ``offset``, and where the next begins."""
+    if leaf.is_string:
+        ends, offset = decode_column(_STRING_END, rows, data, offset)
+        nbytes = int(ends[-1])
+    else:
+        nbytes = rows * leaf.nbytes
+    if offset + nbytes > len(data):
+        raise ProtocolError("a frame describes more rows than it holds")
+    if leaf.is_string:
+        column = _strings(memoryview(data)[offset : offset + nbytes], ends)
+    else:
+        column = np.frombuffer(data, _wire_dtype(leaf), rows * leaf.size, offset)
+    return column.reshape(rows, *leaf.shape), offset + nbytes + -nbytes % _ALIGNMENT
+
+
+def _strings(data: memoryview, ends: Array) -> Array:
+    if (ends[1:] < ends[:-1]).any():
+        raise ProtocolError("a string in a frame ends before it begins")
+    try:
+        spans = itertools.pairwise([0, *ends.tolist()])
+        return np.array([str(data[start:end], "utf-8") for start, end in spans], object)
+    except UnicodeDecodeError:
+        raise ProtocolError("a string in a frame is not UTF-8") from None
 
 
 def read_header(data: Bytes) -> Header:
@@ -103,7 +151,7 @@ def read_header(data: Bytes) -> Header:
     magic, crc, version, manifest_bytes, payload_bytes, number = _HEADER.unpack_from(data)
     if magic != MAGIC:
         raise ProtocolError("these bytes are not a jax-monitor frame")
-    if version != VERSION:
+    if version not in (VERSION, STRING_VERSION):
         raise VersionError(version)
     if manifest_bytes > limits.MANIFEST_BYTES or payload_bytes > limits.PAYLOAD_BYTES:
         raise ProtocolError(
@@ -126,7 +174,7 @@ def verify(data: Bytes) -> Header:
 
 
 def decode(data: Bytes) -> Frame:
-    """The frame in ``data``. Its columns are views, so no claimed size is ever allocated."""
+    """The frame in ``data``. Its arrays of numbers are views, so no claimed size is allocated."""
     header = verify(data)
     offset = HEADER_BYTES + header.manifest_bytes
     try:
@@ -138,13 +186,10 @@ def decode(data: Bytes) -> Frame:
     for entry in manifest.blocks:
         columns: list[Array] = []
         for leaf in entry.series.columns:
-            nbytes = entry.rows * leaf.nbytes
-            if offset + nbytes > len(data):
-                raise ProtocolError(f"frame {header.number} describes more rows than it holds")
-            flat = np.frombuffer(data, _wire_dtype(leaf), entry.rows * leaf.size, offset)
-            columns.append(flat.reshape(entry.rows, *leaf.shape))
-            offset += nbytes + -nbytes % _ALIGNMENT
-        blocks.append(Block(entry.series, tuple(columns), entry.fit, entry.numbers, entry.repeats))
+            column, offset = decode_column(leaf, entry.rows, data, offset)
+            columns.append(column)
+        flags = entry.fit, entry.numbers, entry.repeats, entry.counted
+        blocks.append(Block(entry.series, tuple(columns), *flags))
     if offset != len(data):
         raise ProtocolError(f"frame {header.number} is not as long as its manifest says")
     return Frame(header.number, tuple(blocks), manifest.news)

@@ -3,7 +3,8 @@
 from monitor_core.protocol import records
 from monitor_core.protocol.records import Array, Leaf
 
-FORMAT = 1
+FORMAT, STRING_FORMAT = 1, 2
+"""A run has the second once it holds a string, and until then earlier releases can read it."""
 METADATA = "zarr.json"
 """The file that holds a Zarr group's or array's attributes."""
 STORE_LOCK = ".lock"

@@ -51,6 +51,8 @@ StoredDtype = Literal[
     "complex64",
     "complex128",
 ]
+Kind = Literal["text", "table", "image", "video"]
+_OmitNone = Field(exclude_if=lambda value: value is None)
 
 
 def _strict(value: JsonValue) -> JsonValue:
@@ -69,24 +71,52 @@ class Record(BaseModel):
 
 class Leaf(Record):
     path: LeafPath
-    dtype: StoredDtype
+    dtype: StoredDtype | Literal["string"]
     shape: Annotated[tuple[Count, ...], Field(max_length=limits.RANK)]
     original: Name | None = None
     """The dtype in the user's program, where that is not the stored one."""
+    kind: Annotated[Kind | None, _OmitNone] = None
+    """What the user has said that it is. A string always has one, and plain numbers have none."""
+    channel_axis: Annotated[Literal[-1, -3] | None, _OmitNone] = None
+    """Of an array that is an image or a video. A grey one may have none."""
+    fps: Annotated[Annotated[FiniteFloat, Field(gt=0)] | None, _OmitNone] = None
+
+    @property
+    def is_string(self) -> bool:
+        return self.dtype == "string"
+
+    @property
+    def numpy_dtype(self) -> np.dtype[Any]:
+        return np.dtype(object if self.is_string else self.dtype)
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape)
+        """How many numbers a row holds. So whatever works on numbers passes over a string."""
+        return 0 if self.is_string else math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
-        return self.size * np.dtype(self.dtype).itemsize
+        """Of a row. For a string, what to allow for when rows are read in batches."""
+        return limits.TEXT_BYTES if self.is_string else self.size * np.dtype(self.dtype).itemsize
 
     @model_validator(mode="after")
     def _fits(self) -> Self:
         # One empty axis makes the size 0, however absurd the others are.
         if math.prod(filter(None, self.shape)) > limits.ROW_BYTES:
             raise ValueError(f"the shape {self.shape} is too large")
+        return self
+
+    @model_validator(mode="after")
+    def _suits_its_kind(self) -> Self:
+        if self.is_string:
+            suits = self.kind in ("text", "table", "image") and not self.shape
+        elif self.kind:
+            axes = 2 + (self.kind == "video") + (self.channel_axis is not None)
+            suits = self.kind in ("image", "video") and len(self.shape) >= axes
+        else:
+            return self
+        if not suits:
+            raise ValueError(f"a {self.dtype} of shape {self.shape} cannot be of kind {self.kind}")
         return self
 
 
@@ -105,6 +135,10 @@ class Series(Record):
     def columns(self) -> tuple[Leaf, ...]:
         return (STEP, CHAIN, WALL_TIME, *self.leaves)
 
+    @property
+    def has_strings(self) -> bool:
+        return any(leaf.is_string for leaf in self.leaves)
+
 
 @dataclass(frozen=True)
 class Block:
@@ -118,6 +152,8 @@ class Block:
     """The places of the leaves that were Python numbers."""
     repeats: bool = False
     """Whether some row is a repeat: one of several that a compiled call recorded at one step."""
+    counted: bool = False
+    """Whether its steps count the writer's calls of ``log``, which go on from earlier writers'."""
 
     @property
     def index(self) -> tuple[Array, ...]:
@@ -136,7 +172,7 @@ class Block:
 
     @cached_property
     def nbytes(self) -> int:
-        return sum(column.nbytes for column in self.columns)
+        return sum(sum(map(len, x)) if x.dtype == object else x.nbytes for x in self.columns)
 
 
 class Bar(Record):
@@ -238,7 +274,6 @@ Coordinate: TypeAlias = (
     | Annotated[StrictFloat, Field(allow_inf_nan=False)]
     | StrictBool
 )
-_OmitNone = Field(exclude_if=lambda value: value is None)
 
 
 class Labels(Record):

@@ -96,7 +96,9 @@ class Column:
         elif len(rows) and np.array_equal(rows, np.arange(rows[0], rows[0] + len(rows))):
             rows = slice(int(rows[0]), int(rows[0]) + len(rows))
         try:
-            return np.asarray(self._array.oindex[(rows, *region)])
+            return np.asarray(
+                self._array.oindex[(rows, *region)], object if self.leaf.is_string else None
+            )
         except damage.DECODING_ERRORS as error:
             where = self.place.describe(f"{self.folder}/{self.name}")
             raise ValueError(f"{sentence(where, f'cannot be read ({error})')}.") from error

@@ -15,7 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field, JsonValue
 from monitor_core.analysis.current import CurrentRun
 from monitor_core.analysis.rows import Outline, Rows
 from monitor_core.analysis.values import Results
-from monitor_core.protocol.layout import FORMAT, METADATA
+from monitor_core.protocol.layout import FORMAT, METADATA, STRING_FORMAT
 from monitor_core.protocol.messages import Controls, Origin
 from monitor_core.protocol.records import Cause, Count, Description, Name, RunUpdate, Scope, Series
 from monitor_core.store.folders import inside
@@ -85,6 +85,8 @@ class WriterEntry(BaseModel):
     passes: dict[str, Count] = Field(default_factory=dict)
     """The latest pass of each bar that the writer has run more than once."""
     causes: list[Cause] = Field(default_factory=list)
+    logged_before: Count = 0
+    """The run's ``logged`` when it began. That is added to the steps of its counted blocks."""
 
 
 class Commit(BaseModel):
@@ -94,6 +96,8 @@ class Commit(BaseModel):
     writers: dict[str, WriterEntry] = Field(default_factory=dict)
     added_config: JsonValue = None
     """The settings that were added after a start. A resumed run keeps them beside its own."""
+    logged: Count = 0
+    """One more than the highest step that came from counting the calls of ``log``."""
     epoch: Count = 0
     """In a bucket, one more each time that a server takes the run over."""
     owner: str | None = None
@@ -156,10 +160,10 @@ class RunRecord(BaseModel):
     @classmethod
     def of(cls, attributes: Mapping[str, Any]) -> Self:
         """From a run's group. Raises ValueError or KeyError unless that is a sound run's."""
-        if attributes["format"] != FORMAT:
+        if attributes["format"] not in (FORMAT, STRING_FORMAT):
             raise FormatError(
-                f"The run's format is {attributes['format']!r}, and this release reads {FORMAT}. "
-                "Upgrade jax-monitor."
+                f"The run's format is {attributes['format']!r}, and this release reads up to "
+                f"{STRING_FORMAT}. Upgrade jax-monitor."
             )
         if "commit" not in attributes:  # the default would hide every row
             raise KeyError("commit")

@@ -28,6 +28,7 @@ _SMALLEST_CHUNK_BYTES = 16 * KIB
 _CHUNK_BYTES = MIB
 _CHUNK_ROWS = 65_536
 _SPLIT_ROW_BYTES = 4 * MIB
+_TEXT_CHUNK_ROWS = 64
 _CONVERTED_ROWS = 16 * _CHUNK_ROWS
 _NARROW_COLUMNS = 32
 _THREADS = 8  # so that a wide series waits for several syncs at once
@@ -118,7 +119,7 @@ class StoredSeries:
             if exposed or array.shape[0] < stop or (exact and array.shape[0] != stop):
                 array.resize((length, *array.shape[1:]))
                 self._shaped.add(column)
-            if stop > start and self.columns[column].size:
+            if stop > start and self.columns[column].nbytes:
                 self._write_rows(column, start, [part[column] for part in parts])
 
         self._for_each_column(write_column)
@@ -131,9 +132,9 @@ class StoredSeries:
         """``region`` picks a part of each row, along its leading axes."""
         array = self._array(column)
         needed = rows.stop or 0 if isinstance(rows, slice) else rows.max(initial=-1) + 1
-        dtype = self.columns[column].dtype
+        dtype = self.columns[column].numpy_dtype
         # Another server may have written since it was opened.
-        if needed > array.shape[0] or array.dtype != dtype:
+        if needed > array.shape[0] or dtype == np.float64 != array.dtype:
             array = self._open_array(column)
             if column not in self._shaped:
                 self._arrays[column] = array
@@ -224,11 +225,15 @@ class StoredSeries:
         attributes: dict[str, Any] = {}
         if column >= FIRST_LEAF:
             attributes = {"path": leaf.path, "coordinates": " ".join(self._names[:FIRST_LEAF])}
+            if leaf.kind:
+                attributes["kind"] = leaf.kind
             if leaf.original:
                 attributes["dtype"] = leaf.original
         chunks = _chunks(leaf, len(self.columns))
         # Large rows are mostly floats, which hardly compress. Other chunks are part empty.
         codecs: list[Any] = [BloscCodec(cname="lz4", clevel=1, shuffle="shuffle")] * (chunks[0] > 1)
+        if leaf.kind:
+            codecs = [BloscCodec(cname="zstd", clevel=1, shuffle="noshuffle")]
         if self._files.owner:
             codecs.append(GzipCodec(level=0))  # its header has room to make each write unique
         self._arrays[column] = zarr.create_array(
@@ -277,6 +282,8 @@ class StoredSeries:
 
 
 def _chunks(leaf: Leaf, columns: int) -> tuple[int, ...]:
+    if leaf.is_string:
+        return (_TEXT_CHUNK_ROWS if leaf.kind == "text" else 1,)
     target = min(max(_OPEN_CHUNKS_BYTES // columns, _SMALLEST_CHUNK_BYTES), _CHUNK_BYTES)
     shape = [max(size, 1) for size in leaf.shape]
     itemsize = np.dtype(leaf.dtype).itemsize

@@ -11,11 +11,10 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Literal
 
-import numpy as np
 from pydantic import BaseModel, Field
 
 from monitor_core.analysis.rows import Rows
-from monitor_core.protocol import limits
+from monitor_core.protocol import frame, limits
 from monitor_core.protocol.messages import Controls
 from monitor_core.protocol.records import Series
 from monitor_core.store.record import RunPatch, RunRecord
@@ -153,11 +152,11 @@ def _head(run: SharedRun, spans: dict[str, _Span], same_config: bool) -> bytes:
 
 
 def _encode(head: bytes, series: dict[str, Rows], spans: dict[str, _Span]) -> bytes:
-    parts = [_LENGTH.pack(len(head)), head]
+    parts: list[frame.Bytes] = [_LENGTH.pack(len(head)), head]
     for folder, span in spans.items():
         if span.start < span.stop:
-            columns = range(len(series[folder].stored.columns))
-            parts += [series[folder].between(c, span.start, span.stop).tobytes() for c in columns]
+            for at, leaf in enumerate((rows := series[folder]).stored.columns):
+                parts += frame.encode_column(leaf, rows.between(at, span.start, span.stop))
     return b"".join(parts)
 
 
@@ -174,9 +173,8 @@ def _apply(run: SharedRun, update: bytes) -> None:
             ledger.stored.add_series(span.series, folder)
         count, columns = span.stop - span.start, []
         for leaf in ledger.stored.series[folder].columns if count else ():
-            flat = np.frombuffer(update, leaf.dtype, count * leaf.size, offset)
-            columns.append(flat.reshape(count, *leaf.shape))
-            offset += flat.nbytes
+            column, offset = frame.decode_column(leaf, count, update, offset)
+            columns.append(column)
         series_rows[folder] = span.committed, span.stop, tuple(columns)
     run.mirror(head.activity, committed=ledger.mirror(head.record, series_rows))
 

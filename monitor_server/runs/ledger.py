@@ -12,7 +12,7 @@ from monitor_core.protocol import admission, limits
 from monitor_core.protocol import frame as frames
 from monitor_core.protocol.admission import Form, Forms
 from monitor_core.protocol.frame import Frame
-from monitor_core.protocol.layout import STEP, Columns
+from monitor_core.protocol.layout import STEP, STRING_FORMAT, Columns
 from monitor_core.protocol.messages import Controls, Hello, Origin, Process
 from monitor_core.protocol.records import (
     HIGHEST_COUNT,
@@ -118,7 +118,10 @@ class Ledger:
             attempt, controls = latest + 1 if hello.resumed else 0, Controls()
         # A thousand processes must not put a thousand configs in the record.
         kept = origin.model_copy(update={"config": None}) if peers else origin
-        writers[hello.writer] = WriterEntry(attempt=attempt, origin=kept, controls=controls)
+        logged = peers[0].logged_before if peers else record.commit.logged * hello.resumed
+        writers[hello.writer] = WriterEntry(
+            attempt=attempt, origin=kept, controls=controls, logged_before=logged
+        )
         newest = self._is_newest(hello.writer)
         is_primary = newest and all(_index(peer.origin) > _index(origin) for peer in peers)
         record.started = min(record.started, origin.started)
@@ -215,7 +218,7 @@ class Ledger:
         """Gives a series wider dtypes. The store follows at the next commit."""
         if series != self.stored.series[folder].series:
             stored = self.stored.series[folder] = self.stored.series[folder].widened(series)
-            dtypes = [leaf.dtype for leaf in stored.columns]
+            dtypes = [leaf.numpy_dtype for leaf in stored.columns]
             tail = self._tails.get(folder, [])
             self._tails[folder] = [tuple(map(np.asarray, part, dtypes)) for part in tail]
 
@@ -224,6 +227,8 @@ class Ledger:
         if (folder := self._folders.get(form)) is None:
             folder = self._folders[form] = self.stored.add_series(form.series)
             self.record.commit.series[folder] = SeriesEntry()
+            if form.series.has_strings:
+                self.record.format = STRING_FORMAT
         self.widen(folder, form.series)
         self.record.commit.series[folder].loose = sorted(form.loose)
         return folder
@@ -241,6 +246,9 @@ class Ledger:
         entry.produced += len(block)
         if len(kept):
             step, chain, *rest = kept.columns
+            if block.counted:
+                step, commit = step + entry.logged_before, self.record.commit
+                commit.logged = min(max(commit.logged, int(step.max()) + 1), HIGHEST_COUNT)
             entry.fit = max(entry.fit, block.fit)
             attempt = np.full(len(kept), entry.attempt + block.fit, np.int32)
             self._tails.setdefault(folder, []).append((step, chain, attempt, *rest))

@@ -59,6 +59,8 @@ def _read(group):
 def assert_same_bits(actual, expected):
     actual, expected = np.asarray(actual), np.asarray(expected)
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-    if actual.tobytes() != expected.tobytes():
+    if actual.dtype == object:
+        assert actual.tolist() == expected.tolist()
+    elif actual.tobytes() != expected.tobytes():
         np.testing.assert_array_equal(actual, expected)
         raise AssertionError("equal as numbers, but not bit for bit")

@@ -10,6 +10,12 @@ leaves = st.builds(
     path=st.text(max_size=6) | st.sampled_from(["step", "Step", "row", "a/b", "a.b", ".."]),
     dtype=st.sampled_from(get_args(StoredDtype)),
     shape=st.lists(st.integers(0, 3), max_size=3).map(tuple),
+) | st.builds(
+    Leaf,
+    path=st.text(max_size=6),
+    dtype=st.just("string"),
+    shape=st.just(()),
+    kind=st.sampled_from(["text", "table"]),
 )
 series = st.builds(
     Series,
@@ -25,6 +31,9 @@ def blocks(draw, of=series):
     noise = np.random.default_rng(draw(st.integers(0, 2**32)))
     columns = []
     for leaf in chosen.columns:
+        if leaf.is_string:
+            columns.append(np.array([draw(st.text()) for _ in range(rows)], object))
+            continue
         data = np.frombuffer(noise.bytes(rows * leaf.nbytes), np.uint8)
         values = data % 2 == 1 if leaf.dtype == "bool" else data.view(leaf.dtype)
         columns.append(values.reshape(rows, *leaf.shape))

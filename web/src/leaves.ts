@@ -41,7 +41,7 @@ export const fullNameOf = ({ name }: { name: string }, { path }: Leaf) =>
 const MOST_COUNTS = 512;
 
 export function entriesOf(
-  { folder, name, leaves }: SeriesLayout,
+  { folder, name, leaves }: Omit<SeriesLayout, "leaves"> & { leaves: Leaf[] },
   labels?: SeriesLabels | null,
 ): Entry[] {
   const coords = new Map(Object.entries(labels?.coords ?? {}));

@@ -45,6 +45,25 @@ def test_the_documented_layout_is_what_is_read():
     assert [column.tolist() for column in block.columns] == [[5], [2], [1.5], [-3]]
 
 
+def two_strings(ends, data):
+    index = struct.pack("<2q2i2d", 0, 1, 0, 0, 1.5, 2.5)
+    payload = index + struct.pack("<2Q8s", *ends, data)
+    return sealed(manifest(2, dtype="string", kind="text"), payload, version=2)
+
+
+def test_strings_have_the_documented_layout_and_only_they_raise_the_version():
+    (block,) = frame.decode(two_strings([2, 5], "éabc".encode())).blocks
+
+    assert block.values[0].tolist() == ["é", "abc"]
+    assert [data[8] for data in (SOUND, wire.encode(1, block))] == [1, 2]
+
+
+@pytest.mark.parametrize("ends", [[5, 2], [1, 5], [2, 2**64 - 1]])
+def test_strings_with_wrong_ends_are_refused(ends):
+    with pytest.raises(ProtocolError):
+        frame.decode(two_strings(ends, "éabc".encode()))
+
+
 def test_every_truncation_and_every_flipped_bit_is_refused():
     spoilt = [SOUND[:length] for length in range(len(SOUND))] + [SOUND + b"\0"]
     for bit in range(8 * len(SOUND)):
@@ -123,7 +142,7 @@ def test_a_fuzzed_frame_with_a_true_checksum_is_refused_or_consistent(fuzzed, pa
 
 
 def test_a_later_version_is_refused_with_the_fix():
-    with pytest.raises(ProtocolError, match=r"version 2.*upgrade"):
-        frame.decode(sealed(manifest(), version=2))
+    with pytest.raises(ProtocolError, match=r"version 3.*upgrade"):
+        frame.decode(sealed(manifest(), version=3))
     with pytest.raises(ProtocolError, match=r"protocol 3.*upgrade"):
         messages.parse_hello('{"version": 3}')

@@ -64,7 +64,7 @@ def test_two_thousand_runs_and_fifty_writers_fit_in_256_files(new_server):
         ("zarr.json", '{"attri', "Restore it"),
         ("zarr.json", "[]", "Restore it"),
         ("zarr.json", '{"attributes": {"format": 1, "name": 3}}', "Restore it"),
-        ("zarr.json", '{"attributes": {"format": 2}}', "Upgrade"),
+        ("zarr.json", '{"attributes": {"format": 3}}', "Upgrade"),
         ("x/zarr.json", "", "Restore it"),
     ],
 )

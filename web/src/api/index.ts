@@ -4,6 +4,7 @@
 import type {
   BandHead,
   HistogramHead,
+  Leaf as LeafOnServer,
   LinesHead,
   PanelRequest,
   Plane,
@@ -17,6 +18,10 @@ import type {
 
 export type * from "./types";
 
+type OfMedia = "kind" | "channel_axis" | "fps";
+/** What every leaf has. The rest is left out unless it is text, a table, an image or a video. */
+export type Leaf = Omit<LeafOnServer, OfMedia>;
+export type MediaKind = NonNullable<LeafOnServer["kind"]>;
 export type Status = RunSummary["status"];
 export type ChainRanges = SeriesState["chains"];
 export type Subject = PanelRequest["subject"];

@@ -328,22 +328,28 @@ export interface SeriesLayout {
 export interface Leaf {
   path: string;
   dtype:
-    | "bool"
-    | "int8"
-    | "int16"
-    | "int32"
-    | "int64"
-    | "uint8"
-    | "uint16"
-    | "uint32"
-    | "uint64"
-    | "float16"
-    | "float32"
-    | "float64"
-    | "complex64"
-    | "complex128";
+    | (
+        | "bool"
+        | "int8"
+        | "int16"
+        | "int32"
+        | "int64"
+        | "uint8"
+        | "uint16"
+        | "uint32"
+        | "uint64"
+        | "float16"
+        | "float32"
+        | "float64"
+        | "complex64"
+        | "complex128"
+      )
+    | "string";
   shape: number[];
   original: string | null;
+  kind: ("text" | "table" | "image" | "video") | null;
+  channel_axis: (-1 | -3) | null;
+  fps: number | null;
 }
 /**
  * The part of a run that changes with its rows.
