@@ -215,7 +215,7 @@ class CurrentRun(Mapping[str, "CurrentSeries"]):
         for folder, own in rows.items():
             self.names.setdefault(own.stored.series.name, []).append(folder)
         self._rows, self._chains, self._outline = rows, chains, outline
-        self._described = described or {}
+        self.described = described or {}
         self._has_attempts = last_attempt > 0
         self._known: dict[object, Any] = {}
 
@@ -230,7 +230,7 @@ class CurrentRun(Mapping[str, "CurrentSeries"]):
 
     @cached_property
     def lanes(self) -> Lanes | None:
-        return Lanes.of(self._described)
+        return Lanes.of(self.described)
 
     def latest(self, name: str) -> "CurrentSeries | None":
         """Of the siblings with this name, the one that was recorded last."""
@@ -260,7 +260,7 @@ class CurrentSeries:
         self.rows = run._rows[folder]
         self.layout: Series = self.rows.stored.series
         self.name = self.layout.name
-        self.description = run._described.get(self.name, _UNDESCRIBED)
+        self.description = run.described.get(self.name, _UNDESCRIBED)
         self._run = run
 
     @property
@@ -271,7 +271,7 @@ class CurrentSeries:
 
     @_lazy
     def labels(self) -> axes.Labelling:
-        inherited = self._run._described.get(axes.origin(self.name), _UNDESCRIBED)
+        inherited = self._run.described.get(axes.origin(self.name), _UNDESCRIBED)
         return axes.labelling(self.layout, inherited, self.description)
 
     @property

@@ -5,7 +5,7 @@ so ``reward_loss`` is a loss, and ``loss_scale`` and ``return_std`` have no dire
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from monitor_core.protocol.records import Description, Goal
 
@@ -69,3 +69,18 @@ def direction(name: str, described: Mapping[str, Description] | None = None) -> 
     if (word := measure(own := telling_words(name))) is None:
         return None
     return "min" if word in LOSSES | ERRORS or _NEGATED & set(own) else "max"
+
+
+def aim(names: Iterable[str], described: Mapping[str, Description]) -> str | None:
+    """The scalar that a run aims at, if any of these has a direction."""
+    directed = (name for name in names if direction(name, described))
+    is_of_training = lambda name: not HELD_OUT & set(words(name))
+    return min(directed, key=lambda x: (prominence(x, described), is_of_training(x)), default=None)
+
+
+def prominence(name: str, described: Mapping[str, Description]) -> int:
+    """Lower for a scalar that says more of how a run did. In RL, the losses say little."""
+    if name in described and described[name].goal:
+        return 0
+    word = measure(telling_words(name))
+    return 1 if word in RETURNS else 2 if word in LOSSES else 3 if word else 4

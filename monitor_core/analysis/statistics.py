@@ -13,6 +13,7 @@ from monitor_core.protocol.records import Array
 DIVERGING = ("diverging", "is_divergent")
 ENERGY = ("energy",)
 LEAPFROG_STEPS = ("n_steps", "num_steps", "num_integration_steps")
+STEP_SIZE = ("step_size",)
 TREE_DEPTH = ("tree_depth", "num_trajectory_expansions")
 DEPTH_LIMIT = "max_tree_depth"
 USUAL_DEPTH_LIMIT = 10
@@ -28,7 +29,7 @@ MEAN, ERROR = "mean", "error_of_mean"
 ROUGH_FIGURES = (ERROR, "tau_corr", "R_hat")
 """Beside such a mean. They are NaN when they cannot be estimated, which is no fault."""
 
-_MOST_ROWS = 4_000_000
+MOST_ROWS = 4_000_000
 
 
 @dataclass(frozen=True)
@@ -51,12 +52,15 @@ def of(
     series: CurrentSeries | None, paths: tuple[str, ...], warmup: int | None
 ) -> Work[Statistic | None]:
     """The same, from any series."""
-    if series is None:
+    if series is None or (at := place(series, paths)) is None:
         return None
-    for at, leaf in enumerate(series.layout.leaves):
-        if leaf.path in paths and leaf.size == 1 and is_real(leaf):
-            timeline = series.shared(Timeline, None, warmup, _MOST_ROWS)  # of all chains
-            yield from timeline.scan_all(series.rows, series.cuts)
-            values = series.rows.take(FIRST_LEAF + at, timeline.index.row).ravel()
-            return Statistic(series.folder, at, timeline.index, values, timeline.thinned)
-    return None
+    timeline = series.shared(Timeline, None, warmup, MOST_ROWS)  # of all chains
+    yield from timeline.scan_all(series.rows, series.cuts)
+    values = series.rows.take(FIRST_LEAF + at, timeline.index.row).ravel()
+    return Statistic(series.folder, at, timeline.index, values, timeline.thinned)
+
+
+def place(series: CurrentSeries, paths: tuple[str, ...]) -> int | None:
+    """Of the real scalar with one of these paths, among the leaves."""
+    leaves = enumerate(series.layout.leaves)
+    return next((at for at, x in leaves if x.path in paths and x.size == 1 and is_real(x)), None)

@@ -4,27 +4,30 @@
 2. A step's value is the mean of its repeats. The last value is that of the highest step.
 3. The least and the greatest pass over NaN, and are NaN only if every value is.
 4. A complex value counts by its real part, and a boolean as 0 or 1. Integers stay exact.
-5. Of several chains, each figure is the mean of theirs.
+5. A sampler's series has the mean of its rows in place of the last, without the warm-up.
+6. Of several chains, each figure is the mean of theirs. In a sweep, only the best group's count.
 
 While a series' steps rise, each row is read once. If they go back, it is read again in full.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from monitor_core.analysis import Work
+from monitor_core.analysis import Work, goals
 from monitor_core.analysis.current import (
+    AMBIGUOUS,
     NO_CUTS,
     CurrentRun,
     CurrentSeries,
     current_rows,
     step_means,
 )
+from monitor_core.analysis.draws import Draws, Stretch, is_real
 from monitor_core.analysis.rows import BATCH_ROWS, NO_ROWS, RowIndex, Rows, look_up
 from monitor_core.analysis.timeline import Timeline
-from monitor_core.analysis.values import Result, Results, mean, strict
+from monitor_core.analysis.values import BEST_CHAIN, Result, Results, mean, strict
 from monitor_core.protocol.layout import FIRST_LEAF
 from monitor_core.protocol.records import Array
 
@@ -62,22 +65,91 @@ class Tally:
 
     def results(self, run: CurrentRun) -> Work[Results]:
         """It pauses only after reading from the store."""
-        parts: dict[str, list[_Figures]] = {}
-        for name, series, at in list(scalars(run)):
-            tally = yield from self._advanced(series)
-            if found := [each[at] for each in (tally.figures, tally.open_figures) if at in each]:
-                parts.setdefault(name, []).extend(found)
-        return {name: _merged(*each).means() for name, each in parts.items()}
+        figures = yield from self._figures(run)
+        swept = {
+            name: figures[name] for name, own, _ in scalars(run) if own.lanes and name in figures
+        }
+        if not run.lanes or not swept or not run.lanes.group.any():
+            return {name: each.means() for name, each in figures.items()}
+        group = run.lanes.group
+        best = _best_group(run, group, swept)
+        figures |= {name: each.only(group[each.chain] == best) for name, each in swept.items()}
+        found = {name: each.means() for name, each in figures.items() if len(each.chain)}
+        return found | {BEST_CHAIN: (best, best, best)}
 
-    def _advanced(self, series: CurrentSeries) -> Work["_SeriesTally"]:
+    def by_chain(self, run: CurrentRun) -> Work[dict[int, Results]]:
+        """A scalar that has only chain 0, as one from outside the ``vmap``, counts for all."""
+        figures = yield from self._figures(run)
+        ranges = (each for own in run.values() if not own.superseded for each in own.chains)
+        chains = {chain for first, last in set(ranges) for chain in range(first, last + 1)}
+        found: dict[int, Results] = {
+            chain: {} for chain in (range(run.lanes.count) if run.lanes else sorted(chains) or [0])
+        }
+        astray = {name for name, own, _ in scalars(run) if run.lanes and not own.lanes}
+        for name, each in figures.items():
+            columns = (map(strict, column.tolist()) for column in (each.last, each.low, each.high))
+            own = dict(zip(each.chain.tolist(), zip(*columns, strict=True), strict=True))
+            if list(own) == [0]:
+                own = dict.fromkeys(found, own[0])
+            elif name in astray:
+                continue
+            for chain, result in own.items():
+                found[chain][name] = result
+        return found
+
+    def _figures(self, run: CurrentRun) -> Work[dict[str, "_Figures"]]:
+        parts: dict[str, list[_Figures]] = {}
+        leaves, averaged = list(scalars(run)), set()
+        warmups = _warmups(run, leaves)
+        for name, series, at in leaves:
+            if series.role == "draws" and series.is_particles and is_real(series.layout.leaves[at]):
+                found = yield from _of_particles(series, at)
+            else:
+                tally = yield from self._advanced(series, warmups.get(series.folder))
+                found = [each[at] for each in (tally.figures, tally.open_figures) if at in each]
+            if found:
+                parts.setdefault(name, []).extend(found)
+            if series.folder in warmups:
+                averaged.add(name)
+        merged = {name: _merged(*each) for name, each in parts.items()}
+        return {name: x.averaged() if name in averaged else x for name, x in merged.items()}
+
+    def _advanced(self, series: CurrentSeries, since: int | None) -> Work["_SeriesTally"]:
         tally = self._series.pop(series.folder, None)  # so that a failure leaves none half done
-        if tally is None or not tally.holds_for(series):
-            tally = _SeriesTally(series)
+        if tally is None or tally.since != since or not tally.holds_for(series):
+            tally = _SeriesTally(series, since)
         if not (yield from tally.extend(series)):
-            tally = _SeriesTally(series)
+            tally = _SeriesTally(series, since)
             yield from tally.recount(series)
         self._series[series.folder] = tally
         return tally
+
+
+def _warmups(
+    run: CurrentRun, leaves: list[tuple[str, CurrentSeries, int]]
+) -> dict[str, int | None]:
+    """For the folder of each of a sampler's series, the first step that counts."""
+    found: dict[str, int | None] = {own.folder: None for _, own, _ in leaves if own.role}
+    for draws in run.with_role("draws") if found else ():
+        description, statistics = draws.description, draws.statistics
+        is_guessed = not (description.draws or description.warmup is not None or statistics)
+        has_a_loss = lambda: any(goals.direction(name) == "min" for name, _, _ in leaves)
+        if is_guessed and draws.name.rpartition("/")[2] == AMBIGUOUS and has_a_loss():
+            found.pop(draws.folder, None)  # an optimiser's
+        else:
+            found |= {each.folder: draws.warmup_end() for each in (draws, statistics) if each}
+    return found
+
+
+def _best_group(run: CurrentRun, group: Array, swept: Mapping[str, "_Figures"]) -> int:
+    """By the scalar that the run aims at. If none has a direction, the first group."""
+    if (name := goals.aim(swept, run.described)) is None:
+        return int(group[next(iter(swept.values())).chain].min())
+    sign = 1 if goals.direction(name, run.described) == "min" else -1
+    groups, places, counts = np.unique(group[swept[name].chain], False, True, True)
+    with np.errstate(invalid="ignore"):
+        means = np.bincount(places, sign * swept[name].last.astype(float) / counts[places])
+    return int(groups[np.argmin(np.where(np.isfinite(means), means, np.inf))])
 
 
 class _Figures(NamedTuple):
@@ -89,14 +161,42 @@ class _Figures(NamedTuple):
     last: Array
     low: Array
     high: Array
+    total: Array
+    steps: Array
+
+    @classmethod
+    def of(cls, index: RowIndex, values: Array) -> "_Figures":
+        """``index`` is by chain and then by step."""
+        starts = _starts(index.chain)
+        ends = np.append(starts[1:], len(values)) - 1
+        extremes = np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)
+        with np.errstate(all="ignore"):
+            total = np.add.reduceat(values, starts, dtype=float)
+        return cls(*index.only(ends)[:3], values[ends], *extremes, total, ends + 1 - starts)
+
+    def only(self, chosen: Array) -> "_Figures":
+        return _Figures._make(column[chosen] for column in self)
+
+    def averaged(self) -> "_Figures":
+        """A constant stays exact."""
+        return self._replace(last=np.clip(self.total / self.steps, self.low, self.high))
 
     def means(self) -> Result:
-        last, low, high = (strict(mean(column.tolist())) for column in self[3:])
+        columns = self.last, self.low, self.high
+        last, low, high = (strict(mean(column.tolist())) for column in columns)
         return last, low, high
 
 
+def _of_particles(series: CurrentSeries, leaf: int) -> Work[list[_Figures]]:
+    """Resampled by their weights."""
+    draws = yield from Draws.of(series, None, [stretch := Stretch(leaf, 0, 1)], all_chains=True)
+    values = (yield from draws.read(stretch)).ravel()
+    return [_Figures.of(RowIndex(*map(np.ravel, draws.table)), values)] if len(values) else []
+
+
 class _SeriesTally:
-    def __init__(self, series: CurrentSeries) -> None:
+    def __init__(self, series: CurrentSeries, since: int | None) -> None:
+        self.since = since
         self.figures: dict[int, _Figures] = {}
         self.open_figures: dict[int, _Figures] = {}
         """Of each chain's highest step, which may get more repeats, if the series has any."""
@@ -146,6 +246,8 @@ class _SeriesTally:
 
     def _take(self, series: CurrentSeries, index: RowIndex) -> Work[None]:
         """``index`` is by chain and then by step, and has the open rows."""
+        if self.since is not None:
+            index = index.only(index.step >= self.since)
         if self._has_repeats and len(index.row):
             highest = index.step[np.searchsorted(index.chain, index.chain, side="right") - 1]
             self._open, index = index.only(index.step == highest), index.only(index.step < highest)
@@ -160,10 +262,7 @@ def _add(figures: dict[int, _Figures], series: CurrentSeries, index: RowIndex) -
     read = _reader(series.rows, index.row)
     for at in _scalar_leaves(series):
         steps, values = step_means(index, read(at)) if series.repeats else (index, read(at))
-        starts = _starts(steps.chain)
-        ends = np.append(starts[1:], len(values)) - 1
-        extremes = np.fmin.reduceat(values, starts), np.fmax.reduceat(values, starts)
-        new = _Figures(*steps.only(ends)[:3], values[ends], *extremes)
+        new = _Figures.of(steps, values)
         figures[at] = _merged(figures[at], new) if at in figures else new
         if index.row.min() < series.rows.committed:
             yield
@@ -194,7 +293,10 @@ def _merged(*parts: _Figures) -> _Figures:
     order = np.lexsort((every.step, every.attempt, every.chain))
     starts = _starts(every.chain[order])
     ends = order[np.append(starts[1:], len(order)) - 1]
-    return _Figures._make(column[ends] for column in every)._replace(
-        low=np.fmin.reduceat(every.low[order], starts),
-        high=np.fmax.reduceat(every.high[order], starts),
-    )
+    with np.errstate(all="ignore"):
+        return every.only(ends)._replace(
+            low=np.fmin.reduceat(every.low[order], starts),
+            high=np.fmax.reduceat(every.high[order], starts),
+            total=np.add.reduceat(every.total[order], starts),
+            steps=np.add.reduceat(every.steps[order], starts),
+        )

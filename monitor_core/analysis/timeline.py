@@ -24,7 +24,7 @@ class Timeline:
         self._cuts = NO_CUTS
         self._has_repeats = False
         self._origin = 0
-        self._stride = 1
+        self.stride = 1
 
     def scan(self, rows: Rows, cuts: Cuts, repeats: Rows | None = None) -> None:
         """Reads one batch of the rows that are new. ``repeats`` is as for ``current_rows``."""
@@ -35,7 +35,7 @@ class Timeline:
         if start >= stop:
             return
         new = rows.index(start, stop)
-        wanted = (new.step - self._origin) % self._stride == 0
+        wanted = (new.step - self._origin) % self.stride == 0
         if self._chain is not None:
             wanted &= new.chain == self._chain
         if self._since is not None:
@@ -69,5 +69,5 @@ class Timeline:
             if steps.min() == steps.max():
                 return
             self._origin = self._origin if self.thinned else int(steps[0])
-            self._stride, self.thinned = 2 * self._stride, True
-            self.index = self.index.only((steps - self._origin) % self._stride == 0)
+            self.stride, self.thinned = 2 * self.stride, True
+            self.index = self.index.only((steps - self._origin) % self.stride == 0)

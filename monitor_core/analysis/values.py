@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 from pydantic import JsonValue
@@ -18,9 +18,25 @@ ASPECTS = ("last", "min", "max")
 """The parts of a result."""
 Rank: TypeAlias = tuple[bool, Number, tuple[str, ...]]
 
+BEST_CHAIN = "best_chain"
+"""Among a sweep's results: the first lane of the group that the others are of."""
+FIGURES = ("divergences", "r_hat", "ess", "ess_per_gradient")
+
+
+class Outcome(NamedTuple):
+    """What a run's health adds to its results."""
+
+    verdict: str
+    figures: dict[str, Number]
+    """Those of FIGURES that a sampler has."""
+    divergences: dict[int, int]
+    """By chain."""
+
+
 SHOWN_DIGITS = range(4, 18)
 """To which a long setting may be rounded."""
 
+_WHOLE = re.compile(r"(?<=\d)\.0(?=[,\]]|$)")
 _TYPED_DIGITS = 6
 _SHORT_DIGITS = 7
 _ROUNDED_BELOW = 1000
@@ -94,6 +110,11 @@ def text_of(value: JsonValue) -> str:
         items = (_json(item) if isinstance(item, str) else text_of(item) for item in value)
         return f"[{', '.join(items)}]"
     return _json(value)
+
+
+def canonical(text: str) -> str:
+    """Is the same for the settings 1 and 1.0, also in a list."""
+    return _WHOLE.sub("", text) if text[:1] == "[" or parse_number(text) is not None else text
 
 
 def rounded(text: str, digits: int) -> str:

@@ -71,6 +71,27 @@ class Diagnostics(BaseModel):
     ess_tail: Worst | None
 
 
+class ChainRow(BaseModel):
+    """Of the chain's draws or, until it has some, of its warm-up. What is not recorded is null."""
+
+    chain: int
+    name: str
+    warming_up: bool
+    iterations: int
+    step_size: float | None = Field(description="The latest.")
+    gradients: float | None = Field(description="For each iteration.")
+    seconds: float | None = Field(description="For each iteration.")
+    divergences: int | None
+
+
+class ChainTable(BaseModel):
+    series: str
+    rows: list[ChainRow] = Field(description="Of the first few chains.")
+    chains: int
+    divergences: int | None = Field(description="In all chains, after the warm-up.")
+    gradients: int | None = Field(description="Likewise.")
+
+
 class Report(BaseModel):
     findings: list[Finding] = Field(default_factory=list, description="The gravest first.")
     complete: bool = Field(
@@ -84,6 +105,7 @@ class Report(BaseModel):
     )
     outlooks: list[Outlook] = Field(default_factory=list)
     diagnostics: list[Diagnostics] = Field(default_factory=list)
+    chain_tables: list[ChainTable] = Field(default_factory=list)
     notes: list[str] = Field(default_factory=list, description="Limits of what was judged.")
     muted: list[Scope] = Field(default_factory=list, description="Left out of the findings.")
 
@@ -102,6 +124,7 @@ class Report(BaseModel):
             unjudged=_once(self.unjudged, other.unjudged),
             outlooks=[*self.outlooks, *other.outlooks],
             diagnostics=[*self.diagnostics, *other.diagnostics],
+            chain_tables=[*self.chain_tables, *other.chain_tables],
             notes=_once(self.notes, other.notes),
         )
 

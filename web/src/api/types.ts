@@ -113,6 +113,44 @@ export interface ChainPlots {
   autocorrelation: number[];
 }
 /**
+ * Of the chain's draws or, until it has some, of its warm-up. What is not recorded is null.
+ */
+export interface ChainRow {
+  chain: number;
+  name: string;
+  warming_up: boolean;
+  iterations: number;
+  /**
+   * The latest.
+   */
+  step_size: number | null;
+  /**
+   * For each iteration.
+   */
+  gradients: number | null;
+  /**
+   * For each iteration.
+   */
+  seconds: number | null;
+  divergences: number | null;
+}
+export interface ChainTable {
+  series: string;
+  /**
+   * Of the first few chains.
+   */
+  rows: ChainRow[];
+  chains: number;
+  /**
+   * In all chains, after the warm-up.
+   */
+  divergences: number | null;
+  /**
+   * Likewise.
+   */
+  gradients: number | null;
+}
+/**
  * The state of the git repository that a program ran from.
  */
 export interface Checkout {
@@ -743,6 +781,7 @@ export interface Report {
   unjudged: string[];
   outlooks: Outlook[];
   diagnostics: Diagnostics[];
+  chain_tables: ChainTable[];
   /**
    * Limits of what was judged.
    */
