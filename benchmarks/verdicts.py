@@ -10,6 +10,7 @@ import argparse
 import importlib
 import inspect
 import os
+import re
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -26,8 +27,9 @@ from monitor_core.protocol.layout import CHAIN, WALL_TIME
 from monitor_core.store.files import OnDisk
 from monitor_core.store.reader import RunReader
 
-SHARES = (0.02, 0.05, 0.1, 0.25, 0.5, 0.75)
+SHARES = (0.02, 0.05, 0.1, 0.17, 0.25, 0.33, 0.42, 0.5, 0.75)
 """Of a run's rows."""
+STAGES = {"warmup": "warmup_sample_stats", "sampling": "sample_stats"}
 
 
 def record(case, link):
@@ -61,11 +63,19 @@ def earlier(run, share):
     chains = {
         f: chain_ranges(np.unique(own.between(CHAIN, 0, own.count))) for f, own in rows.items()
     }
-    bars = {
-        name: {c: bar.model_copy(update={"done": int(share * bar.done)}) for c, bar in own.items()}
-        for name, own in run.bars.items()
-    }
+    bars = {name: dict(bars_then(name, own, rows, share)) for name, own in run.bars.items()}
+    bars = {name: own for name, own in bars.items() if own}
     return replace(run, status="running", rows=rows, chains=chains, bars=bars)
+
+
+def bars_then(name, bars, rows, share):
+    """Those of a sampler's two stages go by their rows, and any other by the share."""
+    stage = STAGES.get(name)
+    counted = [own.between(CHAIN, 0, own.count) for folder, own in rows.items() if folder == stage]
+    for chain, bar in bars.items():
+        done = sum((own == chain).sum() for own in counted) if stage else share * bar.done
+        if done:
+            yield chain, bar.model_copy(update={"done": int(done)})
 
 
 def report(run):
@@ -74,12 +84,14 @@ def report(run):
 
 
 def judge(name, case, link, verbose):
-    """Prints what is wrong. Returns its last report, and the kinds found at any time."""
+    """Prints what is wrong. Returns its last report, and the severities found at any time."""
     run = RunReader(OnDisk(link.resolve())).frozen
     reports = {} if case.causes else {share: report(earlier(run, share)) for share in SHARES}
     reports[1] = last = report(run)
-    found = {each.kind for one in reports.values() for each in one.findings}
-    wrong = not names_cause(case, last) if case.causes else bool(found)
+    found = {each.severity for one in reports.values() for each in one.findings}
+    wrong = bool(found)
+    if case.causes:
+        wrong = not names_cause(case, last) or (case.naming and not names_parameter(case, last))
     if wrong or verbose:
         print(f"{'WRONG' if wrong else 'right'}  {name} ({' or '.join(case.causes) or 'healthy'})")
         for share, one in reports.items():
@@ -94,12 +106,27 @@ def names_cause(case, report):
     return bool(report.findings) and report.findings[0].kind in case.causes
 
 
+def names_parameter(case, report):
+    """As the first finding's leaf or, if that is no parameter, in its text."""
+    if not report.findings:
+        return False
+    first = report.findings[0]
+    words = {first.leaf} if first.shown_in == "sampler" else re.findall(r"\w+", first.text)
+    return any(name == first.leaf or name in words for name in case.naming)
+
+
 def table(results):
     broken = [(case, last) for case, last, _ in results if case.causes]
     healthy = [(last, found) for case, last, found in results if not case.causes]
+    named = [(case, last) for case, last in broken if case.naming]
     rows = [
         ("broken runs that end green", sum(last.verdict == "ok" for _, last in broken), broken),
         ("broken runs with the right cause first", sum(names_cause(*b) for b in broken), broken),
+        (
+            "broken runs that name the right parameter",
+            sum(names_parameter(*n) for n in named),
+            named,
+        ),
         ("healthy runs that end green", sum(last.verdict == "ok" for last, _ in healthy), healthy),
         (
             "healthy runs that end with a finding",
@@ -107,8 +134,13 @@ def table(results):
             healthy,
         ),
         ("healthy runs with a finding at any time", sum(bool(f) for _, f in healthy), healthy),
+        (
+            "healthy runs with a problem at any time",
+            sum("problem" in f for _, f in healthy),
+            healthy,
+        ),
     ]
-    return [line(what, f"{count} of {len(among)}") for what, count, among in rows]
+    return [line(what, f"{count} of {len(among)}") for what, count, among in rows if among]
 
 
 def main():

@@ -11,11 +11,15 @@ def healthy(case):
     return case
 
 
-def broken(*causes):
-    """Each of ``causes`` is a kind of finding that would name the fault rightly."""
+def broken(*causes, naming=()):
+    """Each of ``causes`` is a kind of finding that would name the fault rightly.
+
+    ``naming`` is the parameter at fault, if there is one, or several of which any would be right.
+    """
 
     def mark(case):
         case.causes = causes
+        case.naming = (naming,) if isinstance(naming, str) else naming
         return case
 
     return mark
