@@ -4,6 +4,7 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 from urllib.parse import quote, unquote, urlsplit
 
 from monitor_client import connection
@@ -18,6 +19,7 @@ from monitor_core.store.files import InBucket, OnDisk, Place
 class Served:
     server: Server
     run_id: str
+    is_remote: ClassVar[bool] = True
 
     def describe(self, key: str) -> str:
         return f"{self.run_id}/{key} in the server's store"

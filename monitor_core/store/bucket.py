@@ -13,7 +13,7 @@ from zarr.core.sync import sync
 
 from monitor_core.protocol.layout import METADATA
 from monitor_core.store import s3
-from monitor_core.store.fence import FencedStore, put_if, reaching, unique_json
+from monitor_core.store.fence import Fence, look_up, put_if, reaching, unique_json
 from monitor_core.store.files import InBucket, Listable, OutageError, StoreError, SupersededError
 from monitor_core.store.folders import is_child
 
@@ -31,11 +31,11 @@ class BucketFiles:
         self.id = run_id
         self.owner: str | None = secrets.token_hex(8)
         self.place: Listable = InBucket(bucket, url, f"{run_id}/")
-        self.writes = 0
+        self.writes = self.written = 0
         self._bucket = bucket
         self._url = url
         self._record_tag: str | None = None
-        self._failures = 0
+        self._fences: dict[str, Fence] = {}
 
     def describe(self, key: str = "") -> str:
         return f"{self._url}/{self.id}/{key}".rstrip("/")
@@ -54,21 +54,13 @@ class BucketFiles:
         data, tag = sync(self._get(key))
         if key == METADATA and not self.writes:
             self._record_tag = tag  # the version that a claim replaces
+        elif key != METADATA and data is None and sync(look_up(self._bucket, f"{self.id}/{key}")):
+            raise OutageError(f"{self.describe(key)} was missing for a moment")
         return data
 
     def write(self, key: str, data: bytes | memoryview) -> None:
         data = bytes(data)
-        sync(self._write_record(data) if key == METADATA else self._write_group(key, data))
-
-    def array_store(self, key: str) -> FencedStore:
-        failures = self._failures
-
-        async def confirm() -> None:
-            await self._confirm()
-            if failures != self._failures:
-                raise OutageError("a write outlived its commit")
-
-        return FencedStore(self._bucket, f"{self.id}/{key}", confirm, self._count_write)
+        sync(self._write_record(data) if key == METADATA else self._write_below(key, data))
 
     def discard(self, key: str) -> None:
         """Leaves it, to be written over."""
@@ -77,7 +69,7 @@ class BucketFiles:
         """S3 answers a write only once it is durable."""
 
     def abandon(self) -> None:
-        self._failures += 1
+        """No write waits."""
 
     async def _get(self, key: str) -> tuple[bytes | None, str | None]:
         data, tag = await get(self._bucket, f"{self.id}/{key}")
@@ -92,13 +84,17 @@ class BucketFiles:
             await self._confirm()
             raise OutageError(f"{self.describe(METADATA)} changed while it was being written")
         self._record_tag = tag
-        self._count_write()
+        self._count(data)
 
-    async def _write_group(self, key: str, data: bytes) -> None:
+    async def _write_below(self, key: str, data: bytes) -> None:
         folder, _, name = key.rpartition("/")
-        await self.array_store(folder).put(name, unique_json(data))
-        # Whoever takes over from now on finds this group, and so knows whose its arrays are.
-        await self._confirm()
+        if folder not in self._fences:
+            self._fences[folder] = Fence(self._bucket, f"{self.id}/{folder}", self._confirm)
+        await self._fences[folder].put(name, data)
+        self._count(data)
+        if "/" not in folder:
+            # Whoever takes over from now on finds this group, and so knows whose its arrays are.
+            await self._confirm()
 
     async def _confirm(self) -> str | None:
         """The record's ETag, if it still names this owner."""
@@ -108,8 +104,9 @@ class BucketFiles:
                 return tag
         raise SupersededError
 
-    def _count_write(self) -> None:
+    def _count(self, data: bytes) -> None:
         self.writes += 1
+        self.written += len(data)
 
 
 class BucketRoot:

@@ -3,93 +3,28 @@
 Zarr takes a missing chunk for one of zeros, and Blosc reads past the end of one that is cut short.
 Either would invent values. Every chunk of a committed row was written, so both are damage.
 
-``find`` looks at a whole run, ``Audits`` remembers what it found, and ``guarded`` checks each chunk
-as the writer reads it.
+``find`` looks at a whole run, and ``Audits`` remembers what it found.
 """
 
-import gzip
-import itertools
 import json
-import math
-import re
 import threading
 import time
-import zlib
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-import zarr
-from zarr.abc.store import ByteRequest, Store
-from zarr.core.buffer import Buffer, BufferPrototype
-from zarr.storage import StorePath, WrapperStore
-
 from monitor_core.protocol.layout import INDEX, METADATA
-from monitor_core.store.files import DamagedRunError, Entry, Files, Listable, OutageError, sentence
+from monitor_core.store.arrays import Chunking
+from monitor_core.store.files import Entry, Files, Listable, OutageError, sentence
 from monitor_core.store.record import SeriesGroup
 
 LISTED_RUNS = 100
 """How many of its first runs a list looks at. For the rest it only reads the record."""
-DECODING_ERRORS = (ValueError, RuntimeError, EOFError, zlib.error, gzip.BadGzipFile)
-"""What Zarr and its codecs raise for a file with the wrong bytes."""
 
-_BLOSC_HEADER = slice(0, 16)  # it ends with the length of the chunk
-_GZIP_TRAILER = slice(-4, None)  # the length of what is inside, which level 0 only frames
-_GZIP_FRAME_BYTES = 64
-_GZIP_GROWTH = 1.01
 _REMOTE_PEEKS = 16
 """At so many of an array's last chunks. Of the others, only the size is looked at."""
 _REQUESTS_AT_ONCE = 16
-
-
-@dataclass(frozen=True)
-class Chunking:
-    """How one array is cut into files."""
-
-    metadata: Mapping[str, Any]
-
-    @property
-    def shape(self) -> list[int]:
-        return list(self.metadata["chunk_grid"]["configuration"]["chunk_shape"])
-
-    def keys(self, rows: int) -> Iterator[str]:
-        """Of the chunks that hold the first ``rows``."""
-        encoding = self.metadata["chunk_key_encoding"]
-        prefix = ["c"] if encoding["name"] == "default" else []
-        separator = encoding["configuration"]["separator"]
-        lengths = (rows, *self.metadata["shape"][1:])
-        counts = (range(-(-whole // part)) for whole, part in zip(lengths, self.shape, strict=True))
-        return (separator.join([*prefix, *map(str, at)]) for at in itertools.product(*counts))
-
-    @property
-    def length_field(self) -> slice | None:
-        """The bytes at one end of a chunk that state its length."""
-        last = self.metadata["codecs"][-1]
-        if last["name"] == "gzip" and last["configuration"]["level"] == 0:
-            return _GZIP_TRAILER
-        return _BLOSC_HEADER if last["name"] == "blosc" else None
-
-    def is_whole(self, size: int, length_field: bytes | None = None) -> bool:
-        """Whether a chunk is as long as it should be. Its size alone tells less."""
-        least = 1
-        codecs = [codec["name"] for codec in self.metadata["codecs"]]
-        if codecs == ["bytes"] or (codecs == ["bytes", "gzip"] and self.length_field):
-            least = math.prod(self.shape) * np.dtype(self.metadata["data_type"]).itemsize
-        if size < least or length_field is None:
-            return size >= least
-        stated = int.from_bytes(length_field[-4:], "little")
-        if self.length_field == _GZIP_TRAILER:
-            return 0 < stated < size <= stated * _GZIP_GROWTH + _GZIP_FRAME_BYTES
-        return _BLOSC_HEADER.stop <= stated <= size
-
-    def holds(self, chunk: bytes | memoryview) -> bool:
-        """Whether these bytes can be a whole chunk."""
-        return self.is_whole(
-            len(chunk), bytes(chunk[self.length_field]) if self.length_field else None
-        )
 
 
 def find(
@@ -111,7 +46,7 @@ def find(
         count = rows[array.partition("/")[0]]
         with _looking_at(files, key := f"{array}/{METADATA}"):
             chunking = Chunking(json.loads(files.fetch(key)))
-            if chunking.metadata["shape"][0] < count:
+            if chunking.rows < count:
                 raise _DamageError(sentence(files.describe(key), "has too few rows"))
             keys = [f"{array}/{chunk}" for chunk in chunking.keys(count)]
         for from_end, key in enumerate(reversed(keys)):
@@ -149,7 +84,7 @@ def _is_whole(
     length_field = chunking.length_field
     if listed and (length_field is None or (files.is_remote and from_end >= _REMOTE_PEEKS)):
         return chunking.is_whole(listed.size)
-    size, found = files.peek(key, length_field or _BLOSC_HEADER)
+    size, found = files.peek(key, length_field or slice(0, 1))
     return chunking.is_whole(size, found if length_field else None)
 
 
@@ -203,41 +138,3 @@ class Audits:
             if len(self._known) > _KEPT:
                 del self._known[next(iter(self._known))]
         return found
-
-
-def guarded(array: "zarr.Array[Any]", rows: int, where: str) -> "zarr.Array[Any]":
-    """The same array, whose first ``rows`` must be there. ``where`` is its path, for messages."""
-    chunking = Chunking(array.metadata.to_dict())
-    path = StorePath(_Guard(array.store, chunking, rows, where))
-    return zarr.Array(zarr.AsyncArray(array.metadata, path, array.config))
-
-
-class _Guard(WrapperStore[Store]):
-    def __init__(self, store: Store, chunking: Chunking, rows: int, where: str) -> None:
-        super().__init__(store)
-        self._chunking, self._rows, self._where = chunking, rows, where
-
-    async def get(
-        self, key: str, prototype: BufferPrototype, byte_range: ByteRequest | None = None
-    ) -> Buffer | None:
-        if not self._has_rows(key):
-            return None  # whatever an unfinished commit left there is of no use
-        value = await self._store.get(key, prototype, byte_range)
-        if value is None and await self._store.exists(key):
-            raise OutageError(f"{self._where}/{key} was missing for a moment")
-        return self._checked(key, value)
-
-    def get_sync(self, key: str, **options: Any) -> Buffer | None:
-        """Zarr takes this way, if it is set to, where the store has it too."""
-        store: Any = self._store
-        return self._checked(key, store.get_sync(key, **options)) if self._has_rows(key) else None
-
-    def _has_rows(self, key: str) -> bool:
-        return int(re.findall(r"\d+", key)[0]) * self._chunking.shape[0] < self._rows
-
-    def _checked(self, key: str, value: Buffer | None) -> Buffer:
-        if value is None:
-            raise DamagedRunError.at(f"{self._where}/{key}", "is missing")
-        if not self._chunking.holds(value.as_numpy_array().data):
-            raise DamagedRunError.at(f"{self._where}/{key}", "is cut short")
-        return value

@@ -4,16 +4,20 @@ A reader takes a ``Place``. The writer takes ``Files``, which ``local`` and ``bu
 """
 
 import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple, Protocol, Self
-
-from zarr.abc.store import Store
+from typing import Any, ClassVar, NamedTuple, Protocol, Self, TypeVar
 
 from monitor_core.filesystem import when_free
 from monitor_core.protocol.layout import METADATA
 from monitor_core.store import s3
+
+_REQUESTS_AT_ONCE = 8
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
 
 
 class Place(Protocol):
@@ -21,6 +25,10 @@ class Place(Protocol):
 
     @property
     def run_id(self) -> str: ...
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether each look at a file takes a request."""
 
     def describe(self, key: str) -> str:
         """A file's path or address, for messages."""
@@ -38,15 +46,21 @@ class Entry(NamedTuple):
 class Listable(Place, Protocol):
     """A run's files in a folder or a bucket."""
 
-    @property
-    def is_remote(self) -> bool:
-        """Whether each look at a file takes a request."""
-
     def peek(self, key: str, end: slice) -> tuple[int, bytes]:
         """A file's size, and its first or last bytes, at one moment. Raises FileNotFoundError."""
 
     def listing(self, folders: list[str]) -> dict[str, Entry]:
         """By key, at least the files in these folders and in their subfolders."""
+
+
+def for_each(
+    place: Place, action: Callable[[_Item], _Result], items: Sequence[_Item]
+) -> list[_Result]:
+    """Requests overlap, since each takes long. If one fails, none is left under way."""
+    if not place.is_remote or len(items) < 2:
+        return list(map(action, items))
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
+        return list(pool.map(action, items))
 
 
 def sentence(file: str, fault: str) -> str:
@@ -170,7 +184,11 @@ class Files(Protocol):
 
     @property
     def writes(self) -> int:
-        """Rises while writes advance."""
+        """How many files and folders it has synced. It rises while a commit advances."""
+
+    @property
+    def written(self) -> int:
+        """The bytes of those files."""
 
     def describe(self, key: str = "") -> str:
         """The path or address, for messages."""
@@ -186,9 +204,8 @@ class Files(Protocol):
     def read(self, key: str) -> bytes | None:
         """None if there is no such file."""
 
-    def write(self, key: str, data: bytes | memoryview) -> None: ...
-
-    def array_store(self, key: str) -> Store: ...
+    def write(self, key: str, data: bytes | memoryview) -> None:
+        """The file may stay as it was until the next barrier. Files change in the order given."""
 
     def discard(self, key: str) -> None:
         """Removes a file or a folder, unless there is an owner: a late deletion has no fence."""
@@ -197,7 +214,7 @@ class Files(Protocol):
         """Returns once all that was written would survive a power cut."""
 
     def abandon(self) -> None:
-        """After a failure: writes still under way must not land on those that follow."""
+        """After a failure: drops the writes that still wait for a barrier."""
 
 
 def fetch(files: Files, key: str) -> bytes:

@@ -4,7 +4,6 @@ Its writes survive a power cut, unlike those of Zarr's own local store, which ne
 deleted, put in the bin or restored by renaming it, and so all at once.
 """
 
-import asyncio
 import errno
 import os
 import re
@@ -12,18 +11,16 @@ import secrets
 import shutil
 import tempfile
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
-from zarr.abc.store import ByteRequest
-from zarr.core.buffer import Buffer, BufferPrototype
-from zarr.storage import LocalStore
 
-from monitor_core.filesystem import sync_file, sync_path, when_free
+from monitor_core.filesystem import sync_path, when_free
 from monitor_core.lease import Lease
 from monitor_core.protocol.layout import METADATA, STORE_LOCK
 from monitor_core.protocol.messages import ID_PATTERN
@@ -42,38 +39,37 @@ from monitor_core.store.record import BinnedRun
 
 DRAFT_PREFIX = ".draft-"
 
+_DRAFTS_AT_ONCE = 1024  # a folder keeps the size that it once had
+_SYNCS_AT_ONCE = 16
+_SYNCS_FOR_A_THREAD = 8
+
 
 class Disk:
-    """A file is synced, then renamed into place; ``barrier`` then syncs the folders.
+    """A file is written as a draft. ``barrier`` syncs the drafts, renames them, and syncs folders.
 
     After a cut, each file is therefore whole, and either old or new; all that was written before
-    a barrier is new. Drafts lie outside the run, so that a crash leaves none inside it. With a
-    ``lease`` they lie in its folder, which shuts this writer out once it has lost that.
+    a barrier is new. Syncing many files at once takes a third of the time of one after another.
+    Drafts lie outside the run, so that a crash leaves none inside it. With a ``lease`` they lie in
+    its folder, which shuts this writer out once it has lost that.
     """
 
     def __init__(self, root: Path, lease: Lease | None = None) -> None:
-        self.writes = 0
-        self._root = root
+        self.writes = self.written = 0
         self._lease = lease
-        self._unsynced: set[Path] = set()
-        self._guard = threading.Lock()
+        self._root = str(root)
+        self._drafts: dict[str, str] = {}
+        """Where each is to go."""
+        self._unsynced: set[str] = set()
 
-    def write(self, path: Path, data: bytes | memoryview) -> None:
+    def write(self, path: str | Path, data: bytes | memoryview) -> None:
         drafts = self._lease.folder if self._lease else self._root
-        draft = drafts / f"{DRAFT_PREFIX}{secrets.token_hex(8)}"
+        draft = f"{drafts}{os.sep}{DRAFT_PREFIX}{secrets.token_hex(8)}"
+        self._drafts[draft] = os.fspath(path)
         with self.fenced():
-            try:
-                with draft.open("wb") as file:
-                    file.write(data)
-                    file.flush()
-                    sync_file(file.fileno())
-                if not path.parent.is_dir():
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                when_free(lambda: os.replace(draft, path))
-            except BaseException:
-                draft.unlink(missing_ok=True)
-                raise
-        self.changed(path)
+            with open(draft, "wb") as file:
+                self.written += file.write(data)
+            if len(self._drafts) >= _DRAFTS_AT_ONCE:
+                self._place_drafts()
 
     def remove(self, path: Path) -> None:
         if self._lease:
@@ -88,50 +84,48 @@ class Disk:
         try:
             yield
         except OSError:
+            self.abandon()
             if self._lease and not self._lease.renew():
                 raise SupersededError from None
             raise
 
-    def changed(self, path: Path) -> None:
+    def changed(self, path: str | Path) -> None:
         """Notes that ``path`` has appeared or gone. Any folder above it may be new as well."""
-        with self._guard:
-            self.writes += 1
-            for folder in path.parents:
-                if folder in self._unsynced:
-                    break
-                self._unsynced.add(folder)
-                if folder == self._root:
-                    break
+        folder = os.fspath(path)
+        while folder != self._root and (folder := os.path.dirname(folder)) not in self._unsynced:
+            self._unsynced.add(folder)
 
     def barrier(self) -> None:
-        for folder in list(self._unsynced):
-            if folder.exists():
-                sync_path(folder)
-            self._unsynced.discard(folder)
-            self.writes += 1
+        with self.fenced():
+            self._place_drafts()
+        self._sync(list(filter(os.path.isdir, self._unsynced)))
+        self._unsynced.clear()
 
+    def abandon(self) -> None:
+        for draft in self._drafts:
+            with suppress(OSError):
+                os.unlink(draft)
+        self._drafts.clear()
 
-class DurableStore(LocalStore):
-    """A Zarr store whose writes go through a Disk."""
+    def _place_drafts(self) -> None:
+        self._sync(list(self._drafts))
+        for draft, path in self._drafts.items():
+            if not os.path.isdir(folder := os.path.dirname(path)):
+                os.makedirs(folder, exist_ok=True)
+            when_free(partial(os.replace, draft, path))
+            self.changed(path)
+        self._drafts.clear()
 
-    def __init__(self, root: Path, disk: Disk) -> None:
-        super().__init__(root)
-        self._disk = disk
+    def _sync(self, paths: Sequence[str]) -> None:
+        threads = min(len(paths) // _SYNCS_FOR_A_THREAD, _SYNCS_AT_ONCE) or 1
 
-    async def get(
-        self,
-        key: str,
-        prototype: BufferPrototype | None = None,
-        byte_range: ByteRequest | None = None,
-    ) -> Buffer | None:
-        read = partial(self.get_sync, key, prototype=prototype, byte_range=byte_range)
-        return await asyncio.to_thread(when_free, read)
+        def sync_share(first: int) -> None:
+            for path in paths[first::threads]:
+                sync_path(Path(path))
+                self.writes += 1
 
-    async def set(self, key: str, value: Buffer) -> None:
-        await asyncio.to_thread(self.set_sync, key, value)
-
-    def set_sync(self, key: str, value: Buffer) -> None:
-        self._disk.write(self.root / key, value.as_numpy_array().data)
+        with ThreadPoolExecutor(threads) as pool:
+            list((pool.map if threads > 1 else map)(sync_share, range(threads)))
 
 
 class InUseError(StoreError):
@@ -150,6 +144,10 @@ class LocalFiles:
     @property
     def writes(self) -> int:
         return self._disk.writes
+
+    @property
+    def written(self) -> int:
+        return self._disk.written
 
     def describe(self, key: str = "") -> str:
         return str(self._folder / key)
@@ -175,10 +173,7 @@ class LocalFiles:
             return None
 
     def write(self, key: str, data: bytes | memoryview) -> None:
-        self._disk.write(self._folder / key, data)
-
-    def array_store(self, key: str) -> DurableStore:
-        return DurableStore(self._folder / key, self._disk)
+        self._disk.write(os.path.join(self._folder, key), data)
 
     def discard(self, key: str) -> None:
         if (path := self._folder / key).exists():
@@ -188,7 +183,7 @@ class LocalFiles:
         self._disk.barrier()
 
     def abandon(self) -> None:
-        """A disk leaves no write under way for long."""
+        self._disk.abandon()
 
 
 class LocalRoot:

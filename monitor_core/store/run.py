@@ -1,22 +1,18 @@
 """The writer: it opens one run in the store, and commits rows to it."""
 
 import json
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from monitor_core.protocol.layout import METADATA, Columns
 from monitor_core.protocol.records import Series
-from monitor_core.store.files import DamagedRunError, Files, OutageError, fetch
+from monitor_core.store.files import DamagedRunError, Files, OutageError, fetch, for_each
 from monitor_core.store.folders import Folders
 from monitor_core.store.record import FormatError, RunRecord, decode_group, encode_group
 from monitor_core.store.series import StoredSeries
 
 __all__ = ["DamagedRunError", "StoredRun", "explain", "read_record"]
-
-_SERIES_AT_ONCE = 8
-_Result = TypeVar("_Result")
 
 
 def explain(error: Exception) -> str:
@@ -61,7 +57,7 @@ class StoredRun:
         """To read. Call ``claim`` before a commit."""
         record = read_record(files)
         run, names = cls(files, record), list(record.commit.series)
-        run.series = dict(zip(names, run._for_each(run._open_series, names), strict=True))
+        run.series = dict(zip(names, for_each(files.place, run._open_series, names), strict=True))
         return run
 
     def claim(self) -> None:
@@ -149,15 +145,15 @@ class StoredRun:
             self.series[name].write(start, rows.get(name, ()), exact=trim or ended)
 
         try:
-            self._for_each(write, names if trim or ended else list(rows))
+            for_each(self.files.place, write, names if trim or ended else list(rows))
             if ended:
                 self._clear_uncommitted(names)
+            self.files.barrier()
         except BaseException:
             self.files.abandon()
             for series in [*self.series.values(), *self._leftovers.values()]:
                 series.forget()
             raise
-        self.files.barrier()
 
     def _sign(self) -> None:
         commit = self.attributes["commit"]
@@ -188,13 +184,6 @@ class StoredRun:
             with suppress(OSError):
                 if unfinished := StoredSeries.find(self.files, name):
                     unfinished.discard()
-
-    def _for_each(self, action: Callable[[str], _Result], names: Sequence[str]) -> list[_Result]:
-        """A bucket takes long to answer, so its requests overlap."""
-        if not self.files.owner or len(names) < 2:
-            return [action(name) for name in names]
-        with ThreadPoolExecutor(_SERIES_AT_ONCE) as pool:
-            return list(pool.map(action, names))
 
 
 def _damaged(files: Files, key: str, error: Exception) -> DamagedRunError:

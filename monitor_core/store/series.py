@@ -1,37 +1,44 @@
 """Reads and writes one series, which is stored as a group with an array for each column."""
 
-import itertools
+import json
 import math
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
 import numpy as np
-import zarr
-from zarr.codecs import BloscCodec, GzipCodec
 
 from monitor_core.protocol.layout import FIRST_LEAF, INDEX, METADATA, STEP, Columns
 from monitor_core.protocol.limits import KIB, MIB
 from monitor_core.protocol.records import Array, Leaf, Series
-from monitor_core.store.damage import DECODING_ERRORS, guarded
-from monitor_core.store.files import DamagedRunError, Files, ForeignError, OutageError, fetch
+from monitor_core.store.arrays import Chunking, StoredArray
+from monitor_core.store.files import (
+    DamagedRunError,
+    Files,
+    ForeignError,
+    OutageError,
+    fetch,
+    for_each,
+)
 from monitor_core.store.folders import Folders, could_hold
 from monitor_core.store.record import SeriesGroup
 
 _ROW = "row"
 
-# Every commit rewrites the last chunk of each array, so a wide series gets smaller chunks.
+# Every commit rewrites the last chunk of each array, so wide and slow series get smaller chunks.
 _OPEN_CHUNKS_BYTES = 8 * MIB
 _SMALLEST_CHUNK_BYTES = 16 * KIB
 _CHUNK_BYTES = MIB
-_CHUNK_ROWS = 65_536
+_CHUNK_ROWS = 32_768
+_SLOW_CHUNK_BYTES = 128 * KIB
+_SLOW_CHUNK_ROWS = 4_096
+_COMMITS_FOR_A_CHUNK = 16
 _SPLIT_ROW_BYTES = 4 * MIB
 _TEXT_CHUNK_ROWS = 64
-_CONVERTED_ROWS = 16 * _CHUNK_ROWS
+_CONVERTED_CHUNKS = 16
 _NARROW_COLUMNS = 32
-_THREADS = 8  # so that a wide series waits for several syncs at once
 
 
 class StoredSeries:
@@ -40,8 +47,9 @@ class StoredSeries:
         self.series = series
         self.columns = (*INDEX, *series.leaves)
         self._files = files
+        self._fetch = partial(_fetch_counted, files)
         self._names = (*(leaf.path for leaf in INDEX), *arrays)
-        self._arrays: dict[int, zarr.Array[Any]] = {}
+        self._arrays: dict[int, StoredArray] = {}
         self._exact_at: int | None = None
         self._shaped: set[int] = set()
         """The columns whose metadata this owner has written, which no earlier one can undo."""
@@ -97,52 +105,42 @@ class StoredSeries:
             self._create_group()
         elif not self._described:
             self._describe()
-        dimensions = Folders([_ROW, *self._names]) if start == 0 else None
-        axes = [
-            [dimensions.claim(f"{name}_dim_{axis}") for axis in range(len(leaf.shape))]
-            for name, leaf in zip(self._names, self.columns, strict=True)
-            if dimensions
-        ]
-
+        new = [] if start else list(self._new_arrays(stop))
         narrow: list[int] = []
 
         def write_column(column: int) -> None:
-            if start == 0:
-                self._create_array(column, length, axes[column])
-            array = self._array(column)
-            if array.shape[0] < start:
-                raise DamagedRunError.at(self._where(column), "has too few rows")
-            if self.columns[column].dtype == "float64" != array.dtype:
+            array = self._array(column) if start else new[column]
+            array.check_rows(start)
+            if self.columns[column].dtype == "float64" != array.chunking.dtype:
                 narrow.append(column)
                 return
-            exposed = self._files.owner and column not in self._shaped
-            if exposed or array.shape[0] < stop or (exact and array.shape[0] != stop):
-                array.resize((length, *array.shape[1:]))
-                self._shaped.add(column)
-            if stop > start and self.columns[column].nbytes:
-                self._write_rows(column, start, [part[column] for part in parts])
+            exposed = (self._files.owner or not start) and column not in self._shaped
+            rows = array.chunking.rows
+            if exposed or rows < stop or (exact and rows != stop):
+                array = self._save(column, array, array.chunking.resized(length))
+            if stop > start:
+                array.write(start, [part[column] for part in parts], self._files.write)
 
-        self._for_each_column(write_column)
-        for column in narrow.copy():  # one by one, since each needs a barrier
-            self._convert(column, start)
-            write_column(column)
+        with _reporting_damage():
+            for_each(self._files.place, write_column, range(len(self.columns)))
+            for column in narrow.copy():  # one by one, since each needs a barrier
+                self._convert(column, start)
+                write_column(column)
         self._exact_at = stop if exact else None
 
     def read(self, column: int, rows: slice | Array, region: tuple[slice, ...] = ()) -> Array:
         """``region`` picks a part of each row, along its leading axes."""
-        array = self._array(column)
         needed = rows.stop or 0 if isinstance(rows, slice) else rows.max(initial=-1) + 1
         dtype = self.columns[column].numpy_dtype
-        # Another server may have written since it was opened.
-        if needed > array.shape[0] or dtype == np.float64 != array.dtype:
-            array = self._open_array(column)
-            if column not in self._shaped:
-                self._arrays[column] = array
-        if needed > array.shape[0]:
-            raise DamagedRunError.at(self._where(column), "has too few rows")
-        with self._decoding(column):
-            array = guarded(array, array.shape[0], self._where(column))
-            return np.asarray(array.oindex[(rows, *region)], dtype)
+        with _reporting_damage():
+            array = self._array(column)
+            # Another server may have written since it was opened.
+            if needed > array.chunking.rows or array.chunking.dtype != dtype:
+                array = self._open_array(column)
+                if column not in self._shaped:
+                    self._arrays[column] = array
+            array.check_rows(needed)
+            return np.asarray(array.read((rows, *region)), dtype)
 
     def forget(self) -> None:
         """After a failed commit, what is remembered of the arrays may not be what is stored."""
@@ -151,31 +149,6 @@ class StoredSeries:
     @property
     def _is_quick(self) -> bool:
         return len(self.columns) <= _NARROW_COLUMNS and not self._files.owner
-
-    def _write_rows(self, column: int, start: int, parts: list[Array]) -> None:
-        array = self._array(column)
-        if self._files.owner or array.compressors or array.chunks != (1, *array.shape[1:]):
-            values = parts[0] if len(parts) == 1 else np.concatenate(parts)
-            with self._decoding(column):
-                guarded(array, start, self._where(column))[start : start + len(values)] = values
-            return
-
-        # Such a chunk is just its row's bytes, which Zarr would copy twice on their way.
-        def write_chunk(index: int, row: Array) -> None:
-            key = array.metadata.encode_chunk_key((index, *[0] * row.ndim))
-            data = np.ascontiguousarray(row, array.dtype.newbyteorder("<")).reshape(-1)
-            self._files.write(f"{self._key(column)}/{key}", data.view(np.uint8).data)
-
-        with ThreadPoolExecutor(_THREADS) as pool:
-            list(pool.map(write_chunk, itertools.count(start), itertools.chain(*parts)))
-
-    def _for_each_column(self, action: Callable[[int], None]) -> None:
-        if self._is_quick:
-            for column in range(len(self.columns)):
-                action(column)
-        else:
-            with ThreadPoolExecutor(_THREADS) as pool:
-                list(pool.map(action, range(len(self.columns))))
 
     def _create_group(self) -> None:
         if not self._files.owner:
@@ -196,17 +169,14 @@ class StoredSeries:
         """
         self._shaped.add(column)
         old = self._array(column)
-        keys = {"name": "v2", "configuration": {"separator": "."}}
-        changes: dict[str, Any] = {"data_type": "float64", "chunk_key_encoding": keys}
-        new = zarr.Array.from_dict(old.store_path, old.metadata.to_dict() | changes)
-        new = new.with_config({"write_empty_chunks": True})
-        for start in range(0, rows, _CONVERTED_ROWS):
-            part = slice(start, min(start + _CONVERTED_ROWS, rows))
-            with self._decoding(column):
-                new[part] = np.asarray(guarded(old, rows, self._where(column))[part], np.float64)
+        new = replace(old, chunking=old.chunking.as_floats())
+        batch = _CONVERTED_CHUNKS * old.chunking.shape[0]
+        for start in range(0, rows, batch):
+            new.write(
+                start, [old.read([slice(start, min(start + batch, rows))])], self._files.write
+            )
         self._files.barrier()
-        new.resize(new.shape)  # this writes the metadata
-        self._arrays[column] = new
+        self._save(column, new, new.chunking)
 
     def _make_room(self) -> None:
         if self._files.is_empty(self.folder):
@@ -220,68 +190,62 @@ class StoredSeries:
                     f"{self.series.name!r} goes. Move it"
                 )
 
-    def _create_array(self, column: int, length: int, axes: list[str]) -> None:
-        leaf = self.columns[column]
-        attributes: dict[str, Any] = {}
-        if column >= FIRST_LEAF:
-            attributes = {"path": leaf.path, "coordinates": " ".join(self._names[:FIRST_LEAF])}
-            if leaf.kind:
-                attributes["kind"] = leaf.kind
-            if leaf.original:
-                attributes["dtype"] = leaf.original
-        chunks = _chunks(leaf, len(self.columns))
-        # Large rows are mostly floats, which hardly compress. Other chunks are part empty.
-        codecs: list[Any] = [BloscCodec(cname="lz4", clevel=1, shuffle="shuffle")] * (chunks[0] > 1)
-        if leaf.kind:
-            codecs = [BloscCodec(cname="zstd", clevel=1, shuffle="noshuffle")]
-        if self._files.owner:
-            codecs.append(GzipCodec(level=0))  # its header has room to make each write unique
-        self._arrays[column] = zarr.create_array(
-            self._files.array_store(self._key(column)),
-            overwrite=bool(self._files.owner),
-            shape=(length, *leaf.shape),
-            dtype=leaf.dtype,
-            chunks=chunks,
-            compressors=codecs,
-            chunk_key_encoding={"name": "default", "separator": "."},  # no folders to make and sync
-            dimension_names=(_ROW, *axes),
-            attributes=attributes,
-            config={"write_empty_chunks": True},  # or -0.0 would be taken for the fill value
-        )
-        self._shaped.add(column)
+    def _new_arrays(self, first_rows: int) -> Iterator[StoredArray]:
+        dimensions = Folders([_ROW, *self._names])
+        for column, (name, leaf) in enumerate(zip(self._names, self.columns, strict=True)):
+            axes = [dimensions.claim(f"{name}_dim_{axis}") for axis in range(len(leaf.shape))]
+            attributes: dict[str, Any] = {}
+            if column >= FIRST_LEAF:
+                attributes = {"path": leaf.path, "coordinates": " ".join(self._names[:FIRST_LEAF])}
+                if leaf.kind:
+                    attributes["kind"] = leaf.kind
+                if leaf.original:
+                    attributes["dtype"] = leaf.original
+            chunking = Chunking.new(
+                leaf,
+                _chunks(leaf, len(self.columns), first_rows),
+                unique=bool(self._files.owner),
+                shape=[0, *leaf.shape],
+                dimension_names=[_ROW, *axes],
+                attributes=attributes,
+            )
+            yield StoredArray(self._files.place, self._key(column), self._fetch, chunking)
 
-    def _array(self, column: int) -> "zarr.Array[Any]":
+    def _save(self, column: int, array: StoredArray, chunking: Chunking) -> StoredArray:
+        self._shaped.add(column)
+        self._files.write(f"{array.folder}/{METADATA}", json.dumps(chunking.metadata).encode())
+        array = self._arrays[column] = replace(array, chunking=chunking)
+        return array
+
+    def _array(self, column: int) -> StoredArray:
         arrays = self._arrays
         if column not in arrays:
             arrays.setdefault(column, self._open_array(column))
         return arrays[column]
 
-    def _open_array(self, column: int) -> "zarr.Array[Any]":
-        store = self._files.array_store(self._key(column))
-        with self._decoding(column):
-            try:
-                array = zarr.open_array(store, zarr_format=3, mode="r+")
-            except FileNotFoundError:
-                raise DamagedRunError.at(self._where(column), "is missing") from None
-        return array.with_config({"write_empty_chunks": True})
-
-    @contextmanager
-    def _decoding(self, column: int) -> Iterator[None]:
-        try:
-            yield
-        except DamagedRunError:
-            raise
-        except DECODING_ERRORS as error:
-            raise DamagedRunError.at(self._where(column), f"cannot be read ({error})") from error
-
-    def _where(self, column: int) -> str:
-        return self._files.describe(self._key(column))
+    def _open_array(self, column: int) -> StoredArray:
+        return StoredArray.open(self._files.place, self._key(column), self._fetch)
 
     def _key(self, column: int) -> str:
         return f"{self.folder}/{self._names[column]}"
 
 
-def _chunks(leaf: Leaf, columns: int) -> tuple[int, ...]:
+def _fetch_counted(files: Files, key: str) -> bytes:
+    if (data := files.read(key)) is None:
+        raise DamagedRunError.at(files.describe(key), "is missing")
+    return data
+
+
+@contextmanager
+def _reporting_damage() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise DamagedRunError(str(error)) from error
+
+
+def _chunks(leaf: Leaf, columns: int, first_rows: int) -> tuple[int, ...]:
+    """The rows of its first commit tell how fast a series grows."""
     if leaf.is_string:
         return (_TEXT_CHUNK_ROWS if leaf.kind == "text" else 1,)
     target = min(max(_OPEN_CHUNKS_BYTES // columns, _SMALLEST_CHUNK_BYTES), _CHUNK_BYTES)
@@ -290,4 +254,7 @@ def _chunks(leaf: Leaf, columns: int) -> tuple[int, ...]:
     for axis, size in enumerate(shape):
         parts = -(-math.prod(shape) * itemsize // _SPLIT_ROW_BYTES)
         shape[axis] = -(-size // parts)
-    return (min(max(target // (math.prod(shape) * itemsize), 1), _CHUNK_ROWS), *shape)
+    row_bytes = math.prod(shape) * itemsize
+    slow = min(_SLOW_CHUNK_BYTES // row_bytes, _SLOW_CHUNK_ROWS)
+    wanted = max(slow, 1 << (_COMMITS_FOR_A_CHUNK * first_rows - 1).bit_length())
+    return (min(max(target // row_bytes, 1), wanted, _CHUNK_ROWS), *shape)

@@ -59,9 +59,11 @@ def test_the_store_and_the_spool_sync_as_fully_as_they_can(tmp_path, syncs, fail
 
 def test_a_failing_drive_is_not_taken_for_one_without_a_full_sync(tmp_path, syncs):
     syncs.failure = errno.EIO
+    disk = Disk(tmp_path)
+    disk.write(tmp_path / "file", b"rows")
 
     with pytest.raises(OSError, match="Input/output"):
-        Disk(tmp_path).write(tmp_path / "file", b"rows")
+        disk.barrier()
 
     assert (syncs, list(tmp_path.iterdir())) == ([], [])
 
@@ -83,7 +85,8 @@ def test_writing_reading_and_deleting_wait_for_a_file_that_is_in_use(tmp_path, m
     for owner, name in ((os, "replace"), (Path, "rename"), (Path, "read_bytes")):
         monkeypatch.setattr(owner, name, in_use_at_first(getattr(owner, name)))
 
-    store.files("run").write("file", b"rows")
+    (files := store.files("run")).write("file", b"rows")
+    files.barrier()
     read = store.files("run").read("file"), OnDisk(tmp_path / "run").fetch("file")
     store.delete("run")
     store.close()
