@@ -22,20 +22,25 @@ if TYPE_CHECKING:
     from monitor_client.reading.xarray_tree import open_run
     from monitor_client.tracing.calls import is_traced, progress, snapshot
     from monitor_client.tracing.describing import describe
+    from monitor_client.tracing.logging import log
+    from monitor_client.tracing.media import Image, Video
     from monitor_client.tracing.stopping import should_stop
     from monitor_client.watching import watch
     from monitor_core.protocol.messages import Converged
 
 __all__ = [
     "Converged",
+    "Image",
     "Run",
     "Stopped",
+    "Video",
     "buffered",
     "describe",
     "findings",
     "integrations",
     "is_traced",
     "list_runs",
+    "log",
     "open_run",
     "progress",
     "run",
@@ -61,6 +66,9 @@ _HOMES = {
     "is_traced": "monitor_client.tracing.calls",
     "progress": "monitor_client.tracing.calls",
     "snapshot": "monitor_client.tracing.calls",
+    "log": "monitor_client.tracing.logging",
+    "Image": "monitor_client.tracing.media",
+    "Video": "monitor_client.tracing.media",
     "describe": "monitor_client.tracing.describing",
     "trace_nans": "monitor_client.nans.wrapper",
     "should_stop": "monitor_client.tracing.stopping",

@@ -19,6 +19,7 @@ import numpy as np
 
 from monitor_client import notices, runtime
 from monitor_client.recording import packed
+from monitor_client.recording.logged import LogCounter
 from monitor_client.recording.packed import CallSite
 from monitor_client.recording.queue import OVERHEAD_BYTES, Queue
 from monitor_client.waiting import SignalSafeEvent
@@ -66,9 +67,9 @@ class _Held:
 
 
 class Backlog:
-    def __init__(self, queue: Queue, on_rows: Callable[[], None]) -> None:
+    def __init__(self, queue: Queue, on_rows: Callable[[], None], logged: LogCounter) -> None:
         """``on_rows`` is called before the first rows of each name."""
-        self._queue, self._on_rows = queue, on_rows
+        self._queue, self._on_rows, self._logged = queue, on_rows, logged
         self._calls: dict[int, _Call] = {}
         self._packers: dict[int, Packer] = {}
         """Apart from the calls, since the garbage collector skips tuples of plain numbers."""
@@ -189,7 +190,10 @@ class Backlog:
                 lines[..., packed.KEEP] = np.where(lines[..., packed.KEEP], numbers, 0)
                 lines = lines.reshape(-1, site.words)
                 kept = lines[:, packed.KEEP] != 0
-                parts[site.key].setdefault(site, []).append(lines if kept.all() else lines[kept])
+                whole = site, lines if kept.all() else lines[kept]
+                # Calls of log that have no step must first be put in order, to be counted.
+                for part, lines in self._logged.split(*whole) if site.kind == "rows" else [whole]:
+                    parts[part.key].setdefault(part, []).append(lines)
         for named in parts.values():
             yield from (Collected(site, lines, times) for site, lines in _merged(named))
 

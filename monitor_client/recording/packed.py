@@ -5,16 +5,17 @@ One operand keeps the callback's cost independent of the number of leaves, and r
 JAX from narrowing 64-bit values on a callback thread where x64 is off.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias, cast, get_args
 
 import ml_dtypes
 import numpy as np
 
-from monitor_core.protocol.records import Array, Block, Description, Leaf, Series, StoredDtype
+from monitor_core.protocol.records import Array, Block, Description, Kind, Leaf, Series, StoredDtype
 
 WORD_BYTES = 4
 HEADER_WORDS = 4
@@ -25,7 +26,23 @@ UNFIT_STEP, UNFIT_CHAIN = -(2**63), -(2**31)
 CallKind: TypeAlias = Literal["rows", "counted", "progress"]
 """``counted`` rows have no step yet: they carry ``every`` in its place."""
 
+LOG = "log()"
+"""The name of a call of ``log`` in compiled code, until the host splits it by its keys."""
+TICKET = np.dtype(np.int64)
+"""A string has no fixed size. So a line holds a number, by which ``unpack`` gets it."""
+
+_held: dict[int, Callable[[], str]] = {}
+_tickets = itertools.count()
 _STORED = frozenset(map(np.dtype, get_args(StoredDtype)))
+
+
+class Meaning(NamedTuple):
+    """What a leaf is, if it is more than numbers. See ``Leaf``."""
+
+    kind: Kind
+    channel_axis: Literal[-1, -3] | None = None
+    fps: float | None = None
+    is_string: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,6 +56,11 @@ class Slot:
     original: str
     is_number: bool = field(default=False, compare=False)
     """Whether it was a Python number, or what JAX makes of one."""
+    meaning: Meaning | None = None
+
+    @property
+    def is_string(self) -> bool:
+        return bool(self.meaning and self.meaning.is_string)
 
     @property
     def nbytes(self) -> int:
@@ -60,8 +82,9 @@ class Slot:
     def leaf(self) -> Leaf:
         stored = self.stored.name
         original = None if stored == self.original else self.original
-        dtype = cast("StoredDtype", stored)
-        return Leaf(path=self.path, dtype=dtype, shape=self.shape, original=original)
+        dtype = "string" if self.is_string else cast("StoredDtype", stored)
+        meaning = self.meaning._asdict() if self.meaning else {}
+        return Leaf(path=self.path, dtype=dtype, shape=self.shape, original=original, **meaning)
 
 
 class MonitorTag(NamedTuple):
@@ -122,6 +145,27 @@ class CallSite:
     """Whether each call is known to give a row."""
     compiled: CompiledSite | None = field(default=None, compare=False, repr=False)
     """None if its rows come with a call from Python."""
+    counted: bool = False
+    """As for ``Block``."""
+    keys: tuple[TracedDescription, ...] = field(default=(), compare=False, repr=False)
+    """For a whole call of ``log``, whose slots are series of their own: one for each."""
+
+    def parts(self, counted: bool) -> list[tuple["CallSite", Array]]:
+        """The site of each of its ``keys``, and which words of a line are that site's."""
+        if counted not in self._parts:
+            start, parts = HEADER_WORDS, []
+            for slot, description in zip(self.slots, self.keys, strict=True):
+                own = site_of_key(slot, description)
+                own = replace(
+                    own, step_offset=self.step_offset, compiled=self.compiled, counted=counted
+                )
+                parts.append((own, np.r_[:HEADER_WORDS, start : (start := start + slot.words)]))
+            self._parts[counted] = parts
+        return self._parts[counted]
+
+    @cached_property
+    def _parts(self) -> dict[bool, list[tuple["CallSite", Array]]]:
+        return {}
 
     @cached_property
     def key(self) -> tuple[bool, str]:
@@ -146,6 +190,18 @@ class CallSite:
 
     def __hash__(self) -> int:
         return self._hash
+
+
+def site_of_key(slot: Slot, description: TracedDescription) -> CallSite:
+    """A scalar of ``log`` counts as a Python number, so that x and float(x) make one series."""
+    own = replace(slot, path="", is_number=not (slot.shape or slot.meaning))
+    return CallSite("rows", slot.path, (own,), traced_description=description)
+
+
+def hold(make: Callable[[], str]) -> int:
+    """The ticket for a string. It is good for one ``unpack``."""
+    _held[ticket := next(_tickets)] = make
+    return ticket
 
 
 def packed_dtype(dtype: np.dtype[Any]) -> np.dtype[Any] | None:
@@ -205,9 +261,13 @@ def unpack(site: CallSite, lines: Array, wall_time: Array, fit: int) -> Block:
     places = _places(site, lines)
     for slot, leaf, place in zip(site.slots, site.series.leaves, places, strict=True):
         values = place.view(slot.dtype).reshape(len(lines), *slot.shape)
+        if slot.is_string:
+            makers = list(map(_held.pop, values.tolist()))
+            columns.append(np.array([make() for make in makers], object))
+            continue
         with np.errstate(invalid="ignore"):  # widening a signalling NaN
             columns.append(values.astype(leaf.dtype, copy=False))
-    return Block(site.series, tuple(columns), fit, site.numbers)
+    return Block(site.series, tuple(columns), fit, site.numbers, counted=site.counted)
 
 
 def _places(site: CallSite, lines: Array) -> list[Array]:

@@ -5,12 +5,13 @@ import os
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 from monitor_client import notices
 from monitor_client.recording import sync, terminal
 from monitor_client.recording.backlog import Backlog, Collected
+from monitor_client.recording.logged import LogCounter
 from monitor_client.recording.numbering import Fits
 from monitor_client.recording.packed import CallSite
 from monitor_client.recording.queue import DescribeCall, FlushRequest, Item, Queue
@@ -60,6 +61,7 @@ class Recorder:
         self.interrupted = False
         """Whether Ctrl-C ended the latest fit, and its library may have kept that to itself."""
         self.fits = Fits()
+        self.logged = LogCounter()
         self.conditions = Conditions(stop_on, lambda: self.backlog.catch_up())
         self._alerts = terminal.Alerts()
         self.replays = Replays(self._report)
@@ -78,7 +80,7 @@ class Recorder:
         if hello.ticket is None:
             self._announce(hello.run)
         self._writer = Writer(self._queue, self._spool, self._sender)
-        self.backlog = Backlog(self._queue, self._find_devices)
+        self.backlog = Backlog(self._queue, self._find_devices, self.logged)
         write = partial(self._writer.run, partial(self.backlog.collect, self._insert))
         threading.Thread(target=write, name="jax-monitor writer", daemon=True).start()
 
@@ -96,20 +98,27 @@ class Recorder:
         self._find_devices()
         self.backlog.drain_before(site)
         taken = True
-        for fit, part in self.fits.assign(site, lines):
+        for own, fit, part in self._numbered(site, lines):
+            if own is not site:
+                self.backlog.drain_before(own)
             if self.conditions.stop_on:
-                self.conditions.on_rows(site, part, entered)
-            taken = not len(part) or self._queue.put(site, part, span, fit)
+                self.conditions.on_rows(own, part, entered)
+            taken = not len(part) or self._queue.put(own, part, span, fit)
         self._writer.hint.count(site, entered)
         return taken
+
+    def _numbered(self, site: CallSite, lines: Array) -> Iterator[tuple[CallSite, int, Array]]:
+        """In parts that each have one series and one fit."""
+        for own, own_lines in self.logged.split(site, lines):
+            for fit, part in self.fits.assign(own, own_lines):
+                yield own, fit, part
 
     def _find_devices(self) -> None:
         if self._writer.devices is None:
             self._writer.devices = self._devices()
 
     def _insert(self, collected: Collected) -> None:
-        site = collected.site
-        for fit, part in self.fits.assign(site, collected.lines):
+        for site, fit, part in self._numbered(collected.site, collected.lines):
             if len(part):
                 times = collected.times_of(part)
                 if self.conditions.stop_on:

@@ -41,7 +41,7 @@ def snapshot(
 
     Args:
         name: The series. It must be known at trace time.
-        value: A pytree of arrays and numbers.
+        value: A pytree of arrays and numbers, and perhaps ``Image`` or ``Video``.
         step: The iteration. If you leave it out, the calls where ``when`` is true are numbered
             from 0, for each name and chain. Each of those then costs a callback, kept or not.
         every: Keeps the steps that are multiples of this.
@@ -103,11 +103,11 @@ def record(
         site = CallSite("rows", name, (), tag=tag, gradient=gradient)
         if step is None:
             site = replace(site, kind="counted")
-            _emit(call, site, value, stride, keep, ids, bool(stack))
+            bind(call, site, value, stride, keep, ids, bool(stack))
         else:
             index = arguments.step(call, step, chains)
             keep = _both(keep, arguments.is_multiple(call, index, stride))
-            _emit(call, site, value, index, keep, ids, bool(stack))
+            bind(call, site, value, index, keep, ids, bool(stack))
 
 
 def progress(
@@ -185,7 +185,7 @@ def report(
             value["turns"] = arguments.turns(call, turns, ids)
         keep = keep if also is None else keep | also
         site = CallSite("progress", name, (), tag=tag)
-        _emit(call, site, value, index, _both(keep, when), ids, False)
+        bind(call, site, value, index, _both(keep, when), ids, False)
 
 
 def is_traced(tree: object) -> bool:
@@ -211,7 +211,7 @@ def _chains(call: str, chain: Any) -> tuple[Any, int | None]:
     return ids, None if ids is None or ids.ndim == 0 else len(ids)
 
 
-def _emit(
+def bind(
     call: str, site: CallSite, value: Any, step: Any, keep: Any, ids: Any, stack: bool
 ) -> None:
     """``site`` has yet to get its slots."""

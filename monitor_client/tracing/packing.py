@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec
 
 from monitor_client.recording import packed
 from monitor_client.recording.packed import CallSite, Slot, packed_dtype
+from monitor_client.tracing import media
 from monitor_core import names
 from monitor_core.protocol import limits
 from monitor_core.protocol.records import Array
@@ -55,8 +56,10 @@ def flatten(call: str, value: Any, chains: int | None) -> tuple[tuple[Slot, ...]
             f"{_FEWER_LEAVES}"
         )
     slots, arrays = [], []
-    for keys, leaf in jax.tree_util.tree_leaves_with_path(value):
-        path = path_of(keys)
+    for keys, leaf in jax.tree_util.tree_leaves_with_path(value, _is_pictures):
+        path, meaning = path_of(keys), None
+        if _is_pictures(leaf):
+            leaf, meaning = _checked(leaf), leaf.meaning
         place = f"{call}: the leaf {path!r} of value" if keys else f"{call}: value"
         array, original = _as_array(place, leaf)
         dtype = packed_dtype(array.dtype)
@@ -80,13 +83,23 @@ def flatten(call: str, value: Any, chains: int | None) -> tuple[tuple[Slot, ...]
                 "characters long. Use shorter keys."
             )
         shape = array.shape if chains is None else array.shape[1:]
-        slots.append(Slot(path, shape, dtype, original, not shape and _is_number(leaf)))
+        slots.append(Slot(path, shape, dtype, original, not shape and _is_number(leaf), meaning))
         arrays.append((array, np.ma.getmask(leaf) if np.ma.isMaskedArray(leaf) else None))
     check_size(call, slots)  # nothing has been copied so far
     return tuple(slots), [
         _as_words(array, mask, slot.dtype) if isinstance(array, np.ndarray) else array
         for (array, mask), slot in zip(arrays, slots, strict=True)
     ]
+
+
+def _is_pictures(node: Any) -> bool:
+    return isinstance(node, media.Pictures)
+
+
+def _checked(pictures: media.Pictures) -> Any:
+    if not pictures.meaning.is_string:  # otherwise it is no array, and is refused as such
+        pictures.check()
+    return pictures.array
 
 
 def check_size(call: str, slots: Iterable[Slot]) -> None:
@@ -106,7 +119,7 @@ def _as_array(place: str, leaf: Any) -> tuple[Any, str]:
     if isinstance(leaf, str | bytes):
         raise TypeError(
             f"{place} is a string ({leaf[:40]!r}), and only arrays and numbers can be recorded. "
-            "Leave it out, and put text in the name or in run(config=...)."
+            'Record text with mc.log({"sample": text}, step), or put it in run(config=...).'
         )
     if not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float | complex):
         raise TypeError(f"{place} {_explain(leaf)}")
@@ -131,6 +144,8 @@ def _is_number(leaf: Any) -> bool:
 
 def _explain(leaf: object) -> str:
     kind = type(leaf).__name__
+    if media.is_pil_image(leaf) or media.figure_of(leaf) or kind == "DataFrame":
+        return f'is a {kind}, not an array. Record it from Python with mc.log({{"name": value}}).'
     if hasattr(leaf, "__array__"):
         return f"is a {kind}, not an array. Convert it with jnp.asarray()."
     if callable(leaf):
@@ -163,6 +178,7 @@ def operand_dtype(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 def check_limits(site: CallSite, lanes: int) -> None:
     call = "progress()" if site.kind == "progress" else f"snapshot({site.name!r})"
+    call = site.name if site.keys else call
     if lanes > limits.CHAINS:
         raise ValueError(
             f"{call}: {lanes:,} chains are over the limit of {limits.CHAINS:,}. If the lanes of "

@@ -53,12 +53,17 @@ def bursts(loop: Loop) -> dict[CallSite, int]:
     def bufferable(found: list[_Use]) -> bool:
         """Calls under one name must keep their order, unless they make different series."""
         sites = {use.site for use in found}
-        apart = len({site.series for site in sites if site.kind == "rows"}) == len(sites)
+        series = [each for site in sites for each in _series(site)]
+        apart = len(set(series)) == len(series) and all(site.kind == "rows" for site in sites)
         small = all(lines[s] * s.words * WORD_BYTES <= _LARGEST_BYTES for s in sites)
         return small and (apart or len(sites) == 1) and all(use.reachable for use in found)
 
     chosen = {key for key, found in by_name.items() if bufferable(found)}
     return {site: count for site, count in lines.items() if count and site.key in chosen}
+
+
+def _series(site: CallSite) -> list[object]:
+    return [slot.path for slot in site.slots] if site.keys else [site.series]
 
 
 def _uses(primitive: Primitive, params: Params, times: int, reachable: bool) -> Iterator[_Use]:

@@ -63,7 +63,7 @@ def run(*operands: Any, site: CallSite, numbered: bool, stack: bool) -> list[Any
             return []
         if not _is_pending(keep := whole[2]) and not np.asarray(keep).any():
             return []
-        values, on_device = _put_aside(whole)
+        values, on_device = put_aside(whole)
     if lanes := np.size(keep):
         active.defer(_Values(site, numbered, lanes), values, on_device)
     return []
@@ -112,7 +112,7 @@ def record(
         1 if decided else every,
         active.traced_description(name),
         tree,
-        *map(_form, given),
+        *map(form_of, given),
     )
     try:
         packer = _forms.get(form, _UNKNOWN)
@@ -130,7 +130,7 @@ def record(
     if decided and _NUMBERS.issuperset(map(type, given)):
         active.defer(packer, values, ())
     else:
-        active.defer(packer, *_put_aside(values))
+        active.defer(packer, *put_aside(values))
     return True
 
 
@@ -169,7 +169,7 @@ def _learn(form: tuple[Any, ...], value: Any) -> _Values | None:
     return packer
 
 
-def _form(leaf: Any) -> Any:
+def form_of(leaf: Any) -> Any:
     """All that a slot says of ``leaf``, or None if it is not plain."""
     kind = type(leaf)
     if kind is float or kind is bool or (kind is int and leaf in _LONG):
@@ -182,16 +182,20 @@ def _form(leaf: Any) -> Any:
     return None
 
 
+def as_step(value: Any) -> Any:
+    return _scalar(value, _STEPS)
+
+
 def _scalar(value: Any, dtypes: frozenset[np.dtype[Any]]) -> Any:
     """As a Python number, or as it is if the device has yet to compute it, or else None."""
     if type(value) is bool:
         return value if dtypes is _BOOLEANS else None
-    if not isinstance(form := _form(value), tuple) or form[0] not in dtypes or form[1]:
+    if not isinstance(form := form_of(value), tuple) or form[0] not in dtypes or form[1]:
         return None
     return value if _is_pending(value) else _read(value).item()
 
 
-def _put_aside(values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+def put_aside(values: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     """Copies of ``values``, and those of the copies that the device has yet to make."""
     copies, places = list(values), []
     for at, value in enumerate(values):
