@@ -15,7 +15,7 @@ from monitor_server.cluster.node import ClusterNode
 from monitor_server.concurrency import cancel_all
 from monitor_server.dashboard.charts.digest import Digester
 from monitor_server.dashboard.sweeps import comparison
-from monitor_server.dashboard.sweeps.listing import SearchIndex
+from monitor_server.dashboard.sweeps.index import SearchIndex
 from monitor_server.diagnostics.checker import HealthChecker
 from monitor_server.diagnostics.scheduler import Scheduler
 from monitor_server.ingest.connection import Ingest
@@ -38,9 +38,10 @@ class Service:
         self.ingest: Ingest = node.ingest if node else Ingest(self.registry)
         self.scheduler = Scheduler(self.registry.traffic)
         self.checker = HealthChecker(self.registry, self.scheduler)
-        self.search_index = SearchIndex(self.registry, self.scheduler)
+        self.search_index = SearchIndex(self.registry, self.scheduler, self.checker)
         digester = Digester(store, self.scheduler)
         self.registry.on_commit += [self.scheduler.on_commit, digester.on_commit]
+        self.registry.on_commit.append(self.search_index.on_commit)
         self.registry.on_commit.append(partial(comparison.prepare, store, self.scheduler))
         self.registry.on_take_up.append(self.checker.watch)
         self._notifier = Notifier(self.registry, self.checker, outbox) if outbox else None

@@ -7,23 +7,30 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote, urlencode, urlsplit
+
+from pydantic import TypeAdapter
 
 from monitor_client import connection, notices
 from monitor_client.reading import health
 from monitor_client.reading.sources import Served
 from monitor_core import extras, settings
 from monitor_core.analysis import finish
-from monitor_core.analysis.search import Finder, Listed, parse
+from monitor_core.analysis.search import VERDICT, Finder, Listed, QueryError, asks_of_health, parse
 from monitor_core.analysis.tally import Tally
-from monitor_core.analysis.values import ASPECTS, Results, number_of
+from monitor_core.analysis.values import ASPECTS, FIGURES, Outcome, Results
+from monitor_core.health import outcome
+from monitor_core.health.examination import Memo
+from monitor_core.health.findings import Report, of_damage
 from monitor_core.protocol.layout import METADATA
-from monitor_core.protocol.records import Annotations
+from monitor_core.protocol.records import Annotations, Description
 from monitor_core.settings import Server
 from monitor_core.store import damage, s3
-from monitor_core.store.files import InBucket, OnDisk, Place
+from monitor_core.store.files import RUN_NOTES, InBucket, OnDisk, Place
 from monitor_core.store.reader import RunReader
 from monitor_core.store.record import RunRecord, decode_group
 
@@ -32,16 +39,20 @@ if TYPE_CHECKING:
 
 _PAGE = 1_000
 _READS_AT_ONCE = 16
+_IDS_IN_A_REQUEST = 100
+_OUTCOMES = TypeAdapter(dict[str, Outcome | None])
 _EXACT_IN_A_FLOAT = 2**53
 _DAMAGE = (FileNotFoundError, ValueError, KeyError, TypeError, RuntimeError)
 
 
-def list_runs(query: str = "", *, source: object = None) -> "pd.DataFrame":
+def list_runs(query: str = "", *, source: object = None, by_chain: bool = False) -> "pd.DataFrame":
     """The runs that match a search, newest first, as a DataFrame that is indexed by their ids.
 
-    Its columns are ``name``, ``status``, ``started``, ``tags``, ``config.<dotted key>`` for each
-    setting and, for each scalar, ``<result>`` (its last value), ``<result>.min`` and
-    ``<result>.max``. Of several chains, each is the mean of theirs.
+    Its columns are ``name``, ``status``, ``started``, ``tags``, ``verdict``, ``config.<dotted
+    key>`` for each setting and, for each scalar, ``<result>`` (its last value, or a draw's mean),
+    ``<result>.min`` and ``<result>.max``. Of several chains, each is the mean of theirs. A sweep
+    under ``vmap`` shows its best group, which ``best`` names. A sampler also has ``divergences``,
+    ``r_hat`` (the highest), ``ess`` (the lowest) and ``ess_per_gradient``.
 
     >>> import monitor_client as mc
     >>> for rate in (0.1, 0.5):
@@ -54,6 +65,8 @@ def list_runs(query: str = "", *, source: object = None) -> "pd.DataFrame":
         query: As in the page's search, such as ``"lr<1e-3 val/acc.max>0.9"``.
         source: A server's address, a store's folder, or ``s3://bucket/prefix``. By default the
             server that ``run()`` would use.
+        by_chain: Gives a row for each chain, with its own settings and results. The index is then
+            the id and the chain. ``verdict``, ``r_hat`` and ``ess`` stay those of the whole run.
     """
     with extras.needed("pandas"):
         import pandas as pd
@@ -63,11 +76,89 @@ def list_runs(query: str = "", *, source: object = None) -> "pd.DataFrame":
             "store or a server as source=."
         )
     parse(query)  # before the reading, which may be slow
-    runs = Finder(_read(source)).find(query)
+    store = _locate(source)
+    runs = find(store, _read(store), query, by_chain=by_chain, judged=True)
     index = pd.Index([run.id for run in runs], name="id", dtype=str)
+    if by_chain:
+        index = pd.MultiIndex.from_arrays([index, [x.chain for x in runs]], names=["id", "chain"])
     columns = {name: pd.Series(cells, index, _dtype(cells)) for name, cells in _columns(runs)}
     columns["started"] = pd.to_datetime(columns["started"].astype(float), unit="s", utc=True)
     return pd.DataFrame(columns, index)
+
+
+def find(
+    store: Server | Path | InBucket,
+    runs: Sequence[Listed],
+    query: str,
+    by_chain: bool = False,
+    judged: bool = False,
+) -> Sequence[Listed]:
+    """Health and chains take a while to read, so only those of runs that may match are read."""
+    wanted = set(runs)
+    if not (by_chain or asks_of_health(query)):
+        wanted = set(Finder(runs).find(query))
+    else:
+        with suppress(QueryError):  # it may name a setting of the lanes
+            wanted = {
+                *Finder(runs).find(query, however_they_did=True),
+                *(x for x in runs if x.lanes),
+            }
+    parts = {run: [run] for run in runs}
+    places = {run: _place(store, run.id) for run in runs if run in wanted}
+    with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
+        if judged or asks_of_health(query):
+            outcomes = (
+                _served_outcomes(store, [run.id for run in places])
+                if isinstance(store, Server)
+                else pool.map(partial(_stored_outcome, store), places.values())
+            )
+            for run, own in zip(places, outcomes, strict=True):
+                parts[run] = [replace(run, outcome=own)]
+        if by_chain:
+            for run, results in zip(
+                places, pool.map(_results_by_chain, places.values()), strict=True
+            ):
+                parts[run] = parts[run][0].chains(results)
+    return Finder(chain.from_iterable(parts.values())).find(query)
+
+
+def _place(store: Server | Path | InBucket, run_id: str) -> Place:
+    if isinstance(store, InBucket):
+        return replace(store, folder=f"{run_id}/")
+    return Served(store, run_id) if isinstance(store, Server) else OnDisk(store / run_id)
+
+
+def _served_outcomes(server: Server, run_ids: list[str]) -> Iterator[Outcome | None]:
+    for start in range(0, len(run_ids), _IDS_IN_A_REQUEST):
+        found: dict[str, Outcome | None] = dict.fromkeys(run_ids[start : start + _IDS_IN_A_REQUEST])
+        waiting = list(found)
+        while waiting:
+            path = f"api/outcomes?{urlencode({'id': waiting}, doseq=True)}"
+            found |= (answer := _OUTCOMES.validate_json(connection.request(server, "GET", path)))
+            waiting = [run_id for run_id, own in answer.items() if own is None]
+        yield from found.values()
+
+
+def _stored_outcome(store: Path | InBucket, place: Place) -> Outcome | None:
+    """From the report that a server has saved, if that is of the run as it is now."""
+    try:
+        status = health.stored_status(place, record := _record(place))
+        with suppress(FileNotFoundError, ValueError, KeyError):
+            root = OnDisk(store) if isinstance(store, Path) else store
+            saved = json.loads(root.fetch(f"{RUN_NOTES}/{place.run_id}/{outcome.NOTE}"))
+            if saved["digest"] == outcome.fingerprint(status, outcome.HealthInputs.of(record)):
+                return outcome.of(Report.model_validate(saved["diagnosis"]["report"]))
+        return outcome.of(health.stored_report(RunReader(place), status, Memo()))
+    except _DAMAGE as error:
+        return outcome.of(of_damage(str(error)))
+
+
+def _results_by_chain(place: Place) -> dict[int, Results]:
+    try:
+        return finish(Tally().by_chain(RunReader(place).current))
+    except _DAMAGE as error:
+        notices.warn(f"run {place.run_id} is listed without results, as it is damaged: {error}")
+        return {0: {}}
 
 
 def compute_results(place: Place) -> Results:
@@ -106,10 +197,11 @@ def from_server_item(item: dict[str, Any]) -> Listed:
     """Of a run as the server lists it."""
     figures = item["results"]
     results = figures and {name: (x["last"], x["min"], x["max"]) for name, x in figures.items()}
-    return _listed(item["id"], item, item["rows"], results)
+    described = {name: Description(**x) for name, x in item.get("described", {}).items()}
+    return _listed(item["id"], item | {"described": described}, item["rows"], results)
 
 
-def _read(source: object) -> list[Listed]:
+def _locate(source: object) -> Server | Path | InBucket:
     if source is not None and not (isinstance(source, str | os.PathLike) and source):
         raise TypeError(
             f"list_runs(): source is {source!r}. Pass a server's address, a store's folder, or "
@@ -117,14 +209,21 @@ def _read(source: object) -> list[Listed]:
         )
     text = None if source is None else os.fspath(source)
     if text and text.startswith("s3://"):
-        store, url = s3.connect(text), text.rstrip("/")
-        runs = _of_places(InBucket(store, url, f"{name}/") for name in s3.folders(store, url))
-    elif text and text.startswith("file://"):
-        runs = _of_folder(Path(unquote(urlsplit(text).path)))
-    elif text and not _is_address(text):
-        runs = _of_folder(Path(text))
+        return InBucket(s3.connect(text), text.rstrip("/"))
+    if text and text.startswith("file://"):
+        return Path(unquote(urlsplit(text).path))
+    return (
+        Path(text).expanduser().absolute()
+        if text and not _is_address(text)
+        else settings.server(text)
+    )
+
+
+def _read(store: Server | Path | InBucket) -> list[Listed]:
+    if isinstance(store, InBucket):
+        runs = _of_places(_place(store, name) for name in s3.folders(store.store, store.url))
     else:
-        runs = _of_server(settings.server(text))
+        runs = _of_folder(store) if isinstance(store, Path) else _of_server(store)
     return sorted(runs, key=lambda run: (run.started, run.id), reverse=True)
 
 
@@ -133,7 +232,6 @@ def _is_address(text: str) -> bool:
 
 
 def _of_folder(folder: Path) -> list[Listed]:
-    folder = folder.expanduser().absolute()
     if (folder / METADATA).is_file():
         raise ValueError(f"{folder} is one run. Pass its store, {folder.parent}.")
     if not folder.is_dir():
@@ -175,8 +273,11 @@ def _of_place(place: Place) -> Listed | None:
         notices.warn(f"the record of run {place.run_id} cannot be read: {error!r}")
         return Listed(place.run_id, place.run_id, "lost", 0, 0)
     commit = record.commit
-    results = compute_results(place) if commit.results is None else commit.results
-    fields = vars(record) | {"status": health.stored_status(place, record)}
+    results = compute_results(place) if record.results is None else record.results
+    fields = vars(record) | {
+        "status": health.stored_status(place, record),
+        "described": record.aims,
+    }
     return _listed(place.run_id, fields, sum(commit.rows.values()), results)
 
 
@@ -192,20 +293,26 @@ def _listed(run_id: str, fields: dict[str, Any], rows: int, results: Results | N
         **dict(Annotations.of(fields)),
         config=fields.get("config"),
         results=results,
+        described=fields["described"],
     )
 
 
 def _columns(runs: Sequence[Listed]) -> Iterator[tuple[str, list[Any]]]:
     fixed = {name: [getattr(run, name) for run in runs] for name in ("name", "status", "started")}
     fixed["tags"] = [list(run.tags) for run in runs]
+    fixed["verdict"] = [run.value(VERDICT) for run in runs]
+    if any(run.best_chain is not None for run in runs):
+        fixed["best"] = [run.lane_name if run.best_chain is not None else None for run in runs]
     for key in dict.fromkeys(key for run in runs for key in run.settings):
         fixed[key] = [run.settings.get(key) for run in runs]
     yield from fixed.items()
-    for name in dict.fromkeys(name for run in runs for name in run.results or ()):
-        found = [(run.results or {}).get(name) for run in runs]
-        for at, aspect in enumerate(ASPECTS):
-            column = name if aspect == "last" and name not in fixed else f"{name}.{aspect}"
-            yield column, [number_of(each[at]) if each else None for each in found]
+    scalars = dict.fromkeys(name for run in runs for name in run.scalars)
+    figures = (name for name in FIGURES if any(name in run.figures for run in runs))
+    for name in dict.fromkeys([*figures, *scalars]):
+        for aspect in ASPECTS if name in scalars else ASPECTS[:1]:
+            key = f"{name}.{aspect}"
+            column = name if aspect == "last" and name not in fixed else key
+            yield column, [run.result(key) for run in runs]
 
 
 def _dtype(cells: list[Any]) -> type | None:

@@ -74,8 +74,11 @@ def direction(name: str, described: Mapping[str, Description] | None = None) -> 
 def aim(names: Iterable[str], described: Mapping[str, Description]) -> str | None:
     """The scalar that a run aims at, if any of these has a direction."""
     directed = (name for name in names if direction(name, described))
-    is_of_training = lambda name: not HELD_OUT & set(words(name))
-    return min(directed, key=lambda x: (prominence(x, described), is_of_training(x)), default=None)
+    return min(
+        directed,
+        key=lambda name: (prominence(name, described), not HELD_OUT & set(words(name))),
+        default=None,
+    )
 
 
 def prominence(name: str, described: Mapping[str, Description]) -> int:

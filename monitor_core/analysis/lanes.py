@@ -20,8 +20,10 @@ _ABOUT_SEEDS = re.compile(
     r"|steps|frames|episodes|impl|type|text|prompt)\b"
 )
 _RUNS_KEPT = 64
+_NAMES_KEPT = 4096
 
 
+@lru_cache(maxsize=_NAMES_KEPT)
 def is_seed(name: str) -> bool:
     """By a setting's dotted name. ``data_seed`` is one, and ``n_seeds`` is not."""
     *above, last = (" ".join(_WORD.findall(part)).lower() for part in name.split("."))
@@ -44,8 +46,11 @@ class Lanes:
     def count(self) -> int:
         return len(next(iter(self.settings.values())))
 
-    def settings_of(self, chain: int) -> dict[str, Coordinate]:
-        return {name: own[chain] for name, own in self.settings.items()}
+    def settings_of(self, chain: int, seeds: bool = True) -> dict[str, Coordinate]:
+        """Without ``seeds``, those of its group."""
+        return {
+            name: own[chain] for name, own in self.settings.items() if seeds or not is_seed(name)
+        }
 
     def name(self, chain: int, seeds: bool = True) -> str:
         """Such as ``lr=0.01 seed=0``. Without ``seeds``, that of its group."""
@@ -54,7 +59,7 @@ class Lanes:
 
     @cached_property
     def group(self) -> Array:
-        """For each lane, the first lane of its group."""
+        """For each lane, the first lane of its group. So if all are one group, it is all 0."""
         swept = [own for name, own in self.settings.items() if not is_seed(name)]
         firsts: dict[object, int] = {}
         rows = zip(*swept, strict=True) if swept else [()] * self.count

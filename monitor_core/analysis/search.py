@@ -9,7 +9,7 @@ import operator
 import re
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta, tzinfo
 from functools import cached_property
 from itertools import chain
@@ -18,15 +18,29 @@ from typing import Any, NamedTuple
 from pydantic import JsonValue
 
 from monitor_core.analysis import values
-from monitor_core.analysis.values import ASPECTS, Number, Rank, Results, parse_number
-from monitor_core.protocol.records import Checkout
+from monitor_core.analysis.lanes import Lanes
+from monitor_core.analysis.values import (
+    ASPECTS,
+    BEST_CHAIN,
+    FIGURES,
+    Number,
+    Outcome,
+    Rank,
+    Results,
+    parse_number,
+)
+from monitor_core.protocol.records import Checkout, Description
 
 CONFIG = "config."
 FIELDS = ("id", "name", "status", "tags", "note", "commit", "dirty", "rows", "started", "duration")
+VERDICT = "health.verdict"
+"""The key that ``verdict`` stands for, unless a setting or a result has that name."""
 
 
 @dataclass(frozen=True, eq=False)
 class Listed:
+    """A run or, with ``chain``, one of its chains."""
+
     id: str
     name: str
     status: str
@@ -39,11 +53,72 @@ class Listed:
     config: JsonValue = None
     results: Results | None = None
     """None while they are not known."""
+    described: Mapping[str, Description] = field(default_factory=dict)
+    """At least its goals and the settings of its lanes."""
+    outcome: Outcome | None = None
+    """None until its health has been asked for."""
+    chain: int | None = None
+
+    @property
+    def key(self) -> str:
+        """Tells it from all other runs and chains."""
+        return self.id if self.chain is None else f"{self.id}:{self.chain}"
+
+    @cached_property
+    def lanes(self) -> Lanes | None:
+        return Lanes.of(self.described)
+
+    @property
+    def best_chain(self) -> int | None:
+        """Of a whole sweep, the first lane of the group whose results it shows."""
+        found = self.lanes and self.results and self.results.get(BEST_CHAIN)
+        return int(found[0]) if found else None
+
+    @property
+    def lane_name(self) -> str | None:
+        """That of its lane or, of a whole sweep, of its best group."""
+        if (
+            not self.lanes
+            or (chain := self.best_chain if self.chain is None else self.chain) is None
+        ):
+            return None
+        return self.lanes.name(chain, seeds=self.chain is not None)
+
+    def chains(self, results: Mapping[int, Results]) -> list["Listed"]:
+        """One for each of those."""
+        found = []
+        for number, own in results.items():
+            if outcome := self.outcome:
+                figures = {k: x for k, x in outcome.figures.items() if k != "divergences"}
+                if number in outcome.divergences:
+                    figures["divergences"] = outcome.divergences[number]
+                outcome = outcome._replace(figures=figures)
+            found.append(replace(self, results=own, chain=number, outcome=outcome))
+            vars(found[-1])["lanes"] = self.lanes  # which is slow to look up
+        return found
 
     @cached_property
     def settings(self) -> Mapping[str, JsonValue]:
-        """By their keys."""
-        return {CONFIG + name: value for name, value in values.settings_of(self.config).items()}
+        """By their keys. A whole sweep has those of its best group."""
+        found = values.settings_of(self.config)
+        if self.lanes and self.chain is not None:
+            found |= self.lanes.settings_of(self.chain)
+        elif self.lanes and (self.best_chain is not None or not self.lanes.group.any()):
+            found |= self.lanes.settings_of(self.best_chain or 0, seeds=False)
+        return {CONFIG + name: value for name, value in found.items()}
+
+    @cached_property
+    def scalars(self) -> Results:
+        """The results that have rows behind them."""
+        if self.results and self.best_chain is not None:
+            return {name: each for name, each in self.results.items() if name != BEST_CHAIN}
+        return self.results or {}
+
+    @property
+    def figures(self) -> Mapping[str, Number]:
+        """The results that its health gives. A scalar of the same name wins."""
+        figures = self.outcome.figures if self.outcome else {}
+        return figures and {name: x for name, x in figures.items() if name not in self.scalars}
 
     @cached_property
     def texts(self) -> Mapping[str, str]:
@@ -52,12 +127,14 @@ class Listed:
 
     def result(self, key: str) -> Number | None:
         name, _, aspect = key.rpartition(".")
-        if self.results and aspect in ASPECTS and (found := self.results.get(name)):
+        if aspect in ASPECTS and (found := self.scalars.get(name)):
             return values.number_of(found[ASPECTS.index(aspect)])
-        return None
+        return self.figures.get(name) if aspect == "last" else None
 
     def value(self, key: str) -> str | Number | None:
         """None if it has none. A setting is given as text."""
+        if key == VERDICT:
+            return self.outcome.verdict if self.outcome else None
         if key not in FIELDS:
             return self.texts[key] if key in self.texts else self.result(key)
         if key == "duration":
@@ -186,17 +263,30 @@ def period(term: Term, zone: tzinfo | None) -> tuple[float, float]:
 
 
 _AGE = "age"
-_ALIASES = {"tag": "tags", _AGE: "started"}
+_ALIASES = {"tag": "tags", _AGE: "started", "verdict": VERDICT}
 _ORDERINGS: dict[str, Callable[[Any, Any], bool]] = {
     "<": operator.lt,
     "<=": operator.lt,
     ">": operator.gt,
     ">=": operator.gt,
 }
-_STATUSES = ("running", "finished", "failed", "stopped", "lost")
+_CHOICES = {
+    "status": ("running", "finished", "failed", "stopped", "lost"),
+    VERDICT: ("ok", "warnings", "problems", "not_judged"),
+}
+_OF_THE_END = ("status", "rows", "duration", VERDICT)
 _ITEM = re.compile(r"""[\[\]]|[^\s,\[\]"']+""")
 
 _Test = Callable[[Listed], bool]
+
+
+def is_of_health(name: str) -> bool:
+    """Whether a key, or a name in a search, may need the runs' outcomes."""
+    return name.removeprefix("-").removesuffix(".last") in (*FIGURES, "verdict", VERDICT)
+
+
+def asks_of_health(query: str) -> bool:
+    return any(is_of_health(term.key) for terms in parse(query) for term in terms)
 
 
 class Finder:
@@ -205,10 +295,22 @@ class Finder:
     def __init__(self, runs: Iterable[Listed]) -> None:
         self.runs = tuple(runs)
 
-    def find(self, text: str, zone: tzinfo | None = None) -> tuple[Listed, ...]:
-        """In their order. Raises QueryError. Dates are in ``zone``, or else in local time."""
-        choices = [[self._test(term, zone) for term in terms] for terms in parse(text)]
-        if not choices[0]:
+    def find(
+        self, text: str, zone: tzinfo | None = None, however_they_did: bool = False
+    ) -> tuple[Listed, ...]:
+        """In their order. Raises QueryError. Dates are in ``zone``, or else in local time.
+
+        With ``however_they_did``, terms about results, status and the like do not count.
+        """
+        choices = [
+            [
+                self._test(x, zone)
+                for x in terms
+                if not (however_they_did and self._is_of_the_end(x))
+            ]
+            for terms in parse(text)
+        ]
+        if not all(choices):
             return self.runs
         meets = lambda run: any(all(test(run) for test in tests) for tests in choices)
         return tuple(filter(meets, self.runs))
@@ -230,6 +332,8 @@ class Finder:
             *([f"{own}.{part}"] for own, part in tails if own in self._results),
             [f"{r}.{part}" for own, part in tails for r in self._results if r.endswith(f"/{own}")],
         ]
+        if name.removesuffix(".last") in FIGURES:
+            found.append([f"{name.removesuffix('.last')}.last"])
         if name in _ALIASES:  # which, unlike a field, give way to a setting
             found.append([_ALIASES[name]])
         return [keys for keys in found if keys]
@@ -239,13 +343,18 @@ class Finder:
         names = (term.key for terms in parse(text) for term in terms if term.key)
         return [key for name in names for keys in self.meanings(name) for key in keys]
 
+    def _is_of_the_end(self, term: Term) -> bool:
+        key = next(iter(self.meanings(term.key)), [CONFIG])[0] if term.key else CONFIG
+        return key in _OF_THE_END or not (key in FIELDS or key.startswith(CONFIG))
+
     @cached_property
     def _settings(self) -> dict[str, None]:
-        return dict.fromkeys(chain.from_iterable(run.settings for run in self.runs))
+        of_lanes = (CONFIG + name for run in self.runs if run.lanes for name in run.lanes.settings)
+        return dict.fromkeys(chain(*(run.settings for run in self.runs), of_lanes))
 
     @cached_property
     def _results(self) -> dict[str, None]:
-        return dict.fromkeys(chain.from_iterable(run.results or () for run in self.runs))
+        return dict.fromkeys(chain.from_iterable(run.scalars for run in self.runs))
 
     def _test(self, term: Term, zone: tzinfo | None) -> _Test:
         if not term.key:
@@ -255,14 +364,14 @@ class Finder:
             return lambda run: not equal(run)
         if not (meanings := self.meanings(term.key)) and self.runs:
             raise QueryError(self._unknown(term.key))
-        field = meanings[-1][0] if meanings and meanings[-1][0] in FIELDS else None
+        field = meanings[-1][0] if meanings and meanings[-1][0] in (*FIELDS, VERDICT) else None
         named = meanings[:-1] if field else meanings
         if field and not named:
             return _field_test(field, term, zone)
         self._check_comparable(term, named)
         holds = _comparison(term)
         otherwise: _Test = lambda _: False
-        if field == "tags":
+        if field == "tags" or (field == VERDICT and term.text in _CHOICES[VERDICT]):
             otherwise = _field_test(field, term, zone)
 
         def test(run: Listed) -> bool:
@@ -289,7 +398,8 @@ class Finder:
         settings = [key.removeprefix(CONFIG) for key in self._settings]
         ends = (each.rpartition(".")[2] for each in settings)
         known = dict.fromkeys([*settings, *ends, *self._results, *FIELDS, *_ALIASES])
-        close = difflib.get_close_matches(name, known, 3)
+        folded = {each.casefold(): each for each in known}
+        close = [folded[each] for each in difflib.get_close_matches(name.casefold(), folded, 3)]
         fix = f"Did you mean {' or '.join(close)}?" if close else "Check its spelling."
         return f"No run has a setting or a result named {name}. {fix}"
 
@@ -335,8 +445,10 @@ def _field_test(field: str, term: Term, zone: tzinfo | None) -> _Test:
         term = term._replace(text=repr(seconds(term)))
     if field == "rows" and values.parse_number(text) is None:
         raise QueryError(f"rows is a number, and {term.text} is not. Write one such as 1000.")
-    if field == "status" and text not in _STATUSES:
-        raise QueryError(f"{term.text} is not a status. Choose from {', '.join(_STATUSES)}.")
+    if field in _CHOICES and text not in _CHOICES[field]:
+        raise QueryError(
+            f"{term.text} is not a {term.key}. Choose from {', '.join(_CHOICES[field])}."
+        )
     if field == "commit" and term.sign == "=":
         return lambda run: bool(run.git and run.git.commit.startswith(text))
     holds = _comparison(term)

@@ -133,8 +133,8 @@ def _warmups(
     for draws in run.with_role("draws") if found else ():
         description, statistics = draws.description, draws.statistics
         is_guessed = not (description.draws or description.warmup is not None or statistics)
-        has_a_loss = lambda: any(goals.direction(name) == "min" for name, _, _ in leaves)
-        if is_guessed and draws.name.rpartition("/")[2] == AMBIGUOUS and has_a_loss():
+        losses = (name for name, _, _ in leaves if goals.direction(name) == "min")
+        if is_guessed and draws.name.rpartition("/")[2] == AMBIGUOUS and any(losses):
             found.pop(draws.folder, None)  # an optimiser's
         else:
             found |= {each.folder: draws.warmup_end() for each in (draws, statistics) if each}

@@ -5,6 +5,7 @@ are read and written as plain JSON, since listing thousands of runs through Zarr
 """
 
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
@@ -21,6 +22,8 @@ from monitor_core.protocol.records import Cause, Count, Description, Name, RunUp
 from monitor_core.store.folders import inside
 
 Status = Literal["running", "finished", "failed", "stopped", "lost"]
+
+_OF_A_SAMPLER = re.compile(r"(posterior|sample_stats|draws|samples|position)(/|$)")
 
 
 class FormatError(ValueError):
@@ -156,6 +159,25 @@ class RunRecord(BaseModel):
     note: JsonValue = ""
     git: JsonValue = None
     commit: Commit = Field(default_factory=Commit)
+
+    @property
+    def results(self) -> Results | None:
+        """None if they must be worked out, also where release 0.1 took a sampler's last draw."""
+        if self.versions.get("jax-monitor", "").startswith("0.1.") and (
+            any(map(_OF_A_SAMPLER.search, self.commit.results or ()))
+            or any(each.draws or each.warmup is not None for each in self.described.values())
+        ):
+            return None
+        return self.commit.results
+
+    @property
+    def aims(self) -> dict[str, Description]:
+        """What a list needs of its descriptions: the goals, and the settings of the lanes."""
+        return {
+            name: Description.model_construct(goal=each.goal, chains=each.chains)
+            for name, each in self.described.items()
+            if each.goal or each.chains
+        }
 
     @classmethod
     def of(cls, attributes: Mapping[str, Any]) -> Self:

@@ -20,8 +20,9 @@ from pydantic import BaseModel
 from monitor_core.analysis import Work, finish
 from monitor_core.analysis.current import CurrentSeries
 from monitor_core.analysis.draws import Stretch
-from monitor_core.analysis.search import QUERY_CHARS, Listed, QueryError
+from monitor_core.analysis.search import QUERY_CHARS, Finder, Listed, QueryError
 from monitor_core.analysis.timeline import Timeline
+from monitor_core.analysis.values import Outcome
 from monitor_core.health.findings import Report, unreadable
 from monitor_core.protocol.layout import FIRST_LEAF
 from monitor_core.protocol.records import Array
@@ -42,8 +43,8 @@ from monitor_server.dashboard.sweeps.comparison import (
     GroupCurves,
     Reductions,
 )
+from monitor_server.dashboard.sweeps.groups import Groups
 from monitor_server.dashboard.sweeps.listing import Listing, ListRequest
-from monitor_server.dashboard.sweeps.tables import Members
 from monitor_server.diagnostics.cache import Cache, Outlines
 from monitor_server.runs import summaries
 from monitor_server.runs.registry import UnknownRunError
@@ -196,9 +197,13 @@ def _add_sweep_routes(app: FastAPI, service: Service) -> None:
     search_index, registry = service.search_index, service.registry
     without_draws: WeakSet[Listed] = WeakSet()  # a run that changes is listed anew
 
-    async def members(asked: ComparedRuns) -> Members:
+    async def finders(asked: ComparedRuns) -> tuple[Finder, Finder]:
+        finder = await search_index.finder(asked.has_lanes, asked.asks_of_health)
+        return finder, await search_index.finder() if asked.has_lanes else finder
+
+    async def chosen(asked: ComparedRuns) -> Groups:
         try:
-            return await asyncio.to_thread(asked.members, await search_index.finder())
+            return await asyncio.to_thread(asked.chosen, *await finders(asked))
         except QueryError as error:
             raise HTTPException(422, str(error)) from None
 
@@ -217,26 +222,40 @@ def _add_sweep_routes(app: FastAPI, service: Service) -> None:
     @app.get("/api/search")
     async def search_runs(asked: Annotated[ListRequest, Query()]) -> Listing:
         """One page of the runs that match, or of their groups, with their health so far."""
-        finder = await search_index.finder()
+        finder = await search_index.finder(asked.by_chain, asked.asks_of_health)
         page = await asyncio.to_thread(listing.page_of, finder, search_index.summaries, asked)
-        await registry.catalog.audit(page.runs, wait=False)
-        reports = await asyncio.gather(*map(service.checker.report, page.runs))
-        page.health = {run.id: report for run, report in zip(page.runs, reports, strict=True)}
+        runs = list({run.id: run for run in page.runs}.values())
+        await registry.catalog.audit(runs, wait=False)
+        reports = await asyncio.gather(*map(service.checker.report, runs))
+        for run, report in zip(runs, reports, strict=True):
+            search_index.note(run, report)
+            page.health[run.id] = report.model_copy(update={"chain_tables": []})
         return page
+
+    @app.get("/api/outcomes")
+    async def read_outcomes(id: Annotated[list[str], Query()]) -> dict[str, Outcome | None]:
+        """What a list shows of the health of these runs. Ask again for those that are null."""
+        runs = [run for run in await registry.summaries() if run.id in id]
+        return dict.fromkeys(run.id for run in runs) | await search_index.outcomes(runs)
 
     @app.get("/api/comparison")
     async def compare_runs(asked: Annotated[ComparisonRequest, Query()]) -> Contrast:
         """Some runs or their groups, with their results and the settings in which they differ."""
-        return await asyncio.to_thread(comparison.contrast, await search_index.finder(), asked)
+        with suppress(HTTPException):  # the contrast says what is wrong
+            ids = {run.id for run in (await chosen(asked)).runs}
+            await search_index.outcomes(map(search_index.summaries.__getitem__, ids))
+        return await asyncio.to_thread(comparison.contrast, *await finders(asked), asked)
 
     @app.get("/api/comparison/curves", response_model=GroupCurves)
     async def read_curves(asked: Annotated[CurvesRequest, Query()]) -> Response:
         """One result over time, as the mean and the band of each group."""
-        runs, reductions = await members(asked), Reductions(registry.store, asked)
+        found, reductions = await chosen(asked), Reductions(registry.store, asked)
+        runs, groups = found.runs, found.members
         unknown = await opened(await asyncio.to_thread(reductions.recall, runs))
-        groups = await asyncio.to_thread(asked.parted, runs)
-        key = asked.model_dump_json(), tuple((k, *(r.id for r in g)) for k, g in groups.items())
-        version = tuple((run.started, run.rows, run.results is None) for run in runs)
+        key = asked.model_dump_json(), tuple((k, *(r.key for r in g)) for k, g in groups.items())
+        version = tuple(
+            (run.started, run.rows, run.results is None, run.best_chain) for run in runs
+        )
         live = any(run.status == "running" for run in runs)
         start = lambda: reductions.as_json(groups, unknown)
         text = await service.scheduler.answer(key, version, live, start)
@@ -245,7 +264,7 @@ def _add_sweep_routes(app: FastAPI, service: Service) -> None:
     @app.get("/api/comparison/fits")
     async def list_fits(asked: Annotated[ComparedRuns, Query()]) -> list[Fit]:
         """Those of the runs that have a sampler's draws."""
-        runs = await members(asked)
+        runs = tuple(run for run in (await chosen(asked)).runs if run.chain is None)
         frozen = await opened(run for run in runs if run not in without_draws)
 
         bare: set[str] = set()

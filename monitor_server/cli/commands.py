@@ -348,7 +348,6 @@ def _list(arguments: argparse.Namespace) -> None:
 
 def _runs_in(where: Server | Path, query: str, with_results: bool) -> list[dict[str, Any]]:
     from monitor_client.reading import listing, sources
-    from monitor_core.analysis.search import Finder
     from monitor_core.analysis.values import named
     from monitor_core.store.files import OnDisk
 
@@ -361,7 +360,8 @@ def _runs_in(where: Server | Path, query: str, with_results: bool) -> list[dict[
                 else OnDisk(where / run["id"])
             )
             run["results"] = named(listing.compute_results(place))
-    found = {run.id for run in Finder(map(listing.from_server_item, runs)).find(query)}
+    listed = list(map(listing.from_server_item, runs))
+    found = {run.id for run in listing.find(where, listed, query)}
     return [run for run in runs if run["id"] in found]
 
 

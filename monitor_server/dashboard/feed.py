@@ -18,6 +18,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from monitor_core.analysis.axes import Labelling
 from monitor_core.analysis.current import CurrentRun, CurrentSeries, Role
+from monitor_core.analysis.lanes import Lanes
 from monitor_core.analysis.timeline import Timeline
 from monitor_core.protocol.records import Description, Series
 from monitor_core.store.files import OutageError
@@ -58,11 +59,13 @@ class SeriesRole(BaseModel):
     warmup_apart: bool = Field(default=False, description="Whether its warm-up is a series too.")
     chains: list[tuple[int, int]] = Field(description="With current rows, as [first, last].")
     labels: SeriesLabels | None = None
+    lanes: bool = Field(default=False, description="Whether its chains are the run's lanes.")
 
     @classmethod
     def of(cls, series: CurrentSeries) -> Self:
         fields = {name: getattr(series, name) for name in cls.model_fields}
         fields["labels"] = _as_text(series.labels) if series.labels.leaves else None
+        fields["lanes"] = bool(series.lanes)
         return cls(**fields)
 
 
@@ -75,9 +78,23 @@ def _as_text(labels: Labelling) -> SeriesLabels:
     )
 
 
+class LaneNames(BaseModel):
+    names: list[str] = Field(description="By chain.")
+    groups: dict[int, str] = Field(description="By the first lane of each.")
+
+
+@lru_cache(maxsize=64)
+def _lane_names(lanes: Lanes) -> LaneNames:
+    return LaneNames(
+        names=list(map(lanes.name, range(lanes.count))),
+        groups={first: lanes.name(first, seeds=False) for first in set(lanes.group.tolist())},
+    )
+
+
 class Roles(BaseModel):
     series: list[SeriesRole] = Field(description="Those whose role has been worked out so far.")
     draws: str | None = Field(description="The folder that the Sampler tab opens with.")
+    lanes: LaneNames | None = None
 
 
 class RoleSurvey:
@@ -114,7 +131,8 @@ class RoleSurvey:
             found = current.with_role("draws") or current.with_role("warmup")
             draws = found[0].folder if found else None
         series = [self._known[folder][1] for folder in run.rows if folder in self._known]
-        return Roles(series=series, draws=draws)
+        lanes = _lane_names(current.lanes) if current.lanes else None
+        return Roles(series=series, draws=draws, lanes=lanes)
 
     def _seen(self, folder: str) -> int:
         return self._known.get(folder, (-1,))[0]

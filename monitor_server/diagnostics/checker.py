@@ -5,12 +5,10 @@ when someone asks, and neither the run's leader nor the store has the answer.
 """
 
 import asyncio
-import hashlib
 import logging
 import time
 from contextlib import suppress
 from functools import partial
-from importlib import metadata
 from itertools import takewhile
 from typing import get_args
 from weakref import WeakKeyDictionary, WeakSet
@@ -18,13 +16,14 @@ from weakref import WeakKeyDictionary, WeakSet
 from pydantic import BaseModel, ValidationError
 
 from monitor_core.analysis import Work
+from monitor_core.health import outcome
 from monitor_core.health.examination import Lane
 from monitor_core.health.findings import Report, of_damage
-from monitor_core.store.record import FrozenRun
+from monitor_core.health.outcome import HealthInputs
+from monitor_core.store.record import FrozenRun, Status
 from monitor_core.store.root import Store
 from monitor_core.store.run import DamagedRunError
 from monitor_server.concurrency import Background
-from monitor_server.diagnostics import cache
 from monitor_server.diagnostics.cache import Cache
 from monitor_server.diagnostics.passes import RunHealth
 from monitor_server.diagnostics.scheduler import Scheduler
@@ -42,7 +41,6 @@ _KEPT_RUNS = 256
 """How many runs that are only viewed keep their ``RunHealth``."""
 
 _KEPT_DIAGNOSES = 4096
-_NOTE = "health"
 
 
 class HealthChecker:
@@ -160,7 +158,6 @@ class _FinalDiagnoses:
 
     def __init__(self, store: Store) -> None:
         self._store = store
-        self._release = metadata.version("jax-monitor")
         self._known: dict[str, tuple[object, Diagnosis | None]] = {}
 
     async def get(self, run: RunSummary) -> Diagnosis | None:
@@ -187,23 +184,24 @@ class _FinalDiagnoses:
 
     def _read(self, run: RunSummary) -> Diagnosis | None:
         with suppress(OSError, ValidationError):
-            saved = _Saved.model_validate_json(self._store.read_note(run.id, _NOTE) or "")
-            return saved.diagnosis if saved.digest == self._digest(run) else None
+            saved = _Saved.model_validate_json(self._store.read_note(run.id, outcome.NOTE) or "")
+            return saved.diagnosis if saved.digest == outcome.fingerprint(*_state(run)) else None
         return None
 
     def _write(self, run: RunSummary, diagnosis: Diagnosis) -> None:
-        data = _Saved(digest=self._digest(run), diagnosis=diagnosis).model_dump_json().encode()
+        data = (
+            _Saved(digest=outcome.fingerprint(*_state(run)), diagnosis=diagnosis)
+            .model_dump_json()
+            .encode()
+        )
         try:
             if self._store.has(run.id):
-                self._store.revise_note(run.id, _NOTE, lambda old: None if old == data else data)
+                self._store.revise_note(
+                    run.id, outcome.NOTE, lambda old: None if old == data else data
+                )
         except OSError as error:  # it costs only time
             _log.debug("the health of run %s cannot be saved: %s", run.id, error)
 
-    def _digest(self, run: RunSummary) -> str:
-        return hashlib.sha256(
-            repr((self._release, cache.VERSION, _state(run))).encode()
-        ).hexdigest()
 
-
-def _state(run: RunSummary) -> object:
-    return run.started, run.status, run.rows, run.dropped, run.health_inputs
+def _state(run: RunSummary) -> tuple[Status, HealthInputs | None]:
+    return run.status, run.health_inputs

@@ -1,7 +1,5 @@
 """The models of a run that the HTTP routes and the live feed send."""
 
-import dataclasses
-import hashlib
 import heapq
 from collections.abc import Mapping
 from typing import Self
@@ -10,6 +8,7 @@ from pydantic import BaseModel, Field, JsonValue, SkipValidation
 
 from monitor_core.analysis.search import Listed
 from monitor_core.analysis.values import Results, StrictNumber, named, settings_of, text_of
+from monitor_core.health.outcome import HealthInputs
 from monitor_core.protocol.messages import STOP
 from monitor_core.protocol.records import (
     Annotations,
@@ -58,24 +57,6 @@ class BarDetail(BaseModel):
     in_turn: TurnsBar | None = None
 
 
-class HealthInputs(BaseModel):
-    """What a run's health depends on, besides its rows and status."""
-
-    last_attempt: int
-    described: dict[str, str]
-    """As digests, since the summaries of all runs stay in memory, and labels can be many."""
-    muted: list[Scope]
-
-    @classmethod
-    def of(cls, record: RunRecord) -> Self:
-        attempt = record.commit.last_attempt
-        described = {
-            name: hashlib.sha256(each.model_dump_json().encode()).hexdigest()
-            for name, each in record.described.items()
-        }
-        return cls(last_attempt=attempt, described=described, muted=record.muted_findings)
-
-
 class RunSummary(BaseModel):
     id: str
     name: str
@@ -92,16 +73,21 @@ class RunSummary(BaseModel):
     note: str = Field(default="", exclude=True)
     git: Checkout | None = Field(default=None, exclude=True)
     results: SkipValidation[Results | None] = Field(default=None, exclude=True)
+    described: dict[str, Description] = Field(default_factory=dict, exclude=True)
+    """Only the goals, and the settings of the lanes."""
     health_inputs: HealthInputs | None = Field(default=None, exclude=True)
 
     @property
     def unsent(self) -> dict[str, object]:
         """What is too bulky to go with each change of a run."""
-        return {name: getattr(self, name) for name in ("config", "note", "git", "results")}
+        return {
+            name: getattr(self, name) for name in ("config", "note", "git", "results", "described")
+        }
 
     def listed(self, results: Results | None) -> Listed:
-        own = {field.name: getattr(self, field.name) for field in dataclasses.fields(Listed)}
-        return dataclasses.replace(Listed(**own), results=results)
+        own = {name: value for name, value in self if name in Listed.__dataclass_fields__}
+        own["results"] = results
+        return Listed(**own)
 
 
 class ResultFigures(BaseModel):
@@ -116,6 +102,10 @@ class RunItem(RunSummary):
     config: JsonValue = None
     note: str = ""
     git: Checkout | None = None
+    described: dict[str, Description] = Field(
+        default_factory=dict,
+        description="The goals of its scalars, and under * its lanes' settings.",
+    )
     results: dict[str, ResultFigures] | None = Field(  # type: ignore[assignment]
         default=None, description="For each scalar. Null while they are being worked out."
     )
@@ -172,6 +162,7 @@ class RunDetail(RunState, RunInfo):
     config: JsonValue = None
     note: str = ""
     git: Checkout | None = None
+    described: dict[str, Description] = Field(default_factory=dict, description="By series.")
     layouts: list[SeriesLayout] = Field(default_factory=list)
 
 
@@ -194,7 +185,8 @@ def of_record(run_id: str, record: RunRecord) -> RunSummary:
         config=record.config,
         progress={name: Progress(done=bar.done, total=bar.total) for name, bar in bars.items()},
         health_inputs=HealthInputs.of(record),
-        results=record.commit.results,
+        results=record.results,
+        described=record.aims,
         **dict(Annotations.of(vars(record))),
     )
 

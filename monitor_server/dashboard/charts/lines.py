@@ -3,6 +3,8 @@
 A line is reduced to the extremes of each bin of steps or time, so that no spike is lost.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from monitor_core.analysis.current import CurrentSeries
@@ -28,6 +30,8 @@ _MARGIN_BINS = 2
 """A span may overhang its bin, so those that reach into a window can lie just outside it."""
 
 _FIELDS = 8
+_CELLS = 16_384
+_FEWEST_BINS = 32
 _MOST_ROWS = 1 << 20
 
 
@@ -117,7 +121,47 @@ class Lines:
         return Update(head, np.column_stack(changed), reset)
 
 
-def combined(
+class MemberMeans(NamedTuple):
+    """Some lines, such as chains or runs, in the same bins."""
+
+    members: Array
+    means: Array
+    """By member and bin."""
+    counts: Array
+    """Likewise, the rows."""
+    first_bin: float
+    starts: Array
+    """By bin, the least x."""
+    ends: Array
+
+    def cells(self, chosen: Array | slice = slice(None)) -> Array:
+        """Those of the band of the ``chosen`` members.
+
+        A cell has its bin, the least and greatest x in it, the mean of the members' means there,
+        the least and greatest of those, how many members have a point there, and how many of them
+        have one that is not finite. Those are left out of the mean and the band.
+        """
+        if not self.means.size:
+            return np.empty((0, _FIELDS))
+        present = self.counts[chosen] > 0
+        sound = present & np.isfinite(self.means[chosen])
+        means = np.where(sound, self.means[chosen], np.nan)
+        low, high = np.fmin.reduce(means), np.fmax.reduce(means)
+        mean = np.clip(np.nansum(means / np.maximum(sound.sum(0), 1), axis=0), low, high)
+        members, odd = present.sum(0), (present & ~sound).sum(0)
+        bins = self.first_bin + np.arange(len(mean))
+        cells: Array = np.column_stack(
+            [bins, self.starts, self.ends, mean, low, high, members, odd]
+        )
+        return np.compress(members > 0, cells, axis=0)
+
+
+def bins_for(bands: int, most: int) -> int:
+    """Many bands on one chart get fewer bins each."""
+    return min(max(_CELLS // max(bands, 1), _FEWEST_BINS), most)
+
+
+def member_means(
     member: Array,
     x: Array,
     y: Array,
@@ -125,53 +169,45 @@ def combined(
     bins: int = 512,
     smoothing: float = 0.0,
     weights: Array | None = None,
-) -> Array:
-    """The cells of a band, from points that are in order of member and then of step.
+) -> MemberMeans:
+    """From points that are in order of member and then of step.
 
-    A cell has its bin, the least and greatest x in it, the mean of the members' means there, the
-    least and greatest of those, how many members have a point there, and how many of them have one
-    that is not finite. Those are left out of the mean and the band. A point may stand for
-    several rows, as ``weights`` say.
+    A point may stand for several rows, as ``weights`` say.
     """
     x, y = x.astype(float), y.astype(float)
     fresh = np.diff(member, prepend=member[:1]) != 0
     if smoothing:
         lines = np.split(y, np.flatnonzero(fresh))
         y = np.concatenate([Average().follow(line, smoothing) for line in lines])
-    member = np.cumsum(fresh)
+    members, member = np.append(member[:1], member[fresh]), np.cumsum(fresh)
     if window:
         inside = (window[0] <= x) & (x <= window[1])
         member, x, y = member[inside], x[inside], y[inside]
         weights = None if weights is None else weights[inside]
     if not len(x):
-        return np.empty((0, _FIELDS))
+        nothing = np.empty((len(members), 0))
+        return MemberMeans(members, nothing, nothing, 0, x, x)
     grid = Bins(bins, NARROWEST["time"])
     grid.cover(x)
     first = np.floor(x.min() / grid.width)
     place = (np.floor(x / grid.width) - first).astype(np.intp)
-    shape = int(member[-1]) + 1, int(place.max()) + 1
+    shape = len(members), int(place.max()) + 1
     cell = member * shape[1] + place
     counts = np.bincount(cell, weights, minlength=shape[0] * shape[1])
     # Divided first, so that a sum of huge values does not overflow.
     shares = y / counts[cell] if weights is None else y * (weights / counts[cell])
     means = np.bincount(cell, shares, len(counts)).reshape(shape)
-    present = counts.reshape(shape) > 0
-    sound = present & np.isfinite(means)
-    means[~sound] = np.nan
     starts, ends = np.full(shape[1], np.inf), np.full(shape[1], -np.inf)
     np.minimum.at(starts, place, x)
     np.maximum.at(ends, place, x)
-    low, high = np.fmin.reduce(means), np.fmax.reduce(means)
-    mean = np.clip(np.nansum(means / np.maximum(sound.sum(0), 1), axis=0), low, high)
-    members, odd = present.sum(0), (present & ~sound).sum(0)
-    cells: Array = np.column_stack(
-        [first + np.arange(shape[1]), starts, ends, mean, low, high, members, odd]
-    )
-    return np.compress(members > 0, cells, axis=0)
+    return MemberMeans(members, means, counts.reshape(shape), first, starts, ends)
 
 
 class ChainBand:
-    """Over the current rows of all chains, or over evenly spaced steps if those are too many."""
+    """Over the current rows of all chains, or over evenly spaced steps if those are too many.
+
+    A sweep has a band for each group.
+    """
 
     key_fields = 1
 
@@ -192,7 +228,10 @@ class ChainBand:
             self._read(series, np.sort(index.row))
             times, y = self._points[:, np.searchsorted(self._rows, index.row)]
             x = times if band.axis == "time" else index.step
-            cells = combined(index.chain, x, y, band.window, band.bins, band.smoothing)
+            group = series.lanes.group if series.lanes else None
+            bins = band.bins if group is None else bins_for(len(set(group.tolist())), band.bins)
+            found = member_means(index.chain, x, y, band.window, bins, band.smoothing)
+            cells = found.cells() if group is None else _by_group(found, group[found.members])
         head = BandHead(rows=timeline.cursor, loading=loading, thinned=timeline.thinned)
         return Update(head, cells, reset=True)
 
@@ -203,3 +242,13 @@ class ChainBand:
         points[0, ~known] = values.seconds(series.rows.take(WALL_TIME, new), self._started)
         points[1, ~known] = values.element(series.rows, self._band, new)
         self._rows, self._points = wanted, points
+
+
+def _by_group(found: MemberMeans, group: Array) -> Array:
+    """Each cell ends with its group's first lane, and its key is its place among all."""
+    parts = [np.empty((0, _FIELDS + 1))]
+    for first in np.unique(group):
+        parts.append(np.insert(found.cells(group == first), _FIELDS, first, axis=1))
+    cells = np.concatenate(parts)
+    cells[:, 0] = np.arange(len(cells))
+    return cells

@@ -1,29 +1,25 @@
-"""A table of runs: its columns and cells, and the groups of runs that share some settings."""
+"""A table of runs: its columns and its cells."""
 
-import hashlib
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from itertools import chain
 from typing import Literal, NamedTuple, Self
 
 from pydantic import BaseModel, Field
 
-from monitor_core.analysis import values
-from monitor_core.analysis.search import CONFIG, FIELDS, Listed, rank_of
-from monitor_core.analysis.values import ASPECTS, Number, Rank
+from monitor_core.analysis import goals, values
+from monitor_core.analysis.lanes import is_seed
+from monitor_core.analysis.search import CONFIG, FIELDS, Listed
+from monitor_core.analysis.values import ASPECTS, FIGURES
+from monitor_core.protocol.records import Description
 
 _SETTINGS_AT_FIRST = 6
 _RESULTS_AT_FIRST = 4
 _CELL_CHARS = 40
 _CONTEXT_CHARS = 8
 _WHOLE_CHARS = 2000
-_HEADLINES = [
-    re.compile(rf"(^|[/_.])({words})([/_.]|$)", re.I)
-    for words in ("loss", "acc|accuracy|error|energy|elbo|reward|score")
-]
-_SEED = re.compile(r"(^|[._-])(\w*seeds?|p?rng(_?key)?|random_(state|key))(\d*|_\w+)$|\.key$", re.I)
 BOOKKEEPING = re.compile(
     r"\.((out|output|log|save|ckpt|checkpoint|work|run|job|exp|experiment|results?)"
     r"[._-]?(dir|folder|path|file|name|id)|timestamp|start_time)$",
@@ -32,13 +28,6 @@ BOOKKEEPING = re.compile(
 _OF_A_SAMPLER = re.compile(r"(^|/)(warmup_)?(posterior|sample_stats)(/|$)")
 _OF_A_MODEL = re.compile(r"(^|/)(params|grads?|updates)/.|/inputs(/|$)")
 
-ALL_BUT_THE_SEED = "*"
-SINGLY = "id"
-BY_SIZE = "runs"
-"""The key that sorts groups by their number of runs."""
-
-_SETTINGS_NAMED = 4
-
 Members = tuple[Listed, ...]
 
 
@@ -46,12 +35,16 @@ class ListColumn(BaseModel):
     key: str
     title: str
     kind: Literal["setting", "result"]
+    falls: bool = Field(default=False, description="Whether its greatest values come first.")
 
     @classmethod
-    def of(cls, key: str) -> Self:
+    def of(cls, key: str, described: Mapping[str, Description]) -> Self:
         if key.startswith(CONFIG) or key in FIELDS:
             return cls(key=key, title=key.removeprefix(CONFIG), kind="setting")
-        return cls(key=key, title=key.removesuffix(".last"), kind="result")
+        name, _, aspect = key.rpartition(".")
+        goal = goals.direction(name, described)
+        falls = goal == "max" if goal else aspect == "max" or name in ("ess", "ess_per_gradient")
+        return cls(key=key, title=key.removesuffix(".last"), kind="result", falls=falls)
 
 
 class Cell(BaseModel):
@@ -68,7 +61,11 @@ class Survey(NamedTuple):
     swept: int
     """How many of those have several values. The others are missing somewhere, or bookkeeping."""
     results: list[str]
-    """Their names, the most informative first."""
+    """The names of their scalars, the most informative first."""
+    figures: list[str]
+    """The results that a sampler's health gives."""
+    goals: dict[str, Description]
+    """By the name of a scalar."""
     seeds: set[str]
     """Among the settings that differ."""
     bookkeeping: set[str]
@@ -81,19 +78,15 @@ class Survey(NamedTuple):
         return [*(key for key in self.settings if key in shown), *self.usual_results()]
 
     def usual_results(self) -> list[str]:
-        telling = [name for name in self.results if not _is_minor(name)]
-        return [f"{name}.last" for name in telling[:_RESULTS_AT_FIRST]]
+        telling = [name for name in self.results if name in self.goals or not _is_minor(name)]
+        return [f"{name}.last" for name in (*telling[:_RESULTS_AT_FIRST], *self.figures)]
 
-
-def _prominence(name: str) -> int:
-    """Lower for a result that tells more."""
-    if _is_minor(name):
-        return len(_HEADLINES) + 1
-    return next((at for at, words in enumerate(_HEADLINES) if words.search(name)), len(_HEADLINES))
+    def columns(self, keys: Iterable[str]) -> list[ListColumn]:
+        return [ListColumn.of(key, self.goals) for key in keys]
 
 
 def _is_minor(name: str) -> bool:
-    """A sampler's last draw, a layer's norm or a kept input says nothing of how a run did."""
+    """A parameter, a layer's norm or a kept input says nothing of how a run did."""
     return bool(_OF_A_SAMPLER.search(name) or _OF_A_MODEL.search(name))
 
 
@@ -103,33 +96,47 @@ def survey(runs: tuple[Listed, ...]) -> Survey:
     for run in runs:
         for key, text in run.texts.items():
             seen.setdefault(key, []).append(text)
-    kinds = {key: len(set(texts)) for key, texts in seen.items()}
+    kinds = {key: len(set(map(values.canonical, set(texts)))) for key, texts in seen.items()}
     differing = [key for key in seen if kinds[key] > 1 or len(seen[key]) < len(runs)]
-    seeds = set(filter(_SEED.search, differing))
+    seeds = {key for key in differing if is_seed(key.removeprefix(CONFIG))}
     unique = (key for key in differing if kinds[key] == len(seen[key]))
     bookkeeping = set(filter(BOOKKEEPING.search, unique)) if seeds else set()
     swept = {key for key in seen if kinds[key] > 1} - bookkeeping
     differing.sort(key=lambda k: (k not in swept, -len(seen[k]), len(seen[k][0]) > _CELL_CHARS))
-    counts = Counter(chain.from_iterable(run.results or () for run in runs))
-    results = sorted(counts, key=lambda name: (_prominence(name), -counts[name]))
-    return Survey(list(seen), differing, len(swept), results, seeds, bookkeeping)
+    counts = Counter(chain.from_iterable(run.scalars for run in runs))
+    aims = {name: each for run in runs for name, each in run.described.items() if each.goal}
+    results = sorted(
+        counts,
+        key=lambda x: (x not in aims and _is_minor(x), goals.prominence(x, aims), -counts[x]),
+    )
+    having = set(chain.from_iterable(run.figures for run in runs)) - counts.keys()
+    figures = [name for name in FIGURES if name in having]
+    return Survey(list(seen), differing, len(swept), results, figures, aims, seeds, bookkeeping)
 
 
-def arranged(keys: Iterable[str]) -> list[ListColumn]:
+def arranged(keys: Iterable[str]) -> list[str]:
     """Settings first. What is no key of a setting or a result is left out."""
     known = (k for k in dict.fromkeys(keys) if k.startswith(CONFIG) or is_result(k))
-    return sorted(map(ListColumn.of, known), key=lambda column: column.kind == "result")
+    return sorted(known, key=lambda key: not key.startswith(CONFIG))
 
 
 def is_result(key: str) -> bool:
     return "." in key and key.rpartition(".")[2] in ASPECTS
 
 
+def texts_of(runs: Sequence[Listed], key: str) -> list[str | None]:
+    return [None if (x := run.value(key)) is None else values.text_of(x) for run in runs]
+
+
 def cells_of(runs: Sequence[Listed], keys: Iterable[str]) -> list[dict[str, Cell]]:
-    """For each run, by key. Values that differ never read the same."""
-    found: list[dict[str, Cell]] = [{} for _ in runs]
-    for key in keys:
-        texts = [None if (x := run.value(key)) is None else values.text_of(x) for run in runs]
+    """For each run, by key."""
+    return cells_from({key: texts_of(runs, key) for key in keys}, len(runs))
+
+
+def cells_from(columns: Mapping[str, list[str | None]], rows: int) -> list[dict[str, Cell]]:
+    """Values that differ never read the same."""
+    found: list[dict[str, Cell]] = [{} for _ in range(rows)]
+    for key, texts in columns.items():
         different = [text for text in dict.fromkeys(texts) if text is not None]
         shown = values.rounded_apart(different) if key.startswith(CONFIG) else different
         short = dict(zip(different, _shortened(shown), strict=True))
@@ -169,130 +176,3 @@ def told_apart(texts: list[str]) -> list[str]:
         met[text] += 1
         numbered.append(f"{text} #{met[text]}" if totals[text] > 1 else text)
     return numbered
-
-
-class ResultSpread(BaseModel):
-    """Of one result over a group's runs. Each number is text, with all its digits."""
-
-    mean: str
-    low: str
-    high: str = Field(description="Like low, it passes over NaN.")
-    undefined: int = Field(description="The runs in which it is NaN.")
-    count: int = Field(description="The runs that have this result.")
-
-
-class RunGroup(BaseModel):
-    key: str = Field(description="It stays the same while runs come and go.")
-    label: str = Field(description="What tells it from the others.")
-    ids: list[str]
-    names: list[str] = Field(description="Its runs' different names; at most three.")
-    statuses: dict[str, int]
-    cells: dict[str, Cell] = Field(description="Of what it is grouped by.")
-    spreads: dict[str, ResultSpread]
-
-
-def keys_for(runs: Members, asked: Sequence[str]) -> list[str]:
-    if ALL_BUT_THE_SEED not in asked:
-        return list(dict.fromkeys(asked))
-    found = survey(runs)
-    swept = set(found.differing) - found.seeds - found.bookkeeping
-    return [key for key in found.settings if key in swept]
-
-
-def partition(runs: Members, keys: Sequence[str]) -> dict[str, Members]:
-    """By each group's key, in the order of the values that they are grouped by."""
-    if list(keys) == [SINGLY]:
-        return {run.id: (run,) for run in runs}
-    found: dict[tuple[object, ...], list[Listed]] = {}
-    for run in runs:
-        found.setdefault(tuple(repr(run.value(key)) for key in keys), []).append(run)
-
-    def place(run: Listed) -> list[tuple[bool, Rank]]:
-        return [((x := run.value(key)) is None, rank_of(x or 0)) for key in keys]
-
-    return {
-        hashlib.sha256(repr(shared).encode()).hexdigest()[:12]: tuple(members)
-        for shared, members in sorted(found.items(), key=lambda pair: place(pair[1][0]))
-    }
-
-
-def in_order(groups: dict[str, Members], key: str, descending: bool) -> dict[str, Members]:
-    """By size, by a result's mean, or by a setting. Those with NaN or with none come last."""
-
-    def value(members: Members) -> str | Number | None:
-        if key == BY_SIZE:
-            return len(members)
-        found = _figures(members, key)
-        return values.mean(found) if found else members[0].value(key)
-
-    found = {name: value(members) for name, members in groups.items()}
-    ranks = {name: rank_of(x) for name, x in found.items() if x is not None and x == x}
-    first = sorted(ranks, key=ranks.__getitem__, reverse=descending)
-    return {name: groups[name] for name in first} | groups
-
-
-def described(
-    groups: dict[str, Members], settings: Sequence[str], results: Sequence[str]
-) -> list[RunGroup]:
-    cells = cells_of([members[0] for members in groups.values()], settings)
-    names = [list(dict.fromkeys(run.name for run in members))[:3] for members in groups.values()]
-    labels = _labels(cells, settings)
-    if all(len(each) == 1 for each in groups.values()) and len({own[0] for own in names}) > 1:
-        labels = [f"{own[0]} {label}".strip() for own, label in zip(names, labels, strict=True)]
-    plain = [own[0] if len(own) == 1 else "all runs" for own in names]
-    labels = told_apart([a or b for a, b in zip(labels, plain, strict=True)])
-    return [
-        RunGroup(
-            key=key,
-            label=labels[at],
-            ids=[run.id for run in members],
-            names=names[at],
-            statuses={s: sum(r.status == s for r in members) for s in {r.status for r in members}},
-            cells=cells[at],
-            spreads={key: found for key in results if (found := spread(members, key))},
-        )
-        for at, (key, members) in enumerate(groups.items())
-    ]
-
-
-def _labels(cells: list[dict[str, Cell]], keys: Sequence[str]) -> list[str]:
-    """Of many settings that differ, only those are named that tell further groups apart."""
-    texts = {key: [own[key].text if key in own else "(none)" for own in cells] for key in keys}
-
-    def kinds(chosen: list[str]) -> int:
-        return len(set(zip(*(texts[key] for key in chosen), strict=True))) if chosen else 1
-
-    named = [key for key in keys if len(set(texts[key])) > 1 or len(cells) == 1]
-    plain = [key for key in named if not BOOKKEEPING.search(key)]
-    if kinds(plain) == kinds(named):
-        named = plain
-    if len(named) > _SETTINGS_NAMED:
-        telling: list[str] = []
-        for key in sorted(named, key=lambda key: len(set(texts[key]))):
-            if kinds([*telling, key]) > kinds(telling):
-                telling.append(key)
-        named = [key for key in named if key in telling]
-    ends = [key.removeprefix(CONFIG).removesuffix(".name").rpartition(".")[2] for key in named]
-    titles = [
-        end if ends.count(end) == 1 else key.removeprefix(CONFIG)
-        for key, end in zip(named, ends, strict=True)
-    ]
-    return [
-        " ".join(f"{title}={texts[key][at]}" for key, title in zip(named, titles, strict=True))
-        for at in range(len(cells))
-    ]
-
-
-def _figures(members: Members, key: str) -> list[Number]:
-    return [found for run in members if (found := run.result(key)) is not None]
-
-
-def spread(members: Members, key: str) -> ResultSpread | None:
-    """None if no run has that result."""
-    if not (figures := _figures(members, key)):
-        return None
-    defined = [each for each in figures if each == each]
-    ends = min(defined or figures), max(defined or figures)
-    mean, low, high = map(values.text_of, (values.mean(figures), *ends))
-    undefined = len(figures) - len(defined)
-    return ResultSpread(mean=mean, low=low, high=high, undefined=undefined, count=len(figures))

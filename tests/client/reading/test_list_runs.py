@@ -37,7 +37,7 @@ def test_a_server_its_folder_and_the_command_list_the_same(server, word, capsys)
 
     assert list(frame.index) == [second.id, first.id]
     assert list(frame.columns) == [
-        *["name", "status", "started", "tags"],
+        *["name", "status", "started", "tags", "verdict"],
         *["config.opt.lr", "config.opt.name", "config.seed", "config.api_key"],
         *["name.last", "name.min", "name.max", "train/loss", "train/loss.min", "train/loss.max"],
     ]
@@ -48,7 +48,13 @@ def test_a_server_its_folder_and_the_command_list_the_same(server, word, capsys)
     assert abs(frame["started"] - pd.Timestamp.now("UTC")).max() < pd.Timedelta("10min")
     pd.testing.assert_frame_equal(mc.list_runs(f"tag={word}", source=server.store), frame)
     assert list(mc.list_runs(f"{word} lr=0.001", source=server.url).index) == [first.id]
-    assert list(mc.list_runs(f"{word} loss>5").columns) == ["name", "status", "started", "tags"]
+    assert list(mc.list_runs(f"{word} loss>5").columns) == [
+        "name",
+        "status",
+        "started",
+        "tags",
+        "verdict",
+    ]
     for where in (["--server", server.url], ["--store", str(server.store)]):
         capsys.readouterr()
         assert main(["runs", f"{word} loss.min<2", "--json", *where]) == 0

@@ -1,6 +1,19 @@
 // Generated from the server's models. Do not edit; run `.venv/bin/python -m web.generate_types`.
 
 export type JsonValue = unknown;
+/**
+ * @minItems 3
+ * @maxItems 3
+ */
+export type Outcome = [
+  string,
+  {
+    [k: string]: number;
+  },
+  {
+    [k: string]: number;
+  },
+];
 
 export interface Absence {
   kind: "missing" | "deleted" | "damaged";
@@ -190,6 +203,10 @@ export interface Contrast {
    * Of all the runs.
    */
   rows: number;
+  /**
+   * Whether any run has lanes, or is one.
+   */
+  sweeps: boolean;
   problem: string | null;
 }
 export interface RunGroup {
@@ -201,7 +218,14 @@ export interface RunGroup {
    * What tells it from the others.
    */
   label: string;
+  /**
+   * Of its runs. A lane's is id:chain.
+   */
   ids: string[];
+  /**
+   * How many of those the search found.
+   */
+  found: number;
   /**
    * Its runs' different names; at most three.
    */
@@ -242,6 +266,10 @@ export interface ListColumn {
   key: string;
   title: string;
   kind: "setting" | "result";
+  /**
+   * Whether its greatest values come first.
+   */
+  falls: boolean;
 }
 /**
  * What is null or left out is no longer said of the series. Its labels stay.
@@ -503,6 +531,7 @@ export interface Roles {
    * The folder that the Sampler tab opens with.
    */
   draws: string | null;
+  lanes: LaneNames | null;
 }
 export interface SeriesRole {
   folder: string;
@@ -524,6 +553,10 @@ export interface SeriesRole {
    */
   chains: [number, number][];
   labels: SeriesLabels | null;
+  /**
+   * Whether its chains are the run's lanes.
+   */
+  lanes: boolean;
 }
 /**
  * Those that fit the leaves of a series, as text.
@@ -542,6 +575,18 @@ export interface SeriesLabels {
    * Changes whenever they do.
    */
   digest: string;
+}
+export interface LaneNames {
+  /**
+   * By chain.
+   */
+  names: string[];
+  /**
+   * By the first lane of each.
+   */
+  groups: {
+    [k: string]: string;
+  };
 }
 export interface Finding {
   /**
@@ -626,6 +671,22 @@ export interface FoundRun {
    * Its beginning.
    */
   note: string;
+  /**
+   * Its id or, for a lane, id:chain.
+   */
+  key: string;
+  /**
+   * If it is one lane of a sweep.
+   */
+  chain: number | null;
+  /**
+   * How many the sweep has.
+   */
+  lanes: number | null;
+  /**
+   * Of a whole sweep, that of its best group.
+   */
+  lane_name: string | null;
   cells: {
     [k: string]: Cell;
   };
@@ -737,9 +798,17 @@ export interface Listing {
    * Names, likewise.
    */
   results: string[];
+  /**
+   * Results that health gives.
+   */
+  figures: string[];
   everyone: MatchingRun[] | null;
   matches: number;
   total: number;
+  /**
+   * Whether any run has lanes.
+   */
+  sweeps: boolean;
   /**
    * The runs whose results are still being worked out.
    */
@@ -757,6 +826,7 @@ export interface Listing {
   };
 }
 export interface MatchingRun {
+  key: string;
   id: string;
   name: string;
   status: string;
@@ -858,6 +928,12 @@ export interface RunItem {
   results: {
     [k: string]: ResultFigures;
   } | null;
+  /**
+   * The goals of its scalars, and under * its lanes' settings.
+   */
+  described: {
+    [k: string]: Description;
+  };
 }
 /**
  * Of several chains, each is the mean of theirs. min and max pass over NaN.

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from monitor_server.dashboard.charts import digest
-from monitor_server.dashboard.charts.lines import ChainBand, Lines, combined
+from monitor_server.dashboard.charts.lines import ChainBand, Lines, member_means
 from monitor_server.dashboard.charts.spans import Spans
 from monitor_server.dashboard.charts.views import Band, SubjectError, Trace
 from monitor_server.diagnostics.cache import Cache
@@ -213,6 +213,10 @@ def test_an_element_that_is_not_there_is_refused(follow, tmp_path):
 
 
 BAND = Band(kind="band", folder="x", leaf=0)
+
+
+def combined(*points, **options):
+    return member_means(*points, **options).cells()
 
 
 def test_each_member_counts_once_in_a_bin_however_many_rows_it_has_there():

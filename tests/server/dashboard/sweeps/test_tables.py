@@ -13,6 +13,10 @@ def runs(*configs, losses=()):
     return Finder(map(RunSummary.listed, made, results)), {run.id: run for run in made}
 
 
+def compared(finder, **asked):
+    return contrast(finder, finder, ComparisonRequest(**asked))
+
+
 def titles(page):
     return [column.title for column in page.columns]
 
@@ -46,7 +50,7 @@ def test_a_folder_of_each_seed_s_own_parts_no_group_and_is_in_no_legend():
 
     assert [group.label for group in page_of(*made, grouped).groups] == ["lr=1", "lr=2"]
     assert titles(page_of(*made, ListRequest())) == ["lr", "seed"]
-    assert contrast(made[0], ComparisonRequest()).groups[0].label == "lr=2 seed=1"
+    assert compared(made[0]).groups[0].label == "lr=2 seed=1"
     named = runs(*({"exp_name": name, "seed": n} for name in "ab" for n in (0, 1)))
     assert page_of(*named, grouped).group_count == 2
     assert page_of(*runs({"run_name": "a"}, {"run_name": "b"}), grouped).group_count == 2
@@ -66,7 +70,7 @@ def test_values_that_differ_never_read_the_same():
     paths += [f"{'b' * 90}{n}{'c' * 90}" for n in range(2)]
 
     for chosen in (paths[:2], paths):
-        found = contrast(runs(*({"path": each} for each in chosen))[0], ComparisonRequest())
+        found = compared(runs(*({"path": each} for each in chosen))[0])
         texts = [group.cells["config.path"].text for group in found.groups]
 
         assert len(set(texts)) == len({group.label for group in found.groups}) == len(chosen)
