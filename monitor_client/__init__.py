@@ -12,6 +12,7 @@ from monitor_client.lifecycle import system_exit as _system_exit
 if TYPE_CHECKING:
     from monitor_client import integrations
     from monitor_client.buffering import buffered
+    from monitor_client.importing.calls import import_runs
     from monitor_client.lifecycle.exits import Stopped
     from monitor_client.lifecycle.runs import Run, run
     from monitor_client.lifecycle.serving import serve
@@ -37,6 +38,7 @@ __all__ = [
     "buffered",
     "describe",
     "findings",
+    "import_runs",
     "integrations",
     "is_traced",
     "list_runs",
@@ -58,6 +60,7 @@ _HOMES = {
     "run": "monitor_client.lifecycle.runs",
     "serve": "monitor_client.lifecycle.serving",
     "Converged": "monitor_core.protocol.messages",
+    "import_runs": "monitor_client.importing.calls",
     "findings": "monitor_client.reading.health",
     "to_arviz": "monitor_client.reading.arviz_data",
     "list_runs": "monitor_client.reading.listing",

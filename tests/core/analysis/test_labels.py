@@ -6,8 +6,8 @@ import pandas as pd
 import pytest
 
 import monitor_client as mc
+from monitor_client.labels import read_coords
 from monitor_client.lifecycle import active
-from monitor_client.tracing import describing
 from monitor_core.protocol import limits
 from monitor_server.cli import main
 
@@ -144,7 +144,7 @@ def test_labels_over_the_limit_of_a_run_cost_no_rows(record, caplog, monkeypatch
     ],
 )
 def test_numbers_stay_numbers_and_the_rest_become_text(labels, stored):
-    assert describing.read_coords("", {"d": labels}) == {"d": stored}
+    assert read_coords("", {"d": labels}) == {"d": stored}
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,1 @@
+"""Stores the runs of other tools. Nothing here imports JAX."""
