@@ -4,6 +4,8 @@ Every row is written. Those of a series whose warm-up was stated also say whethe
 """
 
 import csv
+import itertools
+import re
 import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -22,7 +24,9 @@ from monitor_core.store.reader import Column, SeriesReader
 
 _SLAB_BYTES = 8 * MIB
 _SLAB_CELLS = 500_000
+_SLAB_STRINGS = 64
 _CSV_COLUMNS = 16_384  # the most that spreadsheets take
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but a tab and a new line
 _INDEX = ("attempt", "chain", "step", "wall_time")
 
 
@@ -66,19 +70,21 @@ def _npz(series: Sequence[SeriesReader], path: Path) -> None:
     with zipfile.ZipFile(path, "w") as archive:
         for each in series:
             for column in (*each.index.values(), *each.leaves):
-                dtype, shape = np.dtype(column.leaf.dtype), (each.rows, *column.leaf.shape)
+                dtype, shape = column.leaf.numpy_dtype, (each.rows, *column.leaf.shape)
+                if column.leaf.is_string:  # objects would need pickle
+                    dtype = np.dtype((str, max([1, *map(len, _strings(column))])))
                 header = {"descr": dtype.str, "fortran_order": False, "shape": shape}
                 with archive.open(
                     f"{each.folder}/{column.name}.npy", "w", force_zip64=True
                 ) as file:
                     np.lib.format.write_array_header_1_0(file, header)
                     for rows in _slabs(each.rows, _SLAB_BYTES // max(column.leaf.nbytes, 1)):
-                        file.write(column.read(rows).tobytes())
+                        file.write(column.read(rows).astype(dtype, copy=False).tobytes())
 
 
 def _csv(run: CurrentRun, series: Sequence[SeriesReader], path: Path) -> None:
     for each in series:
-        if (width := sum(column.leaf.size for column in each.leaves)) > _CSV_COLUMNS:
+        if (width := sum(_width(column.leaf) for column in each.leaves)) > _CSV_COLUMNS:
             raise ValueError(
                 f"A row of {each.name!r} has {width:,} values, and a CSV may have {_CSV_COLUMNS:,} "
                 "columns. Export to .npz, or choose other series with --series."
@@ -86,13 +92,16 @@ def _csv(run: CurrentRun, series: Sequence[SeriesReader], path: Path) -> None:
     headings = [_headings(each, run[each.folder].labels) for each in series]
     places = {text: n for n, text in enumerate(dict.fromkeys(t for own in headings for t in own))}
     # With the byte order mark, spreadsheets read the names as UTF-8.
-    plain = all(text.isascii() for text in (*places, *(each.name for each in series)))
+    texts = (column for each in series for column in each.leaves if _is_text(column.leaf))
+    names = *places, *(each.name for each in series)
+    plain = all(map(str.isascii, itertools.chain(names, *map(_strings, texts))))
     with path.open("w", newline="", encoding="utf-8" if plain else "utf-8-sig") as file:
         table = csv.writer(file)
         table.writerow(["series", *map(as_cell, places or _INDEX)])
         for each, own in zip(series, headings, strict=True):
             columns = (*(each.index[name] for name in _INDEX), *each.leaves)
-            for rows in _slabs(each.rows, _SLAB_CELLS // len(places)):
+            most = _SLAB_STRINGS if each.series.has_strings else _SLAB_CELLS // len(places)
+            for rows in _slabs(each.rows, most):
                 cells = np.full((rows.stop - rows.start, 1 + len(places)), "", object)
                 cells[:, 0] = as_cell(printable(each.name))
                 cells[:, [1 + places[text] for text in own]] = np.hstack(
@@ -105,8 +114,9 @@ def _headings(series: SeriesReader, labels: Labelling) -> list[str]:
     headings, taken = list(_INDEX), {"series", *_INDEX}
     for at, column in enumerate(series.leaves):
         leaf, axes = column.leaf, labels.leaves.get(at, ())
-        for element in range(leaf.size):
-            text = printable((leaf.path or "value") + subscript(element, leaf.shape, axes))
+        for element in range(_width(leaf)):
+            place = "" if leaf.kind else subscript(element, leaf.shape, axes)
+            text = printable((leaf.path or "value") + place)
             while text in taken:
                 text += "_"
             taken.add(text)
@@ -116,8 +126,31 @@ def _headings(series: SeriesReader, labels: Labelling) -> list[str]:
 
 def _cells(column: Column, rows: slice) -> Array:
     """The shortest text that reads back as the same value."""
+    if _is_text(leaf := column.leaf):
+        return np.array(
+            [
+                [as_cell(_CONTROLS.sub(lambda c: printable(c[0]), text))]
+                for text in column.read(rows)
+            ],
+            object,
+        )
+    if leaf.kind:
+        return np.full((rows.stop - rows.start, 1), f"{leaf.kind}; export to .npz for it", object)
     values = column.read(rows).reshape(rows.stop - rows.start, column.leaf.size)
     return values.astype(str).astype(object)
+
+
+def _is_text(leaf: Leaf) -> bool:
+    return leaf.kind in ("text", "table")
+
+
+def _width(leaf: Leaf) -> int:
+    """In a CSV file. A picture is only named there, so that it keeps no other row out."""
+    return 1 if leaf.kind else leaf.size
+
+
+def _strings(column: Column) -> Iterator[str]:
+    return (text for rows in _slabs(column.rows, _SLAB_STRINGS) for text in column.read(rows))
 
 
 def _slabs(rows: int, most: int) -> Iterator[slice]:

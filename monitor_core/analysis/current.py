@@ -266,7 +266,7 @@ class CurrentSeries:
     @property
     def version(self) -> int:
         """Changes whenever its current rows may have changed."""
-        rows = self.rows.count + sum(each.rows.count for each in self._siblings)
+        rows = self.rows.count + sum(each.rows.count for each in self.siblings)
         return 2 * rows + bool(self.repeats)
 
     @_lazy
@@ -301,7 +301,7 @@ class CurrentSeries:
             return NO_CUTS
         if self._keeps_rows:
             return self._all_cuts
-        last, siblings = self._all_tracks.attempt.max(), (s._all_tracks for s in self._siblings)
+        last, siblings = self._all_tracks.attempt.max(), (s._all_tracks for s in self.siblings)
         return _cuts(self._all_tracks, (each.only(each.attempt <= last) for each in siblings))
 
     @property
@@ -333,15 +333,17 @@ class CurrentSeries:
     @_lazy
     def replaced(self) -> bool:
         """Whether a sibling has taken its place."""
-        others = self._siblings
-        return bool(others) and (not self._keeps_rows or any(map(self._gave_way_to, others)))
+        others = self.siblings
+        is_media = self.layout.leaves and all(leaf.kind for leaf in self.layout.leaves)
+        rivals = [] if is_media else others  # pictures of all sizes go together
+        return bool(others) and (not self._keeps_rows or any(map(self._gave_way_to, rivals)))
 
     @_lazy
     def superseded(self) -> bool:
         return self.replaced or (self._run._has_attempts and self._is_of_an_earlier_fit())
 
     @property
-    def _siblings(self) -> list["CurrentSeries"]:
+    def siblings(self) -> list["CurrentSeries"]:
         return [self._run[each] for each in self._run.names[self.name] if each != self.folder]
 
     @_lazy
@@ -350,7 +352,7 @@ class CurrentSeries:
 
     @_lazy
     def _all_cuts(self) -> Cuts:
-        return _cuts(self._all_tracks, (each._all_tracks for each in self._siblings))
+        return _cuts(self._all_tracks, (each._all_tracks for each in self.siblings))
 
     @_lazy
     def _keeps_rows(self) -> bool:

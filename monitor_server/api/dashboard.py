@@ -6,8 +6,8 @@ They may change with the dashboard.
 import asyncio
 import re
 from collections import deque
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Annotated
 from urllib.parse import quote
@@ -30,7 +30,7 @@ from monitor_core.store.files import OutageError
 from monitor_core.store.record import FrozenRun
 from monitor_core.store.run import DamagedRunError
 from monitor_server.dashboard import sampler
-from monitor_server.dashboard.charts import values
+from monitor_server.dashboard.charts import media, values
 from monitor_server.dashboard.charts.sheets import NamedTrace, csv_pieces
 from monitor_server.dashboard.charts.views import Index, SubjectError, Whole
 from monitor_server.dashboard.sweeps import comparison, listing
@@ -102,14 +102,8 @@ def _add_series_routes(app: FastAPI, service: Service) -> None:
             found = yield from compute(series, series.warmup_end(warmup), *arguments)
             return found.model_dump_json()
 
-        try:
+        with _refusals():
             text = await service.scheduler.answer(key, run.row_count, live, as_json)
-        except SubjectError as error:
-            raise HTTPException(404, str(error)) from None
-        except OutageError:
-            raise
-        except (OSError, RuntimeError, ValueError) as error:
-            raise HTTPException(409, unreadable(error)) from None
         return Response(text, media_type="application/json")
 
     @app.get("/api/runs/{run_id}/draws/table", response_model=sampler.Table)
@@ -161,6 +155,13 @@ def _add_series_routes(app: FastAPI, service: Service) -> None:
             raise HTTPException(404, "The series has no such element.")
         return StreamingResponse(csv_pieces(series, line, run.started), media_type="text/csv")
 
+    @app.get("/api/runs/{run_id}/media")
+    async def read_media(run_id: str, asked: Annotated[media.MediaRequest, Query()]) -> media.Media:
+        """One step of a text, a table, an image or a video."""
+        _, series = await find(run_id, asked.folder)
+        with _refusals():
+            return await asyncio.to_thread(media.shown, series, asked)
+
     @app.get("/api/runs/{run_id}/leaf.npy", response_class=StreamingResponse)
     async def download_leaf(
         run_id: str, folder: Folder, leaf: Index, chain: Whole = 0, step: Whole | None = None
@@ -170,6 +171,8 @@ def _add_series_routes(app: FastAPI, service: Service) -> None:
         rows, series = current.rows, current.layout
         if leaf >= len(series.leaves):
             raise HTTPException(404, f"The series has {len(series.leaves)} leaves.")
+        if series.leaves[leaf].is_string:
+            raise HTTPException(404, "That leaf is no array. Read it with open_run, or export it.")
         indices = await asyncio.to_thread(_indices, current, chain, step)
         if not indices.size:
             at = "" if step is None else f" at step {step}"
@@ -185,6 +188,18 @@ def _add_series_routes(app: FastAPI, service: Service) -> None:
             media_type="application/octet-stream",
             headers={"Content-Disposition": f"attachment; filename*=UTF-8''{quote(name)}"},
         )
+
+
+@contextmanager
+def _refusals() -> Iterator[None]:
+    try:
+        yield
+    except SubjectError as error:
+        raise HTTPException(404, str(error)) from None
+    except OutageError:
+        raise
+    except (OSError, RuntimeError, ValueError) as error:
+        raise HTTPException(409, unreadable(error)) from None
 
 
 def _indices(series: CurrentSeries, chain: int, step: int | None) -> Array:

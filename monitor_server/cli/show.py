@@ -15,13 +15,15 @@ from monitor_client import connection
 from monitor_client.reading import health
 from monitor_client.reading.sources import Served
 from monitor_core.analysis import finish, tally
-from monitor_core.analysis.current import CurrentSeries, count_chains, step_means
+from monitor_core.analysis.current import CurrentRun, CurrentSeries, count_chains, step_means
+from monitor_core.analysis.media import Gallery
 from monitor_core.analysis.rows import OutlineCache, RowIndex, look_up
 from monitor_core.analysis.timeline import Timeline
 from monitor_core.health.convergence import show_r_hat
 from monitor_core.health.examination import Memo
 from monitor_core.health.findings import Report
 from monitor_core.protocol.layout import FIRST_LEAF, STEP
+from monitor_core.protocol.media import summary
 from monitor_core.protocol.records import Array
 from monitor_core.store.files import Place
 from monitor_core.store.reader import RunReader
@@ -33,7 +35,8 @@ HEALTHY, UNHEALTHY, UNKNOWN = range(3)
 """The exit codes of ``check``."""
 
 _SCALARS = 100
-_BARS = 8
+_BARS = _MEDIA = 8
+_SAMPLE_CHARS = 200
 _AGAIN_SECONDS = 1.0
 _PIPED_SECONDS = 10.0
 _REST_PER_WORK = 3
@@ -103,12 +106,13 @@ class _Viewer:
         reader = self._reader or RunReader(self._place, self._outlines)
         leaves = list(tally.scalars(reader.current))
         shown = list(self._scalars.read(leaves[:most]))
+        samples = [*_media_lines(terminal, reader.current, everything)]
         while True:
             scalars = _scalar_lines(terminal, shown, len(leaves) - len(shown), room is None)
-            lines = _joined(above, scalars, figures, verdict)
-            if room is None or len(lines) <= room or not shown:
+            lines = _joined(above, scalars, samples, figures, verdict)
+            if room is None or len(lines) <= room or not (shown or samples):
                 return lines[:room]
-            shown.pop()
+            (samples or shown).pop()
 
 
 def check(place: Place, strict: bool = False) -> int:
@@ -278,6 +282,27 @@ def _scalar_lines(
         yield from terminal.paragraph(f"and {_plural(left_out, 'more scalar')}{_ALL * roomy}")
     if any(scalar.chains > 1 for scalar in shown):
         yield from terminal.paragraph("A value of several chains is the mean of theirs.")
+
+
+def _media_lines(terminal: Terminal, run: CurrentRun, everything: bool) -> Iterator[Text]:
+    """The newest row of each text, table, image and video."""
+    named = [run[folders[-1]] for folders in run.names.values()]
+    found = [
+        (each, at) for each in named for at, leaf in enumerate(each.layout.leaves) if leaf.kind
+    ]
+    for series, at in found if everything else found[:_MEDIA]:
+        if not series.chains or not len(
+            (gallery := Gallery.of(series, at, series.chains[0][0])).steps
+        ):
+            continue
+        leaf, value = gallery.read(-1)
+        text = summary(leaf, value.item()) if leaf.is_string else f"{leaf.kind} {list(leaf.shape)}"
+        if len(text) > _SAMPLE_CHARS and not everything:
+            text = f"{text[:_SAMPLE_CHARS]}…"
+        name = "/".join(filter(None, [series.name, leaf.path]))
+        yield from terminal.paragraph(text, f"{name}, step {gallery.steps[-1]:,}:", STRONG)
+    if len(found) > _MEDIA and not everything:
+        yield from terminal.paragraph(f"and {len(found) - _MEDIA:,} more like these{_ALL}")
 
 
 def _diagnostic_lines(terminal: Terminal, report: Report) -> Iterator[Text]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from monitor_core.protocol.messages import Origin
+from monitor_core.protocol.records import Leaf, Series
 
 from harness import wire
 from harness.processes import until
@@ -19,6 +20,16 @@ def rows(steps, values, name="x", chain=0, fit=0, seconds=None):
     step, chain, _, *leaves = made.columns
     times = STARTED + (step / 10 if seconds is None else np.asarray(seconds, float))
     return replace(made, columns=(step, chain, times, *leaves), fit=fit)
+
+
+def media(steps, values, kind, name="x", fit=0, **meaning):
+    """``values`` is an array, or a list of strings."""
+    made = rows(steps, None, name, fit=fit)
+    is_string = isinstance(values, list)
+    values = np.array(values, object) if is_string else values
+    dtype = "string" if is_string else values.dtype.name
+    leaf = Leaf(path="", dtype=dtype, shape=values.shape[1:], kind=kind, **meaning)
+    return replace(made, series=Series(name=name, leaves=(leaf,)), columns=(*made.index, values))
 
 
 def draws(tree, name="posterior", fit=0):

@@ -16,6 +16,7 @@ from monitor_server.dashboard.charts.digest import Digest
 from monitor_server.dashboard.charts.spans import NO_SPANS, Average, Spans
 from monitor_server.dashboard.charts.views import (
     NARROWEST,
+    OPEN_END,
     Band,
     BandHead,
     Bins,
@@ -78,7 +79,7 @@ class Lines:
 
     def _first_bins(self) -> Bins:
         bins = Bins(self._trace.bins, NARROWEST[self._trace.axis])
-        bins.cover(np.array(self._trace.window or ()))
+        bins.cover(np.array([end for end in self._trace.window or () if end < OPEN_END]))
         return bins
 
     def _start_from(self, digest: Digest) -> Spans:
@@ -96,9 +97,10 @@ class Lines:
 
     def _cover(self, new: Spans) -> bool:
         """Says whether the bins had to widen."""
-        if self._trace.window or not new.size:
+        start, end = self._trace.window or (-np.inf, OPEN_END)
+        if end < OPEN_END or not new.size:
             return False
-        return self._bins.cover(np.array([new.first_x.min(), new.last_x.max()]))
+        return self._bins.cover(np.maximum([new.first_x.min(), new.last_x.max()], start))
 
     def _binned(self, new: Spans) -> Spans:
         bins: Array = np.floor((new.first_x + new.last_x) / (2 * self._bins.width))

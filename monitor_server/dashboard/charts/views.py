@@ -25,6 +25,8 @@ _log = logging.getLogger(__name__)
 
 CHAINS_AT_ONCE = 8
 _FARTHEST = 2**63 - 1
+OPEN_END = 2.0**63
+"""A window that ends here reaches to the last row, wherever that is."""
 
 Index = Annotated[int, Field(ge=0, le=_FARTHEST)]
 Whole = Annotated[int, Field(ge=-_FARTHEST - 1, le=_FARTHEST)]

@@ -1,5 +1,6 @@
 """Text, tables, figures, images and videos, from ``log`` to the store and back."""
 
+import csv
 import io
 import json
 import threading
@@ -17,6 +18,7 @@ from matplotlib.figure import Figure
 import monitor_client as mc
 from monitor_client.tracing import encoding
 from monitor_core.protocol import limits
+from monitor_server.cli import main
 
 from harness.processes import cli
 from harness.stored import Stored, assert_same_bits
@@ -179,3 +181,28 @@ def test_what_is_wrong_or_past_a_limit_is_refused_at_once(make, error, message):
 def test_snapshot_points_to_log(value):
     with pytest.raises(TypeError, match=r"mc\.log\("):
         mc.snapshot("x", value, 0)
+
+
+def test_text_stays_text_in_files_and_in_the_terminal(record, server, tmp_path, capsys):
+    texts = ["=1+1", "é\nnext\x1b[2J", "x" * 300 + "\x1b]0;title\a"]
+    values = {"table": pd.DataFrame({"a": [1]}), "image": mc.Image(np.zeros((200, 200)))}
+    stored = record(lambda: [mc.log({"sample": t, "loss": 0.5} | values) for t in texts])
+
+    for arguments in (["export", "a.csv"], ["export", "a.npz"], ["show"]):
+        files = [str(tmp_path / name) for name in arguments[1:]]
+        assert main([arguments[0], str(stored.folder), *files]) == 0
+
+    with (tmp_path / "a.csv").open(encoding="utf-8-sig", newline="") as file:
+        cells = [(row["series"], row["value"]) for row in csv.DictReader(file)]
+    assert [value for name, value in cells if name == "sample"][:2] == ["'=1+1", "é\nnext\\x1b[2J"]
+    assert {name: value for name, value in cells if name != "sample"} == {
+        "loss": "0.5",
+        "table": '{"columns": ["a"], "data": [[1]]}',
+        "image": "image; export to .npz for it",
+    }
+    with np.load(tmp_path / "a.npz") as arrays:
+        assert arrays["sample/value"].tolist() == texts
+    shown = capsys.readouterr().out
+    assert "\x1b" not in shown
+    for part in ("sample, step 2:", "x…", "table, step 2: 1 × 1 table", "image [200, 200]"):
+        assert part in shown

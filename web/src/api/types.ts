@@ -873,6 +873,54 @@ export interface Outlook {
   on_course: boolean | null;
   text: string;
 }
+export interface Media {
+  kind: "text" | "table" | "image" | "video";
+  step: number;
+  first: number;
+  previous: number;
+  next: number;
+  last: number;
+  /**
+   * How many rows this step has.
+   */
+  repeats: number;
+  /**
+   * Or a table's JSON, or a picture's URL.
+   */
+  text: string | null;
+  pixels: Pixels | null;
+}
+/**
+ * An array as frames of RGBA bytes, with the pictures of a batch in a grid.
+ */
+export interface Pixels {
+  /**
+   * Compressed with zlib, in base64.
+   */
+  data: string;
+  frames: number;
+  height: number;
+  width: number;
+  fps: number | null;
+  /**
+   * Of the array.
+   */
+  shape: number[];
+  /**
+   * How many of the batch are in the grid.
+   */
+  shown: number;
+  batch: number;
+  /**
+   * One pixel in so many is shown, down and across.
+   */
+  stride: number;
+  /**
+   * The values of black and white, unless those are the usual ones.
+   */
+  stretch: [number, number] | null;
+  non_finite: boolean;
+}
 /**
  * A finding's scope.
  */

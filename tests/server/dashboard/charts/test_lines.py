@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from monitor_server.dashboard.charts import digest
 from monitor_server.dashboard.charts.lines import ChainBand, Lines, member_means
 from monitor_server.dashboard.charts.spans import Spans
-from monitor_server.dashboard.charts.views import Band, SubjectError, Trace
+from monitor_server.dashboard.charts.views import OPEN_END, Band, SubjectError, Trace
 from monitor_server.diagnostics.cache import Cache
 
 from harness.memory import Table
@@ -152,6 +152,17 @@ def test_a_nan_just_outside_a_zoom_is_in_no_span_that_reaches_into_it(follow, tm
     spans = spans_of(follow(lines(tmp_path, window=(1000, 290_000), bins=16), [series.at()]))
 
     assert not spans.non_finite[(spans.last_x >= 1000) & (spans.first_x <= 290_000)].any()
+
+
+def test_a_window_with_no_end_is_as_fine_as_one_that_ends_at_the_last_row(follow, tmp_path):
+    series = Table(np.arange(5000), 0, 0, np.random.default_rng(0).random(5000))
+    closed, endless = (
+        follow(lines(tmp_path, window=(4000, end), bins=16), [series.at(4500), series.at()])
+        for end in (4999, OPEN_END)
+    )
+
+    assert endless.width == closed.width
+    np.testing.assert_equal(endless.cells, closed.cells)
 
 
 @given(st.integers(0, 9), windows, st.integers(1, 400), st.sampled_from([0.3, 0.9, 0.999]))
