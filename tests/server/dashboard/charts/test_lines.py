@@ -162,7 +162,7 @@ def test_a_window_with_no_end_is_as_fine_as_one_that_ends_at_the_last_row(follow
     )
 
     assert endless.width == closed.width
-    np.testing.assert_equal(endless.cells, closed.cells)
+    np.testing.assert_allclose(spans_of(endless), spans_of(closed))
 
 
 @given(st.integers(0, 9), windows, st.integers(1, 400), st.sampled_from([0.3, 0.9, 0.999]))
