@@ -206,7 +206,7 @@ class Writer:
                     "dimensions out of coords.",
                 )
                 description = description.model_copy(
-                    update=dict.fromkeys(("dims", "coords", "implied"))
+                    update=dict.fromkeys(("dims", "coords", "implied", "layers"))
                 )
         for kept in (self._described, self._unspooled):
             kept[name] = kept.get(name, Description()) | description

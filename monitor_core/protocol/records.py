@@ -297,6 +297,28 @@ EVERY_SERIES = "*"
 """The name under which a run's ``chains`` are described."""
 
 
+class Layer(Record):
+    """What ``probe`` knows of one position along the dimension ``layer``."""
+
+    name: Name
+    kind: Literal["dense", "convolution", "embedding", "attention"]
+    shape: Annotated[tuple[Count, ...], Field(max_length=limits.RANK)]
+    dtype: Name
+    """Both are its weight's."""
+    file: Annotated[str, Field(max_length=limits.PROSE_CHARS)] | None = None
+    line: Count | None = None
+    trained: bool = True
+    """Whether a gradient was found for it. A frozen weight has none."""
+    activation: bool = False
+    """Whether an activation follows, without which no unit counts as dead."""
+    last: bool = False
+    """Whether no other layer reads its output."""
+    examples: Count = 0
+    """How many values each of its units takes in one call."""
+    depth: Count = 0
+    """The number of layers on the longest path before it."""
+
+
 class Description(Labels):
     """What ``describe`` or an integration has set for a series' name. None means not set."""
 
@@ -310,6 +332,8 @@ class Description(Labels):
         None
     )
     """The leaves of its draws that the verdict and ``Converged`` leave out."""
+    layers: Annotated[tuple[Layer, ...] | None, _OmitNone] = None
+    """Set for a series that ``probe`` records, in the order in which data flows."""
     implied: Annotated[Labels | None, _OmitNone] = None
     """The labels that the latest fit's model gives. The user's own win over them."""
     chains: Annotated[dict[Name, tuple[Coordinate, ...]] | None, _OmitNone] = None

@@ -296,10 +296,27 @@ export interface Description {
   warmup: number | null;
   goal: ("min" | "max") | null;
   ignore: string[] | null;
+  layers: Layer[] | null;
   implied: Labels | null;
   chains: {
     [k: string]: (string | number | boolean)[];
   } | null;
+}
+/**
+ * What ``probe`` knows of one position along the dimension ``layer``.
+ */
+export interface Layer {
+  name: string;
+  kind: "dense" | "convolution" | "embedding" | "attention";
+  shape: number[];
+  dtype: string;
+  file: string | null;
+  line: number | null;
+  trained: boolean;
+  activation: boolean;
+  last: boolean;
+  examples: number;
+  depth: number;
 }
 /**
  * Names for the axes of a series' leaves, and for the positions along them, as in ArviZ.
