@@ -3,7 +3,7 @@
 Every row is written. Those of a series whose warm-up was stated also say whether they are in it.
 """
 
-import csv
+import codecs
 import itertools
 import re
 import zipfile
@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import orjson
 
 from monitor_core.analysis.axes import Labelling, subscript
 from monitor_core.analysis.current import CurrentRun
@@ -23,7 +24,8 @@ from monitor_core.protocol.records import Array, Leaf
 from monitor_core.store.reader import Column, SeriesReader
 
 _SLAB_BYTES = 8 * MIB
-_SLAB_CELLS = 500_000
+_SLAB_CELLS = 100_000
+_LINE_END = b"\r\n"
 _SLAB_STRINGS = 64
 _CSV_COLUMNS = 16_384  # the most that spreadsheets take
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but a tab and a new line
@@ -95,19 +97,19 @@ def _csv(run: CurrentRun, series: Sequence[SeriesReader], path: Path) -> None:
     texts = (column for each in series for column in each.leaves if _is_text(column.leaf))
     names = *places, *(each.name for each in series)
     plain = all(map(str.isascii, itertools.chain(names, *map(_strings, texts))))
-    with path.open("w", newline="", encoding="utf-8" if plain else "utf-8-sig") as file:
-        table = csv.writer(file)
-        table.writerow(["series", *map(as_cell, places or _INDEX)])
+    with path.open("wb") as file:
+        file.write(b"" if plain else codecs.BOM_UTF8)
+        file.write(b",".join(map(_quoted, ["series", *(places or _INDEX)])) + _LINE_END)
         for each, own in zip(series, headings, strict=True):
             columns = (*(each.index[name] for name in _INDEX), *each.leaves)
             most = _SLAB_STRINGS if each.series.has_strings else _SLAB_CELLS // len(places)
             for rows in _slabs(each.rows, most):
-                cells = np.full((rows.stop - rows.start, 1 + len(places)), "", object)
-                cells[:, 0] = as_cell(printable(each.name))
-                cells[:, [1 + places[text] for text in own]] = np.hstack(
-                    [_cells(column, rows) for column in columns]
-                )
-                table.writerows(cells.tolist())
+                elements = (cells for column in columns for cells in _cells(column, rows))
+                filled = dict(zip(own, elements, strict=True))
+                table = [filled.get(text) or itertools.repeat(b"") for text in places]
+                name = itertools.repeat(_quoted(printable(each.name)))
+                file.write(_LINE_END.join(map(b",".join, zip(name, *table, strict=False))))
+                file.write(_LINE_END)
 
 
 def _headings(series: SeriesReader, labels: Labelling) -> list[str]:
@@ -124,20 +126,32 @@ def _headings(series: SeriesReader, labels: Labelling) -> list[str]:
     return headings
 
 
-def _cells(column: Column, rows: slice) -> Array:
-    """The shortest text that reads back as the same value."""
+def _cells(column: Column, rows: slice) -> list[list[bytes]]:
+    """For each of its elements, a cell for each row."""
+    count = rows.stop - rows.start
     if _is_text(leaf := column.leaf):
-        return np.array(
-            [
-                [as_cell(_CONTROLS.sub(lambda c: printable(c[0]), text))]
-                for text in column.read(rows)
-            ],
-            object,
-        )
+        texts = (_CONTROLS.sub(lambda c: printable(c[0]), text) for text in column.read(rows))
+        return [list(map(_quoted, texts))]
     if leaf.kind:
-        return np.full((rows.stop - rows.start, 1), f"{leaf.kind}; export to .npz for it", object)
-    values = column.read(rows).reshape(rows.stop - rows.start, column.leaf.size)
-    return values.astype(str).astype(object)
+        return [[f"{leaf.kind}; export to .npz for it".encode()] * count]
+    cells = _numbers(column.read(rows).reshape(count, leaf.size).T.ravel())
+    return [cells[at * count : (at + 1) * count] for at in range(leaf.size)]
+
+
+def _numbers(values: Array) -> list[bytes]:
+    """The shortest text that reads back as the same value. orjson is ten times as fast as NumPy."""
+    if values.dtype.kind in "bc" or values.dtype == np.float16:
+        return list(values.astype(bytes).tolist())
+    cells = orjson.dumps(values, option=orjson.OPT_SERIALIZE_NUMPY)[1:-1].split(b",")
+    for at in np.flatnonzero(~np.isfinite(values)).tolist():  # JSON has null for those
+        cells[at] = str(values[at]).encode()
+    return cells
+
+
+def _quoted(text: str) -> bytes:
+    """The csv module would look for quotes in every number too, which takes most of the time."""
+    cell = as_cell(text).encode()
+    return b'"%s"' % cell.replace(b'"', b'""') if re.search(rb'[",\r\n]', cell) else cell
 
 
 def _is_text(leaf: Leaf) -> bool:
