@@ -260,6 +260,8 @@ class CurrentSeries:
         self.rows = run._rows[folder]
         self.layout: Series = self.rows.stored.series
         self.name = self.layout.name
+        self.described = run.described
+        """The whole run's, since a scalar's goal goes by its own name."""
         self.description = run.described.get(self.name, _UNDESCRIBED)
         self._run = run
 

@@ -16,27 +16,29 @@ _PHRASES = re.compile(
 )
 
 
-def _set(words: str) -> frozenset[str]:
+def word_set(words: str) -> frozenset[str]:
     return frozenset(words.split())
 
 
-LOSSES = _set(
+LOSSES = word_set(
     "loss losses nll mse rmse mae xent xe ce bce crossentropy perplexity ppl bpc bpb bpd nelbo "
     "cost logloss"
 )
-ERRORS = _set("error err errorrate wer cer fid mape regret residual infidelity freeenergy")
-LIKELIHOODS = _set("elbo ll loglik loglikelihood likelihood logevidence")
-RETURNS = _set("return returns reward rewards rew score winrate success successrate fitness")
-SCORES = _set("accuracy acc auc auroc f1 r2 bleu rouge psnr ssim iou miou dice precision recall")
-_NEGATED = _set("neg negative")
-_OTHER_THINGS = _set(
+ERRORS = word_set("error err errorrate wer cer fid mape regret residual infidelity freeenergy")
+LIKELIHOODS = word_set("elbo ll loglik loglikelihood likelihood logevidence")
+RETURNS = word_set("return returns reward rewards rew score winrate success successrate fitness")
+SCORES = word_set(
+    "accuracy acc auc auroc f1 r2 bleu rouge psnr ssim iou miou dice precision recall"
+)
+NEGATED = word_set("neg negative")
+_OTHER_THINGS = word_set(
     "scale scaling weight weights coef coeff count lr time grad grads norm std var variance delta "
     "change diff ratio length len steps seconds num threshold"
 )
-_SUMMARIES = _set("mean avg average median total sum value")
-HELD_OUT = _set("val valid validation eval evaluation test dev heldout holdout")
-TRAINING = _set("train training")
-RECORDS = _set("best min lowest max highest")
+SUMMARIES = word_set("mean avg average median total sum value")
+HELD_OUT = word_set("val valid validation eval evaluation test dev heldout holdout")
+TRAINING = word_set("train training")
+RECORDS = word_set("best min lowest max highest")
 
 
 def words(name: str) -> list[str]:
@@ -50,7 +52,7 @@ def telling_words(name: str) -> list[str]:
     *above, last = map(words, name.split("/"))
     if not above or measure(last):
         return last
-    qualifies = set(last) <= HELD_OUT | TRAINING | _SUMMARIES
+    qualifies = set(last) <= HELD_OUT | TRAINING | SUMMARIES
     return above[-1] + last if qualifies or set(above[-1]) <= {"loss", "losses"} else last
 
 
@@ -59,7 +61,10 @@ def measure(words: list[str]) -> str | None:
     if _OTHER_THINGS & set(words):
         return None
     known = LOSSES | ERRORS | LIKELIHOODS | RETURNS | SCORES
-    return next((word for word in reversed(words) if word in known), None)
+    found = [word for word in words if word in known]
+    if found[-1:] == ["score"]:  # as in f1_score
+        found = found[:-1] or found
+    return found[-1] if found else None
 
 
 def direction(name: str, described: Mapping[str, Description] | None = None) -> Goal | None:
@@ -68,7 +73,7 @@ def direction(name: str, described: Mapping[str, Description] | None = None) -> 
         return goal
     if (word := measure(own := telling_words(name))) is None:
         return None
-    return "min" if word in LOSSES | ERRORS or _NEGATED & set(own) else "max"
+    return "min" if word in LOSSES | ERRORS or NEGATED & set(own) else "max"
 
 
 def aim(names: Iterable[str], described: Mapping[str, Description]) -> str | None:

@@ -1,10 +1,16 @@
 """Says why a run cannot be called well when no other check has anything to judge.
 
-Finite values alone prove little, so a green verdict needs a loss or a sampler's draws.
+Finite values alone prove little, so a green verdict needs an aim or a sampler's draws.
 """
 
-from monitor_core.analysis.current import count_chains
-from monitor_core.health import losses
+from functools import partial
+
+from pydantic import BaseModel
+
+from monitor_core.analysis import Work, estimates, tally
+from monitor_core.analysis.current import CurrentSeries, count_chains
+from monitor_core.analysis.draws import Draws
+from monitor_core.health import aims, metrics, mixing
 from monitor_core.health.examination import Memo, Reports, RunView
 from monitor_core.health.findings import Report
 from monitor_core.health.nan_scan import is_a_gradient
@@ -14,6 +20,10 @@ RANK = 0
 LANE = "slow"
 
 
+class _Path(BaseModel):
+    descends: bool
+
+
 def check(run: RunView, memo: Memo) -> Reports:
     yet = " yet" if run.live else ""
     if not (every := list(run.series())):
@@ -21,26 +31,41 @@ def check(run: RunView, memo: Memo) -> Reports:
         return
     drawn = {sampler.draws.name for sampler in (yield from samplers(run, memo))}
     drawn |= {each.name for each in run.current.with_role("draws") if each.is_particles}
-    unknown = [
-        each
-        for each in every
-        if each.description.draws is None
-        and each.role in (None, "draws")
-        and each.name not in drawn
-    ]
+    unknown = [e for e in every if e.description.draws is None and e.role in (None, "draws")]
     if run.current.with_role("warmup") and not drawn:
         yield Report(unjudged=[f"It has a warm-up, but no draws{yet}."])
-    elif unknown and not drawn and not any(map(losses.among, every)):
-        if any(map(is_a_gradient, every)):
-            yield Report(unjudged=['It has no loss. Record it: mc.snapshot("loss", loss, step).'])
-            return
-        likeliest = max(unknown, key=lambda each: count_chains(each.chains))
-        reason = (
-            "No series is known to be a loss or a sampler's draws. A loss needs the word loss in "
-            f"its name. For draws, call mc.describe({likeliest.name!r}, draws=True)."
-        )
-        yield Report(unjudged=[reason])
-    elif not drawn and not any(
-        each.description.draws is False or losses.among(each) for each in every
-    ):
+    elif drawn or aims.aimed_at(run, metrics.of(run)):
+        return
+    elif unknown:
+        yield Report(unjudged=[(yield from _what_to_say(run, memo, unknown))])
+    elif not any(each.description.draws is False for each in every):
         yield Report(unjudged=["It has a sampler's statistics, but no draws."])
+
+
+def _what_to_say(run: RunView, memo: Memo, unknown: list[CurrentSeries]) -> Work[str]:
+    if rivals := [each.name for each in metrics.of(run) if each.kind == "rival"]:
+        return (
+            f"{rivals[0]} may rise while all is well. Record a return or a score, or name the "
+            'scalar that shows progress: mc.describe(name, goal="min").'
+        )
+    record = 'It has no loss. Record it: mc.snapshot("loss", loss, step).'
+    if any(is_a_gradient(each) and each.layout.leaves[0].size > 1 for each in unknown):
+        return record
+    scalars = [name for name, *_ in tally.scalars(run.current)]
+    goal = f'call mc.describe({scalars[0]!r}, goal="min"), or "max".' if scalars else ""
+    likeliest = max(unknown, key=lambda each: count_chains(each.chains))
+    path, key = _Path(descends=False), f"descent of {likeliest.folder}"
+    if not run.live:  # it reads the whole series
+        path = yield from memo.recall(key, _Path, likeliest.version, partial(_path, likeliest))
+    if path.descends or any(is_a_gradient(each) or each.description.layers for each in unknown):
+        return f"Nothing says which scalar it aims at. To say so, {goal}" if goal else record
+    draws = f"For draws, call mc.describe({likeliest.name!r}, draws=True)."
+    aim = f"For a scalar that it aims at, {goal} " if goal else ""
+    return f"No series is known to be a loss or a sampler's draws. {aim}{draws}"
+
+
+def _path(series: CurrentSeries) -> Work[_Path]:
+    draws = yield from Draws.of(series, None)
+    if draws.length < estimates.FEWEST_DRAWS or not len(draws.elements):
+        return _Path(descends=False)
+    return _Path(descends=(yield from mixing.descends(draws)))

@@ -20,6 +20,7 @@ from pydantic import BaseModel, ValidationError
 from monitor_core import checks
 from monitor_core.analysis import Work
 from monitor_core.analysis.current import CurrentRun, CurrentSeries
+from monitor_core.health import causes
 from monitor_core.health.findings import Finding, Report, unreadable
 from monitor_core.protocol.records import BarState, Cause, Scope
 from monitor_core.store.record import FrozenRun
@@ -203,8 +204,8 @@ def conclude(run: RunView, report: Report) -> Report:
 
 
 def unmuted(run: RunView, report: Report) -> Report:
-    findings = [each for each in report.findings if each.scope not in run.muted]
-    findings.sort(key=lambda each: each.severity != "problem")
+    """What a muted finding has led to then stands by itself."""
+    findings = causes.nested([each for each in report.findings if each.scope not in run.muted])
     return report.model_copy(update={"findings": findings, "muted": sorted(run.muted, key=repr)})
 
 

@@ -35,6 +35,8 @@ class Finding(BaseModel):
     of_leaf: bool = Field(default=False, description="Whether it is about that leaf alone.")
     evidence: Evidence | None
     links: list[Link] = Field(default_factory=list, description="Other leaves that show it.")
+    chains: list[int] = Field(default_factory=list, description="All that show it, if known.")
+    consequences: list["Finding"] = Field(default_factory=list, description="What it has led to.")
     file: str | None = Field(default=None, description="With line, the code that caused it.")
     line: int | None = None
     shown_in: Literal["leaf", "logarithmic_leaf", "sampler", "layers", "charts_by_time"] = Field(
@@ -100,6 +102,9 @@ class Report(BaseModel):
     judged: list[str] = Field(
         default_factory=list, description="What was judged, as phrases for a list."
     )
+    well: list[str] = Field(
+        default_factory=list, description="What was found to be well, as sentences."
+    )
     unjudged: list[str] = Field(
         default_factory=list, description="Why the run cannot be called well, as sentences."
     )
@@ -121,6 +126,7 @@ class Report(BaseModel):
         return Report(
             findings=[*self.findings, *other.findings],
             judged=_once(self.judged, other.judged),
+            well=_once(self.well, other.well),
             unjudged=_once(self.unjudged, other.unjudged),
             outlooks=[*self.outlooks, *other.outlooks],
             diagnostics=[*self.diagnostics, *other.diagnostics],

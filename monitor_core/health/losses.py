@@ -1,69 +1,16 @@
-"""Tells a loss by its name, sums up how it has gone, and says whether that is a blow-up.
+"""Sums up how a loss has gone, and says whether that is a blow-up.
 
 An ELBO or an energy has no natural zero, and no loss has a natural unit. So nothing here looks at
 the size of a value. A rise is held against other differences: the loss's progress, and its noise.
 """
 
-import re
 from typing import NamedTuple
 
 import numpy as np
 
 from monitor_core.analysis.current import CurrentSeries
-from monitor_core.analysis.statistics import ERROR, MEAN
+from monitor_core.health import metrics
 from monitor_core.protocol.records import Array
-
-_WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_LOSSES = {"loss", "losses", "nll", "mse", "rmse", "mae", "xent"}
-_HELD_OUT = {"val", "valid", "validation", "eval", "test", "dev"}
-_WHOLE = _HELD_OUT | {"train", "training", "total", "mean", "avg", "batch", "epoch", "step"}
-_WHOLE |= {"negative", "elbo"}
-_MINIMISED = {"Energy", "Infidelity"}
-"""What NetKet's drivers call their loss. It is a Monte Carlo estimate, with an error."""
-_RECORDS = {"best", "min", "lowest"}
-_OTHER_THINGS = {"scale", "scaling", "weight", "weights", "coef", "coeff", "count", "lr", "time"}
-_OTHER_THINGS |= {"grad", "grads", "norm", "std", "var", "delta", "change", "diff", "ratio"}
-
-
-class Loss(NamedTuple):
-    leaf: int
-    name: str
-    is_whole: bool
-    """False for a term such as ``kl_loss``, which may well rise while the whole falls."""
-    is_record: bool
-    """Whether it is the best so far, and so falls even if the loss only jitters."""
-    may_wait: bool
-    """Whether it may have no value at first, as ``best_loss`` and ``val_loss`` do."""
-
-    @property
-    def is_minimised(self) -> bool:
-        """Whether it is what an optimiser works on. A held-out loss may rise by overfitting."""
-        return self.is_whole and not self.may_wait
-
-
-def among(series: CurrentSeries) -> list[Loss]:
-    found, paths = [], [leaf.path for leaf in series.layout.leaves]
-    if series.name.rpartition("/")[2] in _MINIMISED and {MEAN, ERROR} <= set(paths):
-        leaf = series.layout.leaves[at := paths.index(MEAN)]
-        if leaf.size == 1 and leaf.dtype.startswith("float"):
-            return [Loss(at, series.name, is_whole=True, is_record=False, may_wait=False)]
-    for at, leaf in enumerate(series.layout.leaves):
-        if leaf.size != 1 or not leaf.dtype.startswith(("float", "int")):
-            continue
-        *above, last = map(_words, "/".join(filter(None, [series.name, leaf.path])).split("/"))
-        # In loss/train and losses/kl, the word is one level up.
-        words = last if last & _LOSSES or not above or above[-1] - _LOSSES else last | above[-1]
-        if words & _LOSSES and not words & _OTHER_THINGS:
-            name = f"{leaf.path} in {series.name}" if leaf.path else series.name
-            may_wait = bool(words.union(*above) & (_HELD_OUT | _RECORDS))
-            whole = words <= _LOSSES | _WHOLE
-            found.append(Loss(at, name, whole, bool(words & _RECORDS), may_wait))
-    return found
-
-
-def _words(name: str) -> set[str]:
-    return {word.lower() for word in _WORD.findall(name)}
-
 
 FEWEST_ROWS = 4
 PARTS = 16
@@ -84,6 +31,10 @@ _RUNAWAY_STRETCHES = 5
 _RISE_OF_A_BYSTANDER = 10
 _LEAP = 0.1
 """Of its progress. A resumed loss that is further than this from where it was is another loss."""
+
+
+def among(series: CurrentSeries) -> list[metrics.Metric]:
+    return [each for each in metrics.among(series) if each.is_loss]
 
 
 class Course(NamedTuple):
@@ -150,9 +101,21 @@ class Course(NamedTuple):
     def has_progressed(self) -> bool:
         return self.progress > _BEYOND_NOISE * self.best_noise
 
-    def has_fallen_to(self, end: "Course") -> bool:
-        error = 3 * end.noise / np.sqrt(min(self.length, end.length))
-        return bool(self.start - end.level > error or self.first - end.level > 5 * end.noise)
+    @property
+    def has_only_risen(self) -> bool:
+        return bool((np.diff(self.levels) > 0).all())
+
+    @property
+    def has_crept_up(self) -> bool:
+        """Whether it fell, and then rose by degrees, and not far."""
+        lost, leap = self.level - self.best, np.diff(self.levels).max()
+        is_slow = leap < lost / 2 and not self._is_running_away()
+        return bool(self.has_progressed and is_slow and lost < _RISE_OF_A_BYSTANDER * self.progress)
+
+    def has_exploded(self, latest: "Course", times: float) -> bool:
+        """Of a loss that may grow while all is well, and so is held against its size."""
+        size = max(abs(self.top), abs(self.best), self.start_range, self.best_noise)
+        return bool(0 < times * size < min(self.now, latest.now, latest.level))
 
     def has_blown_up(self, latest: "Course") -> bool:
         """Of a loss that is minimised. It counts only if the ``latest`` course is as high."""

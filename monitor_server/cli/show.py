@@ -328,12 +328,14 @@ def _health_lines(terminal: Terminal, report: Report, running: bool) -> Iterator
             yield from terminal.paragraph(text, f"{finding.kind}:", BAD)
         for part in (*code, finding.advice):
             yield from terminal.paragraph(part, indent=2)
+        for each in finding.consequences:
+            yield from terminal.paragraph(f"It led to {each.kind}: {each.text}", indent=2)
     judged = "; ".join(report.judged)
     if not report.complete:
         yield from terminal.paragraph("Checking the run's health…")
     elif report.verdict == "ok":
         lead = f"No {'other ' * bool(report.muted)}problems found{' so far' * running}."
-        yield from terminal.paragraph(f"Judged: {judged}.", lead, GOOD)
+        yield from terminal.paragraph(" ".join([*report.well, f"Judged: {judged}."]), lead, GOOD)
     elif report.verdict == "not_judged":
         checked = judged and f" Checked only: {judged}."
         yield from terminal.paragraph(health.why_not(report) + checked, "Not judged.", STRONG)
@@ -343,6 +345,7 @@ def _health_lines(terminal: Terminal, report: Report, running: bool) -> Iterator
     )
     asides = [
         *(report.unjudged if report.findings else ()),
+        *(report.well if report.verdict == "warnings" else ()),
         *(outlook.text for outlook in report.outlooks),
         *report.notes,
         *[f"Muted: {'; '.join(muted)}."] * bool(report.muted),

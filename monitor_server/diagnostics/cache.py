@@ -20,7 +20,7 @@ from monitor_core.store.root import Store
 
 _log = logging.getLogger(__name__)
 
-VERSION = 3
+VERSION = 4
 """Raise it when the content of any file changes its meaning."""
 
 _WORTH_SAVING_ROWS = 65_536

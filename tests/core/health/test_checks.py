@@ -73,7 +73,7 @@ def test_each_row_is_read_once_and_none_after_its_chain_has_blown_up():
     table, memo = Table(range(1000), 0, 0, np.where(np.arange(1000) < 250, 1, np.nan)), Memo()
 
     for count in range(100, 1001, 100):
-        report = memory.report(memory.current({"x": table.rows(count)}), memo)
+        report = memory.report(memory.current({"x": table.rows(count)}), memo, live=True)
 
     assert (report.findings[0].evidence.step, table.values_read) == (250, 301)  # and the first
 
@@ -324,16 +324,16 @@ def test_neither_a_spike_nor_a_term_that_rises_is_a_blow_up():
 
     run = memory.run(runs.rows(range(200), {"loss": whole, "kl_loss": term}))
 
-    assert memory.report(run, live=True).verdict == "ok"
+    assert [each.kind for each in memory.report(run, live=True).findings] == ["spike"]
 
 
 def test_a_loss_that_soars_is_told_with_its_figures():
     values = np.repeat([2.0, 3.0, 7e4], [50, 50, 100])
-    blocks = runs.rows(range(200), values, "loss", 1), runs.rows(range(300), np.ones(300), "loss")
+    blocks = runs.rows(range(200), values, "loss", 1), runs.rows(range(300), np.geomspace(2, 1, 300), "loss")
 
     text = findings(*blocks)["blow_up"].text
 
-    assert text == "loss of chain 1 has risen from 2 to 7e+04 by step 199."
+    assert text == "chain 1: loss has risen from 2 to 7e+04 by step 199."
 
 
 def test_a_stuck_chain_is_found_with_its_stretch():

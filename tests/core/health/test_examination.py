@@ -83,7 +83,7 @@ NOISE = np.random.default_rng(0).normal(size=(4, 500))
         ([runs.draws({"": NOISE[:, :3]})], {}, "finished", "fewer than 4 draws"),
         ([runs.draws({"": 0 * NOISE[:, :9]})], {}, "finished", "draws that differ"),
         ([runs.draws({"": NOISE + 1j})], {}, "finished", "no real numbers"),
-        ([runs.rows(range(500), 2 + NOISE[0] / 9, "loss")], {}, "finished", "has not fallen"),
+        ([runs.rows(range(500), 2 + NOISE[0] / 9, "loss")], {}, "running", "loss stayed near 2"),
     ],
 )
 def test_a_run_that_could_not_be_judged_says_why(blocks, described, status, why):

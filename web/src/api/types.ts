@@ -635,6 +635,14 @@ export interface Finding {
    */
   links: Link[];
   /**
+   * All that show it, if known.
+   */
+  chains: number[];
+  /**
+   * What it has led to.
+   */
+  consequences: Finding[];
+  /**
    * With line, the code that caused it.
    */
   file: string | null;
@@ -862,6 +870,10 @@ export interface Report {
    * What was judged, as phrases for a list.
    */
   judged: string[];
+  /**
+   * What was found to be well, as sentences.
+   */
+  well: string[];
   /**
    * Why the run cannot be called well, as sentences.
    */

@@ -89,9 +89,9 @@ export function Health({ state, info }: { state: RunState; info: RunInfo }) {
 
 function Problem({ finding }: { finding: Finding }) {
   const address = useAddress();
-  const { kind, text, links } = finding;
-  // A finding that knows its line of code ends with it.
-  const cut = finding.file === null ? text.length : text.indexOf("\n");
+  const { kind, text, links, consequences } = finding;
+  // A finding that quotes its line of code ends with it.
+  const cut = finding.file !== null && text.includes("\n") ? text.indexOf("\n") : text.length;
   return (
     <>
       <a class={`finding ${finding.severity}`} {...linkTo(evidenceOf(address, finding))}>
@@ -101,6 +101,12 @@ function Problem({ finding }: { finding: Finding }) {
         {text.slice(0, cut)}{" "}
         {cut < text.length && <code class="source">{text.slice(cut + 1)}</code>}
         <span class="quiet">{finding.advice}</span>
+        {consequences.map((each) => (
+          <span key={each.text} class="consequence">
+            <span class="quiet">It led to</span>{" "}
+            <a {...linkTo(evidenceOf(address, each))}>{each.title}</a>: {each.text}
+          </span>
+        ))}
         {links.length > 0 && (
           <span class="links">
             <span class="quiet">It shows in</span>
@@ -124,9 +130,8 @@ function Verdict({ report, running }: { report: Report; running: boolean }) {
   const found = verdict === "problems" || verdict === "warnings";
   const asides = [
     found && unjudged.join(" "),
-    (verdict === "ok" || verdict === "warnings") &&
-      judged.length > 0 &&
-      `Judged: ${judged.join("; ")}.`,
+    verdict === "warnings" && report.well.join(" "),
+    verdict === "ok" && `Judged: ${judged.join("; ")}.`,
     verdict === "not_judged" && judged.length > 0 && `Checked only: ${judged.join("; ")}.`,
     ...notes,
   ].filter(Boolean);
@@ -137,6 +142,7 @@ function Verdict({ report, running }: { report: Report; running: boolean }) {
           {verdict === "ok" && (
             <span class="well">
               No {muted.length > 0 && "other "}problems found{running && " so far"}.{" "}
+              {report.well.map((sentence) => `${sentence} `)}
             </span>
           )}
           {verdict === "not_judged" && (

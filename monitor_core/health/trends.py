@@ -1,0 +1,259 @@
+"""Sums up a curve: where it began, its best, where it is, and whether it has improved.
+
+Two questions decide that. Is the gain more than the curve's own noise would give? And is it worth
+anything, as a share of what there was to gain? Where the answers leave a doubt, it is *unclear*,
+which is neither a finding nor green.
+"""
+
+import math
+from typing import Literal
+
+import numpy as np
+from pydantic import BaseModel, ConfigDict
+
+from monitor_core.analysis import Work, goals
+from monitor_core.health import curves
+from monitor_core.health.curves import Curve
+from monitor_core.health.examination import Memo
+from monitor_core.health.metrics import Metric
+from monitor_core.protocol.records import Array
+
+Outcome = Literal["improved", "unclear", "flat"]
+
+_PARTS = 8
+"""A level is taken over so small a part of a curve."""
+_PROFILE = 16
+_SURE, _LIKELY = 4, 2
+"""In standard errors."""
+_PRECISION = 0.03
+"""Of a figure that is shown."""
+_NOTHING, _LITTLE, _PLENTY = 0.03, 0.1, 1 / 3
+"""Shares of what there was to gain."""
+_LARGEST_MEAN = 20
+"""A loss above this is likely a sum, with a constant in it that no model can take away."""
+_FROM_ZERO = goals.word_set("mse rmse mae xent xe ce bce crossentropy perplexity ppl bpc logloss")
+_UP_TO_ONE = goals.SCORES - goals.word_set("psnr")
+
+
+class Trend(BaseModel):
+    """Of one chain. Lower is better in all of its values."""
+
+    model_config = ConfigDict(ser_json_inf_nan="constants")
+
+    outcome: Outcome
+    rows: int
+    first_step: int
+    last_step: int
+    start: float
+    level: float
+    """Over its last stretch."""
+    error: float
+    """The standard error of that."""
+    end: float
+    """Over no more rows than it takes to be precise."""
+    share: float
+    """Its gain, out of what there was to gain. It is 0 if noise explains it."""
+    is_settled: bool
+    """Whether its second half added next to nothing."""
+    half_step: int
+    """By which it had made half of its best gain."""
+    best: float
+    best_step: int
+    has_peaked: bool
+    """Whether its best is surely better than all of its last stretch."""
+    was_better: bool
+    """Whether its best is surely better than its start."""
+    leap: tuple[int, float] | None
+    """The step and value of its worst, if that is far beyond its start and its end."""
+    profile: list[tuple[int, float]]
+    """Some steps, each with the level up to it."""
+
+    def at(self, step: int) -> float:
+        return next((level for until, level in self.profile if until >= step), self.level)
+
+
+class _Trends(BaseModel):
+    by_chain: dict[int, Trend]
+
+
+def of(metric: Metric, memo: Memo) -> Work[dict[int, Trend]]:
+    """By chain."""
+
+    def work() -> Work[_Trends]:
+        found = {}
+        for chain, own in (yield from curves.read(metric)):
+            found[chain] = _resumed([summarise(metric, curve) for curve in own])
+            yield
+        return _Trends(by_chain=found)
+
+    series = metric.series
+    key, version = f"trend of {series.folder} {metric.leaf}", (series.version, metric[3:6])
+    return (yield from memo.recall(key, _Trends, version, work)).by_chain
+
+
+def _resumed(parts: list[Trend]) -> Trend:
+    """A flat stretch after a resume is well, if it has kept what an earlier one gained."""
+    latest = parts[-1]
+    earlier = next((each for each in parts[:-1] if each.outcome == "improved"), None)
+    if earlier is None or latest.outcome == "improved":
+        return latest
+    if latest.level > (earlier.start + earlier.level) / 2:
+        return latest.model_copy(update={"outcome": "unclear"})
+    kept = {"outcome", "first_step", "start", "share", "half_step", "was_better"}
+    return latest.model_copy(update=earlier.model_dump(include=kept))
+
+
+def summarise(metric: Metric, curve: Curve) -> Trend:
+    steps, values, count = curve.steps, curve.values, len(curve.values)
+    length = max(count // _PARTS, 1)
+    # A median ignores a loss's spikes, but would also ignore rewards that are rare.
+    blocks = _Blocks(values, median=metric.is_loss)
+    level, error, noise = (
+        blocks.levels(length)[-1],
+        blocks.error(length),
+        noise_of(values[count // 2 :]),
+    )
+    # No later explosion can make the start worse than its first value allows.
+    highest = values[0] + 3 * noise if metric.is_loss else math.inf
+    start, certainty = blocks.opening(length, highest)
+    end = blocks.centre(values[-_rows_to_show(noise, level, length) :])
+
+    smooth = max(count // (2 * _PROFILE), 1)
+    levels, ends = blocks.levels(smooth), steps[::-smooth][: count // smooth][::-1]
+    at, doubt = int(np.argmin(levels)), blocks.error(smooth)
+    best, lately = levels[at], levels[-max(length // smooth, 2) :].min()
+    worst = int(np.argmax(values))
+    leapt = values[worst] - max(values[0], level) > max(10 * noise, abs(values[0]) / 2)
+    gain = start - level
+    trend = Trend(
+        outcome="flat",
+        rows=curve.rows,
+        first_step=steps[0],
+        last_step=steps[-1],
+        start=start,
+        level=level,
+        error=error,
+        end=end,
+        share=gain / _room(metric, start, values) if certainty >= _SURE else 0,
+        is_settled=blocks.centre(values[count * 3 // 8 : count * 5 // 8]) - level
+        < max(gain / 6, 2 * error),
+        half_step=ends[np.argmax(levels <= max((start + best) / 2, best))],
+        best=best,
+        best_step=ends[at]
+        if smooth == 1
+        else steps[np.searchsorted(steps, ends[at]) - smooth // 2],
+        has_peaked=lately - best > _SURE * doubt,
+        was_better=start - best > max(1.5 * _SURE * doubt, _LITTLE * _room(metric, start, values)),
+        leap=(steps[worst], values[worst]) if leapt and metric.is_loss else None,
+        profile=list(zip(ends.tolist(), levels.tolist(), strict=True))[::-2][::-1],
+    )
+    if certainty >= _SURE:
+        trend.outcome = _worth(metric, trend, values, noise)
+    elif certainty >= _LIKELY and gain > _LITTLE * _room(metric, start, values):
+        trend.outcome = "unclear"
+    return trend
+
+
+def _worth(metric: Metric, trend: Trend, values: Array, noise: float) -> Outcome:
+    """Of a gain that noise does not explain."""
+    share, gain = trend.share, trend.start - trend.level
+    opening = values[max(len(values) // 20, 1) :][: max(len(values) // 10, 1)]
+    at_once = len(values) >= 2 * _PROFILE and np.median(opening) - trend.level < gain / 5
+    if metric.kind == "return":
+        if at_once and values[0] == 0 and noise:  # a mean over episodes, before any had ended
+            return "unclear"
+        if share < _LITTLE and gain < 10 * noise:
+            return "flat"
+        return "improved" if share > 0.25 else "unclear"
+    if metric.kind == "score":
+        return "improved" if share > _LITTLE else "unclear" if share > _NOTHING / 2 else "flat"
+    if share >= _PLENTY:
+        return "improved"
+    if trend.leap and trend.leap[0] <= trend.half_step + (trend.last_step - trend.first_step) / 2:
+        return "flat" if share < _LITTLE else "unclear"
+    from_zero = metric.measure in _FROM_ZERO
+    if not from_zero and not (metric.sign > 0 and 0 < trend.level < _LARGEST_MEAN):
+        if not trend.is_settled:
+            return "improved" if share > _NOTHING / 3 else "flat"
+        return "improved" if gain > 3 * noise else "unclear"
+    if share < _NOTHING:
+        may_be_a_minimum = trend.is_settled and gain > 10 * noise and not from_zero
+        return "unclear" if may_be_a_minimum else "flat"
+    # A model that ignores its input gains as much, in its first steps, by learning the mean.
+    return "unclear" if share < _LITTLE or at_once else "improved"
+
+
+def _room(metric: Metric, start: float, values: Array) -> float:
+    """What there was to gain: up to 1 or 100 for a score such as an accuracy, or else its size."""
+    lowest, highest = -values.max(), -values.min()
+    if metric.sign < 0 and metric.measure in _UP_TO_ONE and lowest >= 0 and highest <= 100:
+        return max((1 if highest <= 1 else 100) + start, 1e-3)
+    return abs(start) or float(np.abs(values).max()) or 1.0
+
+
+def _rows_to_show(noise: float, level: float, most: int) -> int:
+    return int(np.clip(np.nan_to_num(np.square(np.divide(noise, _PRECISION * level))), 1, most))
+
+
+def noise_of(values: Array) -> float:
+    """The standard deviation of a value, from second differences, which a trend does not move."""
+    if len(values) < 3:
+        return float(np.ptp(values)) / 2 if len(values) else 0.0
+    bends = np.abs(np.diff(values, 2))
+    # Their median is 0 where most values are alike, as when they are held or rounded.
+    return float(np.median(bends) / 1.65 or np.mean(bends) / 1.95)
+
+
+class _Blocks:
+    """A curve's levels over blocks of rows. Their scatter shows the error of one, also where the
+    noise is heavy-tailed or slow, as in a running mean."""
+
+    def __init__(self, values: Array, median: bool) -> None:
+        self._values, self._median = values, median
+        self._levels: dict[int, Array] = {}
+
+    def centre(self, values: Array) -> float:
+        return float(np.median(values) if self._median else np.mean(values))
+
+    def levels(self, length: int) -> Array:
+        if length not in self._levels:
+            rows = self._values[len(self._values) % length :].reshape(-1, length)
+            self._levels[length] = np.median(rows, axis=1) if self._median else rows.mean(axis=1)
+        return self._levels[length]
+
+    def error(self, length: int) -> float:
+        if length == 1:
+            return noise_of(self._values)
+        # A few long blocks may be alike by chance, so shorter ones set a floor.
+        shorter = max(length // 4, 1)
+        return max(noise_of(self.levels(length)), self.error(shorter) * math.sqrt(shorter / length))
+
+    def opening(self, longest: int, highest: float) -> tuple[float, float]:
+        """Its start, and by how many standard errors that is worse than its end.
+
+        A quick fall shows only in the first rows, and a slow one only in many, so it tries each.
+        """
+        level, error = self.levels(longest)[-1], self.error(longest)
+        length = 1
+        while length < longest:
+            start = min(self.centre(self._values[:length]), highest)
+            later = self.levels(length)[len(self.levels(length)) // 2 :]
+            usual = np.quantile(later, 0.99) - level
+            doubt = math.hypot(max(self.error(length), noise_of(later)), error)
+            if start - level > max(1.5 * usual, _SURE * doubt, 0):
+                return start, math.inf
+            length *= 4 if length < longest // 16 else 2
+        start = min(self.centre(self._values[:longest]), highest)
+        if start <= level:
+            return start, 0.0
+        return start, (start - level) / (math.sqrt(2) * error) if error else math.inf
+
+
+def figures(*values: float) -> list[str]:
+    """Each with enough digits to show how it differs from the others, however far from zero."""
+    shown = []
+    for value in values:
+        gap = min((abs(value - other) for other in values if other != value), default=math.inf)
+        digits = 2 + math.ceil(math.log10(min(max(abs(value) / gap, 10), 1e10)))
+        shown.append(f"{value + 0:.{digits}g}")
+    return shown
