@@ -8,6 +8,7 @@ from harness.processes import Server
 
 PARTS = [
     "stepping",
+    "logged",
     "loop",
     "training",
     "nans",
