@@ -261,5 +261,11 @@ class BinnedRun(BaseModel):
     name: str
     started: float
     rows: int
+    status: Status | None = None
+    tags: tuple[str, ...] = ()
+    settings: dict[str, str] = Field(default_factory=dict, description="The first few, cut short.")
+    result: tuple[str, str] | None = Field(
+        default=None, description="What it aimed at, and its value."
+    )
     deleted: float = Field(description="Seconds since 1970, by the server's clock.")
     expires: float = Field(description="From then on, it may be deleted for good.")

@@ -5,10 +5,13 @@ import json
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from itertools import islice
 
 from pydantic import JsonValue
 
-from monitor_core.analysis.values import with_settings
+from monitor_core.analysis import goals
+from monitor_core.analysis.search import CONFIG
+from monitor_core.analysis.values import text_of, with_settings
 from monitor_core.protocol import limits
 from monitor_core.protocol.messages import Controls
 from monitor_core.protocol.records import Annotations
@@ -20,6 +23,7 @@ from monitor_server.runs.live import LiveRun
 from monitor_server.runs.registry import Registry, UnknownRunError
 from monitor_server.runs.summaries import RunSummary
 
+_BINNED_SETTINGS, _BINNED_CHARS = 200, 80
 _BIN_ROUND_SECONDS = 3600.0
 
 
@@ -116,7 +120,16 @@ class Actions:
 
 def _bin_entry(run_id: str, run: LiveRun | None) -> BinnedRun:
     known, now = summaries.summary(run) if run else summaries.of_damaged(run_id, ""), time.time()
-    return BinnedRun(**dict(known), deleted=now, expires=now + limits.BIN_DAYS * 86_400)
+    listed = known.listed(known.results)
+    settings = islice(listed.texts.items(), _BINNED_SETTINGS)
+    aim = goals.aim(listed.scalars, listed.described)
+    return BinnedRun(
+        **dict(known),
+        settings={key.removeprefix(CONFIG): text[:_BINNED_CHARS] for key, text in settings},
+        result=(aim, text_of(listed.result(f"{aim}.last"))) if aim else None,
+        deleted=now,
+        expires=now + limits.BIN_DAYS * 86_400,
+    )
 
 
 def _with_whole_tags(run: LiveRun, patch: RunPatch) -> RunPatch:

@@ -125,7 +125,8 @@ def test_results_are_worked_out_from_the_rows(old, showing):
                 chains = {chain: [] for chain, _ in series.current}
                 for (chain, _), row in sorted(series.current.items()):
                     chains[chain].append(float(values[row]))
-                expected = np.mean([(own[-1], min(own), max(own)) for own in chains.values()], 0)
+                last = np.mean if series.name in ("posterior", "sample_stats") else lambda x: x[-1]
+                expected = np.mean([(last(x), min(x), max(x)) for x in chains.values()], 0)
                 result = "/".join(filter(None, [series.name, path]))
                 for frame in frames:
                     found = frame.loc[old.ids[name], [result, f"{result}.min", f"{result}.max"]]

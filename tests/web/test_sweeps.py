@@ -274,3 +274,97 @@ def test_delete_takes_only_ticked_runs_in_view_stops_when_told_and_is_undone(new
     button(dialog, "Empty the bin").click()
     expect(page.get_by_text("The bin is empty")).to_be_visible()
     assert left() == {running, others[0], *even}
+
+
+def test_the_best_rate_of_a_sweep_under_vmap_is_found_live_through_the_page(new_server, page):
+    server = new_server().start()
+    rates, seeds = np.meshgrid(RATES, range(3), indexing="ij")
+    levels = (np.array([[6], [9], [2]]) + seeds - 1).ravel()
+    store(server, rows(STEPS, STEPS - 5.0, "return"), name="ppo", config={"lr": 1, "seed": 0})
+
+    def record(steps):
+        for step in steps:
+            mc.snapshot("return", levels + step - 9.0, step, chain=np.arange(9))
+        run.flush()
+
+    with mc.run("ppo", server=server.url, chains={"lr": rates, "seed": seeds}) as run:
+        record(STEPS[:5])
+        page.goto(run.url)
+        labels = Chart(page, "return").figure.locator(".legend button")
+        expect(labels).to_have_text(["lr=0.001: 1", "lr=0.01: 4", "lr=0.1: -3"])
+        button(page, "Mean").click()
+        expect(labels.nth(4)).to_have_text("lr=0.01 seed=1: 4")
+
+        page.goto(server.url)
+        first = page.locator(".runs tbody tr").first
+        expect(first).to_contain_text("9 lanes best: lr=0.01")
+        button(page, "Lanes").click()
+        button(page, "return").click()
+        expect(first.locator(".setting, .result")).to_have_text(["0.01", "2", "5"])
+        page.get_by_label("Group by").select_option("all but the seed")
+        page.get_by_label("Search runs").fill("return>1")
+        expect(page.locator(".groups .who")).to_have_text(
+            ["3 lanes ppo", "1 run ppo", "3 lanes 1 found ppo"]
+        )
+        page.get_by_role("link", name="Compare all 7 lanes").click()
+        expect(labels).to_have_text(["lr=0.01: 4", "lr=1: 4", "lr=0.001: 1"])
+        record(STEPS[5:])
+        expect(labels).to_have_text(["lr=0.01: 9", "lr=0.001: 6", "lr=1: 4", "lr=0.1: 2"])
+    chart = Chart(page, "return")
+    chart.hover(4)
+    expect(labels.first).to_have_text("lr=0.01: 4 [3 to 5]")
+
+    page.mouse.move(0, 0)
+    page.goto(f"{server.url}/#compare={run.id}&compare={run.id}:8")
+    expect(Chart(page, "return").legend).to_have_text(["9", "3"])
+    chart.hover(4)
+    expect(chart.legend).to_have_text(["4", "-2"])
+
+
+def test_a_comparison_asks_again_after_a_failure(server, page):
+    noise = np.random.default_rng(0).normal(size=(4, 50))
+    ids = [store(server, runs.draws({"mu": noise})) for _ in range(2)]
+    page.tolerated = ("Failed to load resource",)
+    page.route("**/draws/table*", lambda route: route.abort(), times=2)
+
+    page.goto(f"{server.url}/#compare={ids[0]}&compare={ids[1]}")
+
+    expect(page.get_by_role("alert").first).to_contain_text("Check that jax-monitor serve is")
+    expect(page.get_by_role("table", name="Estimates of mu").get_by_role("img")).to_have_count(2)
+    expect(page.get_by_role("alert")).to_have_count(0)
+
+
+def test_a_long_list_keeps_its_headers_its_last_page_and_a_bin_that_tells_runs_apart(
+    new_server, page
+):
+    server = new_server().start()
+    loss = lambda n: rows([0], np.array([n + 0.5]), "loss")
+    ids = [store(server, loss(n), config={"width": 8, "seed": n}) for n in range(53)]
+    page.tolerated = ("Failed to load resource",)
+    page.set_viewport_size({"width": 1280, "height": 600})
+    page.goto(f"{server.url}/#order=config.seed")
+
+    page.locator(".runs tbody tr").nth(49).scroll_into_view_if_needed()
+    button(page, "Next").scroll_into_view_if_needed()
+    button(page, "loss").click(trial=True, timeout=5000)
+    expect(page.locator(".runs tbody tr").nth(49)).to_be_in_viewport()
+    page.goto(f"{server.url}/#q=seed>49&" + "&".join(f"tick={each}" for each in ids[44:]))
+    expect(page.get_by_role("link", name="Compare 3 runs")).to_be_visible()
+
+    for undone in (True, False):
+        page.goto(f"{server.url}/#order=config.seed&offset=50&tick=" + "&tick=".join(ids[50:]))
+        button(page, "Delete").click()
+        button(page.get_by_role("dialog"), "Delete").click()
+        expect(page.locator(".runs .name")).to_have_count(50)
+        if undone:
+            server.http.post(f"/api/bin/{ids[51]}/restore")
+            button(page, "Undo").click()
+            expect(page.locator(".undo")).to_have_count(0)
+
+    page.get_by_role("link", name="Bin").click()
+    expect(page.locator(".bin .settings")).to_have_count(3)
+    texts = sorted(page.locator(".bin .settings").all_inner_texts())
+    assert texts == [f"seed={n} · loss {n}.5" for n in (50, 51, 52)]
+    button(page, "Restore").first.dblclick(delay=200)
+    expect(page.locator(".bin li")).to_have_count(2)
+    assert len(server.http.get("/api/bin").json()) == 2

@@ -6,6 +6,17 @@ export const CHAINS_AT_ONCE = 8;
 export const chainColour = (chain: number) =>
   `--chain-${((chain % CHAINS_AT_ONCE) + CHAINS_AT_ONCE) % CHAINS_AT_ONCE}`;
 
+/** Far from the chains' colours, and from both themes' backgrounds. */
+const FURTHER = ["#8f56e0", "#e0305e", "#96643c", "#6fbf2a", "#d63fd6", "#14b8c4"];
+const GOLDEN_ANGLE = 137.5;
+
+/** For lines that are not chains, and may be many. */
+export const colourAt = (place: number) =>
+  place < CHAINS_AT_ONCE
+    ? chainColour(place)
+    : (FURTHER[place - CHAINS_AT_ONCE] ??
+      `hsl(${Math.round(place * GOLDEN_ANGLE) % 360} 62% ${42 + 9 * (place % 3)}%)`);
+
 export const countChains = (ranges: ChainRanges) =>
   ranges.reduce((sum, [first, last]) => sum + last - first + 1, 0);
 

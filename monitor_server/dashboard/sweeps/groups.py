@@ -41,7 +41,7 @@ class RunGroup(BaseModel):
     key: str = Field(description="It stays the same while runs come and go.")
     label: str = Field(description="What tells it from the others.")
     ids: list[str] = Field(description="Of its runs. A lane's is id:chain.")
-    found: int = Field(description="How many of those the search found.")
+    found: list[str] = Field(description="Those of them that the search found.")
     names: list[str] = Field(description="Its runs' different names; at most three.")
     statuses: dict[str, int]
     cells: dict[str, Cell] = Field(description="Of what it is grouped by.")
@@ -122,7 +122,7 @@ class Groups:
                 key=key,
                 label=labels[at],
                 ids=[run.key for run in members],
-                found=len(wanted.intersection(members)),
+                found=[run.key for run in members if run in wanted],
                 names=names[at],
                 statuses=Counter(run.status for run in members),
                 cells=cells[at],

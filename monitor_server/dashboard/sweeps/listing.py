@@ -96,6 +96,7 @@ class Listing(BaseModel):
     runs: list[FoundRun] = Field(default_factory=list)
     groups: list[RunGroup] = Field(default_factory=list)
     group_count: int = 0
+    members: int = Field(default=0, description="The runs in all groups, found or not.")
     columns: list[ListColumn] = Field(default_factory=list)
     differing: list[str] = Field(default_factory=list, description="The keys of such settings.")
     settings: list[str] = Field(default_factory=list, description="Keys, if choices were asked.")
@@ -150,6 +151,7 @@ def page_of(finder: Finder, summaries: Mapping[str, RunSummary], asked: ListRequ
             groups = groups.in_order(order[0], descending)
         page.columns = found.columns([*groups.texts, *results])
         page.groups, page.group_count = groups.described(results)[part], len(groups.members)
+        page.members = len(groups.runs)
         return page
 
     shown = _ordered(runs, tuple(order), descending)[part]

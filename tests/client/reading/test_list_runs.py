@@ -20,6 +20,12 @@ def word():
     return secrets.token_hex(6)
 
 
+def found_on_the_page(server, query):
+    return [
+        run["id"] for run in server.http.get("/api/search", params={"query": query}).json()["runs"]
+    ]
+
+
 def figures(frame, run_id, name):
     return [frame.loc[run_id, name + end] for end in ("", ".min", ".max")]
 
@@ -153,3 +159,54 @@ def test_bad_arguments_say_what_to_write(server, tmp_path):
     with pytest.raises(ValueError, match="No run has"):
         mc.list_runs("unheard_of<1")
     assert mc.list_runs("loss<1", source=tmp_path).empty
+
+
+def test_a_sampler_is_listed_by_its_means_its_divergences_and_its_worst_figures(server, word):
+    noise = np.random.default_rng(0).normal(size=(4, 300))
+    mu = np.where(np.arange(300) < 100, 50, 3 + noise)
+    diverging = np.isin(np.arange(1200).reshape(4, 300), [5, 150, 151, 1199])
+    statistics = {"diverging": diverging, "n_steps": np.full((4, 300), 7)}
+    with mc.run(tags=word) as fit:
+        for step in range(300):
+            for name, tree in (("posterior", {"mu": mu}), ("sample_stats", statistics)):
+                mc.snapshot(
+                    name, {k: x[:, step] for k, x in tree.items()}, step, chain=np.arange(4)
+                )
+        fit.flush()
+        mc.describe("posterior", warmup=100)
+    with mc.run(tags=word) as training:
+        mc.snapshot("loss", 1.0, 0)
+
+    frame = mc.list_runs(f"tag={word}")
+
+    row, told = frame.loc[fit.id], server.http.get(f"/api/runs/{fit.id}/health").json()
+    (worst,) = told["diagnostics"]
+    ess = min(worst["ess_bulk"]["value"], worst["ess_tail"]["value"])
+    assert (row["verdict"], row["divergences"]) == ("problems", 3)
+    assert row["posterior/mu"] == pytest.approx(mu[:, 100:].mean())
+    assert row["sample_stats/diverging"] == pytest.approx(3 / 800)
+    assert (row["r_hat"], row["ess"]) == (worst["r_hat"]["value"], ess)
+    assert row["ess_per_gradient"] == pytest.approx(ess / (7 * 800))
+    assert np.isnan(frame.loc[training.id, "r_hat"])
+    pd.testing.assert_frame_equal(mc.list_runs(f"tag={word}", source=server.store), frame)
+    assert mc.list_runs(f"id={fit.id}", by_chain=True)["divergences"].tolist() == [2, 0, 0, 1]
+    for query in ("divergences>0", "verdict=problems", "r_hat<2 ess>1"):
+        assert list(mc.list_runs(f"tag={word} {query}").index) == [fit.id]
+        until(lambda query=query: found_on_the_page(server, f"tag={word} {query}") == [fit.id])
+    with pytest.raises(ValueError, match="not a verdict"):
+        mc.list_runs("verdict=red")
+
+
+def test_a_folder_whose_saved_health_is_out_of_date_is_examined(server, tmp_path):
+    run_id = runs.store(server, rows([0, 1], np.array([1.0, np.nan]), "loss"))
+    mc.findings(f"{server.url}/runs/{run_id}")
+    note = server.store / ".notes/runs" / run_id / "health"
+    until(note.exists)
+    shutil.copytree(server.store / run_id, tmp_path / "runs" / run_id)
+    saved, copy = json.loads(note.read_text()), tmp_path / "runs" / note.relative_to(server.store)
+    saved["diagnosis"]["report"]["findings"] = []
+    copy.parent.mkdir(parents=True)
+
+    for digest, verdict in [(saved["digest"], "not_judged"), ("other", "problems")]:
+        copy.write_text(json.dumps(saved | {"digest": digest}))
+        assert mc.list_runs(source=tmp_path / "runs")["verdict"].tolist() == [verdict]

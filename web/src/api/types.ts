@@ -90,6 +90,18 @@ export interface BinnedRun {
   name: string;
   started: number;
   rows: number;
+  status: ("running" | "finished" | "failed" | "stopped" | "lost") | null;
+  tags: string[];
+  /**
+   * The first few, cut short.
+   */
+  settings: {
+    [k: string]: string;
+  };
+  /**
+   * What it aimed at, and its value.
+   */
+  result: [string, string] | null;
   /**
    * Seconds since 1970, by the server's clock.
    */
@@ -223,9 +235,9 @@ export interface RunGroup {
    */
   ids: string[];
   /**
-   * How many of those the search found.
+   * Those of them that the search found.
    */
-  found: number;
+  found: string[];
   /**
    * Its runs' different names; at most three.
    */
@@ -810,6 +822,10 @@ export interface Listing {
   runs: FoundRun[];
   groups: RunGroup[];
   group_count: number;
+  /**
+   * The runs in all groups, found or not.
+   */
+  members: number;
   columns: ListColumn[];
   /**
    * The keys of such settings.

@@ -1,9 +1,8 @@
 import type { Contrast } from "../api";
 import * as format from "../format";
-import { titleOf } from "../list/choice";
+import { pageOf, titleOf } from "../list/choice";
 import { GroupCells, GroupHeaders, MEANS, RunsOf } from "../list/GroupTable";
 import { Facts } from "../run/summary";
-import { runPage } from "../run/views";
 import { cssColour } from "../theme";
 import { ranked } from "./colours";
 
@@ -41,7 +40,7 @@ export function Differences({ contrast, grouped, order }: Props) {
                   {grouped ? (
                     <RunsOf group={group} />
                   ) : (
-                    <a href={runPage(group.key)} title={group.key}>
+                    <a href={pageOf(group.key)} title={group.key}>
                       <bdi>{group.names[0]}</bdi>
                     </a>
                   )}

@@ -3,6 +3,7 @@
 import { useEffect, useRef, useState } from "preact/hooks";
 import { useAddress } from "../address";
 import type { Contrast, Estimate, Fit, Table } from "../api";
+import { colourAt } from "../chains";
 import { useQuery, useSource } from "../data/hooks";
 import type { Params, RunChoice } from "../data/source";
 import * as format from "../format";
@@ -12,14 +13,13 @@ import { extent } from "../plot/axes";
 import { runPage } from "../run/views";
 import { failing, shown } from "../sampler/Estimates";
 import { cssColour } from "../theme";
-import { colourAt } from "./colours";
 
 const LIVE_MS = 3000;
 const PARAMETERS_AT_FIRST = 4;
 
 interface FitTable {
-  /** The query that it answers, and how many rows the fit had then. */
-  asked: string;
+  /** The query that it answers, and how many rows the fit had then. None after a failure. */
+  asked?: string;
   table?: Table;
   problem?: string;
 }
@@ -45,13 +45,15 @@ function useTables(fits: Fit[] | undefined, query: string): Map<string, FitTable
     for (let round = due(); round.length; round = due()) {
       for (const { params, key, asked } of round) {
         if (!wanted.current.some((still) => still.key === key)) continue;
-        const answer = await source
-          .query("estimates", params)
-          .then((table) => ({ table }))
-          .catch((error: Error) => ({ problem: error.message }));
-        state.known = new Map(state.known).set(params.run, { asked, ...answer });
+        const answer = await source.query("estimates", params).then(
+          (table): FitTable => ({ asked, table }),
+          (error: Error) => ({ table: state.known.get(params.run)?.table, problem: error.message }),
+        );
+        state.known = new Map(state.known).set(params.run, answer);
         setAnswers(state.known);
       }
+      if (round.some(({ params }) => state.known.get(params.run)?.problem))
+        await new Promise((resume) => setTimeout(resume, LIVE_MS));
     }
     state.busy = false;
   }
@@ -88,7 +90,7 @@ export function Fits({ contrast, choice }: { contrast: Contrast; choice: RunChoi
     counts.set(name, (counts.get(name) ?? 0) + 1);
   const names = [...counts].sort(([, a], [, b]) => b - a).map(([name]) => name);
   const most = Math.max(...lines.map(({ table }) => table?.matches ?? 0));
-  const waiting = lines.filter(({ asked }) => !asked).length;
+  const waiting = lines.filter(({ asked, table }) => !asked && !table).length;
   return (
     <section aria-label="Fits">
       <h2>Posteriors</h2>

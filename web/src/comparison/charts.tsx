@@ -4,12 +4,14 @@ import type { ComponentChildren } from "preact";
 import { useMemo } from "preact/hooks";
 import { useAddress } from "../address";
 import type { Contrast, RunGroup } from "../api";
+import { colourAt } from "../chains";
 import { useFeeds, useQuery } from "../data/hooks";
 import { chainsIn, scalarNames, sectionsKey, sectionsOf, seriesOf } from "../data/run";
 import type { Feed, RunChoice } from "../data/source";
 import * as format from "../format";
 import { type Entry, fullNameOf, matching, sizeOf } from "../leaves";
 import { figure } from "../list/cells";
+import { nounOf } from "../list/choice";
 import { BandChart } from "../panels/BandChart";
 import { Panel, useSwitch } from "../panels/Panel";
 import { TracePanel } from "../panels/TracePanel";
@@ -17,7 +19,7 @@ import { Toolbar, useTimeline } from "../panels/timeline";
 import type { LineTopic } from "../panels/traces";
 import { Search, ShowMore } from "../parts/controls";
 import { Notice } from "../parts/notices";
-import { colourAt, ranked } from "./colours";
+import { ranked } from "./colours";
 
 /** A few runs, live and row by row: each scalar, and the norm of each tensor. */
 export function Overlays({ runs, results }: { runs: RunGroup[]; results: string[] }) {
@@ -164,7 +166,7 @@ function Curves({ contrast, choice, result, log }: BandsProps & { result: string
       {...{ bands, log }}
       id={result}
       label={result}
-      member="run"
+      member={nounOf(groups.flatMap(({ ids }) => ids))}
       compared
       busy={stale}
       problem={stale ? error?.message : undefined}

@@ -30,6 +30,8 @@ export interface SeriesView {
   /** A line chart shows all of these, and other views only `chain`. */
   chains: number[];
   chain: number;
+  /** Such as `chain 2`, or `lr=0.01 seed=0` in a sweep. */
+  chainName: string;
 }
 
 export interface Run {
@@ -107,6 +109,12 @@ export const chainsIn = ({ roles, state }: FeedView): ChainRanges[] =>
     (each) => each.chains,
   );
 
+/** The names of a series' chains, if they are the lanes of a sweep. */
+export const lanesIn = ({ roles }: Pick<FeedView, "roles">, folder: string) =>
+  roles?.lanes && roles.series.some((each) => each.lanes && each.folder === folder)
+    ? roles.lanes
+    : undefined;
+
 const UNDESCRIBED = { draws: null, warmup: null };
 
 export function seriesOf(
@@ -121,6 +129,7 @@ export function seriesOf(
     const name = names.get(folder) ?? folder;
     const { chains: ranges = [[0, 0]] } = byFolder.get(folder) ?? stored.get(folder) ?? {};
     const position = positionOf(ranges, chosen);
+    const chain = chainAt(ranges, position);
     return {
       name,
       role: byFolder.get(folder)?.role ?? null,
@@ -131,7 +140,8 @@ export function seriesOf(
       ranges,
       count: countChains(ranges),
       chains: chainsAround(ranges, position),
-      chain: chainAt(ranges, position),
+      chain,
+      chainName: lanesIn({ roles }, folder)?.names[chain] ?? `chain ${chain}`,
     };
   };
 }

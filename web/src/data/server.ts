@@ -70,6 +70,8 @@ async function request(path: string, method = "GET", body?: unknown): Promise<Re
     ...(body
       ? { body: JSON.stringify(body), headers: { "Content-Type": "application/json" } }
       : {}),
+  }).catch(() => {
+    throw new Error("The server does not answer. Check that jax-monitor serve is running.");
   });
   if (response.ok) return response;
   if (response.status === 401) throw new Unauthorized("The token was refused. Reload the page.");

@@ -74,6 +74,8 @@ export interface RunChoice {
   /** Of the search's dates, in minutes east of UTC. */
   zone?: number;
   group?: string[];
+  /** Whether a sweep's lanes stand for it. */
+  by_chain?: boolean;
 }
 
 interface Columns {

@@ -4,7 +4,7 @@ import * as format from "../format";
 import { SortHeader } from "../parts/controls";
 import { StatusBadge } from "../parts/notices";
 import { digitsFor, Headers, Value } from "./cells";
-import { comparisonOf } from "./choice";
+import { comparisonOf, nounOf } from "./choice";
 import { TickBox } from "./Ticks";
 
 interface Props {
@@ -29,8 +29,11 @@ export function GroupTable({ groups, columns, order, stale, ticks }: Props) {
       </thead>
       <tbody>
         {groups.map((group) => (
-          <tr key={group.key} class={group.ids.every((id) => ticks.has(id)) ? "chosen" : undefined}>
-            <TickBox label={group.label} ids={group.ids} ticks={ticks} />
+          <tr
+            key={group.key}
+            class={group.found.every((id) => ticks.has(id)) ? "chosen" : undefined}
+          >
+            <TickBox label={group.label} ids={group.found} ticks={ticks} />
             <td class="who">
               <RunsOf group={group} />
             </td>
@@ -51,15 +54,20 @@ export const GroupHeaders = (props: Pick<Props, "columns" | "order">) => (
   </>
 );
 
-export const RunsOf = ({ group: { ids, names } }: { group: RunGroup }) => (
+export const RunsOf = ({ group: { ids, found, names } }: { group: RunGroup }) => (
   <>
     <a
       class="members"
       title="Compare them"
       {...linkTo(comparisonOf(useAddress(), { compare: ids }))}
     >
-      {format.plural(ids.length, "run")}
+      {format.plural(ids.length, nounOf(ids))}
     </a>{" "}
+    {found.length < ids.length && (
+      <span class="warn" title="The figures are of all of them">
+        {format.count(found.length)} found{" "}
+      </span>
+    )}
     <bdi class="quiet">
       {names.slice(0, 2).join(", ")}
       {names.length > 2 && ", …"}

@@ -135,6 +135,8 @@ export function ColumnChoice({ page }: { page: Listing }) {
                   <bdi class="offered">{name}</bdi>,
                   ASPECTS.map((aspect) => check(`${name}.${aspect}`, aspect)),
                 ])}
+                {data.figures.length > 0 &&
+                  offer(data.figures, (name) => check(`${name}.last`, name))}
                 {!grouped && <h3>Settings</h3>}
                 {!grouped &&
                   offer([...new Set([...data.differing, ...data.settings])], (key) => [

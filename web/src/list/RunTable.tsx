@@ -7,6 +7,7 @@ import { fraction, furthestBehind, Meter } from "../parts/progress";
 import { tagSearch } from "../parts/tags";
 import { evidenceOf, runPage } from "../run/views";
 import { digitsFor, Headers, Value } from "./cells";
+import { pageOf } from "./choice";
 import { TickBox } from "./Ticks";
 
 interface Props {
@@ -45,7 +46,7 @@ export function RunTable({ page, order, stale, ticks }: Props) {
       <tbody>
         {runs.map((run) => (
           <Row
-            key={run.id}
+            key={run.key}
             {...{ run, columns, digits, bars, ticks }}
             report={page.health[run.id]}
           />
@@ -66,16 +67,38 @@ interface RowProps {
 
 function Row({ run, columns, digits, bars, report, ticks }: RowProps) {
   const bar = furthestBehind(Object.values(run.progress));
+  const isLane = run.chain !== null;
   return (
-    <tr class={ticks.has(run.id) ? "chosen" : undefined}>
-      <TickBox label={run.name} ids={[run.id]} ticks={ticks} />
+    <tr class={ticks.has(run.key) ? "chosen" : undefined}>
+      <TickBox
+        label={isLane ? `${run.name} ${run.lane_name}` : run.name}
+        ids={[run.key]}
+        ticks={ticks}
+      />
       <td class="who">
         <span class="name">
-          <a href={runPage(run.id)}>
+          <a href={pageOf(run.key)}>
             <bdi>{run.name}</bdi>
           </a>
           {run.dropped > 0 && <span class="bad"> · {format.count(run.dropped)} dropped</span>}
         </span>
+        {run.lanes !== null && (
+          <span class="quiet lanes">
+            {isLane ? (
+              `lane ${run.chain}`
+            ) : (
+              <button
+                type="button"
+                class="switch"
+                title="List its lanes"
+                onClick={() => adjust({ lanes: 1, q: `id=${run.id}`, offset: null })}
+              >
+                {format.plural(run.lanes, "lane")}
+              </button>
+            )}
+            {!isLane && run.lane_name && <bdi> best: {run.lane_name}</bdi>}
+          </span>
+        )}
         {run.tags.map((tag) => (
           <button
             type="button"

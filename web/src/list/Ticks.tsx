@@ -45,29 +45,35 @@ interface Props {
   onChanged(): void;
 }
 
-/** Only the ticked runs that the search finds are changed. A comparison takes them all. */
+/** Only the ticked runs that the search finds count. A lane can be compared, but not changed. */
 export function TickBar({ page, stale, ticks, onChanged }: Props) {
   const address = useAddress();
   const source = useSource();
   const edits = useEdits();
   const [problem, setProblem] = useState<string>();
-  const runs = stale ? [] : (page.everyone ?? []).filter(({ id }) => ticks.has(id));
-  const hidden = stale ? 0 : ticks.size - runs.length;
+  const found = stale ? [] : (page.everyone ?? []).filter(({ key }) => ticks.has(key));
+  const runs = found.filter(({ key, id }) => key === id);
+  const hidden = stale ? 0 : ticks.size - found.length;
   const [only] = runs.length === 1 ? runs : [];
-  const group = address.list("group");
+  // A group is compared whole, also if the search found only some of it.
+  const others = page.groups.flatMap(({ ids, found }) =>
+    found.every((key) => ticks.has(key)) ? ids : [],
+  );
+  const keys = [...new Set([...found.map(({ key }) => key), ...others])];
+  const [group, lanes] = [address.list("group"), address.text("lanes")];
   const comparison = comparisonOf(
     address,
-    ticks.size && !(ticks.size > MOST_IDS && runs.length === page.matches && !hidden)
-      ? { compare: [...ticks], group }
-      : { view: "compare", runs: address.text("q"), status: address.text("status"), group },
+    ticks.size && !(keys.length > MOST_IDS && found.length === page.matches)
+      ? { compare: keys, group }
+      : { view: "compare", runs: address.text("q"), status: address.text("status"), group, lanes },
   );
-  const compared = ticks.size || page.matches;
+  const compared = ticks.size ? keys.length : page.members || page.matches;
 
   function selectAll(): void {
     setProblem(undefined);
     source
       .query("search", { ...choiceOf(address, "q"), everyone: true, limit: 1 })
-      .then(({ everyone }) => adjust({ tick: everyone?.map(({ id }) => id) }))
+      .then(({ everyone }) => adjust({ tick: everyone?.map(({ key }) => key) }))
       .catch((error: Error) => setProblem(error.message));
   }
 
@@ -76,7 +82,7 @@ export function TickBar({ page, stale, ticks, onChanged }: Props) {
       <button
         type="button"
         title="All that the search finds, on every page"
-        disabled={runs.length === page.matches}
+        disabled={found.length === page.matches}
         onClick={selectAll}
       >
         Select all
@@ -97,10 +103,10 @@ export function TickBar({ page, stale, ticks, onChanged }: Props) {
         {compared > 1 && (
           <a class="button primary" {...linkTo(comparison)}>
             Compare {!ticks.size && "all "}
-            {format.count(compared)} runs
+            {format.count(compared)} {lanes ? "lanes" : "runs"}
           </a>
         )}
-        {edits && ticks.size > 0 && (
+        {edits && ticks.size > 0 && runs.length === found.length && (
           <>
             {only && <Rename run={only} edits={edits} onDone={onChanged} />}
             <Tag {...{ runs, edits }} onDone={onChanged} />

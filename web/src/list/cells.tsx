@@ -4,8 +4,6 @@ import type { Cell, ListColumn, ResultSpread } from "../api";
 import * as format from "../format";
 import { SortHeader } from "../parts/controls";
 
-const GREATEST_FIRST = /\.max$|(^|[/_.])(acc|accuracy|elbo|reward|score)\.last$/i;
-
 /** The server sends a number as text, since a large integer would be rounded. */
 export const figure = (text: string, digits = 4) =>
   /^-?\d+$/.test(text) ? text : format.number(Number(text), digits);
@@ -22,13 +20,13 @@ function spreadText({ low, high, undefined: nans, count }: ResultSpread, runs: n
 export function Headers({ columns, order }: { columns: ListColumn[]; order: string }) {
   return (
     <>
-      {columns.map(({ key, title, kind }) => (
+      {columns.map(({ key, title, kind, falls }) => (
         <SortHeader
           key={key}
           name={key}
           text={title}
           class={kind === "result" ? "figure result" : "setting"}
-          falls={GREATEST_FIRST.test(key)}
+          falls={falls}
           order={order}
           paged
         />
@@ -37,10 +35,14 @@ export function Headers({ columns, order }: { columns: ListColumn[]; order: stri
   );
 }
 
+/** A sampler's diagnostics are estimates themselves, and more digits would be noise. */
+const FIGURE_DIGITS = { "r_hat.last": 4, "ess.last": 2, "ess_per_gradient.last": 2 };
+
 /** For each column of results, as many digits as tell its values apart, within reason. */
 export function digitsFor(columns: ListColumn[], textsOf: (key: string) => (string | undefined)[]) {
   return new Map(
     columns.map(({ key, kind }) => {
+      if (key in FIGURE_DIGITS) return [key, FIGURE_DIGITS[key as keyof typeof FIGURE_DIGITS]];
       const texts = [...new Set(kind === "result" ? textsOf(key) : [])].flatMap((t) => t ?? []);
       const apart = (digits: number) =>
         new Set(texts.map((text) => figure(text, digits))).size === texts.length;

@@ -5,7 +5,7 @@ import { Differences } from "../comparison/Differences";
 import { Fits } from "../comparison/Fits";
 import { useQuery } from "../data/hooks";
 import * as format from "../format";
-import { choiceOf } from "../list/choice";
+import { choiceOf, nounOf } from "../list/choice";
 import { Grouping } from "../list/Pickers";
 import { Notice, QueryError } from "../parts/notices";
 
@@ -22,14 +22,15 @@ export function Comparison() {
 
   if (!contrast) return error ? <QueryError error={error} /> : <p class="quiet">Loading…</p>;
   const { groups, missing, problem, results } = contrast;
-  const count = groups.reduce((sum, { ids }) => sum + ids.length, 0);
+  const keys = groups.flatMap(({ ids }) => ids);
+  const count = keys.length;
   const grouped = groups.some(({ key, ids }) => key !== ids[0]);
   return (
     <>
       <QueryError error={error} />
       <header class="heading">
         <h1>
-          Comparing {format.plural(count, "run")}
+          Comparing {format.plural(count, count ? nounOf(keys) : "run")}
           {grouped && ` in ${format.plural(groups.length, "group")}`}
         </h1>
         <Grouping differing={contrast.differing} />
@@ -44,7 +45,7 @@ export function Comparison() {
         <>
           <Differences {...{ contrast, grouped, order }} />
           <Fits {...{ contrast, choice }} />
-          {grouped || count > CHAINS_AT_ONCE ? (
+          {grouped || contrast.sweeps || count > CHAINS_AT_ONCE ? (
             <Bands {...{ contrast, choice }} />
           ) : (
             <Overlays runs={groups} results={results} />

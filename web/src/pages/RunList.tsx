@@ -1,4 +1,4 @@
-import { useState } from "preact/hooks";
+import { useEffect, useState } from "preact/hooks";
 import { Address, adjust, linkTo, useAddress } from "../address";
 import { useQuery } from "../data/hooks";
 import * as format from "../format";
@@ -35,6 +35,12 @@ export function RunList() {
     everyone: ticks.size > 0 || undefined,
   };
   const { data: page, error, stale } = useQuery("search", params, () => REFRESH_MS, changes);
+  const rows = page && !stale && !page.problem ? page.group_count || page.matches : undefined;
+  useEffect(() => {
+    // The runs of the last page may have been deleted.
+    if (rows !== undefined && offset && offset >= rows)
+      adjust({ offset: Math.max(Math.ceil(rows / PAGE_RUNS) - 1, 0) * PAGE_RUNS || null });
+  }, [rows, offset]);
 
   if (!page) return error ? <QueryError error={error} /> : <p class="quiet">Loading…</p>;
   const { groups, columns } = page;
@@ -69,6 +75,16 @@ export function RunList() {
           onValue={(status) => adjust({ status, offset: null })}
         />
         <Grouping differing={page.differing} />
+        {page.sweeps && (
+          <button
+            type="button"
+            title="List each lane of a sweep under vmap as a run of its own"
+            aria-pressed={!!params.by_chain}
+            onClick={() => adjust({ lanes: params.by_chain ? null : 1, offset: null })}
+          >
+            Lanes
+          </button>
+        )}
         <ColumnChoice page={page} />
       </div>
       <TickBar {...{ page, stale, ticks, onChanged }} />

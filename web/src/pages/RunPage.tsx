@@ -1,9 +1,9 @@
-import { useEffect, useMemo, useState } from "preact/hooks";
-import { linkTo, useAddress } from "../address";
+import { useEffect, useLayoutEffect, useMemo, useState } from "preact/hooks";
+import { adjust, linkTo, useAddress } from "../address";
 import type { Absence, RunState } from "../api";
 import { useFeeds } from "../data/hooks";
 import { chainsIn, scalarNames, useRun } from "../data/run";
-import type { Feed } from "../data/source";
+import type { Feed, FeedView } from "../data/source";
 import * as format from "../format";
 import { Toolbar } from "../panels/timeline";
 import { Search } from "../parts/controls";
@@ -57,6 +57,15 @@ export function RunPage({ id }: { id: string }) {
   );
 }
 
+/** Where the address asks for nothing, a sweep opens on its groups. */
+function useFirstView({ roles }: FeedView): void {
+  const first = roles?.lanes && Object.keys(roles.lanes.groups).length > 1 && { mean: "chains" };
+  const { fragment } = useAddress();
+  useLayoutEffect(() => {
+    if (first && !fragment) adjust(first);
+  }, [!first]);
+}
+
 function Views({ feed, state }: { feed: Feed; state: RunState }) {
   const address = useAddress();
   const run = useRun(feed, state, address.whole("chain"));
@@ -64,6 +73,7 @@ function Views({ feed, state }: { feed: Feed; state: RunState }) {
   const view = address.text("view");
   const entry = view === "leaf" && run.entries.find(({ id }) => id === address.text("leaf"));
   const scalars = useMemo(() => scalarNames(run.sections), [run.sections]);
+  useFirstView(feed.view);
   const sampler = view === "sampler";
   return (
     <>

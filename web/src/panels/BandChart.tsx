@@ -3,8 +3,9 @@
 import { useCallback, useMemo } from "preact/hooks";
 import { useKeyedField } from "../address";
 import type { BandHead } from "../api";
-import { chainColour } from "../chains";
+import { chainColour, colourAt } from "../chains";
 import { usePictures } from "../data/hooks";
+import { lanesIn } from "../data/run";
 import * as format from "../format";
 import { padded } from "../plot/axes";
 import { type Draw, Plot } from "../plot/Plot";
@@ -189,6 +190,28 @@ interface ChainsProps extends Pick<Props, "id" | "label" | "log" | "compared"> {
   wide?: boolean;
 }
 
+const GROUP_FIELD = 8;
+
+/** One band or, in a sweep, one for each group of lanes. */
+function bandsOf(
+  { feed, subject, name, colour }: LineTopic,
+  at: number,
+  cells: Float64Array[],
+): BandLine[] {
+  const groups = Object.entries(lanesIn(feed.view, subject.folder)?.groups ?? {});
+  if (groups.length < 2) {
+    return [{ key: `${at}`, name: name ?? "the mean", colour: colour ?? chainColour(0), cells }];
+  }
+  const parted = new Map(groups.map(([first]) => [+first, [] as Float64Array[]]));
+  for (const cell of cells) parted.get(cell[GROUP_FIELD] ?? -1)?.push(cell);
+  return groups.map(([first, label], nth) => ({
+    key: `${at}.${first}`,
+    name: name ? `${name} ${label}` : label,
+    colour: colourAt(at * groups.length + nth),
+    cells: parted.get(+first) ?? NO_CELLS,
+  }));
+}
+
 /** Each topic over all the chains of its series. */
 export function ChainBands({ topics, wide, ...chart }: ChainsProps) {
   const { axis, window, smoothing } = useTimeline();
@@ -199,15 +222,17 @@ export function ChainBands({ topics, wide, ...chart }: ChainsProps) {
       subject: { kind: "band", folder, leaf, part, element, axis, window, smoothing, bins },
     })),
   );
-  const bands = topics.map(({ name = "the mean", colour = chainColour(0) }, i) => ({
-    ...{ key: String(i), name, colour },
-    cells: pictures[i]?.cells ?? NO_CELLS,
-  }));
+  const bands = useMemo(
+    () => topics.flatMap((topic, i) => bandsOf(topic, i, pictures[i]?.cells ?? NO_CELLS)),
+    [pictures, topics.map(({ name, colour }) => [name, colour]).join()],
+  );
   const thinned = pictures.some((picture) => picture?.head.thinned);
   return (
     <BandChart
       {...{ ...chart, ...status, bands }}
-      member="chain"
+      member={
+        topics.some(({ feed, subject }) => lanesIn(feed.view, subject.folder)) ? "lane" : "chain"
+      }
       note={thinned && " · evenly spaced steps only"}
     />
   );

@@ -3,7 +3,7 @@
 import type { Range, Trace } from "../api";
 import { chainAt, chainColour, countChains } from "../chains";
 import type { Topic } from "../data/hooks";
-import { axisScalars, sectionsKey, sectionsOf } from "../data/run";
+import { axisScalars, lanesIn, sectionsKey, sectionsOf } from "../data/run";
 import type { Feed } from "../data/source";
 import type { Entry } from "../leaves";
 import { extent } from "../plot/axes";
@@ -167,11 +167,12 @@ export function familiesOf(
   return chains.map((chain) => {
     const own = (lines: Line[]) =>
       lines.filter((line) => line.chain === chain && !(across && line.replaced));
-    const name = topic.name && chains.length > 1 ? `${topic.name} ${chain}` : topic.name;
+    const label = lanesIn(topic.feed.view, topic.subject.folder)?.names[chain] ?? String(chain);
+    const name = topic.name && chains.length > 1 ? `${topic.name} ${label}` : topic.name;
     const scalar = across && (shared ? across : own(across));
     return {
       key: `${at}.${chain}`,
-      name: name ?? String(chain),
+      name: name ?? label,
       colour: topic.colour ?? chainColour(chain),
       source: JSON.stringify([topic.feed.runId, topic.subject.folder, chain]),
       dtype: dtypeOf(topic),

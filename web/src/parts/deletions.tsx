@@ -2,7 +2,7 @@
 
 import { useState } from "preact/hooks";
 import { useSource } from "../data/hooks";
-import type { Edits } from "../data/source";
+import type { Edits, Source } from "../data/source";
 import * as format from "../format";
 import { leaveForNextPage, takeFromLastPage } from "../storage";
 import { Store, useStore } from "../store";
@@ -34,15 +34,27 @@ export async function forEachRun(
   return { done, problem: [...problems].join(" ") };
 }
 
+/** A run that someone else has restored meanwhile is no failure. */
+export const restore = (source: Source, edits: Edits, run: string) =>
+  edits.restore(run).catch((error: Error) =>
+    source.query("detail", { run }).then(
+      async () => {
+        if ((await source.query("bin", {})).some(({ id }) => id === run)) throw error;
+      },
+      () => Promise.reject(error),
+    ),
+  );
+
 export function Undo({ onChanged }: { onChanged(): void }) {
-  const { edits } = useSource();
+  const source = useSource();
+  const { edits } = source;
   const ids = useStore(deleted);
   const [waiting, setWaiting] = useState(false);
   const [problem, setProblem] = useState("");
 
   async function undo(edits: Edits): Promise<void> {
     setWaiting(true);
-    const outcome = await forEachRun(ids, (id) => edits.restore(id));
+    const outcome = await forEachRun(ids, (id) => restore(source, edits, id));
     deleted.set(ids.filter((id) => !outcome.done.includes(id)));
     setProblem(outcome.problem);
     setWaiting(false);

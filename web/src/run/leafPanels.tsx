@@ -79,7 +79,7 @@ export function LeafCard({ run, chart: { name, members }, title = name, wide, ma
   const { id } = entry;
   const [, pinButton] = useSwitch("pin", id, "Keep at the top");
   const [asked, setPart] = useKeyedField("part", id);
-  const { chain, count } = run.series(entry.folder);
+  const { chain, chainName, count } = run.series(entry.folder);
   const parts = partsOf(entry);
   const part = parts.find((each) => each === asked) ?? parts[0];
 
@@ -93,7 +93,7 @@ export function LeafCard({ run, chart: { name, members }, title = name, wide, ma
         <LongName text={title} />
       </a>
       <code class="type">{format.leafType(entry)}</code>
-      {sizeOf(entry) > 1 && count > 1 && <span class="quiet">chain {chain}</span>}
+      {sizeOf(entry) > 1 && count > 1 && <span class="quiet">{chainName}</span>}
     </>
   );
   const partChoice = isComplex(entry) && (

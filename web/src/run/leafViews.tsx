@@ -182,7 +182,7 @@ function gridOf({ index = [], ...plane }: Plane, batch: number): Plane {
 function History({ run, entry, mark }: LeafProps & { mark?: number }) {
   const address = useAddress();
   const { feed } = run;
-  const { chain, chains, count } = run.series(entry.folder);
+  const { chain, chainName, chains, count } = run.series(entry.folder);
   const { pooling } = slicingOf(address, entry).slicing;
   const element = elementOf(address, entry);
   const index = unravel(element, entry.shape);
@@ -196,7 +196,7 @@ function History({ run, entry, mark }: LeafProps & { mark?: number }) {
     { feed, entry, mark, onPick },
     { mark, onStep: onPick },
   ];
-  const ofChain = count > 1 && <span class="quiet">chain {chain}</span>;
+  const ofChain = count > 1 && <span class="quiet">{chainName}</span>;
   const indexFields = index.map((at, axis) => (
     <PositionField
       key={axis}

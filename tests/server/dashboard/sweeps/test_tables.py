@@ -1,12 +1,15 @@
+import pytest
+
 from monitor_core.analysis.search import Finder
 from monitor_server.dashboard.sweeps.comparison import ComparisonRequest, contrast
 from monitor_server.dashboard.sweeps.listing import ListRequest, page_of
 from monitor_server.runs.summaries import RunSummary
 
 
-def runs(*configs, losses=()):
+def runs(*configs, losses=(), names=None):
+    names = names or ["train"] * len(configs)
     made = [
-        RunSummary(id=str(n), name="train", status="finished", started=n, updated=n, config=config)
+        RunSummary(id=str(n), name=names[n], status="finished", started=n, updated=n, config=config)
         for n, config in enumerate(configs)
     ]
     results = [{"loss": (loss,) * 3} for loss in losses] + [{}] * len(made)
@@ -76,3 +79,78 @@ def test_values_that_differ_never_read_the_same():
         assert len(set(texts)) == len({group.label for group in found.groups}) == len(chosen)
         assert max(map(len, texts)) < 50
         assert "/one/" in texts[-1] or chosen is paths
+
+
+def grouped(made, query="", **asked):
+    page = page_of(*made, ListRequest(**{"query": query, "group": ["*"], **asked}))
+    return {group.label: len(group.ids) for group in page.groups}
+
+
+@pytest.mark.parametrize("query", ["loss<0.1", "kind=a loss.min<0.1", "loss<0.1 status=finished"])
+def test_a_search_for_results_picks_groups_and_leaves_them_all_their_seeds(query):
+    configs = [{"kind": "a", "lr": lr, "seed": n} for lr in (0.01, 0.1, 1) for n in range(3)]
+    made = runs(*configs, losses=[0.05, 0.06, 0.07, 0.02, "NaN", 5, 9, 9, 9])
+    asked = {"query": query, "group": ["*"], "order": "loss.last"}
+
+    page, contrast = page_of(*made, ListRequest(**asked)), compared(made[0], **asked)
+
+    assert [(g.label, len(g.found), len(g.ids)) for g in page.groups] == [
+        *[("lr=0.01", 3, 3), ("lr=0.1", 1, 3)]
+    ]
+    assert page.groups[1].spreads["loss.last"].mean == "NaN"
+    assert contrast.ranking == [group.key for group in page.groups]
+    assert [len(group.ids) for group in contrast.groups] == [3, 3]
+
+
+def test_a_search_for_settings_still_narrows_a_group():
+    configs = [{"lr": 1, "data": data, "seed": n} for data in "ab" for n in range(3)]
+    made = runs(*configs, losses=[1, 2, 3] * 2)
+
+    assert grouped(made, "data=a seed<2 loss<2", group=["config.lr"]) == {"lr=1": 2}
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("{kind}", {"adam": 3, "sgd": 3}),
+        ("{kind}-s{seed}", {"adam-s*": 3, "sgd-s*": 3}),
+        ("{kind} {serial}", {"adam *": 3, "sgd *": 3}),
+        ("resnet{depth}", {"resnet1": 3, "resnet2": 3}),
+        ("net{depth}-{seed:02}", {"net1-*": 3, "net2-*": 3}),
+        ("seed {seed}", {"all runs": 6}),
+    ],
+)
+def test_names_part_groups_but_for_the_seeds_in_them(name, expected):
+    fields = [
+        {"kind": kind, "depth": depth, "seed": seed, "serial": 10 * depth + seed}
+        for depth, kind in enumerate(["adam", "sgd"], 1)
+        for seed in range(3)
+    ]
+    made = runs(*({"seed": x["seed"]} for x in fields), names=[name.format(**x) for x in fields])
+
+    assert grouped(made) == expected
+
+
+@pytest.mark.parametrize(
+    ("configs", "sizes"),
+    [
+        ([{"lr": 1, "seed": 0}, {"lr": 1.0, "seed": 1}], [2]),
+        ([{"betas": [1, 0.5], "seed": 0}, {"betas": [1.0, 0.5], "seed": 1}], [2]),
+        ([{"version": "v1"}, {"version": "v1.0"}], [1, 1]),
+        (
+            [{"lr": lr, "seed": n, "log_dir": f"/o/seed{n}"} for lr in (1, 2) for n in (0, 1)],
+            [2, 2],
+        ),
+        ([{"lr": lr, "seed": n, "to": f"{lr}_{n}.pt"} for lr in (1, 2) for n in (1, 2)], [2, 2]),
+        ([{"seed": n, "data": f"{x}/{n}"} for x in ("mnist", "svhn") for n in (0, 1)], [2, 2]),
+        ([{"n_seeds": 2}, {"n_seeds": 16}], [1, 1]),
+        ([{"lr": 0.1, "seed": 0}, {"lr": 0.2, "seed": 1}], [1, 1]),
+        ([{"net": "resnet18", "seed": 0}, {"net": "resnet50", "seed": 1}], [1, 1]),
+    ],
+)
+def test_all_but_the_seed_joins_what_differs_only_with_the_seed(configs, sizes):
+    assert list(grouped(runs(*configs)).values()) == sizes
+
+
+def test_a_name_in_the_wrong_case_is_suggested():
+    assert "Did you mean lr?" in page_of(*runs({"lr": 1}), ListRequest(query="LR=0.1")).problem
