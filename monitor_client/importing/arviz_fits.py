@@ -25,6 +25,8 @@ from monitor_core.protocol.records import Array, Block, Description, Leaf, Serie
 with extras.needed("arviz"):
     import xarray as xr
 
+from monitor_client.reading.netcdf import groups_of
+
 _OF_EVERY_DRAW = ("chain", "draw")
 _CLOCK, _DURATION = "perf_counter_start", "perf_counter_diff"  # as PyMC's own samplers record them
 _OF_THE_FILE = {"created_at", "creation_library", "creation_library_language", "sample_dims"}
@@ -41,7 +43,7 @@ def of_file(path: Path) -> Candidate:
             import h5py  # noqa: F401
         try:
             with xr.open_datatree(path, engine="h5netcdf", decode_timedelta=False) as tree:
-                groups = _groups_of(tree.load())
+                groups = groups_of(tree.load())
         except Exception as error:  # HDF5's are of many types
             raise ValueError(
                 f"{path} is damaged, or is not a netCDF file of ArviZ's ({error}). Save the fit "
@@ -54,16 +56,8 @@ def of_file(path: Path) -> Candidate:
 
 
 def of_object(data: object) -> Candidate:
-    read = partial(_read, "arviz", f"The {type(data).__name__}", _groups_of(data), time.time())
+    read = partial(_read, "arviz", f"The {type(data).__name__}", groups_of(data), time.time())
     return Candidate(0, lambda _: read())
-
-
-def _groups_of(data: Any) -> Groups:
-    if isinstance(data, xr.DataTree):
-        return {node.path.strip("/"): node.to_dataset() for node in data.subtree}
-    if isinstance(data, xr.Dataset):
-        return {"": data}
-    return {"": xr.Dataset(attrs=data.attrs)} | {name: data[name] for name in data.groups()}
 
 
 def _read(name: str, source: str, groups: Groups, otherwise: float) -> FoundRun:

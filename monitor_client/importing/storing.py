@@ -18,7 +18,7 @@ from monitor_client.importing.found import FoundRun
 from monitor_client.reading.sources import Served
 from monitor_client.recording import sync
 from monitor_client.recording.spool import Spool, SpoolHeader
-from monitor_client.recording.writer import _split as split_into_frames
+from monitor_client.recording.writer import split_into_frames
 from monitor_core.protocol import frame
 from monitor_core.protocol.frame import Frame
 from monitor_core.protocol.messages import Hello, Origin

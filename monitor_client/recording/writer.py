@@ -93,7 +93,9 @@ class Writer:
             self._describe(name, description)
         self._causes += batch.causes
         self._updates += batch.updates
-        frames = list(map(self._within_limits, _split(self._blocks(batch.items)))) or [[]]
+        frames = list(map(self._within_limits, split_into_frames(self._blocks(batch.items)))) or [
+            []
+        ]
         if batch.flushes:
             self._bars.catch_up()
         moved = {name for name, _ in self._bars.changed} - self._bars.hidden
@@ -364,7 +366,7 @@ def _groups(items: list[Item]) -> list[tuple[CallSite, list[Item]]]:
     return groups
 
 
-def _split(blocks: Iterator[Block]) -> Iterator[list[Block]]:
+def split_into_frames(blocks: Iterator[Block]) -> Iterator[list[Block]]:
     """The blocks of each frame: about BATCH_BYTES of whole rows, or one larger row."""
     current: list[Block] = []
     size = 0

@@ -4,7 +4,6 @@ import mimetypes
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib import metadata
-from pathlib import Path
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -23,6 +22,7 @@ from monitor_server.api.access import (
     is_signed_in,
     may_write,
 )
+from monitor_server.dashboard.report.page import STATIC
 from monitor_server.service import Service
 
 _DESCRIPTION = (
@@ -31,7 +31,6 @@ _DESCRIPTION = (
 )
 _UNAVAILABLE: dict[int | str, dict[str, Any]] = {503: {"description": "status says why not"}}
 
-_STATIC = Path(__file__).parent.parent / "static"
 _MEDIA_TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
 
 
@@ -100,14 +99,14 @@ def _add_pages(app: FastAPI) -> None:
     # Windows takes these from its registry, which may say text/plain. A browser would refuse that.
     for suffix, media_type in _MEDIA_TYPES.items():
         mimetypes.add_type(media_type, suffix)
-    app.mount("/assets", StaticFiles(directory=_STATIC / "assets", check_dir=False))
+    app.mount("/assets", StaticFiles(directory=STATIC / "assets", check_dir=False))
     for path in ("/", "/docs", "/runs/{run_id}"):
         app.add_api_route(path, _page, methods=["GET", "HEAD"], include_in_schema=False)
 
 
 def _page(request: Request) -> Response:
     try:
-        html = (_STATIC / "index.html").read_text(encoding="utf-8")
+        html = (STATIC / "index.html").read_text(encoding="utf-8")
     except FileNotFoundError:
         advice = "The dashboard is not built. Run `pip install -e .` in the checkout."
         return PlainTextResponse(advice, 503)

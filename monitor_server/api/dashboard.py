@@ -14,7 +14,7 @@ from urllib.parse import quote
 from weakref import WeakSet
 
 from fastapi import FastAPI, HTTPException, Query, Response
-from fastapi.responses import StreamingResponse
+from fastapi.responses import HTMLResponse, StreamingResponse
 from pydantic import BaseModel
 
 from monitor_core.analysis import Work, finish
@@ -33,6 +33,7 @@ from monitor_server.dashboard import sampler
 from monitor_server.dashboard.charts import media, values
 from monitor_server.dashboard.charts.sheets import NamedTrace, csv_pieces
 from monitor_server.dashboard.charts.views import Index, SubjectError, Whole
+from monitor_server.dashboard.report import contents
 from monitor_server.dashboard.sweeps import comparison, listing
 from monitor_server.dashboard.sweeps.comparison import (
     ComparedRuns,
@@ -77,6 +78,29 @@ def add_to(app: FastAPI, service: Service) -> None:
         if present and run.status == "running":
             return await service.checker.report_to_present(run, warmup)
         return await report(summaries.summary(run), warmup)
+
+    @app.get("/api/runs/{run_id}/report.html", response_class=HTMLResponse)
+    async def download_report(run_id: str) -> Response:
+        """The run's page as one file, which needs no server."""
+        run = await registry.get(run_id)
+        frozen, state, info = run.freeze(), summaries.state(run), summaries.info(run)
+        health = await report(state)
+        if not health.complete or state.status == "running":
+            health = await service.checker.report_to_present(run, None)
+        start = partial(
+            contents.report, frozen, state, info, health, Cache.of(registry.store, frozen)
+        )
+        with _refusals():
+            page = await service.scheduler.answer((run_id, "report"), object(), False, start)
+        return HTMLResponse(page, headers=_attachment(f"{_stem(state.name) or run_id}.html"))
+
+
+def _stem(name: str) -> str:
+    return re.sub(r"[^\w.-]", ".", name)[:_FILE_NAME_CHARS].lstrip(".")
+
+
+def _attachment(name: str) -> dict[str, str]:
+    return {"Content-Disposition": f"attachment; filename*=UTF-8''{quote(name)}"}
 
 
 def _add_series_routes(app: FastAPI, service: Service) -> None:
@@ -180,13 +204,10 @@ def _add_series_routes(app: FastAPI, service: Service) -> None:
         pieces = partial(values.npy_pieces, rows, FIRST_LEAF + leaf, indices)
         if (await service.registry.get(run_id)).damage:  # once it has begun, it cannot be refused
             await asyncio.to_thread(deque, pieces(), 0)
-        stem = ".".join(filter(None, [series.name, series.leaves[leaf].path]))
-        stem = re.sub(r"[^\w.-]", ".", stem)[:_FILE_NAME_CHARS].lstrip(".")
+        stem = _stem(".".join(filter(None, [series.name, series.leaves[leaf].path])))
         name = f"{stem}-chain{chain}{'' if step is None else f'-step{step}'}.npy"
         return StreamingResponse(
-            pieces(),
-            media_type="application/octet-stream",
-            headers={"Content-Disposition": f"attachment; filename*=UTF-8''{quote(name)}"},
+            pieces(), media_type="application/octet-stream", headers=_attachment(name)
         )
 
 

@@ -13,18 +13,16 @@ from rich.text import Text
 
 from monitor_client import connection
 from monitor_client.reading import health
+from monitor_client.reading.scalars import Scalar, Scalars
 from monitor_client.reading.sources import Served
-from monitor_core.analysis import finish, tally
-from monitor_core.analysis.current import CurrentRun, CurrentSeries, count_chains, step_means
+from monitor_core.analysis import tally
+from monitor_core.analysis.current import CurrentRun
 from monitor_core.analysis.media import Gallery
-from monitor_core.analysis.rows import OutlineCache, RowIndex, look_up
-from monitor_core.analysis.timeline import Timeline
+from monitor_core.analysis.rows import OutlineCache
 from monitor_core.health.convergence import show_r_hat
 from monitor_core.health.examination import Memo
 from monitor_core.health.findings import Report
-from monitor_core.protocol.layout import FIRST_LEAF, STEP
 from monitor_core.protocol.media import summary
-from monitor_core.protocol.records import Array
 from monitor_core.store.files import Place
 from monitor_core.store.reader import RunReader
 from monitor_server.cli.terminal import AMBER, BAD, GOOD, STRONG, Terminal
@@ -40,9 +38,6 @@ _SAMPLE_CHARS = 200
 _AGAIN_SECONDS = 1.0
 _PIPED_SECONDS = 10.0
 _REST_PER_WORK = 3
-
-_SAMPLED_ROWS = 4096
-_ROWS_OF_A_CHAIN = 64
 
 _BLOCKS, _PLAIN_BLOCKS = "▁▂▃▄▅▆▇█", "_.,-=+*#"
 _NOT_FINITE = "!"
@@ -183,68 +178,6 @@ def _joined(*parts: Iterable[Text]) -> list[Text]:
     return [line for part in map(list, parts) if part for line in [Text(), *part]][1:]
 
 
-@dataclass(frozen=True)
-class Scalar:
-    name: str
-    last: int | float
-    """Of several chains, the mean of theirs."""
-    step: int
-    chains: int
-    steps: Array
-    values: Array
-    """With ``steps``, the current rows. Of a long series, evenly spaced ones and the last."""
-
-
-class Scalars:
-    """Sums up a run's scalar leaves as the run grows. It reads each row's index once."""
-
-    def __init__(self) -> None:
-        self._timelines: dict[str, Timeline] = {}
-
-    def read(self, leaves: list[tuple[str, CurrentSeries, int]]) -> Iterator[Scalar]:
-        for name, series, at in leaves:
-            most = max(_SAMPLED_ROWS, _ROWS_OF_A_CHAIN * count_chains(series.chains))
-            timeline = self._timelines.setdefault(series.folder, Timeline(most=most))
-            finish(timeline.scan_all(series.rows, series.cuts, series.repeats))
-            sample, values = _by_step(series, at, timeline.index)
-            ends, lasts = _by_step(series, at, _ends(series, timeline))
-            if series.layout.leaves[at].dtype.startswith("complex"):
-                name = f"Re {name}"
-            yield Scalar(
-                name=name,
-                last=lasts[0].item() if len(lasts) == 1 else float(lasts.mean(dtype=float)),
-                step=int(ends.step.max()),
-                chains=len(lasts),
-                steps=np.append(sample.step, ends.step),
-                values=np.append(values, lasts).astype(float),
-            )
-
-
-def _by_step(series: CurrentSeries, leaf: int, index: RowIndex) -> tuple[RowIndex, Array]:
-    values = series.rows.take(FIRST_LEAF + leaf, index.row).ravel().real
-    return step_means(index, values) if series.repeats else (index, values)
-
-
-def _ends(series: CurrentSeries, timeline: Timeline) -> RowIndex:
-    """The rows of each chain's highest step."""
-    tracks = series.tracks
-    tracks = tracks.only(np.append(tracks.chain[1:] != tracks.chain[:-1], True))
-    # A chain that a later attempt lacks has lost its end, and is no longer going.
-    tracks = tracks.only(~series.cuts.replace(tracks.chain, tracks.attempt, tracks.last_step))
-    if not len(tracks.chain):  # a sibling has taken over from some step on
-        return timeline.index.only(slice(-1, None))
-    if timeline.thinned:
-        if (
-            not series.repeats
-            and (series.rows.take(STEP, tracks.end_row) == tracks.last_step).all()
-        ):
-            return RowIndex(tracks.chain, tracks.attempt, tracks.last_step, tracks.end_row)
-        timeline = Timeline(since=int(tracks.last_step.min()))
-        finish(timeline.scan_all(series.rows, series.cuts, series.repeats))
-    places, going = look_up(tracks.chain, timeline.index.chain)
-    return timeline.index.only(going & (timeline.index.step == tracks.last_step[places]))
-
-
 def _heading_lines(terminal: Terminal, run: RunDetail) -> Iterator[Text]:
     yield from terminal.paragraph(f"({run.id})", run.name, STRONG)
     facts = [str(timedelta(seconds=round(min(max(run.updated - run.started, 0), 1e9))))]
@@ -363,10 +296,8 @@ def _shares(terminal: Terminal, names: list[str]) -> tuple[int, int]:
 
 def _sparkline(scalar: Scalar, cells: int, blocks: str) -> tuple[str, bool]:
     """The mean in each stretch of steps, and whether the scale is logarithmic."""
-    steps, ranks = np.unique(scalar.steps, return_inverse=True)
-    bins = ranks * min(cells, len(steps)) // len(steps)
+    means = scalar.means(cells)
     with np.errstate(all="ignore"):
-        means = np.bincount(bins, scalar.values / np.bincount(bins)[bins])
         finite = np.isfinite(means)
         low, high = means[finite].min(initial=np.inf), means[finite].max(initial=-np.inf)
         if logarithmic := bool(0 < low < high / _LOGARITHMIC_RATIO):

@@ -210,7 +210,17 @@ def summary(run: LiveRun) -> RunSummary:
 
 
 def state(run: LiveRun) -> RunState:
-    record, activity = run.ledger.record, run.activity
+    activity = run.activity
+    return stored_state(summary(run), run.ledger.record).model_copy(
+        update={
+            "stoppable": STOP in activity.supported_controls,
+            "stopping": activity.status == "running" and run.ledger.open_controls.stop,
+            "processes": activity.processes,
+        }
+    )
+
+
+def stored_state(run: RunSummary, record: RunRecord) -> RunState:
     bars = [
         BarDetail(
             name=name,
@@ -226,14 +236,7 @@ def state(run: LiveRun) -> RunState:
     series = [
         SeriesState(folder=name, **dict(entry)) for name, entry in record.commit.series.items()
     ]
-    return RunState(
-        **dict(summary(run)),
-        stoppable=STOP in activity.supported_controls,
-        stopping=activity.status == "running" and run.ledger.open_controls.stop,
-        processes=activity.processes,
-        bars=bars,
-        series=series,
-    )
+    return RunState(**dict(run), bars=bars, series=series)
 
 
 def _in_turn(chains: dict[int, BarEntry]) -> TurnsBar | None:
@@ -243,7 +246,10 @@ def _in_turn(chains: dict[int, BarEntry]) -> TurnsBar | None:
 
 
 def info(run: LiveRun) -> RunInfo:
-    record = run.ledger.record
+    return stored_info(run.ledger.record)
+
+
+def stored_info(record: RunRecord) -> RunInfo:
     attempts = len({writer.attempt for writer in record.commit.writers.values()})
     settings = [(name, text_of(value)) for name, value in settings_of(record.config).items()]
     worked_out = dict(Annotations.of(vars(record)), attempts=attempts, settings=settings)

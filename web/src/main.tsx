@@ -1,8 +1,10 @@
 import { render } from "preact";
-import { followAddress, useAddress } from "./address";
+import { adjust, followAddress, useAddress } from "./address";
 import { useQuery } from "./data/hooks";
+import { openReport } from "./data/report";
 import { server } from "./data/server";
 import { SourceContext } from "./data/source";
+import * as format from "./format";
 import { ApiDocs } from "./pages/ApiDocs";
 import { Bin } from "./pages/Bin";
 import { Comparison } from "./pages/Comparison";
@@ -53,9 +55,7 @@ function Login() {
   );
 }
 
-followAddress();
-followTheme();
-render(
+const Dashboard = () => (
   <SourceContext.Provider value={server}>
     <nav class="top" aria-label="Pages">
       <a class="brand" href="./">
@@ -69,6 +69,31 @@ render(
     <main>
       <Page />
     </main>
-  </SourceContext.Provider>,
-  document.body,
+  </SourceContext.Provider>
 );
+
+/** One run's page, from the answers in `data`. A fit opens at its table. */
+async function showReport(data: HTMLElement): Promise<void> {
+  const { source, view } = await openReport(data.textContent);
+  const isFit = view.roles?.series.some(({ role }) => role === "draws");
+  if (isFit && !location.hash) adjust({ view: "sampler" });
+  render(
+    <SourceContext.Provider value={source}>
+      <header class="top">
+        <span class="brand">jax-monitor</span>
+        <span class="quiet">Report of {format.date(Number(data.dataset.made))}</span>
+        <ThemeButton />
+      </header>
+      <main class="report">
+        <RunPage id={view.state?.id ?? ""} />
+      </main>
+    </SourceContext.Provider>,
+    document.body,
+  );
+}
+
+followAddress();
+followTheme();
+const report = document.getElementById("report");
+if (report) showReport(report);
+else render(<Dashboard />, document.body);

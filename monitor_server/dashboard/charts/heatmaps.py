@@ -145,11 +145,13 @@ class Tiles:
 
     key_fields = 1
 
-    def __init__(self, subject: Sweep | Histogram, leaf: Leaf, timeline: Timeline) -> None:
+    def __init__(
+        self, subject: Sweep | Histogram, leaf: Leaf, timeline: Timeline, bins: int = _MOST_BINS
+    ) -> None:
         self._subject = subject
         self._leaf = leaf
         self._timeline = timeline
-        self._most = min(max(_HISTORY_BYTES // leaf.nbytes, _FEWEST_BINS), _MOST_BINS)
+        self._most = min(max(_HISTORY_BYTES // leaf.nbytes, _FEWEST_BINS), bins)
         self._batch = batch_rows(leaf)
         self._width = 0.0
         self._sent: dict[float, int] = {}  # bin: row

@@ -38,7 +38,7 @@ export function svgOf(figure: Figure, caption: Caption): string {
     Object.assign(around, { font: FONT, fillStyle: ink("--text"), textAlign: "center" });
     const inside = left + wide + (figure.ramp ? BAR.room : LINE);
     const middle = Math.max(left + wide / 2, around.measureText(caption.title).width / 2);
-    around.fillText(caption.title, middle, -LINE / 4);
+    if (caption.title !== figure.y.title) around.fillText(caption.title, middle, -LINE / 4);
     let bottom = top + tall + 2 * LINE + 2;
     around.fillText(figure.x.title ?? "", left + wide / 2, bottom);
     const upright = new SvgCanvas();

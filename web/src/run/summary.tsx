@@ -2,7 +2,7 @@
 
 import { Address } from "../address";
 import type { ProcessState, RunInfo, RunState, RunSummary } from "../api";
-import { useEdits } from "../data/hooks";
+import { useEdits, useSource } from "../data/hooks";
 import * as format from "../format";
 import { Annotate, Delete, Rename, Stop } from "../parts/actions";
 import { Notice, StatusBadge } from "../parts/notices";
@@ -10,6 +10,7 @@ import { tagSearch } from "../parts/tags";
 
 export function Heading({ state, info }: { state: RunState; info: RunInfo }) {
   const edits = useEdits();
+  const { reportFile } = useSource();
   return (
     <header class="heading">
       <h1>
@@ -22,15 +23,23 @@ export function Heading({ state, info }: { state: RunState; info: RunInfo }) {
         {info.attempts > 1 && ` · ${info.attempts} attempts`}
       </span>
       <code class="quiet id">{state.id}</code>
-      {edits && (
-        <div class="controls">
-          {state.stoppable && !state.stopping && <Stop run={state} edits={edits} />}
-          <Rename run={state} edits={edits} />
-          {state.status !== "running" && (
-            <Delete runs={[state]} edits={edits} onDeleted={() => location.assign("./")} />
-          )}
-        </div>
-      )}
+      <div class="controls">
+        {reportFile && (
+          <a
+            class="button"
+            href={reportFile(state.id)}
+            title="One HTML file, which needs no server"
+            download
+          >
+            Report
+          </a>
+        )}
+        {edits && state.stoppable && !state.stopping && <Stop run={state} edits={edits} />}
+        {edits && <Rename run={state} edits={edits} />}
+        {edits && state.status !== "running" && (
+          <Delete runs={[state]} edits={edits} onDeleted={() => location.assign("./")} />
+        )}
+      </div>
     </header>
   );
 }

@@ -1,0 +1,1 @@
+"""A run's page as one HTML file, which opens with no server and no network."""
