@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta, tzinfo
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -124,6 +124,12 @@ class Listed:
     def texts(self) -> Mapping[str, str]:
         """Of its settings."""
         return {key: values.text_of(value) for key, value in self.settings.items()}
+
+    @cached_property
+    def words(self) -> str:
+        """All in which a search looks for some text. No text is found across two of them."""
+        own = self.name, self.id, self.status, self.note, *self.tags, *self.texts.values()
+        return "\0".join(own).casefold()
 
     def result(self, key: str) -> Number | None:
         name, _, aspect = key.rpartition(".")
@@ -312,8 +318,13 @@ class Finder:
         ]
         if not all(choices):
             return self.runs
-        meets = lambda run: any(all(test(run) for test in tests) for tests in choices)
-        return tuple(filter(meets, self.runs))
+        found: set[Listed] = set()
+        for tests in choices:
+            left: Iterable[Listed] = self.runs
+            for test in tests:
+                left = filter(test, left)
+            found.update(left)
+        return tuple(filter(found.__contains__, self.runs))
 
     def unmet(self, text: str, zone: tzinfo | None = None) -> list[Term]:
         """The terms of a search that no run meets, even alone."""
@@ -358,7 +369,8 @@ class Finder:
 
     def _test(self, term: Term, zone: tzinfo | None) -> _Test:
         if not term.key:
-            return lambda run: any(term.text.casefold() in t.casefold() for t in _texts(run))
+            text = term.text.casefold()
+            return lambda run: text in run.words and "\0" not in text
         if term.sign == "!=":
             equal = self._test(term._replace(sign="="), zone)
             return lambda run: not equal(run)
@@ -427,10 +439,6 @@ def rank_of(value: str | Number) -> Rank:
     return values.ranked(value) if isinstance(value, str) else (False, value, ())
 
 
-def _texts(run: Listed) -> Iterable[str]:
-    return run.name, run.id, run.status, run.note, *run.tags, *run.texts.values()
-
-
 def _field_test(field: str, term: Term, zone: tzinfo | None) -> _Test:
     text = term.text.casefold()
     if term.key == _AGE:
@@ -462,6 +470,7 @@ def _comparison(term: Term) -> Callable[[str | Number], bool]:
     number, narrow = asked[1], values.as_float32(asked[1])
     stored, digits = values.text_of(number), _digits_of(number)
 
+    @lru_cache(typed=True)  # most settings have few values
     def holds(value: str | Number) -> bool:
         if value != value:
             return term.sign == "=" and term.text.casefold() == "nan"

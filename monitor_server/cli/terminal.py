@@ -8,7 +8,6 @@ from contextlib import contextmanager, suppress
 from rich.cells import cell_len
 from rich.console import Console
 from rich.live import Live
-from rich.table import Column, Table
 from rich.text import Text
 
 from monitor_core.names import printable
@@ -17,7 +16,6 @@ STRONG, BAD, AMBER, GOOD = "bold", "bold red", "bold yellow", "green"
 
 _COLUMNS = 80
 _FEWEST_COLUMNS = 40
-_UNLIMITED_COLUMNS = 1 << 20
 _LOOKALIKES = {"×": "x", "…": "...", "≤": "<=", "≥": ">=", "·": "|", "█": "#", "░": "."}
 
 
@@ -71,20 +69,21 @@ class Terminal(Console):
     def print_table(
         self, titles: Sequence[str], rows: Sequence[Sequence[str]], numeric: str
     ) -> None:
-        """Each row is one whole line, however narrow the terminal, for ``grep`` and for copying."""
-        columns = (
-            Column(title, justify="right" if title == numeric else "left") for title in titles
-        )
-        table = Table(*columns, box=None, pad_edge=False)
-        for row in rows:
-            table.add_row(*(Text(self._safe(cell)) for cell in row))
-        rendered = self.render_lines(
-            table, self.options.update_width(_UNLIMITED_COLUMNS), pad=False
-        )
-        lines = [Text.assemble(*((s.text, s.style or "") for s in line)) for line in rendered]
-        for line in lines:
-            line.rstrip()
-        self.print_lines(lines)
+        """Each row is one whole line, however narrow the terminal, for ``grep`` and for copying.
+
+        Rich's own table takes a second for a few thousand rows.
+        """
+        columns = []
+        for title, *cells in zip(titles, *rows, strict=True):
+            texts = [title, *map(self._safe, cells)]
+            widths = list(map(cell_len, texts))
+            widest, form = max(widths), "{1}{0}" if title == numeric else "{0}{1}"
+            pads = [" " * (widest - width) for width in widths]
+            columns.append(map(form.format, texts, pads))
+        head, *lines = ("  ".join(cells).rstrip() for cells in zip(*columns, strict=True))
+        self.print_lines([Text(head, STRONG)])
+        sys.stdout.writelines(f"{line}\n" for line in lines)
+        sys.stdout.flush()
 
     @contextmanager
     def redrawing(self) -> Iterator[Callable[[Sequence[Text]], None]]:

@@ -1,10 +1,10 @@
 """A table of runs: its columns and its cells."""
 
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Literal, NamedTuple, Self
 
 from pydantic import BaseModel, Field
@@ -92,16 +92,17 @@ def _is_minor(name: str) -> bool:
 
 @lru_cache(maxsize=8)
 def survey(runs: tuple[Listed, ...]) -> Survey:
-    seen: dict[str, list[str]] = {}
+    seen: defaultdict[str, list[str]] = defaultdict(list)
     for run in runs:
         for key, text in run.texts.items():
-            seen.setdefault(key, []).append(text)
-    kinds = {key: len(set(map(values.canonical, set(texts)))) for key, texts in seen.items()}
-    differing = [key for key in seen if kinds[key] > 1 or len(seen[key]) < len(runs)]
+            seen[key].append(text)
+    kinds = lambda key: map(values.canonical, set(seen[key]))
+    varied = {key for key in seen if _has_several(kinds(key))}
+    differing = [key for key in seen if key in varied or len(seen[key]) < len(runs)]
     seeds = {key for key in differing if is_seed(key.removeprefix(CONFIG))}
-    unique = (key for key in differing if kinds[key] == len(seen[key]))
-    bookkeeping = set(filter(BOOKKEEPING.search, unique)) if seeds else set()
-    swept = {key for key in seen if kinds[key] > 1} - bookkeeping
+    suspects = filter(BOOKKEEPING.search, differing if seeds else ())
+    bookkeeping = {key for key in suspects if len(set(kinds(key))) == len(seen[key])}
+    swept = varied - bookkeeping
     differing.sort(key=lambda k: (k not in swept, -len(seen[k]), len(seen[k][0]) > _CELL_CHARS))
     counts = Counter(chain.from_iterable(run.scalars for run in runs))
     aims = {name: each for run in runs for name, each in run.described.items() if each.goal}
@@ -112,6 +113,10 @@ def survey(runs: tuple[Listed, ...]) -> Survey:
     having = set(chain.from_iterable(run.figures for run in runs)) - counts.keys()
     figures = [name for name in FIGURES if name in having]
     return Survey(list(seen), differing, len(swept), results, figures, aims, seeds, bookkeeping)
+
+
+def _has_several(items: Iterable[object]) -> bool:
+    return any(a != b for a, b in pairwise(items))
 
 
 def arranged(keys: Iterable[str]) -> list[str]:
