@@ -14,6 +14,7 @@ PARTS = [
     "nans",
     "sampling",
     "storing",
+    "importing",
     "live",
     "scaling",
     "cluster",
