@@ -33,6 +33,7 @@ def open_run(source: object, *, raw: bool = False) -> xr.DataTree:
     several rows at a step, as in a ``scan`` over layers, a dimension ``repeat`` follows ``step``.
     The node of an earlier fit with other shapes has the attribute ``superseded``.
     A leaf's own dimensions have the names and labels given to ``describe``, or by the model.
+    Each setting given to ``run(chains=)`` is a coordinate along ``chain``.
     A live run shows the rows that were in Zarr when it was opened.
 
     >>> import monitor_client as mc
@@ -78,6 +79,16 @@ def arranged(run: RunReader, folder: str, index: RowIndex | None = None) -> xr.D
         rows[tuple(places)] = index.row
         mask = rows != _MISSING
     leaves, labels = _leaves(series, current.labels, axes, rows)
+    taken = {
+        *leaves,
+        *labels,
+        *ticks,
+        *series.index,
+        "mask",
+        *(d for x in leaves.values() for d in x.dims),
+    }
+    for name, own in current.lanes.settings.items() if current.lanes else ():
+        labels[unused(name.replace("/", "."), taken)] = "chain", np.asarray(own)[chains]
     coords = {
         **labels,
         **ticks,
