@@ -4,6 +4,7 @@ Any user of this machine can listen on a port, so nothing goes to one until it i
 """
 
 import json
+import os
 import secrets
 import socket
 import ssl
@@ -16,7 +17,9 @@ from urllib.parse import quote
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import InvalidStatus
 
+from monitor_client import job_server
 from monitor_core import interrupts, peers, settings
+from monitor_core.protocol import limits
 from monitor_core.protocol.messages import INGEST_PATH
 from monitor_core.settings import Server
 
@@ -33,6 +36,8 @@ class StrangerError(ConnectionError):
 
 def credentials(server: Server, connected: socket.socket) -> dict[str, str]:
     """The headers for a request on this connection. Raises if nothing may be sent on it."""
+    if server.store:
+        return {"Authorization": f"Bearer {job_server.of(server.store).token}"}
     token = server.token
     far = None if server.secure else connected.getpeername()  # TLS has taken over the socket
     if far and peers.is_local(connected.getsockname(), far):
@@ -69,15 +74,21 @@ def _proves(connected: socket.socket, token: str) -> bool:
 async def open_ingest(server: Server) -> ClientConnection:
     # Connected here, blocking: asyncio resolves names in a thread pool, and those refuse work
     # once the interpreter is exiting.
-    raw = socket.create_connection((server.host, server.port), CONNECT_SECONDS)
+    if server.store:
+        raw = socket.socket(socket.AF_UNIX)
+    else:
+        raw = socket.create_connection((server.host, server.port), CONNECT_SECONDS)
     try:
+        if server.store:
+            raw.settimeout(CONNECT_SECONDS)
+            raw.connect(job_server.of(server.store).address)
         return await connect(
-            f"ws{server.url.removeprefix('http')}/{INGEST_PATH}",
+            f"ws{_origin(server).removeprefix('http')}/{INGEST_PATH}",
             sock=raw,
             additional_headers=credentials(server, raw),
             compression=None,  # it saves 5% on floats, at 11 MB/s
             ping_interval=None,  # a ping would wait behind the frames; receipts do its job
-            open_timeout=CONNECT_SECONDS,
+            open_timeout=limits.JOB_SERVER_SECONDS if server.store else CONNECT_SECONDS,
             close_timeout=_CLOSE_SECONDS,
         )
     except BaseException:
@@ -85,8 +96,15 @@ async def open_ingest(server: Server) -> ClientConnection:
         raise
 
 
+def _origin(server: Server) -> str:
+    return "http://localhost" if server.store else server.url
+
+
 def explain(server: Server, error: Exception) -> str:
     """The cause and its fix, as a sentence without the full stop."""
+    if server.store:
+        cause = job_server.of(server.store).failure or "it was killed, or its file system hangs"
+        return f"the process that writes to {server.store} does not answer: {cause}"
     if isinstance(error, StrangerError):
         unproven = " and did not show that it has your token" * bool(server.token)
         return (
@@ -159,7 +177,7 @@ def _send(
 
     def authorize(event: str, info: dict[str, Any]) -> None:
         """Who holds the port can be told only once connected."""
-        if event == "connection.connect_tcp.complete":
+        if event in ("connection.connect_tcp.complete", "connection.connect_unix_socket.complete"):
             sockets.append(info["return_value"].get_extra_info("socket"))
         elif event == "http11.send_request_headers.started":
             headers = credentials(server, sockets.pop())
@@ -171,9 +189,13 @@ def _send(
         "trace": authorize,
     }
     headers = {"Content-Type": "application/json"} if sent else {}
-    asked = httpx.Request(method, server.url, content=sent, headers=headers, extensions=extensions)
+    asked = httpx.Request(
+        method, _origin(server), content=sent, headers=headers, extensions=extensions
+    )
     # The system's certificates, as for the websocket. Loading them is slow, and only TLS needs it.
-    with httpx.HTTPTransport(verify=server.secure and ssl.create_default_context()) as transport:
+    verify = server.secure and ssl.create_default_context()
+    path_of_socket = os.fsdecode(job_server.of(server.store).address) if server.store else None
+    with httpx.HTTPTransport(verify=verify, uds=path_of_socket) as transport:
         response = transport.handle_request(asked)
         return response.status_code, response.read()
 

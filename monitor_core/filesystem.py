@@ -56,6 +56,10 @@ def is_gone(error: OSError) -> bool:
     return isinstance(error, FileNotFoundError) or error.errno == errno.ESTALE
 
 
+def is_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
 def when_free(action: Callable[[], _Value]) -> _Value:
     """Does ``action``, which opens, replaces or moves a file."""
     deadline, refreshed, stale = time.monotonic() + _PATIENCE_SECONDS, set(), 0

@@ -22,6 +22,7 @@ import secrets
 import shutil
 import threading
 import time
+import zlib
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -141,7 +142,8 @@ def look(place: Path) -> Holder | None:
 
 def watch(places: Iterable[Path], proves: Callable[[Holder], bool]) -> dict[Path, Holder]:
     """Waits until each lease is free or expired, or ``proves`` holds. Returns those last ones."""
-    found, waiting = {}, list(places)
+    found: dict[Path, Holder] = {}
+    waiting = list(places)
     while True:
         holders = [(place, holder) for place in waiting if (holder := look(place))]
         holders = [(place, holder) for place, holder in holders if not holder.expired]
@@ -156,7 +158,8 @@ def held(places: Iterable[Path]) -> dict[Path, Holder]:
 
     def lives(holder: Holder) -> bool:
         lately = holder.beats and holder.silence < _LONGEST_GAP_BEATS * beat_seconds()
-        return bool(lately or is_alive(holder.address))
+        is_no_copy = holder.folder.suffix == _mark(holder.folder.parent)
+        return bool(lately or (is_no_copy and is_alive(holder.address)))
 
     return watch(places, lives)
 
@@ -168,7 +171,7 @@ class Lease:
         self, place: Path, address: str, outranks: Callable[[Holder], bool] = lambda _: False
     ) -> None:
         """Raises HeldError, unless the holder has expired or is one that this ``outranks``."""
-        self.folder = place / f"{address}.{secrets.token_hex(4)}"
+        self.folder = place / f"{address}.{secrets.token_hex(4)}{_mark(place)}"
         self.news = b""
         """What others see, from the next beat on."""
         self.lost = False
@@ -230,6 +233,11 @@ class Lease:
     def _keep(self) -> None:
         while self.renew() and not self._ended.wait(beat_seconds()):
             pass
+
+
+def _mark(place: Path) -> str:
+    """Tells a lease from its copy, whose holder may be alive and know nothing of it."""
+    return f".{zlib.crc32(os.fsencode(place.resolve())):08x}"
 
 
 def _holder_in(place: Path) -> Path | None:

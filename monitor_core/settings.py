@@ -1,7 +1,9 @@
 """Environment variables. They are read when needed, and taken however people type them."""
 
+import errno
 import os
 import re
+import sys
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
@@ -29,13 +31,21 @@ class Server:
     secure: bool = False
     prefix: str = ""
     token: str | None = field(default=None, repr=False)
+    store: str | None = None
+    """The folder, if this is the server that a process starts for itself. It has no address."""
 
     @property
     def url(self) -> str:
         """Without the token and without a trailing slash."""
+        if self.store:
+            return self.store
         host = f"[{self.host}]" if ":" in self.host else self.host
         port = "" if self.port == (443 if self.secure else 80) else f":{self.port}"
         return f"{'https' if self.secure else 'http'}://{host}{port}{self.prefix}"
+
+    def url_of(self, run_id: str) -> str:
+        """A run's page or, in a store, its folder."""
+        return os.path.join(self.store, run_id) if self.store else f"{self.url}/runs/{run_id}"
 
 
 def variable(name: str) -> str:
@@ -87,15 +97,45 @@ def server(address: str | None = None) -> Server:
     """The server at ``address``, or else the one that the environment names."""
     if address is not None:
         return _parse_server(address.strip(), "server", variable("TOKEN"))
+    return store(folder, "JAX_MONITOR_STORE") if (folder := variable("STORE")) else server_of_url()
+
+
+def server_of_url() -> Server:
     default = f"{DEFAULT_HOST}:{DEFAULT_PORT}"
     return _parse_server(variable("URL") or default, "JAX_MONITOR_URL", variable("TOKEN"))
 
 
+def store(folder: str | os.PathLike[str], source: str = "store") -> Server:
+    text = os.fspath(folder)
+    if "://" in text or not text.strip() or "\0" in text:
+        raise ValueError(
+            f"{source} is {text.partition('?')[0]!r}, but must be a folder. To record into a "
+            "bucket, start `jax-monitor serve --store` on it, and set JAX_MONITOR_URL."
+        )
+    if sys.platform == "win32":
+        raise ValueError(f"{source} needs Linux or macOS. Call mc.serve({text!r}) in its place.")
+    return Server("localhost", 0, store=str(Path(text).expanduser().resolve()))
+
+
 def check() -> None:
     """Raises now for a setting that would otherwise fail inside the loop, at the first row."""
-    server()
+    check_store(server())
     spool_limit()
     callback()
+
+
+def check_store(server: Server) -> None:
+    """Makes its folder, if it has one."""
+    if server.store:
+        try:
+            Path(server.store).mkdir(mode=0o700, parents=True, exist_ok=True)
+            if not os.access(server.store, os.W_OK | os.X_OK):
+                raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
+        except OSError as error:
+            raise OSError(
+                f"the store {server.store} cannot be written ({error.strerror}). Set "
+                "JAX_MONITOR_STORE, or run(store=), to a folder that you can write to."
+            ) from None
 
 
 def tokens() -> set[str]:

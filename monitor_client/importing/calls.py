@@ -126,7 +126,7 @@ def _report(run: FoundRun, stored: storing.Stored | None, server: Server) -> Non
     if stored:
         rows = f"{stored.rows:,} {'' if stored.is_new else 'new '}row{'s' * (stored.rows != 1)}"
         done = "imported" if stored.is_new else "already there, with"
-        notices.info(f"{name}: {done} {rows}: {server.url}/runs/{stored.id}")
+        notices.info(f"{name}: {done} {rows}: {server.url_of(stored.id)}")
     for remark in [*run.remarks, *_skipped(run.skipped)]:
         notices.warn(f"{name}: {printable(remark)}")
 

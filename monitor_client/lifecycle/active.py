@@ -52,16 +52,21 @@ def open_recorder(
     resume: str | None,
     stop_on: StopOn,
     by_hand: bool = True,
+    by_id: bool = False,
 ) -> Recorder:
+    """With ``by_id``, the run to ``resume`` is made if it does not exist."""
     writer, index = secrets.token_hex(8), runtime.process_index()
     process = None if index is None else Process(job=writer, index=index)
     hello = Hello(
         run=resume or f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}",
         writer=writer,
         name=masking.name(name) if name else (None if resume else metadata.script_name()),
-        resumed=resume is not None,
+        first_name=metadata.script_name() if by_id else None,
+        resumed=resume is not None and not by_id,
+        by_id=by_id,
+        restore=by_id,  # the id of a deleted run may be used again
         origin=metadata.origin(config, process),
-        ticket=multihost.ticket(server, resume, by_hand) if process else None,
+        ticket=multihost.ticket(server, resume, by_hand, by_id) if process else None,
         criterion=stop_on.criterion,
     )
     exits.register(_close_all)
@@ -75,7 +80,7 @@ def open_recorder(
             f"{len(_state.open)} runs are open, and each holds four of the process's file "
             "descriptors. Close a run when it is done: use `with mc.run(...):`, or run.close().",
         )
-    if process and by_hand:
+    if process and by_hand and not server.store:  # a store's server has yet to start
         recorder.await_id()
     return recorder
 

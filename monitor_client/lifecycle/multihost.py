@@ -27,13 +27,15 @@ _JOB_VARIABLES = (
     "SLURM_STEP_ID",
     "OMPI_MCA_orte_hnp_uri",
     "PMIX_NAMESPACE",
+    "SLURM_RESTART_COUNT",
 )
 _FIRST_USER_PORT = 1024
+_FOR_EVER = 2.0**32
 
 _opened_by_hand = 0
 
 
-def ticket(server: Server, resume: str | None, by_hand: bool) -> Ticket:
+def ticket(server: Server, resume: str | None, by_hand: bool, by_id: bool = False) -> Ticket:
     """For the next run that this process opens. The nth of each process are one run."""
     global _opened_by_hand
     ordinal, _opened_by_hand = _opened_by_hand, _opened_by_hand + by_hand
@@ -41,7 +43,8 @@ def ticket(server: Server, resume: str | None, by_hand: bool) -> Ticket:
     return Ticket(
         key=_digest(runtime.process_count(), ordinal, resume, launcher),
         by_hand=by_hand,
-        alive=_lifetime(),
+        # All the processes of such a job come, so clocks that differ need not keep them apart.
+        alive=(0.0, _FOR_EVER) if by_id and launcher[2] else _lifetime(),
         # These two name a single job, and a proxy on the way may disguise its coordinator.
         contacts=() if launcher[0] or launcher[2] else _contacts(server),
     )

@@ -1,6 +1,6 @@
 """``run`` and ``Run``, with which a user opens and closes a run by hand."""
 
-import re
+import os
 import threading
 import weakref
 from collections.abc import Iterable, Mapping
@@ -8,13 +8,12 @@ from types import TracebackType
 from typing import Self
 
 from monitor_client import connection, runtime
-from monitor_client.lifecycle import active, metadata, notebooks
-from monitor_client.recording import sync
+from monitor_client.lifecycle import active, metadata, notebooks, resuming
 from monitor_client.recording.recorder import Recorder
 from monitor_client.recording.stop_on import StopOn
 from monitor_core import interrupts, names, settings
 from monitor_core.analysis.values import with_settings
-from monitor_core.protocol.messages import ID_PATTERN, Converged
+from monitor_core.protocol.messages import Converged
 from monitor_core.protocol.records import EVERY_SERIES, RunUpdate
 
 
@@ -41,12 +40,12 @@ class Run:
     @property
     def id(self) -> str:
         """The run's folder in the store, and what ``run(resume=...)`` takes."""
-        return self._recorder.id if self._recorder else "disabled"
+        return self._recorder.await_id() if self._recorder else "disabled"
 
     @property
     def url(self) -> str:
-        """The run's page. Empty under ``JAX_MONITOR_DISABLED``."""
-        return self._recorder.url if self._recorder else ""
+        """The run's page or, with ``store``, its folder. Empty under ``JAX_MONITOR_DISABLED``."""
+        return self._recorder.server.url_of(self.id) if self._recorder else ""
 
     def update(
         self, *, config: object = None, tags: Iterable[str] | None = None, note: str | None = None
@@ -116,7 +115,7 @@ class Run:
         return f"<Run {self.url or self.id}>"
 
     def _repr_html_(self) -> str | None:
-        return notebooks.iframe(self.url)
+        return notebooks.iframe(self.url) if "://" in self.url else None
 
 
 _in_notebook: dict[str | None, Recorder] = {}
@@ -128,6 +127,8 @@ def run(
     *,
     config: object = None,
     server: str | None = None,
+    store: str | os.PathLike[str] | None = None,
+    id: str | None = None,
     resume: str | None = None,
     tags: Iterable[str] = (),
     stop_on: Iterable[str | Converged] = (),
@@ -143,6 +144,10 @@ def run(
         name: Any text. By default, the name of the script.
         config: The run's settings: a dict, a dataclass, an ``argparse.Namespace`` or the like.
         server: The server's address. By default ``JAX_MONITOR_URL``, or ``127.0.0.1:8765``.
+        store: A folder to record into, with no server to start. Many jobs may share it. By default
+            ``JAX_MONITOR_STORE``, which comes before ``JAX_MONITOR_URL``.
+        id: Makes the run with this id or, if it exists, resumes it. It may have up to 64 lower-case
+            letters, digits, ``-`` and ``_``.
         resume: The id of a run to go on with, as a new attempt.
         tags: Words to find the run by, as in the search ``tag=baseline``. A resumed run keeps its
             own unless some are given.
@@ -156,19 +161,19 @@ def run(
         return Run(None)
     if name is not None:
         name = names.check("run", name)
-    if not isinstance(server, str | None):
-        raise TypeError(f"run(): server must be an address such as 'host:8765', not {server!r}.")
-    conditions, target = _check_stop_on(stop_on), settings.server(server)
+    conditions, target = _check_stop_on(stop_on), _check_target(server, store)
     update = metadata.checked_update("run", None, tags, None)
     lanes = None if chains is None else metadata.checked_chains(chains)
-    if resume is not None:
-        _check_resumable(resume, target)
+    resuming.check_ids(id, resume)
+    settings.check_store(target)
     runtime.wait_for_rows()  # rows of loops dispatched before now belong to the run before
     # When a cell is run again, nothing is left that could close the run that it opened before.
     if (earlier := _in_notebook.pop(name, None)) and not earlier.scoped:
         active.close_recorder(earlier, None)
     _close_abandoned()
-    recorder = active.open_recorder(name, config, target, resume, conditions)
+    if given := id or resume:
+        resuming.prepare(given, target, must_exist=id is None)
+    recorder = active.open_recorder(name, config, target, given, conditions, by_id=id is not None)
     if lanes:
         recorder.describe(EVERY_SERIES, lanes)
     if update.tags:
@@ -222,17 +227,13 @@ def _kinds_of_finding() -> list[str]:
     return examination.kinds()
 
 
-def _check_resumable(run_id: object, server: settings.Server) -> None:
-    where = "It is Run.id, the last part of the run's address, and its folder in the store."
-    if not isinstance(run_id, str) or not re.fullmatch(ID_PATTERN, run_id):
-        raise ValueError(f"run(): resume is {run_id!r}, which is not a run's id. {where}")
-    # Earlier attempts go first, so that the server numbers them in order.
-    spooled = sync.spools(settings.spool_root(), run_id)
-    for folder in spooled:
-        if (outcome := sync.send(folder, server)).kind == "left":
-            raise ValueError(f"run(): {run_id!r} cannot be resumed, as {outcome.detail}")
-    if not spooled and connection.lacks_run(server, run_id):
-        raise ValueError(
-            f"run(): the server at {server.url} has no run with the id {run_id!r} to resume. "
-            f"{where} Check the server's --store too."
-        )
+def _check_target(server: object, store: object) -> settings.Server:
+    if not isinstance(server, str | None):
+        raise TypeError(f"run(): server must be an address such as 'host:8765', not {server!r}.")
+    if store is None:
+        return settings.server(server)
+    if not isinstance(store, str | os.PathLike):
+        raise TypeError(f"run(): store must be a folder such as '/scratch/runs', not {store!r}.")
+    if server is not None:
+        raise ValueError("run(): both server and store are given. Keep one.")
+    return settings.store(store, "run(): store")

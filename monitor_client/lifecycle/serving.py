@@ -3,18 +3,15 @@
 import os
 import re
 import subprocess
-import sys
 import threading
-from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from monitor_client import connection, notices
+from monitor_client import connection, job_server, notices
 from monitor_client.lifecycle import active, notebooks
 from monitor_core import settings
 
-_SHUTDOWN_SECONDS = 30.0
-_URL = "JAX_MONITOR_URL"
+_URL, _STORE = "JAX_MONITOR_URL", "JAX_MONITOR_STORE"
 
 
 class BackgroundServer:
@@ -26,7 +23,7 @@ class BackgroundServer:
         self._link = link  # with a token, where the system cannot tell who connects
         self._store = store
         self._process = process
-        self._url_before: str | None = None
+        self._before: dict[str, str] = {}
         self._blocks = 0
 
     def close(self) -> None:
@@ -45,8 +42,8 @@ class BackgroundServer:
             _running.pop(self._store, None)
             if os.environ.get(_URL) == self.url:
                 del os.environ[_URL]
-                os.environ.update({_URL: self._url_before} if self._url_before else {})
-            _end(process)
+                os.environ.update(self._before)
+            job_server.end(process)
 
     def __enter__(self) -> Self:
         self._blocks += 1
@@ -68,7 +65,10 @@ class BackgroundServer:
             if recorder.thread is None and not recorder.url.startswith(f"{self.url}/"):
                 active.close_recorder(recorder, None)
         if os.environ.get(_URL) != self.url:
-            self._url_before, os.environ[_URL] = os.environ.get(_URL), self.url
+            self._before = {
+                name: os.environ.pop(name) for name in (_URL, _STORE) if name in os.environ
+            }
+            os.environ[_URL] = self.url
 
 
 _running: dict[str, BackgroundServer] = {}
@@ -104,19 +104,7 @@ def serve(store: str | os.PathLike[str] = "runs", *, port: int = 0) -> Backgroun
 
 
 def _start(store: str, port: int) -> "tuple[subprocess.Popen[str], str]":
-    """A process of its own, since a thread would compete with the loop's callbacks for the GIL."""
-    home = str(Path(__file__).parents[2])
-    code = f"import sys; sys.path.append({home!r}); from monitor_server.cli.background import main"
-    process = subprocess.Popen(
-        [sys.executable, "-P", "-c", f"{code}; main()", f"--store={store}", f"--port={port}"],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.PIPE,
-        text=True,
-        errors="replace",
-        start_new_session=True,  # Ctrl-C must leave it to store the last rows
-        creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),  # the same, on Windows
-    )
+    process = job_server.spawn("serve", [f"--store={store}", f"--port={port}"])
     assert process.stderr
     output = ""
     try:
@@ -124,34 +112,13 @@ def _start(store: str, port: int) -> "tuple[subprocess.Popen[str], str]":
             if match := re.search(r"dashboard at (\S+)", line):
                 connection.request(settings.server(match[1]), "GET", "api/health")
                 notices.info(f"storing runs in {store}, with the dashboard at {match[1]}")
-                threading.Thread(target=_relay, args=(process,), daemon=True).start()
+                threading.Thread(target=job_server.relay, args=(process,), daemon=True).start()
                 return process, match[1]
             output += line
         reason = output.rpartition("error: ")[2].strip()
         reason = reason.replace("with --store", "to serve()").replace("with --port", "with port=")
         raise OSError(f"serve(): {reason}")
     except BaseException:
-        _end(process)
+        job_server.end(process)
         process.stderr.close()
         raise
-
-
-def _relay(process: "subprocess.Popen[str]") -> None:
-    assert process.stderr
-    with process.stderr as lines:
-        for line in lines:
-            if _URL not in line:  # the advice to set it has been followed
-                notices.warn(f"the server says: {line.rstrip()}")
-
-
-def _end(process: "subprocess.Popen[str]") -> None:
-    assert process.stdin
-    # Closing is not enough if a forked child holds the pipe, and on Windows terminate() kills.
-    with suppress(OSError), process.stdin as pipe:
-        if process.poll() is None:
-            pipe.write("\n")
-    try:
-        process.wait(_SHUTDOWN_SECONDS)
-    except subprocess.TimeoutExpired:
-        process.kill()
-        process.wait()

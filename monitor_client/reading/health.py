@@ -9,26 +9,26 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
 from monitor_client import connection, notices
 from monitor_client.reading import sources
 from monitor_client.reading.sources import Served
+from monitor_core import lease
 from monitor_core.health.examination import Memo, RunView, examine
 from monitor_core.health.findings import Finding, Report, of_damage
 from monitor_core.protocol import limits
-from monitor_core.protocol.layout import STORE_LOCK
+from monitor_core.protocol.layout import LEASES, METADATA
 from monitor_core.protocol.records import Series, Severity
 from monitor_core.store.files import OnDisk, Place
 from monitor_core.store.reader import RunReader
-from monitor_core.store.record import RunRecord, Status
+from monitor_core.store.record import RunRecord, Status, decode_group
 
 _POLL_SECONDS = 0.2
 _EXAMINATION_SECONDS = 3600.0
 _UNCOMMITTED_SECONDS = 2 * limits.SILENT_SECONDS  # a busy server commits that much later
 _UNATTENDED = (
-    "Its record says that it is running, but nothing seems to be writing it. If a server is, pass "
-    "the run's address; if not, start one and run `jax-monitor sync`."
+    "Its record says that it is running, but nothing seems to be writing it. If its process has "
+    "ended, `jax-monitor sync` sends the rows that it left."
 )
 
 
@@ -124,26 +124,12 @@ def stored_status(place: Place, record: RunRecord) -> Status:
     """Only a server marks a run as lost, so a record can say "running" for ever."""
     if record.status != "running":
         return record.status
-    attended = _is_locked(place.path.resolve().parent) if isinstance(place, OnDisk) else None
-    if attended is None:
-        attended = abs(time.time() - record.updated) < _UNCOMMITTED_SECONDS
-    return "running" if attended else "lost"
-
-
-def _is_locked(store: Path) -> bool | None:
-    """Whether a server holds the folder, or None if that cannot be told. It writes nothing."""
-    try:
-        import fcntl
-
-        with (store / STORE_LOCK).open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except FileNotFoundError:
-        return False
-    except (ImportError, OSError):
-        return None
-    return False
+    if not isinstance(place, OnDisk):
+        return "running" if abs(time.time() - record.updated) < _UNCOMMITTED_SECONDS else "lost"
+    if lease.held([place.path.resolve().parent / LEASES / place.run_id]):
+        return "running"
+    # It may have ended, and been let go, since that record was read.
+    return "lost" if decode_group(place.fetch(METADATA))["status"] == "running" else "running"
 
 
 def _with_reason(report: Report, reason: str) -> Report:

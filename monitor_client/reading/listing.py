@@ -18,7 +18,7 @@ from pydantic import TypeAdapter
 from monitor_client import connection, notices
 from monitor_client.reading import health
 from monitor_client.reading.sources import Served
-from monitor_core import extras, settings
+from monitor_core import extras, lease, settings
 from monitor_core.analysis import finish
 from monitor_core.analysis.search import VERDICT, Finder, Listed, QueryError, asks_of_health, parse
 from monitor_core.analysis.tally import Tally
@@ -26,7 +26,7 @@ from monitor_core.analysis.values import ASPECTS, FIGURES, Outcome, Results
 from monitor_core.health import outcome
 from monitor_core.health.examination import Memo
 from monitor_core.health.findings import Report, of_damage
-from monitor_core.protocol.layout import METADATA
+from monitor_core.protocol.layout import LEASES, METADATA
 from monitor_core.protocol.records import Annotations, Description
 from monitor_core.settings import Server
 from monitor_core.store import damage, s3
@@ -212,11 +212,10 @@ def _locate(source: object) -> Server | Path | InBucket:
         return InBucket(s3.connect(text), text.rstrip("/"))
     if text and text.startswith("file://"):
         return Path(unquote(urlsplit(text).path))
-    return (
-        Path(text).expanduser().absolute()
-        if text and not _is_address(text)
-        else settings.server(text)
-    )
+    if text and not _is_address(text):
+        return Path(text).expanduser().absolute()
+    server = settings.server(text)
+    return Path(server.store) if server.store else server
 
 
 def _read(store: Server | Path | InBucket) -> list[Listed]:
@@ -238,6 +237,7 @@ def _of_folder(folder: Path) -> list[Listed]:
         raise FileNotFoundError(
             f"There is no folder {folder}. Pass the server's --store, or its address as host:port."
         )
+    lease.held((folder / LEASES).glob("[!.]*"))  # so that no run's status need wait by itself
     runs = _of_places(OnDisk(file.parent) for file in folder.glob(f"*/{METADATA}"))
     newest = [run.id for run in sorted(runs, key=lambda run: -run.started)]
     for run_id, fault in damage_in(folder, newest).items():

@@ -68,7 +68,7 @@ class Recorder:
         self._pid = os.getpid()
         self._devices = devices
         self._releasing = threading.RLock()
-        self._warned = self._warned_of_deletion = False
+        self._warned = self._warned_of_deletion = self._awaited = False
 
         folder = settings.spool_root() / f"{hello.run}.{hello.writer}"
         self._queue = Queue()
@@ -77,7 +77,7 @@ class Recorder:
         )
         state = SenderState(hello, server.url, self._on_problem, self._announce, self._on_receipt)
         self._sender = Sender(self._spool, server, state)
-        if hello.ticket is None:
+        if hello.ticket is None or hello.by_id:
             self._announce(hello.run)
         self._writer = Writer(self._queue, self._spool, self._sender)
         self.backlog = Backlog(self._queue, self._find_devices, self.logged)
@@ -86,11 +86,16 @@ class Recorder:
 
     @property
     def url(self) -> str:
-        return f"{self.server.url}/runs/{self.id}"
+        return self.server.url_of(self.id)
 
-    def await_id(self) -> None:
+    def await_id(self) -> str:
         """Gives the server a moment to say which run the processes of this job share."""
-        self._announced.wait(limits.STALL_SECONDS)
+        if not (self._announced.is_set() or self._awaited):
+            self._announced.wait(
+                limits.JOB_SERVER_SECONDS if self.server.store else limits.STALL_SECONDS
+            )
+            self._awaited = True
+        return self.id
 
     def record(self, site: CallSite, lines: Array, span: float) -> bool:
         """Takes a copy of a callback's ``lines``. False if the run has ended."""
@@ -266,6 +271,14 @@ class Recorder:
                     f"run {self.id} was deleted on the server, which takes no more of its rows. "
                     f"The loop goes on, and they are kept in the spool, {self._spool.folder}."
                 )
+        elif self._sender.state.shut_out:
+            self._warned = True
+            notices.warn(
+                f"a later job with the same id has taken over run {self.id}, which takes no more "
+                "rows from this one. Give each job an id of its own. The loop goes on, and its "
+                f"rows are kept in the spool, {self._spool.folder}."
+            )
+            self.conditions.cannot_work("away", "while no server takes its rows")
         elif not self._warned:
             self._warned = True
             notices.warn(

@@ -21,16 +21,16 @@ from monitor_client.waiting import SignalSafeEvent
 from monitor_core import interrupts
 from monitor_core.protocol import limits, messages
 from monitor_core.protocol.frame import ProtocolError
-from monitor_core.protocol.messages import Hello
+from monitor_core.protocol.messages import Hello, Receipt
 from monitor_core.settings import Server
 
 _GRACE_SECONDS = 0.1  # for the last messages on a connection that is ending
 
 
 class _RefusedError(Exception):
-    def __init__(self, reason: str, deleted: bool) -> None:
-        super().__init__(reason)
-        self.deleted = deleted
+    def __init__(self, receipt: Receipt) -> None:
+        super().__init__(receipt.refusal)
+        self.receipt = receipt
 
 
 class Sender:
@@ -41,7 +41,7 @@ class Sender:
         self.changed = SignalSafeEvent()
         self.stopped = False
         self._spool = spool
-        self._server = server
+        self.server = server
         self._listening_lock = threading.RLock()
         self._loop = _new_loop()
         self._wake = asyncio.Event()
@@ -84,22 +84,22 @@ class Sender:
         self._loop.close()
 
     async def _keep_connected(self) -> None:
-        while True:
+        while not self.state.shut_out:
             self._retry_now.clear()
             try:
                 await self._run_connection(self.state.connect())
             except _RefusedError as refusal:
-                self.state.refused(str(refusal), refusal.deleted)
+                self.state.refused(str(refusal), refusal.receipt.deleted, refusal.receipt.final)
                 self._skip_unreadable()
             except Exception as error:
                 orderly = isinstance(error, ConnectionClosedOK)
-                self.state.lost(connection.explain(self._server, error), orderly)
+                self.state.lost(connection.explain(self.server, error), orderly)
             pause = self.state.retry()
             self.changed.set()
             await _wait(self._retry_now, pause)
 
     async def _run_connection(self, hello: Hello) -> None:
-        socket = await connection.open_ingest(self._server)
+        socket = await connection.open_ingest(self.server)
         tasks: list[asyncio.Task[None]] = []
         try:
             await socket.send(hello.model_dump_json())
@@ -126,7 +126,7 @@ class Sender:
         async with asyncio.timeout(limits.RECEIPT_SECONDS):
             receipt = messages.parse_receipt(await socket.recv())
         if receipt.refusal:
-            raise _RefusedError(receipt.refusal, receipt.deleted)
+            raise _RefusedError(receipt)
         self._spool.release(receipt.acked)
         self.state.receive(receipt, self._spool.last, time.monotonic())
         self._wake.set()

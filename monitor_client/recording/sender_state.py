@@ -50,6 +50,8 @@ class SenderState:
         """Whether the server has ever answered."""
         self.deleted = False
         """Whether the server last answered that the run has been deleted."""
+        self.shut_out = False
+        """Whether the server has refused this writer for good."""
         self.watched = False
         self.examining = False
         """Whether the connected server may still find something in the ended run."""
@@ -81,6 +83,8 @@ class SenderState:
             self._on_run(self.run)
         if receipt.acked and self._hello.ticket:  # the run's own record now has this writer
             self._hello = self._hello.model_copy(update={"run": self.run, "ticket": None})
+        if receipt.acked and self._hello.restore:  # if it is deleted from now on, it stays so
+            self._hello = self._hello.model_copy(update={"restore": False})
         self._stream = self._stream or _Stream(now, newest=receipt.acked)
         self.watched, self.deleted = receipt.watched, False
         self.controls |= receipt.controls
@@ -123,9 +127,9 @@ class SenderState:
         self._stream.unacked.append((number, charge))
         self._stream.charged += charge
 
-    def refused(self, reason: str, deleted: bool = False) -> None:
+    def refused(self, reason: str, deleted: bool = False, final: bool = False) -> None:
         self._end_stream()
-        self.deleted = deleted
+        self.deleted, self.shut_out = deleted, final
         self._report(f"the server at {self._url} refused: {reason}")
 
     def lost(self, problem: str, orderly: bool = False) -> None:

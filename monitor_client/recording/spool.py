@@ -1,4 +1,8 @@
-"""Keeps frames on the client's disk until the server has stored them. See docs/formats/spool.md."""
+"""Keeps frames on the client's disk until the server has stored them. See docs/formats/spool.md.
+
+A lease says whose a spool is. ``sync`` may take it from a process that only seems dead, and delete
+what it has sent. So a frame counts as written only if the lease has outlasted its writing.
+"""
 
 import errno
 import os
@@ -11,17 +15,17 @@ from functools import partial
 from pathlib import Path
 from typing import Literal, Self
 
-from filelock import FileLock
-
 from monitor_client.recording import spool_files
 from monitor_client.recording.spool_files import DiskThread, Entry, Segment
-from monitor_core.filesystem import sync_path, when_free
+from monitor_core import lease
+from monitor_core.filesystem import is_full, is_gone, sync_path, when_free
 from monitor_core.protocol import frame, limits, messages
 from monitor_core.protocol.messages import Hello
 from monitor_core.protocol.records import Record
 
 HEADER_FILE = "writer.json"
-_LOCK = "lock"
+_LEASE = "lease"
+_OLD_LOCK = "lock"  # in the spools of earlier releases
 _NOTE = "note"
 _SUFFIX = ".frames"
 _SEGMENT_BYTES = 8 * limits.MIB
@@ -48,6 +52,10 @@ def read_header(folder: Path) -> SpoolHeader:
     return messages.parse(SpoolHeader, text)
 
 
+def lease_of(folder: Path) -> Path:
+    return folder / _LEASE
+
+
 class Spool:
     """One thread appends while another reads and releases.
 
@@ -62,7 +70,7 @@ class Spool:
         self.damaged: set[Path] = set()
         self._limit = limit
         self._segment_bytes = min(_SEGMENT_BYTES, limit // _SEGMENTS_IN_THE_CAP)
-        self._owner = FileLock(folder / _LOCK, thread_local=False, blocking=False)
+        self._lease: lease.Lease | None = None
         self._lock = threading.Lock()
         self._disk = DiskThread()
         self._retry_at = 0.0
@@ -75,10 +83,16 @@ class Spool:
 
     @classmethod
     def adopt(cls, folder: Path) -> Self:
-        """Takes over what a process left. Raises ``filelock.Timeout`` if that is still alive."""
+        """Takes over what a process left. Raises ``lease.HeldError`` if that is still alive."""
         spool = cls(folder, read_header(folder))
         if os.access(folder, os.W_OK):  # a copy on read-only media has no owner
-            spool._owner.acquire()
+            for holder in lease.held([lease_of(folder)]).values():
+                raise lease.HeldError(holder)
+            try:
+                spool._lease = lease.Lease(lease_of(folder), lease.new_address())
+            except OSError as error:
+                if not is_full(error):  # sending it is what makes room
+                    raise
         try:
             for path in sorted(folder.glob(f"*{_SUFFIX}")):
                 found, damaged = spool_files.scan(path)
@@ -91,7 +105,7 @@ class Spool:
                     if note.last > spool.last:
                         spool._note = note
         except BaseException:
-            spool._owner.release()
+            spool._leave(delivered=False)
             raise
         return spool
 
@@ -228,16 +242,18 @@ class Spool:
         return delivered
 
     def _leave(self, delivered: bool) -> None:
-        with suppress(OSError):
+        with suppress(OSError, lease.HeldError):
             if delivered:
+                self._lease = self._lease or lease.Lease(lease_of(self.folder), lease.new_address())
                 for path in self.folder.glob(f"*{_SUFFIX}"):
                     self._delete(path)
-                (self.folder / _NOTE).unlink(missing_ok=True)
-                (self.folder / HEADER_FILE).unlink()
-        self._owner.release(force=True)
+                for name in (HEADER_FILE, _NOTE, _OLD_LOCK):
+                    with suppress(FileNotFoundError):
+                        self._lease.discard(self.folder / name)
+        if self._lease:
+            self._lease.release()
         with suppress(OSError):
             if delivered:
-                (self.folder / _LOCK).unlink(missing_ok=True)
                 self.folder.rmdir()
 
     def _write(
@@ -247,7 +263,7 @@ class Spool:
         if growing and isinstance(growing.home, Path):
             with suppress(FileNotFoundError):
                 if growing.end < self._segment_bytes:
-                    write = partial(_write_at, growing.home, growing.end, parts, self._disk.advance)
+                    write = partial(self._extend, growing.home, growing.end, parts)
                     self._disk.run(write, advance)
                     with self._lock:
                         if self._growing is not growing:
@@ -258,19 +274,34 @@ class Spool:
             self._stop_growing()
         self._add(Segment(self._write_file(number, parts, advance), 0, size, number), growing=True)
 
+    def _extend(self, path: Path, offset: int, parts: Sequence[memoryview]) -> None:
+        """Raises FileNotFoundError if the frame may have been deleted with the file."""
+        try:
+            _write_at(path, offset, parts, self._disk.advance)
+        except OSError as error:
+            if not is_gone(error):
+                raise
+        else:
+            if self._lease and self._lease.renew():
+                return
+        raise FileNotFoundError(errno.ENOENT, "another process has taken it over")
+
     def _write_file(
         self, number: int, parts: Sequence[memoryview], advance: Callable[[], None]
     ) -> Path:
         path = self.folder / f"{number:012d}{_SUFFIX}"
 
         def write() -> None:
-            self._create()
-            path.touch()
-            try:
-                _write_at(path, 0, parts, self._disk.advance)
-            except OSError:
-                path.unlink(missing_ok=True)
-                raise
+            for last_try in (False, True):
+                try:
+                    self._create()
+                    path.touch()
+                    self._extend(path, 0, parts)
+                    return
+                except OSError as error:
+                    if last_try or not is_gone(error):
+                        path.unlink(missing_ok=True)
+                        raise
 
         self._disk.run(write, advance)
         return path
@@ -278,7 +309,12 @@ class Spool:
     def _save_note(self) -> None:
         if note := self._note:
             with suppress(OSError):
-                self._disk.run(partial(_overwrite, self.folder / _NOTE, note.read(0, note.end)))
+                self._disk.run(partial(self._write_note, note.read(0, note.end)))
+
+    def _write_note(self, data: bytes) -> None:
+        if self._lease and not self._lease.renew():
+            self._create()
+        _overwrite(self.folder / _NOTE, data)
 
     def _stretches_in_memory(self) -> list[list[Segment]]:
         """The frames in memory, in groups that can each be a file."""
@@ -305,13 +341,14 @@ class Spool:
         self.release(self._acked)
 
     def _create(self) -> None:
-        if (self.folder / HEADER_FILE).exists():
+        """Also after someone has taken the folder over, or deleted it."""
+        if self._lease is None or not self._lease.renew():
+            for folder in (self.folder.parent, self.folder):
+                folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._lease = lease.Lease(lease_of(self.folder), lease.new_address(), lambda _: True)
+        if HEADER_FILE in os.listdir(self.folder):
             return
         # The header comes last: without it, sync leaves a folder alone.
-        for folder in (self.folder.parent, self.folder):
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self._owner.release(force=True)  # of a folder that someone deleted
-        self._owner.acquire()
         (self.folder / _NOTE).write_bytes(bytes(_NOTE_BYTES))
         draft = self.folder / f"{HEADER_FILE}.new"
         draft.write_bytes(self.header.model_dump_json().encode())
@@ -351,6 +388,8 @@ class Spool:
     def _delete(self, path: Path) -> None:
         if path in self.damaged:  # someone may yet want what is in it
             path.rename(path.with_suffix(".damaged"))
+        elif self._lease:
+            self._lease.discard(path)
         else:
             path.unlink()
         self._disk.advance()

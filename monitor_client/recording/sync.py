@@ -1,20 +1,20 @@
 """Waits until the server has stored a spool, and sends the spools that dead processes left."""
 
 import math
+import os
 import shlex
 import time
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from filelock import Timeout
-
 from monitor_client.recording.sender import Sender
 from monitor_client.recording.sender_state import SenderState
-from monitor_client.recording.spool import HEADER_FILE, Spool, read_header
+from monitor_client.recording.spool import HEADER_FILE, Spool, lease_of, read_header
 from monitor_client.recording.terminal import SafeTqdm
 from monitor_client.waiting import POLL_SECONDS, StallTimer
-from monitor_core import settings
+from monitor_core import lease, settings
 from monitor_core.interrupts import suppress
 from monitor_core.protocol import limits
 from monitor_core.protocol.frame import ProtocolError
@@ -38,6 +38,7 @@ class Upload:
         # Runs that close together are awaited in turn, but share the wait for a stalled server.
         idle = max(0.0, time.monotonic() - max(since, sender.state.advanced_at))
         self._stall = StallTimer(sender.state.advanced_at, idle)
+        self._patience = StallTimer(sender.state.advanced_at, idle, limits.JOB_SERVER_SECONDS)
         self._started = time.monotonic()
         self._bytes = spool.nbytes
         self._meter: SafeTqdm | None = None
@@ -57,7 +58,7 @@ class Upload:
             while not (self.delivered or sender.stopped) and time.monotonic() < deadline:
                 # A server that was here may be restarting; one that never was is not awaited.
                 absent = not sender.state.reached and sender.state.failures > self._failures
-                if absent or sender.state.deleted or self._stall.expired(sender.state.advanced_at):
+                if absent or sender.state.deleted or sender.state.shut_out or self._has_stalled():
                     return
                 self._draw()
                 sender.changed.wait(POLL_SECONDS)
@@ -66,6 +67,12 @@ class Upload:
                 self._draw()
                 with suppress(Exception):
                     self._meter.close()
+
+    def _has_stalled(self) -> bool:
+        """A job's own server is awaited for longer. It may be starting, or outwaiting a lease."""
+        state = self._sender.state
+        is_patient = self._sender.server.store and not state.problem
+        return (self._patience if is_patient else self._stall).expired(state.advanced_at)
 
     def _draw(self) -> None:
         if time.monotonic() - self._started < _QUIET_SECONDS:
@@ -100,6 +107,26 @@ def spools(root: Path, run_id: str | None = None) -> list[Path]:
     return sorted((header.parent for header in root.glob(pattern)), key=_started)
 
 
+def store_of(folder: Path) -> str | None:
+    """The folder that a spool's rows were headed for, unless they were for a server."""
+    with suppress(OSError, ProtocolError):
+        return headed if os.path.isabs(headed := read_header(folder).server) else None
+    return None
+
+
+def send_all(
+    folders: Sequence[Path],
+    server: Server | None = None,
+    restore: bool = False,
+    default: Server | None = None,
+) -> Iterator[tuple[Path, Outcome]]:
+    """As ``send``. The ``default`` server gets those that were not headed for a folder."""
+    with suppress(OSError):
+        lease.held(map(lease_of, folders))  # so that the dead ones are outwaited together
+    for folder in folders:
+        yield folder, send(folder, server or (None if store_of(folder) else default), restore)
+
+
 def explain_deletion(folder: Path) -> str:
     """What a user can do with the spool of a deleted run."""
     return (
@@ -114,9 +141,11 @@ def send(folder: Path, server: Server | None = None, restore: bool = False) -> O
     That of a deleted run is left as it is, unless the run is to be restored.
     """
     try:
-        server = server or settings.server(read_header(folder).server)
+        if server is None:
+            store = store_of(folder)
+            server = settings.store(store) if store else settings.server(read_header(folder).server)
         spool = Spool.adopt(folder)
-    except (Timeout, FileNotFoundError):
+    except (lease.HeldError, FileNotFoundError):
         return Outcome("in use", "its own process, or another sync, is sending it")
     except (OSError, ProtocolError, ValueError) as error:
         return Outcome("failed", f"it cannot be read: {error}")
@@ -135,7 +164,7 @@ def send(folder: Path, server: Server | None = None, restore: bool = False) -> O
         if sender.state.deleted:
             return Outcome("left", f"the run was deleted. {explain_deletion(folder)}")
         return Outcome("failed", upload.problem)
-    url = f"{server.url}/runs/{sender.state.run}"
+    url = server.url_of(sender.state.run)
     if spool.damaged:
         return Outcome(
             "damaged", f"the sound frames went to {url}; the files with others are kept in {folder}"

@@ -7,8 +7,8 @@ FORMAT, STRING_FORMAT = 1, 2
 """A run has the second once it holds a string, and until then earlier releases can read it."""
 METADATA = "zarr.json"
 """The file that holds a Zarr group's or array's attributes."""
-STORE_LOCK = ".lock"
-"""The file in a store's folder that its server keeps locked."""
+LEASES = ".leases"
+"""The folder in a store that has a lease for each run that is being written."""
 INDEX = (
     records.STEP,
     records.CHAIN,

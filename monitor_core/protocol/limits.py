@@ -53,6 +53,7 @@ SIGTERM_SECONDS = 3  # for which native code may keep Python from acting on that
 LAST_FINDINGS_SECONDS = 1.0  # that close waits for the examination of a run's end
 REPLAY_SECONDS = 120.0  # after which trace_nans gives up on a step
 RECEIPT_SECONDS = 10.0  # without a word from the server, after which the client connects again
+JOB_SERVER_SECONDS = 300.0  # for the server of run(store=) to start, on a crowded file system
 
 # Multi-host jobs.
 CLOCK_SKEW_SECONDS = 2.0  # between hosts, besides the time that a process takes to start
@@ -62,7 +63,7 @@ CONTACTS = 64  # addresses that a process shows, to tell its job from others
 BIN_DAYS = 7  # for which a run that was deleted on the page can be restored
 
 # Several servers.
-LEASE_SECONDS = 5.0  # how long a dead or paused server keeps its runs from the others
+LEASE_SECONDS = 5.0  # for which a dead or paused server keeps its runs; twice that in a folder
 
 # When a run is lost.
 SILENT_SECONDS = 30.0

@@ -159,6 +159,10 @@ class Hello(Record):
     name: Name | None
     """None keeps the name of a resumed run."""
     resumed: bool = False
+    by_id: bool = False
+    """Whether it resumes the run if that exists, and is shut out once another has resumed it."""
+    first_name: Name | None = None
+    """For a run that this makes, if ``name`` is None."""
     live: bool = True
     """False when the frames come from a process that has ended."""
     origin: Origin
@@ -190,6 +194,8 @@ class Receipt(Record):
     """Why the server is closing the connection."""
     deleted: bool = False
     """Whether the refusal is because the run was deleted."""
+    final: bool = False
+    """Whether the refusal is for good, so that the writer need not ask again."""
     alerts: tuple[Alert, ...] = ()
     """The findings that are new on this connection."""
     convergence: Convergence | None = None

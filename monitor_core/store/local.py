@@ -1,28 +1,32 @@
-"""A store in a folder, which one server at a time holds.
+"""A store in a folder. Several servers may share it, and each run has a lease.
 
 Its writes survive a power cut, unlike those of Zarr's own local store, which never syncs. A run is
 deleted, put in the bin or restored by renaming it, and so all at once.
 """
 
 import errno
+import hashlib
+import itertools
 import os
+import random
 import re
 import secrets
 import shutil
-import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
-from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
-from monitor_core.filesystem import sync_path, when_free
-from monitor_core.lease import Lease
-from monitor_core.protocol.layout import METADATA, STORE_LOCK
+from monitor_core import lease
+from monitor_core.filesystem import is_full, refresh, sync_path, when_free
+from monitor_core.lease import HeldError, Holder, Lease
+from monitor_core.protocol.layout import LEASES, METADATA
 from monitor_core.protocol.messages import ID_PATTERN
 from monitor_core.store.files import (
     BIN,
@@ -35,9 +39,14 @@ from monitor_core.store.files import (
     StoreError,
     SupersededError,
 )
+from monitor_core.store.folders import is_child
 from monitor_core.store.record import BinnedRun
 
 DRAFT_PREFIX = ".draft-"
+_SERVERS = ".servers"
+_MAIN = ".main"
+_RETRY_SECONDS = 0.01
+_ABANDONED_SECONDS = 7 * 86_400
 
 _DRAFTS_AT_ONCE = 1024  # a folder keeps the size that it once had
 _SYNCS_AT_ONCE = 16
@@ -186,42 +195,111 @@ class LocalFiles:
         self._disk.abandon()
 
 
-class LocalRoot:
-    """Holds the folder against other servers until ``close``, or until the process dies."""
+Role = Literal["main", "guest", "job"]
+"""``jax-monitor serve``, which a folder has one of; ``mc.serve()``; and ``run(store=)``."""
 
-    def __init__(self, folder: Path) -> None:
+
+class LocalRoot:
+    def __init__(self, folder: Path, role: Role) -> None:
         self.folder = folder
-        self._revising = threading.Lock()
-        self._lock = FileLock(folder / STORE_LOCK, thread_local=False, blocking=False)
+        self.role = role
+        self.address = lease.new_address(role)
+        self.leases: dict[str, Lease] = {}
+        """By run. One that is lost stays, so that the run's files stay fenced."""
+        self._taking = threading.Lock()
         try:
             new = [each for each in (folder, *folder.parents) if not each.exists()]
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # one that exists keeps its mode
             for each in new:
                 sync_path(each.parent)
-            self._lock.acquire()
-            for draft in folder.glob(f"{DRAFT_PREFIX}*"):
-                shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
-        except Timeout:
-            raise InUseError(
-                f"another jax-monitor server is already using {folder}. "
-                "Use that server, stop it, or pass another folder with --store."
-            ) from None
+            self.make_own_folders()
+            if role == "main":
+                self._become_main()
         except OSError as error:
+            if is_full(error) and folder.is_dir():  # it can still be looked at
+                return
             raise StoreError(
                 f"the store {folder} cannot be written ({error.strerror}). "
                 "Pass a folder that you can write to with --store."
             ) from None
 
+    def folder_of(self, address: str) -> Path:
+        """A server's own, for its scratch files and the messages to it."""
+        return self.folder / _SERVERS / address
+
+    def make_own_folders(self) -> None:
+        """But not a store that was removed."""
+        own = self.folder_of(self.address)
+        for folder in (self.folder / LEASES, own.parent, own):
+            folder.mkdir(exist_ok=True)
+
+    def has_lease(self, run_id: str) -> bool:
+        own = self.leases.get(run_id)
+        return own is not None and not own.lost
+
+    def take(self, run_id: str, for_job: bool = False) -> str:
+        """Takes a run's lease if it can, and returns its holder. ``run_id`` may be any text.
+
+        A job takes it from any other kind of server, so that it never depends on one.
+        """
+
+        def outranks(holder: Holder) -> bool:
+            yields = for_job and not holder.address.startswith("job-")
+            return yields or holder.address == self.address
+
+        with self._taking:
+            if _can_be_leased(run_id) and not self.has_lease(run_id):
+                try:
+                    self.leases[run_id] = Lease(self._place(run_id), self.address, outranks)
+                except HeldError as error:
+                    return error.holder.address
+                for folder in (self.folder, self.folder / run_id):
+                    refresh(folder)
+        return self.address
+
+    def take_if_unused(self, run_id: str) -> bool:
+        """Waits until it can tell whether a holder is alive."""
+        return not lease.held([self._place(run_id)]) and self.take(run_id) == self.address
+
+    def release(self, run_id: str) -> None:
+        with self._taking:
+            if own := self.leases.pop(run_id, None):
+                own.release()
+
+    def holder(self, run_id: str) -> Holder | None:
+        found = lease.look(self._place(run_id)) if _can_be_leased(run_id) else None
+        return None if found is None or found.expired else found
+
+    def others_leases(self) -> dict[str, Holder]:
+        """By run. It removes those that have expired."""
+        found = {}
+        for run_id in filter(_can_be_leased, self.children(LEASES)):
+            with suppress(OSError):
+                if not self.has_lease(run_id) and (holder := lease.look(self._place(run_id))):
+                    holder.evict() if holder.expired else found.update({run_id: holder})
+        return found
+
+    def tidy(self) -> None:
+        """Removes what dead servers have left. A live one makes its folder again."""
+        os.utime(own := self.folder_of(self.address))
+        since = own.stat().st_mtime - _ABANDONED_SECONDS
+        for path in own.parent.iterdir():
+            with suppress(OSError):
+                alive = lease.is_alive(path.name)
+                if alive is False or (alive is None and path.stat().st_mtime < since):
+                    shutil.rmtree(path)
+
     def files(self, run_id: str) -> LocalFiles:
-        return LocalFiles(self.folder / run_id)
+        return LocalFiles(self.folder / run_id, self.leases.get(run_id))
 
     def names(self) -> list[str]:
-        found = os.listdir(self.folder)
-        return [name for name in found if os.path.exists(os.path.join(self.folder, name, METADATA))]
+        return [name for name in os.listdir(self.folder) if not name.startswith(".")]
 
     def stamp(self, run_id: str) -> object:
+        """It opens the file, since NFS may answer a stat from its cache."""
         try:
-            status = os.stat(os.path.join(self.folder, run_id, METADATA))
+            with open(os.path.join(self.folder, run_id, METADATA), "rb") as file:
+                status = os.fstat(file.fileno())
         except OSError:
             return None
         return status.st_ino, status.st_ctime_ns, status.st_size
@@ -240,37 +318,86 @@ class LocalRoot:
                 return None
             raise
 
-    def delete(self, run_id: str) -> None:
-        with tempfile.TemporaryDirectory(dir=self.folder, prefix=DRAFT_PREFIX) as trash:
-            when_free(lambda: (self.folder / run_id).rename(Path(trash, "run")))
-            sync_path(self.folder)
+    def delete(self, run_id: str, key: str) -> None:
+        """``key`` is the run's folder, in the store or in the bin."""
+        if own := self.leases.get(run_id):
+            Disk(self.folder, own).remove(self.folder / key)
+        else:
+            with self._briefly(key) as own:
+                own.discard(self.folder / key)
+        sync_path(self.folder)
 
     def children(self, key: str) -> list[str]:
-        return os.listdir(self.folder / key) if (self.folder / key).is_dir() else []
+        with suppress(FileNotFoundError, NotADirectoryError):
+            return when_free(lambda: os.listdir(self.folder / key))
+        return []
 
     def holds(self, key: str) -> bool:
-        return os.path.lexists(self.folder / key)
+        with suppress(OSError):
+            return bool(when_free((self.folder / key).lstat))
+        return False
 
-    def move(self, old: str, new: str) -> None:
+    def move(self, run_id: str, old: str, new: str) -> None:
+        if (own := self.leases.get(run_id)) and not own.renew():
+            raise SupersededError
         when_free(lambda: (self.folder / old).rename(self.folder / new))
         for key in (old, new):
             sync_path((self.folder / key).parent)
 
     def revise(self, key: str, revise: Callable[[bytes | None], bytes | None]) -> bytes | None:
-        path, disk = self.folder / key, Disk(self.folder)
-        with self._revising:
-            old = path.read_bytes() if path.exists() else None
-            if (new := revise(old)) is not None:
-                disk.write(path, new)
-                disk.barrier()
-        return new or old
+        read = partial(LocalFiles(self.folder).read, key)
+        if revise(old := read()) is None:
+            return old
+        while True:
+            with suppress(SupersededError), self._briefly(key) as own:
+                if (new := revise(old := read())) is not None:
+                    disk = Disk(self.folder, own)
+                    disk.write(self.folder / key, new)
+                    disk.barrier()
+                return new or old
 
     def close(self) -> None:
-        self._lock.release()
+        for run_id in list(self.leases):
+            self.leases[run_id].release()
+        shutil.rmtree(self.folder_of(self.address), ignore_errors=True)
+
+    def _place(self, name: str) -> Path:
+        return self.folder / LEASES / name
+
+    @contextmanager
+    def _briefly(self, key: str) -> Iterator[Lease]:
+        """Waits for the lease of something other than a run."""
+        place = self._place(f".{hashlib.sha256(key.encode()).hexdigest()[:16]}")
+        for tries in itertools.count(1):
+            with suppress(HeldError):
+                own = Lease(place, self.address)
+                break
+            time.sleep(random.uniform(0, min(tries * _RETRY_SECONDS, lease.beat_seconds())))
+        try:
+            yield own
+        finally:
+            own.release()
+
+    def _become_main(self) -> None:
+        with suppress(HeldError):
+            if not lease.held([place := self._place(_MAIN)]):
+                self.leases[_MAIN] = Lease(place, self.address)
+        if _MAIN not in self.leases:
+            self.close()
+            raise InUseError(
+                f"another jax-monitor server is already using {self.folder}. "
+                "Use that server, stop it, or pass another folder with --store."
+            )
+        for draft in self.folder.glob(f"{DRAFT_PREFIX}*"):  # of an earlier release
+            shutil.rmtree(draft) if draft.is_dir() else draft.unlink()
+
+
+def _can_be_leased(run_id: str) -> bool:
+    return is_child(run_id) and not run_id.startswith(".")
 
 
 class LocalBin:
-    """The server's own locks keep writers away, so ``even_running`` means nothing here."""
+    """The run's lease keeps writers away, so ``even_running`` means nothing here."""
 
     def __init__(self, root: LocalRoot) -> None:
         self._root = root
@@ -280,10 +407,10 @@ class LocalBin:
         try:
             self._leave_tombstone(run_id)  # first, so that no writer slips in between
         except OSError:  # deleting is how a user makes room in a full store
-            self._root.delete(run_id)
+            self._root.delete(run_id, run_id)
             self._leave_tombstone(run_id)
         else:
-            self._root.delete(run_id)
+            self._root.delete(run_id, run_id)
 
     def put(self, run: BinnedRun, even_running: bool) -> None:
         """It takes the place of one with its id in the bin."""
@@ -295,7 +422,7 @@ class LocalBin:
                 f"{BIN}/{run.id}/{BIN_ENTRY}", lambda _: run.model_dump_json().encode()
             )
             self._leave_tombstone(run.id)
-            self._root.move(run.id, f"{BIN}/{run.id}/{BIN_RUN}")
+            self._root.move(run.id, run.id, f"{BIN}/{run.id}/{BIN_RUN}")
 
     def holds(self, run_id: str) -> bool:
         return self._root.holds(f"{BIN}/{run_id}/{BIN_RUN}")
@@ -313,7 +440,7 @@ class LocalBin:
                     f"{files.describe()} is in use again, so the run cannot go back there. Delete "
                     "or move that first."
                 )
-            self._root.move(f"{BIN}/{run_id}/{BIN_RUN}", run_id)
+            self._root.move(run_id, f"{BIN}/{run_id}/{BIN_RUN}", run_id)
             self._drop(run_id)
 
     def purge(self, run_id: str, expired_by: float | None) -> bool:
@@ -328,7 +455,7 @@ class LocalBin:
 
     def _drop(self, run_id: str) -> None:
         with suppress(FileNotFoundError):
-            self._root.delete(f"{BIN}/{run_id}")
+            self._root.delete(run_id, f"{BIN}/{run_id}")
 
     def _leave_tombstone(self, run_id: str) -> None:
         if re.fullmatch(ID_PATTERN, run_id):  # no writer can name any other folder

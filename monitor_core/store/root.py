@@ -27,7 +27,7 @@ from monitor_core.store.files import (
     SupersededError,
 )
 from monitor_core.store.folders import is_child
-from monitor_core.store.local import DRAFT_PREFIX, InUseError, LocalBin, LocalRoot
+from monitor_core.store.local import InUseError, LocalBin, LocalRoot, Role
 from monitor_core.store.record import BinnedRun
 
 if TYPE_CHECKING:
@@ -42,10 +42,11 @@ _JOBS = ".jobs"
 
 
 class Store:
-    """A folder is held against other servers until ``close``. A bucket may be shared."""
+    """Other servers may use it at the same time."""
 
-    def __init__(self, location: str | Path) -> None:
+    def __init__(self, location: str | Path, role: Role = "guest") -> None:
         self.shared = "://" in str(location)
+        """Whether it is a bucket, which several dashboards may serve."""
         self.audits = Audits()
         self._root: LocalRoot | BucketRoot
         self._bin: LocalBin | BucketBin
@@ -54,9 +55,13 @@ class Store:
             self._root, self._bin = _open_bucket(str(location))
             self._local = _borrow_folder()
         else:
-            self._root = self._local = LocalRoot(Path(location).expanduser().resolve())
+            self._root = self._local = LocalRoot(Path(location).expanduser().resolve(), role)
             self._bin = LocalBin(self._local)
             self.location = str(self._local.folder)
+
+    @property
+    def folder(self) -> LocalRoot | None:
+        return None if self.shared else self._local
 
     def files(self, run_id: str) -> Files:
         return self._root.files(run_id)
@@ -66,7 +71,7 @@ class Store:
         return is_child(run_id) and self.files(run_id).exists()
 
     def run_ids(self) -> set[str]:
-        """In a bucket, also of runs that are half copied or half deleted, and have no record."""
+        """Some may have no record, since to ask would take a call for each."""
         return set(filter(is_child, self._root.names()))
 
     def stamp(self, run_id: str) -> object:
@@ -145,9 +150,12 @@ class Store:
             with suppress(SupersededError, OSError):
                 self.purge(run_id, time.time())
 
-    def bring_back(self, run_id: str) -> None:
-        """For a writer: restores a run from the bin, or else lets it be made anew."""
-        if self.is_in_bin(run_id):
+    def bring_back(self, run_id: str, anew: bool = False) -> None:
+        """For a writer: restores a run from the bin, or else lets it be made anew.
+
+        With ``anew`` it stays in the bin, but for a bucket's, where it lies in the new one's place.
+        """
+        if self.is_in_bin(run_id) and (self.shared or not anew):
             self.restore(run_id)
         else:
             self._bin.make_way(run_id)
@@ -162,7 +170,7 @@ class Store:
 
     def scratch_file(self) -> IO[bytes]:
         """Not in the system's temporary folder, which is often memory."""
-        return tempfile.TemporaryFile(dir=self._local.folder, prefix=DRAFT_PREFIX)
+        return tempfile.TemporaryFile(dir=self._local.folder_of(self._local.address))
 
     def check(self) -> None:
         """Raises OutageError if a bucket does not answer."""
@@ -205,12 +213,12 @@ def _open_bucket(url: str) -> "tuple[BucketRoot, BucketBin]":
 
 
 def _borrow_folder() -> LocalRoot:
-    """One that no other server on this machine is using, emptied of its last user's caches."""
+    """One that no other server is using, emptied of its last user's caches."""
     home = platformdirs.user_cache_path("jax-monitor", appauthor=False)
     for number in itertools.count():
         try:
             with suppress(InUseError):
-                local = LocalRoot(home / f"server-{number}")
+                local = LocalRoot(home / f"server-{number}", "main")
                 break
         except StoreError:
             raise StoreError(

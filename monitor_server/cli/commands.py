@@ -63,10 +63,11 @@ def _parser() -> argparse.ArgumentParser:
     ):
         sub.add_argument(
             "--store",
-            default="runs",
+            default=settings.variable("STORE") or _DEFAULT_STORE,
             metavar="DIR|URL",
-            help="or s3://bucket/prefix; default: ./runs",
+            help="or s3://bucket/prefix; default: JAX_MONITOR_STORE, or ./runs",
         )
+        sub.add_argument("--guest", action="store_true", help=argparse.SUPPRESS)  # for mc.serve()
         sub.add_argument("--host", default=settings.DEFAULT_HOST, help="default: %(default)s")
         sub.add_argument(
             "--port", type=_port, default=settings.DEFAULT_PORT, help="default: %(default)s"
@@ -114,7 +115,9 @@ def _parser() -> argparse.ArgumentParser:
     sub = add("sync", _sync, "Send the rows that finished or killed processes left in the spool.")
     sub.add_argument("folder", nargs="?", type=Path, help="a spool; default: this machine's")
     sub.add_argument(
-        "--server", metavar="URL", help="default: JAX_MONITOR_URL, or where each run was headed"
+        "--server",
+        metavar="URL",
+        help="default: a run's own store, or JAX_MONITOR_URL, or where it was headed",
     )
     sub.add_argument(
         "--restore", action="store_true", help="bring deleted runs back, with their spooled rows"
@@ -174,6 +177,7 @@ def _serve(
         json_logs=arguments.log_format == "json",
         notify=arguments.notify or (settings.variable("NOTIFY") or "").split(),
         public_url=arguments.public_url,
+        role="guest" if arguments.guest else "main",
     )
     try:
         serve(options, on_listening)
@@ -193,6 +197,7 @@ def _demo(arguments: argparse.Namespace) -> int:
 
     def start(server: Server) -> None:
         aimed = {"JAX_MONITOR_URL": server.url, "JAX_MONITOR_TOKEN": server.token or ""}
+        aimed["JAX_MONITOR_STORE"] = ""
         command = [sys.executable, "-m", "monitor_client.demo"]
         samplers.append(subprocess.Popen(command, env=os.environ | aimed))
 
@@ -218,15 +223,15 @@ def _sync(arguments: argparse.Namespace) -> int:
             fix = "" if arguments.folder else " Set JAX_MONITOR_SPOOL as it was for the run."
             return _fail(f"the spool {root} cannot be read ({error.strerror}).{fix}")
     try:
-        named = arguments.server or settings.variable("URL")
-        server = settings.server(arguments.server) if named else None
+        server = settings.server(arguments.server) if arguments.server else None
+        address = settings.variable("URL") and not server
+        default = settings.server_of_url() if address else None
     except ValueError as error:
         return _fail(error)
     folders, faults = sync.spools(root), 0
     if not folders:
         notices.info(f"nothing waits in {root}")
-    for folder in folders:
-        outcome = sync.send(folder, server, arguments.restore)
+    for folder, outcome in sync.send_all(folders, server, arguments.restore, default):
         notices.info(f"{folder.name}: {outcome.kind}: {outcome.detail}")
         faults += outcome.kind in ("failed", "damaged")
     return 1 if faults else 0
@@ -264,9 +269,9 @@ def _add_run_commands(add: Callable[[str, Command, str], argparse.ArgumentParser
     for sub in (listing, stop, remove, export, check, show):
         where = sub.add_mutually_exclusive_group()
         where.add_argument("--server", metavar="URL", help="default: JAX_MONITOR_URL")
-        if sub is not stop:
-            about = "a store's folder, with no server; default: ./runs if no server answers"
-            where.add_argument("--store", metavar="DIR", help=about)
+        about = "a store's folder, with no server; default: JAX_MONITOR_STORE"
+        about += ", or ./runs if no server answers" * (sub is not stop)
+        where.add_argument("--store", metavar="DIR", help=about)
 
 
 def _reported(action: Callable[[argparse.Namespace], None]) -> Command:
@@ -285,10 +290,10 @@ def _reported(action: Callable[[argparse.Namespace], None]) -> Command:
 
 
 def _where(arguments: argparse.Namespace) -> Server | Path:
-    if arguments.store:
-        if "://" in arguments.store:
+    if named := arguments.store or (not arguments.server and settings.variable("STORE")):
+        if "://" in named:
             raise ValueError("--store takes a folder here. For a bucket, pass its --server.")
-        if not (store := Path(arguments.store).expanduser()).is_dir():
+        if not (store := Path(named).expanduser()).is_dir():
             raise FileNotFoundError(f"{store} is not a folder. Pass the server's --store.")
         return store
     server = settings.server(arguments.server)
@@ -381,6 +386,10 @@ def _stored_runs(store: Path) -> Iterator[dict[str, Any]]:
 
 def _stop(arguments: argparse.Namespace) -> None:
     where, run_id = _find(arguments.run)
+    if arguments.store and not where:
+        where = _where(arguments)
+    if isinstance(where, Path) and not arguments.server:
+        where = settings.store(where)  # its own server passes the request to the run's
     server = where if isinstance(where, Server) else settings.server(arguments.server)
     connection.request(server, "POST", f"{connection.run_path(run_id)}/stop")
     notices.info(f"asked run {run_id} to stop.")
@@ -411,9 +420,11 @@ def _remove_from(where: Server | Path, run_ids: list[str]) -> None:
     try:
         store = Store(where)
     except StoreError as error:
-        raise OSError(f"{error} To go through a server, pass --server.") from None
+        raise OSError(str(error)) from None
     try:
         for run_id in run_ids:
+            if not (store.folder and store.folder.take_if_unused(run_id)):
+                raise OSError(f"Run {run_id} is being written. Stop it, and then delete it.")
             store.delete(run_id)
             notices.info(f"deleted {run_id}")
     finally:

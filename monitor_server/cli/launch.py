@@ -9,7 +9,8 @@ import platform
 import secrets
 import socket
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+import threading
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -22,10 +23,11 @@ from monitor_client import notices
 from monitor_core import peers, settings
 from monitor_core.protocol import limits
 from monitor_core.settings import Server
+from monitor_core.store.local import Role
 from monitor_core.store.root import Store
 from monitor_server.api.access import Policy, hostname, is_loopback
 from monitor_server.api.app import create_app
-from monitor_server.cluster.bus import Bus, BusError
+from monitor_server.cluster.bus import AnnouncingBus, BusError
 from monitor_server.notices import recipients
 from monitor_server.notices.outbox import Outbox
 from monitor_server.service import Service
@@ -55,6 +57,7 @@ class LaunchOptions:
     json_logs: bool
     notify: Sequence[str]
     public_url: str | None
+    role: Role
 
 
 class _DrainingServer(uvicorn.Server):
@@ -71,6 +74,12 @@ class _DrainingServer(uvicorn.Server):
         self._cleanup.close()  # uvicorn then raises the signal again, which may end the process
 
 
+class _JobServer(_DrainingServer):
+    @contextmanager
+    def capture_signals(self) -> Generator[None, None, None]:
+        yield
+
+
 def serve(options: LaunchOptions, on_listening: Callable[[Server], None] = lambda _: None) -> None:
     """Serves until SIGINT or SIGTERM."""
     _configure_logs(options.json_logs)
@@ -84,10 +93,11 @@ def serve(options: LaunchOptions, on_listening: Callable[[Server], None] = lambd
         makes_token = not options.token and _makes_token(options, bound)
         if options.valkey and "://" not in options.store:
             raise LaunchError(
-                "--valkey is for servers that share a bucket, and a folder has one server. "
+                "--valkey is for servers that share a bucket, and a folder needs none. "
                 "Pass --store s3://bucket/prefix, or leave --valkey out."
             )
-        with closing(Store(options.store)) as store, ExitStack() as stack:
+        with ExitStack() as stack:
+            store = stack.enter_context(closing(Store(options.store, options.role)))
             token = _token_for_store(store.location) if makes_token else options.token
             server = Server(_EVERY_ADDRESS.get(bound, options.host), port, token=token)
             named = Server(socket.gethostname(), port) if bound in _EVERY_ADDRESS else server
@@ -110,19 +120,38 @@ def serve(options: LaunchOptions, on_listening: Callable[[Server], None] = lambd
                 say(f"to record to it, set JAX_MONITOR_URL={server.url}")
 
             hosts = frozenset(map(hostname, options.allowed_hosts))
-            config = uvicorn.Config(
-                create_app(service, Policy(token, hosts, options.read_token)),
-                log_config=None,
-                access_log=False,  # it would show tokens in addresses
-                server_header=False,
-                proxy_headers=False,  # they would let a request say whose socket it came from
-                ws_max_size=limits.MESSAGE_BYTES,
-                ws_per_message_deflate=False,
-                ws_ping_interval=None,  # both websockets have beats of their own
-                timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
-            )
+            config = _config(service, Policy(token, hosts, options.read_token))
             on_listening(server)
             _DrainingServer(config, service, stack).run([listener])
+
+
+def serve_job(folder: str, listener: socket.socket, token: str, wait: Callable[[], object]) -> None:
+    """Serves one process until ``wait`` returns. Signals mean nothing to it."""
+    _configure_logs(as_json=False)
+    with ExitStack() as stack:
+        service = Service(stack.enter_context(closing(Store(folder, "job"))))
+        server = _JobServer(_config(service, Policy(token)), service, stack)
+
+        def end() -> None:
+            wait()
+            server.should_exit = True
+
+        threading.Thread(target=end, daemon=True).start()
+        server.run([listener])
+
+
+def _config(service: Service, policy: Policy) -> uvicorn.Config:
+    return uvicorn.Config(
+        create_app(service, policy),
+        log_config=None,
+        access_log=False,  # it would show tokens in addresses
+        server_header=False,
+        proxy_headers=False,  # they would let a request say whose socket it came from
+        ws_max_size=limits.MESSAGE_BYTES,
+        ws_per_message_deflate=False,
+        ws_ping_interval=None,  # both websockets have beats of their own
+        timeout_graceful_shutdown=_SHUTDOWN_SECONDS,
+    )
 
 
 def _is_private(options: LaunchOptions, address: str) -> bool:
@@ -142,7 +171,7 @@ def _makes_token(options: LaunchOptions, address: str) -> bool:
     return True
 
 
-def _join(url: str, store: Store) -> Bus:
+def _join(url: str, store: Store) -> AnnouncingBus:
     try:
         from monitor_server.cluster.valkey_bus import ValkeyBus
     except ImportError:

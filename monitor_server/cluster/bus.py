@@ -34,13 +34,15 @@ class Bus(Protocol):
     async def receive(self) -> list[bytes]:
         """Waits for messages to this server. Those of one sender keep their order."""
 
+    async def close(self) -> None: ...
+
+
+class AnnouncingBus(Bus, Protocol):
     async def announce(self, message: bytes) -> None:
         """Sends to every server that listens, this one included."""
 
     def listen(self) -> AsyncGenerator[bytes | None, None]:
         """Yields None once it listens, and then every announcement until it raises."""
-
-    async def close(self) -> None: ...
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""The registry and the catalog of a bucket, whose runs other servers change too.
+"""The registry and the catalog of a store whose runs other servers change too.
 
 The registry writes a run only while it holds the lease, and follows the runs that it shows.
 """
@@ -31,51 +31,74 @@ _PATIENCE_SECONDS = 2.0
 
 
 class SharedCatalog(Catalog):
-    """A record is also read again if it is running, or is said to have changed."""
-
-    _audit_seconds = 600.0  # each takes requests, which may be paid for
+    """A record is also read again if it is said to have changed."""
 
     def __init__(self, store: Store) -> None:
         super().__init__(store)
         self._stale: set[str] = set()
-        self._elsewhere: dict[str, tuple[RunSummary, float]] = {}
-        """What other servers last said of the runs that they are writing, and when."""
-        self._listed_at = -math.inf
-        self._refreshing: asyncio.Task[None] | None = None
+        self._elsewhere: dict[str, RunSummary] = {}
+        """What other servers last said of the runs that they are writing."""
 
     def summaries(self) -> dict[str, RunSummary]:
         found = super().summaries()
-        for run_id, (live, _) in self._elsewhere.items():
+        for run_id, live in self._elsewhere.items():
             if stored := found.get(run_id):
                 found[run_id] = live.model_copy(update=stored.unsent)
         return found
-
-    async def has(self, run_id: str) -> bool:
-        return run_id in self._stored or await asyncio.to_thread(self._store.has, run_id)
 
     def forget(self, run_id: str) -> None:
         super().forget(run_id)
         self._elsewhere.pop(run_id, None)
         self._stale.add(run_id)  # another server may have restored it since
 
+    def mark_stale(self, run_id: str | None = None) -> None:
+        """Has one run, or all, read again when they are next wanted."""
+        self._stale.update([run_id] if run_id else self._stored)
+
+    async def _catch_up(self, due: set[str], relist: bool) -> bool:
+        """As ``_update``, with the stale records too."""
+        due, self._stale, updated = due | self._stale, set(), False
+        try:
+            updated = await self._update(due, relist)
+        finally:
+            if not updated:
+                self._stale |= due
+        return updated
+
+
+class BucketCatalog(SharedCatalog):
+    """A running run that no server speaks of is read again too."""
+
+    _audit_seconds = 600.0  # each takes requests, which may be paid for
+
+    def __init__(self, store: Store) -> None:
+        super().__init__(store)
+        self._heard_at: dict[str, float] = {}
+        self._listed_at = -math.inf
+        self._refreshing: asyncio.Task[None] | None = None
+
+    async def has(self, run_id: str) -> bool:
+        return run_id in self._stored or await asyncio.to_thread(self._store.has, run_id)
+
     def take_announcement(self, writing: Iterable[RunSummary], changed: Iterable[str]) -> None:
         """Takes another server's announcement."""
         for run_id in changed:
             self._stale.add(run_id)
             self._elsewhere.pop(run_id, None)
-        self._elsewhere |= {summary.id: (summary, time.monotonic()) for summary in writing}
+        for summary in writing:
+            self._elsewhere[summary.id], self._heard_at[summary.id] = summary, time.monotonic()
 
     def mark_stale(self, run_id: str | None = None) -> None:
-        """Has one run, or all, read again when they are next wanted."""
-        self._stale.update([run_id] if run_id else self._stored)
+        super().mark_stale(run_id)
         if run_id is None:
             self._listed_at = -math.inf
 
     async def unattended(self, writing: Set[str]) -> set[str]:
         """A server that has not spoken of a run lately is taken to have left it."""
         since = time.monotonic() - limits.LEASE_SECONDS
-        for run_id in [id_ for id_, (_, heard) in self._elsewhere.items() if heard < since]:
-            last = self._stored.get(run_id, self._elsewhere.pop(run_id)[0])
+        self._heard_at = {id_: heard for id_, heard in self._heard_at.items() if heard >= since}
+        for run_id in self._elsewhere.keys() - self._heard_at.keys():
+            last = self._stored.get(run_id, self._elsewhere.pop(run_id))
             self._stored[run_id] = last.model_copy(update={"status": "running"})
             self._stale.add(run_id)
         if (self._unannounced() - writing) & self._stale:
@@ -93,15 +116,9 @@ class SharedCatalog(Catalog):
 
     async def scan(self) -> None:
         async with self._scanning:
-            due, self._stale, updated = self._stale, set(), False
-            if relist := time.monotonic() > self._listed_at + _RELIST_SECONDS:
-                due |= self._damaged() | self._unannounced()
-            try:
-                updated = await self._update(due, relist)
-            finally:
-                if not updated:
-                    self._stale |= due
-            if updated and relist:
+            relist = time.monotonic() > self._listed_at + _RELIST_SECONDS
+            due = self._damaged() | self._unannounced() if relist else set()
+            if await self._catch_up(due, relist) and relist:
                 self._listed_at = time.monotonic()
 
     def _unannounced(self) -> set[str]:
@@ -121,9 +138,13 @@ class SharedRegistry(Registry):
     """To ``acquire`` a run raises ElsewhereError, or SupersededError if another was quicker."""
 
     catalog: SharedCatalog
+    _catch_up_seconds = 1.0
+    """How long a reader waits for the leader's view of a run, before it takes the store's."""
 
-    def __init__(self, store: Store, bus: Bus, multiplexer: Multiplexer) -> None:
-        super().__init__(store, SharedCatalog(store))
+    def __init__(
+        self, store: Store, catalog: SharedCatalog, bus: Bus, multiplexer: Multiplexer
+    ) -> None:
+        super().__init__(store, catalog)
         self.leases = Leases(bus)
         self._bus = bus
         self._multiplexer = multiplexer
@@ -152,10 +173,9 @@ class SharedRegistry(Registry):
                 await self.leases.release(run_id)
 
     async def close(self) -> None:
-        """Does not wait for commits under way, since a bucket fences a late one."""
         for follower in self._followers.values():
             follower.task.cancel()
-        self._executor.shutdown(wait=False)
+        await super().close()
 
     @asynccontextmanager
     async def _right_to_write(self, run_id: str) -> AsyncIterator[None]:
@@ -171,12 +191,12 @@ class SharedRegistry(Registry):
         if run is None:
             async with self._lock(run_id):
                 run = self.writing.get(run_id) or self._followed(run_id) or await self._read(run_id)
-                self._follow(_shared(run))
+                self._follow(run)
         elif run.status != "running":
             with suppress(OutageError):  # what is in memory can still be shown
                 await self._audit(run)
         if follower := self._followers.get(run_id):
-            await follower.catch_up()
+            await follower.catch_up(self._catch_up_seconds)
         return run
 
     def _load(self, files: Files, run: LiveRun | None) -> StoredRun:
@@ -200,15 +220,15 @@ class SharedRegistry(Registry):
         if run.superseded:
             self.catalog.mark_stale(run.id)
         elif run.viewers:
-            self._follow(_shared(run))
+            self._follow(run)
         self.leases.unused.fire()
 
     def _followed(self, run_id: str) -> LiveRun | None:
         follower = self._followers.get(run_id)
         return follower.run if follower and not follower.run.superseded else None
 
-    def _follow(self, run: SharedRun) -> None:
-        known = self._followers.get(run.id)
+    def _follow(self, live: LiveRun) -> None:
+        run, known = _shared(live), self._followers.get(live.id)
         if run.leading or (known and known.run is run):
             return
 

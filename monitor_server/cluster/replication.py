@@ -34,7 +34,6 @@ _LENGTH = struct.Struct("<I")
 _WATCHED, _UNWATCHED = "watched", "unwatched"
 
 _LINGER_SECONDS = 10.0
-_CURRENT_SECONDS = 1.0
 _POLL_SECONDS = 1.0
 _RETRY_SECONDS = 0.1
 
@@ -202,10 +201,10 @@ class Follower:
         self._mirroring = False
         self.task = asyncio.create_task(self._follow())
 
-    async def catch_up(self) -> None:
+    async def catch_up(self, seconds: float) -> None:
         """Returns with the leader's view or, if that is slow to come, with the store's."""
         self._wanted_at = time.monotonic()
-        await _wait(self._current, _CURRENT_SECONDS)
+        await _wait(self._current, seconds)
 
     def invalidate(self) -> None:
         """Says that the run may have changed in the store, or have a new leader."""

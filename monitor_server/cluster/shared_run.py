@@ -1,4 +1,4 @@
-"""A run in a bucket, which this server leads at some times and follows at others.
+"""A run in a shared store, which this server leads at some times and follows at others.
 
 It stays one object through both, so that its viewers keep their place.
 """
@@ -96,6 +96,10 @@ class SharedRun(LiveRun):
         return self._mirrored.report if self._mirrored else None
 
     @property
+    def is_mirrored(self) -> bool:
+        return self._mirrored is not None
+
+    @property
     def watched(self) -> bool:
         return super().watched or bool(self._watching_servers)
 
@@ -137,3 +141,4 @@ class SharedRun(LiveRun):
             await super()._commit()
         except SupersededError:
             self.cede()
+            self.supersede()

@@ -83,6 +83,8 @@ class HealthChecker:
             return Diagnosis(report=of_damage(summary.trouble), final=True)
         if not live and warmup is None and (final := await self._final.get(summary)):
             return final
+        if live and warmup is None and (report := self._registry.report_of_leader(summary.id)):
+            return Diagnosis(report=report)
         with suppress(UnknownRunError, DamagedRunError):
             run = await self._registry.get(summary.id)
             if live and warmup is None and (report := run.report_of_leader):

@@ -136,11 +136,16 @@ class _Connection:
             if frame.metadata.revisions or (frame.metadata.ending and frame.metadata.ending.error):
                 masked = await asyncio.to_thread(masking.metadata, frame.metadata)
                 frame = replace(frame, metadata=masked)
-            self._run.accept(self._writer, frame, nbytes)
+            if not self._run.ledger.shuts_out(self._writer.hello):
+                self._run.accept(self._writer, frame, nbytes)
 
     async def _send_receipts(self) -> None:
         run, writer = self._run, self._writer.hello.writer
         while True:
+            if run.ledger.shuts_out(self._writer.hello):
+                reason = f"a later job with the same id has taken over run {run.id}"
+                await self._socket.send(Receipt(refusal=reason, final=True).model_dump_json())
+                return
             seen, diagnosis = run.committed.count, run.diagnosis or Diagnosis()
             acked = run.ledger.acked(writer)
             receipt = Receipt(

@@ -2,7 +2,8 @@
 
 It follows each run that this server writes, and lists it in the store as *awaited* until the notice
 of its end is out. Any server finishes what another left undone for an awaited run, and none sends
-notices of other runs. So a store full of old runs causes no flood.
+notices of other runs. So a store full of old runs causes no flood. A job's own server only leaves
+``mail``.
 """
 
 import asyncio
@@ -21,6 +22,7 @@ from monitor_core.protocol.records import INTERRUPTED, STOPPED_ON_REQUEST
 from monitor_core.store.run import DamagedRunError
 from monitor_server.concurrency import Background
 from monitor_server.diagnostics.checker import HealthChecker
+from monitor_server.notices.mail import Mailbox
 from monitor_server.notices.outbox import Event, Outbox
 from monitor_server.runs import summaries
 from monitor_server.runs.live import Diagnosis, LiveRun
@@ -30,6 +32,7 @@ from monitor_server.runs.summaries import RunInfo, RunSummary
 _AWAITED = "awaited"
 _ROUND_SECONDS = 1.0
 _SWEEP_SECONDS = 60.0
+_FINISH_SECONDS = 0.02
 _VERDICT_SECONDS = 2.0
 """How long the notice of an ending waits for the run's last examination."""
 _RECENT_SECONDS = 3600.0
@@ -43,7 +46,9 @@ _MARKUP = re.compile(r"<(?=[!@#]|\w+:)|@(?=(?:everyone|here|channel|all)\b)|\](?
 
 
 class Notifier:
-    def __init__(self, registry: Registry, checker: HealthChecker, outbox: Outbox) -> None:
+    def __init__(
+        self, registry: Registry, checker: HealthChecker, outbox: Outbox | Mailbox
+    ) -> None:
         self._registry = registry
         self._checker = checker
         self._outbox = outbox
@@ -69,6 +74,11 @@ class Notifier:
                         await self._remove_awaited(run_id, entry_id)
             await asyncio.sleep(_SWEEP_SECONDS)
 
+    async def finish(self) -> None:
+        """Returns once it has posted the end of each run that has ended."""
+        while self._following:  # noqa: ASYNC110 - only at a job's end
+            await asyncio.sleep(_FINISH_SECONDS)
+
     async def close(self) -> None:
         await self._tasks.close()
         await self._outbox.close()
@@ -79,7 +89,7 @@ class Notifier:
                 entry_id = await self._follow(run, entry_id)
             finally:
                 self._following.discard(run.id)
-            if entry_id and await self._outbox.emptied(run.id):
+            if entry_id and isinstance(self._outbox, Outbox) and await self._outbox.emptied(run.id):
                 await self._remove_awaited(run.id, entry_id)
 
     async def _follow(self, run: LiveRun, entry_id: str | None) -> str | None:
@@ -132,7 +142,8 @@ class Notifier:
                 await run.committed.wait(left)
 
     async def _add_awaited(self, run_id: str, entry_id: str) -> str:
-        await self._update_awaited(lambda awaited: awaited | {run_id: entry_id})
+        if isinstance(self._outbox, Outbox):
+            await self._update_awaited(lambda awaited: awaited | {run_id: entry_id})
         return entry_id
 
     async def _remove_awaited(self, run_id: str, entry_id: str) -> None:

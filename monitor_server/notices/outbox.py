@@ -29,7 +29,7 @@ _log = logging.getLogger(__name__)
 _NOTE = "notices"
 _FIRST_RETRY_SECONDS = 1.0
 _LONGEST_RETRY_SECONDS = 300.0
-_GIVE_UP_SECONDS = 24 * 3600.0
+GIVE_UP_SECONDS = 24 * 3600.0
 _CLAIM_SECONDS = 2 * SEND_SECONDS
 _POLL_SECONDS = 0.5
 _PARTING_SECONDS = 2.0
@@ -199,7 +199,7 @@ class Outbox:
                 message = "--notify: %s refused a notice (%s), which is dropped. Check the address."
                 _log.error(message, recipient.name, cause, extra=details)
                 return True
-            quiet_until = time.time() + min(cause.wait, _GIVE_UP_SECONDS)
+            quiet_until = time.time() + min(cause.wait, GIVE_UP_SECONDS)
             self._quiet_until[recipient] = max(self._quiet_until[recipient], quiet_until)
             if recipient not in self._failing:
                 message = "--notify: %s did not take a notice (%s). It is tried again for a day."
@@ -255,7 +255,7 @@ def _read(stored: bytes | None) -> _RunOutbox:
 
 
 def _has_expired(delivery: _Delivery) -> bool:
-    if expired := time.time() > delivery.made + _GIVE_UP_SECONDS:
+    if expired := time.time() > delivery.made + GIVE_UP_SECONDS:
         message = "--notify: gave up telling %s of run %s (%s)."
         details = {"event": "undelivered", "run": delivery.notice.run}
         _log.error(

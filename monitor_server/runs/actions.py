@@ -48,10 +48,12 @@ class Actions:
     async def patch(self, run_id: str, patch: RunPatch) -> None:
         while True:
             run = await self._acquire(run_id)
-            run.touch()
-            _check_fits(run.freeze(), patch)
-            _check_size(run, patch.revision.config)
-            run.ledger.patch(_with_whole_tags(run, patch))
+            try:
+                _check_fits(run.freeze(), patch)
+                _check_size(run, patch.revision.config)
+                run.ledger.patch(_with_whole_tags(run, patch))
+            finally:
+                run.touch()  # an ended run is let go here, unless it has changed
             await run.drain()
             if not run.superseded:
                 return

@@ -1,6 +1,7 @@
 """Keeps a summary of every stored run, so that a list need not read them all again."""
 
 import asyncio
+import itertools
 import logging
 import time
 from collections.abc import Iterable, Sequence, Set
@@ -16,6 +17,8 @@ from monitor_server.runs.summaries import RunSummary
 _log = logging.getLogger(__name__)
 
 _REFRESH_SECONDS = 5.0
+_STAMPS_AT_ONCE = 256
+"""A scan looks at so many records for changes by hand, in turn. A file server is shared."""
 _AUDIT_PATIENCE_SECONDS = 1.0
 
 
@@ -137,9 +140,12 @@ class Catalog:
         if relist:
             present = self._store.run_ids()
             gone, due = known - present, (due & present) | (present - known)
-            stamps = {run_id: self._store.stamp(run_id) for run_id in present}
-            due |= {id_ for id_, stamp in stamps.items() if stamp != self._stamps.get(id_)}
-            self._stamps = stamps
+            self._stamps = {id_: stamp for id_, stamp in self._stamps.items() if id_ in present}
+            unstamped = present - self._stamps.keys()
+            for run_id in [*itertools.islice(self._stamps, _STAMPS_AT_ONCE), *unstamped]:
+                before = self._stamps.pop(run_id, None)  # so that it goes to the back
+                self._stamps[run_id] = self._store.stamp(run_id)
+                due |= {run_id} if self._stamps[run_id] != before else set()
         found = dict.fromkeys(gone) | dict(zip(due, self._read_each(due), strict=True))
         for run_id in known.intersection(found):
             if found[run_id] is None:

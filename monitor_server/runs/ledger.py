@@ -54,7 +54,12 @@ class Pending:
 
 def first_record(hello: Hello) -> RunRecord:
     started = hello.origin.started
-    return RunRecord(name=hello.name or hello.run, config={}, started=started, updated=started)
+    return RunRecord(
+        name=hello.name or hello.first_name or hello.run,
+        config={},
+        started=started,
+        updated=started,
+    )
 
 
 class Ledger:
@@ -100,6 +105,11 @@ class Ledger:
         known = number <= self.record.commit.writers[writer].frame
         return known or self.charges.get(writer, 0) < limits.WINDOW_BYTES
 
+    def shuts_out(self, hello: Hello) -> bool:
+        """Whether a later job has taken over the run of one that is still alive."""
+        entry = self.record.commit.writers[hello.writer]
+        return hello.by_id and hello.live and not (entry.ending or self._is_newest(hello.writer))
+
     def rows(self, folder: str) -> Rows:
         tail = tuple(self._tails.get(folder, ()))
         entry = self.record.commit.series[folder]
@@ -115,7 +125,8 @@ class Ledger:
         else:
             # The first attempt is 0 even if its spool is sent after the run was resumed.
             latest = self.record.commit.last_attempt
-            attempt, controls = latest + 1 if hello.resumed else 0, Controls()
+            resumes = hello.resumed or (hello.by_id and bool(writers))
+            attempt, controls = latest + 1 if resumes else 0, Controls()
         # A thousand processes must not put a thousand configs in the record.
         kept = origin.model_copy(update={"config": None}) if peers else origin
         logged = peers[0].logged_before if peers else record.commit.logged * hello.resumed

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from weakref import WeakValueDictionary
 
+from monitor_core.health.findings import Report
 from monitor_core.protocol.messages import Hello
 from monitor_core.store.files import Files, OutageError
 from monitor_core.store.root import Store
@@ -38,7 +39,7 @@ class DeletedRunError(Exception):
 
 
 class Registry:
-    """Takes it that no other server writes to the store."""
+    """Knows nothing of other servers. ``cluster`` adds that."""
 
     def __init__(self, store: Store, catalog: Catalog | None = None) -> None:
         self.store = store
@@ -76,6 +77,10 @@ class Registry:
                 return await self.get(run_id)
         return await self.get(run_id) if run.superseded else run
 
+    def report_of_leader(self, run_id: str) -> Report | None:
+        """What another server has found in a run, if that is known without opening it."""
+        return None
+
     async def read_file(self, run_id: str, key: str) -> bytes | None:
         await self.check_known(run_id)
         return await asyncio.to_thread(self.store.read_file, run_id, key)
@@ -85,7 +90,8 @@ class Registry:
         async with self._lock(run_id):
             if run_id in self.writing and not self.draining:
                 run = self.writing[run_id]
-                if hello and hello.resumed and hello.writer not in run.ledger.record.commit.writers:
+                known = hello is None or hello.writer in run.ledger.record.commit.writers
+                if hello and (hello.resumed or hello.by_id) and not known:
                     _refuse_if(await self._audit(run, to_write=True))
                 if self.writing.get(run_id) is run:
                     return run
@@ -137,8 +143,8 @@ class Registry:
         await asyncio.gather(*map(send_away, list(self.writing.values())))
 
     async def close(self) -> None:
-        """Waits for commits under way, since a folder's lock must outlast the last."""
-        await asyncio.to_thread(self._executor.shutdown)
+        """Does not wait for commits under way, since the store fences a late one."""
+        self._executor.shutdown(wait=False)
 
     def _lock(self, run_id: str) -> asyncio.Lock:
         return self._locks.setdefault(run_id, asyncio.Lock())
@@ -163,7 +169,7 @@ class Registry:
             nonlocal damage
             files = self.store.files(run_id)
             if hello and hello.restore and not files.exists():
-                self.store.bring_back(run_id)
+                self.store.bring_back(run_id, anew=hello.by_id and hello.live)
             if files.exists():
                 stored, audits = self._load(files, run), self.store.audits
                 # A running run is read at every commit, and was audited by whoever writes it.

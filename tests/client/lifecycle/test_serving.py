@@ -57,9 +57,13 @@ def test_a_lone_script_leaves_its_files_and_no_server(script, tmp_path, spool, e
     until(lambda: is_gone(client.expect(r"^at (\S+)")[1]))
 
 
-def test_a_store_in_use_is_refused_with_the_fix(server):
-    with pytest.raises(OSError, match=r"already using .* pass another folder to serve\(\)"):
-        mc.serve(server.store)
+def test_it_shares_a_store_with_another_server(server):
+    with mc.serve(server.store) as own, mc.run() as run:
+        assert run.url.startswith(own.url)
+        mc.snapshot("x", 1.5, 0)
+        server.await_run(run.id, status="running", rows=1)
+
+    server.await_run(run.id, status="finished", rows=1)
 
 
 def test_disabled_starts_nothing(tmp_path, monkeypatch):

@@ -6,13 +6,13 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from filelock import Timeout
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
 from monitor_client.recording import spool as spool_module
-from monitor_client.recording.spool import Spool, SpoolHeader
+from monitor_client.recording.spool import Spool, SpoolHeader, lease_of
+from monitor_core.lease import HeldError
 
 from harness import wire
 
@@ -96,6 +96,7 @@ class SpoolMachine(RuleBasedStateMachine):
         self.crashes += 1
         self.spool._disk.run(lambda: None)  # files are deleted in the background
         copy = shutil.copytree(self.spool.folder, self.root / str(self.crashes))
+        shutil.rmtree(lease_of(copy))  # a dead holder's counts for nothing
         files = sorted(copy.glob("*.frames"))
         if self.crashes == 1:
             new = copy / f"{self.number + 1:012d}.frames"
@@ -136,7 +137,7 @@ def filled(tmp_path):
 
 
 def test_a_live_spool_cannot_be_adopted(filled):
-    with pytest.raises(Timeout):
+    with pytest.raises(HeldError):
         Spool.adopt(filled.folder)
 
 

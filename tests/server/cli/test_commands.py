@@ -92,7 +92,7 @@ def test_rm_deletes_an_ended_run_and_no_other(command, server):
     ended = wire.store_run(server, wire.block([0]))
     with wire.Wire(server) as writer:
         assert "Stop it" in command("rm", writer.id, status=1)
-        assert "already using" in command("rm", ended, "--store", server.store, status=1)
+        assert "Stop it" in command("rm", writer.id, "--store", server.store, status=1)
     assert "no run with the id" in command("rm", "..", status=1)
 
     command("rm", ended)
@@ -116,8 +116,9 @@ def test_rm_takes_addresses_and_folders(command, server, stored, tmp_path, nowhe
     monkeypatch.setenv("JAX_MONITOR_URL", nowhere)
 
     command("rm", f"{server.url}/runs/{pasted}#tab=sampler", f"{copy}/")
-    assert "pass --server" in command("rm", server.store / named, status=1)
     command("rm", server.store / named, "--server", server.url)
+    command("rm", server.store / (beside := wire.store_run(server, wire.block([0]))))
+    assert beside not in {run["id"] for run in server.runs()}
 
     assert [path.exists() for path in (server.store / pasted, server.store / named, copy)] == [
         0

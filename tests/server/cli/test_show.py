@@ -149,7 +149,6 @@ def test_a_folder_that_says_running_is_believed_only_while_a_server_holds_it(
         assert "No problems found so far" in command("check", server.store / writer.id)
 
     assert "nothing seems to be writing it" in " ".join(command("check", copy, status=2).split())
-    (copy.parent / ".lock").touch()  # as a killed server leaves it
     assert "\nlost · " in command("show", copy, "--follow")
 
 
