@@ -105,7 +105,7 @@ def _finding(loss: Metric, chain: int, step: int, course: Course, latest: Course
     if loss.sign < 0:
         advice += f' If lower is better, call mc.describe({loss.name!r}, goal="min").'
     elif not course.has_progressed and course.has_only_risen:
-        advice = "Check the sign of the update. If it is right, lower the learning rate."
+        advice = "Lower the learning rate, and check the sign of the update."
     return loss.finding(
         chain,
         int(step),

@@ -37,8 +37,8 @@ def _course(judgement: Judgement) -> str:
         return f"{name} {better} from {start} to {end}."
     (level,) = track.figures(trend.level)
     if judgement.classes:
-        return f"{name} is at {level}, which is what guessing among {judgement.classes:,} gives."
-    if trend.was_better and trend.has_peaked and judgement.outcome == "flat":
+        return f"{name} is at {level}, no better than guessing among {judgement.classes:,} classes."
+    if trend.was_better and trend.has_peaked and trend.end > (trend.start + trend.best) / 2:
         start, best, end = track.figures(trend.start, trend.best, trend.end)
         return f"{name} {better} from {start} to {best}, and {worse} back to {end}."
     if trend.share > 0 and trend.end < trend.start:

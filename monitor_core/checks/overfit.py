@@ -32,6 +32,9 @@ def _report(chain: int, track: Track, training: Track | None) -> Report:
     text += f"to {end} after it"
     if training:
         text += f", while {training.metric.name} reached {training.figures(training.trend.end)[0]}"
+    advice = f"Keep the weights of step {trend.best_step:,}, or add data or weight decay."
+    if training and not trend.was_better and trend.first_step < training.trend.half_step:
+        advice = "It never improved. Check that the labels belong to their inputs, or add data."
     finding = metric.finding(
         chain,
         trend.best_step,
@@ -40,6 +43,6 @@ def _report(chain: int, track: Track, training: Track | None) -> Report:
         severity="warning",
         title="overfitting",
         text=metric.named(chain, f"{text}."),
-        advice=f"Keep the weights of step {trend.best_step:,}, or add data or weight decay.",
+        advice=advice,
     )
     return Report(findings=[finding])

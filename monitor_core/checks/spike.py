@@ -5,7 +5,6 @@ A loss with heavy tails has a high row now and then, so one row alone must be fa
 tails lead. Nor does a row count that is odd in every epoch, as a smaller last batch is.
 """
 
-import math
 from collections.abc import Iterator, Mapping
 from functools import partial
 
@@ -14,6 +13,7 @@ from pydantic import BaseModel
 
 from monitor_core.analysis import Work
 from monitor_core.analysis.current import count_chains
+from monitor_core.analysis.estimates import special
 from monitor_core.analysis.rows import NO_ROWS, track_keys
 from monitor_core.health import aims, curves, metrics, trends, window
 from monitor_core.health.examination import Memo, Reports, RunView
@@ -25,7 +25,7 @@ KIND, RANK, LANE = "spike", 27, "slow"
 
 _CONTEXT = 400
 """The rows on each side that show what is usual."""
-_LARGE = 0.75
+_LARGE, _LARGE_IF_LONE = 0.75, 1.5
 """Of the gain so far. A warm restart gives back less."""
 _LARGE_IF_SUDDEN, _SUDDEN = 0.05, 50
 """No update undoes so much at once: it takes a bad batch to be 50 times the rows before."""
@@ -43,6 +43,8 @@ class _Spike(BaseModel):
     usual: float
     peak: float
     is_sudden: bool
+    is_mild: bool
+    """Whether it is a lone row that the rest of the run may yet show to be in character."""
 
 
 class _Spikes(BaseModel):
@@ -65,7 +67,9 @@ def check(run: RunView, memo: Memo) -> Reports:
         key = f"spikes of {series.folder} {metric.leaf} {start}"
         version = stop, series.cuts.table(), metric.sign, bool(series.repeats), starts
         spikes += (yield from memo.recall(key, _Spikes, version, work)).found
-    if spikes := [each for each in spikes if each.until is not None or not run.live]:
+    if spikes := [
+        each for each in spikes if not (run.live and (each.until is None or each.is_mild))
+    ]:
         yield _report(metric, sorted(spikes, key=lambda each: each.step))
 
 
@@ -78,7 +82,9 @@ def _report(metric: Metric, spikes: list[_Spike]) -> Report:
         text += f" It did so again at step {later[0]:,}" + ", and later" * (len(later) > 1) + "."
     advice = "Lower the learning rate, or clip the gradients."
     if first.is_sudden:
-        advice = f"Look at the batch of step {first.step:,}. If it is sound, {advice.lower()}"
+        advice = (
+            f"Look at the batches up to step {first.step:,}. If they are sound, {advice.lower()}"
+        )
     finding = metric.finding(
         first.chain,
         first.step,
@@ -108,19 +114,16 @@ def _search(
         own, chain = index.only(slice(first, last)), int(index.chain[first])
         if chain not in starts:
             continue
-        for at, back, usual, peak, is_sudden in _spikes(values[first:last], *starts[chain]):
-            if start <= own.row[at] < start + window.READ_ROWS:
-                until = own.step[back] if back < len(own.step) else None
-                where = {"chain": chain, "step": own.step[at], "until": until}
-                found.append(_Spike(**where, usual=usual, peak=peak, is_sudden=is_sudden))
+        for at, spike in _spikes(chain, own.step, values[first:last], *starts[chain]):
+            found += [spike] * bool(start <= own.row[at] < start + window.READ_ROWS)
         yield
     return _Spikes(found=found)
 
 
 def _spikes(
-    values: Array, start: float, has_improved: bool
-) -> Iterator[tuple[int, int, float, float, bool]]:
-    """Each one's first row, the row at which it is back, its foot and peak, and if it is sudden."""
+    chain: int, steps: Array, values: Array, start: float, has_improved: bool
+) -> Iterator[tuple[int, _Spike]]:
+    """Each with its first row."""
     width = 16 if len(values) >= 128 else 4
     if len(values) <= 2 * width:
         return
@@ -129,58 +132,65 @@ def _spikes(
     usual = np.repeat(feet, width)[: len(values)]
     excess, gain = values - usual, np.maximum(start - usual, 0 if has_improved else np.abs(usual))
     large = excess > _LARGE * gain
-    large |= (excess > _LARGE_IF_SUDDEN * gain) & (_SUDDEN * usual > 0) & (_SUDDEN * usual < values)
-    high, back = np.flatnonzero(large & (excess > 0)), 2 * width
+    large |= (excess > _LARGE_IF_SUDDEN * gain) & (usual > 0) & (values > _SUDDEN * usual)
+    high, resume = np.flatnonzero(large & (excess > 0)), 2 * width
     for _ in range(_MOST_TRIED):
-        if not len(high := high[high >= back]):
+        if not len(high := high[high >= resume]):
             return
         at, foot = int(high[0]), usual[high[0]]
-        # Early on, rows that are merely noisy pass for large, and there are many of them.
         before = slice(max(at - _CONTEXT, 0), at - width // 4)
         common, rare = _tails(values[before], excess[before])
-        is_down = values[at:] < foot + max(_LARGE * gain[at] / 2, rare)
-        is_down[0] = False
-        back = at + (int(np.argmax(is_down)) if is_down.any() else len(is_down))
+        is_down = np.append(values[at + 1 :] < foot + max(_LARGE * gain[at] / 2, rare), True)
+        back = resume = at + 1 + int(np.argmax(is_down))
         rises = values[at:back] - foot
+        height, pair = rises.max(), np.minimum(rises[1:], rises[:-1]).max(initial=0)
         if back == len(values) and len(rises) > width:  # that is a blow-up, if anything
             return
-        is_sudden = rises[0] > rises[:width].max() / 4 and excess[at - 1] < rises[0] / 4
-        if rises.max() < _LARGE * gain[at] and not (
-            is_sudden and values[at] > _SUDDEN * values[at - width : at].max()
-        ):
+        is_sudden = bool(rises[0] > rises[:width].max() / 4 and excess[at - 1] < rises[0] / 4)
+        is_abrupt = is_sudden and 0 < _SUDDEN * values[at - width : at].max() < values[at]
+        is_lone, peak = pair <= max(4 * rare, height / 10), at + int(np.argmax(rises))
+        is_mild = bool(is_lone and height < _LARGER_THAN_AN_EXAMPLE * gain[at])
+        if height < (_LARGE_IF_LONE if is_lone else _LARGE) * gain[at] and not is_abrupt:
             continue
-        if np.minimum(rises[1:], rises[:-1]).max(initial=0) <= 4 * rare:
-            after = slice(back, back + _CONTEXT)
-            if len(values[after]) >= width:
-                common, rare = max((common, rare), _tails(values[after], excess[after]))
-            if rises.max() <= rare * np.clip(np.nan_to_num(rare / common), 2.5, 10) ** 2:
-                high = high[(high < at) | (excess[high] > 4 * rare) | (high > at + _CONTEXT // 4)]
-                continue
-            peak = at + int(np.argmax(rises))
-            if rises.max() < _LARGER_THAN_AN_EXAMPLE * gain[at] and _recurs(values, usual, peak):
-                continue
-        while at > 2 * width and values[at - 1] - foot > max(3 * rare, rises.max() / 100):
+        if is_lone and (
+            height <= rare * np.clip(np.nan_to_num(rare / common), 2.5, 10) ** 2
+            or (is_mild and _recurs(steps, values, usual, peak))
+            or _has_lesser_peers(excess, height, at, width)
+        ):
+            # Early on, many rows that are merely noisy pass for large.
+            high = high[(excess[high] > 2 * height) | (high > at + _CONTEXT // 4)]
+            continue
+        while at > 2 * width and values[at - 1] - foot > max(3 * rare, height / 100):
             at -= 1
-        yield at, back, foot, foot + rises.max(), bool(is_sudden)
+        until, resume = steps[back] if back < len(steps) else None, back + 2 * width
+        figures = {"usual": foot, "peak": foot + height, "is_sudden": is_sudden, "is_mild": is_mild}
+        yield at, _Spike(chain=chain, step=steps[at], until=until, **figures)
 
 
-def _tails(values: Array, excess: Array) -> tuple[float, float]:
+def _tails(values: Array, excess: Array) -> tuple[np.float64, np.float64]:
     """How far above the usual one row in 5 is, and one in 50."""
-    noise = trends.noise_of(values)
+    noise = np.float64(trends.noise_of(values))
     common, rare = np.quantile(excess, [0.8, 0.98])
-    return max(common, np.float64(noise)), max(rare, np.float64(2.5 * noise))
+    return max(common, noise), max(rare, 2.5 * noise)
 
 
-def _recurs(values: Array, usual: Array, at: int) -> bool:
-    """Whether the rows at some fixed period from this one are odd too, be it high or low."""
+def _has_lesser_peers(excess: Array, height: float, at: int, width: int) -> bool:
+    """Whether other rows fill the gap between this one and the rest, as in a heavy tail."""
+    since = np.arange(len(excess)) - at
+    apart = (since < -1) | (since > 4 * width)
+    peers = np.flatnonzero(apart & (excess > height / 6) & (excess < height / 2))[:_MOST_TRIED]
+    # Not those in the wake of another spike.
+    return sum(excess[max(row - width, 0) : row + 1].max() < height / 2 for row in peers) >= 3
+
+
+def _recurs(steps: Array, values: Array, usual: Array, at: int) -> bool:
+    """Whether it may end an epoch, and the other epochs' last rows are odd too, high or low."""
     oddness = np.abs(np.log(values / usual) if values.min() > 0 else values - usual)
     surprise = -np.log((np.argsort(np.argsort(-oddness)) + 1) / len(values))
-    periods = range(2, min(len(values) // 3, _LONGEST_EPOCH))
-    for period in periods:
-        others = surprise[at % period :: period]
-        count = len(others) - 1
-        mean = (others.sum() - surprise[at]) / count
-        # Chernoff's bound on the chance of so high a mean, for any of the periods.
-        if mean > 1 and count * (mean - 1 - math.log(mean)) > math.log(10 * len(periods)):
+    lengths, step = np.arange(2, _LONGEST_EPOCH), steps[at]
+    lengths = lengths[(step % lengths == 0) | ((step + 1) % lengths == 0)]
+    for length in lengths:
+        others = surprise[((steps - step) % length == 0) & (steps != step)]
+        if len(others) and special().gammaincc(len(others), others.sum()) < 0.05 / len(lengths):
             return True
     return False

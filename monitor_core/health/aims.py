@@ -63,10 +63,7 @@ class Judgement(NamedTuple):
 
     @property
     def has_relapsed(self) -> bool:
-        """Whether the training loss has lost half of what it had gained."""
-        metric, trend = self.by
-        lost, gained = trend.level - trend.best, trend.start - trend.best
-        return metric.is_minimised and trend.was_better and lost > gained / 2
+        return _has_relapsed(self.by)
 
 
 def aimed_at(run: RunView, every: list[Metric]) -> list[Metric]:
@@ -124,6 +121,8 @@ def judge(run: RunView, memo: Memo) -> Work[dict[int, Judgement]]:
     for chain, own in (yield from tracks(chosen, memo)).items():
         if (judgement := _judge(own, classes)).outcome == "flat":
             judgement = judgement._replace(doubt=_doubt(run, chain, judgement, own))
+        elif relapsed := next(filter(_has_relapsed, own), None):
+            judgement = Judgement("unclear", relapsed)
         found[chain] = judgement
     return found
 
@@ -137,7 +136,8 @@ def _judge(own: list[Track], classes: set[int]) -> Judgement:
     first = _alone(training or own[0], classes, None)
     if first.outcome == "flat" and first.by.metric.kind == "loss":
         # The best guess without the input also moves a score, or a loss with less noise, a little.
-        proofs = [] if first.classes else [each for each in own if each.metric.kind == "loss"]
+        is_plain = not (first.classes or first.by.trend.leap)
+        proofs = [each for each in own if each.metric.kind == "loss" and is_plain]
         proofs += [each for each in own if each.metric.kind == "score" and each.trend.share > 0.5]
         own = proofs
     elif training and training.trend.share:
@@ -205,6 +205,14 @@ def has_overfitted(track: Track, training: Track | None, lenient: bool = False) 
     return lost > (1 + lenient) * _GIVEN_BACK * max(start - trend.best, abs(trend.best) / 4)
 
 
+def _has_relapsed(track: Track) -> bool:
+    """Whether a training loss has lost half of what it had gained, or a return nearly all."""
+    metric, trend = track
+    share = 0.5 if metric.is_minimised else 0.75 if metric.kind == "return" else math.inf
+    lost, gained = trend.level - trend.best, trend.start - trend.best
+    return trend.was_better and trend.has_peaked and lost > share * gained
+
+
 def _is_high(track: Track) -> bool:
     """Whether it is a score such as an accuracy, and near its best."""
     score = -track.trend.level
@@ -222,15 +230,15 @@ def _guessing(track: Track, classes: set[int]) -> int | None:
         return None
     if not (trend.is_settled and metric.sign > 0 and 0.5 < level < 15 and error < 0.03 * level):
         return None
-    began_near = start - level < _EXCESS_AT_FIRST * min(level, 1)
-    for count in sorted(classes - {0, 1}) or sorted(_USUAL_CLASSES, key=lambda n: (n != 10, n)):
-        chance = math.log(count)
-        below, above = (0.005, 0.015) if began_near or classes else (0.002, 0.005)
-        is_likely = began_near or count == 10 or (classes and count > 2)
-        if is_likely and -below * chance - error <= level - chance <= above * chance + error:
-            nearest = round(math.exp(level))
-            return count if classes or count == 10 or nearest not in _USUAL_CLASSES else nearest
-    return None
+    # The more that is known of its start and its classes, the less a match is down to luck.
+    counts, below, above = classes - {0, 1} or {10}, 0.002, 0.005
+    if start - level < _EXCESS_AT_FIRST * min(level, 1):
+        counts, below, above = classes - {0, 1} or _USUAL_CLASSES, 0.005, 0.015
+    elif start > 3 * level and trend.at_once:  # it may have exploded before its first row
+        counts, above = classes - {0, 1} or {2, 10}, 0.1
+    excesses = {count: level / math.log(count) - 1 for count in counts}
+    near = [n for n in counts if -below - error / level <= excesses[n] <= above + error / level]
+    return min(near, key=lambda count: (count != 10, abs(excesses[count])), default=None)
 
 
 def _doubt(run: RunView, chain: int, judgement: Judgement, own: list[Track]) -> str:

@@ -9,7 +9,7 @@ _EXPLAINS = {
     "dead_units": _SYMPTOMS | {"blow_up", "vanishing_gradients", "lost_updates"},
     "vanishing_gradients": {"not_learning", "lost_updates"},
     "lost_updates": {"not_learning"},
-    "blow_up": _SYMPTOMS,
+    "blow_up": _SYMPTOMS | {"blow_up"},
     "not_learning": {"overfit", "spike"},
 }
 """By the kind of a problem. No kind explains one above it."""
@@ -20,11 +20,11 @@ def nested(findings: list[Finding]) -> list[Finding]:
     left = sorted(findings, key=lambda each: each.severity != "problem")
     for kind, effects in _EXPLAINS.items():
         for cause in [each for each in left if (each.kind, each.severity) == (kind, "problem")]:
-            own = [
-                each for each in left if each.kind in effects and _chains(each) <= _chains(cause)
-            ]
-            whole = cause.model_copy(update={"consequences": own})
-            left = [whole if each is cause else each for each in left if each not in own]
+            if cause in left:
+                others = (each for each in left if each.kind in effects and each is not cause)
+                own = [each for each in others if _chains(each) <= _chains(cause)]
+                whole = cause.model_copy(update={"consequences": own})
+                left = [whole if each is cause else each for each in left if each not in own]
     return left
 
 

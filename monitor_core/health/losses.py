@@ -25,6 +25,8 @@ _EARLY_RISE = 100
 _SUDDEN_RISE = 1000
 _RELAPSE = 0.5
 """The share of its progress that a loss may give back, as at a warm restart."""
+_SWING, _SOON = 4, 8
+"""How far a drift may overshoot, and how many times longer than its fall it may take."""
 _RUNAWAY_RELAPSE = 0.1
 _RUNAWAY_GROWTH = 1.5
 _RUNAWAY_STRETCHES = 5
@@ -51,8 +53,8 @@ class Course(NamedTuple):
     start: float
     start_range: float
     best_noise: float
-    noise: float
-    """Of its last stretch."""
+    tail: float
+    """How far single rows have stood out, up to its best. A heavy tail makes that far."""
     now: float
     lately: float
     """The least of its last values: of two for ``now``, and of a stretch or more for this."""
@@ -76,7 +78,7 @@ class Course(NamedTuple):
             start=float(np.median(values[:length])),
             start_range=float(np.ptp(values[: max(count // PARTS, FEWEST_ROWS)])),
             best_noise=_noise_before(values, end, enough) * doubt,
-            noise=_noise(values[-length:]),
+            tail=_tail(values[: max(end, count // 2)]) * doubt,
             now=values[-2:].min(),
             lately=values[-max(length, 2 * FEWEST_ROWS) :].min(),
         )
@@ -125,10 +127,13 @@ class Course(NamedTuple):
             return True
         if self.is_short:
             return False
+        noise = max(self.best_noise, self.tail / _BEYOND_NOISE)
         if self.has_progressed:
             share = _RUNAWAY_RELAPSE if self._is_running_away() else _RELAPSE
-            return lost > max(share * self.progress, _BEYOND_NOISE * self.best_noise)
-        if lost > _FAR_BEYOND_NOISE * self.best_noise:
+            if self._may_be_a_swing():
+                share = _SWING
+            return lost > max(share * self.progress, _BEYOND_NOISE * noise)
+        if lost > _FAR_BEYOND_NOISE * noise:
             return True
         # It may have blown up so early that its first stretch is high too.
         low, high = self.opening
@@ -142,6 +147,12 @@ class Course(NamedTuple):
         if self.is_short or (is_a_term and not self.has_progressed):
             return False
         return min(self.level, latest.level) - self.top > _RISE_OF_A_BYSTANDER * scale
+
+    def _may_be_a_swing(self) -> bool:
+        """Whether it rose by degrees, soon after it fell, as a loss that only drifts will do."""
+        falling = 1 + np.argmax(self.levels < self.top - self.progress / 2)
+        is_gradual = np.diff(self.levels).max() < 0.75 * (self.level - self.best)
+        return bool(is_gradual and len(self.levels) < _SOON * falling)
 
     def _is_running_away(self) -> bool:
         """Whether its rise grows exponentially, which that of a cyclic schedule does not."""
@@ -158,6 +169,11 @@ def continues(before: Array, after: Array) -> bool:
 
 def _noise(values: Array) -> float:
     return float(np.median(np.abs(np.diff(values)))) if len(values) > 1 else 0.0
+
+
+def _tail(values: Array) -> float:
+    above = values[1:-1] - np.maximum(values[:-2], values[2:])
+    return float(np.quantile(above, 0.95, method="higher")) if len(above) else 0.0
 
 
 def _noise_before(values: Array, end: int, rows: int) -> float:

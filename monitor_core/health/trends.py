@@ -25,7 +25,7 @@ _PARTS = 8
 _PROFILE = 16
 _SURE, _LIKELY = 4, 2
 """In standard errors."""
-_PRECISION = 0.03
+_PRECISION = 0.015
 """Of a figure that is shown."""
 _NOTHING, _LITTLE, _PLENTY = 0.03, 0.1, 1 / 3
 """Shares of what there was to gain."""
@@ -55,6 +55,8 @@ class Trend(BaseModel):
     """Its gain, out of what there was to gain. It is 0 if noise explains it."""
     is_settled: bool
     """Whether its second half added next to nothing."""
+    at_once: bool
+    """Whether it made nearly all of its gain in its first tenth."""
     half_step: int
     """By which it had made half of its best gain."""
     best: float
@@ -106,25 +108,23 @@ def _resumed(parts: list[Trend]) -> Trend:
 def summarise(metric: Metric, curve: Curve) -> Trend:
     steps, values, count = curve.steps, curve.values, len(curve.values)
     length = max(count // _PARTS, 1)
-    # A median ignores a loss's spikes, but would also ignore rewards that are rare.
-    blocks = _Blocks(values, median=metric.is_loss)
-    level, error, noise = (
-        blocks.levels(length)[-1],
-        blocks.error(length),
-        noise_of(values[count // 2 :]),
-    )
+    # A median ignores a loss's spikes, but would also ignore rewards, or errors, that are rare.
+    blocks = _Blocks(values, median=metric.is_loss and np.count_nonzero(values) > 0.75 * count)
+    level, error = blocks.levels(length)[-1], blocks.error(length)
+    noise, usual = noise_of(values[count // 2 :]), np.quantile(values[count // 2 :], 0.95) - level
+    worst = int(np.argmax(values))
+    leapt = values[worst] - max(values[0], level) > max(10 * noise, 10 * usual, abs(values[0]) / 2)
     # No later explosion can make the start worse than its first value allows.
-    highest = values[0] + 3 * noise if metric.is_loss else math.inf
-    start, certainty = blocks.opening(length, highest)
+    trusts_first = metric.is_loss and (leapt or noise < abs(level) / 4)
+    start, certainty = blocks.opening(length, values[0] + 3 * noise if trusts_first else math.inf)
     end = blocks.centre(values[-_rows_to_show(noise, level, length) :])
+    gain, room = start - level, _room(metric, start, values)
+    early = values[max(count // 20, 1) :][: max(count // 10, 1)]
 
     smooth = max(count // (2 * _PROFILE), 1)
     levels, ends = blocks.levels(smooth), steps[::-smooth][: count // smooth][::-1]
     at, doubt = int(np.argmin(levels)), blocks.error(smooth)
     best, lately = levels[at], levels[-max(length // smooth, 2) :].min()
-    worst = int(np.argmax(values))
-    leapt = values[worst] - max(values[0], level) > max(10 * noise, abs(values[0]) / 2)
-    gain = start - level
     trend = Trend(
         outcome="flat",
         rows=curve.rows,
@@ -134,31 +134,43 @@ def summarise(metric: Metric, curve: Curve) -> Trend:
         level=level,
         error=error,
         end=end,
-        share=gain / _room(metric, start, values) if certainty >= _SURE else 0,
+        share=gain / room if certainty >= _SURE else 0,
         is_settled=blocks.centre(values[count * 3 // 8 : count * 5 // 8]) - level
         < max(gain / 6, 2 * error),
+        at_once=np.median(early) - level < gain / 5,
         half_step=ends[np.argmax(levels <= max((start + best) / 2, best))],
         best=best,
         best_step=ends[at]
         if smooth == 1
         else steps[np.searchsorted(steps, ends[at]) - smooth // 2],
         has_peaked=lately - best > _SURE * doubt,
-        was_better=start - best > max(1.5 * _SURE * doubt, _LITTLE * _room(metric, start, values)),
+        was_better=start - best > max(1.5 * _SURE * doubt, _LITTLE * room),
         leap=(steps[worst], values[worst]) if leapt and metric.is_loss else None,
         profile=list(zip(ends.tolist(), levels.tolist(), strict=True))[::-2][::-1],
     )
     if certainty >= _SURE:
         trend.outcome = _worth(metric, trend, values, noise)
-    elif certainty >= _LIKELY and gain > _LITTLE * _room(metric, start, values):
+    elif (certainty >= _LIKELY and gain > _LITTLE * room) or (
+        not trend.leap and _may_hide_a_gain(metric, blocks, values, room)
+    ):
         trend.outcome = "unclear"
     return trend
+
+
+def _may_hide_a_gain(metric: Metric, blocks: "_Blocks", values: Array, room: float) -> bool:
+    """Whether its first third and its last, for all their noise, leave room for a large gain."""
+    third, length = max(len(values) // 3, 1), max(len(values) // _PARTS, 1)
+    gain = blocks.centre(values[:third]) - blocks.centre(values[-third:])
+    error = blocks.error(length) * math.sqrt(2 * length / third)
+    if gain > max(_LIKELY * error, _LITTLE * room):
+        return True
+    return metric.is_loss and gain + _LIKELY * error > room / 2
 
 
 def _worth(metric: Metric, trend: Trend, values: Array, noise: float) -> Outcome:
     """Of a gain that noise does not explain."""
     share, gain = trend.share, trend.start - trend.level
-    opening = values[max(len(values) // 20, 1) :][: max(len(values) // 10, 1)]
-    at_once = len(values) >= 2 * _PROFILE and np.median(opening) - trend.level < gain / 5
+    at_once = trend.at_once and len(values) >= 2 * _PROFILE
     if metric.kind == "return":
         if at_once and values[0] == 0 and noise:  # a mean over episodes, before any had ended
             return "unclear"
