@@ -191,7 +191,10 @@ class Conditions:
 
     def on_receipt(self, receipt: Receipt) -> None:
         for alert in receipt.alerts:
-            if self.finding is None and alert.scope.kind in self.stop_on.kinds:
+            if self.finding is None and self.stop_on.kinds & {
+                alert.scope.kind,
+                *alert.consequences,
+            }:
                 reason = f"Stopped on {alert.scope.kind}: {one_line(alert.text)}"
                 self.finding = Ending(status="stopped", stop_reason=reason)
         if found := receipt.convergence:

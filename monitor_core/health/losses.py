@@ -1,7 +1,7 @@
 """Sums up how a loss has gone, and says whether that is a blow-up.
 
-An ELBO or an energy has no natural zero, and no loss has a natural unit. So nothing here looks at
-the size of a value. A rise is held against other differences: the loss's progress, and its noise.
+An ELBO or an energy has no natural zero, and no loss has a natural unit. So a rise is held against
+other differences, wherever there are any: the loss's progress, and its noise.
 """
 
 from typing import NamedTuple
@@ -110,9 +110,8 @@ class Course(NamedTuple):
     @property
     def has_crept_up(self) -> bool:
         """Whether it fell, and then rose by degrees, and not far."""
-        lost, leap = self.level - self.best, np.diff(self.levels).max()
-        is_slow = leap < lost / 2 and not self._is_running_away()
-        return bool(self.has_progressed and is_slow and lost < _RISE_OF_A_BYSTANDER * self.progress)
+        is_slow = self.has_progressed and self._is_gradual() and not self._is_running_away()
+        return is_slow and self.level - self.best < _RISE_OF_A_BYSTANDER * self.progress
 
     def has_exploded(self, latest: "Course", times: float) -> bool:
         """Of a loss that may grow while all is well, and so is held against its size."""
@@ -134,7 +133,8 @@ class Course(NamedTuple):
                 share = _SWING
             return lost > max(share * self.progress, _BEYOND_NOISE * noise)
         if lost > _FAR_BEYOND_NOISE * noise:
-            return True
+            # A slow drift has no unit but the loss's own size.
+            return not self._is_gradual() or self._is_running_away() or lost > abs(self.best)
         # It may have blown up so early that its first stretch is high too.
         low, high = self.opening
         return 0 < _EARLY_RISE * (high - low) < min(self.lately, latest.lately) - high
@@ -151,8 +151,12 @@ class Course(NamedTuple):
     def _may_be_a_swing(self) -> bool:
         """Whether it rose by degrees, soon after it fell, as a loss that only drifts will do."""
         falling = 1 + np.argmax(self.levels < self.top - self.progress / 2)
-        is_gradual = np.diff(self.levels).max() < 0.75 * (self.level - self.best)
-        return bool(is_gradual and len(self.levels) < _SOON * falling)
+        return bool(self._is_gradual() and len(self.levels) < _SOON * falling)
+
+    def _is_gradual(self) -> bool:
+        """Whether no two stretches made most of its rise, or its stretches are too few to say."""
+        leaps = self.levels[2:] - self.levels[:-2]
+        return bool(len(leaps) < 3 or leaps.max() < 0.75 * (self.level - self.best))
 
     def _is_running_away(self) -> bool:
         """Whether its rise grows exponentially, which that of a cyclic schedule does not."""

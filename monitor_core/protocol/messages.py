@@ -66,6 +66,8 @@ class Alert(Record):
     text: str
     advice: str = ""
     severity: Severity = "problem"
+    consequences: tuple[Name, ...] = ()
+    """The kinds of the findings that it has led to, which get no alerts of their own."""
 
 
 @dataclass(frozen=True)

@@ -169,7 +169,9 @@ class RunHealth:
         known = {scope: one for each in results for scope, one in each.occurrences.items()}
         return Diagnosis(
             report=report,
-            occurrences=[known[each.scope] for each in report.findings if each.scope in known],
+            occurrences=[
+                _led_to(known[each.scope], each) for each in report.findings if each.scope in known
+            ],
             convergence=self._convergence.convergence,
             lacks_draws=self._convergence.lacks_draws,
             final=complete and run.status != "running",
@@ -275,6 +277,12 @@ def _occurrence(finding: Finding, run: FrozenRun, view: RunView) -> Occurrence:
         severity=finding.severity,
     )
     return Occurrence(alert=alert, since=since)
+
+
+def _led_to(occurrence: Occurrence, finding: Finding) -> Occurrence:
+    kinds = tuple(each.kind for each in finding.consequences)
+    alert = occurrence.alert.model_copy(update={"consequences": kinds})
+    return Occurrence(alert=alert, since=occurrence.since)
 
 
 class ConvergenceCheck:

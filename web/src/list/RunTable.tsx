@@ -162,7 +162,8 @@ function ListedHealth({ id, report }: { id: string; report?: Report }) {
   const { verdict, findings, judged, unjudged, outlooks, muted } = report;
   const outlook = outlooks.find(({ on_course }) => on_course === false) ?? outlooks[0];
   const course = outlook && outlook.on_course !== null ? outlook : undefined;
-  const reason = verdict === "ok" ? `judged: ${judged.join("; ")}` : unjudged.join(" ");
+  const reason =
+    verdict === "ok" ? report.well.join(" ") || `judged: ${judged.join("; ")}` : unjudged.join(" ");
   return (
     <>
       {findings.slice(0, FINDINGS_SHOWN).map((finding) => (
