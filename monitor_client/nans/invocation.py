@@ -72,19 +72,18 @@ class Invocation:
         apart = sum(flax.count_variables([each]) for each in self._objects)
         return flax.count_variables(self._objects) < apart
 
-    def inputs(self, places: Sequence[int]) -> Any:
-        """The arguments by name, with only the leaves at ``places``."""
-        chosen = set(places)
-        return self.tree.unflatten(x if at in chosen else None for at, x in enumerate(self.leaves))
+    def inputs(self) -> Any:
+        """The arguments by name, without the other leaves."""
+        return jax.tree.unflatten(
+            self.tree, [x if isinstance(x, _NUMBERS) else None for x in self.leaves]
+        )
 
     def changed_state(self) -> Values:
         """The leaves of its NNX arguments, after the call has run without being staged."""
         return jax.tree.leaves([flax.split(each) for each in self._objects])
 
     def stage(self, is_argument: Callable[[Any], bool]) -> Staged:
-        return self.stage_at([at for at, leaf in enumerate(self.leaves) if is_argument(leaf)])
-
-    def stage_at(self, places: list[int]) -> Staged:
+        places = [at for at, leaf in enumerate(self.leaves) if is_argument(leaf)]
         found: dict[str, Any] = {}
 
         def flat(*values: Any) -> Values:

@@ -33,6 +33,16 @@ class _Default(int):
     """Tells the default from a 0 that was passed."""
 
 
+_OF_EACH_DRAW = (
+    "log_likelihood",
+    "log_prior",
+    "posterior_predictive",
+    "predictions",
+    "unconstrained_posterior",
+)
+_OF_THE_PRIOR = ("prior", "prior_predictive", "sample_stats_prior", "unconstrained_prior")
+_CONSTANT = ("observed_data", "constant_data", "predictions_constant_data")
+
 _STORED_CUT = _Default(0)
 _Groups = dict[str, tuple[xr.Dataset, Labelling]]
 
@@ -50,7 +60,8 @@ def to_arviz(
 
     Ragged chains, as of a run that was killed, are trimmed to the steps that all have, with a
     warning that also says how to get the draws that the dashboard takes. Weighted particles, as of
-    SMC, are resampled, with the same result each time.
+    SMC, are resampled, with the same result each time. A series named as one of ArviZ's other
+    groups, such as ``log_likelihood`` or ``observed_data``, becomes that group.
 
     >>> import numpy as np, monitor_client as mc
     >>> with mc.run() as run:
@@ -96,10 +107,16 @@ def to_arviz(
     if draws.is_particles and STATISTICS in groups:
         groups |= _resampled(groups)
 
-    known = set(_variable_names(groups[DRAWS][0]).values())
+    for name in (*_OF_THE_PRIOR, *_CONSTANT):
+        if series := draws.beside(name):
+            groups[name] = _whole(run, series)
+
+    known = {name for data, _ in groups.values() for name in _variable_names(data).values()}
     if unknown := sorted(set(dims or {}) - known):
         raise ValueError(f"to_arviz(): dims has {unknown[0]!r}. The variables are {sorted(known)}.")
     datasets = {name: _labelled(*each, coords or {}, dims or {}) for name, each in groups.items()}
+    for name in datasets.keys() & _CONSTANT:
+        datasets[name] = datasets[name].isel(chain=0, draw=-1, drop=True)
     if arviz.__version__.startswith("0."):
         return arviz.InferenceData(**datasets)
     return xr.DataTree.from_dict(datasets)
@@ -110,8 +127,9 @@ def _resampled(groups: _Groups) -> _Groups:
     weights = groups[STATISTICS][0][PARTICLE_WEIGHT].values
     picks = np.array([resample(own.ravel()) for own in weights])
     found = {}
-    for name in (DRAWS, STATISTICS):
-        data, labels = groups[name]
+    for name, (data, labels) in groups.items():
+        if name.startswith(WARMUP) or data.sizes["step"] != picks.shape[1]:
+            continue
         lanes = np.arange(len(picks))[:, np.newaxis]
         picked = {key: variable.values[lanes, picks] for key, variable in data.data_vars.items()}
         if name == STATISTICS and (weights != weights[:, :1]).any():
@@ -190,13 +208,26 @@ def _aligned(
                 f"{draws.name} has. Record both at the same steps.",
                 stacklevel=3,
             )
-    return {
-        name: (
-            xarray_tree.arranged(run, series.folder).sel(chain=chains, step=steps),
-            series.labels,
-        )
-        for name, series in groups.items()
-    }
+    found = {name: _part(run, series, chains, steps) for name, series in groups.items()}
+    for name in _OF_EACH_DRAW:
+        if series := draws.of_its_fit(name):
+            # They are often worked out for only some of the draws.
+            if len(own := np.intersect1d(steps, shared_steps(series.index, chains))):
+                found[stage + name] = _part(run, series, chains, own)
+            elif not stage:
+                found[name] = _whole(run, series)
+    return found
+
+
+def _part(
+    run: RunReader, series: CurrentSeries, chains: list[int], steps: Array
+) -> tuple[xr.Dataset, Labelling]:
+    return xarray_tree.arranged(run, series.folder).sel(chain=chains, step=steps), series.labels
+
+
+def _whole(run: RunReader, series: CurrentSeries) -> tuple[xr.Dataset, Labelling]:
+    chains = _chains(series, None)
+    return _part(run, series, chains, shared_steps(series.index, chains))
 
 
 def _variable_names(data: xr.Dataset) -> dict[str, str]:

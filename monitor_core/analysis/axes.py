@@ -4,6 +4,7 @@ Labels are given by a series' name, before its shapes are known. Those that do n
 since a wrong label is worse than none, and ``misfits`` says why.
 """
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -16,6 +17,7 @@ from monitor_core.protocol.records import Coordinate, Description, Labels, Leaf,
 
 WARMUP = "warmup_"
 _SERIES_KEPT = 64
+_NNX_VALUE = re.compile(r"/value(?=(/(norm|min|max|nonfinite|histogram))?$)")
 
 
 class LabelledAxis(NamedTuple):
@@ -37,10 +39,14 @@ class Labelling:
 
     def name(self, leaf: int, element: int) -> str:
         """Such as ``z[Aitkin]``, for an index in the flattened leaf."""
-        return (self.series.leaves[leaf].path or self.series.name) + self.subscript(leaf, element)
+        return (self._paths[leaf] or self.series.name) + self.subscript(leaf, element)
 
     def subscript(self, leaf: int, element: int) -> str:
         return subscript(element, self.series.leaves[leaf].shape, self.axes(leaf))
+
+    @cached_property
+    def _paths(self) -> tuple[str, ...]:
+        return shown_paths(self.series)
 
     @cached_property
     def coords(self) -> dict[str, tuple[Coordinate, ...]]:
@@ -63,6 +69,15 @@ def subscript(element: int, shape: tuple[int, ...], axes: Sequence[LabelledAxis]
         if axis.labels:
             index[at] = axis.labels[index[at]]  # type: ignore[call-overload]
     return f"[{','.join(map(str, index))}]"
+
+
+@lru_cache(maxsize=_SERIES_KEPT)
+def shown_paths(series: Series) -> tuple[str, ...]:
+    """Its leaves' paths, without the ``/value`` that Flax NNX puts after that of every weight."""
+    paths = tuple(leaf.path for leaf in series.leaves)
+    if len(paths) < 2 or not all(map(_NNX_VALUE.search, paths)):
+        return paths
+    return tuple(_NNX_VALUE.sub("", path) for path in paths)
 
 
 def origin(name: str) -> str:

@@ -394,7 +394,11 @@ class CurrentSeries:
     @property
     def statistics(self) -> "CurrentSeries | None":
         """What the sampler said of these rows, if they are taken for draws."""
-        found = self._relative(stem=STATISTICS)
+        return self.of_its_fit(STATISTICS)
+
+    def of_its_fit(self, stem: str) -> "CurrentSeries | None":
+        """The series beside it with this stem, unless that is of an earlier or a later fit."""
+        found = self._relative(stem=stem)
         if not found or self.superseded or found._precedes(self) or self._precedes(found):
             return None
         return found

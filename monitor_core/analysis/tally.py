@@ -52,6 +52,17 @@ def scalars(run: CurrentRun) -> Iterator[tuple[str, CurrentSeries, int]]:
             yield "/".join(filter(None, [series.name, series.layout.leaves[at].path])), series, at
 
 
+def aim(run: CurrentRun) -> str | None:
+    """The scalar that it aims at, if any. A sampler's parameter is none, whatever its name."""
+    return goals.aim((name for name, own, _ in scalars(run) if not own.role), run.described)
+
+
+def is_an_optimisers(run: CurrentRun, draws: CurrentSeries) -> bool:
+    """Whether a series passes for draws only by the name ``position``, in a run that has an aim."""
+    is_known = draws.description.draws or draws.description.warmup is not None or draws.statistics
+    return not is_known and draws.name.rpartition("/")[2] == AMBIGUOUS and bool(aim(run))
+
+
 def real_values(values: Array) -> Array:
     """One number for each row of a scalar leaf."""
     return (values.view(np.uint8) if values.dtype == bool else values.real).ravel()
@@ -131,13 +142,10 @@ def _warmups(
     """For the folder of each of a sampler's series, the first step that counts."""
     found: dict[str, int | None] = {own.folder: None for _, own, _ in leaves if own.role}
     for draws in run.with_role("draws") if found else ():
-        description, statistics = draws.description, draws.statistics
-        is_guessed = not (description.draws or description.warmup is not None or statistics)
-        losses = (name for name, _, _ in leaves if goals.direction(name) == "min")
-        if is_guessed and draws.name.rpartition("/")[2] == AMBIGUOUS and any(losses):
-            found.pop(draws.folder, None)  # an optimiser's
+        if is_an_optimisers(run, draws):
+            found.pop(draws.folder, None)
         else:
-            found |= {each.folder: draws.warmup_end() for each in (draws, statistics) if each}
+            found |= {each.folder: draws.warmup_end() for each in (draws, draws.statistics) if each}
     return found
 
 

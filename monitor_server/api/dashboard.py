@@ -29,7 +29,7 @@ from monitor_core.protocol.records import Array
 from monitor_core.store.files import OutageError
 from monitor_core.store.record import FrozenRun
 from monitor_core.store.run import DamagedRunError
-from monitor_server.dashboard import sampler
+from monitor_server.dashboard import layers, sampler
 from monitor_server.dashboard.charts import media, values
 from monitor_server.dashboard.charts.sheets import NamedTrace, csv_pieces
 from monitor_server.dashboard.charts.views import Index, SubjectError, Whole
@@ -103,6 +103,12 @@ def _attachment(name: str) -> dict[str, str]:
     return {"Content-Disposition": f"attachment; filename*=UTF-8''{quote(name)}"}
 
 
+def _summarise_layers(
+    series: CurrentSeries, _warmup: int | None, asked: layers.LayersRequest
+) -> Work[layers.Layers]:
+    return layers.summarise(series, asked)
+
+
 def _add_series_routes(app: FastAPI, service: Service) -> None:
     async def find(run_id: str, folder: str) -> tuple[FrozenRun, CurrentSeries]:
         run = (await service.registry.get(run_id)).freeze()
@@ -169,6 +175,11 @@ def _add_series_routes(app: FastAPI, service: Service) -> None:
         x = Stretch(leaf, element, element + 1)
         y = Stretch(other_leaf, other_element, other_element + 1)
         return await diagnose(run_id, folder, sampler.plot, warmup, all_chains, x, y, first_chain)
+
+    @app.get("/api/runs/{run_id}/layers", response_model=layers.Layers)
+    async def read_layers(run_id: str, asked: Annotated[layers.LayersRequest, Query()]) -> Response:
+        """Each statistic of each layer of a model, against the step."""
+        return await diagnose(run_id, asked.folder, _summarise_layers, None, asked)
 
     @app.get("/api/runs/{run_id}/line.csv", response_class=StreamingResponse)
     async def download_line(run_id: str, line: Annotated[NamedTrace, Query()]) -> Response:

@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field, model_validator
 from monitor_core import masking
 from monitor_core.protocol import limits
 from monitor_core.protocol.messages import Controls
-from monitor_core.protocol.records import Description, Name, RunUpdate, Scope, Step, VisibleName
+from monitor_core.protocol.records import Count, Description, Name, RunUpdate, Scope, VisibleName
 from monitor_core.store.files import OutageError
 from monitor_core.store.record import BinnedRun, RunPatch
 from monitor_core.store.run import DamagedRunError
@@ -60,7 +60,7 @@ class Describing(BaseModel):
 
     series: Name = Field(description="Its name.")
     draws: bool | None = None
-    warmup: Step | None = None
+    warmup: Count | None = None
 
 
 class Muting(Scope):

@@ -21,7 +21,7 @@ from monitor_core.analysis.media import Gallery
 from monitor_core.analysis.rows import OutlineCache
 from monitor_core.health.convergence import show_r_hat
 from monitor_core.health.examination import Memo
-from monitor_core.health.findings import Report
+from monitor_core.health.findings import ChainRow, ChainTable, Report
 from monitor_core.protocol.media import summary
 from monitor_core.store.files import Place
 from monitor_core.store.reader import RunReader
@@ -96,6 +96,8 @@ class _Viewer:
         above = [*_heading_lines(terminal, reading.run)]
         above += _bar_lines(terminal, reading.run, sys.maxsize if everything else _BARS)
         figures = [*_diagnostic_lines(terminal, reading.report)]
+        for table in reading.report.chain_tables:
+            figures += _chain_lines(terminal, table, sys.maxsize if everything else _BARS)
         verdict = [*_health_lines(terminal, reading.report, reading.running)]
         most = room or (sys.maxsize if everything else _SCALARS)
         reader = self._reader or RunReader(self._place, self._outlines)
@@ -250,6 +252,26 @@ def _diagnostic_lines(terminal: Terminal, report: Report) -> Iterator[Text]:
             if worst:
                 figure = show_r_hat(worst.value) if worst is each.r_hat else _ess(worst.value)
                 yield terminal.clipped(f"  {label:<16}{figure:>10}  {worst.name}")
+
+
+def _chain_lines(terminal: Terminal, table: ChainTable, most: int) -> Iterator[Text]:
+    shown: dict[str, Callable[[ChainRow], str | float | None]] = {
+        "iterations": lambda x: f"{x.iterations:,}",
+        "step size": lambda x: x.step_size and f"{x.step_size:.3g}",
+        "gradients/draw": lambda x: x.gradients and f"{x.gradients:,.1f}",
+        "ms/draw": lambda x: x.seconds and f"{1000 * x.seconds:,.3f}",
+        "divergences": lambda x: None if x.divergences is None else f"{x.divergences:,}",
+    }
+    rows = table.rows[:most]
+    columns = {title: cells for title, show in shown.items() if any(cells := list(map(show, rows)))}
+    names = [row.name + " (warm-up)" * row.warming_up for row in rows]
+    width = max(map(len, names))
+    yield from terminal.row("", width, "".join(f"  {title:>9}" for title in columns))
+    for at, name in enumerate(names):
+        cells = (f"  {own[at] or '-':>{max(len(title), 9)}}" for title, own in columns.items())
+        yield from terminal.row(name, width, "".join(cells))
+    if table.chains > len(rows):
+        yield from terminal.paragraph(f"and {_plural(table.chains - len(rows), 'more chain')}")
 
 
 def _health_lines(terminal: Terminal, report: Report, running: bool) -> Iterator[Text]:

@@ -16,14 +16,16 @@ from weakref import WeakValueDictionary
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from monitor_core.analysis import tally
 from monitor_core.analysis.axes import Labelling
-from monitor_core.analysis.current import CurrentRun, CurrentSeries, Role
+from monitor_core.analysis.current import CurrentRun, CurrentSeries, Role, count_chains
 from monitor_core.analysis.lanes import Lanes
 from monitor_core.analysis.timeline import Timeline
 from monitor_core.protocol.records import Description, Series
 from monitor_core.store.files import OutageError
 from monitor_core.store.record import FrozenRun
 from monitor_server.concurrency import Closed, Duplex, Signal, until_one_ends
+from monitor_server.dashboard import layers
 from monitor_server.dashboard.charts.heatmaps import Planes, Tiles
 from monitor_server.dashboard.charts.lines import ChainBand, Lines
 from monitor_server.dashboard.charts.views import Band, Picture, Plane, Subject, Trace, Update
@@ -60,13 +62,14 @@ class SeriesRole(BaseModel):
     chains: list[tuple[int, int]] = Field(description="With current rows, as [first, last].")
     labels: SeriesLabels | None = None
     lanes: bool = Field(default=False, description="Whether its chains are the run's lanes.")
+    in_layers: bool = Field(default=False, description="Whether the Layers tab shows it.")
 
     @classmethod
     def of(cls, series: CurrentSeries) -> Self:
-        fields = {name: getattr(series, name) for name in cls.model_fields}
+        fields = {name: getattr(series, name) for name in cls.model_fields if name != "in_layers"}
         fields["labels"] = _as_text(series.labels) if series.labels.leaves else None
         fields["lanes"] = bool(series.lanes)
-        return cls(**fields)
+        return cls(**fields, in_layers=layers.serves(series))
 
 
 @lru_cache(maxsize=64)
@@ -94,6 +97,10 @@ def _lane_names(lanes: Lanes) -> LaneNames:
 class Roles(BaseModel):
     series: list[SeriesRole] = Field(description="Those whose role has been worked out so far.")
     draws: str | None = Field(description="The folder that the Sampler tab opens with.")
+    sampler: Literal["surely", "perhaps", "no"] = Field(
+        default="no", description="Whether it is one."
+    )
+    models: list[str] = Field(default_factory=list, description="The folders of the Layers tab.")
     lanes: LaneNames | None = None
 
 
@@ -111,7 +118,7 @@ class RoleSurvey:
 
     def advance(self, run: FrozenRun, current: CurrentRun) -> Roles:
         """Blocks. A series that cannot be read has no role, and its panels say why."""
-        deadline, count, draws = time.monotonic() + _ROLES_TURN_SECONDS, run.row_count, None
+        deadline, count = time.monotonic() + _ROLES_TURN_SECONDS, run.row_count
         if run.described != self._described:  # a role can follow from that of another series
             self._known = {folder: (0, role) for folder, (_, role) in self._known.items()}
             self._described = run.described
@@ -127,15 +134,28 @@ class RoleSurvey:
                 )
             if time.monotonic() > deadline:
                 break
-        with suppress(Exception):
-            found = current.with_role("draws") or current.with_role("warmup")
-            draws = found[0].folder if found else None
         series = [self._known[folder][1] for folder in run.rows if folder in self._known]
         lanes = _lane_names(current.lanes) if current.lanes else None
-        return Roles(series=series, draws=draws, lanes=lanes)
+        roles = Roles(series=series, draws=None, lanes=lanes)
+        with suppress(Exception):
+            found = current.with_role("draws") or current.with_role("warmup")
+            roles.draws, roles.models = found[0].folder if found else None, layers.models(current)
+            if found and not tally.is_an_optimisers(current, found[0]):
+                roles.sampler = "surely"
+            elif _may_be_a_sampler(current):
+                roles.sampler = "perhaps"
+        return roles
 
     def _seen(self, folder: str) -> int:
         return self._known.get(folder, (-1,))[0]
+
+
+def _may_be_a_sampler(run: CurrentRun) -> bool:
+    """Whether its user may want to take some series for draws."""
+    if any(each.draws is False for each in run.described.values()):
+        return True
+    has_chains = any(count_chains(each.chains) > 1 for each in run.values())
+    return has_chains and not run.lanes and not tally.aim(run)
 
 
 class Broadcast:

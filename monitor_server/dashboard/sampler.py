@@ -5,26 +5,26 @@ import math
 import zipfile
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Annotated, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
-from pydantic import BaseModel, Field, WithJsonSchema
+from pydantic import BaseModel, Field
 
 from monitor_core.analysis import Work, estimates, statistics
 from monitor_core.analysis.current import CurrentSeries, chain_ranges
 from monitor_core.analysis.draws import ELEMENTS, Draws, Stretch, is_real, longest_chains, rectangle
 from monitor_core.analysis.estimates import Estimator
 from monitor_core.analysis.rows import NO_ROWS, RowIndex
+from monitor_core.analysis.statistics import Statistic
 from monitor_core.analysis.values import ranked
 from monitor_core.health import thresholds
 from monitor_core.protocol.records import Array
-from monitor_server.dashboard.charts.views import CHAINS_AT_ONCE, SubjectError
+from monitor_server.dashboard.charts.views import CHAINS_AT_ONCE, Figure, SubjectError
 from monitor_server.diagnostics.cache import Cache
 
-Figure = Annotated[float, WithJsonSchema({"anyOf": [{"type": "number"}, {"type": "null"}]})]
-"""JSON has null for NaN and the infinities."""
-
-_OF_NO_CHAIN = dict.fromkeys(("mcse", "r_hat", "ess_bulk", "ess_tail", "ess_per_second"), math.nan)
+_OF_NO_CHAIN = dict.fromkeys(
+    ("mcse", "r_hat", "ess_bulk", "ess_tail", "ess_per_second", "ess_per_gradient"), math.nan
+)
 
 _NAMES_AT_ONCE = 2000
 _INDEX_CHARACTERS = set("0123456789[],")
@@ -52,6 +52,7 @@ class Estimate(BaseModel):
     ess_bulk: Figure
     ess_tail: Figure
     ess_per_second: Figure = Field(description="Of the bulk.")
+    ess_per_gradient: Figure
 
 
 class Selection(BaseModel):
@@ -77,6 +78,15 @@ class Ragged(BaseModel):
     all: Selection
 
 
+class Energy(BaseModel):
+    """The densities of the energy about its chain's mean, and of its change in one transition."""
+
+    grid: list[float]
+    marginal: list[float]
+    transition: list[float]
+    bfmi: Figure = Field(description="Of the chain that has the lowest.")
+
+
 class Table(BaseModel):
     estimates: list[Estimate]
     elements: int = Field(description="In the series.")
@@ -91,6 +101,7 @@ class Table(BaseModel):
     marked: bool = Field(description="Whether the warm-up is a series of its own.")
     particles: bool = Field(description="Whether the draws are particles, resampled by weight.")
     divergences: int | None
+    energy: Energy | None
     nested: bool = Field(description="Whether R-hat is the nested one, for many chains.")
     highest_r_hat: float
     enough_ess: int
@@ -121,7 +132,9 @@ def summarise(
         held = draws.elements.position(*request.holding) if request.holding else None
         if len(places := np.flatnonzero(positions == held)):
             offset = int(places[0]) // ELEMENTS * ELEMENTS
-        found = yield from _estimates(draws, positions[offset : offset + ELEMENTS])
+        steps = yield from statistics.read(series, statistics.LEAPFROG_STEPS, warmup)
+        page = positions[offset : offset + ELEMENTS]
+        found = yield from _estimates(draws, page, _gradients(draws, steps))
         if series.is_particles:
             found = [each.model_copy(update=_OF_NO_CHAIN) for each in found]
     diverging = yield from statistics.read(series, statistics.DIVERGING, warmup)
@@ -138,13 +151,39 @@ def summarise(
         marked=series.warmup_apart,
         particles=series.is_particles,
         divergences=int(np.count_nonzero(diverging.values)) if diverging else None,
+        energy=_energy((yield from statistics.read(series, statistics.ENERGY, warmup))),
         nested=bool(estimates.superchains(len(draws.chains))),
         highest_r_hat=thresholds.highest_r_hat(len(draws.chains), len(draws.elements)),
         enough_ess=estimates.enough_ess(len(draws.chains)),
     )
 
 
-def _estimates(draws: Draws, positions: Array) -> Work[list[Estimate]]:
+def _gradients(draws: Draws, steps: Statistic | None) -> float:
+    """Those that its chains took to make the draws, with the transitions that were not kept."""
+    if not steps or steps.thinned:
+        return math.nan
+    used = np.isin(steps.index.chain, draws.chains) & (steps.index.step <= draws.table.step.max())
+    return float(steps.values[used].sum(dtype=float)) or math.nan
+
+
+def _energy(energy: Statistic | None) -> Energy | None:
+    if not energy or energy.thinned or not np.isfinite(energy.values).all():
+        return None
+    every = np.split(energy.values.astype(float), np.flatnonzero(np.diff(energy.index.chain)) + 1)
+    if not (chains := [own for own in every if estimates.can_be_judged(own[np.newaxis])]):
+        return None
+    marginal = np.concatenate([own - own.mean() for own in chains])
+    if not np.ptp(changes := np.concatenate(list(map(np.diff, chains)))):
+        return None
+    curves = [_smooth_density(marginal), _smooth_density(changes)]
+    ends = np.concatenate([grid[[0, -1]] for grid, _ in curves])
+    grid = np.linspace(ends.min(), ends.max(), _DENSITY_POINTS)
+    first, second = (np.interp(grid, *curve, left=0, right=0).tolist() for curve in curves)
+    bfmi = min(map(estimates.bfmi, chains))
+    return Energy(grid=grid.tolist(), marginal=first, transition=second, bfmi=bfmi)
+
+
+def _estimates(draws: Draws, positions: Array, gradients: float) -> Work[list[Estimate]]:
     if not len(positions):
         return []
     columns = yield from draws.estimate(
@@ -154,6 +193,7 @@ def _estimates(draws: Draws, positions: Array) -> Work[list[Estimate]]:
     for position, row in zip(positions.tolist(), columns.T.tolist(), strict=True):
         figures = dict(zip(FIGURES, row, strict=True))
         figures["ess_per_second"] = figures["ess_bulk"] / seconds if seconds > 0 else math.nan
+        figures["ess_per_gradient"] = figures["ess_bulk"] / gradients
         leaf, element = draws.elements.locate(position)
         name = draws.name(position)
         found.append(Estimate(name=name, leaf=leaf, element=element, **figures))
@@ -188,7 +228,7 @@ FIGURES: dict[str, Callable[[Estimator], Array]] = {
     "ess_bulk": Estimator.ess_bulk,
     "ess_tail": Estimator.ess_tail,
 }
-_IN_STEP_WITH = {"ess_per_second": "ess_bulk"}
+_IN_STEP_WITH = {"ess_per_second": "ess_bulk", "ess_per_gradient": "ess_bulk"}
 ORDERS = rf"^(-?({'|'.join(['name', *FIGURES, *_IN_STEP_WITH])}))?$"
 
 
@@ -273,6 +313,7 @@ class Points(BaseModel):
 
 class Plots(BaseModel):
     chains: list[ChainPlots] = Field(description=f"Up to {CHAINS_AT_ONCE}.")
+    discrete: bool = Field(description="Whether the densities are shares of whole numbers.")
     draws: int = Field(description="In all chains.")
     pair: Points = Field(description=f"Up to {_POINTS} draws, evenly spaced.")
     divergent: Points = Field(description="Likewise, of the divergent draws.")
@@ -308,11 +349,14 @@ def plot(
 
     chains = []
     if xs.size and estimates.can_be_judged(xs):
-        ranks = estimates.arviz().compute_ranks(xs.ravel()).reshape(xs.shape)
+        # Ties are broken at random, or the ranks of a discrete parameter would stand in blocks.
+        order = np.lexsort((np.random.default_rng(0).random(xs.size), xs.ravel()))
+        ranks = 1 + np.argsort(order).reshape(xs.shape)
         shown = [at for at, c in enumerate(draws.chains) if first_chain is None or c >= first_chain]
         chains = [_of_chain(draws.chains[at], at, xs, ranks) for at in shown[:CHAINS_AT_ONCE]]
     return Plots(
         chains=chains,
+        discrete=bool(chains) and _is_discrete(xs),
         draws=xs.size,
         pair=points(~divergent),
         divergent=points(divergent),
@@ -338,11 +382,19 @@ def _of_chain(chain: int, at: int, draws: Array, ranks: Array) -> ChainPlots:
 
 def _density(draws: Array, chain: int) -> tuple[Array, Array]:
     own = draws[chain]
-    if np.ptp(draws) <= _WHOLE_VALUES and (draws == np.round(draws)).all():
+    if _is_discrete(draws):
         counts = np.bincount((own - draws.min()).astype(int), minlength=int(np.ptp(draws)) + 1)
         return draws.min() + np.arange(len(counts)), counts / len(own)
     if own.min() == own.max():
         return np.empty(0), np.empty(0)
+    return _smooth_density(own)
+
+
+def _is_discrete(draws: Array) -> bool:
+    return bool(np.ptp(draws) <= _WHOLE_VALUES and (draws == np.round(draws)).all())
+
+
+def _smooth_density(own: Array) -> tuple[Array, Array]:
     # Within 0 and 1, since it fails on draws that are huge, or that differ only in their last bits.
     low, extent = own.min(), np.ptp(own)
     grid, density, _ = estimates.arviz().kde((own - low) / extent, grid_len=_DENSITY_POINTS)

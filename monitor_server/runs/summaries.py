@@ -6,6 +6,7 @@ from typing import Self
 
 from pydantic import BaseModel, Field, JsonValue, SkipValidation
 
+from monitor_core.analysis import axes
 from monitor_core.analysis.search import Listed
 from monitor_core.analysis.values import Results, StrictNumber, named, settings_of, text_of
 from monitor_core.health.outcome import HealthInputs
@@ -126,6 +127,17 @@ class SeriesLayout(BaseModel):
     folder: str
     name: str
     leaves: tuple[Leaf, ...]
+    titles: tuple[str, ...] | None = Field(
+        default=None,
+        exclude_if=lambda x: x is None,
+        description="If its paths are shown otherwise.",
+    )
+
+    @classmethod
+    def of(cls, folder: str, series: Series) -> Self:
+        titles = axes.shown_paths(series)
+        are_paths = titles == tuple(leaf.path for leaf in series.leaves)
+        return cls(folder=folder, titles=None if are_paths else titles, **dict(series))
 
 
 class RunState(RunSummary):
@@ -259,7 +271,7 @@ def stored_info(record: RunRecord) -> RunInfo:
 def layouts(run: LiveRun, known: Mapping[str, Series] | None = None) -> list[SeriesLayout]:
     """The layouts of the series that are not ``known``, or have widened since."""
     return [
-        SeriesLayout(folder=folder, **dict(stored.series))
+        SeriesLayout.of(folder, stored.series)
         for folder, stored in run.ledger.stored.series.items()
         if not known or known.get(folder) != stored.series
     ]

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Literal, Protocol, Self
 
 import numpy as np
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field, WithJsonSchema, model_validator
 
 from monitor_core.analysis.current import CurrentSeries
 from monitor_core.health.findings import unreadable
@@ -28,6 +28,8 @@ _FARTHEST = 2**63 - 1
 OPEN_END = 2.0**63
 """A window that ends here reaches to the last row, wherever that is."""
 
+Figure = Annotated[float, WithJsonSchema({"anyOf": [{"type": "number"}, {"type": "null"}]})]
+"""JSON has null for NaN and the infinities."""
 Index = Annotated[int, Field(ge=0, le=_FARTHEST)]
 Whole = Annotated[int, Field(ge=-_FARTHEST - 1, le=_FARTHEST)]
 Position = Annotated[float, Field(ge=-2.0 * _FARTHEST, le=2.0 * _FARTHEST)]

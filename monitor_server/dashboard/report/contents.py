@@ -20,7 +20,7 @@ from monitor_core.analysis.timeline import Timeline
 from monitor_core.health.findings import Report
 from monitor_core.protocol.records import Leaf, Series
 from monitor_core.store.record import FrozenRun
-from monitor_server.dashboard import sampler
+from monitor_server.dashboard import layers, sampler
 from monitor_server.dashboard.charts import media
 from monitor_server.dashboard.charts.heatmaps import Planes, Tiles
 from monitor_server.dashboard.charts.lines import ChainBand, Lines
@@ -81,7 +81,7 @@ def report(
     while survey.behind(run):
         roles = survey.advance(run, contents.current)
         yield
-    layouts = [SeriesLayout(folder=k, **dict(rows.stored.series)) for k, rows in run.rows.items()]
+    layouts = [SeriesLayout.of(k, rows.stored.series) for k, rows in run.rows.items()]
     answers = contents.answers
     view = FeedMessage(layouts=layouts, state=state, info=info, roles=roles)
     answers.add("feed", None, view, most=math.inf)
@@ -114,7 +114,9 @@ class _Contents:
         named = [(x.folder, x.leaf, x.element or 0) for x in evidence if x.leaf is not None]
         parts: list[tuple[float, list[Job]]] = [
             (4, [partial(self._line, each) for each in scalars]),
+            (2, [partial(self._band, each) for each in scalars if each.series.lanes]),
             (4, [partial(self._fit, self.current[folder], named) for folder in fits]),
+            (2, [partial(self._layers, self.current[folder]) for folder in roles.models]),
             (2, [partial(self._tensor, each) for each in tensors]),
             (2, [partial(self._media, each) for each in shown]),
         ]
@@ -152,10 +154,13 @@ class _Contents:
 
     def _other_views(self, place: _Place, nbytes: float) -> Work[None]:
         yield from self._line(place, nbytes / 2, axis="time")
-        if len(_first_chains(place.series)) > 1:
-            bins = _within(nbytes / 2 / _BYTES_OF_A_BIN, 256)
-            band = Band.model_validate(_of(place) | {"kind": "band", "bins": bins})
-            yield from self._picture(band, ChainBand(band, self._cache.started))
+        if len(_first_chains(place.series)) > 1 and not place.series.lanes:
+            yield from self._band(place, nbytes / 2)
+
+    def _band(self, place: _Place, nbytes: float) -> Work[None]:
+        bins = _within(nbytes / _BYTES_OF_A_BIN, 256)
+        band = Band.model_validate(_of(place) | {"kind": "band", "bins": bins})
+        return self._picture(band, ChainBand(band, self._cache.started))
 
     def _evidence(self, folder: str, leaf: int, element: int, nbytes: float) -> Work[None]:
         series = self.current[folder]
@@ -184,6 +189,10 @@ class _Contents:
             fields = {"kind": "plane", "cells": cells, "pooling": pooling}
             plane = Plane.model_validate(own | axes | fields)
             yield from self._picture(plane, Planes(plane, leaf, timeline))
+
+    def _layers(self, series: CurrentSeries, nbytes: float) -> Work[None]:
+        asked = layers.LayersRequest(folder=series.folder, chain=_first_chains(series)[0])
+        self.answers.add("layers", asked, (yield from layers.summarise(series, asked)))
 
     def _media(self, place: _Place, nbytes: float) -> Work[None]:
         """The newest step, and then those before it."""

@@ -1,3 +1,5 @@
+import itertools
+
 import arviz as az
 import matplotlib
 import numpy as np
@@ -144,3 +146,40 @@ def test_particles_are_resampled_by_their_weights_with_their_statistics(convert)
     assert (data.sample_stats["lp"] == 2 * x).all()
     assert (data.posterior["pair"][..., 1] == -x).all()
     assert x.equals(again.posterior["x"])
+
+
+def test_the_other_groups_that_arviz_knows_come_too_so_that_loo_works(server):
+    rng = np.random.default_rng(0)
+    y, mu, chains = rng.normal(size=5), rng.normal(size=(300, 2)) / 3, np.arange(2)
+    likelihood = -((y - mu[..., np.newaxis]) ** 2) / 2
+    with mc.run() as run:
+        mc.snapshot("observed_data", {"y": y}, 0)
+        mc.describe("posterior", warmup=100)
+        mc.describe("log_likelihood", dims={"y": ["case"]}, coords={"case": list("abcde")})
+        for step in range(300):
+            mc.snapshot("posterior", {"mu": mu[step]}, step, chain=chains)
+            mc.snapshot("log_likelihood", {"y": likelihood[step]}, step, chain=chains)
+            mc.snapshot(
+                "posterior_predictive", {"y": likelihood[step]}, step, chain=chains, every=10
+            )
+            mc.snapshot("prior", {"mu": mu[step, 0]}, step, when=step < 7)
+
+    data = mc.to_arviz(run.url)
+
+    assert (
+        data.log_likelihood["y"].sel(case="b").values.tolist() == likelihood[100:, :, 1].T.tolist()
+    )
+    assert data.warmup_log_likelihood["y"].shape == (2, 100, 5)
+    assert data.posterior_predictive["draw"].values.tolist() == list(range(100, 300, 10))
+    assert (data.prior["mu"].shape, data.observed_data["y"].values.tolist()) == ((1, 7), y.tolist())
+    assert az.loo(data, pointwise=True).pareto_k.shape == (5,)
+
+
+def test_a_log_likelihood_of_an_earlier_fit_is_left_out(server):
+    with mc.run() as run:
+        for names in (["posterior", "log_likelihood"], ["posterior"]):
+            for step, name in itertools.product(range(5), names):
+                mc.snapshot(name, {"x": step / 2}, step)
+            run.flush()
+
+    assert not hasattr(mc.to_arviz(run.url), "log_likelihood")

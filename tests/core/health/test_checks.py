@@ -329,7 +329,10 @@ def test_neither_a_spike_nor_a_term_that_rises_is_a_blow_up():
 
 def test_a_loss_that_soars_is_told_with_its_figures():
     values = np.repeat([2.0, 3.0, 7e4], [50, 50, 100])
-    blocks = runs.rows(range(200), values, "loss", 1), runs.rows(range(300), np.geomspace(2, 1, 300), "loss")
+    blocks = (
+        runs.rows(range(200), values, "loss", 1),
+        runs.rows(range(300), np.geomspace(2, 1, 300), "loss"),
+    )
 
     text = findings(*blocks)["blow_up"].text
 

@@ -360,6 +360,18 @@ export interface Worst {
   value: number;
 }
 /**
+ * The densities of the energy about its chain's mean, and of its change in one transition.
+ */
+export interface Energy {
+  grid: number[];
+  marginal: number[];
+  transition: number[];
+  /**
+   * Of the chain that has the lowest.
+   */
+  bfmi: number | null;
+}
+/**
  * Of one element. What cannot be estimated is null.
  */
 export interface Estimate {
@@ -385,6 +397,7 @@ export interface Estimate {
    * Of the bulk.
    */
   ess_per_second: number | null;
+  ess_per_gradient: number | null;
 }
 export interface Evidence {
   folder: string;
@@ -419,6 +432,10 @@ export interface SeriesLayout {
   folder: string;
   name: string;
   leaves: Leaf[];
+  /**
+   * If its paths are shown otherwise.
+   */
+  titles: string[] | null;
 }
 export interface Leaf {
   path: string;
@@ -560,6 +577,14 @@ export interface Roles {
    * The folder that the Sampler tab opens with.
    */
   draws: string | null;
+  /**
+   * Whether it is one.
+   */
+  sampler: "surely" | "perhaps" | "no";
+  /**
+   * The folders of the Layers tab.
+   */
+  models: string[];
   lanes: LaneNames | null;
 }
 export interface SeriesRole {
@@ -586,6 +611,10 @@ export interface SeriesRole {
    * Whether its chains are the run's lanes.
    */
   lanes: boolean;
+  /**
+   * Whether the Layers tab shows it.
+   */
+  in_layers: boolean;
 }
 /**
  * Those that fit the leaves of a series, as text.
@@ -792,6 +821,44 @@ export interface HistogramHead {
    * Whether some bin has more rows than the one shown.
    */
   skips: boolean;
+}
+export interface LayerRow {
+  name: string;
+  /**
+   * A summary does not tell it.
+   */
+  shape: number[] | null;
+  size: number | null;
+  kind: string | null;
+  file: string | null;
+  line: number | null;
+  trained: boolean;
+  /**
+   * With element, where its own chart is.
+   */
+  leaf: number;
+  element: number | null;
+}
+export interface LayerStatistic {
+  name: string;
+  /**
+   * In a probe's series.
+   */
+  leaf: number | null;
+  steps: number[];
+  /**
+   * By step, and then by layer.
+   */
+  values: (number | null)[][];
+}
+export interface Layers {
+  order: "data flow" | "names";
+  rows: LayerRow[];
+  statistics: LayerStatistic[];
+  /**
+   * Whether they are of evenly spaced steps only.
+   */
+  thinned: boolean;
 }
 export interface LinesHead {
   panel: number;
@@ -1160,6 +1227,10 @@ export interface Plots {
    */
   chains: ChainPlots[];
   /**
+   * Whether the densities are shares of whole numbers.
+   */
+  discrete: boolean;
+  /**
    * In all chains.
    */
   draws: number;
@@ -1408,6 +1479,7 @@ export interface Table {
    */
   particles: boolean;
   divergences: number | null;
+  energy: Energy | null;
   /**
    * Whether R-hat is the nested one, for many chains.
    */

@@ -24,7 +24,6 @@ const ROUTES: Record<QueryName, string> = {
   curves: "api/comparison/curves",
   fits: "api/comparison/fits",
   detail: "api/runs/{run}",
-  media: "api/runs/{run}/media",
   health: "api/runs/{run}/health",
   estimates: "api/runs/{run}/draws/table",
   plots: "api/runs/{run}/draws/plots",

@@ -9,7 +9,6 @@ import type {
   Fit,
   GroupCurves,
   Listing,
-  Media,
   Muting,
   Plots,
   Report,
@@ -113,18 +112,6 @@ interface Queries {
   ];
   fits: [RunChoice, Fit[]];
   detail: [{ run: string }, RunDetail];
-  media: [
-    {
-      run: string;
-      folder: string;
-      leaf: number;
-      chain: number;
-      step?: number;
-      repeat?: number;
-      large?: boolean;
-    },
-    Media,
-  ];
   health: [{ run: string; warmup?: number }, Report];
   estimates: [DrawsChoice & Element & { order?: string; query?: string; offset?: number }, Table];
   plots: [

@@ -13,33 +13,26 @@ export type AxisName = "step" | "time";
 export const BINS = { card: 512, wide: 1024 };
 
 const NARROWEST = { step: 4, time: 1e-3 };
-/** A window that ends here reaches to the last row, wherever that is. The server knows it too. */
-export const OPEN_END = 2 ** 63;
 const cursor = new Store<{ axis: AxisName; at: number } | undefined>(undefined);
 
 export function useTimeline() {
   const address = useAddress();
   const axis: AxisName = address.text("x") === "time" ? "time" : "step";
   const [smoothing = 0] = address.numbers("smooth") ?? [];
-  const [from, to] = address.numbers("zoom") ?? [];
-  const open: Range | undefined =
-    from !== undefined && to === undefined ? [from, OPEN_END] : undefined;
   return {
     axis,
     /** The full name of the scalar that is drawn across in place of the step. */
     against: axis === "step" ? address.text("against") : undefined,
     /** Whether a line chart shows the mean of its chains in place of each. */
     banded: address.text("mean") === "chains",
-    window: address.range("zoom") ?? open,
+    window: address.range("zoom"),
     smoothing: Math.min(Math.max(smoothing, 0), 0.999),
   };
 }
 
-/** The range of an axis that has these places, in a zoom or without one. */
-export function axisRangeOf(places: number[], window?: Range): Range {
+/** The range of an axis that has these places, when it is not zoomed. */
+export function axisRangeOf(places: number[]): Range {
   const [low, high] = extent(places) ?? [0, 0];
-  if (window && window[1] < OPEN_END) return window;
-  if (window) return [window[0], high > window[0] ? high : window[0] + 1];
   return low < high ? [low, high] : [low - 1, high + 1];
 }
 
@@ -85,13 +78,12 @@ export function Toolbar({ chains, scalars = [] }: ToolbarProps) {
   const ranges = chains.reduce((a, b) => (countChains(b) > countChains(a) ? b : a), []);
   const position = positionOf(ranges, chain);
   const [half, setHalf] = useState<(number | undefined)[]>([]);
-  const [from, end] = window ?? half;
-  const to = end === OPEN_END ? undefined : end;
+  const [from, to] = window ?? half;
 
   function zoom(from?: number, to?: number): void {
-    const backwards = to !== undefined && to <= (from ?? 0);
-    setHalf(backwards ? [from, to] : []);
-    adjust({ zoom: backwards ? null : to === undefined ? from : [from ?? 0, to] });
+    const whole = to !== undefined && (from ?? 0) < to;
+    setHalf(whole ? [] : [from, to]);
+    adjust({ zoom: whole ? [from ?? 0, to] : null });
   }
 
   function reset(): void {

@@ -3,6 +3,7 @@
 import type { ComponentChildren, FunctionComponent } from "preact";
 import { linkTo, useAddress, useKeyedAddress, useKeyedField } from "../address";
 import type { Part, Plane, PlaneHead } from "../api";
+import { chainColour } from "../chains";
 import { usePictures } from "../data/hooks";
 import type { Run } from "../data/run";
 import * as format from "../format";
@@ -14,22 +15,22 @@ import {
   type LeafKind,
   matrixAxes,
   partsOf,
+  sizeOf,
 } from "../leaves";
 import { HistogramChart, SweepChart } from "../panels/heatmaps";
-import { MediaPanel } from "../panels/MediaPanel";
 import { Blank, Panel, useSwitch } from "../panels/Panel";
 import { ImageGrid, PlaneChart } from "../panels/planes";
 import { TracePanel } from "../panels/TracePanel";
 import { useRepeat } from "../panels/tensors";
+import type { LineTopic } from "../panels/traces";
 import { Choice, LongName } from "../parts/controls";
 import {
   EmptyView,
   type LeafProps,
-  MediaView,
   NoElements,
   ScalarView,
   TensorView,
-  topicsOf,
+  topicOf,
 } from "./leafViews";
 import type { Chart } from "./overview";
 import { boxIn, GRID_CELLS } from "./slicing";
@@ -42,7 +43,6 @@ interface LeafPanels {
 
 const PANELS: Record<LeafKind, LeafPanels> = {
   empty: { Card: framed(NoElements), View: EmptyView },
-  media: { Card: MediaCard, View: MediaView },
   scalar: { Card: ScalarCard, View: ScalarView },
   counts: { Card: framed(CountsCard), View: TensorView },
   vector: { Card: framed(VectorCard), View: TensorView },
@@ -88,14 +88,12 @@ export function LeafCard({ run, chart: { name, members }, title = name, wide, ma
       <a
         class="title"
         title={members.map(([, { fullName }]) => fullName).join(", ")}
-        {...linkTo(
-          viewOf(address, { view: "leaf", leaf: id, joint: members.length > 1 ? 1 : null }),
-        )}
+        {...linkTo(viewOf(address, { view: "leaf", leaf: id }))}
       >
         <LongName text={title} />
       </a>
       <code class="type">{format.leafType(entry)}</code>
-      {entry.kind !== "scalar" && count > 1 && <span class="quiet">{chainName}</span>}
+      {sizeOf(entry) > 1 && count > 1 && <span class="quiet">{chainName}</span>}
     </>
   );
   const partChoice = isComplex(entry) && (
@@ -127,12 +125,13 @@ function framed(Body: FunctionComponent<CardProps>) {
 }
 
 function ScalarCard({ run, entry, members, leaf, frame, wide }: CardProps) {
-  const topics = topicsOf(run, { name: frame.name, members }, leaf.part);
+  const topics = members.map(([split, entry], at): LineTopic => {
+    const topic = topicOf(run, entry, leaf.part);
+    return members.length > 1
+      ? { ...topic, name: split || frame.name, colour: chainColour(at) }
+      : topic;
+  });
   return <TracePanel {...frame} id={entry.id} topics={topics} size={wide ? "wide" : undefined} />;
-}
-
-function MediaCard({ run: { feed }, entry, leaf: { chain }, frame }: CardProps) {
-  return <MediaPanel {...frame} id={entry.id} topics={[{ feed, entry, chain }]} />;
 }
 
 function CountsCard({ run: { feed }, entry, leaf }: CardProps) {

@@ -10,7 +10,6 @@ export const runPage = (id: string) => `runs/${encodeURIComponent(id)}`;
 const OWN = [
   "view",
   "leaf",
-  "joint",
   "series",
   "element",
   "pair",
