@@ -20,7 +20,7 @@ import numpy as np
 from monitor_client import notices, runtime
 from monitor_client.recording import packed
 from monitor_client.recording.logged import LogCounter
-from monitor_client.recording.packed import CallSite
+from monitor_client.recording.packed import CallSite, CompiledSite
 from monitor_client.recording.queue import OVERHEAD_BYTES, Queue
 from monitor_client.waiting import SignalSafeEvent
 from monitor_core import interrupts
@@ -53,6 +53,7 @@ class Collected(NamedTuple):
 
 _Call: TypeAlias = tuple[Sequence[Any], Sequence[Any], float]
 """Its values, those of them that are on a device, and when it was made."""
+_BySite: TypeAlias = dict[tuple[CallSite, CompiledSite | None], list[Array]]
 
 
 @dataclass
@@ -177,7 +178,7 @@ class Backlog:
         places: defaultdict[Packer, list[int]] = defaultdict(list)
         for place, packer in enumerate(packers):
             places[packer].append(place)
-        parts: defaultdict[tuple[bool, str], dict[CallSite, list[Array]]] = defaultdict(dict)
+        parts: defaultdict[tuple[bool, str], _BySite] = defaultdict(dict)
         for packer, own in places.items():
             if any(on_device):
                 own, given = self._fetch(packer, own, values, on_device)
@@ -193,7 +194,7 @@ class Backlog:
                 whole = site, lines if kept.all() else lines[kept]
                 # Calls of log that have no step must first be put in order, to be counted.
                 for part, lines in self._logged.split(*whole) if site.kind == "rows" else [whole]:
-                    parts[part.key].setdefault(part, []).append(lines)
+                    parts[part.key].setdefault((part, part.compiled), []).append(lines)
         for named in parts.values():
             yield from (Collected(site, lines, times) for site, lines in _merged(named))
 
@@ -228,9 +229,9 @@ def _on_host(values: Sequence[Any]) -> list[Array]:
     return [np.asarray(value) for value in values]
 
 
-def _merged(by_site: dict[CallSite, list[Array]]) -> Iterator[tuple[CallSite, Array]]:
+def _merged(by_site: _BySite) -> Iterator[tuple[CallSite, Array]]:
     """The lines in the order of their calls, cut where the site changes."""
-    parts = [(site, _by_call(lines)) for site, lines in by_site.items()]
+    parts = [(site, _by_call(lines)) for (site, _), lines in by_site.items()]
     owners = np.repeat(np.arange(len(parts)), [len(lines) for _, lines in parts])
     if len(parts) > 1:
         calls = np.concatenate([lines[:, packed.KEEP] for _, lines in parts])

@@ -1,6 +1,6 @@
 """Counts a run's calls of ``log``, and splits those of compiled code into a series for each key."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,18 @@ from monitor_client.recording.packed import LOG, CallSite
 from monitor_core.protocol.records import Array
 
 
+class _Callbacks:
+    """Packs the callbacks of one compiled ``log``, so that the backlog splits many at once."""
+
+    def __init__(self, site: CallSite, nbytes: int) -> None:
+        self.sites: Sequence[CallSite] = (site,)
+        self.keys = frozenset({site.key, *(part.key for part, _ in site.parts(False))})
+        self.nbytes = nbytes
+
+    def lines(self, calls: list[Sequence[Any]]) -> Sequence[Array]:
+        return [np.array([lines for (lines,) in calls])]
+
+
 class LogCounter(CallCounter):
     """After a call that gave a step, it counts on from there, so that no row replaces another."""
 
@@ -18,6 +30,15 @@ class LogCounter(CallCounter):
         super().__init__()
         self.given: Any = None
         """The step of the latest call that had one. A device may still be computing it."""
+        self._packers: dict[int, _Callbacks] = {}
+
+    def packer(self, site: CallSite, lines: Array) -> _Callbacks | None:
+        """For the callback of one call of ``log``. A buffered block is many calls already."""
+        if not (site.keys and site.compiled and len(lines) == site.compiled.lanes):
+            return None
+        if id(site) not in self._packers:
+            self._packers[id(site)] = _Callbacks(site, lines.nbytes)
+        return self._packers[id(site)]
 
     def next_step(self) -> int:
         """For a call from Python."""

@@ -101,6 +101,9 @@ class Recorder:
         """Takes a copy of a callback's ``lines``. False if the run has ended."""
         entered = time.time()
         self._find_devices()
+        self._writer.hint.count(site, entered)
+        if packer := self.logged.packer(site, lines):
+            return self.backlog.add(packer, (lines.copy(),), ())
         self.backlog.drain_before(site)
         taken = True
         for own, fit, part in self._numbered(site, lines):
@@ -109,7 +112,6 @@ class Recorder:
             if self.conditions.stop_on:
                 self.conditions.on_rows(own, part, entered)
             taken = not len(part) or self._queue.put(own, part, span, fit)
-        self._writer.hint.count(site, entered)
         return taken
 
     def _numbered(self, site: CallSite, lines: Array) -> Iterator[tuple[CallSite, int, Array]]:

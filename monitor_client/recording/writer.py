@@ -428,12 +428,15 @@ class Admission:
                 "number that changes as step= or chain=.",
             )
             return False
-        if self._fits.get(series.name) == block.fit:  # a fresh fit may well be of another model
+        # A fresh fit may well be of another model, and the page joins pictures of all sizes.
+        is_media = series.leaves and all(leaf.kind for leaf in series.leaves)
+        if self._fits.get(series.name) == block.fit and not is_media:
             self._warn(
                 ("sibling", series.name),
                 f"{series.name!r} was recorded with a new shape, dtype or tree. Nothing is lost: "
                 "each form is stored as a series of its own under that name. To keep them in "
-                "one, record a value whose shape is fixed, such as a mean over the batch.",
+                "one, record a value whose shape is fixed, such as a mean over the batch. For a "
+                "dict whose keys come and go, call mc.log(values, step).",
             )
         self._forms.begin(block)
         self._series_count += 1

@@ -110,6 +110,26 @@ def test_in_compiled_code_two_calls_may_share_a_key(record, loop, counted):
     assert rows(stored["val/x"]) == [(i, [i] * 3) for i in (0, 40, 80)]
 
 
+def test_one_compiled_call_s_rows_at_a_step_all_count_and_a_later_call_s_replace_them(record):
+    @jax.jit
+    def step(x):
+        jax.lax.scan(lambda _, layer: (mc.log({"x": x + layer}, 0), None), None, jnp.arange(2))
+        mc.log({"x": x + 2, "y": x}, 0)
+
+    tree = mc.open_run(record(lambda: [step(0), step(10)]).folder)
+
+    assert np.sort(tree["x"]["value"]).tolist() == [[[10, 11, 12]]]
+    assert tree["y"]["value"].values.tolist() == [[10]]
+
+
+def test_it_takes_the_place_of_wandb_log_inside_a_callback(record):
+    log = lambda values: values["i"] % 40 or mc.log(values | {"text": f"at {values['i']}"})
+
+    stored = record(scanned(lambda i: jax.debug.callback(log, {"i": i})))
+
+    assert rows(stored["text"]) == [(0, "at 0"), (1, "at 40"), (2, "at 80")]
+
+
 def test_all_the_keys_of_a_compiled_call_share_one_callback():
     lowered = jax.jit(lambda x, i: mc.log({f"k{n}": x + n for n in range(9)}, i)).lower(1.0, 0)
     one = jax.jit(lambda x, i: mc.snapshot("k", x, i)).lower(1.0, 0)
