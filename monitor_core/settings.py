@@ -117,6 +117,23 @@ def store(folder: str | os.PathLike[str], source: str = "store") -> Server:
     return Server("localhost", 0, store=str(Path(text).expanduser().resolve()))
 
 
+def target(call: str, address: object, folder: object) -> Server:
+    """Where the arguments ``server`` and ``store`` of a call send its rows."""
+    if not isinstance(address, str | None):
+        raise TypeError(
+            f"{call}(): server must be an address such as 'host:8765', not {address!r}."
+        )
+    if folder is None:
+        return server(address)
+    if not isinstance(folder, str | os.PathLike):
+        raise TypeError(
+            f"{call}(): store must be a folder such as '/scratch/runs', not {folder!r}."
+        )
+    if address is not None:
+        raise ValueError(f"{call}(): both server and store are given. Keep one.")
+    return store(folder, f"{call}(): store")
+
+
 def check() -> None:
     """Raises now for a setting that would otherwise fail inside the loop, at the first row."""
     check_store(server())

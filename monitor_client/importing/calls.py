@@ -27,7 +27,9 @@ class Imported(NamedTuple):
     """Each names a file whose run was left out."""
 
 
-def import_runs(source: object, *, server: str | None = None) -> list[str]:
+def import_runs(
+    source: object, *, server: str | None = None, store: str | os.PathLike[str] | None = None
+) -> list[str]:
     """Stores TensorBoard's logs or ArviZ's fits as runs, and returns their ids.
 
     Importing again makes no second copy, and adds what has been logged since. A warning counts and
@@ -44,8 +46,9 @@ def import_runs(source: object, *, server: str | None = None) -> list[str]:
         source: A folder, which is searched at every depth; an event file; a netCDF file; or an
             ``InferenceData`` or ``DataTree``. Each folder that has event files is one run.
         server: As for ``run``.
+        store: As for ``run``.
     """
-    ids, faults = import_to(source, settings.server(server))
+    ids, faults = import_to(source, settings.target("import_runs", server, store))
     for fault in faults:
         notices.warn(fault)
     return ids
@@ -53,6 +56,7 @@ def import_runs(source: object, *, server: str | None = None) -> list[str]:
 
 def import_to(source: object, server: Server) -> Imported:
     candidates = _candidates(source)
+    settings.check_store(server)
     connection.request(server, "GET", "api/access")  # before minutes of reading
     shown = os.fspath(source) if isinstance(source, str | os.PathLike) else ""
     command = ["jax-monitor", "import", names.valid(shown)] if shown else []

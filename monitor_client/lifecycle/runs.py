@@ -8,7 +8,7 @@ from types import TracebackType
 from typing import Self
 
 from monitor_client import connection, runtime
-from monitor_client.lifecycle import active, metadata, notebooks, resuming
+from monitor_client.lifecycle import active, metadata, notebooks, resuming, serving
 from monitor_client.recording.recorder import Recorder
 from monitor_client.recording.stop_on import StopOn
 from monitor_core import interrupts, names, settings
@@ -21,7 +21,8 @@ class Run:
     """A run that is being recorded, as ``run()`` returns it.
 
     In a ``with`` statement it is closed at the end, and marked ``failed`` if there was an
-    exception. As the last line of a notebook's cell, it shows its page.
+    exception. As the last line of a notebook's cell, it shows its page or, once it is
+    closed, a summary that stays in the saved notebook.
 
     >>> import monitor_client as mc
     >>> run = mc.run("by hand")
@@ -115,7 +116,13 @@ class Run:
         return f"<Run {self.url or self.id}>"
 
     def _repr_html_(self) -> str | None:
-        return notebooks.iframe(self.url) if "://" in self.url else None
+        if not (recorder := self._recorder) or recorder in active.opened():
+            return notebooks.iframe(self.url) if "://" in self.url else None
+        from monitor_client.reading import summary  # most runs are never read
+
+        return summary.as_html(
+            recorder.server, serving.store_of(recorder.server), self.id, recorder.config
+        )
 
 
 _in_notebook: dict[str | None, Recorder] = {}
@@ -161,7 +168,7 @@ def run(
         return Run(None)
     if name is not None:
         name = names.check("run", name)
-    conditions, target = _check_stop_on(stop_on), _check_target(server, store)
+    conditions, target = _check_stop_on(stop_on), settings.target("run", server, store)
     update = metadata.checked_update("run", None, tags, None)
     lanes = None if chains is None else metadata.checked_chains(chains)
     resuming.check_ids(id, resume)
@@ -225,15 +232,3 @@ def _kinds_of_finding() -> list[str]:
     from monitor_core.health import examination  # most runs never need the checks
 
     return examination.kinds()
-
-
-def _check_target(server: object, store: object) -> settings.Server:
-    if not isinstance(server, str | None):
-        raise TypeError(f"run(): server must be an address such as 'host:8765', not {server!r}.")
-    if store is None:
-        return settings.server(server)
-    if not isinstance(store, str | os.PathLike):
-        raise TypeError(f"run(): store must be a folder such as '/scratch/runs', not {store!r}.")
-    if server is not None:
-        raise ValueError("run(): both server and store are given. Keep one.")
-    return settings.store(store, "run(): store")

@@ -40,6 +40,7 @@ class BackgroundServer:
         finally:
             self._process = None
             _running.pop(self._store, None)
+            _ended[self.url] = self._store
             if os.environ.get(_URL) == self.url:
                 del os.environ[_URL]
                 os.environ.update(self._before)
@@ -72,6 +73,13 @@ class BackgroundServer:
 
 
 _running: dict[str, BackgroundServer] = {}
+_ended: dict[str, str] = {}
+"""The stores of those that have been closed, by their addresses."""
+
+
+def store_of(server: settings.Server) -> str | None:
+    """Where its runs can be read without it, if this process knows."""
+    return server.store or _ended.get(server.url)
 
 
 def serve(store: str | os.PathLike[str] = "runs", *, port: int = 0) -> BackgroundServer:

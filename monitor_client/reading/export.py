@@ -7,7 +7,7 @@ import codecs
 import itertools
 import re
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -41,20 +41,8 @@ class _InWarmup(Column):
         return self.steps.read(rows) < self.end
 
 
-def write(run: CurrentRun, series: Sequence[SeriesReader], path: Path) -> None:
-    """The file appears only once it is whole."""
-    writers: dict[str, Callable[[Sequence[SeriesReader], Path], None]]
-    writers = {".npz": _npz, ".csv": partial(_csv, run)}
-    if path.suffix.lower() not in writers:
-        raise ValueError(f"{path} says no format that is known. End its name in .npz or .csv.")
-    if not path.parent.is_dir():
-        raise FileNotFoundError(f"The folder {path.parent} does not exist. Make it first.")
-    draft = path.with_name(f".{path.name}.part")
-    try:
-        writers[path.suffix.lower()]([_with_warmup(run, each) for each in series], draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+def write(run: CurrentRun, series: Sequence[SeriesReader], path: Path, suffix: str) -> None:
+    (_npz if suffix == ".npz" else partial(_csv, run))([_with_warmup(run, x) for x in series], path)
 
 
 def _with_warmup(run: CurrentRun, series: SeriesReader) -> SeriesReader:

@@ -80,7 +80,13 @@ def findings(source: object) -> list[FindingRecord]:
     Args:
         source: As for ``open_run``. A folder or a bucket needs no server.
     """
-    place = sources.locate(source)
+    report, found = examined(sources.locate(source))
+    if report.verdict == "not_judged":
+        notices.warn(f"there are no findings, but the run was not judged. {why_not(report)}")
+    return found
+
+
+def examined(place: Place) -> tuple[Report, list[FindingRecord]]:
     if isinstance(place, Served):
         report = served_report(place)
         detail = json.loads(
@@ -91,9 +97,7 @@ def findings(source: object) -> list[FindingRecord]:
         run = RunReader(place)
         report = stored_report(run, stored_status(place, run.record), Memo())
         layouts = {folder: each.series for folder, each in run.series.items()}
-    if report.verdict == "not_judged":
-        notices.warn(f"there are no findings, but the run was not judged. {why_not(report)}")
-    return [_record(finding, layouts) for finding in report.findings]
+    return report, [_record(finding, layouts) for finding in report.findings]
 
 
 def why_not(report: Report) -> str:

@@ -249,9 +249,13 @@ def _add_run_commands(add: Callable[[str, Command, str], argparse.ArgumentParser
     stop.add_argument("run", metavar="RUN", help=_RUN_HELP)
     remove = add("rm", _reported(_remove), "Delete runs that are not running, for good.")
     remove.add_argument("runs", metavar="RUN", nargs="+", help=_RUN_HELP)
-    export = add("export", _reported(_export), "Write all of a run's rows to an NPZ or a CSV file.")
+    imports = add("import", _import, "Store TensorBoard's logs, or a netCDF file of ArviZ's.")
+    imports.add_argument("paths", metavar="PATH", nargs="+", help="a folder or a file")
+    export = add("export", _reported(_export), "Write a run's rows, its fit or a report to a file.")
     export.add_argument("run", metavar="RUN", help=_RUN_HELP)
-    export.add_argument("file", metavar="FILE", type=Path, help="ending in .npz or .csv")
+    export.add_argument(
+        "file", metavar="FILE", type=Path, help="ending in .npz, .csv, .nc or .html"
+    )
     export.add_argument(
         "--series", action="append", metavar="NAME", help="default: all; may be repeated"
     )
@@ -266,11 +270,11 @@ def _add_run_commands(add: Callable[[str, Command, str], argparse.ArgumentParser
     show.add_argument("run", metavar="RUN", help=_RUN_HELP)
     show.add_argument("--follow", action="store_true", help="keep it current until the run ends")
     show.add_argument("--all", action="store_true", help="show every scalar and bar")
-    for sub in (listing, stop, remove, export, check, show):
+    for sub in (listing, stop, remove, imports, export, check, show):
         where = sub.add_mutually_exclusive_group()
         where.add_argument("--server", metavar="URL", help="default: JAX_MONITOR_URL")
         about = "a store's folder, with no server; default: JAX_MONITOR_STORE"
-        about += ", or ./runs if no server answers" * (sub is not stop)
+        about += ", or ./runs if no server answers" * (sub not in (stop, imports))
         where.add_argument("--store", metavar="DIR", help=about)
 
 
@@ -458,17 +462,27 @@ def _show(arguments: argparse.Namespace) -> None:
     show.show(_place(arguments), arguments.follow, arguments.all)
 
 
-def _export(arguments: argparse.Namespace) -> None:
-    from monitor_client.reading import export
-    from monitor_core.store.reader import RunReader
+def _import(arguments: argparse.Namespace) -> int:
+    """Prints the ids. It imports all that it can, and exits with 1 if that was not all."""
+    from monitor_client.importing.calls import import_to
 
-    run = RunReader(_place(arguments))
-    series = list(run.series.values())
-    if wanted := arguments.series:
-        known = {name for each in series for name in (each.name, each.folder)}
-        if unknown := [name for name in wanted if name not in known]:
-            names = sorted({each.name for each in series})
-            raise ValueError(f"The run has no series {unknown[0]!r}. Choose from {names}.")
-        series = [each for each in series if each.name in wanted or each.folder in wanted]
-    export.write(run.current, series, arguments.file)
-    notices.info(f"wrote {sum(each.rows for each in series):,} rows to {arguments.file}")
+    failed = False
+    for path in arguments.paths:
+        try:
+            ids, faults = import_to(
+                path, settings.target("import", arguments.server, arguments.store)
+            )
+        except _EXPLAINED as error:
+            ids, faults = [], [printable(str(error))]
+        for run_id in ids:
+            print(run_id)
+        for fault in faults:
+            failed = bool(_fail(fault))
+    return int(failed)
+
+
+def _export(arguments: argparse.Namespace) -> None:
+    from monitor_server.cli import export
+
+    written = export.write(_place(arguments), arguments.file, arguments.series or [])
+    notices.info(f"wrote {written} to {arguments.file}")
