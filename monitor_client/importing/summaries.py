@@ -19,6 +19,7 @@ with extras.needed("tensorboard"):
 
 from google.protobuf.message import DecodeError
 
+_PLUGINS = ("", "scalars", "histograms", "images", "text", "tensor")
 _BINS = 64
 _FLOAT = struct.Struct("<f")
 _EXACT = 2**53
@@ -73,7 +74,7 @@ def _rows(value: Any, plugin: str) -> Iterator[Row]:
         yield tag, _HISTOGRAM, _rebinned(edges, np.array(old.bucket))
     elif form == "image":
         yield tag, _IMAGE, (media.data_url(value.image.encoded_image_string),)
-    elif form != "tensor" or plugin not in ("", "scalars", "histograms", "images", "text"):
+    elif form != "tensor" or plugin not in _PLUGINS:
         raise UnsupportedError(plugin or form)
     elif plugin == "histograms":
         left, right, counts = make_ndarray(value.tensor).reshape(-1, 3).astype(float).T
