@@ -1,5 +1,6 @@
 """What all samplers share: their series, under the names that ArviZ uses, and stopping early."""
 
+import math
 import threading
 from bisect import bisect_left
 from collections.abc import Callable
@@ -18,10 +19,14 @@ from monitor_client.recording.recorder import Recorder
 from monitor_client.recording.stop_on import ending_on
 from monitor_client.tracing import emit, hosts, row_buffer
 from monitor_client.tracing.via_callback import ask
+from monitor_core.analysis import divergent
 from monitor_core.analysis.current import DRAWS, PARTICLE_WEIGHT, STATISTICS, WARMUP
 from monitor_core.analysis.statistics import DEPTH_LIMIT, USUAL_DEPTH_LIMIT
 from monitor_core.protocol import limits
 from monitor_core.protocol.records import Array
+
+MASS = "inverse_mass_matrix"
+"""The series with its diagonal, now and then during the warm-up."""
 
 _PARTICLES_AT_ONCE = limits.CHAINS // 16
 """Each takes a lane of a call, and so does each of the chains that run side by side."""
@@ -54,12 +59,28 @@ def record(
     when: Any = True,
     chain: Any = None,
 ) -> None:
-    """The draws are thinned, and the statistics are all kept."""
+    """The draws are thinned. The statistics are all kept, and so are the divergent draws, apart."""
     for_draws, for_statistics = series(warmup=warmup)
     monitor.record(for_draws, draw, step, every=monitor.every, when=when, chain=chain)
     if statistics:
         statistics = _for_each_chain(statistics, chain)
         monitor.record(for_statistics, statistics, step, when=when, chain=chain)
+    if monitor.every > 1 and not warmup and "diverging" in statistics:
+        diverged = statistics["diverging"].astype(bool) & when
+        if diverged.ndim == np.ndim(chain):
+            monitor.record(divergent.SERIES, draw, step, when=diverged, chain=chain)
+
+
+def diagonal(matrix: Any, position: Any, chain_axes: int) -> Any:
+    """Of a mass matrix, whether dense or not, in the shapes of ``position``."""
+    if matrix.ndim == chain_axes + 2:
+        matrix = jnp.diagonal(matrix, axis1=-2, axis2=-1)
+    leaves, tree = jax.tree.flatten(position)
+    ends = np.cumsum([math.prod(np.shape(leaf)[chain_axes:]) for leaf in leaves])
+    if matrix.shape[-1:] != (ends[-1],):
+        return None
+    parts = zip(jnp.split(matrix, ends[:-1], axis=-1), leaves, strict=True)
+    return tree.unflatten([part.reshape(np.shape(leaf)) for part, leaf in parts])
 
 
 def record_particles(

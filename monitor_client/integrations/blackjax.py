@@ -27,6 +27,8 @@ with extras.needed("blackjax"):
 
 __all__ = ["adaptation_info", "monitor"]
 
+_MASS_EVERY = 10
+"""Nothing tells when an adaptation has changed its matrix."""
 _SVGD = "particles"
 _EVIDENCE, _INCREMENT = "log_evidence", "log_evidence_increment"
 _LOSS, _PARAMS, _ELBO = "loss", "params", "elbo"
@@ -96,9 +98,9 @@ def adaptation_info(
 ) -> Callable[..., Any]:
     """An ``adaptation_info_fn`` that records ``warmup_posterior`` and ``warmup_sample_stats``.
 
-    An adaptation that moves several chains together, such as ChEES or MEADS, records each as a
-    chain. Each ``adaptation_info`` is one fit: its steps go on counting if the warm-up is run
-    again.
+    A window adaptation also records the diagonal of its ``inverse_mass_matrix``. One that moves
+    several chains together, such as ChEES or MEADS, records each as a chain. Each
+    ``adaptation_info`` is one fit: its steps go on counting if the warm-up is run again.
 
     >>> import blackjax, jax, jax.numpy as jnp
     >>> from monitor_client.integrations.blackjax import adaptation_info
@@ -124,6 +126,11 @@ def adaptation_info(
     def record(state: Any, info: Any, adaptation_state: Any) -> Any:
         step_size = getattr(adaptation_state, "step_size", None)
         _record_chains(monitoring, chain, state, info, {"step_size": step_size}, warmup=True)
+        matrix = getattr(adaptation_state, _samplers.MASS, None)
+        if _is_a_number(matrix) and np.shape(getattr(state, "logdensity", 0)) == np.shape(chain):
+            mass = _samplers.diagonal(jnp.asarray(matrix), state.position, np.ndim(chain))
+            if mass is not None:
+                monitoring.record(_samplers.MASS, mass, every=_MASS_EVERY * every, chain=chain)
         return inform(state, info, adaptation_state)
 
     return record

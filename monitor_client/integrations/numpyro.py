@@ -19,11 +19,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from monitor_client import notices
-from monitor_client.integrations import _samplers
+from monitor_client.integrations import _samplers, _start
 from monitor_client.integrations._monitor import CarriedBuffer, Monitor, aside, checked_names
 from monitor_client.integrations._samplers import Allowance, EarlyStop
 from monitor_core import extras, settings
 from monitor_core.analysis.current import DRAWS
+from monitor_core.interrupts import suppress
 from monitor_core.protocol.records import Array
 
 with extras.needed("numpyro"):
@@ -47,8 +48,9 @@ def monitor(
     """Makes an ``MCMC`` or an ``SVI`` record its fits, and returns it. Its results are unchanged.
 
     An ``MCMC`` records ``posterior`` and ``sample_stats``, and ``warmup_posterior`` and
-    ``warmup_sample_stats``. An ``SVI`` records ``loss`` and ``params``. Axes are named
-    after the model's plates. ``run`` raises ``Stopped`` if someone asks the run to stop.
+    ``warmup_sample_stats``, and the diagonal of its ``inverse_mass_matrix``. An ``SVI`` records
+    ``loss`` and ``params``. Axes are named after the model's plates. ``run`` raises ``Stopped``
+    if someone asks the run to stop.
 
     >>> import jax, numpyro, numpyro.distributions as dist
     >>> from monitor_client.integrations.numpyro import monitor
@@ -184,9 +186,9 @@ class _MonitoredSVI(_Monitored):
     _monitoring_dims: Mapping[str, Any] | None = None
 
     def init(self, *args: Any, **kwargs: Any) -> Any:
-        with (plates := internals.Plates()):
+        with (sites := internals.Sites()):
             state = super().init(*args, **kwargs)  # type: ignore[misc]
-        self._monitoring_dims = plates.dims  # no run need be open yet
+        self._monitoring_dims = sites.dims  # no run need be open yet
         return state
 
     def update(self, svi_state: Any, *args: Any, **kwargs: Any) -> Any:
@@ -249,6 +251,7 @@ class _MonitoredSVI(_Monitored):
 
     def _record(self: Any, monitor: Monitor, before: Any, after: Any, loss: Any) -> None:
         step = internals.svi_step(before)
+        monitor.label("loss", {}, {}, variational=True)
         monitor.record("loss", aside(loss, step >= 0), step)
         params = _chosen_sites(self._monitoring_sites, self.get_params(after))
         if self._monitoring_dims:
@@ -266,6 +269,10 @@ class Presentation:
     draw: Callable[[Any], Any]
     dims: Mapping[str, Any]
     coords: Mapping[str, Any]
+    free: tuple[str, ...]
+    """The names of the items of a position."""
+    facts: Mapping[str, Any]
+    """The model's ``derived`` and ``parents``."""
 
 
 @dataclass(frozen=True)
@@ -295,8 +302,12 @@ class _MCMCCounters(NamedTuple):
 class _Kernel:
     """Records another kernel's draws. Its state adds counters and a row buffer to the other's."""
 
+    iterations = 0
+    """After the warm-up, also if those are left to a later call."""
+
     def __init__(self) -> None:
         self._dims: Mapping[str, Any] = {}
+        self._facts: dict[str, Any] = {}
 
     def prepare(
         self, inner: Any, plan: _MCMCPlan, lengths: tuple[Any, ...], early_stop: EarlyStop | None
@@ -312,7 +323,8 @@ class _Kernel:
         """A fit that goes on from a state is not set up again, and keeps the labels of the last."""
         given = self._plan.presentation
         dims, coords = (given.dims, given.coords) if given else (self._dims, {})
-        self._plan.monitor.label(DRAWS, dims, coords)
+        facts, monitor = given.facts if given else self._facts, self._plan.monitor
+        monitor.label(DRAWS, dims, coords, iterations=self.iterations, **facts)
 
     def wrap(self, inner: Any, chain: Any) -> _WrappedState:
         # A buffer cannot be sent from under vmap, where both branches of a cond run.
@@ -323,14 +335,26 @@ class _Kernel:
         )
         return _WrappedState(inner, counters, self._plan)
 
-    def init(self, rng_key: Any, *args: Any, **kwargs: Any) -> _WrappedState:
+    def init(
+        self, rng_key: Any, num_warmup: int, init_params: Any, model_args: Any, model_kwargs: Any
+    ) -> _WrappedState:
         if self._plan.method == "vectorized" and isinstance(self._inner, HMC | SA):
             # Each init wraps their step in one more vmap, unless that is dropped first.
             internals.drop_compiled(self._inner)
-        with (plates := internals.Plates()):
-            state = self.wrap(self._inner.init(rng_key, *args, **kwargs), next(self._chains))
-        if plates.dims != self._dims:
-            self._dims = plates.dims
+        model = lambda: self._inner.model(*model_args, **model_kwargs)
+        given = {"model_args": model_args, "model_kwargs": model_kwargs}
+        try:
+            with (sites := internals.Sites()):
+                inner = self._inner.init(rng_key, num_warmup, init_params, **given)
+        except (RuntimeError, ValueError):
+            densities = partial(internals.log_densities, model)
+            _start.replay(self._plan.monitor, densities, sites.start)
+            raise
+        state = self.wrap(inner, chain := next(self._chains))
+        if not chain:
+            self._dims, self._facts = sites.dims, {"derived": tuple(sites.derived)}
+            with suppress(Exception):  # then the draws alone must tell what depends on a scale
+                self._facts["parents"] = internals.parents(model, sites.start)
             self.label()
         if self._plan.method == "mapped":  # a count that is mapped too gives each chain a bar
             zero = (0 * jax.random.key_data(rng_key)[0]).astype(np.int32)
@@ -357,7 +381,7 @@ class _Kernel:
         else:
             allowance = allowance.renewed(done, self._allow)
             last = done == allowance.iterations
-        record = partial(_record_draw, plan, counters, draw, statistics)
+        record = partial(_record_draw, plan, counters, draw, statistics, (state.inner, inner))
         buffer = plan.monitor.iteration(counters.buffer, record, last)
         counters = counters._replace(done=done, buffer=buffer, allowance=allowance)
         return _WrappedState(inner, counters, plan)
@@ -383,13 +407,19 @@ def _draw(plan: _MCMCPlan, constrain: Callable[[Any], Any], latent: Any) -> Any:
 
 
 def _record_draw(
-    plan: _MCMCPlan, counters: _MCMCCounters, draw: Any, statistics: dict[str, Any]
+    plan: _MCMCPlan,
+    counters: _MCMCCounters,
+    draw: Any,
+    statistics: dict[str, Any],
+    states: tuple[Any, Any],
 ) -> None:
+    """``states`` are the kernel's, before the draw and after it."""
     monitor = plan.monitor
     chain = {"sequential": counters.chain, "vectorized": np.arange(plan.chains)}.get(plan.method)
     if chain is not None:
         chain = _samplers.across_hosts(chain, plan.chains)
     warmup_length, sampling_length, thinning, first_step = counters.lengths
+    _record_mass(plan, *states, counters.done, counters.done < warmup_length, chain)
     for warmup, index, length, first in (
         (True, counters.done, warmup_length, 0),
         (False, counters.done - warmup_length, sampling_length, first_step),
@@ -405,6 +435,25 @@ def _record_draw(
         also = kept if plan.thinned and monitor.stoppable else None
         turns = plan.chains if plan.method == "sequential" else None
         monitor.progress(bar, index, length, when=inside, also=also, chain=chain, chains=turns)
+
+
+def _record_mass(
+    plan: _MCMCPlan, before: Any, after: Any, step: Any, warming_up: Any, chain: Any
+) -> None:
+    """At first, and after each window of the adaptation."""
+    if not ((old := internals.adaptation(before)) and (new := internals.adaptation(after))):
+        return
+    window, blocks = new
+    parts = [_samplers.diagonal(matrix, position, window.ndim) for matrix, position in blocks]
+    mass = parts[0]
+    if plan.presentation:
+        mass = dict(zip(plan.presentation.free, mass, strict=True))
+    elif isinstance(mass, Mapping):
+        mass = {site: own for part in parts for site, own in part.items()}
+        mass = {site: mass[site] for site in plan.sites or mass if site in mass}
+    if jax.tree.leaves(mass):
+        due = warming_up & ((step == 0) | (window != old[0]).any())
+        plan.monitor.record(_samplers.MASS, mass, step, when=due, chain=chain)
 
 
 _FIX = 'Pass chain_method="vectorized", or "parallel" with a device for each chain'
@@ -460,6 +509,7 @@ class MonitoredMCMC(_Monitored):
             else:  # it runs later, and its step 0 starts the fit
                 start = _traced_start(self, self._monitoring_extends)
             kernel.prepare(sampler, plan, (*lengths, self.thinning, start.step), early_stop)
+            kernel.iterations = self.num_samples
             kernel.label()
             self.sampler, self.progress_bar = kernel, own_bar and not early_stop
             try:

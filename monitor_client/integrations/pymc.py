@@ -7,11 +7,14 @@ same seeds, and puts a monitored ``MCMC`` in the middle.
 import numbers
 import time
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 import jax
 import numpy as np
 
+from monitor_client import notices
+from monitor_client.integrations import _samplers, _start
 from monitor_client.integrations._monitor import Monitor
 from monitor_core import extras, settings
 
@@ -25,6 +28,8 @@ with extras.needed("pymc"):
 
 __all__ = ["sample"]
 
+_LOG_LIKELIHOOD = "log_likelihood"
+_STORED_AFTERWARDS = (_LOG_LIKELIHOOD, "observed_data", "constant_data")
 _TUNE = 1000
 _MOST_CORES, _FEWEST_CHAINS = 4, 2  # by default
 _STATISTICS = {  # with PyMC's names and signs, which for lp are not ArviZ's
@@ -75,8 +80,8 @@ def sample(
     """Does what ``pm.sample(nuts_sampler="numpyro")`` does, and records the fit as it goes.
 
     With the same ``random_seed`` it returns the same draws, as the same kind of result. It records
-    ``posterior`` and ``sample_stats``, and their warm-up, with the model's dims and coords. It
-    raises ``Stopped`` if someone asks the run to stop.
+    ``posterior`` and ``sample_stats``, and their warm-up, with the model's dims and coords. At the
+    end it stores the result's other groups. It raises ``Stopped`` if someone asks the run to stop.
 
     >>> import pymc as pm
     >>> from monitor_client.integrations.pymc import sample
@@ -117,7 +122,11 @@ def sample(
     variables = _variables(model, var_names, chosen["keep_untransformed"])
     jaxified = internals.JaxModel(model, variables)
     seed = internals.seed(random_seed, chains)
-    starts = jaxified.starts(chains, initvals, seed, chosen["jitter"])
+    try:
+        starts = jaxified.starts(chains, initvals, seed, chosen["jitter"])
+    except pm.exceptions.SamplingError:
+        _start.report(monitoring, partial(jaxified.fault, initvals, seed))
+        raise
     mcmc = MCMC(
         NUTS(
             potential_fn=jaxified.potential,
@@ -137,7 +146,8 @@ def sample(
     if not settings.disabled():
         MonitoredMCMC.adopt(mcmc, monitoring, None, extends=False)
         own = {variable: dims[variable] for variable in variables if variable in dims}
-        mcmc._monitoring_presentation = Presentation(jaxified.draw, own, coords)
+        free, facts = tuple(each.name for each in model.value_vars), jaxified.facts()
+        mcmc._monitoring_presentation = Presentation(jaxified.draw, own, coords, free, facts)
 
     key, begun = jax.random.PRNGKey(seed), time.monotonic()
     keys = jax.random.split(key, chains) if chains > 1 else key
@@ -148,12 +158,34 @@ def sample(
     points = mcmc.get_samples(group_by_chain=True)
     how = chosen["postprocessing_backend"], chosen["postprocessing_vectorize"] or "vmap"
     groups = {"posterior": jaxified.posterior(points, *how), "sample_stats": statistics}
-    if rest.pop("log_likelihood", False):
-        groups["log_likelihood"] = jaxified.log_likelihood(points, *how)
-    trace = internals.to_arviz(groups | jaxified.data(), attrs, coords=coords, dims=dims, **rest)
+    if rest.pop(_LOG_LIKELIHOOD, False):
+        groups[_LOG_LIKELIHOOD] = jaxified.log_likelihood(points, *how)
+    groups |= jaxified.data()
+    if not settings.disabled():
+        for group in _STORED_AFTERWARDS:
+            _store(monitoring, group, groups.get(group), dims, coords)
+    trace = internals.to_arviz(groups, attrs, coords=coords, dims=dims, **rest)
     if compute_convergence_checks and not quiet:
         internals.warn_unless_converged(trace, model)
     return trace
+
+
+def _store(monitor: Monitor, group: str, arrays: Any, dims: Any, coords: Any) -> None:
+    """A log likelihood has a row for each recorded draw, and the data have a single one."""
+    arrays = {name: np.asarray(values) for name, values in (arrays or {}).items()}
+    if not (arrays := {name: x for name, x in arrays.items() if x.dtype.kind in "biufc"}):
+        return
+    try:
+        if group == _LOG_LIKELIHOOD:
+            chains, draws = next(iter(arrays.values())).shape[:2]
+            chain = _samplers.across_hosts(np.arange(chains), chains)
+            for step in range(0, draws, monitor.every):
+                monitor.record(group, {k: x[:, step] for k, x in arrays.items()}, step, chain=chain)
+        else:
+            monitor.record(group, arrays, 0)
+        monitor.label(group, {name: dims[name] for name in arrays if name in dims}, coords)
+    except ValueError as error:  # it is past a limit, which must not cost the user the fit
+        notices.warn(f"{group} is returned, but not stored: {error}")
 
 
 def _split_options(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
