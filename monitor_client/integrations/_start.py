@@ -27,8 +27,8 @@ from monitor_core.interrupts import suppress
 from monitor_core.protocol.records import INVALID_START, Cause
 
 _SUPPORT = (
-    "Check that its data lie in the distribution's support, and that its parameters are valid for "
-    "every value that their priors allow."
+    "Check that the data lie in the distribution's support, and that what the model computes is "
+    "valid for every value that the priors allow."
 )
 
 
@@ -47,7 +47,7 @@ def report(monitor: Monitor, find: Callable[[], Fault | None]) -> None:
         if settings.disabled() or not (fault := find()):
             return
         text = f"It began with {fault.operation}." if fault.operation else ""
-        cause = _cause(monitor).model_copy(update={"text": text, "advice": _SUPPORT})
+        cause = _cause(monitor).model_copy(update={"text": text})
         if own := [each for each in fault.frames if not each[0].startswith(sources.installed())]:
             file, line = own[0]
             code = masking.text(linecache.getline(file, line).strip())
@@ -81,22 +81,21 @@ def replay(
             names = [None] * (len(inputs) - len(given)) + sorted(real)
             cause = explanation.explain(cause, trail, names, "")
             text = cause.text.replace(f" {cause.when}", "").partition(" It reached")[0]
-            # A distribution has its own infinity for a value outside its support.
-            told = {"text": text} if trail.began_in == "operation" else {"text": "", "advice": _SUPPORT}
-            cause = cause.model_copy(update=told)
-        _send(monitor, dict(zip(shapes[0], map(float, values), strict=False)), site, cause, at >= len(shapes[0]))
+            # Otherwise it is a distribution's own infinity, for a value outside its support.
+            cause = cause.model_copy(update={"text": text * (trail.began_in == "operation")})
+        _send(monitor, dict(zip(shapes[0], map(float, values), strict=False)), site, cause)
 
 
 def _cause(monitor: Monitor) -> Cause:
     return Cause(series=monitor.prefix + INVALID_START, chain=0, step=0, time=time.time())
 
 
-def _send(
-    monitor: Monitor, densities: Mapping[str, float], site: str, cause: Cause, of_gradient: bool = False
-) -> None:
-    what = f"the log density of {site} is {str(densities[site]).replace('nan', 'NaN')}"
-    what = f"the gradient for {site} is not finite" if of_gradient else what
+def _send(monitor: Monitor, densities: Mapping[str, float], site: str, cause: Cause) -> None:
+    what, advice = f"the gradient for {site} is not finite", cause.advice
+    if not np.isfinite(density := densities[site]):
+        what, advice = f"the log density of {site} is {str(density).replace('nan', 'NaN')}", _SUPPORT
     text = f"No valid start was found: {what}. {cause.text}".rstrip()
     monitor.record(INVALID_START, densities, 0)
     if recorder := active.current():
-        recorder.report(Cause(**dict(cause) | {"text": text, "leaf": site, "element": None}))
+        told = {"text": text, "advice": advice, "leaf": site, "element": None}
+        recorder.report(Cause(**dict(cause) | told))
