@@ -1,19 +1,49 @@
-"""Finds transitions that diverged after the warm-up."""
+"""Finds transitions that diverged after the warm-up, and says where they gather.
+
+Each divergent draw is ranked among all draws, in every element. If they gather nowhere, those ranks
+are uniform. Fisher's method tells how unlikely they are at either end, or at both, and allows for
+the number of elements. A funnel's neck is at one end of a scale, and other elements narrow there.
+"""
+
+from dataclasses import dataclass
 
 import numpy as np
 
-from monitor_core.analysis import statistics
-from monitor_core.analysis.statistics import Statistic
-from monitor_core.health.findings import Report
-from monitor_core.health.sampler import Sampler, with_statistic
+from monitor_core.analysis import Work, divergent, estimates, statistics
+from monitor_core.analysis.draws import ELEMENTS, Draws
+from monitor_core.health.findings import Evidence, Report
+from monitor_core.health.parameters import Parameters, evenly, listed, some_of, values
+from monitor_core.health.sampler import Sampler, for_each_sampler
+from monitor_core.protocol.records import Array
 
 KIND = "divergences"
-RANK = 40
+RANK = 28
 LANE = "slow"
+_RANKED_DRAWS, _SCREENED_DRAWS = 4000, 64
+_BY_CHANCE = 0.01
+_FIFTH = 0.2
+_GATHERED = 0.35
+"""The least share of them in that fifth."""
+_ENOUGH_TO_TELL = 10
+_NARROWS, _DEPENDENT_NARROWS = 0.3, 0.15
+"""The correlation of a leaf's spread with the distance from where they gather."""
+_PARTNER_LEAVES, _PARTNER_ELEMENTS, _NAMED = 32, 32, 3
+_SMALLER_STEPS = "raise the target acceptance rate"
 
 
-@with_statistic(statistics.DIVERGING)
-def check(sampler: Sampler, diverging: Statistic) -> Report:
+@dataclass(frozen=True)
+class _Gathering:
+    position: int
+    text: str
+    distance: Array
+    """For each of the ranked draws, from 0 where they gather to 1."""
+
+
+@for_each_sampler
+def check(sampler: Sampler) -> Work[Report]:
+    diverging = yield from statistics.read(sampler.draws, statistics.DIVERGING, sampler.warmup)
+    if not diverging or not len(diverging.values):
+        return Report()
     if not (count := int(np.count_nonzero(diverging.values))):
         return Report(judged=["divergences"])
     marked = diverging.index.only(diverging.values != 0)
@@ -24,9 +54,135 @@ def check(sampler: Sampler, diverging: Statistic) -> Report:
         kind=KIND,
         title=f"{count:,} divergence{'s' if count > 1 else ''}",
         text=f"{count:,} of {among} of {sampler.draws.name} diverged, the first at step {step:,} "
-        f"of chain {chain}.",
-        advice="See where they gather in the pair plot. Reparametrise, or raise the target "
-        "acceptance rate.",
+        f"of {sampler.draws.chain_name(chain)}.",
+        advice=f"Lower the step size, or {_SMALLER_STEPS}. If they stay, look for a density or a "
+        "gradient that jumps, or is not finite.",
         evidence={"chain": chain, "step": step},
     )
+    parameters, folder = sampler.parameters, sampler.draws.folder
+    draws = _at_most(parameters.sampled((yield from sampler.table())), _RANKED_DRAWS)
+    diverged = yield from divergent.draws(sampler.draws, sampler.warmup)
+    if not (diverged and draws.length >= estimates.FEWEST_DRAWS and len(draws.elements)):
+        return Report(findings=[finding])
+    diverged = _at_most(parameters.sampled(diverged), _RANKED_DRAWS)
+    if not (place := (yield from _gathering(parameters, draws, diverged))):
+        finding.text += (
+            " They gather nowhere in particular."
+            if diverged.length >= _ENOUGH_TO_TELL
+            else " Too few are known to say where they gather."
+        )
+        return Report(findings=[finding])
+    partner, finding.advice = yield from _remedy(parameters, draws, place)
+    leaf, element = draws.elements.locate(place.position)
+    finding.text, finding.leaf = f"{finding.text} {place.text}", draws.elements.series.leaves[leaf].path
+    finding.evidence = Evidence(folder=folder, leaf=leaf, element=element, chain=chain, step=step)
+    if partner is not None:
+        leaf, element = draws.elements.locate(partner)
+        finding.partner = Evidence(folder=folder, leaf=leaf, element=element)
     return Report(findings=[finding])
+
+
+def _at_most(draws: Draws, most: int) -> Draws:
+    chains = evenly(len(draws.chains), most // estimates.FEWEST_DRAWS)
+    return draws.only(chains, evenly(draws.length, most // max(len(chains), 1)))
+
+
+def _flat(draws: Draws, positions: Array) -> Work[Array]:
+    """With the axes draw and element."""
+    return np.asarray((yield from values(draws, positions))).reshape(-1, len(positions))
+
+
+def _gathering(parameters: Parameters, draws: Draws, diverged: Draws) -> Work[_Gathering | None]:
+    positions = yield from _suspects(draws, diverged)
+    every, own = (yield from _flat(draws, positions)), (yield from _flat(diverged, positions))
+    ranks = _ranks(own, every)
+    # A chain that stays where it diverged tells of that place only once.
+    _, same, repeats = np.unique(own, axis=0, return_inverse=True, return_counts=True)
+    weights = 1 / repeats[same.ravel()]
+    distances = _distances(ranks)
+    score, shares = -2 * weights @ np.log(distances), weights @ (distances < _FIFTH) / weights.sum()
+    leaves = np.array([draws.elements.locate(each)[0] for each in positions])
+    # The few elements on which others depend are the likeliest, and get half of the allowance.
+    is_likely = np.isin(leaves, list(parameters.with_dependents))
+    tests = len(distances) * np.where(is_likely, is_likely.sum(), len(draws.elements))
+    chance = estimates.special().chdtrc(2 * weights.sum(), score) * tests * (1 + is_likely.any())
+    if not (found := (chance < _BY_CHANCE) & (shares >= _GATHERED)).any():
+        return None
+    end, at = np.unravel_index(np.argmax(found * (score - 2 * np.log(tests / tests.max()))), score.shape)
+    column, name = every[:, at], draws.name(positions[at])
+    low, high = np.quantile(column, [(_FIFTH, 0), (0, 1 - _FIFTH), (_FIFTH / 2, 1 - _FIFTH / 2)][end])
+    # Enough digits to tell the limit from the draws around it.
+    digits = 2 + int(np.log10(np.clip(np.nan_to_num(np.abs(column).min() / column.std()), 1, 1e12)) + 0.9)
+    where = [
+        f"below {float(f'{low:.{digits}g}'):.15g}, its lowest fifth",
+        f"above {float(f'{high:.{digits}g}'):.15g}, its highest fifth",
+        "in its tails, its outermost fifth",
+    ][end]
+    text = f"{np.mean(distances[end, :, at] < _FIFTH):.0%} have {name} {where}."
+    distance = _distances(_ranks(every[:, [at]], every[:, [at]]))[end, :, 0]
+    return _Gathering(int(positions[at]), text, distance)
+
+
+def _suspects(draws: Draws, diverged: Draws) -> Work[Array]:
+    """In a large model: the first elements, and those in which a few divergent draws stand out."""
+    if len(draws.elements) <= ELEMENTS:
+        return np.arange(len(draws.elements))
+    few, pilot, shifts = _at_most(diverged, _SCREENED_DRAWS), _at_most(draws, _SCREENED_DRAWS), []
+    for leaf in draws.elements.leaves:
+        every = np.arange(draws.elements.series.leaves[leaf].size)
+        own, usual = (
+            np.concatenate([x for _, x in each.values(leaf, every)], dtype=np.float32)
+            for each in (few, pilot)
+        )
+        shifts.append(np.abs(np.sign(own - np.median(usual, axis=0)).mean(axis=0)))
+        yield
+    worst = np.argsort(-np.nan_to_num(np.concatenate(shifts)), kind="stable")
+    return np.union1d(np.arange(ELEMENTS // 2), worst[: ELEMENTS // 2])
+
+
+def _ranks(some: Array, every: Array) -> Array:
+    """Between 0 and 1, for each element. Equal draws share the mean of their ranks."""
+    pairs = zip(np.sort(every.T), some.T, strict=True)
+    sums = [np.searchsorted(all_, x) + np.searchsorted(all_, x, "right") for all_, x in pairs]
+    return (np.transpose(sums) + 1) / (2 * len(every) + 2)
+
+
+def _distances(ranks: Array) -> Array:
+    """From the lowest draw, from the highest, and from the nearer of the two."""
+    return np.stack([ranks, 1 - ranks, 2 * np.minimum(ranks, 1 - ranks)])
+
+
+def _remedy(parameters: Parameters, draws: Draws, place: _Gathering) -> Work[tuple[int | None, str]]:
+    """The position of the element that narrows most where they gather, and the advice."""
+    scale, name = draws.elements.locate(place.position)[0], draws.name(place.position)
+    dependents = parameters.dependents(scale)
+    narrowing: dict[int, tuple[float, int]] = {}
+    for leaf in sorted(draws.elements.leaves, key=lambda at: at not in dependents)[:_PARTNER_LEAVES]:
+        positions = np.setdiff1d(some_of(draws, leaf, _PARTNER_ELEMENTS), [place.position])
+        if len(positions):
+            own = yield from _flat(draws, positions)
+            # Elements with a common mean narrow around that, wherever it is.
+            offsets = np.abs(own - np.median(own, axis=int(len(positions) > 2), keepdims=True))
+            spreads = np.column_stack([offsets.mean(axis=1), offsets])
+            whole, *each = np.nan_to_num(np.corrcoef(place.distance, _ranks(spreads, spreads).T)[0, 1:])
+            narrowing[leaf] = whole, int(positions[np.argmax(each)])
+    ordered = sorted(narrowing, key=lambda at: (at not in dependents, -narrowing[at][0]))
+    centred = [at for at in ordered if at in dependents and narrowing[at][0] > _DEPENDENT_NARROWS]
+    narrow = centred or [at for at in ordered if narrowing[at][0] > _NARROWS]
+    partner = narrowing[(narrow or ordered)[0]][1] if ordered else None
+    if not narrow:
+        return partner, (
+            f"The density of {name} may be very steep there, or have an edge. Give it a prior or a "
+            f"transform that keeps away from that, or {_SMALLER_STEPS}."
+        )
+    names = listed([parameters.paths[at] for at in narrow[:_NAMED]], len(narrow) - _NAMED)
+    if narrow == [scale]:
+        names = f"the rest of {names}"
+    if centred:
+        return partner, f"Non-centre {names}: draw a standard variable, and rescale it by {name}."
+    if parameters.model.parents is None:
+        return partner, f"There is a funnel in {names}. Non-centre that, if {name} sets its scale."
+    return partner, (
+        f"The data pin {names} down there. Centre that if it is non-centred, give {name} a tighter "
+        f"prior, or {_SMALLER_STEPS}."
+    )

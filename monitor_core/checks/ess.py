@@ -15,16 +15,19 @@ LANE = "slow"
 
 @with_mixing
 def check(sampler: Sampler, found: Mixing) -> Report:
-    worst, growth = found.failing.get("ess"), sampler.growth(found)
-    if not worst or not (growth == 1 or convergence.ess_is_lost(found, growth)):
+    failing, growth = sampler.unmuted(KIND, found.by_leaf.get("ess", [])), sampler.growth(found)
+    if not failing or not (growth == 1 or convergence.ess_is_lost(found, growth)):
         return Report()
-    ess = math.floor(worst.value)
+    worst, ess = failing[0], math.floor(failing[0].value)
+    # Until the end, most of the others only need more draws.
+    others = and_others(failing, found.in_full < found.elements) * (growth == 1)
+    advice = f"Its estimates are noisy. Draw more, or reparametrise.{sampler.about_warmup}"
     finding = sampler.finding(
         worst,
         kind=KIND,
         title=f"ESS {ess}",
         text=f"The bulk or tail ESS of {sampler.name_of(worst)} is {ess}, below "
-        f"{estimates.enough_ess(found.chains)}{and_others(found, worst, growth)}.",
-        advice=f"Its estimates are noisy. Draw more, or reparametrise.{sampler.about_warmup}",
+        f"{estimates.enough_ess(found.chains)}.{others}",
+        advice=convergence.OF_MODES if found.has_modes(worst.leaf) else advice,
     )
     return Report(findings=[finding])

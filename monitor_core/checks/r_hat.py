@@ -34,7 +34,8 @@ def check(sampler: Sampler, found: Mixing) -> Report:
         )
     else:
         figures = "ESS" if found.chains == 1 else f"{'nested ' * found.nested}R-hat and ESS"
-        elements = f"{found.elements:,} element{'s' * (found.elements > 1)}"
+        count = found.elements - found.motionless
+        elements = f"{count:,} element{'s' * (count != 1)}"
         report.judged.append(f"{figures} of {name} ({elements})")
     return report
 
@@ -42,21 +43,24 @@ def check(sampler: Sampler, found: Mixing) -> Report:
 def _findings(sampler: Sampler, found: Mixing, growth: float | None) -> list[Finding]:
     name, late = sampler.draws.name, growth == 1 or convergence.is_late(found, growth)
     advice = "The chains disagree. Run them longer, or reparametrise."
-    worst = found.failing.get("r_hat")
-    if worst and (growth == 1 or convergence.r_hat_is_lost(found, worst, growth)):
+    unmuted = lambda key: sampler.unmuted(KIND, found.by_leaf.get(key, []))
+    failing = unmuted("r_hat")
+    if failing and (growth == 1 or convergence.r_hat_is_lost(found, failing[0], growth)):
+        worst = failing[0]
         figure, shown = (
             "Nested R-hat" if found.nested else "R-hat",
             convergence.show_r_hat(worst.value),
         )
         title = f"R-hat {shown}"
         text = f"{figure} of {sampler.name_of(worst)} is {shown}, above {found.highest_r_hat}"
-    elif late and (worst := found.failing.get("never_forgetting")):
-        title = "chains apart"
+    elif late and (failing := unmuted("never_forgetting")):
+        worst, title = failing[0], "chains apart"
         text = (
             f"The chains of {name} keep to places of their own: in {worst.name}, their first and "
             f"last quarters have a correlation of {worst.value:.2f}"
         )
-    elif growth == 1 and (worst := found.failing.get("drifting")):
+    elif growth == 1 and (failing := unmuted("drifting")):
+        worst = failing[0]
         title, advice = "still drifting", "The chains have not settled. Warm them up for longer."
         text = (
             f"The chains of {name} drift together: in {worst.name}, their second half is "
@@ -64,14 +68,16 @@ def _findings(sampler: Sampler, found: Mixing, growth: float | None) -> list[Fin
         )
     else:
         return []
-    text, advice = f"{text}{and_others(found, worst, growth)}.", advice + sampler.about_warmup
+    # Until the end, most of the others only need more draws.
+    text += "." + and_others(failing, found.in_full < found.elements) * (growth == 1)
+    advice = convergence.OF_MODES if found.has_modes(worst.leaf) else advice + sampler.about_warmup
     return [sampler.finding(worst, kind=KIND, title=title, text=text, advice=advice)]
 
 
 def _why_not(sampler: Sampler, found: Mixing) -> str:
     name, yet = sampler.draws.name, " yet" if sampler.run.live else ""
     if not found.elements:
-        return f"{name} has no real numbers."
+        return f"{name} has no real numbers{' that are not ignored' * bool(sampler.parameters.ignored)}."
     if not found.draws and sampler.warmup is not None:
         return f"{name} has no draws{yet} after its warm-up, which ends at step {sampler.warmup:,}."
     if found.draws < estimates.FEWEST_DRAWS:
@@ -87,6 +93,9 @@ def _notes(found: Mixing) -> list[str]:
             f"{who} missed a threshold, by no more than chance explains"
             + (f" (R-hat {convergence.show_r_hat(chance.value)} at most)." if chance.value else ".")
         )
+    if found.motionless:
+        verb = "elements never move, and have" if found.motionless > 1 else "element never moves, and has"
+        notes.append(f"{found.motionless:,} {verb} no ESS.")
     if found.in_full < found.elements:
         notes.append(f"all elements were screened, and the worst {found.in_full:,} judged in full.")
     if found.chains_left_out:

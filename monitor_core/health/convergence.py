@@ -17,6 +17,8 @@ from monitor_core.health.findings import Outlook
 from monitor_core.health.mixing import Extreme, Mixing
 from monitor_core.health.sampler import EARLY_DRAWS, Sampler, samplers
 
+OF_MODES = "The chains are in different modes, so more draws cannot help."
+
 _FAR_R_HAT = 1.1
 _MIXES_ESS_OF_A_CHAIN = 50
 _TELLING_ESS_OF_A_CHAIN = 15
@@ -112,7 +114,7 @@ def _of_sampler(sampler: Sampler, ess: float, r_hat: float) -> Work[Reached | No
     if known.chains < sampler.chains:
         return None
     if _meets(known, ess, r_hat) and known.in_full < known.elements:
-        known = yield from mixing.judge(sampler.draws, sampler.warmup, whole=True)
+        known = yield from mixing.judge((yield from sampler.table()), sampler.parameters, True)
     return _meets(known, ess, r_hat)
 
 

@@ -11,15 +11,16 @@ in scale, or that drift, however heavy the tails are. It only decides what is ju
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 from pydantic import BaseModel, ConfigDict, Field
 
 from monitor_core.analysis import Work, estimates
-from monitor_core.analysis.current import CurrentSeries
 from monitor_core.analysis.draws import ELEMENTS, Draws
 from monitor_core.analysis.estimates import Estimator
-from monitor_core.health import thresholds
+from monitor_core.health import motion, thresholds
+from monitor_core.health.parameters import Parameters, evenly, values
 from monitor_core.health.thresholds import Failures, Figures
 from monitor_core.protocol.records import Array
 
@@ -62,8 +63,8 @@ def ends_alike(draws: Draws, still: Standstill) -> bool:
     ends = draws.only(slice(at, at + 1), np.isin(draws.table.step[at], [still.step, still.until]))
     for leaf in draws.elements.leaves:
         every = np.arange(draws.elements.series.leaves[leaf].size)
-        values = np.concatenate([own for _, own in ends.values(leaf, every)])
-        if not np.array_equal(values[0], values[-1], equal_nan=True):
+        both = np.concatenate([own for _, own in ends.values(leaf, every)])
+        if not np.array_equal(both[0], both[-1], equal_nan=True):
             return False
     return True
 
@@ -75,7 +76,7 @@ def descends(draws: Draws) -> Work[bool]:
     """
     begun = draws.only(slice(_PATH_CHAINS), slice(_PATH_DRAWS))
     positions = np.arange(min(len(draws.elements), _PATH_ELEMENTS))
-    paths = yield from begun.estimate(positions, lambda each: np.moveaxis(each.draws, 0, -1))
+    paths = yield from values(begun, positions)
     moves = np.nan_to_num(np.diff(paths, axis=1), posinf=0, neginf=0)
     turns = np.sign(moves[:, 1:]) * np.sign(moves[:, :-1])
     repeats = turns[:, 1:] * turns[:, :-1]
@@ -89,6 +90,18 @@ def descends(draws: Draws) -> Work[bool]:
 
 
 _GROWTH_OF_A_ROUND = 3
+_FIRST_OF_A_LEAF = 4
+"""So many are in the first round, lest a leaf that fails throughout hide the others."""
+_NAMED_OF_A_LEAF = 3
+_LEAVES_WITH_MODES = 16
+_MIXES_BY_ITSELF = 15
+"""The ESS of one chain. That of a random walk is about 5, however long it is."""
+_BULK = (0.16, 0.5, 0.84)
+
+
+class Mode(BaseModel):
+    centre: float
+    chains: list[int]
 
 
 class Extreme(BaseModel):
@@ -101,8 +114,12 @@ class Extreme(BaseModel):
     element: int
     value: float
     among: int
-    ess_within: float
+    ess_within: float = math.nan
     """NaN if its R-hat and ESS are beyond doubt."""
+    next_worst: list[str] = Field(default_factory=list)
+    """The names of a few of the others, if they are of one leaf."""
+    modes: list[Mode] = Field(default_factory=list)
+    """If the chains mix well in different places. That with the most chains is first."""
 
 
 class Mixing(BaseModel):
@@ -114,6 +131,7 @@ class Mixing(BaseModel):
     chains_left_out: int = 0
     share_used: float = 1.0
     """Of the draws, as chains are cut to one length."""
+    first_chain: int = 0
     first_step: int = 0
     last_step: int = 0
     thinned: bool = False
@@ -125,6 +143,14 @@ class Mixing(BaseModel):
     """Of all that were judged in full, by the name of the figure."""
     failing: dict[str, Extreme] = Field(default_factory=dict)
     """By the name of their kind among Failures."""
+    by_leaf: dict[str, list[Extreme]] = Field(default_factory=dict)
+    """The same for each leaf that fails, the worst first."""
+    motionless: int = 0
+    """How many elements never move."""
+    frozen: list[Extreme] = Field(default_factory=list)
+    """For each leaf, those of them that should."""
+    certain: list[int] = Field(default_factory=list)
+    """The discrete leaves that are sampled, and in which nothing moves."""
     likely_ess: float = 0.0
     """The lowest, where chains that differ only by chance do not count against it."""
     standstill: Standstill | None = None
@@ -138,26 +164,35 @@ class Mixing(BaseModel):
         return self.failing.keys() <= {"by_chance"}
 
     @property
+    def disagreeing(self) -> list[Extreme]:
+        return self.by_leaf.get("r_hat") or self.by_leaf.get("never_forgetting", [])
+
+    def has_modes(self, leaf: int) -> bool:
+        return any(each.modes for each in self.disagreeing if each.leaf == leaf)
+
+    @property
     def nested(self) -> bool:
         return bool(estimates.superchains(self.chains))
 
 
-def judge(series: CurrentSeries, warmup: int | None, whole: bool = False) -> Work[Mixing]:
+def judge(draws: Draws, parameters: Parameters, whole: bool = False) -> Work[Mixing]:
     """With ``whole``, it takes no element on the screen's word, however many there are."""
-    draws = yield from Draws.of(series, warmup)
+    draws = replace(draws, left_out=parameters.ignored)
     found = Mixing(chains=len(draws.chains), draws=draws.length, elements=len(draws.elements))
     if not found.elements or draws.length < estimates.FEWEST_DRAWS:
         return found
     found.chains_left_out = len(np.unique(draws.offered.chain)) - found.chains
     found.share_used, found.thinned = draws.table.row.size / len(draws.offered.row), draws.thinned
     found.first_step, found.last_step = draws.table.step[0, [0, -1]].tolist()
+    found.first_chain = draws.chains[0]
+    is_constant = yield from _note_motionless(found, draws, parameters)
     found.highest_r_hat = thresholds.highest_r_hat(found.chains, found.elements)
     moved = np.zeros((found.chains, draws.length - 1), bool)
 
     def measure(estimator: Estimator) -> Array:
-        values = np.nan_to_num(estimator.draws)
-        moved[:] |= (values[..., 1:] != values[..., :-1]).any(axis=0)
-        varies = (values != values[:, :1, :1]).any(axis=(1, 2))
+        own = np.nan_to_num(estimator.draws)
+        moved[:] |= (own[..., 1:] != own[..., :-1]).any(axis=0)
+        varies = (own != own[:, :1, :1]).any(axis=(1, 2))
         found.spoilt |= bool((varies & ~estimator.judged).any())
         if found.chains == 1:
             halves = np.fmax.reduce([found.r_hat_of_halves, *estimator.r_hat(of_one_chain=True)])
@@ -168,24 +203,71 @@ def judge(series: CurrentSeries, warmup: int | None, whole: bool = False) -> Wor
     sizes, shape = np.diff(draws.elements.starts), (found.elements, found.chains, found.draws)
     for positions in _rounds(order):
         parts.append((yield from draws.estimate(positions, measure)))
+        parts[-1][:, is_constant[positions]] = math.nan  # or rounding would be judged
         found.in_full += len(positions)
         figures = Figures(*np.concatenate(parts, axis=1))
         leaves = np.searchsorted(draws.elements.starts, order[: found.in_full], side="right") - 1
         failures = Failures.of(figures, shape, leaves, sizes)
         if not whole and (failures.any or not failures.by_chance[-len(positions) :].any()):
             break
-    _sum_up(found, draws, order, figures, failures)
+    _sum_up(found, draws, order, leaves, figures, failures)
+    for each in found.disagreeing[:_LEAVES_WITH_MODES]:
+        each.modes = yield from _modes(draws, each)
     still = longest_standstill(draws, moved)
     if found.in_full == found.elements or ends_alike(draws, still):
         found.standstill = still
     return found
 
 
+def _note_motionless(found: Mixing, draws: Draws, parameters: Parameters) -> Work[Array]:
+    """Gives for each position whether it has one value throughout."""
+    is_constant, derived = np.zeros(found.elements, bool), parameters.derived
+    for leaf, start in zip(draws.elements.leaves, draws.elements.starts, strict=False):
+        layout, still = draws.elements.series.leaves[leaf], (yield from motion.motionless(draws, leaf))
+        found.motionless += len(still.elements)
+        is_constant[start + still.elements] = still.are_constant
+        if leaf in derived:
+            continue
+        if not layout.dtype.startswith("float"):
+            found.certain += [leaf] * int(still.are_constant.sum() == layout.size)
+        elif len(places := np.flatnonzero(~motion.of_a_matrix(layout, still))):
+            found.frozen.append(_extreme(draws, start + still.elements[places], still.values[places[0]]))
+    if found.motionless == found.elements:  # then it is the chains that are stuck
+        found.frozen, found.certain = [], []
+    return is_constant
+
+
+def _modes(draws: Draws, worst: Extreme) -> Work[list[Mode]]:
+    """Chains are apart where the bulk of one ends before that of any other begins."""
+    position = draws.elements.position(worst.leaf, worst.element)
+    paths = (yield from values(draws, np.array([position])))[..., 0]
+    ess = np.nan_to_num(Estimator(paths[:, np.newaxis]).ess_bulk())
+    is_nested = estimates.superchains(len(paths))
+    if np.median(ess) < min(_MIXES_BY_ITSELF, draws.length / 4) if is_nested else ess.min() < _MIXES_BY_ITSELF:
+        return []
+    low, middle, high = np.quantile(paths, _BULK, axis=1)
+    order = np.argsort(low)
+    gaps = low[order][1:] > np.maximum.accumulate(high[order])[:-1]
+    groups = sorted(np.split(order, np.flatnonzero(gaps) + 1), key=lambda g: (-len(g), g.min()))
+    decimals = 1 - math.floor(math.log10(np.median(high - low) or 1))
+    chains = np.array(draws.chains)
+    modes = [
+        Mode(centre=round(float(np.median(middle[own])), decimals), chains=sorted(chains[own].tolist()))
+        for own in groups
+    ]
+    return modes if len(modes) > 1 else []
+
+
 def _suspects(draws: Draws) -> Work[Array]:
     """The positions of all elements. If they are many, the worst come first."""
     if len(draws.elements) <= ELEMENTS:
         return np.arange(len(draws.elements))
-    return (yield from worst_first(draws))
+    order = yield from worst_first(draws)
+    leaves = np.searchsorted(draws.elements.starts, order, side="right") - 1
+    is_later = np.ones(len(order), bool)
+    by_leaf = np.argsort(leaves, kind="stable")
+    is_later[by_leaf] = np.arange(len(order)) - draws.elements.starts[leaves[by_leaf]] >= _FIRST_OF_A_LEAF
+    return np.asarray(order[np.argsort(is_later, kind="stable")])
 
 
 def _rounds(order: Array) -> Iterator[Array]:
@@ -196,26 +278,34 @@ def _rounds(order: Array) -> Iterator[Array]:
         start, length = start + length, length * _GROWTH_OF_A_ROUND
 
 
-def _sum_up(
-    found: Mixing, draws: Draws, order: Array, figures: Figures, failures: Failures
-) -> None:
-    def keep(table: dict[str, Extreme], key: str, values: Array, among: Array, sign: int) -> None:
-        if len(places := np.flatnonzero(among & ~np.isnan(values))):
-            at = places[np.argmax(sign * values[places])]
-            leaf, element = draws.elements.locate(order[at])
-            table[key] = Extreme(
-                name=draws.name(order[at]),
-                leaf=leaf,
-                element=element,
-                value=values[at],
-                among=len(places),
-                ess_within=figures.ess_within[at],
-            )
+def _extreme(draws: Draws, positions: Array, value: float, ess_within: float = math.nan) -> Extreme:
+    """``positions`` has the worst first."""
+    leaf, element = draws.elements.locate(positions[0])
+    return Extreme(
+        name=draws.name(positions[0]),
+        leaf=leaf,
+        element=element,
+        value=value,
+        among=len(positions),
+        ess_within=ess_within,
+        next_worst=[draws.name(each) for each in positions[1:_NAMED_OF_A_LEAF]],
+    )
 
-    every = np.ones(found.in_full, bool)
+
+def _sum_up(
+    found: Mixing, draws: Draws, order: Array, leaves: Array, figures: Figures, failures: Failures
+) -> None:
+    def ranked(figure: Array, among: Array, sign: int) -> Array:
+        places = np.flatnonzero(among & ~np.isnan(figure))
+        return places[np.argsort(-sign * figure[places], kind="stable")]
+
+    def extreme(figure: Array, places: Array) -> Extreme:
+        return _extreme(draws, order[places], figure[places[0]], figures.ess_within[places[0]])
+
     for key, sign in (("r_hat", 1), ("ess", -1), ("ess_bulk", -1), ("ess_tail", -1)):
-        keep(found.worst, key, getattr(figures, key), every, sign)
-    for key, values, sign in (
+        if len(places := ranked(figure := getattr(figures, key), np.ones(found.in_full, bool), sign)):
+            found.worst[key] = extreme(figure, places)
+    for key, figure, sign in (
         ("r_hat", figures.r_hat, 1),
         ("ess", figures.ess, -1),
         ("by_chance", np.nan_to_num(figures.r_hat), 1),
@@ -223,7 +313,10 @@ def _sum_up(
         ("remembering", figures.memory, 1),
         ("never_forgetting", figures.memory, 1),
     ):
-        keep(found.failing, key, values, getattr(failures, key), sign)
+        if len(places := ranked(figure, getattr(failures, key), sign)):
+            found.failing[key] = extreme(figure, places)
+            own = (places[leaves[places] == leaf] for leaf in dict.fromkeys(leaves[places].tolist()))
+            found.by_leaf[key] = [extreme(figure, each) for each in own]
     likely = np.fmin.reduce(np.where(failures.agreeing, figures.ess_within, figures.ess))
     found.likely_ess = 0 if math.isnan(likely) else float(likely)
 
@@ -262,9 +355,9 @@ def _rough_ess(draws: Draws, leaf: int, elements: Array, batch: Array) -> Work[A
     limits = pilot[[tail, len(pilot) // 2, -1 - tail]]
     sizes = np.bincount(batch)[:, np.newaxis]
     counts = np.zeros((len(tests), len(sizes), len(elements)), np.float32)
-    for places, values in draws.values(leaf, elements):
+    for places, read in draws.values(leaf, elements):
         for each in np.unique(batch[places]):
-            own = values[batch[places] == each]
+            own = read[batch[places] == each]
             kind = np.min_scalar_type(len(own))
             for count, test, limit in zip(counts, tests, limits, strict=True):
                 count[each] += test(own, limit).view(np.uint8).sum(axis=0, dtype=kind)
@@ -279,9 +372,5 @@ def _rough_ess(draws: Draws, leaf: int, elements: Array, batch: Array) -> Work[A
 
 def _pilot(draws: Draws) -> Draws:
     chains, length = draws.table.row.shape
-    some = _evenly(chains, _GROUPS_OF_CHAINS)
-    return draws.only(some, _evenly(length, _PILOT_DRAWS // len(some)))
-
-
-def _evenly(count: int, most: int) -> Array:
-    return np.linspace(0, count - 1, min(count, most)).astype(int)
+    some = evenly(chains, _GROUPS_OF_CHAINS)
+    return draws.only(some, evenly(length, _PILOT_DRAWS // len(some)))

@@ -3,26 +3,28 @@
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from pydantic import BaseModel
 
-from monitor_core.analysis import Work, estimates, statistics
+from monitor_core.analysis import Work, estimates
 from monitor_core.analysis.current import AMBIGUOUS, CurrentSeries, count_chains
 from monitor_core.analysis.draws import Draws
-from monitor_core.analysis.statistics import Statistic
 from monitor_core.health import losses, mixing
 from monitor_core.health.examination import Bars, Check, Memo, Reports, RunView
 from monitor_core.health.findings import Evidence, Finding, Report
 from monitor_core.health.mixing import Extreme, Mixing
+from monitor_core.health.parameters import Parameters, listed
+from monitor_core.protocol.records import Scope
 
 EARLY_DRAWS = 100
 """Every healthy fit begins with few draws, so a running one has no finding about them till here."""
 
 _SAMPLING_BAR = "sampling"
-_WARMUP_BAR = re.compile("warm|tun|adapt|burn", re.IGNORECASE)
+WARMUP_BAR = re.compile("warm|tun|adapt|burn", re.IGNORECASE)
 _BAR_AHEAD_OF_ITS_ROWS = 1.2
+_NAMED_LEAVES = 8
 
 
 class _Path(BaseModel):
@@ -43,7 +45,15 @@ class Sampler:
 
     @property
     def version(self) -> object:
-        return self.draws.version, self.warmup, self.draws.warmup_apart, self.draws.labels.digest
+        said = self.draws.labels.digest, self.parameters.digest
+        return self.draws.version, self.warmup, self.draws.warmup_apart, said
+
+    @cached_property
+    def parameters(self) -> Parameters:
+        return Parameters.of(self.run.current, self.draws)
+
+    def table(self) -> Work[Draws]:
+        return Draws.of(self.draws, self.warmup)
 
     @property
     def about_warmup(self) -> str:
@@ -54,11 +64,19 @@ class Sampler:
         return "" if self.draws.warmup_apart or self.warmup is not None else cut
 
     def mixing(self) -> Work[Mixing]:
-        key, judge = (
-            f"mixing of {self.draws.folder}",
-            partial(mixing.judge, self.draws, self.warmup),
-        )
-        return self.memo.recall(key, Mixing, self.version, judge)
+        def judge() -> Work[Mixing]:
+            return (yield from mixing.judge((yield from self.table()), self.parameters))
+
+        return self.memo.recall(f"mixing of {self.draws.folder}", Mixing, self.version, judge)
+
+    def has_ended(self) -> Work[bool]:
+        return not self.run.live or self.growth((yield from self.mixing())) == 1
+
+    def unmuted(self, kind: str, by_leaf: list[Extreme]) -> list[Extreme]:
+        """A finding names the worst leaf. Once that is muted, it names the next."""
+        leaves, name = self.draws.layout.leaves, self.draws.name
+        scope = lambda each: Scope(kind=kind, series=name, leaf=leaves[each.leaf].path)
+        return [each for each in by_leaf if scope(each) not in self.run.muted]
 
     @property
     def chains(self) -> int:
@@ -116,7 +134,7 @@ class Sampler:
             return [own]
         named = self.run.bars.items()
         return [
-            own for name, own in named if own and not _WARMUP_BAR.search(name.rpartition("/")[2])
+            own for name, own in named if own and not WARMUP_BAR.search(name.rpartition("/")[2])
         ]
 
     def name_of(self, element: Extreme) -> str:
@@ -127,10 +145,11 @@ class Sampler:
     def finding(self, about: Extreme | None = None, **fields: Any) -> Finding:
         evidence = fields.pop("evidence", {})
         if about:
-            evidence = {"leaf": about.leaf, "element": about.element}
+            evidence |= {"leaf": about.leaf, "element": about.element}
         return Finding(
             series=self.draws.name,
             leaf=self.draws.layout.leaves[about.leaf].path if about else None,
+            of_leaf=bool(about),
             evidence=Evidence(folder=self.draws.folder, **evidence),
             shown_in="sampler",
             **fields,
@@ -179,18 +198,6 @@ def with_mixing(judge: Callable[[Sampler, Mixing], Report]) -> Check:
     return partial(_check, judge.__module__, work)
 
 
-def with_statistic(
-    paths: tuple[str, ...],
-) -> Callable[[Callable[[Sampler, Statistic], Report]], Check]:
-    """The same of a plain function, which is given a statistic's rows after the warm-up, if any."""
-
-    def work(judge: Callable[[Sampler, Statistic], Report], sampler: Sampler) -> Work[Report]:
-        found = yield from statistics.read(sampler.draws, paths, sampler.warmup)
-        return judge(sampler, found) if found and len(found.values) else Report()
-
-    return lambda judge: partial(_check, judge.__module__, partial(work, judge))
-
-
 def _check(
     name: str, judge: Callable[[Sampler], Work[Report]], run: RunView, memo: Memo
 ) -> Reports:
@@ -200,18 +207,28 @@ def _check(
     for sampler in (yield from samplers(run, memo)):
         draws = sampler.draws
         beside = draws.statistics and (draws.statistics.folder, draws.statistics.version)
-        version = sampler.version, beside, progress, sampler.chains
+        version = sampler.version, beside, progress, sampler.chains, sorted(map(repr, run.muted))
         key = f"{name} of {draws.folder}"
         found += yield from memo.recall(key, Report, version, partial(judge, sampler))
         yield found
 
 
-def and_others(found: Mixing, worst: Extreme, growth: float | None) -> str:
-    if growth != 1:  # most of the others only need more draws
-        return ""
-    some = "at least " if found.in_full < found.elements else ""
-    verb = "fails" if worst.among == 2 else "fail"
-    return f", and {some}{worst.among - 1:,} more {verb}" if worst.among > 1 else ""
+def and_others(by_leaf: list[Extreme], screened: bool = False) -> str:
+    """A sentence that names what fails besides the worst element of the first leaf."""
+    parts = []
+    for at, each in enumerate(by_leaf[:_NAMED_LEAVES]):
+        if names := [each.name] * bool(at) + each.next_worst:
+            parts.append(listed(names, each.among - 1 - len(each.next_worst)))
+    if (more := len(by_leaf) - _NAMED_LEAVES) > 0:
+        parts.append(f"and {more:,} more {'leaves' if more > 1 else 'leaf'}")
+    return f" The same goes{' at least' * screened} for {'; '.join(parts)}." if parts else ""
+
+
+def identity(run: RunView, finding: Finding) -> Scope:
+    """Which leaf is the worst changes as draws come, and is no news unless the user has muted one."""
+    is_muting = any((each.kind, each.series) == (finding.kind, finding.series) for each in run.muted)
+    merges = finding.shown_in == "sampler" and not is_muting
+    return Scope(kind=finding.kind, series=finding.series) if merges else finding.scope
 
 
 def _without_a_bar(bars: Bars) -> tuple[int, int]:

@@ -1,0 +1,117 @@
+"""Finds a variational fit whose loss was still falling at its end.
+
+The last stretch of the loss is held against the one before. The fall must be more than its noise
+explains, and matter: an ELBO is in nats, unless it is a mean over the data, so it matters if it is
+half a nat, or a hundredth of all the progress. The parameters that still drift are named.
+"""
+
+import re
+from functools import partial
+
+import numpy as np
+
+from monitor_core.analysis import Work, statistics, tally
+from monitor_core.analysis.current import CurrentSeries
+from monitor_core.analysis.draws import ELEMENTS, Draws
+from monitor_core.analysis.timeline import Timeline
+from monitor_core.health import losses
+from monitor_core.health.examination import Memo, Reports, RunView
+from monitor_core.health.findings import Evidence, Finding, Report
+from monitor_core.health.parameters import evenly, listed, values
+from monitor_core.protocol.layout import FIRST_LEAF
+from monitor_core.protocol.records import Array
+
+KIND = "not_converged"
+RANK = 85
+LANE = "slow"
+_ELBO = re.compile("(?<![a-z])elbo(?![a-z])", re.IGNORECASE)
+_MOST_ROWS = 1 << 18
+_PARTS = (10, 5)
+"""A short stretch sees a fall that has only just slowed, and a long one a fall in much noise."""
+_FEWEST_ROWS = 4
+_ERRORS = 4
+_NATS, _OF_ALL_PROGRESS = 0.5, 0.01
+_POINTS, _STRAIGHT, _NAMED = 16, 0.9, 3
+
+
+def check(run: RunView, memo: Memo) -> Reports:
+    bars = [bar for own in run.bars.values() for bar in own.values()]
+    if run.live and not (bars and all(bar.done == bar.total for bar in bars)):
+        return
+    report = Report()
+    for name, series, leaf in tally.scalars(run.current):
+        implied = series.description.implied
+        is_an_energy = statistics.place(series, (statistics.ERROR,)) is not None and any(
+            each.leaf == leaf for each in losses.among(series)
+        )
+        if is_an_energy or _ELBO.search(name) or (implied and implied.variational):
+            work = partial(_judge, name, series, leaf, np.inf if is_an_energy else _NATS)
+            report += yield from memo.recall(f"end of {series.folder} {leaf}", Report, series.version, work)
+            yield report
+
+
+def _judge(name: str, series: CurrentSeries, leaf: int, nats: float) -> Work[Report]:
+    timeline = Timeline(most=_MOST_ROWS)
+    yield from timeline.scan_all(series.rows, series.cuts)
+    losses_ = series.rows.take(FIRST_LEAF + leaf, timeline.index.row).ravel().astype(float)
+    index, losses_ = timeline.index.only(finite := np.isfinite(losses_)), losses_[finite]
+    for own in np.split(np.arange(len(losses_)), np.flatnonzero(np.diff(index.chain)) + 1):
+        course = losses_[own]
+        # Some record an ELBO under that name, and some its negative.
+        rises = bool(_ELBO.search(name)) and _progress(course) < 0
+        if found := _last_fall(-course if rises else course, nats):
+            (fall, rows), chain = found, int(index.chain[own[0]])
+            start, end = index.step[own[[-1 - rows, -1]]].tolist()
+            whose = f" of {series.chain_name(chain)}" * bool(np.ptp(index.chain))
+            drifting = yield from _drifting(series, chain, start)
+            finding = Finding(
+                kind=KIND,
+                severity="warning",
+                title="not converged",
+                text=f"{name}{whose} was still {'rising' if rises else 'falling'} at its end, by "
+                f"{float(f'{fall:.2g}'):,g} in the last {end - start:,} steps.{drifting}",
+                advice="The estimates may be far from their optimum. Take more steps, raise the "
+                "learning rate, or start nearer.",
+                series=series.name,
+                leaf=series.layout.leaves[leaf].path,
+                of_leaf=True,
+                evidence=Evidence(folder=series.folder, leaf=leaf, chain=chain, step=start, until=end),
+            )
+            return Report(findings=[finding])
+        yield
+    return Report()
+
+
+def _progress(course: Array) -> float:
+    if not (rows := len(course) // _PARTS[0]):
+        return 0.0
+    return float(np.median(course[:rows]) - np.median(course[-rows:]))
+
+
+def _last_fall(course: Array, nats: float) -> tuple[float, int] | None:
+    """How far it fell, and in how many rows."""
+    for parts in _PARTS:
+        if (rows := len(course) // parts) >= _FEWEST_ROWS and (progress := _progress(course)) > 0:
+            stretches = course[-2 * rows :].reshape(2, rows)
+            levels = np.median(stretches, axis=1, keepdims=True)
+            # The standard error of a median is 1.86 median deviations, over the root of the count.
+            error = 1.86 * np.hypot(*np.median(np.abs(stretches - levels), axis=1)) / np.sqrt(rows)
+            if (fall := np.ptp(levels)) > max(_ERRORS * error, min(nats, _OF_ALL_PROGRESS * progress)):
+                if levels[1] < levels[0]:
+                    return float(fall), rows
+    return None
+
+
+def _drifting(loss: CurrentSeries, chain: int, since: int) -> Work[str]:
+    """A sentence on the parameters that went straight on, those that went furthest first."""
+    if not (series := loss.beside("params")):
+        return ""
+    draws = yield from Draws.of(series, since, all_chains=True)
+    if chain not in draws.chains or draws.length < _FEWEST_ROWS or not len(draws.elements):
+        return ""
+    own = draws.only(np.array([draws.chains.index(chain)]), evenly(draws.length, _POINTS))
+    (path,) = yield from values(own, np.arange(min(len(draws.elements), ELEMENTS)))
+    net = np.abs(path[-1] - path[0])
+    straight = np.flatnonzero(net > _STRAIGHT * np.abs(np.diff(path, axis=0)).sum(axis=0))
+    names = [draws.name(at) for at in straight[np.argsort(-net[straight], kind="stable")][:_NAMED]]
+    return f" Still on the move: {listed(names, len(straight) - _NAMED)}." if names else ""
