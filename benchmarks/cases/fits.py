@@ -152,7 +152,7 @@ def label_switching():
 
 @broken("tree_depth", naming=("intercept", "slope"))
 def years_as_a_predictor():
-    mcmc(NUTS(partial(regression, X + 3000, Y, 1e4)), warmup=400, draws=1, chains=2)
+    mcmc(NUTS(partial(regression, X + 3000, Y, 1e4)), warmup=1000, draws=1, chains=2)
 
 
 @broken("tree_depth", naming=("tiny", "huge"))
@@ -524,7 +524,7 @@ def one_block_shares_its_key():
 @broken("identical_chains")
 def many_short_chains_with_one_key():
     update = lambda _, state, i: gibbs(jax.random.fold_in(KEY, i), state, i)
-    by_hand(update, from_one, 40, 128)
+    by_hand(update, lambda key, _: jax.tree.map(jnp.exp, starts(key, mean=(), variance=())), 40, 128)
 
 
 @broken(*MIXING, naming="b")

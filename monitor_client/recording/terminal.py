@@ -94,11 +94,12 @@ def print_above_bars(message: str) -> None:
 
 
 class Alerts:
-    """Prints each finding once, though a server sends them all again on each new connection."""
+    """Prints each finding and summary once, though a server sends them on each new connection."""
 
     def __init__(self) -> None:
         self._printed: set[tuple[Scope, int]] = set()
         self._causes: dict[object, Scope] = {}
+        self._summarised: set[object] = set()
 
     def on_receipt(self, receipt: Receipt) -> None:
         for alert in receipt.alerts:
@@ -106,6 +107,10 @@ class Alerts:
                 self._printed.add(key)
                 if alert.scope not in list(self._causes.values()):
                     _print(f"found {alert.scope.kind}: {alert.text} {alert.advice}")
+        for summary in receipt.summaries:
+            if summary.fit not in self._summarised:
+                self._summarised.add(summary.fit)
+                _print(*summary.lines)
 
     def on_cause(self, cause: Cause) -> None:
         """Prints what ``trace_nans`` has found, which needs no server."""

@@ -22,7 +22,7 @@ LANE = "slow"
 _RANKED_DRAWS, _SCREENED_DRAWS = 4000, 64
 _BY_CHANCE = 0.01
 _FIFTH = 0.2
-_GATHERED = 0.35
+_GATHERED = 0.3
 """The least share of them in that fifth."""
 _ENOUGH_TO_TELL = 10
 _NARROWS, _DEPENDENT_NARROWS = 0.3, 0.15
@@ -95,8 +95,9 @@ def _flat(draws: Draws, positions: Array) -> Work[Array]:
 def _gathering(parameters: Parameters, draws: Draws, diverged: Draws) -> Work[_Gathering | None]:
     positions = yield from _suspects(draws, diverged)
     every, own = (yield from _flat(draws, positions)), (yield from _flat(diverged, positions))
-    ranks = _ranks(own, every)
     # A chain that stays where it diverged tells of that place only once.
+    distinct = np.unique(every, axis=0)
+    ranks = _ranks(own, distinct)
     _, same, repeats = np.unique(own, axis=0, return_inverse=True, return_counts=True)
     weights = 1 / repeats[same.ravel()]
     distances = _distances(ranks)
@@ -109,7 +110,7 @@ def _gathering(parameters: Parameters, draws: Draws, diverged: Draws) -> Work[_G
     if not (found := (chance < _BY_CHANCE) & (shares >= _GATHERED)).any():
         return None
     end, at = np.unravel_index(np.argmax(found * (score - 2 * np.log(tests / tests.max()))), score.shape)
-    column, name = every[:, at], draws.name(positions[at])
+    column, name = distinct[:, at], draws.name(positions[at])
     low, high = np.quantile(column, [(_FIFTH, 0), (0, 1 - _FIFTH), (_FIFTH / 2, 1 - _FIFTH / 2)][end])
     # Enough digits to tell the limit from the draws around it.
     digits = 2 + int(np.log10(np.clip(np.nan_to_num(np.abs(column).min() / column.std()), 1, 1e12)) + 0.9)

@@ -3,7 +3,8 @@
 Full trees and small steps are routine until the mass matrix fits. Stan's schedule, which NumPyro
 and BlackJAX follow, renews it at iterations 100, 150, 250, 450 and so on. So a chain is judged from
 iteration 300, by the last third of its warm-up, and not while its jumps are still growing, which
-shows that the last renewal helped. Once it has enough draws, those are judged instead.
+shows that the last renewal helped. A short warm-up has its third renewal near its end, and is judged
+only then. Once a chain has enough draws, those are judged instead.
 
 Its findings are of the kinds ``tree_depth`` and ``stuck``, as they would be later.
 """
@@ -29,11 +30,12 @@ from monitor_core.protocol.layout import WALL_TIME
 
 RANK = 35
 LANE = "slow"
-_FAIR_CHANCE = 300
+_FAIR_CHANCE, _FULL_SCHEDULE = 300, 500
 _SHORTEST_SCHEDULE, _LAST_WINDOW = 150, 50
 """A warm-up of at least that length ends with so many iterations under its last mass matrix."""
 _STILL_GROWING = 2
-_FULL_TREES = 0.5
+_FULL_TREES = 1 / 3
+"""The step size swings widely while it adapts, so even a hopeless fit has many short trees."""
 _MORE_GRADIENTS = 10
 _SMALLER_STEPS = 100
 _COLLAPSE, _STILL_FALLING, _NO_STEP = 1e-3, 0.1, 1e-8
@@ -183,7 +185,7 @@ def _chains(warmup: _Warmup, beside: CurrentSeries, full: Statistic | None) -> W
     sizes = yield from statistics.of(beside, statistics.STEP_SIZE, None)
     if not (known := full or gradients or sizes):
         return []
-    index, found = known.index, []
+    index, found, length = known.index, [], warmup.length or math.inf
     rows = np.flatnonzero(index.step < (warmup.until or math.inf))
     times = beside.rows.take(WALL_TIME, index.row)
     of = lambda statistic, at: statistic.values[at].astype(float) if statistic else [math.nan]
@@ -191,14 +193,13 @@ def _chains(warmup: _Warmup, beside: CurrentSeries, full: Statistic | None) -> W
         if not len(steps := index.step[own]):
             continue
         end, done = int(steps[-1]) + 1, int(steps[-1] - steps[0]) + 1
-        if done >= max(warmup.length or math.inf, _SHORTEST_SCHEDULE):
+        lately, before = (range(end - n * done // 3, end - (n - 1) * done // 3) for n in (1, 2))
+        earlier = own[(steps >= before.start) & (steps < before.stop)]
+        if length < _FULL_SCHEDULE:
             lately, before = range(end - _LAST_WINDOW, end), range(0)
-        elif done >= _FAIR_CHANCE:
-            lately, before = range(end - done // 3, end), range(end - 2 * (done // 3), end - done // 3)
-        else:
+        if done < (max(length, _SHORTEST_SCHEDULE) if length < _FULL_SCHEDULE else _FAIR_CHANCE):
             continue
         late = own[steps >= lately.start]
-        earlier = own[(steps >= end - 2 * done // 3) & (steps < end - done // 3)]
         if len(late) > 1 and len(earlier):
             chain = _Chain(
                 number=int(index.chain[own[0]]),
@@ -238,7 +239,7 @@ def _is_adapting(warmup: _Warmup, chain: _Chain) -> Work[bool]:
         if (draws := warmup.draws(chain.number, steps)).length < 2 or not len(draws.elements):
             return False
         (path,) = yield from geometry.recent(draws)
-        jumps.append(np.quantile(np.abs(np.diff(path, axis=0)), 0.75, axis=0))
+        jumps.append(np.median(np.abs(np.diff(path, axis=0)), axis=0))
     return bool((jumps[1] > _STILL_GROWING * jumps[0]).any())
 
 

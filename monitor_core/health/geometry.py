@@ -63,7 +63,7 @@ def obstacle(parts: Sequence[Draws]) -> Work[Obstacle]:
     # Where only a product is known, it is the logarithms that are collinear.
     ridge = _ridge(jumps) or _ridge(_jumps([np.log(np.abs(path)) for path in paths]))
     if ridge:
-        names = listed([name(at) for at in ridge[:_NAMED]], len(ridge) - _NAMED)
+        names = listed([name(at) for at in sorted(ridge[:_NAMED])], len(ridge) - _NAMED)
         return found(
             f" {names} are almost collinear: the data tell only a combination of them.",
             "Drop or constrain one of them, centre the predictors, or adapt a dense mass matrix.",

@@ -24,7 +24,7 @@ class Parameters:
     @classmethod
     def of(cls, run: CurrentRun, series: CurrentSeries) -> Self:
         """A warm-up has those of its draws."""
-        name = axes.origin(series.name) if series.role == "warmup" else series.name
+        name = series.name if series.role != "warmup" else axes.origin(series.name)
         said = run.described.get(name, Description())
         paths = tuple(leaf.path or name for leaf in series.layout.leaves)
         ignore = tuple(each or name for each in said.ignore or ())
