@@ -5,26 +5,24 @@ explains, and matter: an ELBO is in nats, unless it is a mean over the data, so 
 half a nat, or a hundredth of all the progress. The parameters that still drift are named.
 """
 
-import re
 from functools import partial
 
 import numpy as np
 
-from monitor_core.analysis import Work, statistics, tally
+from monitor_core.analysis import Work, goals, statistics
 from monitor_core.analysis.current import CurrentSeries
 from monitor_core.analysis.draws import ELEMENTS, Draws
 from monitor_core.analysis.timeline import Timeline
-from monitor_core.health import losses
+from monitor_core.health import curves, metrics
 from monitor_core.health.examination import Memo, Reports, RunView
-from monitor_core.health.findings import Evidence, Finding, Report
+from monitor_core.health.findings import Report
+from monitor_core.health.metrics import Metric
 from monitor_core.health.parameters import evenly, listed, values
-from monitor_core.protocol.layout import FIRST_LEAF
 from monitor_core.protocol.records import Array
 
 KIND = "not_converged"
 RANK = 85
 LANE = "slow"
-_ELBO = re.compile("(?<![a-z])elbo(?![a-z])", re.IGNORECASE)
 _MOST_ROWS = 1 << 18
 _PARTS = (10, 5)
 """A short stretch sees a fall that has only just slowed, and a long one a fall in much noise."""
@@ -39,43 +37,37 @@ def check(run: RunView, memo: Memo) -> Reports:
     if run.live and not (bars and all(bar.done == bar.total for bar in bars)):
         return
     report = Report()
-    for name, series, leaf in tally.scalars(run.current):
-        implied = series.description.implied
-        is_an_energy = statistics.place(series, (statistics.ERROR,)) is not None and any(
-            each.leaf == leaf for each in losses.among(series)
-        )
-        if is_an_energy or _ELBO.search(name) or (implied and implied.variational):
-            work = partial(_judge, name, series, leaf, np.inf if is_an_energy else _NATS)
-            report += yield from memo.recall(f"end of {series.folder} {leaf}", Report, series.version, work)
+    for metric in metrics.of(run):
+        series, implied = metric.series, metric.series.description.implied
+        is_an_energy = statistics.place(series, (statistics.ERROR,)) is not None
+        is_an_elbo = "elbo" in goals.words(metric.name) or (implied and implied.variational)
+        if metric.is_minimised and (is_an_energy or is_an_elbo):
+            key = f"end of {series.folder} {metric.leaf}"
+            work = partial(_judge, metric, _NATS if is_an_elbo else np.inf)
+            report += yield from memo.recall(key, Report, (series.version, metric.sign), work)
             yield report
 
 
-def _judge(name: str, series: CurrentSeries, leaf: int, nats: float) -> Work[Report]:
+def _judge(metric: Metric, nats: float) -> Work[Report]:
     timeline = Timeline(most=_MOST_ROWS)
-    yield from timeline.scan_all(series.rows, series.cuts)
-    losses_ = series.rows.take(FIRST_LEAF + leaf, timeline.index.row).ravel().astype(float)
-    index, losses_ = timeline.index.only(finite := np.isfinite(losses_)), losses_[finite]
-    for own in np.split(np.arange(len(losses_)), np.flatnonzero(np.diff(index.chain)) + 1):
-        course = losses_[own]
-        # Some record an ELBO under that name, and some its negative.
-        rises = bool(_ELBO.search(name)) and _progress(course) < 0
-        if found := _last_fall(-course if rises else course, nats):
+    yield from timeline.scan_all(metric.series.rows, metric.series.cuts)
+    index, course = curves.values_at(metric, timeline.index)
+    for own in np.split(np.arange(len(course)), np.flatnonzero(np.diff(index.chain)) + 1):
+        if found := _last_fall(course[own], nats):
             (fall, rows), chain = found, int(index.chain[own[0]])
             start, end = index.step[own[[-1 - rows, -1]]].tolist()
-            whose = f" of {series.chain_name(chain)}" * bool(np.ptp(index.chain))
-            drifting = yield from _drifting(series, chain, start)
-            finding = Finding(
+            text = (
+                f"{metric.name} was still {'falling' if metric.sign > 0 else 'rising'} at its end, "
+                f"by {float(f'{fall:.2g}'):,g} in the last {end - start:,} steps."
+            )
+            finding = metric.finding(
+                *(chain, start, end),
                 kind=KIND,
                 severity="warning",
                 title="not converged",
-                text=f"{name}{whose} was still {'rising' if rises else 'falling'} at its end, by "
-                f"{float(f'{fall:.2g}'):,g} in the last {end - start:,} steps.{drifting}",
+                text=metric.named(chain, text) + (yield from _drifting(metric.series, chain, start)),
                 advice="The estimates may be far from their optimum. Take more steps, raise the "
                 "learning rate, or start nearer.",
-                series=series.name,
-                leaf=series.layout.leaves[leaf].path,
-                of_leaf=True,
-                evidence=Evidence(folder=series.folder, leaf=leaf, chain=chain, step=start, until=end),
             )
             return Report(findings=[finding])
         yield
@@ -96,9 +88,9 @@ def _last_fall(course: Array, nats: float) -> tuple[float, int] | None:
             levels = np.median(stretches, axis=1, keepdims=True)
             # The standard error of a median is 1.86 median deviations, over the root of the count.
             error = 1.86 * np.hypot(*np.median(np.abs(stretches - levels), axis=1)) / np.sqrt(rows)
-            if (fall := np.ptp(levels)) > max(_ERRORS * error, min(nats, _OF_ALL_PROGRESS * progress)):
-                if levels[1] < levels[0]:
-                    return float(fall), rows
+            fall = float(levels[0, 0] - levels[1, 0])
+            if fall > max(_ERRORS * error, min(nats, _OF_ALL_PROGRESS * progress)):
+                return fall, rows
     return None
 
 

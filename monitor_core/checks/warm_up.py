@@ -85,7 +85,7 @@ class _Warmup:
         own = (index.chain == chain) & (index.step >= steps.start) & (index.step < steps.stop)
         table = RowIndex(*(column[np.newaxis] for column in index.only(own)))
         draws = Draws(self.series.rows, index, table, False, self.series.labels)
-        return Parameters.of(self.run.current, self.series).sampled(draws)
+        return Parameters.of(self.series).sampled(draws)
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ def check(run: RunView, memo: Memo) -> Reports:
     report = Report()
     for warmup in _warmups(run):
         if beside := warmup.series.statistics:
-            said = Parameters.of(run.current, warmup.series).digest, warmup.series.labels.digest
+            said = Parameters.of(warmup.series).digest, warmup.series.labels.digest
             version = warmup.series.version, beside.version, warmup.length, warmup.past, said
             work = partial(_judge, warmup, beside)
             report += yield from memo.recall(f"warm-up {warmup.series.folder}", Report, version, work)
@@ -258,7 +258,7 @@ def _projection(warmup: _Warmup, seconds: float) -> str:
     bar = next(iter(warmup.bars.values()), None)
     if not (bar and bar.total):
         return f" At this rate, 1,000 iterations take {_duration(1000 * seconds)}."
-    after = 0 if warmup.until else Parameters.of(warmup.run.current, warmup.series).model.iterations
+    after = 0 if warmup.until else Parameters.of(warmup.series).model.iterations
     whole = _duration(seconds * (bar.total + (after or 0)) * bar.turns)
     return f" At this rate, the whole {'warm-up' if after is None else 'fit'} takes {whole}."
 

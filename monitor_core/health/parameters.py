@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from monitor_core.analysis import Work, axes
-from monitor_core.analysis.current import CurrentRun, CurrentSeries
+from monitor_core.analysis.current import CurrentSeries
 from monitor_core.analysis.draws import Draws
 from monitor_core.protocol.records import Array, Description, Model
 
@@ -22,10 +22,10 @@ class Parameters:
     model: Model
 
     @classmethod
-    def of(cls, run: CurrentRun, series: CurrentSeries) -> Self:
+    def of(cls, series: CurrentSeries) -> Self:
         """A warm-up has those of its draws."""
-        name = series.name if series.role != "warmup" else axes.origin(series.name)
-        said = run.described.get(name, Description())
+        name = axes.origin(series.name) if series.role == "warmup" else series.name
+        said = series.described.get(name, Description())
         paths = tuple(leaf.path or name for leaf in series.layout.leaves)
         ignore = tuple(each or name for each in said.ignore or ())
         return cls(paths, ignore, said.implied or Model())

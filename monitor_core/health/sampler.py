@@ -50,7 +50,7 @@ class Sampler:
 
     @cached_property
     def parameters(self) -> Parameters:
-        return Parameters.of(self.run.current, self.draws)
+        return Parameters.of(self.draws)
 
     def table(self) -> Work[Draws]:
         return Draws.of(self.draws, self.warmup)
