@@ -105,7 +105,7 @@ def test_a_running_fit_is_told_whether_it_is_on_course(rho, total, verdict, on_c
 def test_chains_that_mix_but_disagree_are_found_however_much_is_to_come():
     draws = wandering(0, 4, 150) + np.array([[9], [0], [0], [0]])
 
-    assert [each.kind for each in report(draws, total=10**6).findings] == ["r_hat"]
+    assert [each.kind for each in report(draws, total=10**6).findings] == ["modes", "r_hat"]
 
 
 @pytest.mark.parametrize(("bar", "verdict"), [("bar", "problems"), ("warmup", "not_judged")])
