@@ -57,7 +57,9 @@ def mixture(ordered):
     if ordered:
         prior = dist.TransformedDistribution(prior, dist.transforms.OrderedTransform())
     parts = dist.Normal(numpyro.sample("centres", prior), 0.5)
-    numpyro.sample("y", dist.MixtureSameFamily(dist.Categorical(jnp.ones(2) / 2), parts), obs=TWO_GROUPS)
+    numpyro.sample(
+        "y", dist.MixtureSameFamily(dist.Categorical(jnp.ones(2) / 2), parts), obs=TWO_GROUPS
+    )
 
 
 def scales(**sizes):
@@ -224,7 +226,10 @@ def normal(p):
 
 
 def funnel(p):
-    return -p["log_scale"] ** 2 / 18 + dist.Normal(0, jnp.exp(p["log_scale"] / 2)).log_prob(p["x"]).sum()
+    return (
+        -(p["log_scale"] ** 2) / 18
+        + dist.Normal(0, jnp.exp(p["log_scale"] / 2)).log_prob(p["x"]).sum()
+    )
 
 
 def starts(key, spread=1.0, **shapes):
@@ -524,7 +529,9 @@ def one_block_shares_its_key():
 @broken("identical_chains")
 def many_short_chains_with_one_key():
     update = lambda _, state, i: gibbs(jax.random.fold_in(KEY, i), state, i)
-    by_hand(update, lambda key, _: jax.tree.map(jnp.exp, starts(key, mean=(), variance=())), 40, 128)
+    by_hand(
+        update, lambda key, _: jax.tree.map(jnp.exp, starts(key, mean=(), variance=())), 40, 128
+    )
 
 
 @broken(*MIXING, naming="b")

@@ -93,7 +93,10 @@ def _cause(monitor: Monitor) -> Cause:
 def _send(monitor: Monitor, densities: Mapping[str, float], site: str, cause: Cause) -> None:
     what, advice = f"the gradient for {site} is not finite", cause.advice
     if not np.isfinite(density := densities[site]):
-        what, advice = f"the log density of {site} is {str(density).replace('nan', 'NaN')}", _SUPPORT
+        what, advice = (
+            f"the log density of {site} is {str(density).replace('nan', 'NaN')}",
+            _SUPPORT,
+        )
     text = f"No valid start was found: {what}. {cause.text}".rstrip()
     monitor.record(INVALID_START, densities, 0)
     if recorder := active.current():

@@ -36,14 +36,18 @@ def check(sampler: Sampler) -> Work[Report]:
         return Report()
     chains, starts = np.unique(energy.index.chain, return_index=True)
     each = zip(np.split(energy.values, starts[1:]), chains.tolist(), strict=False)
-    found = [(estimates.bfmi(own), chain, len(own)) for own, chain in each if len(own) >= EARLY_DRAWS]
+    found = [
+        (estimates.bfmi(own), chain, len(own)) for own, chain in each if len(own) >= EARLY_DRAWS
+    ]
     if not (low := [each for each in found if each[0] < _LOWEST]):
         return Report(judged=["E-BFMI"] if found else [])
     density = yield from statistics.read(sampler.draws, statistics.LOG_DENSITY, sampler.warmup)
     if density and _keeps_momentum(energy.values.astype(float), density.values):
         return Report(notes=[f"{sampler.draws.name}: its momentum persists, so it has no E-BFMI."])
     value, chain, count = min(low)
-    if value > _LOWEST * math.exp(-_DOUBT / math.sqrt(count)) and not (yield from sampler.has_ended()):
+    if value > _LOWEST * math.exp(-_DOUBT / math.sqrt(count)) and not (
+        yield from sampler.has_ended()
+    ):
         return Report()
     value = min(value, _LOWEST - 0.01)  # or it could be rounded up to the threshold
     finding = Finding(
@@ -61,7 +65,9 @@ def check(sampler: Sampler) -> Work[Report]:
 def _keeps_momentum(energy: Array, density: Array) -> bool:
     kinetic = energy + density
     # If lp has the other sign, the sum is no kinetic energy, and varies more than the whole.
-    if np.subtract(*np.nanquantile(kinetic, [0.75, 0.25])) > 1.5 * np.subtract(*np.nanquantile(energy, [0.75, 0.25])):
+    if np.subtract(*np.nanquantile(kinetic, [0.75, 0.25])) > 1.5 * np.subtract(
+        *np.nanquantile(energy, [0.75, 0.25])
+    ):
         return False
     ranks = np.argsort(np.argsort(kinetic))
     return any(np.corrcoef(ranks[lag:], ranks[:-lag])[0, 1] > _KEPT_MOMENTUM for lag in _LAGS)
@@ -72,7 +78,10 @@ def _leader(sampler: Sampler, energy: Statistic, chain: int) -> Work[str]:
     draws = sampler.parameters.sampled((yield from sampler.table()))
     if chain not in draws.chains or not len(draws.elements):
         return ""
-    draws, own = draws.only(np.array([draws.chains.index(chain)]), slice(None)), energy.index.chain == chain
+    draws, own = (
+        draws.only(np.array([draws.chains.index(chain)]), slice(None)),
+        energy.index.chain == chain,
+    )
     (path,) = yield from values(draws, np.arange(min(len(draws.elements), ELEMENTS)))
     energies = energy.values[own][look_up(energy.index.step[own], draws.table.step[0])[0]]
     columns = np.column_stack([energies, path, np.abs(path - np.median(path, axis=0))])

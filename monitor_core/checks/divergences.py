@@ -2,10 +2,10 @@
 
 Each divergent draw is ranked among all draws, in every element. If they gather nowhere, those ranks
 are uniform. Fisher's method tells how unlikely they are at either end, or at both, and allows for
-the number of elements. A funnel's neck is at one end of a scale, and other elements narrow there.
+the number of elements. If the spread of other elements follows that one, there is a funnel.
 """
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,17 +26,18 @@ _GATHERED = 0.3
 """The least share of them in that fifth."""
 _ENOUGH_TO_TELL = 10
 _NARROWS, _DEPENDENT_NARROWS = 0.3, 0.15
-"""The correlation of a leaf's spread with the distance from where they gather."""
-_PARTNER_LEAVES, _PARTNER_ELEMENTS, _NAMED = 32, 32, 3
+"""The correlation of a leaf's spread with a scale."""
+_PARTNER_LEAVES, _PARTNER_ELEMENTS, _SCALES, _NAMED = 32, 32, 6, 3
 _SMALLER_STEPS = "raise the target acceptance rate"
 
 
-@dataclass(frozen=True)
-class _Gathering:
+class _Follower(NamedTuple):
+    is_centred: bool
+    """Whether its prior depends on the scale, and its spread shows that."""
+    closeness: float
+    leaf: int
     position: int
-    text: str
-    distance: Array
-    """For each of the ranked draws, from 0 where they gather to 1."""
+    """Of the element that shows it best."""
 
 
 @for_each_sampler
@@ -66,18 +67,21 @@ def check(sampler: Sampler) -> Work[Report]:
         return Report(findings=[finding])
     diverged = _at_most(parameters.sampled(diverged), _RANKED_DRAWS)
     if not (place := (yield from _gathering(parameters, draws, diverged))):
+        few = diverged.length < _ENOUGH_TO_TELL
         finding.text += (
-            " They gather nowhere in particular."
-            if diverged.length >= _ENOUGH_TO_TELL
-            else " Too few are known to say where they gather."
+            f" {'Too few are known to say where they gather' if few else 'They gather nowhere'}."
         )
+        finding.advice = (yield from _likely_remedy(parameters, draws)) or finding.advice
         return Report(findings=[finding])
-    partner, finding.advice = yield from _remedy(parameters, draws, place)
-    leaf, element = draws.elements.locate(place.position)
-    finding.text, finding.leaf = f"{finding.text} {place.text}", draws.elements.series.leaves[leaf].path
+    scale, where = place
+    followers = yield from _followers(parameters, draws, scale)
+    leaf, element = draws.elements.locate(scale)
+    finding.text += f" {where}"
+    finding.advice = _remedy(parameters, draws, scale, followers)
+    finding.leaf = draws.elements.series.leaves[leaf].path
     finding.evidence = Evidence(folder=folder, leaf=leaf, element=element, chain=chain, step=step)
-    if partner is not None:
-        leaf, element = draws.elements.locate(partner)
+    if followers:
+        leaf, element = draws.elements.locate(followers[0].position)
         finding.partner = Evidence(folder=folder, leaf=leaf, element=element)
     return Report(findings=[finding])
 
@@ -92,7 +96,10 @@ def _flat(draws: Draws, positions: Array) -> Work[Array]:
     return np.asarray((yield from values(draws, positions))).reshape(-1, len(positions))
 
 
-def _gathering(parameters: Parameters, draws: Draws, diverged: Draws) -> Work[_Gathering | None]:
+def _gathering(
+    parameters: Parameters, draws: Draws, diverged: Draws
+) -> Work[tuple[int, str] | None]:
+    """The element's position, and a sentence that says where in it."""
     positions = yield from _suspects(draws, diverged)
     every, own = (yield from _flat(draws, positions)), (yield from _flat(diverged, positions))
     # A chain that stays where it diverged tells of that place only once.
@@ -100,7 +107,7 @@ def _gathering(parameters: Parameters, draws: Draws, diverged: Draws) -> Work[_G
     ranks = _ranks(own, distinct)
     _, same, repeats = np.unique(own, axis=0, return_inverse=True, return_counts=True)
     weights = 1 / repeats[same.ravel()]
-    distances = _distances(ranks)
+    distances = np.stack([ranks, 1 - ranks, 2 * np.minimum(ranks, 1 - ranks)])  # from each place
     score, shares = -2 * weights @ np.log(distances), weights @ (distances < _FIFTH) / weights.sum()
     leaves = np.array([draws.elements.locate(each)[0] for each in positions])
     # The few elements on which others depend are the likeliest, and get half of the allowance.
@@ -109,19 +116,23 @@ def _gathering(parameters: Parameters, draws: Draws, diverged: Draws) -> Work[_G
     chance = estimates.special().chdtrc(2 * weights.sum(), score) * tests * (1 + is_likely.any())
     if not (found := (chance < _BY_CHANCE) & (shares >= _GATHERED)).any():
         return None
-    end, at = np.unravel_index(np.argmax(found * (score - 2 * np.log(tests / tests.max()))), score.shape)
+    end, at = np.unravel_index(
+        np.argmax(found * (score - 2 * np.log(tests / tests.max()))), score.shape
+    )
     column, name = distinct[:, at], draws.name(positions[at])
-    low, high = np.quantile(column, [(_FIFTH, 0), (0, 1 - _FIFTH), (_FIFTH / 2, 1 - _FIFTH / 2)][end])
+    low, high = np.quantile(
+        column, [(_FIFTH, 0), (0, 1 - _FIFTH), (_FIFTH / 2, 1 - _FIFTH / 2)][end]
+    )
     # Enough digits to tell the limit from the draws around it.
-    digits = 2 + int(np.log10(np.clip(np.nan_to_num(np.abs(column).min() / column.std()), 1, 1e12)) + 0.9)
+    digits = 2 + int(
+        np.log10(np.clip(np.nan_to_num(np.abs(column).min() / column.std()), 1, 1e12)) + 0.9
+    )
     where = [
         f"below {float(f'{low:.{digits}g}'):.15g}, its lowest fifth",
         f"above {float(f'{high:.{digits}g}'):.15g}, its highest fifth",
         "in its tails, its outermost fifth",
     ][end]
-    text = f"{np.mean(distances[end, :, at] < _FIFTH):.0%} have {name} {where}."
-    distance = _distances(_ranks(every[:, [at]], every[:, [at]]))[end, :, 0]
-    return _Gathering(int(positions[at]), text, distance)
+    return int(positions[at]), f"{np.mean(distances[end, :, at] < _FIFTH):.0%} have {name} {where}."
 
 
 def _suspects(draws: Draws, diverged: Draws) -> Work[Array]:
@@ -148,42 +159,49 @@ def _ranks(some: Array, every: Array) -> Array:
     return (np.transpose(sums) + 1) / (2 * len(every) + 2)
 
 
-def _distances(ranks: Array) -> Array:
-    """From the lowest draw, from the highest, and from the nearer of the two."""
-    return np.stack([ranks, 1 - ranks, 2 * np.minimum(ranks, 1 - ranks)])
-
-
-def _remedy(parameters: Parameters, draws: Draws, place: _Gathering) -> Work[tuple[int | None, str]]:
-    """The position of the element that narrows most where they gather, and the advice."""
-    scale, name = draws.elements.locate(place.position)[0], draws.name(place.position)
-    dependents = parameters.dependents(scale)
-    narrowing: dict[int, tuple[float, int]] = {}
-    for leaf in sorted(draws.elements.leaves, key=lambda at: at not in dependents)[:_PARTNER_LEAVES]:
-        positions = np.setdiff1d(some_of(draws, leaf, _PARTNER_ELEMENTS), [place.position])
-        if len(positions):
+def _followers(parameters: Parameters, draws: Draws, scale: int) -> Work[list[_Follower]]:
+    """The leaves, by how closely their spread follows the element at ``scale``, dependents first."""
+    dependents, found = parameters.dependents(draws.elements.locate(scale)[0]), []
+    sizes = yield from _flat(draws, np.array([scale]))
+    for leaf in sorted(draws.elements.leaves, key=lambda at: at not in dependents)[
+        :_PARTNER_LEAVES
+    ]:
+        if len(positions := np.setdiff1d(some_of(draws, leaf, _PARTNER_ELEMENTS), [scale])):
             own = yield from _flat(draws, positions)
             # Elements with a common mean narrow around that, wherever it is.
             offsets = np.abs(own - np.median(own, axis=int(len(positions) > 2), keepdims=True))
-            spreads = np.column_stack([offsets.mean(axis=1), offsets])
-            whole, *each = np.nan_to_num(np.corrcoef(place.distance, _ranks(spreads, spreads).T)[0, 1:])
-            narrowing[leaf] = whole, int(positions[np.argmax(each)])
-    ordered = sorted(narrowing, key=lambda at: (at not in dependents, -narrowing[at][0]))
-    centred = [at for at in ordered if at in dependents and narrowing[at][0] > _DEPENDENT_NARROWS]
-    narrow = centred or [at for at in ordered if narrowing[at][0] > _NARROWS]
-    partner = narrowing[(narrow or ordered)[0]][1] if ordered else None
-    if not narrow:
-        return partner, (
+            columns = np.column_stack([sizes, offsets.mean(axis=1), offsets])
+            whole, *each = np.abs(np.nan_to_num(np.corrcoef(_ranks(columns, columns).T)[0, 1:]))
+            is_centred = leaf in dependents and whole > _DEPENDENT_NARROWS
+            found.append(_Follower(is_centred, whole, leaf, int(positions[np.argmax(each)])))
+    return sorted(found, reverse=True)
+
+
+def _remedy(parameters: Parameters, draws: Draws, scale: int, followers: list[_Follower]) -> str:
+    name, centred = draws.name(scale), [each.leaf for each in followers if each.is_centred]
+    if not (narrow := centred or [each.leaf for each in followers if each.closeness > _NARROWS]):
+        return (
             f"The density of {name} may be very steep there, or have an edge. Give it a prior or a "
             f"transform that keeps away from that, or {_SMALLER_STEPS}."
         )
     names = listed([parameters.paths[at] for at in narrow[:_NAMED]], len(narrow) - _NAMED)
-    if narrow == [scale]:
+    if narrow == [draws.elements.locate(scale)[0]]:
         names = f"the rest of {names}"
     if centred:
-        return partner, f"Non-centre {names}: draw a standard variable, and rescale it by {name}."
+        return f"Non-centre {names}: draw a standard variable, and rescale it by {name}."
     if parameters.model.parents is None:
-        return partner, f"There is a funnel in {names}. Non-centre that, if {name} sets its scale."
-    return partner, (
-        f"The data pin {names} down there. Centre that if it is non-centred, give {name} a tighter "
-        f"prior, or {_SMALLER_STEPS}."
+        return f"There is a funnel in {names}. Non-centre that, if {name} sets its scale."
+    return (
+        f"The spread of {names} changes with {name}. Centre that if it is non-centred, give {name} "
+        f"a tighter prior, or {_SMALLER_STEPS}."
     )
+
+
+def _likely_remedy(parameters: Parameters, draws: Draws) -> Work[str]:
+    """A centred hierarchy is a likely cause, wherever they are."""
+    for leaf in [at for at in draws.elements.leaves if at in parameters.with_dependents][:_SCALES]:
+        (scale,) = some_of(draws, leaf, 1)
+        followers = yield from _followers(parameters, draws, scale)
+        if followers and followers[0].is_centred and followers[0].closeness > _NARROWS:
+            return f"{_remedy(parameters, draws, scale, followers)} Or {_SMALLER_STEPS}."
+    return ""

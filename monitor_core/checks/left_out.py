@@ -20,7 +20,9 @@ def check(run: RunView, memo: Memo) -> Reports:
             report.notes.append(f"{series.name}: describe(ignore=) leaves out {names}.")
         if unknown := [name for name in parameters.ignore if not parameters.named(name)]:
             known = list(parameters.paths[:_NAMED])
-            report.notes.append(f"{series.name} has no leaf {unknown[0]!r} to ignore. It has {known}.")
+            report.notes.append(
+                f"{series.name} has no leaf {unknown[0]!r} to ignore. It has {known}."
+            )
     is_judged = bool(drawn) or bool(metrics.of(run))
     for series in run.series():
         if series.description.draws is False:

@@ -33,7 +33,9 @@ def check(sampler: Sampler) -> Work[Report]:
         "order the components or fix the sign, or judge only what the labels do not change, with "
         f"mc.describe({sampler.draws.name!r}, ignore={leaves!r})"
     )
-    several = "start the chains near the best mode, tighten the priors, or use tempering, as SMC does"
+    several = (
+        "start the chains near the best mode, tighten the priors, or use tempering, as SMC does"
+    )
     if (gap := (yield from _gap(sampler, main, odd))) is None:
         advice = f"If labels or signs can switch, {symmetric}. Otherwise {several}."
     elif gap:
@@ -58,7 +60,9 @@ def _chains(sampler: Sampler, mode: Mode) -> str:
 
 def _gap(sampler: Sampler, first: Mode, second: Mode) -> Work[float | None]:
     """How much higher the first's log density is: 0 if chance explains it, and None if unknown."""
-    if not (read := (yield from statistics.read(sampler.draws, statistics.LOG_DENSITY, sampler.warmup))):
+    if not (
+        read := (yield from statistics.read(sampler.draws, statistics.LOG_DENSITY, sampler.warmup))
+    ):
         return None
     means, errors = [], []
     for mode in (first, second):

@@ -65,7 +65,8 @@ def _judge(metric: Metric, nats: float) -> Work[Report]:
                 kind=KIND,
                 severity="warning",
                 title="not converged",
-                text=metric.named(chain, text) + (yield from _drifting(metric.series, chain, start)),
+                text=metric.named(chain, text)
+                + (yield from _drifting(metric.series, chain, start)),
                 advice="The estimates may be far from their optimum. Take more steps, raise the "
                 "learning rate, or start nearer.",
             )

@@ -94,7 +94,11 @@ def _notes(found: Mixing) -> list[str]:
             + (f" (R-hat {convergence.show_r_hat(chance.value)} at most)." if chance.value else ".")
         )
     if found.motionless:
-        verb = "elements never move, and have" if found.motionless > 1 else "element never moves, and has"
+        verb = (
+            "elements never move, and have"
+            if found.motionless > 1
+            else "element never moves, and has"
+        )
         notes.append(f"{found.motionless:,} {verb} no ESS.")
     if found.in_full < found.elements:
         notes.append(f"all elements were screened, and the worst {found.in_full:,} judged in full.")

@@ -31,7 +31,9 @@ def check(sampler: Sampler) -> Work[Report]:
         return Report()
     draws = sampler.parameters.sampled((yield from sampler.table()))
     chains = np.flatnonzero(np.isin(draws.chains, cut_off.chain))[:_CHAINS]
-    obstacle = yield from geometry.obstacle([draws.only(chains, slice(None))] if len(chains) else [])
+    obstacle = yield from geometry.obstacle(
+        [draws.only(chains, slice(None))] if len(chains) else []
+    )
     first, named = int(np.argmin(cut_off.step)), obstacle.evidence(sampler.draws.folder)
     shown = named[0] if named else Evidence(folder=flags.folder, leaf=flags.leaf)
     when = {"chain": int(cut_off.chain[first]), "step": int(cut_off.step[first])}

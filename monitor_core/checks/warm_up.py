@@ -112,7 +112,9 @@ def check(run: RunView, memo: Memo) -> Reports:
             said = Parameters.of(warmup.series).digest, warmup.series.labels.digest
             version = warmup.series.version, beside.version, warmup.length, warmup.past, said
             work = partial(_judge, warmup, beside)
-            report += yield from memo.recall(f"warm-up {warmup.series.folder}", Report, version, work)
+            report += yield from memo.recall(
+                f"warm-up {warmup.series.folder}", Report, version, work
+            )
             yield report
 
 
@@ -134,7 +136,9 @@ def _judge(warmup: _Warmup, beside: CurrentSeries) -> Work[Report]:
     for at, chain in enumerate(chains):
         if chain.number not in waiting or sum(map(len, suspects.values())) >= _CHAINS:
             continue
-        usual = (np.median(np.delete(x, at)) if len(x) > 1 else math.nan for x in (gradients, sizes))
+        usual = (
+            np.median(np.delete(x, at)) if len(x) > 1 else math.nan for x in (gradients, sizes)
+        )
         slow, is_full = _slowness(chain, *usual), chain.full_trees >= _FULL_TREES
         if (is_full or slow or _has_shrunk(chain)) and not (yield from _is_adapting(warmup, chain)):
             if is_full:
@@ -157,7 +161,9 @@ def _judge(warmup: _Warmup, beside: CurrentSeries) -> Work[Report]:
             f"last {len(chain.lately):,} iterations"
         )
         others = len(troubled) - 1
-        text += f", and {others} more {'does' if others == 1 else 'do'} likewise." if others else "."
+        text += (
+            f", and {others} more {'does' if others == 1 else 'do'} likewise." if others else "."
+        )
         text += f" It {how}." * bool(how)
     elif len(obstacle.elements) < 2:
         advice = (
@@ -220,7 +226,9 @@ def _chains(warmup: _Warmup, beside: CurrentSeries, full: Statistic | None) -> W
 def _slowness(chain: _Chain, gradients: float, step_size: float) -> str:
     """Ends a sentence, if it is far slower than the usual figures of the others."""
     if chain.gradients > _MORE_GRADIENTS * gradients:
-        return f"takes {chain.gradients:,.0f} gradients an iteration, and the others {gradients:,.0f}"
+        return (
+            f"takes {chain.gradients:,.0f} gradients an iteration, and the others {gradients:,.0f}"
+        )
     if chain.step_size < step_size / _SMALLER_STEPS:
         return f"has a step size of {chain.step_size:.2g}, and the others {step_size:.2g}"
     return ""

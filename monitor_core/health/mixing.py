@@ -223,7 +223,10 @@ def _note_motionless(found: Mixing, draws: Draws, parameters: Parameters) -> Wor
     """Gives for each position whether it has one value throughout."""
     is_constant, derived = np.zeros(found.elements, bool), parameters.derived
     for leaf, start in zip(draws.elements.leaves, draws.elements.starts, strict=False):
-        layout, still = draws.elements.series.leaves[leaf], (yield from motion.motionless(draws, leaf))
+        layout, still = (
+            draws.elements.series.leaves[leaf],
+            (yield from motion.motionless(draws, leaf)),
+        )
         found.motionless += len(still.elements)
         is_constant[start + still.elements] = still.are_constant
         if leaf in derived:
@@ -231,7 +234,9 @@ def _note_motionless(found: Mixing, draws: Draws, parameters: Parameters) -> Wor
         if not layout.dtype.startswith("float"):
             found.certain += [leaf] * int(still.are_constant.sum() == layout.size)
         elif len(places := np.flatnonzero(~motion.of_a_matrix(layout, still))):
-            found.frozen.append(_extreme(draws, start + still.elements[places], still.values[places[0]]))
+            found.frozen.append(
+                _extreme(draws, start + still.elements[places], still.values[places[0]])
+            )
     if found.motionless == found.elements:  # then it is the chains that are stuck
         found.frozen, found.certain = [], []
     return is_constant
@@ -243,7 +248,11 @@ def _modes(draws: Draws, worst: Extreme) -> Work[list[Mode]]:
     paths = (yield from values(draws, np.array([position])))[..., 0]
     ess = np.nan_to_num(Estimator(paths[:, np.newaxis]).ess_bulk())
     is_nested = estimates.superchains(len(paths))
-    if np.median(ess) < min(_MIXES_BY_ITSELF, draws.length / 4) if is_nested else ess.min() < _MIXES_BY_ITSELF:
+    if (
+        np.median(ess) < min(_MIXES_BY_ITSELF, draws.length / 4)
+        if is_nested
+        else ess.min() < _MIXES_BY_ITSELF
+    ):
         return []
     low, middle, high = np.quantile(paths, _BULK, axis=1)
     order = np.argsort(low)
@@ -252,7 +261,10 @@ def _modes(draws: Draws, worst: Extreme) -> Work[list[Mode]]:
     decimals = 1 - math.floor(math.log10(np.median(high - low) or 1))
     chains = np.array(draws.chains)
     modes = [
-        Mode(centre=round(float(np.median(middle[own])), decimals), chains=sorted(chains[own].tolist()))
+        Mode(
+            centre=round(float(np.median(middle[own])), decimals),
+            chains=sorted(chains[own].tolist()),
+        )
         for own in groups
     ]
     return modes if len(modes) > 1 else []
@@ -266,7 +278,9 @@ def _suspects(draws: Draws) -> Work[Array]:
     leaves = np.searchsorted(draws.elements.starts, order, side="right") - 1
     is_later = np.ones(len(order), bool)
     by_leaf = np.argsort(leaves, kind="stable")
-    is_later[by_leaf] = np.arange(len(order)) - draws.elements.starts[leaves[by_leaf]] >= _FIRST_OF_A_LEAF
+    is_later[by_leaf] = (
+        np.arange(len(order)) - draws.elements.starts[leaves[by_leaf]] >= _FIRST_OF_A_LEAF
+    )
     return np.asarray(order[np.argsort(is_later, kind="stable")])
 
 
@@ -303,7 +317,9 @@ def _sum_up(
         return _extreme(draws, order[places], figure[places[0]], figures.ess_within[places[0]])
 
     for key, sign in (("r_hat", 1), ("ess", -1), ("ess_bulk", -1), ("ess_tail", -1)):
-        if len(places := ranked(figure := getattr(figures, key), np.ones(found.in_full, bool), sign)):
+        if len(
+            places := ranked(figure := getattr(figures, key), np.ones(found.in_full, bool), sign)
+        ):
             found.worst[key] = extreme(figure, places)
     for key, figure, sign in (
         ("r_hat", figures.r_hat, 1),
@@ -315,7 +331,9 @@ def _sum_up(
     ):
         if len(places := ranked(figure, getattr(failures, key), sign)):
             found.failing[key] = extreme(figure, places)
-            own = (places[leaves[places] == leaf] for leaf in dict.fromkeys(leaves[places].tolist()))
+            own = (
+                places[leaves[places] == leaf] for leaf in dict.fromkeys(leaves[places].tolist())
+            )
             found.by_leaf[key] = [extreme(figure, each) for each in own]
     likely = np.fmin.reduce(np.where(failures.agreeing, figures.ess_within, figures.ess))
     found.likely_ess = 0 if math.isnan(likely) else float(likely)

@@ -66,4 +66,6 @@ def _whole(draws: Draws, leaf: int, elements: Array) -> Array:
 def _same(leaf: Leaf, values: Array, others: Array) -> Array:
     if not leaf.dtype.startswith("float"):
         return np.asarray(values == others)
-    return np.asarray(np.abs(values - others) <= _ROUNDINGS * np.finfo(leaf.dtype).eps * np.abs(others))
+    return np.asarray(
+        np.abs(values - others) <= _ROUNDINGS * np.finfo(leaf.dtype).eps * np.abs(others)
+    )

@@ -228,7 +228,9 @@ def and_others(by_leaf: list[Extreme], screened: bool = False) -> str:
 
 def identity(run: RunView, finding: Finding) -> Scope:
     """Which leaf is the worst changes as draws come, and is no news unless the user has muted one."""
-    is_muting = any((each.kind, each.series) == (finding.kind, finding.series) for each in run.muted)
+    is_muting = any(
+        (each.kind, each.series) == (finding.kind, finding.series) for each in run.muted
+    )
     merges = finding.shown_in == "sampler" and not is_muting
     return Scope(kind=finding.kind, series=finding.series) if merges else finding.scope
 

@@ -40,4 +40,6 @@ def summaries(report: Report, attempts: Mapping[str, int]) -> Iterator[FitSummar
         remarks = [f"{one.kind}: {one.text} {one.advice}" for one in own[:_FINDINGS]]
         remarks = remarks or [reason for reason in report.unjudged if name in reason]
         line = f"summary of {name}: {', '.join(figures)}.{' No finding.' * (not remarks)}"
-        yield FitSummary(series=name, attempt=attempts[name], draws=each.draws, lines=(line, *remarks))
+        yield FitSummary(
+            series=name, attempt=attempts[name], draws=each.draws, lines=(line, *remarks)
+        )

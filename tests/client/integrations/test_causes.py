@@ -66,9 +66,13 @@ def test_blackjax_keeps_its_divergent_draws_and_its_mass(record):
 
     def run():
         info = monitored_blackjax.adaptation_info()
-        warmup = blackjax.window_adaptation(blackjax.hmc, density, adaptation_info_fn=info, **options)
+        warmup = blackjax.window_adaptation(
+            blackjax.hmc, density, adaptation_info_fn=info, **options
+        )
         (state, tuned), _ = warmup.run(KEY, {"x": jnp.ones(2)}, 200)
-        hmc = monitored_blackjax.monitor(blackjax.hmc(density, **tuned | {"step_size": 1.5}), every=7)
+        hmc = monitored_blackjax.monitor(
+            blackjax.hmc(density, **tuned | {"step_size": 1.5}), every=7
+        )
 
         def step(state, key):
             state, info = hmc.step(key, state)
@@ -81,7 +85,9 @@ def test_blackjax_keeps_its_divergent_draws_and_its_mass(record):
     (tuned, draws, diverging), tree = stored.result, mc.open_run(stored.folder)
     assert 0 < diverging.sum() < 100
     np.testing.assert_array_equal(tree["divergent_draws"]["x"][0], draws[diverging])
-    np.testing.assert_array_equal(tree["inverse_mass_matrix"]["x"][0, -1], tuned["inverse_mass_matrix"])
+    np.testing.assert_array_equal(
+        tree["inverse_mass_matrix"]["x"][0, -1], tuned["inverse_mass_matrix"]
+    )
 
 
 def root_of_a_negative():
@@ -124,7 +130,9 @@ def test_a_start_that_is_not_valid_gives_its_site_and_line(server, model, chains
 
 
 def test_svi_that_ends_too_soon_has_not_converged(server):
-    model = lambda: numpyro.sample("mu", dist.Normal(20, 0.1))
+    model = lambda: numpyro.sample(
+        "y", dist.Normal(numpyro.sample("mu", dist.Normal()), 0.1), obs=20.0
+    )
     with mc.run() as run:
         svi = SVI(model, autoguide.AutoDelta(model), optax.adam(1e-3), Trace_ELBO())
         monitor(svi).run(KEY, 200, progress_bar=False)

@@ -55,7 +55,11 @@ def test_a_chain_that_shares_its_random_numbers_is_a_copy(normal, own_noise):
 def test_chains_that_swing_or_drift_or_rest_alike_are_no_copies(normal):
     rare = np.zeros(SHAPE)
     rare[:, 900] = 1
-    tree = {"swings": slowly(normal(), -0.99), "drifts": normal() / 9 + np.arange(1000), "rare": rare}
+    tree = {
+        "swings": slowly(normal(), -0.99),
+        "drifts": normal() / 9 + np.arange(1000),
+        "rare": rare,
+    }
 
     assert "identical_chains" not in found(tree)
 
@@ -105,14 +109,19 @@ def test_chains_in_other_modes_are_named_and_their_densities_compared(normal, lo
 
 
 def test_random_walks_that_are_apart_are_no_modes(normal):
-    assert list(found({"x": normal().cumsum(axis=1) + 500 * np.arange(4)[:, None]})) == ["r_hat", "ess"]
+    assert list(found({"x": normal().cumsum(axis=1) + 500 * np.arange(4)[:, None]})) == [
+        "r_hat",
+        "ess",
+    ]
 
 
 def test_ignored_leaves_are_left_out_of_the_verdict_and_of_convergence(normal):
     spoilt = normal()
     spoilt[0, 500] = np.nan
     tree = {"x": normal(), "mix/mu": normal() + 9 * np.arange(4)[:, None], "mix/w": spoilt}
-    reached = lambda **said: finish(convergence.reached(RunView(run_of(tree, **said)), Memo(), 400, 1.01))
+    reached = lambda **said: finish(
+        convergence.reached(RunView(run_of(tree, **said)), Memo(), 400, 1.01)
+    )
 
     report = judged(tree, ignore=("mix", "typo"))
 
@@ -182,18 +191,25 @@ def test_divergences_at_random_name_no_parameter(normal, above, words):
 # Energy
 
 
-@pytest.mark.parametrize(("kept", "sign", "kinds"), [(0.9, 1, []), (0, 1, ["bfmi"]), (0, -1, ["bfmi"])])
+@pytest.mark.parametrize(
+    ("kept", "sign", "kinds"), [(0.9, 1, []), (0, 1, ["bfmi"]), (0, -1, ["bfmi"])]
+)
 def test_a_momentum_that_persists_has_no_bfmi(normal, kept, sign, kinds):
     potential, kinetic = 5 * slowly(normal(), 0.98), slowly(normal(), kept)
 
-    assert list(found({"x": normal()}, {"energy": potential + kinetic, "lp": -sign * potential})) == kinds
+    assert (
+        list(found({"x": normal()}, {"energy": potential + kinetic, "lp": -sign * potential}))
+        == kinds
+    )
 
 
 # The warm-up
 
 
 def warming_up(normal, done, tree, total=1000, **statistics):
-    cut = lambda own: {name: np.broadcast_to(x, (*SHAPE, *np.shape(x)[2:]))[:, :done] for name, x in own.items()}
+    cut = lambda own: {
+        name: np.broadcast_to(x, (*SHAPE, *np.shape(x)[2:]))[:, :done] for name, x in own.items()
+    }
     bars = {"warmup": {0: Bar(name="warmup", chain=0, done=done, total=total, rate=None)}}
     options = {"stage": "warmup_", "live": True, "bars": bars, "implied": Model(iterations=2000)}
     return found(cut({"other": normal(), **tree}), cut(statistics), **options)
@@ -216,7 +232,10 @@ def test_scales_far_apart_are_named_once_adaptation_has_stopped_helping(normal):
     helped = (normal() * np.where(np.arange(1000) < 250, 1, 100)).cumsum(axis=1)
 
     assert warming_up(normal, 350, {"wide": helped}, n_steps=1023) == {}
-    assert "other varies by" in warming_up(normal, 900, {"wide": 9 * helped}, n_steps=1023)["tree_depth"].text
+    assert (
+        "other varies by"
+        in warming_up(normal, 900, {"wide": 9 * helped}, n_steps=1023)["tree_depth"].text
+    )
 
 
 def test_a_chain_far_slower_than_the_rest_is_found(normal):
@@ -229,17 +248,28 @@ def test_a_chain_far_slower_than_the_rest_is_found(normal):
 def test_a_step_size_that_collapses_counts_only_if_the_chains_crawl(normal, rho, kinds):
     sizes = np.where(np.arange(1000) < 9, 1, 1e-6)
 
-    assert list(warming_up(normal, 400, {"x": slowly(normal(), rho)}, n_steps=5, step_size=sizes)) == kinds
+    assert (
+        list(warming_up(normal, 400, {"x": slowly(normal(), rho)}, n_steps=5, step_size=sizes))
+        == kinds
+    )
 
 
 def test_a_warm_up_is_forgiven_once_the_draws_are_well(normal):
-    warmup = [runs.draws(t, f"warmup_{n}") for n, t in [("posterior", {"x": normal()}), ("sample_stats", {"n_steps": np.full(SHAPE, 1023)})]]
+    warmup = [
+        runs.draws(t, f"warmup_{n}")
+        for n, t in [
+            ("posterior", {"x": normal()}),
+            ("sample_stats", {"n_steps": np.full(SHAPE, 1023)}),
+        ]
+    ]
 
     assert judged({"x": normal()}, {"n_steps": np.full(SHAPE, 7)}, more=warmup).verdict == "ok"
 
 
 def test_a_warm_up_among_the_draws_is_judged_too(normal):
-    assert "tree_depth" in found({"x": normal()}, {"n_steps": np.full(SHAPE, 1023)}, warmup=5000, live=True)
+    assert "tree_depth" in found(
+        {"x": normal()}, {"n_steps": np.full(SHAPE, 1023)}, warmup=5000, live=True
+    )
 
 
 # Variational fits
@@ -254,11 +284,15 @@ def test_a_warm_up_among_the_draws_is_judged_too(normal):
         ("loss", 1, None, 2000, "ok"),
     ],
 )
-def test_a_variational_loss_that_still_falls_is_a_warning(normal, name, sign, variational, pace, verdict):
+def test_a_variational_loss_that_still_falls_is_a_warning(
+    normal, name, sign, variational, pace, verdict
+):
     left = np.exp(-np.arange(1000) / pace)
     params = runs.rows(range(1000), {"settled": normal()[0], "mu": 20 - 20 * left}, "params")
     loss = runs.rows(range(1000), sign * (500 * left + normal()[0]), name)
-    run = memory.run(loss, params, described={name: Description(implied=Model(variational=variational))})
+    run = memory.run(
+        loss, params, described={name: Description(implied=Model(variational=variational))}
+    )
 
     report = memory.report(run)
 
@@ -269,7 +303,10 @@ def test_a_variational_loss_that_still_falls_is_a_warning(normal, name, sign, va
 
 @pytest.mark.parametrize(("last", "kinds"), [(1.22, ["r_hat"]), (1.03, [])])
 def test_an_estimate_is_held_to_its_own_r_hat_at_the_end(normal, last, kinds):
-    tree = {"mean": 9 * 0.8 ** np.arange(200) + normal()[0, :200] / 99, "error_of_mean": np.ones(200)}
+    tree = {
+        "mean": 9 * 0.8 ** np.arange(200) + normal()[0, :200] / 99,
+        "error_of_mean": np.ones(200),
+    }
     tree["R_hat"] = np.repeat([1.3, last], 100)
 
     assert list(memory.findings(runs.rows(range(200), tree, "Energy"))) == kinds
