@@ -74,8 +74,7 @@ def adaptation(state: Any) -> tuple[Any, list[tuple[Any, Any]]] | None:
             matrix, position = adapted.inverse_mass_matrix, holder.z  # type: ignore[union-attr]
             blocks = [(matrix, position)]
             if isinstance(matrix, Mapping):  # by the names of the sites, in their order
-                pick = lambda names: OrderedDict((name, position[name]) for name in names)
-                blocks = [(block, pick(names)) for names, block in matrix.items()]
+                blocks = [(matrix[k], OrderedDict((n, position[n]) for n in k)) for k in matrix]
             return adapted.window_idx, blocks  # type: ignore[union-attr]
     return None
 

@@ -1,8 +1,8 @@
 """Finds a chain whose energy drifts slowly, by its E-BFMI. The threshold is ArviZ's.
 
 It measures what drawing a fresh momentum does to the energy, so it says nothing of a sampler that
-keeps most of its momentum, such as GHMC. That shows in the kinetic energy, the sum of ``energy`` and
-``lp``: with a fresh momentum it is independent of the last, however badly the chain mixes.
+keeps most of its momentum, such as GHMC. That shows in the kinetic energy, ``energy`` plus ``lp``:
+with a fresh momentum it is independent of the last, however badly the chain mixes.
 """
 
 import math

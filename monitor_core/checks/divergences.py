@@ -160,7 +160,7 @@ def _ranks(some: Array, every: Array) -> Array:
 
 
 def _followers(parameters: Parameters, draws: Draws, scale: int) -> Work[list[_Follower]]:
-    """The leaves, by how closely their spread follows the element at ``scale``, dependents first."""
+    """The leaves, by how closely their spread follows the element at ``scale``."""
     dependents, found = parameters.dependents(draws.elements.locate(scale)[0]), []
     sizes = yield from _flat(draws, np.array([scale]))
     for leaf in sorted(draws.elements.leaves, key=lambda at: at not in dependents)[

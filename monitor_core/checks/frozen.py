@@ -29,12 +29,12 @@ def check(sampler: Sampler, found: Mixing) -> Report:
             f"is certain, and not left out of the updates, call {ignoring(certain[:_NAMED])}."
         )
     if frozen := sampler.unmuted(KIND, found.frozen):
-        worst = frozen[0]
+        worst, chain = frozen[0], sampler.draws.chain_name(found.first_chain)
         finding = sampler.finding(
             worst,
             kind=KIND,
             title="frozen",
-            text=f"{sampler.name_of(worst)} never moves: in {sampler.draws.chain_name(found.first_chain)} "
+            text=f"{sampler.name_of(worst)} never moves: in {chain} "
             f"it is {worst.value:.6g} in all {found.draws:,} draws.{and_others(frozen)}",
             advice="Check that the sampler updates it, and that its step or mass is not 0. If it "
             f"is meant to be constant, call {ignoring([sampler.parameters.paths[worst.leaf]])}.",

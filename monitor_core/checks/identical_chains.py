@@ -60,7 +60,7 @@ def check(sampler: Sampler) -> Work[Report]:
 
 
 def _equal(paths: Array) -> Array:
-    """For each pair of chains. Real numbers with few values, such as 0 and 1, may be so by chance."""
+    """For each pair of chains. Whole numbers, or a few others, may be so by chance."""
     late = paths[:, paths.shape[1] // 2 :].reshape(len(paths), -1)
     kinds = np.unique(late, axis=0, return_inverse=True)[1].ravel()
     fractions = np.where(np.isfinite(paths) & (paths % 1 != 0), paths, 0)[:, paths.shape[1] // 2 :]

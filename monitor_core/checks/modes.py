@@ -25,7 +25,7 @@ def check(sampler: Sampler) -> Work[Report]:
     worst, *others = apart
     main, odd, *_ = worst.modes
     places = "; ".join(f"{_chains(sampler, m)} near {m.centre:g}" for m in worst.modes[:_NAMED])
-    text = f"The chains mix well, but in {len(worst.modes):,} places in {sampler.name_of(worst)}: {places}."
+    text = f"The chains mix well, but in different modes of {sampler.name_of(worst)}: {places}."
     if names := [each.name for each in others]:
         text += f" They are also apart in {listed(names[:_NAMED], len(names) - _NAMED)}."
     leaves = [sampler.parameters.paths[each.leaf] for each in apart[:_NAMED]]

@@ -77,7 +77,8 @@ def _findings(sampler: Sampler, found: Mixing, growth: float | None) -> list[Fin
 def _why_not(sampler: Sampler, found: Mixing) -> str:
     name, yet = sampler.draws.name, " yet" if sampler.run.live else ""
     if not found.elements:
-        return f"{name} has no real numbers{' that are not ignored' * bool(sampler.parameters.ignored)}."
+        others = " that are not ignored" * bool(sampler.parameters.ignored)
+        return f"{name} has no real numbers{others}."
     if not found.draws and sampler.warmup is not None:
         return f"{name} has no draws{yet} after its warm-up, which ends at step {sampler.warmup:,}."
     if found.draws < estimates.FEWEST_DRAWS:

@@ -3,8 +3,8 @@
 Full trees and small steps are routine until the mass matrix fits. Stan's schedule, which NumPyro
 and BlackJAX follow, renews it at iterations 100, 150, 250, 450 and so on. So a chain is judged from
 iteration 300, by the last third of its warm-up, and not while its jumps are still growing, which
-shows that the last renewal helped. A short warm-up has its third renewal near its end, and is judged
-only then. Once a chain has enough draws, those are judged instead.
+shows that the last renewal helped. A short warm-up has its last renewal near its end, and is
+judged only then. Once a chain has enough draws, those are judged instead.
 
 Its findings are of the kinds ``tree_depth`` and ``stuck``, as they would be later.
 """
@@ -235,7 +235,7 @@ def _slowness(chain: _Chain, gradients: float, step_size: float) -> str:
 
 
 def _has_shrunk(chain: _Chain) -> bool:
-    """Without trajectories to count, a small step size that stays may just suit a narrow density."""
+    """Without trajectories to count, a small step size may just suit a narrow density."""
     size, first = chain.step_size, chain.first_step_size
     is_telling = size < max(_STILL_FALLING * chain.earlier_step_size, _NO_STEP * first)
     return size < _COLLAPSE * first and (is_telling or not math.isnan(chain.gradients))

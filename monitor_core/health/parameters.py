@@ -1,4 +1,4 @@
-"""Which leaves of a sampler's draws are its parameters, by what the user and the model have said."""
+"""Which leaves of a sampler's draws are its parameters, by what the user and the model say."""
 
 from dataclasses import dataclass, replace
 from hashlib import blake2b

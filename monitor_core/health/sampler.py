@@ -227,7 +227,7 @@ def and_others(by_leaf: list[Extreme], screened: bool = False) -> str:
 
 
 def identity(run: RunView, finding: Finding) -> Scope:
-    """Which leaf is the worst changes as draws come, and is no news unless the user has muted one."""
+    """Which leaf is the worst changes as draws come. That is no news, unless one is muted."""
     is_muting = any(
         (each.kind, each.series) == (finding.kind, finding.series) for each in run.muted
     )

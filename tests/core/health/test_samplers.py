@@ -128,7 +128,7 @@ def test_ignored_leaves_are_left_out_of_the_verdict_and_of_convergence(normal):
     assert (report.verdict, report.diagnostics[0].r_hat.name) == ("ok", "x")
     assert any("has no leaf 'typo'" in note for note in report.notes)
     with np.errstate(all="ignore"):
-        assert reached(ignore=("mix",)) and not reached()
+        assert (bool(reached(ignore=("mix",))), reached()) == (True, None)
 
 
 @pytest.mark.parametrize("size", [2, 600])
