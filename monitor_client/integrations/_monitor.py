@@ -40,7 +40,7 @@ from monitor_client.tracing.row_buffer import BufferState
 from monitor_client.tracing.via_callback import ask
 from monitor_core import names
 from monitor_core.interrupts import suppress
-from monitor_core.protocol.records import Array, Description
+from monitor_core.protocol.records import Array, Description, Model
 
 CarriedBuffer: TypeAlias = BufferState | None
 """What a library's loop carries for ``Monitor.iteration``. With None, it cannot be stopped."""
@@ -109,10 +109,12 @@ class Monitor:
         name = self.prefix + series
         calls.record(self.tag, name, value, step, every=every, when=when, chain=chain)
 
-    def label(self, series: str, dims: Mapping[str, Any], coords: Mapping[str, Any]) -> None:
-        """Gives ``series`` the labels of this fit's model. What the user describes wins."""
-        labels = describing.model_labels(dims, coords)
-        describing.store(self.prefix + series, Description(implied=labels))
+    def label(
+        self, series: str, dims: Mapping[str, Any], coords: Mapping[str, Any], **facts: Any
+    ) -> None:
+        """Gives ``series`` the labels of this fit's model, and the other fields of ``Model``."""
+        model = Model(**dict(describing.model_labels(dims, coords)), **facts)
+        describing.store(self.prefix + series, Description(implied=model))
 
     def progress(
         self,

@@ -64,7 +64,7 @@ class Recorder:
         self.logged = LogCounter()
         self.conditions = Conditions(stop_on, lambda: self.backlog.catch_up())
         self._alerts = terminal.Alerts()
-        self.replays = Replays(self._report)
+        self.replays = Replays(self.report)
         self._pid = os.getpid()
         self._devices = devices
         self._releasing = threading.RLock()
@@ -252,7 +252,7 @@ class Recorder:
             notices.info(f"recording to {self.url}")
             self._announced.set()
 
-    def _report(self, cause: Cause) -> None:
+    def report(self, cause: Cause) -> None:
         self._alerts.on_cause(cause)
         self._queue.put_metadata(cause)
 

@@ -32,14 +32,15 @@ class Site(NamedTuple):
 def site_of(eqns: Sequence[JaxprEqn]) -> Site | None:
     """Of the last of ``eqns``, each of which holds the next. A library's, if the user has none."""
     sites = [Site(*frame) for eqn in reversed(eqns) for frame in jax_internals.frames(eqn)]
-    for folders in (_installed(), _folders(_CORE + _LIBRARIES), _folders(_CORE)):
+    for folders in (installed(), _folders(_CORE + _LIBRARIES), _folders(_CORE)):
         if found := [each for each in sites if not each.file.startswith(folders)]:
             return found[0]
     return None
 
 
 @functools.cache
-def _installed() -> tuple[str, ...]:
+def installed() -> tuple[str, ...]:
+    """The folders whose code is not the user's."""
     paths = [sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")]
     paths += [*site.getsitepackages(), site.getusersitepackages()]
     return *(os.path.join(path, "") for path in paths), *_folders(_CORE + _LIBRARIES)

@@ -54,10 +54,10 @@ def is_real(leaf: Leaf) -> bool:
 class Elements:
     """A series' real elements, each at a *position*. Small leaves come first."""
 
-    def __init__(self, series: Series) -> None:
+    def __init__(self, series: Series, left_out: frozenset[int] = frozenset()) -> None:
         self.series = series
-        real = (at for at, leaf in enumerate(series.leaves) if is_real(leaf) and leaf.size)
-        self.leaves = sorted(real, key=lambda at: series.leaves[at].size)
+        real = {at for at, leaf in enumerate(series.leaves) if is_real(leaf) and leaf.size}
+        self.leaves = sorted(sorted(real - left_out), key=lambda at: series.leaves[at].size)
         self.starts = np.cumsum([0, *(series.leaves[at].size for at in self.leaves)])
 
     def __len__(self) -> int:
@@ -150,6 +150,8 @@ class Draws:
     """Each column with the axes chain and draw."""
     thinned: bool
     labels: Labelling
+    left_out: frozenset[int] = frozenset()
+    """The leaves that are not among its elements."""
 
     @classmethod
     def of(
@@ -186,7 +188,7 @@ class Draws:
 
     @cached_property
     def elements(self) -> Elements:
-        return Elements(self.rows.stored.series)
+        return Elements(self.rows.stored.series, self.left_out)
 
     def name(self, position: int) -> str:
         return self.labels.name(*self.elements.locate(position))

@@ -12,6 +12,7 @@ from monitor_core.protocol.records import Array
 
 DIVERGING = ("diverging", "is_divergent")
 ENERGY = ("energy",)
+LOG_DENSITY = ("lp", "logdensity", "log_density", "logp", "log_prob")
 LEAPFROG_STEPS = ("n_steps", "num_steps", "num_integration_steps")
 STEP_SIZE = ("step_size",)
 TREE_DEPTH = ("tree_depth", "num_trajectory_expansions")

@@ -13,14 +13,15 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from monitor_core.analysis import Work
-from monitor_core.analysis.current import count_chains
+from monitor_core.analysis.current import DRAWS, WARMUP, count_chains
 from monitor_core.health import losses, nan_origin
 from monitor_core.health.examination import Memo, Reports, RunView
 from monitor_core.health.findings import Evidence, Finding, Report
 from monitor_core.health.nan_origin import Seen
 from monitor_core.health.nan_scan import Blank, Scan, Searched, watched
+from monitor_core.health.parameters import Parameters
 from monitor_core.protocol.layout import WALL_TIME
-from monitor_core.protocol.records import NON_FINITE, Cause, Scope
+from monitor_core.protocol.records import INVALID_START, NON_FINITE, Cause, Scope
 
 KIND = NON_FINITE
 RANK = 10
@@ -78,8 +79,9 @@ def _searched(run: RunView) -> Iterator[Searched]:
             muted = {
                 each.leaf for each in run.muted if (each.kind, each.series) == (KIND, series.name)
             }
-            every = series.layout.leaves
-            if leaves := [at for at in watched(every) if every[at].path not in muted]:
+            every, ignored = series.layout.leaves, Parameters.of(series).ignored
+            wanted = (at for at in watched(every) if at not in ignored)
+            if leaves := [at for at in wanted if every[at].path not in muted]:
                 yield Searched(series, leaves)
 
 
@@ -112,6 +114,13 @@ def _of_turned(run: RunView, turned: list[Seen], finite: Sequence[str] = ()) -> 
 
 def _is_past(run: RunView, cause: Cause, turned: list[Seen]) -> bool:
     """Whether its loop has been run again since, and was well or met another fault."""
+    if cause.series.endswith(INVALID_START):
+        drawn = run.current.latest(cause.series.removesuffix(INVALID_START) + DRAWS)
+        stages = (
+            drawn,
+            run.current.latest(cause.series.removesuffix(INVALID_START) + WARMUP + DRAWS),
+        )
+        return any(each and each.tracks.start_time.max() > cause.time for each in stages)
     if turned and not any(c.series == cause.series and c.time > cause.time for c in run.causes):
         return False
     for series in run.series():

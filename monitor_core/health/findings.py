@@ -34,6 +34,7 @@ class Finding(BaseModel):
     leaf: str | None = Field(default=None, description="The path of the leaf that shows it best.")
     of_leaf: bool = Field(default=False, description="Whether it is about that leaf alone.")
     evidence: Evidence | None
+    partner: Evidence | None = Field(default=None, description="The element to plot it against.")
     links: list[Link] = Field(default_factory=list, description="Other leaves that show it.")
     chains: list[int] = Field(default_factory=list, description="All that show it, if known.")
     consequences: list["Finding"] = Field(default_factory=list, description="What it has led to.")

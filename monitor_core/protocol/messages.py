@@ -70,6 +70,20 @@ class Alert(Record):
     """The kinds of the findings that it has led to, which get no alerts of their own."""
 
 
+class FitSummary(Record):
+    """Tells a writer how a sampler's fit has ended."""
+
+    series: str
+    attempt: Count
+    draws: Count
+    lines: tuple[str, ...]
+
+    @property
+    def fit(self) -> object:
+        """One that is extended ends again."""
+        return self.series, self.attempt, self.draws
+
+
 @dataclass(frozen=True)
 class Converged:
     """A condition for ``run(stop_on=[...])``, which holds once a sampler has drawn enough.
@@ -200,6 +214,8 @@ class Receipt(Record):
     """Whether the refusal is for good, so that the writer need not ask again."""
     alerts: tuple[Alert, ...] = ()
     """The findings that are new on this connection."""
+    summaries: tuple[FitSummary, ...] = ()
+    """Likewise."""
     convergence: Convergence | None = None
     lacks_draws: bool = False
     """Whether the writer has a criterion, and the run no series to hold to it."""

@@ -31,6 +31,8 @@ Name = Annotated[str, Field(min_length=1, max_length=limits.NAME_CHARS)]
 LeafPath = Annotated[str, Field(max_length=limits.PATH_CHARS)]
 NON_FINITE = "non_finite"
 """The one kind of finding that a client can make too."""
+INVALID_START = "invalid_start"
+"""The series with each site's log density, where a sampler could not begin."""
 HIGHEST_COUNT = 2**63 - 1
 Count = Annotated[int, Field(ge=0, le=HIGHEST_COUNT)]
 Step = Annotated[int, Field(ge=-HIGHEST_COUNT, le=HIGHEST_COUNT)]
@@ -289,6 +291,19 @@ class Labels(Record):
         return len(self.model_dump_json().encode())
 
 
+class Model(Labels):
+    """What an integration knows of a fit's model, beyond its labels."""
+
+    derived: Annotated[tuple[str, ...] | None, _OmitNone] = None
+    """The leaves that are computed from others, and not sampled."""
+    parents: Annotated[dict[str, tuple[str, ...]] | None, _OmitNone] = None
+    """For a leaf that is sampled, those that its prior depends on."""
+    iterations: Annotated[Count | None, _OmitNone] = None
+    """How many each chain is to do after its warm-up."""
+    variational: Annotated[bool | None, _OmitNone] = None
+    """Whether the series is the loss of a variational fit."""
+
+
 Goal: TypeAlias = Literal["min", "max"]
 Severity: TypeAlias = Literal["problem", "warning"]
 
@@ -334,8 +349,8 @@ class Description(Labels):
     """The leaves of its draws that the verdict and ``Converged`` leave out."""
     layers: Annotated[tuple[Layer, ...] | None, _OmitNone] = None
     """Set for a series that ``probe`` records, in the order in which data flows."""
-    implied: Annotated[Labels | None, _OmitNone] = None
-    """The labels that the latest fit's model gives. The user's own win over them."""
+    implied: Annotated[Model | None, _OmitNone] = None
+    """What the latest fit's model gives. The user's own labels win over its."""
     chains: Annotated[dict[Name, tuple[Coordinate, ...]] | None, _OmitNone] = None
     """The settings that differ by chain, each with a value for chain 0, 1, 2 and so on."""
 

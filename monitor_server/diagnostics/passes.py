@@ -15,10 +15,9 @@ from monitor_core.analysis import Work
 from monitor_core.analysis.current import CurrentRun
 from monitor_core.checks import non_finite
 from monitor_core.health import convergence as criteria
-from monitor_core.health import examination
+from monitor_core.health import examination, sampler, summary
 from monitor_core.health.examination import CheckOrder, Lane, Memo, RunView
 from monitor_core.health.findings import Finding, Report
-from monitor_core.health.sampler import samplers
 from monitor_core.protocol.messages import Alert, Converged, Convergence
 from monitor_core.protocol.records import Cause, Description, Scope
 from monitor_core.store.record import FrozenRun
@@ -70,6 +69,8 @@ class _Passes:
     results: _CheckResults = field(default_factory=_CheckResults)
     whole: _Inputs | None = None
     """What the last complete pass has read."""
+    last: tuple[Mapping[CheckOrder, Report], Mapping[str, int]] = ({}, {})
+    """What that pass has found, which is all of one moment, and the fits that had ended by then."""
     wanted: _Inputs | None = None
     begun_at: float = -math.inf
     cut_short: int = 0
@@ -167,8 +168,11 @@ class RunHealth:
         found = examination.combine({p: part for each in results for p, part in each.parts.items()})
         report = (examination.conclude if complete else examination.unmuted)(view, found)
         known = {scope: one for each in results for scope, one in each.occurrences.items()}
+        last = examination.combine({p: part for each in lanes for p, part in each.last[0].items()})
+        ended = self._lanes["slow"].last[1] if complete else {}
         return Diagnosis(
             report=report,
+            summaries=list(summary.summaries(examination.unmuted(view, last), ended)),
             occurrences=[
                 _led_to(known[each.scope], each) for each in report.findings if each.scope in known
             ],
@@ -229,6 +233,7 @@ def _pass(
         yield
     standing.clear()
     publish()
+    passes.last = parts, summary.ended(examination.combine(parts), view.current)
     passes.whole = inputs
     on_results()
 
@@ -268,7 +273,7 @@ def _occurrence(finding: Finding, run: FrozenRun, view: RunView) -> Occurrence:
         if evidence.step is not None and evidence.chain is not None:
             showing = (tracks.chain == evidence.chain) & (tracks.first_step <= evidence.step)
             since = int(tracks.attempt[showing].max(initial=0))
-    scope = non_finite.identity(view, finding.scope)
+    scope = non_finite.identity(view, sampler.identity(view, finding))
     alert = Alert(
         scope=scope,
         attempt=latest,
@@ -306,7 +311,7 @@ class ConvergenceCheck:
         memo: Memo,
         current: Callable[[FrozenRun], CurrentRun],
     ) -> Work[None]:
-        every = [sampler.draws for sampler in (yield from samplers(view, memo))]
+        every = [each.draws for each in (yield from sampler.samplers(view, memo))]
         self.lacks_draws = not (every or view.current.with_role("warmup"))
         if not (view.live and every):
             self.convergence = self._last = None

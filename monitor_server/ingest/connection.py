@@ -15,7 +15,7 @@ from typing import IO
 from monitor_core import masking
 from monitor_core.protocol import frame, limits, messages
 from monitor_core.protocol.frame import Frame, ProtocolError
-from monitor_core.protocol.messages import Alert, Heartbeat, Hello, Receipt
+from monitor_core.protocol.messages import Alert, FitSummary, Heartbeat, Hello, Receipt
 from monitor_core.protocol.records import Scope
 from monitor_core.store.run import DamagedRunError, explain
 from monitor_server import metrics
@@ -97,6 +97,7 @@ class _Connection:
         self._assembler: FrameAssembler | None = None
         self._pieces = 0
         self._alerted: set[tuple[Scope, int]] = set()
+        self._summarised: set[object] = set()
 
     async def serve(self) -> None:
         try:
@@ -156,6 +157,7 @@ class _Connection:
                 controls=run.ledger.controls(writer),
                 trouble=run.trouble,
                 alerts=self._new_alerts(diagnosis),
+                summaries=self._new_summaries(diagnosis),
                 convergence=diagnosis.convergence,
                 lacks_draws=diagnosis.lacks_draws,
                 examining=run.status != "running" and not diagnosis.final,
@@ -166,9 +168,19 @@ class _Connection:
                     return
                 await run.committed.wait(messages.BEAT_SECONDS)
 
+    @property
+    def _attempt(self) -> int:
+        return self._run.ledger.record.commit.writers[self._writer.hello.writer].attempt
+
+    def _new_summaries(self, diagnosis: Diagnosis) -> tuple[FitSummary, ...]:
+        own = (each for each in diagnosis.summaries if each.attempt >= self._attempt)
+        new = [each for each in own if each.fit not in self._summarised][:_ALERTS_AT_ONCE]
+        self._summarised.update(each.fit for each in new)
+        return tuple(new)
+
     def _new_alerts(self, diagnosis: Diagnosis) -> tuple[Alert, ...]:
         """The unsent alerts, less those of earlier writers' series, which this one may replace."""
-        own = self._run.ledger.record.commit.writers[self._writer.hello.writer].attempt
+        own = self._attempt
         alerts = (each.alert for each in diagnosis.occurrences if each.alert.attempt >= own)
         known = {(alert.scope, alert.attempt): alert for alert in alerts}
         new = [key for key in known if key not in self._alerted][:_ALERTS_AT_ONCE]

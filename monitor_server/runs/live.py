@@ -14,7 +14,14 @@ from pydantic import BaseModel, Field
 
 from monitor_core.health.findings import Report
 from monitor_core.protocol.frame import Frame
-from monitor_core.protocol.messages import Alert, Controls, Convergence, Heartbeat, Hello
+from monitor_core.protocol.messages import (
+    Alert,
+    Controls,
+    Convergence,
+    FitSummary,
+    Heartbeat,
+    Hello,
+)
 from monitor_core.store.record import FrozenRun, Status
 from monitor_server.concurrency import Signal
 from monitor_server.runs.committer import RETRY_SECONDS, Committer
@@ -38,6 +45,7 @@ class Diagnosis(BaseModel):
     report: Report = Field(default_factory=Report)
     occurrences: list[Occurrence] = Field(default_factory=list)
     """One for each finding of the report."""
+    summaries: list[FitSummary] = Field(default_factory=list)
     convergence: Convergence | None = None
     lacks_draws: bool = False
     final: bool = False
@@ -47,7 +55,7 @@ class Diagnosis(BaseModel):
     def change_key(self) -> object:
         """Changes when writers and viewers must be woken."""
         alerts = [(each.alert.scope, each.alert.attempt) for each in self.occurrences]
-        return self.final, self.convergence, alerts
+        return self.final, self.convergence, alerts, [each.fit for each in self.summaries]
 
 
 class Activity(BaseModel):

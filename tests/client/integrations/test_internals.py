@@ -135,7 +135,7 @@ def test_numpyro_s_mcmc_keeps_its_draws_and_its_compiled_code_where_we_change_th
 
 
 def test_numpyro_s_messages_name_the_plates():
-    with (plates := of_numpyro.Plates()):
+    with (plates := of_numpyro.Sites()):
         numpyro.handlers.seed(model, 0)()
 
     assert plates.dims == {"x": ["county"]}, "a site's cond_indep_stack changed"

@@ -309,7 +309,7 @@ export interface Description {
   goal: ("min" | "max") | null;
   ignore: string[] | null;
   layers: Layer[] | null;
-  implied: Labels | null;
+  implied: Model | null;
   chains: {
     [k: string]: (string | number | boolean)[];
   } | null;
@@ -331,15 +331,21 @@ export interface Layer {
   depth: number;
 }
 /**
- * Names for the axes of a series' leaves, and for the positions along them, as in ArviZ.
+ * What an integration knows of a fit's model, beyond its labels.
  */
-export interface Labels {
+export interface Model {
   dims: {
     [k: string]: (string | null)[];
   } | null;
   coords: {
     [k: string]: (string | number | boolean)[];
   } | null;
+  derived: string[] | null;
+  parents: {
+    [k: string]: string[];
+  } | null;
+  iterations: number | null;
+  variational: boolean | null;
 }
 /**
  * The worst figures of a series of draws. Each is null if no element has one.
@@ -671,6 +677,10 @@ export interface Finding {
    */
   of_leaf: boolean;
   evidence: Evidence | null;
+  /**
+   * The element to plot it against.
+   */
+  partner: Evidence | null;
   /**
    * Other leaves that show it.
    */
