@@ -14,6 +14,7 @@ PARTS = [
     "nans",
     "sampling",
     "storing",
+    "workloads",
     "importing",
     "live",
     "scaling",

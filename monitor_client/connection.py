@@ -8,7 +8,9 @@ import os
 import secrets
 import socket
 import ssl
-from contextlib import suppress
+import weakref
+from contextlib import closing, nullcontext, suppress
+from functools import lru_cache
 from http import HTTPStatus
 from http.client import HTTPException, HTTPResponse
 from typing import Any
@@ -28,6 +30,7 @@ _CLOSE_SECONDS = 0.5
 _PROOF_BYTES = 1_024
 _START = "Start it with `jax-monitor serve`, or set JAX_MONITOR_URL"
 _ANSWER_SECONDS = 60.0
+_KEEP_ALIVE_SECONDS = 2.0  # a server closes an idle connection after five
 
 
 class StrangerError(ConnectionError):
@@ -143,15 +146,18 @@ def request(
     path: str,
     timeout: float = _ANSWER_SECONDS,
     sent: str | None = None,
+    keep_alive: bool = False,
 ) -> bytes:
     """The answer's body. Raises FileNotFoundError for what the server lacks, or another OSError.
 
-    ``sent`` is a request's body, as JSON.
+    ``sent`` is a request's body, as JSON. Requests with ``keep_alive`` share their connections.
     """
     import httpx  # slow to load, and recording needs only the websocket
 
     try:
-        status, body = _send(server, method, path, timeout, sent)
+        link = _shared(server, os.getpid()) if keep_alive else _Link(server)
+        with nullcontext() if keep_alive else closing(link):
+            status, body = link.send(method, path, timeout, sent)
     except (OSError, httpx.HTTPError, httpx.InvalidURL) as error:
         # An alarm's TimeoutError is an OSError, which httpx takes for the socket's.
         if interrupts.raised(cause := _unwrapped(error)):
@@ -167,37 +173,53 @@ def request(
     raise OSError(f"{explain_status(server, status, body)}.")
 
 
-def _send(
-    server: Server, method: str, path: str, timeout: float, sent: str | None
-) -> tuple[int, bytes]:
+class _Link:
     """Uses a bare transport: a ``Client`` would log each request, and look for proxies."""
-    import httpx
 
-    sockets: list[socket.socket] = []
+    def __init__(self, server: Server) -> None:
+        import httpx
 
-    def authorize(event: str, info: dict[str, Any]) -> None:
-        """Who holds the port can be told only once connected."""
-        if event in ("connection.connect_tcp.complete", "connection.connect_unix_socket.complete"):
-            sockets.append(info["return_value"].get_extra_info("socket"))
-        elif event == "http11.send_request_headers.started":
-            headers = credentials(server, sockets.pop())
-            info["request"].headers += httpx.Headers(headers).raw
+        self._server = server
+        self._credentials: dict[str, str] = {}
+        # The system's certificates, as for the websocket. Loading them is slow, so only for TLS.
+        self._transport = httpx.HTTPTransport(
+            verify=server.secure and ssl.create_default_context(),
+            limits=httpx.Limits(keepalive_expiry=_KEEP_ALIVE_SECONDS),
+        )
+        self.close = weakref.finalize(self, self._transport.close)
 
-    extensions = {
-        "target": f"{server.prefix}/{path}".encode(),  # as it is, even if a run's id is ".."
-        "timeout": httpx.Timeout(timeout, connect=CONNECT_SECONDS).as_dict(),
-        "trace": authorize,
-    }
-    headers = {"Content-Type": "application/json"} if sent else {}
-    asked = httpx.Request(
-        method, _origin(server), content=sent, headers=headers, extensions=extensions
-    )
-    # The system's certificates, as for the websocket. Loading them is slow, and only TLS needs it.
-    verify = server.secure and ssl.create_default_context()
-    path_of_socket = os.fsdecode(job_server.of(server.store).address) if server.store else None
-    with httpx.HTTPTransport(verify=verify, uds=path_of_socket) as transport:
-        response = transport.handle_request(asked)
+    def send(self, method: str, path: str, timeout: float, sent: str | None) -> tuple[int, bytes]:
+        import httpx
+
+        server = self._server
+        sockets: list[socket.socket] = []
+
+        def authorize(event: str, info: dict[str, Any]) -> None:
+            """Who holds the port can be told only once connected. A refusal ends the connection."""
+            if event == "connection.connect_tcp.complete":
+                sockets.append(info["return_value"].get_extra_info("socket"))
+            elif event == "http11.send_request_headers.started":
+                if sockets:
+                    self._credentials = credentials(server, sockets.pop())
+                info["request"].headers += httpx.Headers(self._credentials).raw
+
+        extensions = {
+            "target": f"{server.prefix}/{path}".encode(),  # as it is, even if a run's id is ".."
+            "timeout": httpx.Timeout(timeout, connect=CONNECT_SECONDS).as_dict(),
+            "trace": authorize,
+        }
+        headers = {"Content-Type": "application/json"} if sent else {}
+        asked = httpx.Request(
+            method, server.url, content=sent, headers=headers, extensions=extensions
+        )
+        response = self._transport.handle_request(asked)
         return response.status_code, response.read()
+
+
+@lru_cache(maxsize=4)
+def _shared(server: Server, pid: int) -> _Link:
+    """By ``pid``, since a forked child must not use its parent's connections."""
+    return _Link(server)
 
 
 def _unwrapped(error: Exception) -> Exception:

@@ -29,10 +29,10 @@ from monitor_core.health.findings import Report, of_damage
 from monitor_core.protocol.layout import LEASES, METADATA
 from monitor_core.protocol.records import Annotations, Description
 from monitor_core.settings import Server
-from monitor_core.store import damage, s3
+from monitor_core.store import aside, damage, s3
 from monitor_core.store.files import RUN_NOTES, InBucket, OnDisk, Place
 from monitor_core.store.reader import RunReader
-from monitor_core.store.record import RunRecord, decode_group
+from monitor_core.store.record import RunRecord
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -282,7 +282,7 @@ def _of_place(place: Place) -> Listed | None:
 
 
 def _record(place: Place) -> RunRecord:
-    return RunRecord.of(decode_group(place.fetch(METADATA)))
+    return RunRecord.of(aside.read_attributes(place.fetch))
 
 
 def _listed(run_id: str, fields: dict[str, Any], rows: int, results: Results | None) -> Listed:

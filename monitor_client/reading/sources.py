@@ -1,10 +1,13 @@
 """Finds the run that a user names by its folder, its address or its place in a bucket."""
 
+import json
 import os
 import re
-from dataclasses import dataclass
+from base64 import b64decode
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Self
 from urllib.parse import quote, unquote, urlsplit
 
 from monitor_client import connection
@@ -19,15 +22,22 @@ from monitor_core.store.files import InBucket, OnDisk, Place
 class Served:
     server: Server
     run_id: str
+    small_files: Mapping[str, bytes] = field(default_factory=dict, compare=False, repr=False)
     is_remote: ClassVar[bool] = True
 
     def describe(self, key: str) -> str:
         return f"{self.run_id}/{key} in the server's store"
 
     def fetch(self, key: str) -> bytes:
-        return connection.request(
-            self.server, "GET", f"{connection.run_path(self.run_id)}/zarr/{quote(key)}"
-        )
+        return self.small_files.get(key) or self._get(f"zarr/{quote(key)}")
+
+    def preloaded(self) -> Self:
+        found = json.loads(self._get("small-files"))
+        return replace(self, small_files={key: b64decode(text) for key, text in found.items()})
+
+    def _get(self, path: str) -> bytes:
+        path = f"{connection.run_path(self.run_id)}/{path}"
+        return connection.request(self.server, "GET", path, keep_alive=True)
 
 
 def locate(source: object) -> Place:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Container, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -53,31 +54,66 @@ def open_run(source: object, *, raw: bool = False) -> xr.DataTree:
 
 def _current(run: RunReader, folder: str) -> xr.Dataset:
     series = run.current[folder]
+    if not series.is_cut and (rounds := _in_rounds(run.series[folder])):
+        chains, steps = rounds
+        table = _Rounds((len(chains), len(steps)))
+        return _dataset(run, folder, {"chain": chains, "step": steps}, table)
     every = series.rows.index(0, series.rows.count)
     return arranged(run, folder, current_rows(every, series.cuts, series.repeats))
 
 
+def _in_rounds(series: SeriesReader) -> tuple[Array, Array] | None:
+    """The chains and steps, if the rows go through the same chains at each of rising steps.
+
+    Most series do. No row then replaces another, and none needs sorting.
+    """
+    chain, step = series.index["chain"].read(), series.index["step"].read()
+    count = int(np.searchsorted(step, step[0], side="right"))
+    if not count or len(step) % count:
+        return None
+    chains, steps = chain[:count].copy(), np.ascontiguousarray(step[::count])
+    regular = (
+        (chains[1:] > chains[:-1]).all()
+        and (steps[1:] > steps[:-1]).all()
+        and (chain.reshape(-1, count) == chains).all()
+        and (step.reshape(-1, count)[:, 1:] == steps[:, np.newaxis]).all()
+    )
+    return (chains, steps) if regular else None
+
+
 def arranged(run: RunReader, folder: str, index: RowIndex | None = None) -> xr.Dataset:
     """Current rows of a series as a table of chains and steps. By default, each step's last."""
-    series, current = run.series[folder], run.current[folder]
-    index = current.index if index is None else index
-    chains, chain_at = np.unique(index.chain, return_inverse=True)
-    steps, step_at = np.unique(index.step, return_inverse=True)
+    series = run.series[folder]
+    index = run.current[folder].index if index is None else index
+    chains, chain_at = _ranks(index.chain)
+    steps, step_at = _ranks(index.step)
     names = {column.name for column in series.leaves}
     ticks, places = {"chain": chains, "step": steps}, [chain_at, step_at]
     if len(starts := index.step_starts()) < len(index.row):
         counts = np.diff(starts, append=len(index.row))
         ticks[unused("repeat", names)] = np.arange(counts.max())
         places.append(np.arange(len(index.row)) - np.repeat(starts, counts))
-    axes, shape = tuple(ticks), tuple(map(len, ticks.values()))
-    rows: Array | _SparseTable
+    shape = tuple(map(len, ticks.values()))
     if math.prod(shape) > _CELLS_FOR_A_ROW * len(index.row):
-        rows = _SparseTable(shape, places, index.row)
+        return _dataset(run, folder, ticks, _SparseTable(shape, places, index.row))
+    rows = np.full(shape, _MISSING)
+    rows[tuple(places)] = index.row
+    return _dataset(run, folder, ticks, rows)
+
+
+def _ranks(values: Array) -> tuple[Array, Array]:
+    """As ``np.unique`` with its inverse, but quick for values that come in long rising runs."""
+    rising = np.sort(values, kind="stable")
+    distinct = rising[np.append(True, rising[1:] != rising[:-1])[: len(rising)]]
+    return distinct, np.searchsorted(distinct, values)
+
+
+def _dataset(run: RunReader, folder: str, ticks: dict[str, Array], rows: "_Table") -> xr.Dataset:
+    series, current, axes = run.series[folder], run.current[folder], tuple(ticks)
+    if isinstance(rows, _SparseTable):
         mask: Any = indexing.LazilyIndexedArray(_Mask(rows))
     else:
-        rows = np.full(shape, _MISSING)
-        rows[tuple(places)] = index.row
-        mask = rows != _MISSING
+        mask = np.ones(rows.shape, bool) if isinstance(rows, _Rounds) else rows != _MISSING
     leaves, labels = _leaves(series, current.labels, axes, rows)
     taken = {
         *leaves,
@@ -88,7 +124,7 @@ def arranged(run: RunReader, folder: str, index: RowIndex | None = None) -> xr.D
         *(d for x in leaves.values() for d in x.dims),
     }
     for name, own in current.lanes.settings.items() if current.lanes else ():
-        labels[unused(name.replace("/", "."), taken)] = "chain", np.asarray(own)[chains]
+        labels[unused(name.replace("/", "."), taken)] = "chain", np.asarray(own)[ticks["chain"]]
     coords = {
         **labels,
         **ticks,
@@ -144,7 +180,7 @@ def _leaves(
     series: SeriesReader,
     labels: Labelling,
     axes: tuple[str, ...],
-    rows: "Array | _SparseTable | None",
+    rows: "_Table | None",
 ) -> tuple[dict[str, xr.Variable], dict[str, Any]]:
     """The variables, and the labels of their dimensions."""
     names, leaves = {column.name for column in series.leaves}, {}
@@ -158,14 +194,14 @@ def _leaves(
     return leaves, dimensions.coords
 
 
-def _lazy(column: Column, rows: "Array | _SparseTable | None") -> Any:
+def _lazy(column: Column, rows: "_Table | None") -> Any:
     return indexing.LazilyIndexedArray(_Values(column, rows))
 
 
 class _Values(BackendArray):
     """A column, laid out by a table of its rows if there is one."""
 
-    def __init__(self, column: Column, rows: "Array | _SparseTable | None") -> None:
+    def __init__(self, column: Column, rows: "_Table | None") -> None:
         self.shape = (*((column.rows,) if rows is None else rows.shape), *column.leaf.shape)
         self.dtype = column.leaf.numpy_dtype
         self._column, self._rows = column, rows
@@ -175,20 +211,49 @@ class _Values(BackendArray):
         return indexing.explicit_indexing_adapter(key, self.shape, support, self._read)
 
     def _read(self, key: tuple[Any, ...]) -> Array:
+        column, table = self._column, self._rows
+        if table is None and isinstance(key[0], slice):
+            return column.read(key[0], key[1:])
+        if isinstance(table, _Rounds) and (span := table.span(key)):
+            found = column.read(span, key[2:])
+            chains, rest = table.shape[0], found.shape[1:]
+            return found.reshape(len(found) // chains, chains, *rest).swapaxes(0, 1)
         picks = _picks(key, self.shape)
         shape = tuple(size for pick in picks for size in pick.shape)
-        if self._rows is None:
+        if table is None:
             rows, region = picks[0].ravel(), key[1:]
         else:
-            rank = len(self._rows.shape)
-            rows, region = self._rows[np.ix_(*map(np.ravel, picks[:rank]))].ravel(), key[rank:]
+            rank = len(table.shape)
+            whole = isinstance(table, np.ndarray) and all(type(x) is slice for x in key[:rank])
+            rows = table[key[:rank] if whole else np.ix_(*map(np.ravel, picks[:rank]))].ravel()
+            region = key[rank:]
+        if (present := rows != _MISSING).all():
+            return column.read(rows, region).reshape(shape)
         values = np.full(shape, _BLANKS.get(self.dtype.kind, 0), self.dtype)
-        present = rows != _MISSING
         if values.size and present.any():
-            wanted, order = np.unique(rows[present], return_inverse=True)
-            found = self._column.read(wanted, region).reshape(len(wanted), -1)
-            values.reshape(len(rows), -1)[present] = found[order]
+            found = column.read(rows[present], region)
+            values.reshape(len(rows), -1)[present] = found.reshape(len(found), -1)
         return values
+
+
+@dataclass(frozen=True)
+class _Rounds:
+    """The row at each chain and step, for rows that go through all chains at each step."""
+
+    shape: tuple[int, int]
+
+    def __getitem__(self, where: tuple[Any, ...]) -> Any:
+        chain, step = where
+        return step * self.shape[0] + chain
+
+    def span(self, key: tuple[Any, ...]) -> slice | None:
+        """The rows, if ``key`` picks every chain at steps that lie side by side."""
+        if not (isinstance(key[0], slice) and isinstance(key[1], slice)):
+            return None
+        chains, steps = range(self.shape[0])[key[0]], range(self.shape[1])[key[1]]
+        if chains != range(self.shape[0]) or steps.step != 1:
+            return None
+        return slice(steps.start * len(chains), steps.stop * len(chains))
 
 
 class _SparseTable:
@@ -203,6 +268,9 @@ class _SparseTable:
     def __getitem__(self, where: tuple[Array, ...]) -> Array:
         places, present = look_up(self._cells, np.ravel_multi_index(where, self.shape))
         return np.where(present, self._rows[places], _MISSING)
+
+
+_Table = Array | _Rounds | _SparseTable
 
 
 class _Mask(BackendArray):

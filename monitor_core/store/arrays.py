@@ -31,6 +31,7 @@ _BLOSC_HEADER = slice(0, 16)  # it ends with the length of the chunk
 _GZIP_TRAILER = slice(-4, None)  # the length of what is inside, which level 0 only frames
 _GZIP_FRAME_BYTES = 64
 _GZIP_GROWTH = 1.01
+_DENSE = 1.25
 _NUMBERS = {"name": "bytes", "configuration": {"endian": "little"}}
 _TEXT = {"name": "vlen-utf8", "configuration": {}}
 _FILL_VALUES = {"b": False, "f": 0.0, "c": [0.0, 0.0], "O": ""}
@@ -255,7 +256,7 @@ _Span = tuple[int, Any, slice]
 
 
 def _rising(pick: Pick, length: int) -> tuple[range | Array, slice | Array]:
-    """The places that it picks, each once and rising, and how to get its own order from those."""
+    """Rising places, with all that it picks, and how to pick it from those."""
     if isinstance(pick, int | np.integer):
         pick = slice(at := range(length)[pick], at + 1)
     if isinstance(pick, slice):
@@ -263,7 +264,10 @@ def _rising(pick: Pick, length: int) -> tuple[range | Array, slice | Array]:
             return places, slice(None)
         pick = np.asarray(places, np.int64)
     if (pick[1:] > pick[:-1]).all():
-        return pick, slice(None)
+        is_range = len(pick) and pick[-1] - pick[0] == len(pick) - 1
+        return range(pick[0], pick[-1] + 1) if is_range else pick, slice(None)
+    if len(span := range(pick.min(), pick.max() + 1)) <= _DENSE * len(pick):  # sorting is slow
+        return span, pick - span.start
     return np.unique(pick, return_inverse=True)
 
 

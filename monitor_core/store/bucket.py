@@ -65,6 +65,10 @@ class BucketFiles:
     def discard(self, key: str) -> None:
         """Leaves it, to be written over."""
 
+    def remove(self, key: str) -> None:
+        with reaching():
+            obstore.delete(self._bucket, f"{self.id}/{key}")
+
     def barrier(self) -> None:
         """S3 answers a write only once it is durable."""
 
@@ -92,7 +96,7 @@ class BucketFiles:
             self._fences[folder] = Fence(self._bucket, f"{self.id}/{folder}", self._confirm)
         await self._fences[folder].put(name, data)
         self._count(data)
-        if "/" not in folder:
+        if name == METADATA and "/" not in folder:
             # Whoever takes over from now on finds this group, and so knows whose its arrays are.
             await self._confirm()
 

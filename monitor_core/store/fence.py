@@ -7,7 +7,7 @@ A lease cannot stop a server that was paused between checking it and writing. So
    name in the run's record. A later owner's write therefore comes after it.
 3. No two writes have the same bytes. An ETag is a hash of them, so a later owner who happened to
    write the same (a chunk of zeros, say) would otherwise leave the stale condition true.
-4. Nothing is deleted.
+4. Nothing is deleted whose name could be used again.
 
 A stale write can thus land only on an object that no later owner has written, and there it
 changes nothing that was committed.

@@ -36,6 +36,9 @@ class Place(Protocol):
     def fetch(self, key: str) -> bytes:
         """Raises FileNotFoundError for a file that is not there."""
 
+    def preloaded(self) -> "Place":
+        """The same, perhaps with the small files of the run's series as they are now."""
+
 
 class Entry(NamedTuple):
     size: int
@@ -83,6 +86,9 @@ class OnDisk:
     def fetch(self, key: str) -> bytes:
         return when_free((self.path / key).read_bytes)
 
+    def preloaded(self) -> Self:
+        return self
+
     def peek(self, key: str, end: slice) -> tuple[int, bytes]:
         with when_free(lambda: (self.path / key).open("rb", buffering=0)) as file:
             start, stop, _ = end.indices(size := os.fstat(file.fileno()).st_size)
@@ -122,6 +128,9 @@ class InBucket:
 
     def fetch(self, key: str) -> bytes:
         return s3.fetch(self.store, self.url, self.folder + key)
+
+    def preloaded(self) -> Self:
+        return self
 
     def peek(self, key: str, end: slice) -> tuple[int, bytes]:
         return s3.peek(self.store, self.url, self.folder + key, end)
@@ -209,6 +218,9 @@ class Files(Protocol):
 
     def discard(self, key: str) -> None:
         """Removes a file or a folder, unless there is an owner: a late deletion has no fence."""
+
+    def remove(self, key: str) -> None:
+        """Removes a file whose name is never used again, which needs no fence."""
 
     def barrier(self) -> None:
         """Returns once all that was written would survive a power cut."""

@@ -50,7 +50,7 @@ _ABANDONED_SECONDS = 7 * 86_400
 
 _DRAFTS_AT_ONCE = 1024  # a folder keeps the size that it once had
 _SYNCS_AT_ONCE = 16
-_SYNCS_FOR_A_THREAD = 8
+_SYNCS_FOR_A_THREAD = 3
 
 
 class Disk:
@@ -69,6 +69,8 @@ class Disk:
         self._drafts: dict[str, str] = {}
         """Where each is to go."""
         self._unsynced: set[str] = set()
+        self._reachable = {self._root}
+        """The folders to which the whole way has been synced, or will be at the next barrier."""
 
     def write(self, path: str | Path, data: bytes | memoryview) -> None:
         drafts = self._lease.folder if self._lease else self._root
@@ -86,6 +88,7 @@ class Disk:
                 self._lease.discard(path)
         else:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
+        self._reachable = {self._root}
         self.changed(path)
 
     @contextmanager
@@ -100,9 +103,10 @@ class Disk:
 
     def changed(self, path: str | Path) -> None:
         """Notes that ``path`` has appeared or gone. Any folder above it may be new as well."""
-        folder = os.fspath(path)
-        while folder != self._root and (folder := os.path.dirname(folder)) not in self._unsynced:
-            self._unsynced.add(folder)
+        self._unsynced.add(folder := os.path.dirname(path))
+        while folder not in self._reachable:
+            self._reachable.add(folder)
+            self._unsynced.add(folder := os.path.dirname(folder))
 
     def barrier(self) -> None:
         with self.fenced():
@@ -120,6 +124,8 @@ class Disk:
         self._sync(list(self._drafts))
         for draft, path in self._drafts.items():
             if not os.path.isdir(folder := os.path.dirname(path)):
+                if folder in self._reachable:  # it has been removed, and perhaps others above it
+                    self._reachable = {self._root}
                 os.makedirs(folder, exist_ok=True)
             when_free(partial(os.replace, draft, path))
             self.changed(path)
@@ -187,6 +193,9 @@ class LocalFiles:
     def discard(self, key: str) -> None:
         if (path := self._folder / key).exists():
             self._disk.remove(path)
+
+    def remove(self, key: str) -> None:
+        self.discard(key)
 
     def barrier(self) -> None:
         self._disk.barrier()

@@ -1,17 +1,24 @@
 """Reads a stored run up to its commit record, so that a live one reads like a finished one."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
 
 from monitor_core.analysis.rows import OutlineCache, Region, Rows
 from monitor_core.protocol.layout import INDEX, METADATA
+from monitor_core.protocol.limits import KIB, MIB
 from monitor_core.protocol.records import Array, Leaf, Series
-from monitor_core.store import damage
-from monitor_core.store.arrays import Pick, StoredArray
-from monitor_core.store.files import InBucket, OnDisk, Place, fetch_counted, for_each
+from monitor_core.store import aside, damage
+from monitor_core.store.arrays import Chunking, Pick, StoredArray
+from monitor_core.store.files import InBucket, OnDisk, Place, fetch_counted, for_each, sentence
 from monitor_core.store.record import FormatError, FrozenRun, RunRecord, SeriesGroup, decode_group
+
+_FEW_SERIES = 2
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, ZeroDivisionError)
+_SMALL_ARRAY_BYTES = 256 * KIB
+_SMALL_FILES_BYTES = 32 * MIB
 
 
 @dataclass(frozen=True)
@@ -62,7 +69,7 @@ class RunReader:
         """``outlines`` is for a caller who reads the same run again and again."""
         self.place = place
         with _parsing(METADATA):
-            self.attributes = decode_group(place.fetch(METADATA))
+            self.attributes = aside.read_attributes(place.fetch)
             """As they are stored, but for the commit record."""
         if "format" not in self.attributes:
             raise ValueError("That is a Zarr node, but not a run. Pass <store>/<id>.")
@@ -72,6 +79,7 @@ class RunReader:
         entries = {
             folder: entry for folder, entry in self.record.commit.series.items() if entry.rows
         }
+        self._series_files = place.preloaded() if len(entries) > _FEW_SERIES else place
         found = for_each(place, lambda name: self._series(name, entries[name].rows), list(entries))
         self.series = dict(zip(entries, found, strict=True))
         rows = {
@@ -89,11 +97,43 @@ class RunReader:
 
     def _series(self, folder: str, rows: int) -> SeriesReader:
         with _parsing(f"{folder}/{METADATA}"):
-            series, arrays = SeriesGroup.read(folder, partial(fetch_counted, self.place))
-        column = partial(Column, self.place, folder, rows=rows)
+            series, arrays = SeriesGroup.read(folder, partial(fetch_counted, self._series_files))
+        column = partial(Column, self._series_files, folder, rows=rows)
         index = {leaf.path: column(leaf.path, leaf) for leaf in INDEX}
         leaves = tuple(map(column, arrays, series.leaves))
         return SeriesReader(folder, series, rows, index, leaves)
+
+
+def small_files(place: Place, read: Callable[[str], bytes | None]) -> dict[str, bytes]:
+    """By key, the metadata of a run's series and arrays, and the chunks of its small arrays.
+
+    It leaves out what is damaged or finds no room, and whoever asks for that learns why.
+    """
+    found: dict[str, bytes] = {}
+    room = _SMALL_FILES_BYTES
+
+    def take(key: str) -> bytes:
+        nonlocal room
+        if room <= 0 or (data := read(key)) is None:
+            raise FileNotFoundError(key)
+        found[key], room = data, room - len(data)
+        return data
+
+    def take_series(folder: str) -> None:
+        with suppress(FileNotFoundError, *_MALFORMED):
+            series, arrays = SeriesGroup.read(folder, take)
+            names = (*(leaf.path for leaf in INDEX), *arrays)
+            for name, leaf in zip(names, (*INDEX, *series.leaves), strict=True):
+                chunking = Chunking(json.loads(take(f"{folder}/{name}/{METADATA}")))
+                if rows[folder] * leaf.nbytes <= _SMALL_ARRAY_BYTES:
+                    for key in chunking.keys(rows[folder]):
+                        take(f"{folder}/{name}/{key}")
+
+    with suppress(*_MALFORMED):
+        entries = decode_group(read(METADATA) or b"")["commit"]["series"]
+        rows = {folder: entry["rows"] for folder, entry in entries.items()}
+        for_each(place, take_series, list(rows))
+    return found
 
 
 @contextmanager
@@ -102,5 +142,7 @@ def _parsing(key: str) -> Iterator[None]:
         yield
     except FormatError:
         raise
+    except aside.MissingPartError as error:
+        raise ValueError(f"{sentence(str(error), 'is missing')}.") from None
     except (ValueError, KeyError) as error:
         raise ValueError(f"The run's {key} is damaged. Restore it from a backup.") from error

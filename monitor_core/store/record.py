@@ -5,6 +5,7 @@ are read and written as plain JSON, since listing thousands of runs through Zarr
 """
 
 import json
+import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, JsonValue
+from pydantic_core import to_jsonable_python
 
 from monitor_core.analysis.current import CurrentRun
 from monitor_core.analysis.rows import Outline, Rows
@@ -190,6 +192,45 @@ class RunRecord(BaseModel):
         if "commit" not in attributes:  # the default would hide every row
             raise KeyError("commit")
         return cls.model_validate(attributes)
+
+
+def bulky_parts(attributes: Mapping[str, Any]) -> dict[tuple[str, ...], Any]:
+    """By their path, the attributes that may be large, and that few commits change."""
+    commit = attributes["commit"]
+    return {
+        ("config",): attributes["config"],
+        ("described",): attributes["described"],
+        ("commit", "added_config"): commit["added_config"],
+        **{("commit", "writers", k, "origin"): v["origin"] for k, v in commit["writers"].items()},
+    }
+
+
+class RecordDumper:
+    """Makes attributes of a record, again and again. An unchanged bulky part is the same object."""
+
+    def __init__(self) -> None:
+        self._dumped: dict[object, tuple[Sequence[object], Any]] = {}
+
+    def dump(self, record: RunRecord) -> dict[str, Any]:
+        """Without the results."""
+        inner = {"results": True, "added_config": True, "writers": {"__all__": {"origin"}}}
+        bulky: Any = {"config": True, "described": True, "commit": inner}
+        attributes = record.model_dump(mode="json", exclude=bulky)
+        attributes["config"] = self._part("config", record.config, [record.config])
+        held = [*record.described, *record.described.values()]
+        attributes["described"] = self._part("described", record.described, held)
+        commit, added = attributes["commit"], record.commit.added_config
+        commit["added_config"] = self._part("added_config", added, [added])
+        for name, entry in record.commit.writers.items():
+            commit["writers"][name]["origin"] = self._part((name,), entry.origin, [entry.origin])
+        return attributes
+
+    def _part(self, key: object, value: object, held: Sequence[object]) -> Any:
+        """``held`` are the objects that make up ``value``, and that are never changed in place."""
+        known = self._dumped.get(key)
+        if not (known and len(known[0]) == len(held) and all(map(operator.is_, known[0], held))):
+            known = self._dumped[key] = held, to_jsonable_python(value, inf_nan_mode="null")
+        return known[1]
 
 
 @dataclass(frozen=True)

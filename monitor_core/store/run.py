@@ -1,15 +1,17 @@
 """The writer: it opens one run in the store, and commits rows to it."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, Self
 
 from monitor_core.protocol.layout import METADATA, Columns
 from monitor_core.protocol.records import Series
+from monitor_core.store import aside
 from monitor_core.store.files import DamagedRunError, Files, OutageError, fetch, for_each
 from monitor_core.store.folders import Folders
-from monitor_core.store.record import FormatError, RunRecord, decode_group, encode_group
+from monitor_core.store.record import FormatError, RunRecord, encode_group
 from monitor_core.store.series import StoredSeries
 
 __all__ = ["DamagedRunError", "StoredRun", "explain", "read_record"]
@@ -23,8 +25,16 @@ def explain(error: Exception) -> str:
 
 
 def read_record(files: Files) -> RunRecord:
+    return _read(files)[0]
+
+
+def _read(files: Files) -> tuple[RunRecord, set[str]]:
+    """The record, and the files that hold its bulky parts."""
     try:
-        return RunRecord.of(decode_group(fetch(files, METADATA)))
+        attributes, parts = aside.read(partial(fetch, files))
+        return RunRecord.of(attributes), parts
+    except aside.MissingPartError as error:
+        raise DamagedRunError.at(files.describe(str(error)), "is missing") from None
     except FormatError as error:
         raise DamagedRunError(str(error)) from None
     except OutageError:
@@ -34,11 +44,14 @@ def read_record(files: Files) -> RunRecord:
 
 
 class StoredRun:
-    def __init__(self, files: Files, record: RunRecord) -> None:
+    def __init__(self, files: Files, record: RunRecord, parts: Iterable[str] = ()) -> None:
         self.files = files
         self.series: dict[str, StoredSeries] = {}
         self.attributes = record.model_dump(mode="json")
         """As last committed."""
+        self._aside = aside.Aside(files, set(parts))
+        self._written: bytes | None = None
+        """The file of that commit."""
         self._folders = Folders(record.commit.series)
         self._leftovers: dict[Series, StoredSeries] = {}
         """In a bucket, the series that an earlier owner began and never committed."""
@@ -55,8 +68,8 @@ class StoredRun:
     @classmethod
     def open(cls, files: Files) -> Self:
         """To read. Call ``claim`` before a commit."""
-        record = read_record(files)
-        run, names = cls(files, record), list(record.commit.series)
+        record, parts = _read(files)
+        run, names = cls(files, record, parts), list(record.commit.series)
         run.series = dict(zip(names, for_each(files.place, run._open_series, names), strict=True))
         return run
 
@@ -109,6 +122,11 @@ class StoredRun:
 
     def _with_outside_changes(self, attributes: dict[str, Any]) -> dict[str, Any]:
         """With the attributes that a user has on the disk. Raises if that has rows unknown here."""
+        own = {key: attributes[key] for key in RunRecord.model_fields}
+        with suppress(OSError):
+            if self._written and self.files.read(METADATA) == self._written:
+                return self.attributes | own
+        self._aside.forget()
         if not self.files.exists():
             raise DamagedRunError(f"{self.files.describe()} was moved or deleted. Put it back")
         try:
@@ -123,7 +141,7 @@ class StoredRun:
                     "being written. Put it back, or restart the server to go on from the copy"
                 )
         added = found.model_dump_json(exclude=set(RunRecord.model_fields))  # with null for NaN
-        return {**{key: attributes[key] for key in RunRecord.model_fields}, **json.loads(added)}
+        return {**own, **json.loads(added)}
 
     def _free_folder(self, name: str) -> str:
         """A bucket's folders were listed when it was claimed. On a disk, a user may add one."""
@@ -162,9 +180,10 @@ class StoredRun:
         self._write_attributes(self.attributes | {"commit": commit})
 
     def _write_attributes(self, attributes: dict[str, Any]) -> None:
-        self.files.write(METADATA, encode_group(attributes))
+        self.files.write(METADATA, data := encode_group(self._aside.slim(attributes)))
         self.files.barrier()
-        self.attributes = attributes
+        self.attributes, self._written = attributes, data
+        self._aside.tidy()
 
     def _open_series(self, name: str) -> StoredSeries:
         try:

@@ -2,6 +2,9 @@
 
 import asyncio
 import json
+from base64 import b64encode
+from contextlib import suppress
+from functools import partial
 from typing import Annotated, Any, Self
 
 from fastapi import FastAPI, HTTPException, Query, Request, Response
@@ -11,9 +14,11 @@ from pydantic import BaseModel, Field, model_validator
 
 from monitor_core import masking
 from monitor_core.protocol import limits
+from monitor_core.protocol.layout import METADATA
 from monitor_core.protocol.messages import Controls
 from monitor_core.protocol.records import Count, Description, Name, RunUpdate, Scope, VisibleName
 from monitor_core.store.files import OutageError
+from monitor_core.store.reader import small_files
 from monitor_core.store.record import BinnedRun, RunPatch
 from monitor_core.store.run import DamagedRunError
 from monitor_server.cluster.bus import BusError
@@ -35,6 +40,8 @@ _STATUS_OF = {
 _MISSING: dict[int | str, dict[str, Any]] = {404: {"description": "No such run"}}
 _REFUSED = _MISSING | {409: {"description": "Not in the run's present state; detail says why"}}
 _FAULTS = 10
+_CATCH_UP_SECONDS = 5.0
+_NO_STORE = {"Cache-Control": "no-store"}
 
 _Tags = Annotated[tuple[VisibleName, ...], Field(max_length=limits.TAGS)]
 
@@ -171,7 +178,26 @@ def add_to(app: FastAPI, service: Service) -> None:
     @app.get("/api/runs/{run_id}/zarr/{key:path}", responses=_MISSING, response_class=Response)
     async def read_file(run_id: str, key: str) -> Response:
         """A file of the run's Zarr group, such as zarr.json. open_run reads through this."""
+        if (
+            key == METADATA
+            and (run := registry.writing.get(run_id))
+            and run.committer.is_holding_back
+        ):
+            with suppress(TimeoutError):
+                await asyncio.wait_for(run.drain(), _CATCH_UP_SECONDS)
         if (data := await registry.read_file(run_id, key)) is None:
             raise HTTPException(404, "The run has no such file.")
-        headers = {"Cache-Control": "no-store"}
-        return Response(data, media_type="application/octet-stream", headers=headers)
+        return Response(data, media_type="application/octet-stream", headers=_NO_STORE)
+
+    @app.get("/api/runs/{run_id}/small-files", responses=_MISSING, response_model=dict[str, str])
+    async def read_small_files(run_id: str) -> Response:
+        """By key and in Base64, files of the run's Zarr group that are not worth a request each."""
+
+        def read() -> Response:
+            store = registry.store
+            found = small_files(store.files(run_id).place, partial(store.read_file, run_id))
+            texts = {key: b64encode(data).decode() for key, data in found.items()}
+            return JSONResponse(texts, headers=_NO_STORE)
+
+        await registry.check_known(run_id)
+        return await asyncio.to_thread(read)

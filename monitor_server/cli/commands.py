@@ -376,12 +376,14 @@ def _runs_in(where: Server | Path, query: str, with_results: bool) -> list[dict[
 
 def _stored_runs(store: Path) -> Iterator[dict[str, Any]]:
     """Takes no lock, so it works beside a server."""
+    from monitor_core.store import aside
+    from monitor_core.store.files import OnDisk
     from monitor_core.store.record import RunRecord
     from monitor_server.runs import summaries
 
     for file in store.glob(f"*/{METADATA}"):
         try:
-            record = RunRecord.model_validate(json.loads(file.read_bytes())["attributes"])
+            record = RunRecord.model_validate(aside.read_attributes(OnDisk(file.parent).fetch))
             run = summaries.of_record(file.parent.name, record)
         except (OSError, ValueError, KeyError, TypeError):
             run = summaries.of_damaged(file.parent.name, f"{file} cannot be read")

@@ -2,6 +2,9 @@
 
 A commit costs much the same for few rows as for many, so a rest follows each. A flush, an ending,
 or a writer that has used half of its window cuts the rest short.
+
+A commit also rewrites the last chunk of each array, and some metadata. If that is far more than
+the new rows, the rest is longer, so that a slow run does not wear a disk out.
 """
 
 import asyncio
@@ -27,6 +30,11 @@ RETRY_SECONDS = 1.0
 _COMMIT_SECONDS = 2.0
 _REST_PER_WORK = 30  # the server often shares its cores with the loop
 _LONGEST_REST_SECONDS = 30.0
+_LONGEST_FRUGAL_SECONDS = 45.0
+_FREE_BYTES_PER_SECOND = 8 * limits.KIB  # 0.7 GB a day
+_BYTES_PER_NEW_BYTE = 25
+_BLOCK_BYTES = 4 * limits.KIB  # a disk writes one for each sync, however little has changed
+_YOUNG_SECONDS = 10.0  # until then those blocks do not count
 
 _RUNNING_RESULTS_SECONDS = 0.1
 _ENDED_RESULTS_SECONDS = 2.0
@@ -36,9 +44,12 @@ class Committer:
     def __init__(self, executor: Executor) -> None:
         self.trouble: str | None = None
         """Why the last commit failed, if it did."""
+        self.frugal = True
+        """False if the store must have each row within seconds."""
         self._executor = executor
         self._dirty_since: float | None = None
-        self._next_commit = 0.0
+        self._next_commit = self._frugal_commit = 0.0
+        self._made = self._last_started = time.monotonic()
         self._hurry = Signal()
         self._keeper = ResultKeeper()
 
@@ -46,6 +57,12 @@ class Committer:
     def waited(self) -> float:
         """For how many seconds something has been waiting for a commit."""
         return 0.0 if self._dirty_since is None else time.monotonic() - self._dirty_since
+
+    @property
+    def is_holding_back(self) -> bool:
+        """Whether rows wait only so that less is written."""
+        resting = self._next_commit < time.monotonic() < self._frugal_commit
+        return self.frugal and resting and bool(self.waited)
 
     def on_change(self, ledger: Ledger) -> None:
         """Call after any change to the ledger."""
@@ -61,12 +78,14 @@ class Committer:
         if self.trouble:
             await asyncio.sleep(RETRY_SECONDS)
         elif not _is_pressing(ledger):
-            await self._hurry.wait(self._next_commit - time.monotonic())
+            due = max(self._next_commit, self._frugal_commit if self.frugal else 0)
+            await self._hurry.wait(due - time.monotonic())
 
     async def commit(self, ledger: Ledger) -> bool:
         """False if the store failed. The ledger then still holds everything, for the next try."""
         pending, started = ledger.pending(), time.monotonic()
-        frozen = ledger.freeze(ledger.record.status)
+        frozen, files = ledger.freeze(ledger.record.status), ledger.stored.files
+        written, writes = files.written, files.writes
         try:
             await asyncio.get_running_loop().run_in_executor(
                 self._executor, self._write, ledger.stored, pending, frozen
@@ -84,7 +103,16 @@ class Committer:
         self._dirty_since = started if ledger.dirty else None
         rest = max(_REST_PER_WORK * (time.monotonic() - started), _COMMIT_SECONDS)
         self._next_commit = time.monotonic() + min(rest, _LONGEST_REST_SECONDS)
+        blocks = files.writes - writes if started > self._made + _YOUNG_SECONDS else 0
+        self._pay_off(files.written - written + blocks * _BLOCK_BYTES, pending, started)
         return True
+
+    def _pay_off(self, cost: int, pending: Pending, started: float) -> None:
+        """Rests until the bytes that a commit wrote are within the budget."""
+        new = sum(each.nbytes for parts in pending.rows.values() for part in parts for each in part)
+        seconds, self._last_started = max(started - self._last_started, _COMMIT_SECONDS), started
+        budget = max(_FREE_BYTES_PER_SECOND, _BYTES_PER_NEW_BYTE * new / seconds)
+        self._frugal_commit = started + min(cost / budget, _LONGEST_FRUGAL_SECONDS)
 
     def _write(self, stored: StoredRun, pending: Pending, frozen: FrozenRun) -> None:
         before, attributes = stored.attributes, pending.attributes

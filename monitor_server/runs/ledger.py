@@ -29,6 +29,7 @@ from monitor_core.protocol.records import (
 from monitor_core.store.record import (
     BarEntry,
     FrozenRun,
+    RecordDumper,
     RunPatch,
     RunRecord,
     SeriesEntry,
@@ -78,6 +79,7 @@ class Ledger:
         self._committed = stored.attributes["commit"]
         self._tails: dict[str, list[Columns]] = {}
         self._trim = False
+        self._dumper = RecordDumper()
         self._forms = Forms()
         self._folders = {
             self._forms.add(stored.series[name].series, frozenset(entry.loose)): name
@@ -207,7 +209,7 @@ class Ledger:
 
     def pending(self) -> Pending:
         rows = {folder: list(tail) for folder, tail in self._tails.items() if tail}
-        attributes = self.record.model_dump(mode="json", exclude={"commit": {"results"}})
+        attributes = self._dumper.dump(self.record)
         pending = Pending(attributes, rows, self._trim, dict(self.charges), self.version)
         self.urgent = self._trim = False
         return pending

@@ -1,11 +1,13 @@
 import shutil
 import tracemalloc
+from collections import Counter
 
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import monitor_client as mc
+from monitor_client import connection
 
 from harness import runs, wire
 from harness.stored import assert_same_bits
@@ -161,3 +163,54 @@ def test_chains_with_steps_of_their_own_cost_memory_only_for_what_is_read(server
     assert series["mask"].sel(chain=3).sum() == 50
     assert series["mask"][-1, -1].item() is True
     assert series["value"][-1, -1].item() == 24_999.5
+
+
+@pytest.mark.parametrize(
+    ("chains", "steps"),
+    [
+        ([3, 3, 3, 3], [0, 5, 6, 9]),
+        ([0, 2, 0, 2, 0, 2], [1, 1, 4, 4, 5, 5]),
+        ([2, 0, 2, 0], [1, 1, 4, 4]),
+        ([0, 2, 0, 1], [1, 1, 4, 4]),
+        ([0, 2, 0, 2], [1, 1, 4, 5]),
+        ([0, 2, 0, 2], [4, 4, 1, 1]),
+        ([0, 2, 0, 2, 0, 2], [1, 1, 4, 4, 4, 4]),
+        ([0, 0, 0, 1, 1, 1], [1, 2, 3, 1, 2, 3]),
+    ],
+)
+def test_rows_in_rounds_and_rows_that_are_nearly_so_land_in_their_cells(server, chains, steps):
+    values = np.arange(2.0 * len(steps)).reshape(-1, 2)
+    folder = server.store / wire.store_run(server, wire.block(steps, values, chain=chains))
+    whole = np.full((len(set(chains)), len(set(steps)), 2), np.nan)
+    for chain, step, value in zip(chains, steps, values, strict=True):
+        whole[sorted(set(chains)).index(chain), sorted(set(steps)).index(step)] = value
+
+    for key in np.s_[:, (slice(None), slice(1, 3), 1), -1, (0, ..., 0), (slice(None), 1), :0]:
+        lazy = mc.open_run(folder)["x"]["value"]
+        assert_same_bits(lazy[key].values, whole[key])
+    assert (lazy["mask"].values == ~np.isnan(whole[..., 0])).all()
+
+
+def test_many_names_are_read_by_address_in_a_few_requests_that_share_connections(
+    server, monkeypatch
+):
+    large = np.random.default_rng(0).random((2, 20_000))
+    small = (wire.block([0, 1], np.array([n, -n]), f"name {n}") for n in range(20))
+    run_id = wire.store_run(server, *small, wire.block([0, 1], large, "large"))
+    calls = Counter()
+    for name in ("request", "credentials"):
+        monkeypatch.setattr(connection, name, counted(calls, getattr(connection, name)))
+
+    tree = mc.open_run(f"{server.url}/runs/{run_id}").load()
+
+    assert [tree[f"name_{n}"]["value"].values.tolist() for n in (7, 19)] == [[[7, -7]], [[19, -19]]]
+    assert_same_bits(tree["large"]["value"].values[0], large)
+    assert calls["credentials"] < calls["request"] == 3
+
+
+def counted(calls, function):
+    def call(*arguments, **options):
+        calls[function.__name__] += 1
+        return function(*arguments, **options)
+
+    return call

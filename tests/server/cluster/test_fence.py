@@ -14,7 +14,7 @@ import pytest
 import xarray
 
 from monitor_core.protocol.frame import Frame
-from monitor_core.protocol.records import FrameMetadata
+from monitor_core.protocol.records import FrameMetadata, RunUpdate
 from monitor_core.store import fence
 from monitor_core.store import series as series_module
 from monitor_core.store.files import OutageError, StoreError, SupersededError
@@ -177,6 +177,17 @@ def test_a_chunk_that_is_wrongly_reported_missing_is_not_filled_with_zeros(
     commit(ledger, hello, 3, ending=wire.FINISHED)
 
     assert bucket.stored(hello.run)["x"].step.tolist() == [0, 1, 2]
+
+
+def test_a_large_config_goes_with_the_run_to_its_next_owner_and_leaves_no_file(store, bucket):
+    (old, hello), config = begin(store), {"text": "long " * 5000}
+    commit(old, hello, 2, revisions=(RunUpdate(config=config),))
+    assert ".aside" in store.files(hello.run).folders()
+
+    commit(take_over(store, hello.run), hello, 3, ending=wire.FINISHED)
+
+    assert bucket.stored(hello.run).attrs["config"] == config
+    assert store.files(hello.run).folders() == ["x"]
 
 
 def test_of_concurrent_conditional_writes_the_s3_server_lets_one_through(bucket):
