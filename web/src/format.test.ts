@@ -21,3 +21,15 @@ test("a leaf's type is the one in the user's program", () => {
   expect(format.leafType({ ...leaf, original: null })).toBe("uint32[3,2]");
   expect(format.leafType({ ...leaf, original: "key<fry>" })).toBe("key<fry>[3]");
 });
+
+test("an estimate has the digits that its error leaves", () => {
+  const cases = [
+    [365.24221, 2.1e-5, "365.242210"],
+    [4.3712, 0.05, "4.371"],
+    [-0.0012, 0.16, "-0.00"],
+    [12345.6, 300, "12346"],
+    [1.23456e-7, 1e-10, "1.2346e-7"],
+    [2.5, null, "2.5"],
+  ] as const;
+  for (const [value, error, text] of cases) expect(format.estimate(value, error)).toBe(text);
+});

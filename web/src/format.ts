@@ -11,6 +11,7 @@ const datesOfThisYear = new Intl.DateTimeFormat(undefined, {
 });
 /** The furthest that a Date reaches. */
 const LAST_SECOND = 8.64e12;
+const MOST_DIGITS = 16;
 
 export const count = (n: number) => counts.format(n);
 
@@ -24,6 +25,16 @@ export function number(value: number, digits = 4): string {
   if (size >= 1e6 || size < 1e-3) return value.toExponential(digits - 1).replace(/\.?0*e\+?/, "e");
   if (size >= 10 ** digits) return value.toFixed(0); // zeros in place of digits would read as exact
   return String(Number(value.toPrecision(digits)));
+}
+
+/** An estimate, to the second digit of its standard error. */
+export function estimate(value: number, error: number | null): string {
+  if (!error || !Number.isFinite(error) || !Number.isFinite(value)) return number(value);
+  const place = Math.floor(Math.log10(error)) - 1;
+  const size = Math.max(Math.abs(value), error);
+  const digits = Math.min(Math.floor(Math.log10(size)) - place + 1, MOST_DIGITS);
+  if (size >= 1e6 || size < 1e-3) return value.toExponential(digits - 1).replace("e+", "e");
+  return value.toFixed(Math.max(digits - 1 - Math.floor(Math.log10(size)), 0));
 }
 
 export const isWhole = (dtype: string) => /^(u?int|bool)/.test(dtype);

@@ -41,12 +41,18 @@ export const fullNameOf = ({ name }: { name: string }, { path }: Leaf) =>
 const MOST_COUNTS = 512;
 
 export function entriesOf(
-  { folder, name, leaves }: Omit<SeriesLayout, "leaves"> & { leaves: Leaf[] },
+  {
+    folder,
+    name,
+    leaves,
+    titles,
+  }: Pick<SeriesLayout, "folder" | "name"> & { leaves: Leaf[]; titles?: string[] | null },
   labels?: SeriesLabels | null,
 ): Entry[] {
   const coords = new Map(Object.entries(labels?.coords ?? {}));
   const scalars = new Map(leaves.flatMap((leaf, i) => (leaf.shape.length ? [] : [[leaf.path, i]])));
   return leaves.map((leaf, index) => {
+    const path = titles?.[index] ?? leaf.path;
     const stem = leaf.path.match(/^(.*\/|)histogram$/)?.[1];
     const [low, high] = [scalars.get(`${stem}min`), scalars.get(`${stem}max`)];
     const counts = stem !== undefined && leaf.shape.length === 1 && sizeOf(leaf) <= MOST_COUNTS;
@@ -56,8 +62,8 @@ export function entriesOf(
       folder,
       index,
       series: name,
-      title: leaf.path || name,
-      fullName: fullNameOf({ name }, leaf),
+      title: path || name,
+      fullName: fullNameOf({ name }, { ...leaf, path }),
       bounds: counts && low !== undefined && high !== undefined ? [low, high] : undefined,
       dims: labels?.dims[index]?.map((name) =>
         name === null ? undefined : { name, labels: coords.get(name) },

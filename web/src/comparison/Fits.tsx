@@ -133,6 +133,7 @@ const FIGURES = [
   ["r_hat", "R-hat", ""],
   ["ess_bulk", "Bulk ESS", "optional"],
   ["ess_per_second", "ESS/s", ""],
+  ["ess_per_gradient", "ESS/grad", "optional"],
 ] as const;
 
 function Parameter({ name, lines }: { name: string; lines: Line[] }) {
@@ -168,7 +169,8 @@ function Parameter({ name, lines }: { name: string; lines: Line[] }) {
             </th>
             <th scope="col" class="interval">
               <span class="ends">
-                <span>{format.number(low, 3)}</span> <span>{format.number(high, 3)}</span>
+                <span>{format.estimate(low, high - low)}</span>{" "}
+                <span>{format.estimate(high, high - low)}</span>
               </span>
             </th>
             {FIGURES.map(([figure, text, kind]) => (
@@ -194,7 +196,7 @@ function Parameter({ name, lines }: { name: string; lines: Line[] }) {
                   const fails = table && value !== null && failing(table, figure, value);
                   return (
                     <td key={figure} class={`figure ${kind} ${fails ? "fails" : ""}`}>
-                      {value === null ? "–" : shown(figure, value)}
+                      {shown(estimate, figure)}
                     </td>
                   );
                 })}

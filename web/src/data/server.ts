@@ -24,6 +24,7 @@ const ROUTES: Record<QueryName, string> = {
   curves: "api/comparison/curves",
   fits: "api/comparison/fits",
   detail: "api/runs/{run}",
+  layers: "api/runs/{run}/layers",
   health: "api/runs/{run}/health",
   estimates: "api/runs/{run}/draws/table",
   plots: "api/runs/{run}/draws/plots",

@@ -8,6 +8,7 @@ import type {
   FeedMessage,
   Fit,
   GroupCurves,
+  Layers,
   Listing,
   Muting,
   Plots,
@@ -112,6 +113,7 @@ interface Queries {
   ];
   fits: [RunChoice, Fit[]];
   detail: [{ run: string }, RunDetail];
+  layers: [{ run: string; folder: string; chain: number; start?: number; end?: number }, Layers];
   health: [{ run: string; warmup?: number }, Report];
   estimates: [DrawsChoice & Element & { order?: string; query?: string; offset?: number }, Table];
   plots: [

@@ -5,6 +5,7 @@ import { useFeeds } from "../data/hooks";
 import { chainsIn, scalarNames, useRun } from "../data/run";
 import type { Feed, FeedView } from "../data/source";
 import * as format from "../format";
+import { LayersView } from "../layers/LayersView";
 import { Toolbar } from "../panels/timeline";
 import { Search } from "../parts/controls";
 import { Disconnected, Notice } from "../parts/notices";
@@ -19,6 +20,7 @@ import { SamplerView } from "../sampler/SamplerView";
 
 /** Narrower than this, the tree stands above the charts, and so starts closed. */
 const WIDE = "(min-width: 901px)";
+const FEW_LEAVES = 24;
 
 export function RunPage({ id }: { id: string }) {
   const [feed] = useFeeds([id]) as [Feed];
@@ -57,9 +59,10 @@ export function RunPage({ id }: { id: string }) {
   );
 }
 
-/** Where the address asks for nothing, a sweep opens on its groups. */
+/** Where the address asks for nothing, a sampler opens on its tab, and a sweep on its groups. */
 function useFirstView({ roles }: FeedView): void {
-  const first = roles?.lanes && Object.keys(roles.lanes.groups).length > 1 && { mean: "chains" };
+  const isSweep = Object.keys(roles?.lanes?.groups ?? {}).length > 1;
+  const first = roles?.sampler === "surely" ? { view: "sampler" } : isSweep && { mean: "chains" };
   const { fragment } = useAddress();
   useLayoutEffect(() => {
     if (first && !fragment) adjust(first);
@@ -74,25 +77,47 @@ function Views({ feed, state }: { feed: Feed; state: RunState }) {
   const entry = view === "leaf" && run.entries.find(({ id }) => id === address.text("leaf"));
   const scalars = useMemo(() => scalarNames(run.sections), [run.sections]);
   useFirstView(feed.view);
-  const sampler = view === "sampler";
+  const { roles } = feed.view;
+  const tab = view === "sampler" || view === "layers" ? view : "charts";
+  const tabs = [
+    ["charts", "Charts", true],
+    ["layers", "Layers", !!roles?.models.length],
+    ["sampler", "Sampler", !!roles && roles.sampler !== "no"],
+  ] as const;
+  const linkOf = (view: string) => linkTo(viewOf(address, { view }));
+  // A chart for each leaf of a model would bury the rest. A search still finds them.
+  const inLayers =
+    roles?.series.flatMap(({ folder, in_layers }) => (in_layers ? folder : [])) ?? [];
+  const [kept, moved] = useMemo(() => {
+    const moved = run.sections.filter(({ folder }) => inLayers.includes(folder));
+    const leaves = moved.flatMap(({ entries }) => entries);
+    const isCrowd =
+      leaves.length > FEW_LEAVES || leaves.some(({ dims }) => dims?.[0]?.name === "layer");
+    return isCrowd
+      ? [run.sections.filter((each) => !moved.includes(each)), moved]
+      : [run.sections, []];
+  }, [run.sections, inLayers.join()]);
+  const folded = moved.length > 0 && !address.text("q") && !address.text("series");
   return (
     <>
       <div id="view" />
       <div class="toolbar">
         <nav class="tabs" aria-label="Views">
-          <a {...linkTo(viewOf(address))} aria-current={!sampler && !entry}>
-            Charts
-          </a>
-          <a {...linkTo(viewOf(address, { view: "sampler" }))} aria-current={sampler}>
-            Sampler
-          </a>
+          {tabs.map(
+            ([name, text, suits]) =>
+              (suits || name === tab) && (
+                <a key={name} {...linkOf(name)} aria-current={name === tab && !entry}>
+                  {text}
+                </a>
+              ),
+          )}
         </nav>
         <Search label="Search leaves" />
         <Toolbar chains={chainsIn(feed.view)} scalars={scalars} />
       </div>
-      {sampler ? (
-        <SamplerView run={run} />
-      ) : (
+      {tab === "sampler" && <SamplerView run={run} />}
+      {tab === "layers" && <LayersView run={run} />}
+      {tab === "charts" && (
         <div class="with-tree">
           <details class="tree" open={wide}>
             <summary>
@@ -102,7 +127,22 @@ function Views({ feed, state }: { feed: Feed; state: RunState }) {
               <Tree entries={run.entries} />
             </nav>
           </details>
-          {entry ? <LeafView key={entry.id} {...{ run, entry }} /> : <Charts run={run} />}
+          {entry ? (
+            <LeafView key={entry.id} {...{ run, entry }} />
+          ) : (
+            <div>
+              {(!folded || kept.length > 0) && (
+                <Charts run={folded ? { ...run, sections: kept } : run} />
+              )}
+              {folded && (
+                <p class="note moved">
+                  <a {...linkOf("layers")}>Layers</a> shows{" "}
+                  <bdi>{moved.map(({ name }) => name).join(", ")}</bdi>. For the chart of one leaf,
+                  search for it, or choose it in the tree.
+                </p>
+              )}
+            </div>
+          )}
         </div>
       )}
     </>

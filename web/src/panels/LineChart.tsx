@@ -7,7 +7,7 @@ import { padded } from "../plot/axes";
 import { type Draw, Plot, type Point } from "../plot/Plot";
 import { drawLines, drawnOf } from "./drawLines";
 import { everyRow, everySpan } from "./lineSheet";
-import { rangeOf, useOutliers } from "./outliers";
+import { rangeOf, settledPart, settledRange, useOutliers } from "./outliers";
 import { Blank, EMPTY_ZOOM, Legend } from "./Panel";
 import {
   lastReading,
@@ -100,6 +100,12 @@ function useFamilies(topics: LineTopic[], bins: number) {
   };
 }
 
+/** Whether its rows begin with a sampler's first iterations. */
+function isOfAWarmup({ feed, subject }: LineTopic): boolean {
+  const found = feed.view.roles?.series.find(({ folder }) => folder === subject.folder);
+  return !!found?.role && !found.warmup_apart;
+}
+
 export function LineChart({ id, label, topics, log, wide, compared, mark, onStep }: Props) {
   const { axis, window, against } = useTimeline();
   const { families, head, busy, problem, acrossDtype } = useFamilies(
@@ -110,8 +116,9 @@ export function LineChart({ id, label, topics, log, wide, compared, mark, onStep
   const [whole, outlierNote] = useOutliers(id);
   const cursor = useCursor(axis);
   const { lineRows } = useSource();
+  const startsAChain = axis === "step" && !window && !against && topics.every(isOfAWarmup);
 
-  const { shown, lines, reach, placed, x, y, outliers } = useMemo(() => {
+  const { shown, lines, reach, placed, x, y, outliers, early } = useMemo(() => {
     const chosen = families.find(({ key }) => key === alone);
     const shown = chosen ? [chosen] : families;
     const ends = ({ spans }: Line) => spans.flatMap(({ first, last }) => [first[0], last[0]]);
@@ -128,8 +135,11 @@ export function LineChart({ id, label, topics, log, wide, compared, mark, onStep
       [path, ...edges].flatMap((path) => heights(path, x)),
     );
     const { y, outliers } = rangeOf(label, values, { log, whole, compared });
-    return { shown, lines, reach, placed, x, y: padded(y, log), outliers };
-  }, [families, alone, log, whole, window?.join()]);
+    const settled = startsAChain ? lines.flatMap(({ path }) => heights(path, settledPart(x))) : [];
+    const later = settledRange(y, settled, log);
+    const range = padded((!whole && later) || y, log);
+    return { shown, lines, reach, placed, x, y: range, outliers, early: !!later };
+  }, [families, alone, log, whole, window?.join(), startsAChain]);
   const draw = useCallback<Draw>((...canvas) => drawLines(...canvas, lines, compared), [lines]);
 
   if (problem || !lines.length) return <Blank problem={problem} busy={busy} />;
@@ -225,7 +235,7 @@ export function LineChart({ id, label, topics, log, wide, compared, mark, onStep
           </>
         )}
         <LineNotes families={shown} {...{ head, log, pointed }} />
-        {outlierNote(outliers)}
+        {outlierNote(outliers, early)}
       </Legend>
     </>
   );

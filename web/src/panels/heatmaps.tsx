@@ -154,7 +154,7 @@ export function HistogramChart({ id, feed, subject, entry, mark, onPick }: Props
 
 interface HeatmapProps {
   label: string;
-  head: TilesHead;
+  head: Pick<TilesHead, "repeats" | "skips" | "width">;
   columns: Columns;
   window?: Range;
   status: { busy: boolean };
@@ -171,7 +171,7 @@ interface HeatmapProps {
   onZoom(y?: Range): void;
 }
 
-function Heatmap(props: HeatmapProps) {
+export function Heatmap(props: HeatmapProps) {
   const { head, columns, image, ramp, ends, window } = props;
   const { axis, against } = useTimeline();
   const { edges, steps, values } = columns;
@@ -257,7 +257,7 @@ function columnAt({ edges, values }: Columns, step: number): number | undefined 
 }
 
 /** The columns side by side, row after row. */
-function sideBySide(columns: ArrayLike<number>[]): Float64Array {
+export function sideBySide(columns: ArrayLike<number>[]): Float64Array {
   const height = columns[0]?.length ?? 0;
   const values = new Float64Array(columns.length * height);
   columns.forEach((column, x) => {

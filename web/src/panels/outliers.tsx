@@ -38,16 +38,37 @@ export function rangeOf(
   return { y: extent(whole ? values : values.filter((value) => value <= top), log), outliers };
 }
 
+const FIRST_ITERATIONS = { share: 0.1, most: 50 };
+
+/** The part of a chain's steps that sets its chart's scale: a sampler starts far from the rest. */
+export const settledPart = ([from, to]: Range): Range => [
+  from + Math.min(FIRST_ITERATIONS.share * (to - from), FIRST_ITERATIONS.most),
+  to,
+];
+
+/** The range of the `settled` values, if the others would press them flat. */
+export function settledRange(whole: Range | undefined, settled: number[], log?: boolean) {
+  const height = ([low, high]: Range) => (log ? Math.log(high / low) : high - low);
+  const range = extent(settled, log);
+  return whole && range && height(range) > 0 && height(whole) > FAR * height(range)
+    ? range
+    : undefined;
+}
+
 /** Whether a chart's axis is to span its outliers too, and what its note says of them. */
 export function useOutliers(id: string) {
   const [whole, button] = useSwitch("whole", id, "Let the axis span every line", "fit all");
-  const note = (outliers: number) =>
-    outliers > 0 && (
+  const note = (outliers: number, early = false) =>
+    (outliers > 0 || early) && (
       <>
         {" · "}
-        <span class="warn">
-          {format.plural(outliers, "line")} {whole ? "far above the rest" : "off the top"}
-        </span>{" "}
+        {early ? (
+          `the first steps ${whole ? "set" : "are off"} the scale`
+        ) : (
+          <span class="warn">
+            {format.plural(outliers, "line")} {whole ? "far above the rest" : "off the top"}
+          </span>
+        )}{" "}
         {button}
       </>
     );

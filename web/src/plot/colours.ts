@@ -18,7 +18,7 @@ const diverging = (share: number) => interpolateRdBu(1 - share);
 // Told apart by lightness and by blue against orange, which colour-blind readers can do too.
 const cyclic = interpolateRgbBasisClosed(["#0a0a14", "#0060e0", "#ffffff", "#f07800"]);
 export const PHASES: Ramp = { range: [-Math.PI, Math.PI], colour: cyclic };
-const SHARES: Ramp = { range: [0, 1], colour: interpolateViridis };
+export const SHARES: Ramp = { range: [0, 1], colour: interpolateViridis };
 
 /** For a difference, or if any value is negative: blue below zero, and red above it. */
 export function rampFor(values: Iterable<number>, centred = false): Ramp | undefined {

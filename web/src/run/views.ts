@@ -35,8 +35,10 @@ export const AT_ELEMENT = "element";
 /** The address's `mark` names the part that shows the evidence; in the table, the finding's kind. */
 export function evidenceOf(
   address: Address,
-  { kind, shown_in, evidence }: Pick<Finding, "kind" | "shown_in" | "evidence">,
+  finding: Pick<Finding, "kind" | "shown_in" | "evidence"> &
+    Partial<Pick<Finding, "series">> & { partner?: Finding["evidence"] },
 ): Address {
+  const { kind, shown_in, evidence, partner, series } = finding;
   if (!evidence) return viewOf(address);
   const { folder, leaf, element, chain, step, until } = evidence;
   const clean = address.with({
@@ -53,6 +55,17 @@ export function evidenceOf(
     return viewOf(clean, { x: "time", series: folder, mark: "series" });
   }
   const id = leaf === null ? null : leafId(folder, leaf);
+  if (kind === "bfmi") return viewOf(clean, { view: "sampler", series, mark: "energy" });
+  if (shown_in === "layers") {
+    return viewOf(clean, {
+      view: "layers",
+      series: folder,
+      leaf: id,
+      element,
+      step,
+      mark: "layer",
+    });
+  }
   if (shown_in !== "sampler") {
     if (!id) return viewOf(clean, { series: folder, mark: "series" });
     const log = shown_in === "logarithmic_leaf" ? [id] : address.list("log");
@@ -63,7 +76,17 @@ export function evidenceOf(
   const room = Math.max((until ?? 0) - (step ?? 0), STEPS_BEFORE);
   const zoom = step !== null && until !== null ? [Math.max(step - room, 0), until + room] : null;
   const inTable = id && until === null;
-  const mark = inTable ? kind : kind === "divergences" ? "pairs" : "trace";
+  const mark = kind === "divergences" || partner ? "pairs" : inTable ? kind : "trace";
+  const pair = partner && [partner.leaf ?? 0, partner.element ?? 0];
   const offset = id && AT_ELEMENT;
-  return viewOf(clean, { view: "sampler", series: folder, leaf: id, element, zoom, offset, mark });
+  return viewOf(clean, {
+    view: "sampler",
+    series: folder,
+    leaf: id,
+    element,
+    pair,
+    zoom,
+    offset,
+    mark,
+  });
 }

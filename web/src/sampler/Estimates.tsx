@@ -33,10 +33,21 @@ const COLUMNS: [Figure, text: string, title: string, show?: (value: number) => s
     "Bulk ESS for each second of sampling",
     (v) => (v < 100 ? format.number(v, 3) : roundedDown(v)),
   ],
+  ["ess_per_gradient", "ESS/grad", "Bulk ESS for each gradient", (v) => format.number(v, 2)],
 ];
+const LOCATIONS: Figure[] = ["mean", "q5", "q50", "q95"];
+/** Particles have no MCSE, and are given the digits of so many independent draws. */
+const USUAL_ESS = 1000;
 
-export const shown = (figure: Figure, value: number) =>
-  (COLUMNS.find(([name]) => name === figure)?.[3] ?? format.number)(value);
+/** A location's digits follow the Monte Carlo error. */
+export function shown(estimate: Estimate | undefined, figure: Figure): string {
+  const value = estimate?.[figure] ?? null;
+  if (!estimate || value === null) return "–";
+  const { mcse, sd } = estimate;
+  if (LOCATIONS.includes(figure))
+    return format.estimate(value, mcse ?? (sd ?? 0) / Math.sqrt(USUAL_ESS));
+  return (COLUMNS.find(([name]) => name === figure)?.[3] ?? format.number)(value);
+}
 
 export const failing = (table: Table, figure: Figure, value: number) =>
   figure === "r_hat"
@@ -67,7 +78,10 @@ export function Estimates({ table, chosen, busy, onChoose }: Props) {
   const address = useAddress();
   const order = orderOf(address) ?? "";
   const mark = address.text("mark");
-  const marked = chosen && mark && !["trace", "pairs"].includes(mark) && columnOf(mark, chosen);
+  const marked =
+    chosen && mark && !["trace", "pairs", "energy"].includes(mark) && columnOf(mark, chosen);
+  const hasGradients = table.estimates.some(({ ess_per_gradient }) => ess_per_gradient !== null);
+  const columns = COLUMNS.filter(([name]) => hasGradients || name !== "ess_per_gradient");
 
   // Hundreds of rows, which change far less often than the page around them.
   const rows = useMemo(() => {
@@ -87,12 +101,12 @@ export function Estimates({ table, chosen, busy, onChoose }: Props) {
             <bdi title={estimate.name}>{estimate.name}</bdi>
           </button>
         </th>
-        {COLUMNS.map(([figure]) => {
+        {columns.map(([figure]) => {
           const value = estimate[figure];
           const fails = value !== null && failing(table, figure, value) ? "fails" : "";
           return (
             <td key={figure} class={`figure ${fails} ${evidence(estimate, figure)}`}>
-              {value === null ? "–" : shown(figure, value)}
+              {shown(estimate, figure)}
             </td>
           );
         })}
@@ -106,7 +120,7 @@ export function Estimates({ table, chosen, busy, onChoose }: Props) {
         <thead>
           <tr>
             <SortHeader name="name" text="Element" order={order} paged />
-            {COLUMNS.map(([name, text, title]) => (
+            {columns.map(([name, text, title]) => (
               <SortHeader
                 key={name}
                 class="figure"

@@ -1,7 +1,7 @@
 import type { ComponentChildren } from "preact";
 import { useEffect, useState } from "preact/hooks";
 import { adjust, useAddress } from "../address";
-import type { Describing, Estimate, Plots, Table } from "../api";
+import type { Describing, Estimate, Evidence, Plots, Report, Table } from "../api";
 import { type QueryResult, useEdits, useQuery } from "../data/hooks";
 import { type Run, type Section, sectionsKey } from "../data/run";
 import type { Params } from "../data/source";
@@ -14,8 +14,9 @@ import { Choice, NumberField, Pager } from "../parts/controls";
 import { Notice } from "../parts/notices";
 import { elementOf } from "../run/slicing";
 import { AT_ELEMENT } from "../run/views";
+import { Chains } from "./Chains";
 import { Estimates, orderOf, RaggedChains } from "./Estimates";
-import { Autocorrelation, Density, Pairs, Ranks } from "./plots";
+import { Autocorrelation, Density, EnergyPlot, Frequencies, Pairs, Ranks, Rates } from "./plots";
 
 const POLL_MS = 1500;
 const TYPING_MS = 250;
@@ -32,11 +33,25 @@ function useDraws<Name extends "estimates" | "plots">(run: Run, name: Name, para
   return useQuery(name, params, () => (running ? POLL_MS : undefined), version);
 }
 
+/** It has the table of the chains, and says where the divergences gather. */
+function useHealth({ state }: Run, warmup?: number) {
+  const running = state.status === "running";
+  const tried = useAddress().whole("warmup") === undefined ? undefined : warmup;
+  const again = ({ complete }: Report) => (running || !complete ? POLL_MS : undefined);
+  return useQuery(
+    "health",
+    { run: state.id, warmup: tried },
+    again,
+    `${running || state.rows} ${warmup}`,
+  ).data;
+}
+
 export function SamplerView({ run }: { run: Run }) {
   const asked = useAddress().text("series");
   const sections = run.sections.filter(({ entries }) => entries.some(isReal));
   const section =
     sections.find(({ folder }) => folder === asked) ??
+    sections.find(({ name }) => name === asked) ??
     sections.find(({ folder }) => folder === run.feed.view.roles?.draws) ??
     // Any series can be taken for draws.
     sections.find(({ folder }) => run.series(folder).count > 1) ??
@@ -95,11 +110,28 @@ function Draws({
   const estimates = table?.estimates ?? [];
 
   const running = run.state.status === "running";
-  const x = asked ?? worst(estimates, running);
+  const report = useHealth(run, warmup);
+  const funnel = report?.findings.find(
+    (each) => each.kind === "divergences" && each.evidence?.folder === folder,
+  ) as { evidence: Evidence; partner?: Evidence | null } | undefined;
+  const elementAt = (place?: Evidence | null) => {
+    const entry = entries.find(({ index }) => index === place?.leaf);
+    return entry && elementIn(entry, place?.element ?? 0);
+  };
+  const parameters = estimates.filter(({ leaf }) => section.entries[leaf]?.dtype !== "bool");
+  const x =
+    asked ??
+    elementAt(funnel?.evidence) ??
+    worst(parameters.length ? parameters : estimates, running);
+  const chains = report?.chain_tables.find(
+    ({ series }) => series === run.series(folder).name.replace(/(^|\/)warmup_/, "$1"),
+  );
   const chosen = estimates.find((each) => same(each, x));
   const [pairLeaf, pairElement = 0] = address.indices("pair") ?? [];
   const paired = entries.find((each) => each.index === pairLeaf && pairElement < sizeOf(each));
-  const y = paired ? elementIn(paired, pairElement) : x && partnerOf(x, entries);
+  const isAtFunnel = x && same(x, elementAt(funnel?.evidence));
+  const usual = (isAtFunnel && elementAt(funnel?.partner)) || (x && partnerOf(x, entries));
+  const y = paired ? elementIn(paired, pairElement) : usual;
   const plots = useDraws(
     run,
     "plots",
@@ -123,6 +155,7 @@ function Draws({
         <DrawsSettings {...{ run, folder }} />
         {table && <span class="quiet basis">{basisOf({ ...table, divergences })}</span>}
       </div>
+      {chains && <Chains table={chains} />}
       {table?.ragged && !stale && (
         <RaggedChains {...{ all, warmup }} ragged={table.ragged} thinned={table.thinned} />
       )}
@@ -153,6 +186,7 @@ function Draws({
           {...{ run, folder, warmup, x, y, estimates }}
           answer={plots}
           ordered={!table?.particles}
+          energy={table?.energy}
         />
       )}
     </div>
@@ -205,9 +239,11 @@ interface PlotsProps {
   answer: QueryResult<Plots>;
   /** False for particles, whose order means nothing. */
   ordered: boolean;
+  energy?: Table["energy"];
 }
 
-function ElementPlots({ run, folder, warmup, x, y, estimates, answer, ordered }: PlotsProps) {
+function ElementPlots(props: PlotsProps) {
+  const { run, folder, warmup, x, y, estimates, answer, ordered, energy } = props;
   const { chains } = run.series(folder);
   const { leaf, element } = x;
   const { data: plots, error, stale: busy } = answer;
@@ -221,6 +257,8 @@ function ElementPlots({ run, folder, warmup, x, y, estimates, answer, ordered }:
     </p>
   );
   const curves = plots?.chains.length ? { chains: plots.chains, busy } : undefined;
+  const isBoolean = run.entries.find(({ id }) => id === leafId(folder, leaf))?.dtype === "bool";
+  const Distribution = isBoolean ? Rates : plots?.discrete ? Frequencies : Density;
   const other = (
     <Choice
       label="against"
@@ -241,7 +279,11 @@ function ElementPlots({ run, folder, warmup, x, y, estimates, answer, ordered }:
           topics={[{ feed: run.feed, subject: { kind: "lines", folder, leaf, element, chains } }]}
         />
       )}
-      <Panel name={`Density of ${x.name}`}>{curves ? <Density {...curves} /> : blank}</Panel>
+      <Panel
+        name={`${isBoolean ? "Rate" : plots?.discrete ? "Frequencies" : "Density"} of ${x.name}`}
+      >
+        {curves ? <Distribution {...curves} /> : blank}
+      </Panel>
       <Panel
         name="Pair plot"
         marked={mark === "pairs"}
@@ -262,6 +304,11 @@ function ElementPlots({ run, folder, warmup, x, y, estimates, answer, ordered }:
           {curves ? <Autocorrelation {...curves} /> : blank}
         </Panel>
       )}
+      {energy && (
+        <Panel name="Energy" marked={mark === "energy"}>
+          <EnergyPlot {...{ energy, busy }} />
+        </Panel>
+      )}
     </section>
   );
 }
@@ -270,6 +317,7 @@ function ElementPlots({ run, folder, warmup, x, y, estimates, answer, ordered }:
 function useWarmup(run: Run, folder: string): number | undefined {
   const tried = useAddress().whole("warmup");
   const { warmupApart, description } = run.series(folder);
+  if (tried !== undefined && tried < 0) return description.warmup ?? undefined;
   return warmupApart ? undefined : (tried ?? description.warmup ?? undefined);
 }
 
@@ -300,8 +348,9 @@ function DrawsSettings({ run, folder }: { run: Run; folder: string }) {
           Judge as draws
         </label>
       )}
-      {!warmupApart && (
+      {!warmupApart && (role === null || role === "draws") && (
         <NumberField
+          min={0}
           label="Warm-up ends at step"
           placeholder="none"
           value={warmup}

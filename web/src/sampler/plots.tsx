@@ -1,7 +1,7 @@
-// The density, autocorrelation, rank and pair plots of an element's draws.
+// The density, autocorrelation, rank and pair plots of an element's draws, and the energy plot.
 
 import { useCallback, useMemo, useState } from "preact/hooks";
-import type { ChainPlots, Plots, Points, Range } from "../api";
+import type { ChainPlots, Energy, Plots, Points, Range } from "../api";
 import { chainColour } from "../chains";
 import * as format from "../format";
 import { type Axis, extent, padded, scaleOf } from "../plot/axes";
@@ -90,6 +90,115 @@ export function Density({ chains, busy }: CurvesProps) {
       }}
       note={(x) => (x === undefined ? hint : `at ${format.number(x)}`)}
     />
+  );
+}
+
+const BARS_SHARE = 0.8;
+
+/** Of a parameter that takes whole values: at each, a bar for each chain. */
+export function Frequencies({ chains, busy }: CurvesProps) {
+  const draw = useCallback<Draw>(
+    (context, x, y) => {
+      const width = (BARS_SHARE * (x(1) - x(0))) / chains.length;
+      chains.forEach(({ chain, grid, density }, nth) => {
+        pen(context, ink(chainColour(chain)));
+        grid.forEach((at, i) => {
+          const top = y(density[i] ?? 0);
+          context.fillRect(x(at - BARS_SHARE / 2) + nth * width, top, width, y(0) - top);
+        });
+      });
+    },
+    [chains],
+  );
+  const [low, high] = extent(chains.flatMap((chain) => chain.grid)) ?? [0, 0];
+  const [, highest] = padded(extent([0, ...chains.flatMap((chain) => chain.density)]));
+  return (
+    <Chart
+      {...{ chains, busy, draw }}
+      curve={({ grid, density }) => [grid, density]}
+      label="Share of each value in each chain"
+      x={{ range: [low - 0.5, high + 0.5], kind: "whole", title: "value" }}
+      y={{ range: [0, highest], title: "share" }}
+      read={({ density }, x) => density[Math.round(x) - low] ?? 0}
+      note={(x) =>
+        x === undefined ? "The share of the draws at each value." : `at ${Math.round(x)}`
+      }
+    />
+  );
+}
+
+const rateOf = ({ grid, density }: ChainPlots) => density[grid.indexOf(1)] ?? 0;
+
+/** Of a boolean: how often it is true in each chain. */
+export function Rates({ chains, busy }: CurvesProps) {
+  const draw = useCallback<Draw>(
+    (context, x, y) => {
+      chains.forEach((chain, row) => {
+        pen(context, ink(chainColour(chain.chain)));
+        const height = BARS_SHARE * (y(1) - y(0));
+        context.fillRect(x(0), y(row + 0.5) - height / 2, x(rateOf(chain)) - x(0), height);
+      });
+    },
+    [chains],
+  );
+  const names = chains.map(({ chain }) => String(chain));
+  const rates = chains.map(rateOf);
+  return (
+    <Chart
+      {...{ chains, busy, draw }}
+      curve={(chain) => [[1], [rateOf(chain)]]}
+      label="Rate in each chain"
+      x={{ range: [0, Math.min(padded(extent([0, ...rates]))[1], 1)], title: "rate" }}
+      y={{ range: [chains.length, 0], kind: "index", names }}
+      read={rateOf}
+      note={() =>
+        `True in ${format.number((100 * rates.reduce((a, b) => a + b)) / rates.length, 3)}% of the draws.`
+      }
+    />
+  );
+}
+
+const ENERGIES = [
+  ["marginal", "energy", "--text"],
+  ["transition", "its change in a transition", "--accent"],
+] as const;
+
+export function EnergyPlot({ energy, busy }: { energy: Energy; busy: boolean }) {
+  const { grid, marginal, transition, bfmi } = energy;
+  const draw = useCallback<Draw>(
+    (context, x, y) => {
+      for (const [key, , colour] of ENERGIES) {
+        pen(context, ink(colour), 1.6);
+        stroke(context, x, y, { xs: grid, ys: energy[key] });
+      }
+    },
+    [energy],
+  );
+  return (
+    <>
+      <Plot
+        label="Densities of the energy and of its change"
+        x={{ range: padded(extent(grid), false, 0.02), title: "energy" }}
+        y={{ range: [0, padded(extent([0, ...marginal, ...transition]))[1]], title: "density" }}
+        {...{ draw, busy }}
+        sheet={() => [
+          ["energy", "marginal", "transition"],
+          ...grid.map((at, i) => [at, marginal[i], transition[i]]),
+        ]}
+      />
+      <div class="legend">
+        {ENERGIES.map(([key, name, colour]) => (
+          <span key={key}>
+            <i style={{ background: `var(${colour})` }} />
+            <span class="quiet">{name}</span>
+          </span>
+        ))}
+      </div>
+      <p class="note">
+        The two should be about as wide.
+        {bfmi !== null && ` The lowest E-BFMI is ${bfmi.toFixed(2)}.`}
+      </p>
+    </>
   );
 }
 
