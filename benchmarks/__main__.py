@@ -13,6 +13,7 @@ PARTS = [
     "training",
     "nans",
     "sampling",
+    "accelerator",
     "storing",
     "workloads",
     "importing",
