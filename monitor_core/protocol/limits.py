@@ -31,6 +31,7 @@ LABEL_BYTES = 4 * MIB  # of the dims and coords of all series in one process's r
 MUTED = 4_096  # findings, in one run
 CAUSES = 16  # calls that trace_nans keeps, in one process's run
 CAUSES_OF_A_STEP = 4  # of those, for one wrapped function: one for each chain
+PROBE_PROGRAMS = 32  # that probe compiles for one step: one for each form of its arguments
 
 # The wire.
 PIECE_BYTES = MIB
@@ -60,6 +61,8 @@ CLOCK_SKEW_SECONDS = 2.0  # between hosts, besides the time that a process takes
 CONTACTS = 64  # addresses that a process shows, to tell its job from others
 
 # The store.
+SYSTEM_SAMPLES = 128  # of step time and memory, in one run; more are thinned
+COMPILATIONS = 256  # in one run; of more, the shortest are left out
 BIN_DAYS = 7  # for which a run that was deleted on the page can be restored
 
 # Several servers.
