@@ -30,6 +30,7 @@ _CLOSE_SECONDS = 0.5
 _PROOF_BYTES = 1_024
 _START = "Start it with `jax-monitor serve`, or set JAX_MONITOR_URL"
 _ANSWER_SECONDS = 60.0
+_CONNECTED = ("connection.connect_tcp.complete", "connection.connect_unix_socket.complete")
 _KEEP_ALIVE_SECONDS = 2.0  # a server closes an idle connection after five
 
 
@@ -155,7 +156,8 @@ def request(
     import httpx  # slow to load, and recording needs only the websocket
 
     try:
-        link = _shared(server, os.getpid()) if keep_alive else _Link(server)
+        uds = os.fsdecode(job_server.of(server.store).address) if server.store else None
+        link = _shared(server, uds, os.getpid()) if keep_alive else _Link(server, uds)
         with nullcontext() if keep_alive else closing(link):
             status, body = link.send(method, path, timeout, sent)
     except (OSError, httpx.HTTPError, httpx.InvalidURL) as error:
@@ -176,7 +178,8 @@ def request(
 class _Link:
     """Uses a bare transport: a ``Client`` would log each request, and look for proxies."""
 
-    def __init__(self, server: Server) -> None:
+    def __init__(self, server: Server, uds: str | None) -> None:
+        """``uds`` is the socket of a job's own server."""
         import httpx
 
         self._server = server
@@ -184,6 +187,7 @@ class _Link:
         # The system's certificates, as for the websocket. Loading them is slow, so only for TLS.
         self._transport = httpx.HTTPTransport(
             verify=server.secure and ssl.create_default_context(),
+            uds=uds,
             limits=httpx.Limits(keepalive_expiry=_KEEP_ALIVE_SECONDS),
         )
         self.close = weakref.finalize(self, self._transport.close)
@@ -196,7 +200,7 @@ class _Link:
 
         def authorize(event: str, info: dict[str, Any]) -> None:
             """Who holds the port can be told only once connected. A refusal ends the connection."""
-            if event == "connection.connect_tcp.complete":
+            if event in _CONNECTED:
                 sockets.append(info["return_value"].get_extra_info("socket"))
             elif event == "http11.send_request_headers.started":
                 if sockets:
@@ -210,16 +214,16 @@ class _Link:
         }
         headers = {"Content-Type": "application/json"} if sent else {}
         asked = httpx.Request(
-            method, server.url, content=sent, headers=headers, extensions=extensions
+            method, _origin(server), content=sent, headers=headers, extensions=extensions
         )
         response = self._transport.handle_request(asked)
         return response.status_code, response.read()
 
 
 @lru_cache(maxsize=4)
-def _shared(server: Server, pid: int) -> _Link:
+def _shared(server: Server, uds: str | None, pid: int) -> _Link:
     """By ``pid``, since a forked child must not use its parent's connections."""
-    return _Link(server)
+    return _Link(server, uds)
 
 
 def _unwrapped(error: Exception) -> Exception:

@@ -182,12 +182,13 @@ def test_a_chunk_that_is_wrongly_reported_missing_is_not_filled_with_zeros(
 def test_a_large_config_goes_with_the_run_to_its_next_owner_and_leaves_no_file(store, bucket):
     (old, hello), config = begin(store), {"text": "long " * 5000}
     commit(old, hello, 2, revisions=(RunUpdate(config=config),))
-    assert ".aside" in store.files(hello.run).folders()
+    parts = lambda: obstore.list(bucket.objects(), f"{hello.run}/.aside").collect()
+    assert parts()
 
     commit(take_over(store, hello.run), hello, 3, ending=wire.FINISHED)
 
     assert bucket.stored(hello.run).attrs["config"] == config
-    assert store.files(hello.run).folders() == ["x"]
+    assert not parts()
 
 
 def test_of_concurrent_conditional_writes_the_s3_server_lets_one_through(bucket):
