@@ -3,8 +3,11 @@
 import json
 import shutil
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
+import monitor_client as mc
 from benchmarks import rival
 from benchmarks.browsing import visit
 from benchmarks.dashboard import DRAWN, rounds, series
@@ -15,6 +18,7 @@ from harness.browser import chromium
 
 FEW, MANY = 50, 2000
 GROUPS, SEEDS, STEPS = 10, 10, 100_000
+LANES, RATES, LANE_STEPS = 1024, 32, 10_000
 SORTS = 6
 SETTLED = "document.querySelector('.runs')?.ariaBusy === 'false'"
 
@@ -104,7 +108,46 @@ def drawing(browser, server):
     yield line("the same, from a server that has just started with no cache", measured)
 
 
+def lanes(browser, server):
+    """A sweep under vmap, from the moment at which its server has judged it."""
+    server = type(server)(server.store.parent / "lanes").start()
+    rates, seeds = np.meshgrid(np.logspace(-4, -1, RATES), np.arange(LANES // RATES), indexing="ij")
+    noise = np.random.default_rng(0).random(LANES, np.float32)
+
+    def step(_, i):
+        mc.snapshot("loss", noise + 1 / (1 + rates.ravel() * i), i, chain=jnp.arange(LANES))
+        return None, None
+
+    try:
+        with mc.run(server=server.url, chains={"lr": rates, "seed": seeds}) as run:
+            jax.jit(mc.buffered(lambda: jax.lax.scan(step, None, jnp.arange(LANE_STEPS))))()
+        runs.health(server, run.id)
+        drawn = f"{DRAWN} && document.querySelectorAll('.legend button').length === {RATES}"
+        listed = f"{SETTLED} && document.querySelectorAll('.runs tbody tr').length > 1"
+        views = {
+            "listed by a result": (f"{server.url}/#lanes=1&order=loss.last", listed),
+            f"drawn as {RATES} groups in Compare": (
+                f"{server.url}/#view=compare&lanes=1&group=*",
+                drawn,
+            ),
+            f"drawn as {RATES} groups on the run's page": (run.url, drawn),
+        }
+        work = f"{LANES:,} lanes of {LANE_STEPS:,} steps"
+        for name, (url, ready) in views.items():
+            times = []
+            for _ in range(4):
+                with visit(browser, url, ready) as page:
+                    times.append(page.shown)
+            first, later = times[0], float(np.median(times[1:]))
+            measured = f"{first:.0f} ms at the first visit, then {later:.0f} ms"
+            yield line(f"{work}, {name}", measured, "< 1 s", max(first, later) < 1000)
+        again = sort(browser, f"{server.url}/#lanes=1")["sort"]
+        yield line(f"{work}, sorted by a click", f"{again:.0f} ms", "< 1 s", again < 1000)
+    finally:
+        server.kill()
+
+
 def measure(server):
     with chromium() as browser:
-        for part in (sorting, drawing):
+        for part in (sorting, drawing, lanes):
             yield from part(browser, server)

@@ -14,10 +14,10 @@ from harness.stored import Stored
 
 @pytest.fixture
 def example(tmp_path, server, spool):
-    def run(name, **settings):
+    def run(name, *arguments, **settings):
         code = (ROOT / "examples" / f"{name}.py").read_text()
         process = Process(
-            tmp_path / f"{name}.py", code, url=server.url, spool=spool, **settings
+            tmp_path / f"{name}.py", code, *arguments, url=server.url, spool=spool, **settings
         ).finish()
         process.kill()
         return process
@@ -125,6 +125,33 @@ def test_netket_s_activations_are_stored_and_its_result_is_unchanged(example, se
     assert len(stored["hidden"].step) > len(stored["energy"].step) == 40
     assert stored["energy"].value[-1] == pytest.approx(-7.727, rel=0.03)  # the exact ground state
     assert process.stdout == example("netket_activations", disabled=1).stdout
+
+
+def test_a_sweep_of_agents_records_only_finished_episodes_and_names_its_best_rate(example, server):
+    run_id = example("rl_sweep").run_id
+
+    returns = mc.open_run(server.store / run_id)["episode_return"]
+    assert returns.sizes["chain"] == 32
+    # Each step of each environment is in one episode, but for those that are still going.
+    played = returns["value"].sum(["step", "repeat"]).values
+    assert ((played > 8 * (3000 - 100)) & (played <= 8 * 3000)).all()
+    assert mc.list_runs(f"id={run_id}").loc[run_id, "best"] == "lr=3.0"
+
+
+def test_a_finding_prunes_a_trial_of_optuna(example, server):
+    assert example("optuna_study").stdout == "{'lr': 0.1}\n"
+
+    trials = mc.list_runs("name=study").sort_values("config.lr")
+    assert trials["status"].tolist() == ["finished", "finished", "stopped"]
+    assert server.run(trials.index[-1])["stop_reason"]
+
+
+def test_each_job_of_a_hydra_multirun_is_a_run(example, tmp_path):
+    example("hydra_multirun", "-m", "+lr=0.01,0.1", "+seed=0,1", f"hydra.sweep.dir={tmp_path}")
+
+    jobs = mc.list_runs("name=multirun")
+    assert jobs.groupby("config.lr")["loss"].mean().idxmin() == 0.1
+    assert sorted(jobs["config.seed"]) == [0, 0, 1, 1]
 
 
 def test_a_lone_script_reads_back_what_its_own_server_stored(example):

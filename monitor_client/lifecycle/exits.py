@@ -25,7 +25,7 @@ from monitor_client import notices, runtime
 from monitor_client.lifecycle import system_exit
 from monitor_core import interrupts, masking
 from monitor_core.protocol import limits
-from monitor_core.protocol.records import INTERRUPTED, STOPPED_ON_REQUEST, Ending
+from monitor_core.protocol.records import INTERRUPTED, PRUNED, STOPPED_ON_REQUEST, Ending
 
 _CONTEXT_BYTES = 16 * limits.KIB  # more than a ucontext_t takes on any machine
 _STACK_BYTES = 64 * limits.KIB
@@ -179,6 +179,8 @@ def ending_for(error: BaseException | None) -> Ending:
         return Ending(status="finished")
     if isinstance(error, Stopped):
         return STOPPED_ON_REQUEST
+    if isinstance(error, getattr(sys.modules.get("optuna"), "TrialPruned", ())):
+        return PRUNED
     itself, by_signal = interrupts.unwrap(error), interrupts.raised(error)
     if isinstance(itself, KeyboardInterrupt):
         return INTERRUPTED

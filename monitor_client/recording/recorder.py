@@ -28,6 +28,7 @@ from monitor_core.protocol import limits
 from monitor_core.protocol.messages import Controls, Hello, Receipt
 from monitor_core.protocol.records import (
     INTERRUPTED,
+    PRUNED,
     STOPPED_ON_REQUEST,
     Array,
     Cause,
@@ -178,7 +179,7 @@ class Recorder:
     def end(self, ending: Ending) -> None:
         """Takes no more rows, and returns at once. The first ending counts."""
         if self._pid == os.getpid():
-            stopped = self.is_stopped and ending == STOPPED_ON_REQUEST
+            stopped = self.is_stopped and ending in (STOPPED_ON_REQUEST, PRUNED)
             if self.early_ending and (stopped or ending.status == "finished"):
                 ending = self.early_ending
             if self.interrupted and ending.status == "finished":

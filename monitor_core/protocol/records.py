@@ -493,6 +493,7 @@ class Ending(Record):
 
 STOPPED_ON_REQUEST = Ending(status="stopped", error="Stopped on request")
 INTERRUPTED = Ending(status="stopped", error="Interrupted by Ctrl-C")
+PRUNED = Ending(status="stopped", error="Pruned by Optuna")
 
 
 class FrameMetadata(Record):

@@ -10,7 +10,7 @@ from typing import NamedTuple, Self
 import numpy as np
 from pydantic import BaseModel, Field
 
-from monitor_core.analysis import Work, estimates, statistics
+from monitor_core.analysis import Work, divergent, estimates, statistics
 from monitor_core.analysis.current import CurrentSeries, chain_ranges
 from monitor_core.analysis.draws import ELEMENTS, Draws, Stretch, is_real, longest_chains, rectangle
 from monitor_core.analysis.estimates import Estimator
@@ -318,8 +318,7 @@ class Plots(BaseModel):
     pair: Points = Field(description=f"Up to {_POINTS} draws, evenly spaced.")
     divergent: Points = Field(description="Likewise, of the divergent draws.")
     divergences: int | None = Field(description="In every chain in full, as health counts them.")
-    divergences_left_out: int = Field(description="Those at steps that are not among the draws.")
-    thinned: bool = Field(description="Whether only evenly spaced steps were used.")
+    divergences_left_out: int = Field(description="Those whose draws were not recorded.")
 
 
 def plot(
@@ -338,14 +337,11 @@ def plot(
     (xs,), (ys,) = (yield from draws.read(x)), (yield from draws.read(y))
     diverging = yield from statistics.read(series, statistics.DIVERGING, warmup)
     marked = diverging.index.only(diverging.values != 0) if diverging else NO_ROWS
-    divergent = _among(draws, marked)
-
-    def points(chosen: Array) -> Points:
-        places = np.flatnonzero(chosen & np.isfinite(xs) & np.isfinite(ys))
-        if len(places) > _POINTS:
-            places = places[np.linspace(0, len(places) - 1, _POINTS).astype(int)]
-        columns = {"x": xs, "y": ys, "chain": draws.table.chain, "step": draws.table.step}
-        return Points(**{name: each.ravel()[places].tolist() for name, each in columns.items()})
+    pair = _points(draws, xs, ys, ~_among(draws, marked))
+    ringed, recorded = Points(x=[], y=[], chain=[], step=[]), 0
+    if apart := (yield from divergent.draws(series, warmup)):
+        (across,), (up,) = (yield from apart.read(x)), (yield from apart.read(y))
+        ringed, recorded = _points(apart, across, up, True), across.size
 
     chains = []
     if xs.size and estimates.can_be_judged(xs):
@@ -358,12 +354,19 @@ def plot(
         chains=chains,
         discrete=bool(chains) and _is_discrete(xs),
         draws=xs.size,
-        pair=points(~divergent),
-        divergent=points(divergent),
+        pair=pair,
+        divergent=ringed,
         divergences=len(marked.row) if diverging else None,
-        divergences_left_out=len(marked.row) - int(divergent.sum()),
-        thinned=draws.thinned,
+        divergences_left_out=max(len(marked.row) - recorded, 0),
     )
+
+
+def _points(draws: Draws, xs: Array, ys: Array, chosen: Array | bool) -> Points:
+    places = np.flatnonzero(chosen & np.isfinite(xs) & np.isfinite(ys))
+    if len(places) > _POINTS:
+        places = places[np.linspace(0, len(places) - 1, _POINTS).astype(int)]
+    columns = {"x": xs, "y": ys, "chain": draws.table.chain, "step": draws.table.step}
+    return Points(**{name: each.ravel()[places].tolist() for name, each in columns.items()})
 
 
 def _of_chain(chain: int, at: int, draws: Array, ranks: Array) -> ChainPlots:

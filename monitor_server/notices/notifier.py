@@ -18,7 +18,7 @@ from dataclasses import replace
 from monitor_core.health.findings import Report
 from monitor_core.names import one_line
 from monitor_core.protocol.messages import Alert
-from monitor_core.protocol.records import INTERRUPTED, STOPPED_ON_REQUEST
+from monitor_core.protocol.records import INTERRUPTED, PRUNED, STOPPED_ON_REQUEST
 from monitor_core.store.run import DamagedRunError
 from monitor_server.concurrency import Background
 from monitor_server.diagnostics.checker import HealthChecker
@@ -184,7 +184,9 @@ def _events(run: RunSummary, info: RunInfo, diagnosis: Diagnosis) -> Iterator[Ev
         episode = run.updated if scope.kind == "stalled" else None
         yield Event(topic, scope.kind, _text_of_finding(run, each.alert), episode=episode)
     # Whoever stopped a run knows, and the finding that stopped one has had its notice.
-    asked = info.stop_reason or info.error in (STOPPED_ON_REQUEST.error, INTERRUPTED.error)
+    asked = info.stop_reason or info.error in (
+        x.error for x in (STOPPED_ON_REQUEST, INTERRUPTED, PRUNED)
+    )
     if run.status != "running" and not (run.status == "stopped" and asked):
         yield Event(
             topic=json.dumps([info.attempts, run.status]),

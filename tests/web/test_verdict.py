@@ -131,11 +131,13 @@ def test_the_pair_plot_says_why_it_rings_fewer_divergences_than_are_counted(page
     def chain(number, length):
         flags = np.arange(length) < 2
         return (
-            runs.rows(range(length), {"a": noise(length, 2)}, "posterior", number),
+            runs.rows(range(0, length, 3), {"a": noise(length, 2)[::3]}, "posterior", number),
             runs.rows(range(length), {"diverging": flags}, "sample_stats", number),
         )
 
     show(*chain(0, 200), *chain(1, 5), view="view=sampler")
 
     expect(page.locator(".basis")).to_contain_text("4 divergences")
-    expect(panel(page, "Pair plot")).to_contain_text("4 divergent: 2 ringed, 2 left out to make")
+    expect(panel(page, "Pair plot")).to_contain_text(
+        "4 divergent: 2 ringed, 2 at steps whose draws"
+    )

@@ -1251,13 +1251,9 @@ export interface Plots {
    */
   divergences: number | null;
   /**
-   * Those at steps that are not among the draws.
+   * Those whose draws were not recorded.
    */
   divergences_left_out: number;
-  /**
-   * Whether only evenly spaced steps were used.
-   */
-  thinned: boolean;
 }
 export interface Points {
   x: number[];

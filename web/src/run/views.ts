@@ -36,7 +36,7 @@ export const AT_ELEMENT = "element";
 export function evidenceOf(
   address: Address,
   finding: Pick<Finding, "kind" | "shown_in" | "evidence"> &
-    Partial<Pick<Finding, "series">> & { partner?: Finding["evidence"] },
+    Partial<Pick<Finding, "series" | "partner">>,
 ): Address {
   const { kind, shown_in, evidence, partner, series } = finding;
   if (!evidence) return viewOf(address);

@@ -113,7 +113,7 @@ function Draws({
   const report = useHealth(run, warmup);
   const funnel = report?.findings.find(
     (each) => each.kind === "divergences" && each.evidence?.folder === folder,
-  ) as { evidence: Evidence; partner?: Evidence | null } | undefined;
+  );
   const elementAt = (place?: Evidence | null) => {
     const entry = entries.find(({ index }) => index === place?.leaf);
     return entry && elementIn(entry, place?.element ?? 0);

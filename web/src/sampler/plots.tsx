@@ -272,13 +272,13 @@ const NEAR = 0.03;
 
 /** How many draws diverged and, if fewer are ringed, why. */
 function ringedOf(plots: Plots, [logX, logY]: PairsProps["logs"]): string {
-  const { divergent, divergences_left_out: leftOut, thinned } = plots;
+  const { divergent, divergences_left_out: leftOut } = plots;
   const all = plots.divergences ?? 0;
   const { x, y } = divergent;
   const ringed = x.filter((at, i) => !(logX && at <= 0) && !(logY && (y[i] ?? 0) <= 0)).length;
   if (ringed === all) return `${format.count(all)} divergent, ringed`;
   const reasons: [number, string][] = [
-    [leftOut, `left out ${thinned ? "by thinning or " : ""}to make the chains equal`],
+    [leftOut, "at steps whose draws were not recorded"],
     [all - leftOut - x.length, "not finite, or too many to draw"],
     [x.length - ringed, "at or below 0"],
   ];
