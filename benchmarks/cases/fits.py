@@ -127,6 +127,15 @@ def centred_hierarchy_thinned():
     mcmc(NUTS(partial(schools, True)), every=10, key=jax.random.key(2))
 
 
+@broken("divergences", "stuck", "r_hat", naming=("tau", "period"))
+def a_funnel_beside_a_precise_period():
+    def model():
+        numpyro.sample("period", dist.Normal(365.2422, 0.001))
+        schools(True)
+
+    mcmc(NUTS(model), warmup=400, every=5)
+
+
 @broken("divergences", "stuck", naming="precision")
 def funnel_of_a_precision():
     def model():

@@ -171,7 +171,10 @@ def _followers(parameters: Parameters, draws: Draws, scale: int) -> Work[list[_F
             # Elements with a common mean narrow around that, wherever it is.
             offsets = np.abs(own - np.median(own, axis=int(len(positions) > 2), keepdims=True))
             columns = np.column_stack([sizes, offsets.mean(axis=1), offsets])
-            whole, *each = np.abs(np.nan_to_num(np.corrcoef(_ranks(columns, columns).T)[0, 1:]))
+            # By their jumps, since any two things seem related in chains that hardly mix.
+            jumps = np.diff(_ranks(columns, columns).reshape(*draws.table.row.shape, -1), axis=1)
+            alike = np.corrcoef(jumps.reshape(-1, columns.shape[1]).T)[0, 1:]
+            whole, *each = np.abs(np.nan_to_num(alike))
             is_centred = leaf in dependents and whole > _DEPENDENT_NARROWS
             found.append(_Follower(is_centred, whole, leaf, int(positions[np.argmax(each)])))
     return sorted(found, reverse=True)
@@ -199,9 +202,11 @@ def _remedy(parameters: Parameters, draws: Draws, scale: int, followers: list[_F
 
 def _likely_remedy(parameters: Parameters, draws: Draws) -> Work[str]:
     """A centred hierarchy is a likely cause, wherever they are."""
+    advice, closest = "", _NARROWS
     for leaf in [at for at in draws.elements.leaves if at in parameters.with_dependents][:_SCALES]:
         (scale,) = some_of(draws, leaf, 1)
         followers = yield from _followers(parameters, draws, scale)
-        if followers and followers[0].is_centred and followers[0].closeness > _NARROWS:
-            return f"{_remedy(parameters, draws, scale, followers)} Or {_SMALLER_STEPS}."
-    return ""
+        if followers and followers[0].is_centred and followers[0].closeness > closest:
+            advice = f"{_remedy(parameters, draws, scale, followers)} Or {_SMALLER_STEPS}."
+            closest = followers[0].closeness
+    return advice

@@ -11,12 +11,15 @@ from monitor_core.analysis import Work, estimates
 from monitor_core.health.findings import Report
 from monitor_core.health.parameters import evenly, some_of, values
 from monitor_core.health.sampler import Sampler, for_each_sampler
+from monitor_core.protocol.limits import MIB
 from monitor_core.protocol.records import Array
 
 KIND = "identical_chains"
 RANK = 22
 LANE = "slow"
-_LEAVES, _ELEMENTS, _CHAINS, _DRAWS = 16, 8, 256, 256
+_LEAVES, _ELEMENTS, _CHAINS = 16, 8, 256
+_DRAWS, _READ_BYTES = (64, 256), 64 * MIB
+"""Rows are read whole, so a large model gets fewer."""
 _FEWEST_MOVES = 3
 _TOGETHER = 0.4
 _ERRORS = 6.5
@@ -27,7 +30,9 @@ _LAGS = (2, 3)
 @for_each_sampler
 def check(sampler: Sampler) -> Work[Report]:
     draws = sampler.parameters.sampled((yield from sampler.table()))
-    draws = draws.only(slice(_CHAINS), slice(-_DRAWS, None))
+    nbytes = sum(leaf.nbytes for leaf in sampler.draws.layout.leaves) * len(draws.chains[:_CHAINS])
+    length = int(np.clip(_READ_BYTES // max(nbytes, 1), *_DRAWS))
+    draws = draws.only(slice(_CHAINS), slice(-length, None))
     if len(draws.chains) < 2 or draws.length < estimates.FEWEST_DRAWS:
         return Report()
     leaves = [draws.elements.leaves[at] for at in evenly(len(draws.elements.leaves), _LEAVES)]

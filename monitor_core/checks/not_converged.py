@@ -2,7 +2,8 @@
 
 The last stretch of the loss is held against the one before. The fall must be more than its noise
 explains, and matter: an ELBO is in nats, unless it is a mean over the data, so it matters if it is
-half a nat, or a hundredth of all the progress. The parameters that still drift are named.
+half a nat, or a hundredth of all the progress. Noise may hide a fall. So it also counts if a
+parameter has gone straight on from the start, and has hardly slowed.
 """
 
 from functools import partial
@@ -29,7 +30,8 @@ _PARTS = (10, 5)
 _FEWEST_ROWS = 4
 _ERRORS = 4
 _NATS, _OF_ALL_PROGRESS = 0.5, 0.01
-_POINTS, _STRAIGHT, _NAMED = 16, 0.9, 3
+_POINTS, _NAMED = 64, 3
+_STRAIGHT, _OF_ITS_PACE = 0.9, 0.5
 
 
 def check(run: RunView, memo: Memo) -> Reports:
@@ -53,20 +55,25 @@ def _judge(metric: Metric, nats: float) -> Work[Report]:
     yield from timeline.scan_all(metric.series.rows, metric.series.cuts)
     index, course = curves.values_at(metric, timeline.index)
     for own in np.split(np.arange(len(course)), np.flatnonzero(np.diff(index.chain)) + 1):
-        if found := _last_fall(course[own], nats):
-            (fall, rows), chain = found, int(index.chain[own[0]])
-            start, end = index.step[own[[-1 - rows, -1]]].tolist()
-            text = (
-                f"{metric.name} was still {'falling' if metric.sign > 0 else 'rising'} at its end, "
-                f"by {float(f'{fall:.2g}'):,g} in the last {end - start:,} steps."
-            )
+        if len(own) < _PARTS[0]:
+            continue
+        chain, fall = int(index.chain[own[0]]), _last_fall(course[own], nats)
+        rows = fall[1] if fall else len(own) // _PARTS[-1]
+        start, end = index.step[own[[-1 - rows, -1]]].tolist()
+        drifting, is_under_way = yield from _drifting(metric.series, chain)
+        if fall or is_under_way:
+            text = f"{metric.name} is too noisy to show it, but the fit had not settled at its end."
+            if fall:
+                text = (
+                    f"{metric.name} was still {'falling' if metric.sign > 0 else 'rising'} at its "
+                    f"end, by {float(f'{fall[0]:.2g}'):,g} in the last {end - start:,} steps."
+                )
             finding = metric.finding(
                 *(chain, start, end),
                 kind=KIND,
                 severity="warning",
                 title="not converged",
-                text=metric.named(chain, text)
-                + (yield from _drifting(metric.series, chain, start)),
+                text=metric.named(chain, text) + drifting,
                 advice="The estimates may be far from their optimum. Take more steps, raise the "
                 "learning rate, or start nearer.",
             )
@@ -95,16 +102,20 @@ def _last_fall(course: Array, nats: float) -> tuple[float, int] | None:
     return None
 
 
-def _drifting(loss: CurrentSeries, chain: int, since: int) -> Work[str]:
-    """A sentence on the parameters that went straight on, those that went furthest first."""
+def _drifting(loss: CurrentSeries, chain: int) -> Work[tuple[str, bool]]:
+    """A sentence on the parameters that ended on a straight course, and whether one kept pace."""
     if not (series := loss.beside("params")):
-        return ""
-    draws = yield from Draws.of(series, since, all_chains=True)
-    if chain not in draws.chains or draws.length < _FEWEST_ROWS or not len(draws.elements):
-        return ""
+        return "", False
+    draws = yield from Draws.of(series, None, all_chains=True)
+    if chain not in draws.chains or draws.length < _POINTS // 4 or not len(draws.elements):
+        return "", False
     own = draws.only(np.array([draws.chains.index(chain)]), evenly(draws.length, _POINTS))
     (path,) = yield from values(own, np.arange(min(len(draws.elements), ELEMENTS)))
-    net = np.abs(path[-1] - path[0])
-    straight = np.flatnonzero(net > _STRAIGHT * np.abs(np.diff(path, axis=0)).sum(axis=0))
-    names = [draws.name(at) for at in straight[np.argsort(-net[straight], kind="stable")][:_NAMED]]
-    return f" Still on the move: {listed(names, len(straight) - _NAMED)}." if names else ""
+    moves = np.diff(path, axis=0)
+    late = moves[-len(moves) // _PARTS[-1] :]
+    is_straight = lambda part: np.abs(part.sum(axis=0)) > _STRAIGHT * np.abs(part).sum(axis=0)
+    pace, straight = np.abs(late.mean(axis=0)), np.flatnonzero(is_straight(late))
+    keeps_pace = is_straight(moves) & (pace > _OF_ITS_PACE * np.abs(moves.mean(axis=0)))
+    names = [draws.name(at) for at in straight[np.argsort(-pace[straight], kind="stable")][:_NAMED]]
+    text = f" Still on the move: {listed(names, len(straight) - _NAMED)}." if names else ""
+    return text, bool(keeps_pace[straight].any())

@@ -33,6 +33,7 @@ LANE = "slow"
 _FAIR_CHANCE, _FULL_SCHEDULE = 300, 500
 _SHORTEST_SCHEDULE, _LAST_WINDOW = 150, 50
 """A warm-up of at least that length ends with so many iterations under its last mass matrix."""
+_FEWEST_ROWS = 10
 _STILL_GROWING = 2
 _FULL_TREES = 1 / 3
 """The step size swings widely while it adapts, so even a hopeless fit has many short trees."""
@@ -68,6 +69,13 @@ class _Warmup:
     @property
     def length(self) -> int | None:
         return self.until or next((bar.total for bar in self.bars.values()), None)
+
+    @property
+    def stride(self) -> int:
+        """The iterations of a step. NumPyro's ``thinning`` makes them several."""
+        done = max((bar.done for bar in self.bars.values()), default=0)
+        steps = int((self.series.statistics or self.series).tracks.last_step.max()) + 1
+        return 1 if self.until else max(round(done / max(steps, 1)), 1)
 
     @property
     def past(self) -> list[int]:
@@ -158,7 +166,7 @@ def _judge(warmup: _Warmup, beside: CurrentSeries) -> Work[Report]:
     if kind == "tree_depth":
         text = (
             f"{who} reached the greatest tree depth, {limit}, in {chain.full_trees:.0%} of its "
-            f"last {len(chain.lately):,} iterations"
+            f"last {len(chain.lately) * warmup.stride:,} iterations"
         )
         others = len(troubled) - 1
         text += (
@@ -192,6 +200,8 @@ def _chains(warmup: _Warmup, beside: CurrentSeries, full: Statistic | None) -> W
     if not (known := full or gradients or sizes):
         return []
     index, found, length = known.index, [], warmup.length or math.inf
+    fair = max(length, _SHORTEST_SCHEDULE) if length < _FULL_SCHEDULE else _FAIR_CHANCE
+    stride = warmup.stride
     rows = np.flatnonzero(index.step < (warmup.until or math.inf))
     times = beside.rows.take(WALL_TIME, index.row)
     of = lambda statistic, at: statistic.values[at].astype(float) if statistic else [math.nan]
@@ -202,11 +212,11 @@ def _chains(warmup: _Warmup, beside: CurrentSeries, full: Statistic | None) -> W
         lately, before = (range(end - n * done // 3, end - (n - 1) * done // 3) for n in (1, 2))
         earlier = own[(steps >= before.start) & (steps < before.stop)]
         if length < _FULL_SCHEDULE:
-            lately, before = range(end - _LAST_WINDOW, end), range(0)
-        if done < (max(length, _SHORTEST_SCHEDULE) if length < _FULL_SCHEDULE else _FAIR_CHANCE):
+            lately, before = range(end - _LAST_WINDOW // stride, end), range(0)
+        if done < fair // stride:
             continue
         late = own[steps >= lately.start]
-        if len(late) > 1 and len(earlier):
+        if len(late) >= _FEWEST_ROWS and len(earlier):
             chain = _Chain(
                 number=int(index.chain[own[0]]),
                 lately=lately,
@@ -216,7 +226,7 @@ def _chains(warmup: _Warmup, beside: CurrentSeries, full: Statistic | None) -> W
                 step_size=float(np.median(of(sizes, late))),
                 earlier_step_size=float(np.median(of(sizes, earlier))),
                 first_step_size=min(float(of(sizes, own[:1])[0]), 1.0),
-                seconds=float(np.ptp(times[late]) / np.ptp(index.step[late])),
+                seconds=float(np.ptp(times[late]) / np.ptp(index.step[late]) / stride),
             )
             found.append(chain)
         yield

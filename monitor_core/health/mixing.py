@@ -94,6 +94,7 @@ _FIRST_OF_A_LEAF = 4
 """So many are in the first round, lest a leaf that fails throughout hide the others."""
 _NAMED_OF_A_LEAF = 3
 _LEAVES_WITH_MODES = 16
+_APART = 1.5
 _MIXES_BY_ITSELF = 15
 """The ESS of one chain. That of a random walk is about 5, however long it is."""
 _BULK = (0.16, 0.5, 0.84)
@@ -149,8 +150,8 @@ class Mixing(BaseModel):
     """How many elements never move."""
     frozen: list[Extreme] = Field(default_factory=list)
     """For each leaf, those of them that should."""
-    certain: list[int] = Field(default_factory=list)
-    """The discrete leaves that are sampled, and in which nothing moves."""
+    certain: list[Extreme] = Field(default_factory=list)
+    """The same for the discrete leaves in which nothing moves."""
     likely_ess: float = 0.0
     """The lowest, where chains that differ only by chance do not count against it."""
     standstill: Standstill | None = None
@@ -211,8 +212,7 @@ def judge(draws: Draws, parameters: Parameters, whole: bool = False) -> Work[Mix
         if not whole and (failures.any or not failures.by_chance[-len(positions) :].any()):
             break
     _sum_up(found, draws, order, leaves, figures, failures)
-    for each in found.disagreeing[:_LEAVES_WITH_MODES]:
-        each.modes = yield from _modes(draws, each)
+    yield from _note_modes(found, draws)
     still = longest_standstill(draws, moved)
     if found.in_full == found.elements or ends_alike(draws, still):
         found.standstill = still
@@ -223,36 +223,38 @@ def _note_motionless(found: Mixing, draws: Draws, parameters: Parameters) -> Wor
     """Gives for each position whether it has one value throughout."""
     is_constant, derived = np.zeros(found.elements, bool), parameters.derived
     for leaf, start in zip(draws.elements.leaves, draws.elements.starts, strict=False):
-        layout, still = (
-            draws.elements.series.leaves[leaf],
-            (yield from motion.motionless(draws, leaf)),
-        )
+        layout = draws.elements.series.leaves[leaf]
+        still = yield from motion.motionless(draws, leaf)
         found.motionless += len(still.elements)
         is_constant[start + still.elements] = still.are_constant
-        if leaf in derived:
+        if leaf in derived or (still.is_discrete and still.are_constant.sum() < layout.size):
             continue
-        if not layout.dtype.startswith("float"):
-            found.certain += [leaf] * int(still.are_constant.sum() == layout.size)
-        elif len(places := np.flatnonzero(~motion.of_a_matrix(layout, still))):
-            found.frozen.append(
-                _extreme(draws, start + still.elements[places], still.values[places[0]])
-            )
+        if len(places := np.flatnonzero(~motion.of_a_matrix(layout, still))):
+            own = _extreme(draws, start + still.elements[places], float(still.values[places[0]]))
+            (found.certain if still.is_discrete else found.frozen).append(own)
     if found.motionless == found.elements:  # then it is the chains that are stuck
         found.frozen, found.certain = [], []
     return is_constant
 
 
-def _modes(draws: Draws, worst: Extreme) -> Work[list[Mode]]:
+def _note_modes(found: Mixing, draws: Draws) -> Work[None]:
+    """It costs a pass over the rows, so only where R-hat is as high as one chain apart makes it."""
+    least = 0 if found.nested else math.sqrt(1 + _APART / found.chains)
+    if suspects := [each for each in found.disagreeing if each.value > least][:_LEAVES_WITH_MODES]:
+        suspects.sort(key=lambda each: draws.elements.leaves.index(each.leaf))
+        positions = [draws.elements.position(each.leaf, each.element) for each in suspects]
+        paths = yield from values(draws, np.array(positions))
+        for at, each in enumerate(suspects):
+            each.modes = _modes(draws, paths[..., at])
+
+
+def _modes(draws: Draws, paths: Array) -> list[Mode]:
     """Chains are apart where the bulk of one ends before that of any other begins."""
-    position = draws.elements.position(worst.leaf, worst.element)
-    paths = (yield from values(draws, np.array([position])))[..., 0]
     ess = np.nan_to_num(Estimator(paths[:, np.newaxis]).ess_bulk())
-    is_nested = estimates.superchains(len(paths))
-    if (
-        np.median(ess) < min(_MIXES_BY_ITSELF, draws.length / 4)
-        if is_nested
-        else ess.min() < _MIXES_BY_ITSELF
-    ):
+    mixes = ess.min() >= _MIXES_BY_ITSELF
+    if estimates.superchains(len(paths)):  # they are short, and many have a low ESS by chance
+        mixes = np.median(ess) >= min(_MIXES_BY_ITSELF, draws.length / 4)
+    if not mixes:
         return []
     low, middle, high = np.quantile(paths, _BULK, axis=1)
     order = np.argsort(low)

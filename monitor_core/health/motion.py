@@ -1,5 +1,6 @@
 """Finds the elements of a series of draws that never move, and tells which of them are meant to."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,8 @@ class Motionless(NamedTuple):
     """In the first chain."""
     are_constant: Array
     """Whether all chains have the same value."""
+    is_discrete: bool = False
+    """Of the leaf: by its dtype, or since its other elements move among whole numbers."""
 
 
 def motionless(draws: Draws, leaf: int) -> Work[Motionless]:
@@ -40,18 +43,23 @@ def motionless(draws: Draws, leaf: int) -> Work[Motionless]:
             break
         yield
     first = first[:, still]
-    return Motionless(elements[still], first[0], _same(layout, first, first[0]).all(axis=0))
+    is_discrete = not layout.dtype.startswith("float") or (
+        still.sum() < layout.size and not (some % 1).any()
+    )
+    are_constant = _same(layout, first, first[0]).all(axis=0)
+    return Motionless(elements[still], first[0], are_constant, bool(is_discrete))
 
 
 def of_a_matrix(leaf: Leaf, found: Motionless) -> Array:
     """Which are a triangle of zeros, or ones on the diagonal, as in a Cholesky factor."""
-    if len(leaf.shape) < 2 or leaf.shape[-1] != leaf.shape[-2] or len(found.elements) == leaf.size:
+    if len(leaf.shape) < 2 or len(found.elements) == leaf.size:
         return np.zeros(len(found.elements), bool)
     *_, row, column = np.unravel_index(found.elements, leaf.shape)
     meant = (row == column) & _same(leaf, found.values, np.ones(1))
-    for triangle in (row < column, row > column):
+    *batch, rows, columns = leaf.shape
+    for triangle, shape in ((row < column, (columns, rows)), (row > column, (rows, columns))):
         zeros = triangle & (found.values == 0)
-        if 2 * zeros.sum() == leaf.size - leaf.size // leaf.shape[-1]:
+        if zeros.sum() == math.prod(batch) * np.tri(*shape, -1, bool).sum() > 0:
             meant |= zeros
     return np.asarray(meant & found.are_constant)
 

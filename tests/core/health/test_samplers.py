@@ -82,15 +82,18 @@ def test_constants_of_a_matrix_or_of_a_deterministic_site_are_no_fault(normal):
     x /= np.linalg.norm(x, axis=-1, keepdims=True)
     correlation = x @ x.swapaxes(-1, -2)
     tree = {"r": correlation, "factor": np.linalg.cholesky(correlation), "c": np.ones(SHAPE)}
+    tree["loadings"] = np.tril(normal(4, 2))
 
     assert judged(tree, implied=Model(derived=("c",))).verdict == "ok"
     assert found(tree)["frozen"].leaf == "c"
 
 
-def test_a_discrete_leaf_that_never_changes_is_left_to_the_user(normal):
+def test_a_discrete_leaf_that_never_changes_is_only_a_warning(normal):
     tree = {"x": normal(), "k": np.full(SHAPE, 3)}
+    indicators = {"on": np.stack([normal() > 0, normal() > 9], axis=-1).astype(float)}
 
-    assert judged(tree).verdict == "not_judged"
+    assert (judged(tree).verdict, found(tree)["frozen"].leaf) == ("warnings", "k")
+    assert judged(indicators).verdict == "ok"
     assert judged(tree, ignore=("k",)).verdict == "ok"
 
 
@@ -299,6 +302,15 @@ def test_a_variational_loss_that_still_falls_is_a_warning(
     assert report.verdict == verdict
     assert all(each.text.endswith("Still on the move: mu.") for each in report.findings)
     assert memory.report(run, live=True).findings == []
+
+
+@pytest.mark.parametrize(("slope", "kinds"), [(0.001, ["not_converged"]), (0, [])])
+def test_a_parameter_that_goes_straight_on_shows_what_noise_hides(normal, slope, kinds):
+    steps, wandering = np.arange(1000), normal(400)[0].cumsum(axis=0)
+    loss = runs.rows(steps, 10 * normal()[0] + 500 * 0.9**steps, "elbo_loss")
+    params = runs.rows(steps, {"mu": slope * steps, "z": wandering}, "params")
+
+    assert list(memory.findings(loss, params)) == kinds
 
 
 @pytest.mark.parametrize(("last", "kinds"), [(1.22, ["r_hat"]), (1.03, [])])
