@@ -24,9 +24,13 @@ LOSSES = word_set(
     "loss losses nll mse rmse mae xent xe ce bce crossentropy perplexity ppl bpc bpb bpd nelbo "
     "cost logloss"
 )
-ERRORS = word_set("error err errorrate wer cer fid mape regret residual infidelity freeenergy")
+ERRORS = word_set(
+    "error err errorrate wer cer fid kid mmd swd mape regret residual infidelity freeenergy"
+)
 LIKELIHOODS = word_set("elbo ll loglik loglikelihood likelihood logevidence")
-RETURNS = word_set("return returns reward rewards rew score winrate success successrate fitness")
+RETURNS = word_set(
+    "return returns ret reward rewards rew score winrate success successrate fitness"
+)
 SCORES = word_set(
     "accuracy acc auc auroc f1 r2 bleu rouge psnr ssim iou miou dice precision recall"
 )

@@ -8,6 +8,8 @@ from monitor_core.health.losses import FEWEST_ROWS
 
 KIND, RANK, LANE = "not_learning", 25, "slow"
 _NAMED = 3
+_CREEPING = 2e-5
+"""An update ratio. About 1e-3 is usual."""
 
 
 def check(run: RunView, memo: Memo) -> Reports:
@@ -87,8 +89,9 @@ def _advice(run: RunView, chain: int, judgement: Judgement) -> str:
         if not any(each.recent("grad_rms").any() for each in probed):
             return "No layer gets a gradient. Look for stop_gradient, argmax, or weights of 0."
         return "No weight changes. Check the learning rate, and that the step returns new weights."
-    if trend.share > 0 and not trend.is_settled:
-        return "It is still creeping on. Raise the learning rate."
+    largest = max((each.recent("update_ratio").max() for each in probed), default=1)
+    if largest < _CREEPING or (trend.share > 0 and not trend.is_settled):
+        return "It moves too slowly. Raise the learning rate."
     if metric.kind == "return":
         return (
             "Check the sign of the policy's loss, the learning rate, and that the agent explores."

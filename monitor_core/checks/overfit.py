@@ -6,18 +6,17 @@ from monitor_core.health.examination import Memo, Reports, RunView
 from monitor_core.health.findings import Report
 
 KIND, RANK, LANE = "overfit", 26, "slow"
+_STEADY = 0.03
 
 
 def check(run: RunView, memo: Memo) -> Reports:
     every = metrics.of(run)
-    if any(each.kind in ("return", "rival") for each in every):
-        return
     own = [each for each in every if each.kind in ("loss", "score") and not each.is_record]
     for chain, tracks in (yield from aims.tracks(aims.foremost(own), memo)).items():
         held_out = [each for each in tracks if each.metric.is_held_out]
-        scores = [each for each in held_out if not each.metric.is_loss]
+        scores = [each for each in held_out if not each.metric.is_loss and each.metric.sign < 0]
         # A classifier grows overconfident, so its loss creeps up while it gets as many right.
-        lenient = bool(scores) and not any(each.trend.has_peaked for each in scores)
+        lenient = bool(scores) and all(e.trend.level < e.trend.best * (1 - _STEADY) for e in scores)
         for track in held_out:
             training = aims.training_for(track, tracks)
             if aims.has_overfitted(track, training, lenient and not track.metric.is_goal):

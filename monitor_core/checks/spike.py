@@ -140,7 +140,7 @@ def _spikes(
         at, foot = int(high[0]), usual[high[0]]
         before = slice(max(at - _CONTEXT, 0), at - width // 4)
         common, rare = _tails(values[before], excess[before])
-        is_down = np.append(values[at + 1 :] < foot + max(_LARGE * gain[at] / 2, rare), True)
+        is_down = np.append(values[at + 1 :] < foot + max(gain[at] / 2, rare), True)
         back = resume = at + 1 + int(np.argmax(is_down))
         rises = values[at:back] - foot
         height, pair = rises.max(), np.minimum(rises[1:], rises[:-1]).max(initial=0)

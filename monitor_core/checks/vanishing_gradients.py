@@ -6,20 +6,19 @@ gradient a fault by itself, since Adam scales it up.
 
 import numpy as np
 
-from monitor_core.health.aims import Judgement
 from monitor_core.health.findings import Finding
-from monitor_core.health.layers import Probed, for_each_chain
+from monitor_core.health.layers import Fate, Probed, for_each_chain
 
 KIND, RANK, LANE = "vanishing_gradients", 16, "slow"
-_FADED, _FADED_IF_FAILING = 1e-5, 3e-3
+_FADED, _GONE = 3e-3, 1e-5
 """Of the gradient of a later layer."""
-_STILL = 1e-7
-"""An update ratio at which float32 hardly changes."""
+_STILL = 1e-6
+"""An update ratio that would take a million steps to change a layer."""
 _DEEP = 2
 
 
 @for_each_chain
-def check(probed: Probed, aim: Judgement | None) -> Finding | None:
+def check(probed: Probed, fate: Fate) -> Finding | None:
     statistics = ("grad_rms", "update_ratio", "output_rms")
     grads, updates, outputs = (np.median(probed.recent(each), axis=0) for each in statistics)
     depths = probed.flags("depth")
@@ -31,14 +30,15 @@ def check(probed: Probed, aim: Judgement | None) -> Finding | None:
     first = int(earliest[np.argmax(grads[earliest])])
     later = int(known[np.argmax(grads[known])])
     last = int(known[np.argmax(depths[known])])
-    has_failed, name = bool(aim and aim.has_failed), probed.name(first)
-    faded = grads[first] / grads[later]
-    if faded < _FADED_IF_FAILING if has_failed else faded < _FADED and updates[first] < _STILL:
+    name, faded = probed.name(first), grads[first] / grads[later]
+    is_frozen = not (updates[first] or probed.recent("update_lost")[:, first].any())
+    is_still = not is_frozen and updates[first] < min(_STILL, _FADED * updates[later])
+    if faded < (_FADED if is_still or fate.has_failed else _GONE * fate.has_stalled):
         text = f"{name} gets a gradient of {grads[first]:.1g}, where {probed.layers[later].name} "
         text += f"gets {grads[later]:.1g}."
         advice = "Use ReLU or GELU with He's initialisation, or add residual connections and norms."
-        step = probed.since("grad_rms", first, lambda own: own < _FADED_IF_FAILING * grads[later])
-    elif has_failed and outputs[last] < _FADED_IF_FAILING * outputs[first] and grads[first] < 1e-5:
+        step = probed.since("grad_rms", first, lambda own: own < _FADED * grads[later])
+    elif fate.has_stalled and outputs[last] < _FADED * outputs[first] and grads[first] < 1e-5:
         text = f"{name} gets a gradient of {grads[first]:.1g}, since outputs shrink from "
         text += f"{outputs[first]:.1g} there to {outputs[last]:.1g} at {probed.layers[last].name}."
         advice = "Start with larger weights, such as He's, or add residual connections and norms."

@@ -15,20 +15,21 @@ from monitor_core.health.metrics import Metric
 from monitor_core.health.trends import Outcome, Trend
 
 _MOST_METRICS = 16
-_FEWEST_ROWS, _FEWEST_STEPS = 10, 100
-"""With fewer of both, a run that has ended was only a trial."""
+_FEWEST_ROWS, _FEWEST_STEPS = 8, 100
+"""A run with fewer may have been only a trial."""
 _LIVE_ROWS, _LIVE_STEPS = 20, 2000
 """Many a loss rests on a plateau at first. A return may do so for most of the run."""
-_TOO_EARLY = "It is too early to tell."
 _HIGH_SCORE = 0.8
 _OF_SAMPLERS_TOO = goals.LIKELIHOODS - {"elbo"} | {"acc"}
-_GIVEN_BACK, _RISEN = 0.15, 0.75
+_GIVEN_BACK, _RISEN = 0.15, 1.0
 """Overfitting costs so much of what was gained, or so much of the best loss."""
 _CROSS_ENTROPIES = goals.word_set("loss losses cost nll xent xe ce bce crossentropy logloss")
 _PERPLEXITIES = goals.word_set("perplexity ppl")
 _USUAL_CLASSES = {*range(2, 33), 50, 64, 100, 128, 256, 1000}
 _EXCESS_AT_FIRST = 0.7
 """The logits of a new network are about 1 in size, which costs half a nat over guessing."""
+_EVEN = 0.03
+"""A guess costs the same for every example, so its loss hardly varies from batch to batch."""
 
 
 class Track(NamedTuple):
@@ -56,10 +57,6 @@ class Judgement(NamedTuple):
     @property
     def has_failed(self) -> bool:
         return self.outcome == "flat" and not self.doubt
-
-    @property
-    def is_early(self) -> bool:
-        return self.doubt == _TOO_EARLY
 
     @property
     def has_relapsed(self) -> bool:
@@ -233,7 +230,11 @@ def _guessing(track: Track, classes: set[int]) -> int | None:
     # The more that is known of its start and its classes, the less a match is down to luck.
     counts, below, above = classes - {0, 1} or {10}, 0.002, 0.005
     if start - level < _EXCESS_AT_FIRST * min(level, 1):
-        counts, below, above = classes - {0, 1} or _USUAL_CLASSES, 0.005, 0.015
+        if trend.noise > _EVEN * trend.level:
+            return None
+        may_be_any = trend.at_once and start - level < start / 5
+        counts = classes - {0, 1} or (_USUAL_CLASSES if may_be_any else {2, 10})
+        below, above = 0.005, 0.015
     elif start > 3 * level and trend.at_once:  # it may have exploded before its first row
         counts, above = classes - {0, 1} or {2, 10}, 0.1
     excesses = {count: level / math.log(count) - 1 for count in counts}
@@ -254,11 +255,14 @@ def _doubt(run: RunView, chain: int, judgement: Judgement, own: list[Track]) -> 
     tracks = metric.series.tracks
     if trend.last_step < tracks.last_step[tracks.chain == chain][-1] and not metric.may_wait:
         return "Then it was no longer finite."
-    if trend.rows < _FEWEST_ROWS and steps < _FEWEST_STEPS:
+    has_stopped = trend.leap or (trend.share and trend.at_once)
+    may_be_falling = trend.start - trend.level + 2 * trend.error > abs(trend.start) / 50
+    is_brief = trend.rows < _FEWEST_ROWS or (metric.is_loss and may_be_falling and not has_stopped)
+    if is_brief and steps < _FEWEST_STEPS:
         return "It is too short to tell."
     bars = [bar for own in run.bars.values() for bar in own.values() if bar.total]
     done = min((bar.done / (bar.total or 1) for bar in bars), default=None)
     if run.status == "finished":
         return ""
     has_waited = metric.is_loss and trend.rows >= _LIVE_ROWS and steps >= _LIVE_STEPS
-    return "" if has_waited and (done is None or done > 1 / 3) else _TOO_EARLY
+    return "" if has_waited and (done is None or done > 1 / 3) else "It is too early to tell."

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import PurePath
+from typing import NamedTuple
 
 import numpy as np
 
@@ -76,11 +77,29 @@ def read(run: RunView) -> Iterator[Probed]:
                 yield Probed(series, layers, int(chain), series.index.only(slice(start, stop)))
 
 
-Judge = Callable[[Probed, Judgement | None], Finding | None]
+class Fate(NamedTuple):
+    """How a chain's aim has fared. The worse, the less it takes for a layer to be the cause."""
+
+    aim: Judgement | None = None
+    has_failed: bool = False
+    """Or has ended with too little gain to tell."""
+    has_stalled: bool = False
+    """Also if all its gain came in its first steps, as when only the mean is learnt."""
+
+    @classmethod
+    def of(cls, aim: Judgement | None, live: bool) -> "Fate":
+        if aim is None:
+            return cls()
+        has_failed = aim.has_failed or aim.has_relapsed or (aim.outcome == "unclear" and not live)
+        trend = aim.by.trend
+        return cls(aim, has_failed, has_failed or (trend.at_once and trend.is_settled and not live))
+
+
+Judge = Callable[[Probed, Fate], Finding | None]
 
 
 def for_each_chain(judge: Judge) -> Check:
-    """``judge`` is also told how the chain's aim has fared. Its gravest finding stands for all."""
+    """The gravest chain's finding stands for all."""
     return partial(_check, judge)
 
 
@@ -91,7 +110,7 @@ def _check(judge: Judge, run: RunView, memo: Memo) -> Reports:
         if judged is None:
             judged = yield from aims.judge(run, memo)
         is_ripe = len(probed.index.row) >= _FEWEST_ROWS or not run.live
-        if is_ripe and (finding := judge(probed, judged.get(probed.chain))):
+        if is_ripe and (finding := judge(probed, Fate.of(judged.get(probed.chain), run.live))):
             found.setdefault(probed.series.name, []).append((probed.chain, finding))
         yield None
     yield Report(findings=[_for_all(each) for each in found.values()])

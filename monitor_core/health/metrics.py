@@ -140,7 +140,13 @@ def _kind(measure: str, words: set[str], every: set[str]) -> Kind | None:
         if every & _RIVALS:
             return "rival"
         return "loss" if others <= LOSSES | {"elbo"} else "term"
-    if measure in ("score", "fid"):  # a discriminator's scores are no measure of quality
+    if measure in (
+        "score",
+        "fid",
+        "kid",
+        "mmd",
+        "swd",
+    ):  # a discriminator's scores are no measure of quality
         return None if every & _RIVALS - {"gan", "policy"} else "return"
     if measure in goals.RETURNS:
         return "return"

@@ -49,6 +49,8 @@ class Trend(BaseModel):
     """Over its last stretch."""
     error: float
     """The standard error of that."""
+    noise: float
+    """The standard deviation of one row, in its second half."""
     end: float
     """Over no more rows than it takes to be precise."""
     share: float
@@ -117,6 +119,8 @@ def summarise(metric: Metric, curve: Curve) -> Trend:
     # No later explosion can make the start worse than its first value allows.
     trusts_first = metric.is_loss and (leapt or noise < abs(level) / 4)
     start, certainty = blocks.opening(length, values[0] + 3 * noise if trusts_first else math.inf)
+    if (np.diff(values) < 0).all():  # a few rows show no noise but their own bend
+        start, certainty = values[0], math.inf
     end = blocks.centre(values[-_rows_to_show(noise, level, length) :])
     gain, room = start - level, _room(metric, start, values)
     early = values[max(count // 20, 1) :][: max(count // 10, 1)]
@@ -133,6 +137,7 @@ def summarise(metric: Metric, curve: Curve) -> Trend:
         start=start,
         level=level,
         error=error,
+        noise=noise,
         end=end,
         share=gain / room if certainty >= _SURE else 0,
         is_settled=blocks.centre(values[count * 3 // 8 : count * 5 // 8]) - level
@@ -149,7 +154,7 @@ def summarise(metric: Metric, curve: Curve) -> Trend:
         profile=list(zip(ends.tolist(), levels.tolist(), strict=True))[::-2][::-1],
     )
     if certainty >= _SURE:
-        trend.outcome = _worth(metric, trend, values, noise)
+        trend.outcome = _worth(metric, trend, values)
     elif (certainty >= _LIKELY and gain > _LITTLE * room) or (
         not trend.leap and _may_hide_a_gain(metric, blocks, values, room)
     ):
@@ -167,9 +172,9 @@ def _may_hide_a_gain(metric: Metric, blocks: "_Blocks", values: Array, room: flo
     return metric.is_loss and gain + _LIKELY * error > room / 2
 
 
-def _worth(metric: Metric, trend: Trend, values: Array, noise: float) -> Outcome:
+def _worth(metric: Metric, trend: Trend, values: Array) -> Outcome:
     """Of a gain that noise does not explain."""
-    share, gain = trend.share, trend.start - trend.level
+    share, gain, noise = trend.share, trend.start - trend.level, trend.noise
     at_once = trend.at_once and len(values) >= 2 * _PROFILE
     if metric.kind == "return":
         if at_once and values[0] == 0 and noise:  # a mean over episodes, before any had ended
@@ -177,14 +182,14 @@ def _worth(metric: Metric, trend: Trend, values: Array, noise: float) -> Outcome
         if share < _LITTLE and gain < 10 * noise:
             return "flat"
         return "improved" if share > 0.25 else "unclear"
-    if metric.kind == "score":
+    if metric.measure in _UP_TO_ONE:
         return "improved" if share > _LITTLE else "unclear" if share > _NOTHING / 2 else "flat"
     if share >= _PLENTY:
         return "improved"
     if trend.leap and trend.leap[0] <= trend.half_step + (trend.last_step - trend.first_step) / 2:
         return "flat" if share < _LITTLE else "unclear"
     from_zero = metric.measure in _FROM_ZERO
-    if not from_zero and not (metric.sign > 0 and 0 < trend.level < _LARGEST_MEAN):
+    if not from_zero and not 0 < metric.sign * trend.level < _LARGEST_MEAN:
         if not trend.is_settled:
             return "improved" if share > _NOTHING / 3 else "flat"
         return "improved" if gain > 3 * noise else "unclear"
