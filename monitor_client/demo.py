@@ -1,6 +1,6 @@
-"""``jax-monitor demo`` runs this: a healthy sampler, one that diverges, a NaN and a sweep.
+"""``jax-monitor demo`` runs this: two samplers, a NaN, a sweep, and a network that dies.
 
-All four fit the eight-schools model, and need only JAX.
+They need only JAX, and all but the network fit the eight-schools model.
 
 The data are from D. B. Rubin, "Estimation in parallel randomized experiments", Journal of
 Educational Statistics 6(4), 1981: the effect of coaching on test scores, and its standard error.
@@ -34,6 +34,9 @@ _DIMENSIONS = 2 + len(EFFECTS)
 _PARTICLES = 16
 _FIT_STEPS = 300
 _DIVERGENT_ENERGY = 1000
+_WIDTHS = (16, 32, 32, 32, 10)
+_TRAINING_STEPS = 400
+TRAINING_RATES = (0.01, 1.0)
 
 
 class Draw(NamedTuple):
@@ -136,6 +139,42 @@ def fit(steps: int, pause: float, rate: float, seed: int = 0) -> jax.Array:
     return lax.scan(step, start, jnp.arange(steps))[1]
 
 
+def classification_loss(params: dict[str, Any], key: jax.Array) -> jax.Array:
+    """On a fresh batch of noisy points, each near the centre of its class."""
+    centres = jax.random.uniform(jax.random.key(0), (_WIDTHS[-1], _WIDTHS[0]))
+    for_labels, for_noise = jax.random.split(key)
+    labels = jax.random.randint(for_labels, (64,), 0, _WIDTHS[-1])
+    x = centres[labels] + 0.3 * jax.random.normal(for_noise, (len(labels), _WIDTHS[0]))
+    *hidden, last = params.values()
+    for layer in hidden:
+        x = jax.nn.relu(x @ layer["w"] + layer["b"])
+    scores = jax.nn.log_softmax(x @ last["w"] + last["b"])
+    return -jnp.take_along_axis(scores, labels[:, None], axis=1).mean()
+
+
+def train(steps: int, pause: float, rate: float) -> None:
+    """A small classifier, by sign descent with momentum."""
+
+    @jax.jit
+    def step(params: Any, momentum: Any, key: jax.Array) -> tuple[Any, Any, jax.Array]:
+        loss, grads = jax.value_and_grad(classification_loss)(params, key)
+        momentum = jax.tree.map(lambda old, new: 0.9 * old + new, momentum, grads)
+        params = jax.tree.map(lambda p, m: p - rate * jnp.sign(m), params, momentum)
+        return params, momentum, loss
+
+    keys, probed = jax.random.split(jax.random.key(1), steps), mc.probe(step, every=10)
+    params = {
+        f"layer{k}": {"w": jax.random.normal(keys[k], (a, b)) / a**0.5, "b": jnp.zeros(b)}
+        for k, (a, b) in enumerate(itertools.pairwise(_WIDTHS))
+    }
+    momentum = jax.tree.map(jnp.zeros_like, params)
+    for i, key in enumerate(keys):
+        params, momentum, loss = probed(params, momentum, key)
+        mc.snapshot("loss", loss, i)
+        mc.progress(i, steps, name="training")
+        time.sleep(pause)
+
+
 def _slow_down(seconds: float) -> None:
     """The loops would otherwise end before anyone could open a browser."""
     if seconds:
@@ -144,22 +183,27 @@ def _slow_down(seconds: float) -> None:
 
 def main(pause: float = _PAUSE_SECONDS) -> None:
     settings = {"chains": CHAINS, "step_size": STEP_SIZE, "leapfrog_steps": LEAPFROG_STEPS}
-    notices.info("demo 1 of 4: a healthy sampler. Watch its Sampler tab, and its verdict.")
+    notices.info("demo 1 of 5: a healthy sampler. Watch its Sampler tab, and its verdict.")
     with mc.run("eight schools, HMC", config={**settings, "centred": False}):
         sample(1500, pause)
 
-    notices.info("demo 2 of 4: the same model, centred. It diverges; click the finding.")
+    notices.info("demo 2 of 5: the same model, centred. It diverges; click the finding.")
     with mc.run("eight schools, centred", config={**settings, "centred": True}):
         sample(750, pause, centred=True)
 
-    notices.info("demo 3 of 4: an optimiser whose loss turns NaN. The finding names the line.")
+    notices.info("demo 3 of 5: an optimiser whose loss turns NaN. The finding names the line.")
     with mc.run("eight schools, with a NaN", config={"rate": RECKLESS_RATE, "seed": 0}):
         fit(_FIT_STEPS, pause / 2, RECKLESS_RATE, 0)
 
-    notices.info("demo 4 of 4: a sweep. Search the list for tag=sweep, and group by rate.")
+    notices.info("demo 4 of 5: a sweep. Search the list for tag=sweep, and group by rate.")
     for rate, seed in itertools.product(RATES, SEEDS):
         with mc.run("sweep", config={"rate": rate, "seed": seed}, tags=["sweep"]):
             fit(_FIT_STEPS, pause / 2, rate, seed)
+
+    notices.info("demo 5 of 5: a network at two rates. One dies; its Layers tab shows where.")
+    for rate in TRAINING_RATES:
+        with mc.run(f"network, rate {rate}", config={"rate": rate}):
+            train(_TRAINING_STEPS, pause / 10, rate)
     notices.info("the demo has ended. The server goes on until Ctrl-C.")
 
 

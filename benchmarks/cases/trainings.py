@@ -1,6 +1,7 @@
 """The trainings that the rules were written against. Each takes a second or two."""
 
 import os
+from itertools import pairwise
 
 import equinox as eqx
 import flax.linen as nn
@@ -28,7 +29,7 @@ def mlp(sizes, scale=1.0, bias=0.0, dtype="float32", seed=0):
             "w": jnp.array(scale * luck.normal(size=(a, b)) / a**0.5, dtype),
             "b": jnp.full(b, bias * (k == len(sizes) - 3), dtype),
         }
-        for k, (a, b) in enumerate(zip(sizes, sizes[1:], strict=False))
+        for k, (a, b) in enumerate(pairwise(sizes))
     }
 
 
@@ -434,8 +435,7 @@ def dead_channels():
 
 def with_nnx(optimizer, activation=nnx.relu, depth=2, dtype=jnp.float32):
     rngs, sizes = nnx.Rngs(0), [64, *[24] * depth, 10]
-    pairs = zip(sizes, sizes[1:], strict=False)
-    linears = [nnx.Linear(a, b, rngs=rngs, param_dtype=dtype) for a, b in pairs]
+    linears = [nnx.Linear(a, b, rngs=rngs, param_dtype=dtype) for a, b in pairwise(sizes)]
     model = nnx.Sequential(*[each for one in linears for each in (one, activation)][:-1])
     graph, params = nnx.split(model)
     loss = lambda params, x, y: cross_entropy(nnx.merge(graph, params)(x), y).mean()

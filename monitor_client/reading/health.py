@@ -36,7 +36,7 @@ _UNATTENDED = (
 class FindingRecord:
     """One thing that is wrong with a run, as ``findings`` gives it.
 
-    Each field after ``severity`` is None where it does not apply.
+    Each field from ``series`` to ``line`` is None where it does not apply.
 
     Attributes:
         kind: A word such as ``non_finite`` or ``r_hat``, which ``stop_on`` takes too.
@@ -48,8 +48,9 @@ class FindingRecord:
         element: The index in the flattened leaf.
         chain: The chain in which it was found.
         step: The step at which it was found.
-        file: The source file, if ``trace_nans`` has found the line at fault.
+        file: The source file, of a layer, or of the line at fault that ``trace_nans`` has found.
         line: The number of that line.
+        consequences: The findings that this one has led to, which are not listed by themselves.
     """
 
     kind: str
@@ -63,6 +64,7 @@ class FindingRecord:
     step: int | None = None
     file: str | None = None
     line: int | None = None
+    consequences: tuple["FindingRecord", ...] = ()
 
 
 def findings(source: object) -> list[FindingRecord]:
@@ -149,6 +151,7 @@ def _record(finding: Finding, layouts: Mapping[str, Series]) -> FindingRecord:
         finding.severity,
         file=finding.file,
         line=finding.line,
+        consequences=tuple(_record(each, layouts) for each in finding.consequences),
     )
     if (evidence := finding.evidence) is None:
         return record(series=finding.series, leaf=finding.leaf)

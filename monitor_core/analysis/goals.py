@@ -24,8 +24,10 @@ LOSSES = word_set(
     "loss losses nll mse rmse mae xent xe ce bce crossentropy perplexity ppl bpc bpb bpd nelbo "
     "cost logloss"
 )
-ERRORS = word_set(
-    "error err errorrate wer cer fid kid mmd swd mape regret residual infidelity freeenergy"
+DISTANCES = word_set("fid kid mmd swd")
+"""Between what a generator makes and the data."""
+ERRORS = DISTANCES | word_set(
+    "error err errorrate wer cer mape regret residual infidelity freeenergy"
 )
 LIKELIHOODS = word_set("elbo ll loglik loglikelihood likelihood logevidence")
 RETURNS = word_set(
@@ -40,6 +42,11 @@ _OTHER_THINGS = word_set(
     "change diff ratio length len steps seconds num threshold"
 )
 SUMMARIES = word_set("mean avg average median total sum value")
+RIVALS = word_set(
+    "policy pi pg actor critic value vf v q qf td bellman dqn ppo surrogate entropy alpha g d gen "
+    "generator disc discriminator adv adversarial gan real fake"
+)
+"""They mark the losses of RL and of GANs, whose targets move."""
 HELD_OUT = word_set("val valid validation eval evaluation test dev heldout holdout")
 TRAINING = word_set("train training")
 RECORDS = word_set("best min lowest max highest")
@@ -85,7 +92,12 @@ def aim(names: Iterable[str], described: Mapping[str, Description]) -> str | Non
     directed = (name for name in names if direction(name, described))
     return min(
         directed,
-        key=lambda name: (prominence(name, described), not HELD_OUT & set(words(name))),
+        # The fewest words are those of a whole loss, and not of a term or of the best so far.
+        key=lambda name: (
+            prominence(name, described),
+            not HELD_OUT & set(words(name)),
+            len(set(telling_words(name)) - HELD_OUT - TRAINING - SUMMARIES),
+        ),
         default=None,
     )
 
@@ -95,4 +107,10 @@ def prominence(name: str, described: Mapping[str, Description]) -> int:
     if name in described and described[name].goal:
         return 0
     word = measure(telling_words(name))
-    return 1 if word in RETURNS else 2 if word in LOSSES else 3 if word else 4
+    if word in RETURNS | DISTANCES:
+        return 1
+    if word is None:
+        return 5
+    if RIVALS & set(words(name)):
+        return 4
+    return 2 if word in LOSSES | {"elbo"} else 3

@@ -39,10 +39,17 @@ def check(run: RunView, memo: Memo) -> Reports:
     if run.live and not (bars and all(bar.done == bar.total for bar in bars)):
         return
     report = Report()
-    for metric in metrics.of(run):
+    every = metrics.of(run)
+    # A network that is trained on an ELBO, such as a VAE, is stopped long before any optimum.
+    is_a_training = any(each.is_held_out or each.kind == "term" for each in every) or any(
+        each.description.layers for each in run.series()
+    )
+    for metric in every:
         series, implied = metric.series, metric.series.description.implied
         is_an_energy = statistics.place(series, (statistics.ERROR,)) is not None
-        is_an_elbo = "elbo" in goals.words(metric.name) or (implied and implied.variational)
+        is_an_elbo = (implied and implied.variational) or (
+            "elbo" in goals.words(metric.name) and not is_a_training
+        )
         if metric.is_minimised and (is_an_energy or is_an_elbo):
             key = f"end of {series.folder} {metric.leaf}"
             work = partial(_judge, metric, _NATS if is_an_elbo else np.inf)

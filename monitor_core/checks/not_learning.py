@@ -47,6 +47,8 @@ def _course(judgement: Judgement) -> str:
         return f"{name} {better} only from {start} to {end}."
     if trend.level - trend.start > max(4 * trend.error, abs(trend.start) / 10):
         return f"{name} {worse} from {start} to {end}."
+    if trend.error > abs(trend.level) / 300:  # a third digit would be noise
+        level = f"{float(f'{metric.sign * trend.level:.2g}'):g}"
     return f"{name} stayed near {level}."
 
 

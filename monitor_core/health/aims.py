@@ -155,7 +155,7 @@ def _judge(own: list[Track], classes: set[int]) -> Judgement:
 def _alone(track: Track, classes: set[int], learnt: Track | None) -> Judgement:
     if count := _guessing(track, classes):
         return Judgement("flat", track, classes=count)
-    if track.trend.outcome == "flat" and learnt and learnt is not track:
+    if track.trend.outcome == "flat" and track.metric.is_held_out:
         if has_overfitted(track, learnt) and track.trend.was_better:
             return Judgement("unclear", track)
         return Judgement("flat", track, beside=learnt)
@@ -187,8 +187,8 @@ def has_overfitted(track: Track, training: Track | None, lenient: bool = False) 
         return False
     if training:
         own = training.trend
-        leeway = max(4 * own.error, (own.start - own.best) / 20)
-        if own.outcome != "improved" or own.level > own.at(trend.best_step) + leeway:
+        has_risen = own.has_peaked and own.level - own.best > (own.start - own.best) / 20
+        if own.outcome != "improved" or has_risen:
             return False
         if training.metric.measure == metric.measure:  # it may have been measured only later
             start = max(start, own.start)

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from monitor_core.analysis import goals
 from monitor_core.analysis.current import CurrentSeries
-from monitor_core.analysis.goals import HELD_OUT, LOSSES, RECORDS, TRAINING, word_set
+from monitor_core.analysis.goals import HELD_OUT, LOSSES, RECORDS, RIVALS, TRAINING, word_set
 from monitor_core.analysis.statistics import ERROR, MEAN
 from monitor_core.health.examination import RunView
 from monitor_core.health.findings import Evidence, Finding
@@ -16,10 +16,6 @@ measure of quality, such as an accuracy."""
 
 _WHOLE = HELD_OUT | TRAINING | goals.SUMMARIES | RECORDS | goals.NEGATED
 _WHOLE |= word_set("batch epoch step running smooth smoothed ema top topk token categorical sparse")
-_RIVALS = word_set(
-    "policy pi pg actor critic value vf v q qf td bellman dqn ppo surrogate entropy alpha g d gen "
-    "generator disc discriminator adv adversarial gan real fake"
-)
 _MINIMISED = {"Energy", "Infidelity"}
 """What NetKet's drivers call their loss. It is a Monte Carlo estimate, with an error."""
 _SCORES = (goals.SCORES | goals.ERRORS | goals.LIKELIHOODS) - word_set("precision recall regret")
@@ -137,7 +133,7 @@ def _kind(measure: str, words: set[str], every: set[str]) -> Kind | None:
     """``words`` are the telling ones of a name, and ``every`` has all of them."""
     others = words - _WHOLE - {measure}
     if measure in LOSSES or measure == "elbo":
-        if every & _RIVALS:
+        if every & RIVALS:
             return "rival"
         return "loss" if others <= LOSSES | {"elbo"} else "term"
     if measure in (
@@ -147,8 +143,8 @@ def _kind(measure: str, words: set[str], every: set[str]) -> Kind | None:
         "mmd",
         "swd",
     ):  # a discriminator's scores are no measure of quality
-        return None if every & _RIVALS - {"gan", "policy"} else "return"
+        return None if every & RIVALS - {"gan", "policy"} else "return"
     if measure in goals.RETURNS:
         return "return"
-    is_own = not every & _RIVALS and (measure in goals.SCORES or not others)
+    is_own = not every & RIVALS and (measure in goals.SCORES or not others)
     return "score" if measure in _SCORES and is_own else None

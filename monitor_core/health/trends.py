@@ -22,7 +22,8 @@ Outcome = Literal["improved", "unclear", "flat"]
 
 _PARTS = 8
 """A level is taken over so small a part of a curve."""
-_PROFILE = 16
+_FINE_PARTS = 32
+"""Its best is taken over a smaller one."""
 _SURE, _LIKELY = 4, 2
 """In standard errors."""
 _PRECISION = 0.015
@@ -69,11 +70,6 @@ class Trend(BaseModel):
     """Whether its best is surely better than its start."""
     leap: tuple[int, float] | None
     """The step and value of its worst, if that is far beyond its start and its end."""
-    profile: list[tuple[int, float]]
-    """Some steps, each with the level up to it."""
-
-    def at(self, step: int) -> float:
-        return next((level for until, level in self.profile if until >= step), self.level)
 
 
 class _Trends(BaseModel):
@@ -125,7 +121,7 @@ def summarise(metric: Metric, curve: Curve) -> Trend:
     gain, room = start - level, _room(metric, start, values)
     early = values[max(count // 20, 1) :][: max(count // 10, 1)]
 
-    smooth = max(count // (2 * _PROFILE), 1)
+    smooth = max(count // _FINE_PARTS, 1)
     levels, ends = blocks.levels(smooth), steps[::-smooth][: count // smooth][::-1]
     at, doubt = int(np.argmin(levels)), blocks.error(smooth)
     best, lately = levels[at], levels[-max(length // smooth, 2) :].min()
@@ -151,7 +147,6 @@ def summarise(metric: Metric, curve: Curve) -> Trend:
         has_peaked=lately - best > _SURE * doubt,
         was_better=start - best > max(1.5 * _SURE * doubt, _LITTLE * room),
         leap=(steps[worst], values[worst]) if leapt and metric.is_loss else None,
-        profile=list(zip(ends.tolist(), levels.tolist(), strict=True))[::-2][::-1],
     )
     if certainty >= _SURE:
         trend.outcome = _worth(metric, trend, values)
@@ -175,7 +170,7 @@ def _may_hide_a_gain(metric: Metric, blocks: "_Blocks", values: Array, room: flo
 def _worth(metric: Metric, trend: Trend, values: Array) -> Outcome:
     """Of a gain that noise does not explain."""
     share, gain, noise = trend.share, trend.start - trend.level, trend.noise
-    at_once = trend.at_once and len(values) >= 2 * _PROFILE
+    at_once = trend.at_once and len(values) >= _FINE_PARTS
     if metric.kind == "return":
         if at_once and values[0] == 0 and noise:  # a mean over episodes, before any had ended
             return "unclear"

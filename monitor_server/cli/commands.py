@@ -59,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
 
     for sub in (
         add("serve", _serve, "Store runs, and serve the dashboard."),
-        add("demo", _demo, "Serve, and record samplers, a NaN and a sweep to watch."),
+        add("demo", _demo, "Serve, and record samplers, a NaN, a sweep and a network to watch."),
     ):
         sub.add_argument(
             "--store",

@@ -102,6 +102,7 @@ class Roles(BaseModel):
     )
     models: list[str] = Field(default_factory=list, description="The folders of the Layers tab.")
     lanes: LaneNames | None = None
+    aim: str | None = Field(default=None, description="The scalar that leads the page.")
 
 
 class RoleSurvey:
@@ -140,6 +141,7 @@ class RoleSurvey:
         with suppress(Exception):
             found = current.with_role("draws") or current.with_role("warmup")
             roles.draws, roles.models = found[0].folder if found else None, layers.models(current)
+            roles.aim = tally.aim(current)
             if found and not tally.is_an_optimisers(current, found[0]):
                 roles.sampler = "surely"
             elif _may_be_a_sampler(current):

@@ -85,6 +85,21 @@ def test_the_demos_optimiser_lowers_its_loss(record):
     assert stored.result[-20:].mean() < stored.result[0] - 30
 
 
+def test_the_demos_network_dies_and_the_page_has_one_finding_that_leads_to_its_layers(server, page):
+    with mc.run() as run:
+        demo.train(150, 0, demo.TRAINING_RATES[-1])
+
+    (found,) = mc.findings(run.url)
+    page.goto(run.url)
+
+    assert "jax.nn.relu(" in linecache.getline(found.file, found.line)
+    health = page.get_by_role("region", name="Health")
+    expect(health.get_by_role("listitem")).to_have_count(1)
+    expect(health.locator(".consequence")).to_contain_text(["It led to"])
+    health.get_by_role("link", name="dead units").click()
+    expect(page.get_by_role("link", name="Layers")).to_have_attribute("aria-current", "true")
+
+
 @pytest.mark.thorough
 def test_the_demo_shows_a_green_sampler_a_finding_a_traced_nan_and_a_sweep(tmp_path):
     with mc.serve(tmp_path / "runs"):
@@ -92,7 +107,7 @@ def test_the_demo_shows_a_green_sampler_a_finding_a_traced_nan_and_a_sweep(tmp_p
 
     runs = mc.list_runs(source=tmp_path / "runs")
     found = {name: mc.findings(tmp_path / "runs" / run) for run, name in runs["name"].items()}
-    assert found["eight schools, HMC"] == found["sweep"] == []
+    assert found["eight schools, HMC"] == found["sweep"] == found["network, rate 0.01"] == []
     assert found["eight schools, centred"][0].kind == "divergences"
     (nan,) = found["eight schools, with a NaN"]
     assert "jnp.log(jnp.diag(scale))" in linecache.getline(nan.file, nan.line)

@@ -67,7 +67,8 @@ def test_findings_are_frozen_records_and_the_same_from_a_folder_and_an_address(s
 
     (on_the_page,) = runs.health(server, broken)["findings"]
     assert dataclasses.asdict(found) == {
-        **{key: on_the_page[key] for key in ("kind", "text", "advice")},
+        **{key: on_the_page[key] for key in ("kind", "text", "advice", "severity")},
+        "consequences": (),
         "series": "params",
         "leaf": "dense/w",
         "element": 4,
@@ -101,7 +102,7 @@ def test_no_findings_of_a_run_that_was_not_judged_come_with_a_warning(server, ca
 @pytest.mark.parametrize(
     ("blocks", "ending", "status", "words"),
     [
-        ([loss()], "finished", 0, "No problems found. Judged:"),
+        ([loss()], "finished", 0, "No problems found. loss fell from 2 to 0.002. Judged:"),
         ([loss([*FALLING, np.inf])], "finished", 1, "non_finite: loss is inf at step 200"),
         ([loss()], "failed", 1, "Not judged. It failed"),
         ([], "finished", 2, "Not judged. It has no rows."),
@@ -116,6 +117,27 @@ def test_check_exits_with_the_verdict_wherever_it_reads(
     (said,) = {command("check", *form, status=status) for form in forms}
 
     assert words in said
+
+
+def test_warnings_alone_fail_only_a_strict_check(command, server):
+    values = np.array(FALLING)
+    values[120:123] = 50
+    run_id = ended(server, loss(values))
+
+    said = command("check", run_id, status=0)
+
+    assert said == command("check", run_id, "--strict", status=1)
+    assert "spike (warning): loss leapt" in said
+    assert runs.health(server, run_id)["verdict"] == "warnings"
+
+
+def test_a_consequence_is_shown_under_its_cause(command, server):
+    run_id = ended(server, loss(np.repeat([2.0, 900.0], 100) + np.tile([0, 0.1], 100)))
+
+    (cause,) = mc.findings(server.store / run_id)
+
+    assert (cause.kind, [each.kind for each in cause.consequences]) == ("blow_up", ["not_learning"])
+    assert "  It led to not_learning: loss rose" in command("check", run_id, status=1)
 
 
 def test_check_heeds_what_was_described_and_muted(command, server):

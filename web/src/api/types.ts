@@ -592,6 +592,10 @@ export interface Roles {
    */
   models: string[];
   lanes: LaneNames | null;
+  /**
+   * The scalar that leads the page.
+   */
+  aim: string | null;
 }
 export interface SeriesRole {
   folder: string;

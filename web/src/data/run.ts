@@ -41,6 +41,8 @@ export interface Run {
   entries: Entry[];
   /** By the id of a scalar, the one that holds its error. */
   errors: Map<string, Entry>;
+  /** The full name of the scalar that it aims at. */
+  aim: string | null;
   series(folder: string): SeriesView;
 }
 
@@ -151,5 +153,6 @@ export function useRun(feed: Feed, state: RunState, chain: number | undefined): 
   const sections = useMemo(() => sectionsOf(view), [view.layouts, sectionsKey(view)]);
   const entries = useMemo(() => sections.flatMap((section) => section.entries), [sections]);
   const errors = useMemo(() => errorsOf(entries), [entries]);
-  return { feed, state, sections, entries, errors, series: seriesOf(view, chain) };
+  const aim = view.roles?.aim ?? null;
+  return { feed, state, sections, entries, errors, aim, series: seriesOf(view, chain) };
 }

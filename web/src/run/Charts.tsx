@@ -27,8 +27,8 @@ export function Charts({ run }: { run: Run }) {
   const marked = address.text("mark") === "series" ? address.text("series") : undefined;
   const samplers = run.sections.flatMap(({ folder }) => (run.series(folder).role ? folder : []));
   const all = useMemo(
-    () => overviewOf(run.sections, (folder) => samplers.includes(folder)),
-    [run.sections, samplers.join()],
+    () => overviewOf(run.sections, (folder) => samplers.includes(folder), run.aim),
+    [run.sections, samplers.join(), run.aim],
   );
   const pinned = useMemo(
     () =>

@@ -27,6 +27,12 @@ test("a split is found wherever it stands in a name, and only as a whole word", 
   ]);
 });
 
+test("what the run aims at comes before its loss", () => {
+  const sections = [section("loss"), section("eval", { gap: [] })];
+  const { scalars } = overviewOf(sections, () => false, "eval/gap");
+  expect(scalars.map(({ name }) => name)).toEqual(["eval/gap", "loss"]);
+});
+
 test("the loss comes first, with its splits on one chart, and tensors keep their summaries", () => {
   const { scalars, sections } = overviewOf(
     [

@@ -1,4 +1,4 @@
-// The order of a run's charts: its scalars, with the loss first, and then each series' tensors.
+// The order of a run's charts: its scalars, with its aim first, and then each series' tensors.
 
 import { isInputs, type Section } from "../data/run";
 import { type Entry, isScalar, naturally } from "../leaves";
@@ -47,7 +47,11 @@ export const alone = (entry: Entry, name = entry.title): Chart => ({
 });
 
 /** A sampler's series, a traced call's inputs and an earlier fit keep their scalars to themselves. */
-export function overviewOf(sections: Section[], isOfSampler: (folder: string) => boolean) {
+export function overviewOf(
+  sections: Section[],
+  isOfSampler: (folder: string) => boolean,
+  aim?: string | null,
+) {
   const groups = new Map<string, Chart["members"]>();
   const crowd = new Map<Entry, number>();
   for (const section of sections) {
@@ -67,7 +71,10 @@ export function overviewOf(sections: Section[], isOfSampler: (folder: string) =>
     const order = (split: string) => SPLITS.indexOf(split.toLowerCase());
     return { name, members: members.sort(([a], [b]) => order(a) - order(b)) };
   });
-  const rank = ({ name }: Chart) => FOREMOST.findIndex((pattern) => pattern.test(name));
+  const rank = ({ name, members }: Chart) =>
+    members.some(([, entry]) => entry.fullName === aim)
+      ? -1
+      : FOREMOST.findIndex((pattern) => pattern.test(name));
   const size = ({ members }: Chart) => Math.min(...members.map(([, e]) => crowd.get(e) ?? 0));
   const series = ({ members }: Chart) => members[0]?.[1].series ?? "";
   const scalars = charts.sort(
