@@ -57,5 +57,5 @@ def measure(server):
     assert f"z[{FAULTY}]" in found[0], found
     work = f"findings of {ELEMENTS:,} parameters × {CHAINS} chains × {DRAWS:,} draws"
     against = f"{theirs / seconds:.0f}× faster than az.summary ({theirs:.0f} s, from {PART})"
-    yield line(work, f"{seconds:.1f} s, {against}", "≥ 10×", theirs >= 10 * seconds)
+    yield line(work, f"{seconds:.1f} s, {against}", "≥ 40×", theirs >= 40 * seconds)
     yield line("the same, peak memory", f"{peak:.0f} MiB", "< 1 GiB", peak < 1024)

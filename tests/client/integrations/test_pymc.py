@@ -36,6 +36,10 @@ for group in groups(theirs):
 assert jax.local_device_count() >= ours.posterior.sizes["chain"]  # a run does not start JAX
 stored = mc.to_arviz(run.url)
 assert stored.posterior.equals(ours.posterior)
+for group in {"log_likelihood", "observed_data", "constant_data"} & set(groups(ours)):
+    for name, values in ours[group].items():
+        np.testing.assert_array_equal(stored[group][name].squeeze(), values.squeeze())
+assert set(mc.open_run(run.url)["inverse_mass_matrix"].data_vars) == {"tau_log__", "z"}
 assert stored.warmup_posterior["z"].sel(county="Anoka").shape == (ours.posterior.sizes["chain"], 20)
 for name in ("diverging", "energy", "n_steps", "step_size", "acceptance_rate"):
     assert stored.sample_stats[name].equals(ours.sample_stats[name])
