@@ -91,7 +91,8 @@ export function date(seconds: number): string {
 }
 
 /** As JAX writes it: float32[3,4]. A key's stored data has an axis that the key has not. */
-export function leafType({ dtype, original, shape }: Leaf): string {
+export function leafType({ dtype, original, shape, media }: Leaf & { media?: string }): string {
+  if (media) return media;
   if (original?.startsWith("key<")) return `${original}[${shape.slice(0, -1).join(",")}]`;
   return `${original ?? dtype}[${shape.join(",")}]`;
 }

@@ -22,6 +22,21 @@ test("images are told from kernels and matrices", () => {
   expect(others).toEqual([undefined, undefined, undefined]);
 });
 
+test.each([
+  ["attention_weights", [3, 16, 16], undefined],
+  ["block1/attn", [2, 1, 16, 16], undefined],
+  ["grads/conv", [8, 8, 3], undefined],
+  ["pointwise", [1, 1, 16, 32], undefined],
+  ["batch", [8, 1, 28, 28], 1],
+  ["samples", [3, 1, 28, 28], 1],
+  ["val/reconstructions", [8, 28, 28], "grey"],
+  ["attention_image", [3, 16, 16], 0],
+  ["images (2)", [3, 3, 16, 16], 1],
+])("the whole name decides what %s is", (fullName, shape, channel) => {
+  const axes = imageAxes({ path: "", fullName, dtype: "float32", shape, original: null });
+  expect(axes && (axes.channel ?? "grey")).toBe(channel);
+});
+
 test("elements are numbered as NumPy numbers them", () => {
   expect(unravel(17, [2, 3, 4])).toEqual([1, 1, 1]);
   expect(ravel([1, 2, 3], [2, 3, 4])).toBe(23);

@@ -1,6 +1,6 @@
 // A run's leaves: the kind of each, its axes, and their labels.
 
-import type { Leaf, Part, Range, SeriesLabels, SeriesLayout } from "./api";
+import type { Leaf, MediaKind, Part, Range, SeriesLabels, SeriesLayout } from "./api";
 
 /** The axes of a leaf that a plane shows. */
 export interface Axes {
@@ -9,13 +9,19 @@ export interface Axes {
   channel?: number;
 }
 
-/** Decides a leaf's panel; see run/leafPanels.tsx. `counts` are a histogram's. */
-export type LeafKind = "empty" | "scalar" | "counts" | "vector" | "matrix" | "image" | "images";
+/**
+ * Decides a leaf's panel; see run/leafPanels.tsx.
+ * `counts` are a histogram's. `media` were said to be text, a table, an image or a video, whereas
+ * `image` and `images` are guesses.
+ */
+export type LeafKind =
+  "media" | "empty" | "scalar" | "counts" | "vector" | "matrix" | "image" | "images";
 
 /** A leaf, with its place in its run. */
 export interface Entry extends Leaf {
   id: string;
   kind: LeafKind;
+  media?: MediaKind;
   folder: string;
   index: number;
   series: string;
@@ -46,7 +52,10 @@ export function entriesOf(
     name,
     leaves,
     titles,
-  }: Pick<SeriesLayout, "folder" | "name"> & { leaves: Leaf[]; titles?: string[] | null },
+  }: Pick<SeriesLayout, "folder" | "name"> & {
+    leaves: (Leaf & { kind?: MediaKind | null })[];
+    titles?: string[] | null;
+  },
   labels?: SeriesLabels | null,
 ): Entry[] {
   const coords = new Map(Object.entries(labels?.coords ?? {}));
@@ -59,6 +68,7 @@ export function entriesOf(
     const entry: Omit<Entry, "kind"> = {
       ...leaf,
       id: leafId(folder, index),
+      media: leaf.kind ?? undefined,
       folder,
       index,
       series: name,
@@ -74,6 +84,7 @@ export function entriesOf(
 }
 
 function kindOf(leaf: Omit<Entry, "kind">): LeafKind {
+  if (leaf.media) return "media";
   if (sizeOf(leaf) <= 1) return sizeOf(leaf) ? "scalar" : "empty";
   if (leaf.bounds) return "counts";
   if (longAxes(leaf).length === 1) return "vector";
@@ -101,22 +112,38 @@ export const subscript = (entry: Entry, index: (number | string)[]) =>
 
 const SMALLEST_IMAGE = 8;
 
-/** Channels last or first, beside two axes that are too long for a convolution's kernel. */
+const PICTURE = /(^|[^a-z])(image|img|picture|photo|frame|recon|reconstruction|digit)s?[_\d]*$/i;
+const TENSOR = new RegExp(
+  "kernel|weight|attention|attn|logit|embed|hessian|jacobian|activation|covariance|correlation|" +
+    "(^|[^a-z])(param|parameter|grad|gradient|update|score|feature|hidden|cov|corr|posterior|w)s?($|[^a-z])",
+  "i",
+);
+
+/**
+ * A guess: channels last or first, beside two axes that are too long for a convolution's kernel. A
+ * name that ends like a picture's wins, and then one that speaks of a model's insides.
+ */
 export function imageAxes(leaf: Leaf & { fullName?: string }): Axes | undefined {
   const { shape, dtype } = leaf;
-  if (dtype !== "uint8" && (!dtype.startsWith("float") || /kernel|weight/i.test(leaf.path)))
+  const name = (leaf.fullName ?? leaf.path).replace(/ \([^)]*\)$/, "");
+  const named = PICTURE.test(name);
+  if ((dtype !== "uint8" && !dtype.startsWith("float")) || (!named && TENSOR.test(name))) {
     return undefined;
+  }
+  const likely = named || dtype === "uint8";
   const last = shape.length - 1;
   const long = (...axes: number[]) => axes.every((axis) => (shape[axis] ?? 0) >= SMALLEST_IMAGE);
   const sized = (axis: number, ...sizes: number[]) => sizes.includes(shape[axis] ?? 0);
   if (sized(last, 1, 3, 4) && long(last - 2, last - 1)) {
     return { down: last - 2, across: last - 1, channel: last };
   }
+  if (!long(last - 1, last)) return undefined;
+  const plane = { down: last - 1, across: last };
   // Flax keeps a 3 × 3 convolution's kernel in the shape of three images with their channels first.
-  const first = sized(last - 2, 3) && (dtype === "uint8" || !sized(last - 3, 3));
-  if (first && long(last - 1, last)) return { down: last - 1, across: last, channel: last - 2 };
-  const grey = dtype === "uint8" || /(^|[/_])(image|img)s?$/i.test(leaf.fullName ?? leaf.path);
-  return grey && long(last - 1, last) ? { down: last - 1, across: last } : undefined;
+  const colour = sized(last - 2, 3) && (likely || !sized(last - 3, 3));
+  const greyBatch = sized(last - 2, 1) && (shape[last - 3] ?? 0) > 1;
+  if (colour || greyBatch) return { ...plane, channel: last - 2 };
+  return likely ? plane : undefined;
 }
 
 /** Of a batch of images, the axis that counts them. */

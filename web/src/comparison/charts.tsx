@@ -13,6 +13,7 @@ import { type Entry, fullNameOf, matching, sizeOf } from "../leaves";
 import { figure } from "../list/cells";
 import { nounOf } from "../list/choice";
 import { BandChart } from "../panels/BandChart";
+import { MediaPanel } from "../panels/MediaPanel";
 import { Panel, useSwitch } from "../panels/Panel";
 import { TracePanel } from "../panels/TracePanel";
 import { Toolbar, useTimeline } from "../panels/timeline";
@@ -21,7 +22,7 @@ import { Search, ShowMore } from "../parts/controls";
 import { Notice } from "../parts/notices";
 import { ranked } from "./colours";
 
-/** A few runs, live and row by row: each scalar, and the norm of each tensor. */
+/** A few runs, live and row by row: each scalar, the norm of each tensor, and media side by side. */
 export function Overlays({ runs, results }: { runs: RunGroup[]; results: string[] }) {
   const address = useAddress();
   const feeds = useFeeds(runs.map(({ key }) => key));
@@ -70,6 +71,23 @@ export function Overlays({ runs, results }: { runs: RunGroup[]; results: string[
         {({ fullName, entries }) => {
           const having = new Set(entries.map(([feed]) => feed)).size;
           const some = having < feeds.length && `in ${having} of ${feeds.length} runs`;
+          const tools = some && <span class="quiet">{some}</span>;
+          if (entries[0]?.[1].media) {
+            const sides = topicsOf(entries).map(({ feed, subject, name, colour }, at) => {
+              const [, entry] = entries[at] as [Feed, Entry];
+              return { feed, entry, chain: subject.chains[0] ?? 0, name, colour };
+            });
+            return (
+              <MediaPanel
+                key={`media ${fullName}`}
+                id={fullName}
+                name={fullName}
+                size="wide"
+                topics={sides}
+                tools={tools}
+              />
+            );
+          }
           return (
             <TracePanel
               key={fullName}
@@ -77,7 +95,7 @@ export function Overlays({ runs, results }: { runs: RunGroup[]; results: string[
               name={fullName}
               topics={topicsOf(entries)}
               compared
-              tools={some && <span class="quiet">{some}</span>}
+              tools={tools}
             />
           );
         }}
@@ -96,14 +114,15 @@ function leavesOf(feeds: Feed[], results: string[]) {
       const layout = layouts.get(entry.folder);
       if (!layout || !sizeOf(entry) || entry.bounds) continue;
       // As the Optax integration names a norm, so that reduced runs overlay the others.
-      const name = fullNameOf(layout, entry) + (sizeOf(entry) > 1 ? "/norm" : "");
-      found.set(name, [...(found.get(name) ?? []), [feed, entry]]);
+      const name = fullNameOf(layout, entry) + (sizeOf(entry) > 1 && !entry.media ? "/norm" : "");
+      const key = `${+!!entry.media}${name}`;
+      found.set(key, [...(found.get(key) ?? []), [feed, entry]]);
     }
   }
   const places = new Map(results.map((name, at) => [name, at]));
   const place = (name: string) => places.get(name) ?? places.size;
   return [...found]
-    .map(([fullName, entries]) => ({ fullName, entries }))
+    .map(([key, entries]) => ({ fullName: key.slice(1), entries }))
     .sort((a, b) => place(a.fullName) - place(b.fullName) || b.entries.length - a.entries.length);
 }
 

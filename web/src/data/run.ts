@@ -78,7 +78,14 @@ export function sectionsOf(view: FeedView): Section[] {
   const labels = new Map(view.roles?.series.map((each) => [each.folder, each.labels]));
   const counts = new Map<string, number>();
   const lone = ({ entries }: Section) => +(entries.length === 1 && entries.every(isScalar));
+  const galleries = new Set<string>();
   return view.layouts
+    .filter(({ folder, name, leaves }) => {
+      // Pictures of another size are stored as a sibling, and shown by the first one's panel.
+      if (!leaves.length || !leaves.every(({ kind }) => kind)) return true;
+      const key = JSON.stringify([old.has(folder), name, leaves.map((x) => [x.path, x.kind])]);
+      return !galleries.has(key) && galleries.add(key);
+    })
     .map((layout): Section => {
       const superseded = old.has(layout.folder);
       const key = `${superseded} ${layout.name}`;

@@ -25,6 +25,7 @@ const ROUTES: Record<QueryName, string> = {
   fits: "api/comparison/fits",
   detail: "api/runs/{run}",
   layers: "api/runs/{run}/layers",
+  media: "api/runs/{run}/media",
   health: "api/runs/{run}/health",
   estimates: "api/runs/{run}/draws/table",
   plots: "api/runs/{run}/draws/plots",

@@ -10,6 +10,7 @@ import type {
   GroupCurves,
   Layers,
   Listing,
+  Media,
   Muting,
   Plots,
   Report,
@@ -114,6 +115,18 @@ interface Queries {
   fits: [RunChoice, Fit[]];
   detail: [{ run: string }, RunDetail];
   layers: [{ run: string; folder: string; chain: number; start?: number; end?: number }, Layers];
+  media: [
+    {
+      run: string;
+      folder: string;
+      leaf: number;
+      chain: number;
+      step?: number;
+      repeat?: number;
+      large?: boolean;
+    },
+    Media,
+  ];
   health: [{ run: string; warmup?: number }, Report];
   estimates: [DrawsChoice & Element & { order?: string; query?: string; offset?: number }, Table];
   plots: [

@@ -74,7 +74,10 @@ export function BandChart(props: Props) {
     const chosen = groups.find(({ key }) => key === alone);
     const shown = chosen ? [chosen] : groups;
     const bins = shown.flatMap((group) => group.bins);
-    const x = window ?? axisRangeOf(bins.flatMap(({ from, to }) => [from, to]));
+    const x = axisRangeOf(
+      bins.flatMap(({ from, to }) => [from, to]),
+      window,
+    );
     const values = shown.map(({ bins }) => bins.flatMap(({ low, high }) => [low, high]));
     return { groups, shown, bins, x, ...rangeOf(label, values, { log, whole, compared }) };
   }, [cells, alone, log, whole, window?.join()]);

@@ -5,7 +5,7 @@ import { type Topic, usePictures, useSource } from "../data/hooks";
 import * as format from "../format";
 import { padded } from "../plot/axes";
 import { type Draw, Plot, type Point } from "../plot/Plot";
-import { drawLines, drawnOf } from "./drawLines";
+import { drawLines, drawnOf, STROKES } from "./drawLines";
 import { everyRow, everySpan } from "./lineSheet";
 import { rangeOf, settledPart, settledRange, useOutliers } from "./outliers";
 import { Blank, EMPTY_ZOOM, Legend } from "./Panel";
@@ -74,12 +74,17 @@ function useFamilies(topics: LineTopic[], bins: number) {
   const families = useMemo(
     () =>
       topics.flatMap((topic, i) =>
-        familiesOf(topic, i, {
-          values: values.pictures[i]?.cells,
-          smoothed: smoothed.pictures[i]?.cells,
-          errors: errors.pictures[i]?.cells,
-          across: against ? (across.pictures[i]?.cells ?? []) : undefined,
-        }),
+        familiesOf(
+          topic,
+          i,
+          {
+            values: values.pictures[i]?.cells,
+            smoothed: smoothed.pictures[i]?.cells,
+            errors: errors.pictures[i]?.cells,
+            across: against ? (across.pictures[i]?.cells ?? []) : undefined,
+          },
+          against,
+        ),
       ),
     [
       ...all.map(({ pictures }) => pictures),
@@ -119,10 +124,13 @@ export function LineChart({ id, label, topics, log, wide, compared, mark, onStep
   const startsAChain = axis === "step" && !window && !against && topics.every(isOfAWarmup);
 
   const { shown, lines, reach, placed, x, y, outliers, early } = useMemo(() => {
-    const chosen = families.find(({ key }) => key === alone);
-    const shown = chosen ? [chosen] : families;
+    const chosen = families.filter(({ key }) => key === alone);
+    const shown = chosen.length ? chosen : families;
     const ends = ({ spans }: Line) => spans.flatMap(({ first, last }) => [first[0], last[0]]);
-    const reach = window ?? axisRangeOf(shown.flatMap(({ lines }) => lines.flatMap(ends)));
+    const reach = axisRangeOf(
+      shown.flatMap(({ lines }) => lines.flatMap(ends)),
+      window,
+    );
     const lines = shown.flatMap((family) => drawnOf(family, reach));
     const placed = (against ? lines : []).flatMap((line) => {
       const { xs, ys } = pathOf(line);
@@ -181,6 +189,24 @@ export function LineChart({ id, label, topics, log, wide, compared, mark, onStep
     return everyRow(lineRows, lines);
   }
 
+  // The splits of a chain share one entry of the legend, which is then half as long.
+  const items = [...new Set(families.map(({ key }) => key))]
+    .map((key) => families.flatMap((family, at) => (family.key === key ? at : [])))
+    .map((own) => ({
+      ...(families[own[0] ?? 0] as Family),
+      value: own.map((at) => textOf(families[at] as Family, readings[at])).join(" / "),
+      aside: own.map((at) => aside(readings[at])).find(Boolean),
+    }));
+  const strokes = topics
+    .flatMap(({ name, split }) =>
+      split === undefined ? [] : `${name} ${STROKES[split % STROKES.length]?.[0]}`,
+    )
+    .join(" / ");
+  const unplaced =
+    against &&
+    lines.some(({ spans, placing }) =>
+      spans.some(({ first, last }) => Number.isNaN(placing(first[0]) + placing(last[0]))),
+    );
   const scalar = shown.find(({ across }) => across?.lines.length)?.across;
   const onAxis = (at?: number) => (at === undefined || !against ? at : scalar?.placing(at));
   const stepOf = (point: Point) => (against ? stepNear(placed, point, x, y) : point[0]);
@@ -196,7 +222,11 @@ export function LineChart({ id, label, topics, log, wide, compared, mark, onStep
           kind: against ? "value" : axis === "step" ? "whole" : "time",
           title: against ?? axis,
         }}
-        y={{ range: y, kind: log ? "log" : "value", title: label }}
+        y={{
+          range: y,
+          kind: log ? "log" : "value",
+          title: strokes ? `${label} (${strokes})` : label,
+        }}
         {...{ draw, busy, sheet }}
         cursor={onAxis(pointed && place && place.from === place.to ? place.from : cursor)}
         mark={axis === "step" ? onAxis(mark) : undefined}
@@ -217,15 +247,8 @@ export function LineChart({ id, label, topics, log, wide, compared, mark, onStep
           zoomTo(axis, range && against ? stepsFor(placed, range, x, reach) : range);
         }}
       />
-      <Legend
-        {...{ pointed, alone }}
-        onAlone={setAlone}
-        items={families.map((family, i) => ({
-          ...family,
-          value: textOf(family, readings[i]),
-          aside: aside(readings[i]),
-        }))}
-      >
+      <Legend {...{ pointed, alone }} onAlone={setAlone} items={items}>
+        {strokes && <bdi>{strokes} · </bdi>}
         <span class="place">{text ?? (pointed ? "no row here" : "no rows")}</span>
         {there && place && (
           <>
@@ -235,6 +258,7 @@ export function LineChart({ id, label, topics, log, wide, compared, mark, onStep
           </>
         )}
         <LineNotes families={shown} {...{ head, log, pointed }} />
+        {unplaced && !window && <bdi> · steps beyond those of {against} left out</bdi>}
         {outlierNote(outliers, early)}
       </Legend>
     </>

@@ -3,9 +3,19 @@ import type { Scale } from "../plot/axes";
 import { band, dot, type Path, pen, stroke } from "../plot/strokes";
 import type { Canvas } from "../plot/svg";
 import { ink } from "../theme";
-import { bandOf, type Family, type Line, moved, type Placing, pathOf, within } from "./traces";
+import type { Placing } from "./placing";
+import { bandOf, type Family, type Line, moved, pathOf, within } from "./traces";
+
+/** How the splits of one chain differ, in their order. Short dashes are for replaced rows. */
+export const STROKES: [name: string, dash: number[]][] = [
+  ["solid", []],
+  ["dotted", [1, 4]],
+  ["in long dashes", [12, 5]],
+  ["in dashes and dots", [9, 4, 1, 4]],
+];
 
 interface Drawn extends Line {
+  dash: number[];
   colour: string;
   placing: Placing;
   path: Path;
@@ -16,7 +26,7 @@ interface Drawn extends Line {
 
 /** A family's lines, cut to the `window` of steps or seconds. */
 export function drawnOf(
-  { lines, smoothed, errors, colour, across }: Family,
+  { lines, smoothed, errors, colour, split = 0, across }: Family,
   window: Range,
 ): Drawn[] {
   const shown = (path: Path) =>
@@ -28,6 +38,7 @@ export function drawnOf(
     return {
       ...line,
       colour,
+      dash: STROKES[split % STROKES.length]?.[1] ?? [],
       placing: across?.placing ?? ((at) => at),
       path: shown(pathOf(line)),
       smooth: smooth && shown(pathOf(smooth)),
@@ -44,15 +55,15 @@ export function drawLines(context: Canvas, x: Scale, y: Scale, lines: Drawn[], c
   for (const { colour, edges: [low, high] = [] } of lines) {
     if (low && high) band(context, x, y, ink(colour), low.xs, low.ys, high.ys);
   }
-  for (const { colour, replaced, path, smooth } of lines.toSorted(
+  for (const { colour, dash, replaced, path, smooth } of lines.toSorted(
     (a, b) => +b.replaced - +a.replaced,
   )) {
     const alpha = replaced ? 0.55 : lines.length > 1 ? 0.85 : 1;
     const reach = Math.min(x(path.xs.at(-1) ?? 0), right) - Math.max(x(path.xs[0] ?? 0), left);
     const sparse = (path.xs.length - 1) * PIXELS_FOR_A_DOT <= Math.abs(reach);
-    context.setLineDash(replaced ? [4, 3] : []);
+    context.setLineDash(replaced ? [4, 3] : dash);
     const dense = 4 * path.xs.length > right - left;
-    pen(context, ink(colour), dense ? 1 : 1.4, smooth ? alpha / 4 : alpha);
+    pen(context, ink(colour), dash.length ? 2 : dense ? 1 : 1.4, smooth ? alpha / 4 : alpha);
     stroke(context, x, y, path);
     for (let i = sparse ? 0 : path.xs.length - 1; i < path.xs.length; i++) {
       dot(context, x(path.xs[i] ?? 0), y(path.ys[i] ?? 0), 2);

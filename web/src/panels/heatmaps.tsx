@@ -13,7 +13,7 @@ import { type Draw, Plot, type Point } from "../plot/Plot";
 import type { Canvas } from "../plot/svg";
 import { Blank } from "./Panel";
 import { ColourBar, RepeatField, splitPooled, useRepeat, useSharedRamp } from "./tensors";
-import { pointAt, useCursor, useTimeline, zoomTo } from "./timeline";
+import { axisRangeOf, pointAt, useCursor, useTimeline, zoomTo } from "./timeline";
 
 interface Props<S extends Sweep | Histogram> extends Topic<S> {
   /** Names it in the address. */
@@ -192,7 +192,11 @@ export function Heatmap(props: HeatmapProps) {
       <div class="heatmap">
         <Plot
           label={props.label}
-          x={{ range: window ?? [edges[0] ?? 0, edges.at(-1) ?? 1], kind: "whole", title: "step" }}
+          x={{
+            range: axisRangeOf(edges.length ? [edges[0] ?? 0, edges.at(-1) ?? 1] : [0, 1], window),
+            kind: "whole",
+            title: "step",
+          }}
           {...{ y: props.y, mark: props.mark, busy: props.status.busy, draw, ramp }}
           sheet={props.sheet}
           cursor={point?.[0] ?? cursor}

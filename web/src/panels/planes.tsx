@@ -9,7 +9,16 @@ import { type Topic, usePictures } from "../data/hooks";
 import * as format from "../format";
 import { type Entry, isComplex, subscript, tickLabels } from "../leaves";
 import { extent, padded } from "../plot/axes";
-import { canvasOf, heatPixels, imagePixels, imageRange, PHASES, rampFor } from "../plot/colours";
+import {
+  canvasOf,
+  heatPixels,
+  imagePixels,
+  imageRange,
+  isUsual,
+  PHASES,
+  rampFor,
+  stretchText,
+} from "../plot/colours";
 import type { Sheet } from "../plot/csv";
 import { type Draw, Plot, type Point } from "../plot/Plot";
 import { pen } from "../plot/strokes";
@@ -55,11 +64,10 @@ export function PlaneChart({
   }, [values, isImage]);
   const ramp = useSharedRamp(entry.id, own);
   const odd = useMemo(() => !values.every(Number.isFinite), [values]);
+  const greys = useMemo(() => isImage && imageRange(values, entry.dtype), [values, isImage]);
   const image = useMemo(() => {
     if (flat) return undefined;
-    const pixels = isImage
-      ? imagePixels(values, channels, imageRange(values, entry.dtype))
-      : heatPixels(values, ramp);
+    const pixels = greys ? imagePixels(values, channels, greys) : heatPixels(values, ramp);
     return canvasOf(pixels, width);
   }, [values, isImage, ramp]);
 
@@ -170,6 +178,7 @@ export function PlaneChart({
           {point && ` · ${reading(point)}`}
         </span>
         {!point && sliceOf(entry, plane)}
+        {!point && greys && !isUsual(greys, entry.dtype) && stretchText(greys)}
         {down * across > 1 && ` · ${plane.pooling ?? "extreme"} of each ${group}; drag to zoom`}
         {odd && <span class="bad"> · {flat ? "red" : "pink"} is not finite</span>}
       </p>
@@ -199,7 +208,7 @@ export function ImageGrid({ feed, subject, entry, viewOf }: ImageGridProps) {
     { feed, subject: { ...subject, repeat: useRepeat() } },
   ]);
   const [picture] = pictures;
-  const { images, odd } = useMemo(() => {
+  const { images, range, odd } = useMemo(() => {
     const values = picture?.cells[0]?.subarray(1);
     if (!picture || !values) return {};
     const { planes, shape } = picture.head;
@@ -208,7 +217,7 @@ export function ImageGrid({ feed, subject, entry, viewOf }: ImageGridProps) {
       const pixels = imagePixels(values.subarray(i * size, (i + 1) * size), shape[2], range);
       return canvasOf(pixels, shape[1]).toDataURL();
     });
-    return { images, odd: !values.every(Number.isFinite) };
+    return { images, range, odd: !values.every(Number.isFinite) };
   }, [picture]);
 
   if (!picture || !images) return <Blank {...{ problem, busy }} />;
@@ -244,6 +253,7 @@ export function ImageGrid({ feed, subject, entry, viewOf }: ImageGridProps) {
         {images.length < total
           ? ` · images ${first} to ${first + images.length - 1} of ${format.count(total)}`
           : ` · ${format.plural(total, "image")}`}
+        {range && !isUsual(range, entry.dtype) && stretchText(range)}
         {odd && <span class="bad"> · pink is not finite</span>}
       </p>
     </>

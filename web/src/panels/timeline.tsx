@@ -13,26 +13,33 @@ export type AxisName = "step" | "time";
 export const BINS = { card: 512, wide: 1024 };
 
 const NARROWEST = { step: 4, time: 1e-3 };
+/** A window that ends here reaches to the last row, wherever that is. The server knows it too. */
+export const OPEN_END = 2 ** 63;
 const cursor = new Store<{ axis: AxisName; at: number } | undefined>(undefined);
 
 export function useTimeline() {
   const address = useAddress();
   const axis: AxisName = address.text("x") === "time" ? "time" : "step";
   const [smoothing = 0] = address.numbers("smooth") ?? [];
+  const [from, to] = address.numbers("zoom") ?? [];
+  const open: Range | undefined =
+    from !== undefined && to === undefined ? [from, OPEN_END] : undefined;
   return {
     axis,
     /** The full name of the scalar that is drawn across in place of the step. */
     against: axis === "step" ? address.text("against") : undefined,
     /** Whether a line chart shows the mean of its chains in place of each. */
     banded: address.text("mean") === "chains",
-    window: address.range("zoom"),
+    window: address.range("zoom") ?? open,
     smoothing: Math.min(Math.max(smoothing, 0), 0.999),
   };
 }
 
-/** The range of an axis that has these places, when it is not zoomed. */
-export function axisRangeOf(places: number[]): Range {
+/** The range of an axis that has these places, in a zoom or without one. */
+export function axisRangeOf(places: number[], window?: Range): Range {
   const [low, high] = extent(places) ?? [0, 0];
+  if (window && window[1] < OPEN_END) return window;
+  if (window) return [window[0], high > window[0] ? high : window[0] + 1];
   return low < high ? [low, high] : [low - 1, high + 1];
 }
 
@@ -59,7 +66,7 @@ export function pointAt(axis: AxisName, at: number | undefined): void {
 const SMOOTHINGS = [0, 0.3, 0.6, 0.8, 0.9, 0.95, 0.98, 0.99, 0.995, 0.999];
 
 /** The fields of the address that narrow or lengthen what the page shows. */
-const RESETTABLE = ["zoom", "crop", "box", "only", "more"];
+const RESETTABLE = ["zoom", "crop", "box", "only", "more", "at", "sort", "from"];
 /** Sets the name of a scalar apart from the axes "step" and "time". */
 const SCALAR = "scalar ";
 
@@ -78,12 +85,13 @@ export function Toolbar({ chains, scalars = [] }: ToolbarProps) {
   const ranges = chains.reduce((a, b) => (countChains(b) > countChains(a) ? b : a), []);
   const position = positionOf(ranges, chain);
   const [half, setHalf] = useState<(number | undefined)[]>([]);
-  const [from, to] = window ?? half;
+  const [from, end] = window ?? half;
+  const to = end === OPEN_END ? undefined : end;
 
   function zoom(from?: number, to?: number): void {
-    const whole = to !== undefined && (from ?? 0) < to;
-    setHalf(whole ? [] : [from, to]);
-    adjust({ zoom: whole ? [from ?? 0, to] : null });
+    const backwards = to !== undefined && to <= (from ?? 0);
+    setHalf(backwards ? [from, to] : []);
+    adjust({ zoom: backwards ? null : to === undefined ? from : [from ?? 0, to] });
   }
 
   function reset(): void {

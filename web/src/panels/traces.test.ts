@@ -1,7 +1,7 @@
 import { expect, test } from "vitest";
 import type { Range } from "../api";
 import { lastReading, placesOf, readingAt } from "./readings";
-import { linesOf, pathOf, placingBy } from "./traces";
+import { linesOf, pathOf } from "./traces";
 
 const NONE = [Number.NaN, 0];
 const ALL: Range = [0, 20];
@@ -53,11 +53,6 @@ test("a line that has no row under the cursor says where its value is from", () 
   const { text, aside } = placesOf(readings, "step", 9);
   expect([text, ...readings.map(aside)]).toEqual(["step 10", undefined, "at step 0"]);
   expect(placesOf(readings, "step").text).toBe("last: steps 0 to 10");
-});
-
-test("a scalar places the steps between its rows, and none beyond them", () => {
-  const placing = placingBy(linesOf([point(0, 100), point(10, 200)]));
-  expect([0, 5, 10, 11].map(placing)).toEqual([100, 150, 200, Number.NaN]);
 });
 
 test("a step with repeats is drawn and read from the least to the greatest", () => {

@@ -9,6 +9,7 @@ import type { Entry } from "../leaves";
 import { extent } from "../plot/axes";
 import type { Point } from "../plot/Plot";
 import type { Path } from "../plot/strokes";
+import { type Placing, placingBy } from "./placing";
 
 export interface Span {
   rows: number;
@@ -124,6 +125,8 @@ export interface LineTopic extends Topic<Trace> {
   /** Otherwise each line has its chain's. */
   name?: string;
   colour?: string;
+  /** Its place among splits that share their chains' colours, and differ in their strokes. */
+  split?: number;
   /** The scalar whose value is this one's error, drawn as a band. */
   error?: Pick<Trace, "folder" | "leaf">;
 }
@@ -133,6 +136,7 @@ export interface Family {
   key: string;
   name: string;
   colour: string;
+  split?: number;
   /** The same for families that are of the same rows. */
   source: string;
   /** Of its values, if they are recorded ones and not worked out. */
@@ -157,6 +161,7 @@ export function familiesOf(
   topic: LineTopic,
   at: number,
   cells: Record<"values" | "smoothed" | "errors" | "across", Cells>,
+  against?: string,
 ): Family[] {
   const [all, smoothed, errors] = [cells.values, cells.smoothed, cells.errors].map((each) =>
     linesOf(each ?? []),
@@ -168,18 +173,20 @@ export function familiesOf(
     const own = (lines: Line[]) =>
       lines.filter((line) => line.chain === chain && !(across && line.replaced));
     const label = lanesIn(topic.feed.view, topic.subject.folder)?.names[chain] ?? String(chain);
+    const { split } = topic;
     const name = topic.name && chains.length > 1 ? `${topic.name} ${label}` : topic.name;
     const scalar = across && (shared ? across : own(across));
     return {
-      key: `${at}.${chain}`,
-      name: name ?? label,
-      colour: topic.colour ?? chainColour(chain),
+      key: `${split === undefined ? at : 0}.${chain}`,
+      name: (split === undefined && name) || label,
+      colour: (split === undefined && topic.colour) || chainColour(chain),
+      split,
       source: JSON.stringify([topic.feed.runId, topic.subject.folder, chain]),
       dtype: dtypeOf(topic),
       lines: own(all),
       smoothed: own(smoothed),
       errors: own(errors),
-      across: scalar && { lines: scalar, placing: placingBy(scalar) },
+      across: scalar && { lines: scalar, placing: placingBy(scalar, against) },
     };
   });
 }
@@ -207,28 +214,6 @@ export function scalarBeside(
   const ranges = feed.view.state?.series.find((each) => each.folder === folder)?.chains ?? [];
   const chains = countChains(ranges) === 1 ? [chainAt(ranges, 0)] : subject.chains;
   return { feed, subject: { kind: "lines", folder, leaf: index, chains } };
-}
-
-/** From a step to its place on the axis, or NaN if it has none. */
-export type Placing = (step: number) => number;
-
-/** Between two rows of the scalar, the place is on the straight line from one to the other. */
-export function placingBy(lines: Line[]): Placing {
-  const points = lines
-    .flatMap(({ spans }) => spans.flatMap(({ first, low, high, last }) => [first, low, high, last]))
-    .sort((a, b) => a[0] - b[0]);
-  return (step) => {
-    let [low, high] = [0, points.length];
-    while (low < high) {
-      const middle = (low + high) >> 1;
-      if ((points[middle] as Point)[0] < step) low = middle + 1;
-      else high = middle;
-    }
-    const [before, after] = [points[low - 1], points[low]];
-    if (after?.[0] === step) return after[1];
-    if (!before || !after) return Number.NaN;
-    return before[1] + ((after[1] - before[1]) * (step - before[0])) / (after[0] - before[0]);
-  };
 }
 
 export function moved({ xs, ys }: Path, placing: Placing): Path {

@@ -120,9 +120,12 @@ interface SortHeaderProps {
   falls?: boolean;
   /** Whether the order reaches over all pages, and so starts again at the first. */
   paged?: boolean;
+  /** For a table that keeps its order elsewhere than in the address's `order`. */
+  onOrder?(order: string): void;
 }
 
-export function SortHeader({ name, order, text, title, falls, paged, ...rest }: SortHeaderProps) {
+export function SortHeader(props: SortHeaderProps) {
+  const { name, order, text, title, falls, paged, onOrder, ...rest } = props;
   const sorted = ({ [name]: "ascending", [`-${name}`]: "descending" } as const)[order];
   const next = (sorted ? sorted === "ascending" : falls) ? `-${name}` : name;
   return (
@@ -130,7 +133,9 @@ export function SortHeader({ name, order, text, title, falls, paged, ...rest }: 
       <button
         type="button"
         title={title}
-        onClick={() => adjust({ order: next, ...(paged && { offset: null }) })}
+        onClick={() =>
+          onOrder ? onOrder(next) : adjust({ order: next, ...(paged && { offset: null }) })
+        }
       >
         <bdi>{text}</bdi>
       </button>
@@ -142,10 +147,12 @@ export function Pager({
   offset,
   length,
   total,
+  onOffset = (offset) => adjust({ offset }),
 }: {
   offset: number;
   length: number;
   total: number;
+  onOffset?(offset?: number): void;
 }) {
   if (!offset && total <= length) return null;
   const end = Math.min(offset + length, total);
@@ -154,12 +161,12 @@ export function Pager({
       <button
         type="button"
         disabled={!offset}
-        onClick={() => adjust({ offset: Math.max(offset - length, 0) || null })}
+        onClick={() => onOffset(Math.max(offset - length, 0) || undefined)}
       >
         Previous
       </button>
       {format.count(Math.min(offset + 1, end))} to {format.count(end)} of {format.count(total)}
-      <button type="button" disabled={end >= total} onClick={() => adjust({ offset: end })}>
+      <button type="button" disabled={end >= total} onClick={() => onOffset(end)}>
         Next
       </button>
     </p>

@@ -4,6 +4,7 @@ import { rgb } from "d3-color";
 import { interpolateRgbBasisClosed } from "d3-interpolate";
 import { interpolateRdBu, interpolateViridis } from "d3-scale-chromatic";
 import type { Range } from "../api";
+import * as format from "../format";
 import { extent } from "./axes";
 
 export interface Ramp {
@@ -65,8 +66,15 @@ export function heatPixels(values: Float64Array, ramp: Ramp = SHARES): Pixels {
 export function imageRange(values: Float64Array, dtype: string): Range {
   const [low, high] = extent(values) ?? [0, 1];
   if (dtype === "uint8") return [0, 255];
-  return low >= -1 && high <= 1 && high > 0.5 ? [low < 0 ? -1 : 0, 1] : [low, high];
+  return low >= -1 && high <= 1 ? [low < 0 ? -1 : 0, 1] : [low, high];
 }
+
+export const isUsual = ([black, white]: Range, dtype: string) =>
+  black === 0 && white === (dtype === "uint8" ? 255 : 1);
+
+/** For the note under a picture whose range is not the usual one. */
+export const stretchText = ([black, white]: Range) =>
+  ` · black is ${format.number(black)}, white is ${format.number(white)}`;
 
 export function imagePixels(values: Float64Array, channels: number, range: Range): Pixels {
   const pixels = new Uint8ClampedArray((4 * values.length) / channels).fill(255);

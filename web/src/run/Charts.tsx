@@ -10,7 +10,8 @@ import { type Magnitudes, SharedRange } from "../panels/tensors";
 import { ShowMore } from "../parts/controls";
 import { Store } from "../store";
 import { LeafCard } from "./leafPanels";
-import { alone, type Chart, overviewOf, shortener } from "./overview";
+import { overviewIn } from "./leafViews";
+import { alone, type Chart, shortener } from "./overview";
 
 const SERIES_AT_FIRST = 36;
 const LEAVES_AT_FIRST = 24;
@@ -26,10 +27,7 @@ export function Charts({ run }: { run: Run }) {
   const pins = address.list("pin");
   const marked = address.text("mark") === "series" ? address.text("series") : undefined;
   const samplers = run.sections.flatMap(({ folder }) => (run.series(folder).role ? folder : []));
-  const all = useMemo(
-    () => overviewOf(run.sections, (folder) => samplers.includes(folder), run.aim),
-    [run.sections, samplers.join(), run.aim],
-  );
+  const all = useMemo(() => overviewIn(run), [run.sections, samplers.join(), run.aim]);
   const pinned = useMemo(
     () =>
       pins.flatMap((id) => {
@@ -39,12 +37,17 @@ export function Charts({ run }: { run: Run }) {
       }),
     [all, pins.join(" ")],
   );
-  const { scalars, sections } = useMemo(() => {
+  const { scalars, media, sections } = useMemo(() => {
     const found = new Set(matching(run.entries, query));
     return {
       scalars: all.scalars.filter((chart) => has(chart, (entry) => found.has(entry))),
+      media: [...found].filter(({ media }) => media),
       sections: all.sections
-        .map((section) => ({ ...section, entries: section.entries.filter((e) => found.has(e)) }))
+        .filter(({ entries }) => !entries.length || entries.some(({ media }) => !media))
+        .map((section) => ({
+          ...section,
+          entries: section.entries.filter((e) => found.has(e) && !e.media),
+        }))
         .filter(({ entries }) => entries.length || !query),
     };
   }, [all, query]);
@@ -65,6 +68,16 @@ export function Charts({ run }: { run: Run }) {
       {scalars.length > 0 && (
         <Scalars run={run} charts={scalars} marked={markedAt < 0 ? marked : undefined} />
       )}
+      {media.length > 0 && (
+        <section class="series span-3" aria-label="Media">
+          <header>
+            <h2>Media</h2>
+          </header>
+          <ShowMore items={media} first={LEAVES_AT_FIRST} noun="media">
+            {(entry) => <LeafCard key={entry.id} run={run} chart={alone(entry, entry.fullName)} />}
+          </ShowMore>
+        </section>
+      )}
       <ShowMore items={sections} first={SERIES_AT_FIRST} least={markedAt + 1} noun="series">
         {(section) => (
           <SectionView
@@ -74,7 +87,7 @@ export function Charts({ run }: { run: Run }) {
           />
         )}
       </ShowMore>
-      {!sections.length && !scalars.length && (
+      {!sections.length && !scalars.length && !media.length && (
         <p class="blank">No leaf has all those words in its name.</p>
       )}
     </div>

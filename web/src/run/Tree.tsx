@@ -72,7 +72,7 @@ function Items({ branch, open }: { branch: Branch; open: boolean }) {
               title={`${entry.fullName} ${format.leafType(entry)}`}
             >
               <bdi>{lastName(entry)}</bdi>
-              <span class="quiet">{entry.shape.join("×")}</span>
+              <span class="quiet">{entry.media ?? entry.shape.join("×")}</span>
             </a>
           </li>
         )}

@@ -3,7 +3,6 @@
 import type { ComponentChildren, FunctionComponent } from "preact";
 import { linkTo, useAddress, useKeyedAddress, useKeyedField } from "../address";
 import type { Part, Plane, PlaneHead } from "../api";
-import { chainColour } from "../chains";
 import { usePictures } from "../data/hooks";
 import type { Run } from "../data/run";
 import * as format from "../format";
@@ -15,22 +14,22 @@ import {
   type LeafKind,
   matrixAxes,
   partsOf,
-  sizeOf,
 } from "../leaves";
 import { HistogramChart, SweepChart } from "../panels/heatmaps";
+import { MediaPanel } from "../panels/MediaPanel";
 import { Blank, Panel, useSwitch } from "../panels/Panel";
 import { ImageGrid, PlaneChart } from "../panels/planes";
 import { TracePanel } from "../panels/TracePanel";
 import { useRepeat } from "../panels/tensors";
-import type { LineTopic } from "../panels/traces";
 import { Choice, LongName } from "../parts/controls";
 import {
   EmptyView,
   type LeafProps,
+  MediaView,
   NoElements,
   ScalarView,
   TensorView,
-  topicOf,
+  topicsOf,
 } from "./leafViews";
 import type { Chart } from "./overview";
 import { boxIn, GRID_CELLS } from "./slicing";
@@ -43,6 +42,7 @@ interface LeafPanels {
 
 const PANELS: Record<LeafKind, LeafPanels> = {
   empty: { Card: framed(NoElements), View: EmptyView },
+  media: { Card: MediaCard, View: MediaView },
   scalar: { Card: ScalarCard, View: ScalarView },
   counts: { Card: framed(CountsCard), View: TensorView },
   vector: { Card: framed(VectorCard), View: TensorView },
@@ -88,12 +88,14 @@ export function LeafCard({ run, chart: { name, members }, title = name, wide, ma
       <a
         class="title"
         title={members.map(([, { fullName }]) => fullName).join(", ")}
-        {...linkTo(viewOf(address, { view: "leaf", leaf: id }))}
+        {...linkTo(
+          viewOf(address, { view: "leaf", leaf: id, joint: members.length > 1 ? 1 : null }),
+        )}
       >
         <LongName text={title} />
       </a>
       <code class="type">{format.leafType(entry)}</code>
-      {sizeOf(entry) > 1 && count > 1 && <span class="quiet">{chainName}</span>}
+      {entry.kind !== "scalar" && count > 1 && <span class="quiet">{chainName}</span>}
     </>
   );
   const partChoice = isComplex(entry) && (
@@ -125,13 +127,12 @@ function framed(Body: FunctionComponent<CardProps>) {
 }
 
 function ScalarCard({ run, entry, members, leaf, frame, wide }: CardProps) {
-  const topics = members.map(([split, entry], at): LineTopic => {
-    const topic = topicOf(run, entry, leaf.part);
-    return members.length > 1
-      ? { ...topic, name: split || frame.name, colour: chainColour(at) }
-      : topic;
-  });
+  const topics = topicsOf(run, { name: frame.name, members }, leaf.part);
   return <TracePanel {...frame} id={entry.id} topics={topics} size={wide ? "wide" : undefined} />;
+}
+
+function MediaCard({ run: { feed }, entry, leaf: { chain }, frame }: CardProps) {
+  return <MediaPanel {...frame} id={entry.id} topics={[{ feed, entry, chain }]} />;
 }
 
 function CountsCard({ run: { feed }, entry, leaf }: CardProps) {

@@ -9,12 +9,14 @@ import type { Run } from "../data/run";
 import * as format from "../format";
 import { batchAxis, type Entry, isComplex, partsOf, ravel, sizeOf, unravel } from "../leaves";
 import { HistogramChart, SweepChart } from "../panels/heatmaps";
+import { MediaPanel, RowSlider } from "../panels/MediaPanel";
 import { Blank, Panel, useSwitch } from "../panels/Panel";
 import { ImageGrid, PlaneChart } from "../panels/planes";
 import { TracePanel } from "../panels/TracePanel";
 import { useRepeat } from "../panels/tensors";
 import type { LineTopic } from "../panels/traces";
 import { NumberField } from "../parts/controls";
+import { alone, type Chart, overviewOf } from "./overview";
 import { elementOf, GRID_CELLS, PositionField, Slicer, slicingOf } from "./slicing";
 
 export interface LeafProps {
@@ -33,7 +35,7 @@ const namedParts = (entry: Entry) =>
     .map((part): [Part, string] => [part, isComplex(entry) ? `, ${part}` : ""]);
 
 /** A scalar's lines. */
-export function topicOf(
+function topicOf(
   { feed, errors, series }: Run,
   { id, folder, index }: Entry,
   part: Part,
@@ -44,6 +46,19 @@ export function topicOf(
     subject: { kind: "lines", folder, leaf: index, part, chains: series(folder).chains },
     error: error && { folder: error.folder, leaf: error.index },
   };
+}
+
+/** The lines of a chart. Its splits have a colour each, unless the colours are needed for chains. */
+export function topicsOf(run: Run, { name, members }: Chart, part: Part): LineTopic[] {
+  const topics = members.map(([, entry]) => topicOf(run, entry, part));
+  if (topics.length === 1) return topics;
+  const byChain = topics.some(({ subject }) => subject.chains.length > 1);
+  return topics.map((topic, at) => ({
+    ...topic,
+    name: members[at]?.[0] || name,
+    colour: chainColour(at),
+    split: byChain ? at : undefined,
+  }));
 }
 
 export const NoElements = () => <p class="blank">This array has no elements.</p>;
@@ -57,23 +72,42 @@ export const EmptyView = (props: LeafProps) => (
 
 export function ScalarView({ run, entry }: LeafProps) {
   const address = useAddress();
+  const joint = address.text("joint")
+    ? overviewIn(run).scalars.find(({ members }) => members.some(([, { id }]) => id === entry.id))
+    : undefined;
+  const chart = joint ?? alone(entry);
   return (
     <div class="leaf">
-      <Heading {...{ run, entry }} />
+      {chart.members.map(([, entry]) => (
+        <Heading key={entry.id} {...{ run, entry }} />
+      ))}
       {namedParts(entry).map(([part, suffix], at) => (
         <TracePanel
           key={part}
           id={at ? `${entry.id}:${part}` : entry.id}
-          name={entry.title + suffix}
+          name={chart.name + suffix}
           size="large"
           mark={address.whole("step")}
           marked={address.text("mark") === "trace" && !at}
-          topics={[topicOf(run, entry, part)]}
+          topics={topicsOf(run, chart, part)}
         />
       ))}
     </div>
   );
 }
+
+export function MediaView({ run, entry }: LeafProps) {
+  const topics = [{ feed: run.feed, entry, chain: run.series(entry.folder).chain }];
+  return (
+    <div class="leaf">
+      <Heading {...{ run, entry }} />
+      <MediaPanel id={entry.id} name={entry.title} size="large" topics={topics} />
+    </div>
+  );
+}
+
+export const overviewIn = ({ sections, series, aim }: Run) =>
+  overviewOf(sections, (folder) => !!series(folder).role, aim);
 
 function Heading({ run, entry, step }: LeafProps & { step?: number }) {
   const [, pinButton] = useSwitch("pin", entry.id, "Keep at the top of the charts");
@@ -88,17 +122,19 @@ function Heading({ run, entry, step }: LeafProps & { step?: number }) {
       </h2>
       <code class="type">{format.leafType(entry)}</code>
       {pinButton}
-      <span class="downloads">
-        <span class="quiet">Download {count > 1 && `chain ${chain} `}as .npy:</span>
-        {step !== undefined && (
-          <a href={file(step)} download>
-            this step
+      {!entry.media && (
+        <span class="downloads">
+          <span class="quiet">Download {count > 1 && `chain ${chain} `}as .npy:</span>
+          {step !== undefined && (
+            <a href={file(step)} download>
+              this step
+            </a>
+          )}
+          <a href={file()} download>
+            all steps
           </a>
-        )}
-        <a href={file()} download>
-          all steps
-        </a>
-      </span>
+        </span>
+      )}
     </header>
   );
 }
@@ -302,23 +338,7 @@ function Player({ head, step, versus, busy }: PlayerProps) {
       <button type="button" class="play" onClick={play}>
         {playing ? "Pause" : "Play"}
       </button>
-      <input
-        type="range"
-        aria-label="Step slider"
-        min={first}
-        max={last}
-        value={step ?? last}
-        onInput={({ currentTarget }) => go(currentTarget.valueAsNumber)}
-        onKeyDown={(event) => {
-          // To the next row, which may be many steps away.
-          const to = { ArrowLeft: previous, ArrowDown: previous, ArrowRight: next, ArrowUp: next }[
-            event.key
-          ];
-          if (to === undefined) return;
-          event.preventDefault();
-          go(to);
-        }}
-      />
+      <RowSlider {...{ first, previous, next, last, go }} value={step ?? last} />
       <NumberField
         label="Step"
         value={busy ? (step ?? head.step) : head.step}

@@ -10,6 +10,7 @@ export const runPage = (id: string) => `runs/${encodeURIComponent(id)}`;
 const OWN = [
   "view",
   "leaf",
+  "joint",
   "series",
   "element",
   "pair",
