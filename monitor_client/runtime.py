@@ -73,3 +73,9 @@ def devices() -> tuple[str, ...]:
     """Call only once a row exists: before that, users may still configure the backend."""
     found = sys.modules["jax"].devices()
     return tuple(f"{device.platform}:{device.id} ({device.device_kind})" for device in found)
+
+
+def device_bytes() -> int | None:
+    """In use on the fullest device of this process, if they say. It too needs a row to exist."""
+    found = (device.memory_stats() or {} for device in sys.modules["jax"].local_devices())
+    return max((each["bytes_in_use"] for each in found if "bytes_in_use" in each), default=None)

@@ -5,11 +5,11 @@ import os
 import secrets
 import threading
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from monitor_client import notices, runtime
+from monitor_client import compilations, notices, runtime
 from monitor_client.lifecycle import exits, metadata, multihost
 from monitor_client.recording.backlog import Packer
 from monitor_client.recording.packed import CallSite, TracedDescription
@@ -30,6 +30,8 @@ class _State:
         self.traced_descriptions: defaultdict[str, TracedDescription] = defaultdict(
             TracedDescription
         )
+        self.compiled: deque[compilations.Compiled] = deque(maxlen=limits.COMPILATIONS)
+        """While no run was open. A run that opens itself at its first row takes them."""
         self.exit: exits.Exit | None = None
         self.warn = notices.Once()
 
@@ -42,7 +44,14 @@ def prepare() -> None:
     if not _state.open:
         settings.check()
     runtime.expect_rows()
+    compilations.listen(_on_compiled)
     exits.register(_close_all)
+
+
+def _on_compiled(event: compilations.Compiled) -> None:
+    recorders, thread = _state.open, threading.current_thread()
+    own = [each for each in recorders if each.thread is thread] or recorders
+    (own[-1].system.compiled if own else _state.compiled).append(event)
 
 
 def open_recorder(
@@ -73,6 +82,9 @@ def open_recorder(
     with _state.lock:
         recorder = Recorder(hello, server, lambda: _find_devices(hello), stop_on)
         _state.open = (*_state.open, recorder)
+        recorder.system.compiled.extend(() if by_hand else _state.compiled.copy())
+        _state.compiled.clear()
+    compilations.listen(_on_compiled)
     exits.interruption.forget()
     if len(_state.open) > limits.QUIET_RUNS:
         _state.warn(

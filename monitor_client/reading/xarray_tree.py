@@ -13,6 +13,7 @@ from monitor_core.analysis.axes import LabelledAxis, Labelling
 from monitor_core.analysis.current import current_rows
 from monitor_core.analysis.rows import RowIndex, look_up
 from monitor_core.protocol.records import Array
+from monitor_core.protocol.system import System
 from monitor_core.store.reader import Column, RunReader, SeriesReader
 
 with extras.needed("xarray"):
@@ -25,7 +26,7 @@ _BLANKS = {"f": np.nan, "c": np.nan, "O": ""}
 _CELLS_FOR_A_ROW = 4  # an emptier table is not built
 
 
-def open_run(source: object, *, raw: bool = False) -> xr.DataTree:
+def open_run(source: object, *, raw: bool = False, system: bool = False) -> xr.DataTree:
     """Opens a run as an xarray tree, with a node for each series. Values are read on use.
 
     Dimensions are ``(chain, step, ...)``. The coordinate ``mask`` is false where a chain has no
@@ -46,10 +47,37 @@ def open_run(source: object, *, raw: bool = False) -> xr.DataTree:
     Args:
         source: The run's folder, its URL, or ``s3://bucket/prefix/<id>``.
         raw: Gives every row as it is stored, along the dimension ``row``.
+        system: Also gives [step time, memory and compilations](layers.md#what-every-run-keeps).
     """
     run = RunReader(sources.locate(source))
     nodes = {folder: (_raw if raw else _current)(run, folder) for folder in run.series}
+    if system:
+        own = _system(run.record.commit.system or System())
+        nodes |= {unused(name, nodes): node for name, node in own.items()}
     return xr.DataTree.from_dict({"/": xr.Dataset(attrs=run.attributes), **nodes})
+
+
+def _system(system: System) -> dict[str, xr.Dataset]:
+    def table(rows: Sequence[Any], **fields: tuple[str, type]) -> xr.Dataset:
+        column = lambda field, dtype: ("row", np.array([getattr(x, field) for x in rows], dtype))
+        coords = {name: column(name, float) for name in ("step", "wall_time")}
+        return xr.Dataset({name: column(*field) for name, field in fields.items()}, coords)
+
+    return {
+        "system.step_time": table(
+            [each for each in system.samples if each.step_seconds is not None],
+            seconds=("step_seconds", float),
+        ),
+        "system.memory": table(
+            system.samples, host_bytes=("host_bytes", int), device_bytes=("device_bytes", float)
+        ),
+        "system.compilations": table(
+            system.compilations,
+            function=("function", object),
+            seconds=("seconds", float),
+            changed=("changed", object),
+        ),
+    }
 
 
 def _current(run: RunReader, folder: str) -> xr.Dataset:

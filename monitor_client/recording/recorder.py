@@ -81,6 +81,7 @@ class Recorder:
         if hello.ticket is None or hello.by_id:
             self._announce(hello.run)
         self._writer = Writer(self._queue, self._spool, self._sender)
+        self.system = self._writer.system
         self.backlog = Backlog(self._queue, self._find_devices, self.logged)
         write = partial(self._writer.run, partial(self.backlog.collect, self._insert))
         threading.Thread(target=write, name="jax-monitor writer", daemon=True).start()

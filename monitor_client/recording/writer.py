@@ -14,6 +14,7 @@ from monitor_client.recording.progress import Bars
 from monitor_client.recording.queue import BATCH_BYTES, Batch, Item, Queue
 from monitor_client.recording.sender import Sender
 from monitor_client.recording.spool import Medium, Spool
+from monitor_client.recording.system import SystemLog
 from monitor_client.recording.terminal import Hint, Terminal, print_above_bars
 from monitor_client.waiting import POLL_SECONDS, StallTimer
 from monitor_core.analysis import axes
@@ -41,6 +42,8 @@ class Writer:
         self.devices: tuple[str, ...] | None = None
         self.dropped = 0
         self.hint = Hint()
+        process = spool.header.hello.origin.process
+        self.system = SystemLog(is_kept=process is None or process.index == 0)
         self._hinted = False
         self._queue = queue
         self._spool = spool
@@ -77,7 +80,7 @@ class Writer:
             ending = next((request.ending for request in batch.flushes if request.ending), None)
             produced = self._produced
             try:
-                if not batch.is_empty:
+                if not batch.is_empty or self.system.is_urgent:
                     self._write(batch, ending)
                 self._spool.save(self._queue.advance, now=bool(batch.flushes))
             except Exception as error:  # without this thread, no later row would be stored
@@ -135,6 +138,7 @@ class Writer:
                     lines = lines.copy()
                     lines[unfit, packed.KEEP] = 0
                 block = packed.unpack(site, lines, times, group[0].fit)
+                self.system.note_steps(block)
                 if site.kind == "progress":
                     self._bars.update(block, site.tag)
                 elif len(block):
@@ -267,7 +271,9 @@ class Writer:
     def _emit(self, blocks: list[Block], flush: bool = False, ending: Ending | None = None) -> None:
         rows = sum(map(len, blocks))
         devices = None if self._devices_spooled else self.devices
-        bars = self._bars.changed_bars()
+        bars, system = self._bars.changed_bars(), None
+        with suppress(Exception):  # no row is to be lost for what nobody asked for
+            system = self.system.report(ending is not None, self.devices is not None)
         metadata = FrameMetadata(
             time=time.time(),
             produced=self._produced + rows,
@@ -276,6 +282,7 @@ class Writer:
             causes=tuple(self._causes),
             revisions=tuple(self._updates),
             devices=devices,
+            system=system,
             flush=flush or self._needs_commit(),
             ending=ending,
         )

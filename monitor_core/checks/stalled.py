@@ -12,6 +12,8 @@ RANK = 80
 _SECONDS = 60.0
 _USUAL_GAPS = 10
 _LATEST_ROWS = 64
+_FIRST_SECONDS = 900.0  # while a loop has yet to show its pace
+_COMPILING_SECONDS = 3_600.0
 
 
 def check(run: RunView, memo: Memo) -> Reports:
@@ -22,6 +24,8 @@ def check(run: RunView, memo: Memo) -> Reports:
     slowest, quiet = max((1 / bar.rate for bar in going if bar.rate), default=0), run.quiet_seconds
     if quiet < max(_SECONDS, _USUAL_GAPS * slowest):
         return
+    if run.loop.compiling is not None and quiet < _COMPILING_SECONDS:
+        return
     latest = {}
     for series in run.series():
         count = series.rows.count
@@ -29,14 +33,18 @@ def check(run: RunView, memo: Memo) -> Reports:
         latest[series.folder] = np.sort(times)
         yield None
     gaps = [np.diff(times).max() for times in latest.values() if len(times) > 1]
-    if quiet < _USUAL_GAPS * min(gaps, default=0):
+    if quiet < (_USUAL_GAPS * min(gaps, default=0) if gaps or slowest else _FIRST_SECONDS):
         return
     folder = max(latest, key=lambda folder: latest[folder][-1], default=None)
     finding = Finding(
         kind=KIND,
         title="stalled",
         text=f"Its process is alive, but has sent no rows or progress for {quiet / 60:,.0f} min.",
-        advice="It may be compiling, waiting for data or another host, or done but not closed.",
+        advice=(
+            f"JAX is still compiling {run.loop.compiling}. Put long Python loops in a scan."
+            if run.loop.compiling
+            else "It may be waiting for data or another host, or be done but not closed."
+        ),
         evidence=Evidence(folder=folder) if folder else None,
         shown_in="charts_by_time",
     )

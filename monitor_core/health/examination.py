@@ -23,6 +23,7 @@ from monitor_core.analysis.current import CurrentRun, CurrentSeries
 from monitor_core.health import causes
 from monitor_core.health.findings import Finding, Report, unreadable
 from monitor_core.protocol.records import BarState, Cause, Scope
+from monitor_core.protocol.system import Loop
 from monitor_core.store.record import FrozenRun
 
 _Model = TypeVar("_Model", bound=BaseModel)
@@ -91,13 +92,23 @@ class RunView:
     """What trace_nans has found in the latest attempt."""
     warmup: int | None = None
     """The step at which warm-up ends, in place of what is stored with the run."""
+    loop: Loop = field(default_factory=Loop)
+    """What its process has seen of its compilations and its probed steps."""
 
     @classmethod
     def of(
         cls, run: FrozenRun, current: CurrentRun, quiet_seconds: float, warmup: int | None = None
     ) -> Self:
         return cls(
-            current, run.status, quiet_seconds, run.bars, run.muted, run.dropped, run.causes, warmup
+            current,
+            run.status,
+            quiet_seconds,
+            run.bars,
+            run.muted,
+            run.dropped,
+            run.causes,
+            warmup,
+            run.loop,
         )
 
     @property

@@ -25,6 +25,7 @@ from pydantic import (
 )
 
 from monitor_core.protocol import limits
+from monitor_core.protocol.system import System
 
 Array: TypeAlias = NDArray[Any]
 Name = Annotated[str, Field(min_length=1, max_length=limits.NAME_CHARS)]
@@ -509,5 +510,6 @@ class FrameMetadata(Record):
     revisions: tuple[RunUpdate, ...] = ()
     """In the order in which they were made."""
     devices: tuple[str, ...] | None = None
+    system: Annotated[System | None, _OmitNone] = None
     flush: bool = False
     ending: Ending | None = None

@@ -8,7 +8,7 @@ import json
 import operator
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, Self
 
@@ -21,6 +21,7 @@ from monitor_core.analysis.values import Results
 from monitor_core.protocol.layout import FORMAT, METADATA, STRING_FORMAT
 from monitor_core.protocol.messages import Controls, Origin
 from monitor_core.protocol.records import Cause, Count, Description, Name, RunUpdate, Scope, Series
+from monitor_core.protocol.system import Loop, System
 from monitor_core.store.folders import inside
 
 Status = Literal["running", "finished", "failed", "stopped", "lost"]
@@ -109,6 +110,8 @@ class Commit(BaseModel):
     """Drawn at random for each epoch, since a deleted run's epochs can come round again."""
     results: Results | None = None
     """Of these rows, or None if they were not worked out."""
+    system: System | None = None
+    """Step time, memory and compilations."""
 
     @property
     def last_attempt(self) -> int:
@@ -254,6 +257,7 @@ class FrozenRun:
     dropped: int
     causes: tuple[Cause, ...] = ()
     """Of the latest attempt."""
+    loop: Loop = field(default_factory=Loop)
 
     @classmethod
     def of(cls, run_id: str, status: Status, record: RunRecord, rows: Mapping[str, Rows]) -> Self:
@@ -271,6 +275,7 @@ class FrozenRun:
             muted=frozenset(record.muted_findings),
             dropped=record.dropped,
             causes=tuple(each for entry in commit.newest.values() for each in entry.causes),
+            loop=(commit.system or System()).loop,
         )
 
     @property
