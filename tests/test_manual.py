@@ -97,6 +97,19 @@ def test_the_readme_s_loop_records_four_chains_and_ends_green(steps, record, ser
     assert kinds == ({"ess", "r_hat"} if steps == 100 else set())
 
 
+@pytest.mark.usefixtures("server")
+def test_the_worked_training_has_the_finding_that_the_manual_quotes():
+    (code,), (quoted,) = blocks("docs/training.md"), blocks("docs/training.md", "text")
+    words = lambda text: re.findall(r"[A-Za-z_]+", re.sub(r"\(.*?\)", "", text))
+
+    exec(code, names := {})
+
+    (found,) = mc.findings(names["run"].url)
+    said = [f"{found.kind}: {found.text} {found.advice}"]
+    said += [f"It led to {each.kind}: {each.text}" for each in found.consequences]
+    assert words(" ".join(said)) == words(quoted)
+
+
 def test_the_tutorial_shows_the_code_of_its_scripts():
     def lines(code):
         return "\n".join(line.strip() for line in code.splitlines() if line.strip())

@@ -262,7 +262,7 @@ def _doubt(run: RunView, chain: int, judgement: Judgement, own: list[Track]) -> 
         return "It is too short to tell."
     bars = [bar for own in run.bars.values() for bar in own.values() if bar.total]
     done = min((bar.done / (bar.total or 1) for bar in bars), default=None)
-    if run.status == "finished":
+    if run.status == "finished" or done == 1:
         return ""
     has_waited = metric.is_loss and trend.rows >= _LIVE_ROWS and steps >= _LIVE_STEPS
     return "" if has_waited and (done is None or done > 1 / 3) else "It is too early to tell."
