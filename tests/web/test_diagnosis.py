@@ -129,7 +129,7 @@ def test_only_a_learning_rate_that_blows_up_is_reported_and_the_link_leads_to_it
     page.goto(run.url)
 
     if rate < 1:
-        expect(health(page)).to_contain_text("No problems found. Judged: ")
+        expect(health(page)).to_contain_text("No problems found. loss fell from 6 to ")
         return
     first = int(np.argmin(np.isfinite(losses)))
     expect(health(page)).to_contain_text(f"loss is inf at step {first} of chain 0.")
