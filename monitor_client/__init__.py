@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from monitor_client.lifecycle.runs import Run, run
     from monitor_client.lifecycle.serving import serve
     from monitor_client.nans.wrapper import trace_nans
+    from monitor_client.probing.wrapper import probe
     from monitor_client.reading.arviz_data import to_arviz
     from monitor_client.reading.health import findings
     from monitor_client.reading.listing import list_runs
@@ -44,6 +45,7 @@ __all__ = [
     "list_runs",
     "log",
     "open_run",
+    "probe",
     "progress",
     "run",
     "serve",
@@ -74,6 +76,7 @@ _HOMES = {
     "Video": "monitor_client.tracing.media",
     "describe": "monitor_client.tracing.describing",
     "trace_nans": "monitor_client.nans.wrapper",
+    "probe": "monitor_client.probing.wrapper",
     "should_stop": "monitor_client.tracing.stopping",
     "watch": "monitor_client.watching",
 }

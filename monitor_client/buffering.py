@@ -67,6 +67,11 @@ def buffered(fn: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]
     return call if step is None else _Jitted(call, fn, step)
 
 
+def with_methods_of(fn: Any, call: Callable[..., Any]) -> Any:
+    """``call``, which wraps ``fn``, with the methods that ``fn`` has if it is jitted."""
+    return call if via_step_output.wrap_jitted(fn) is None else _Jitted(call, fn, fn)
+
+
 class _Jitted:
     """A buffered function with the methods of the jitted one inside it.
 

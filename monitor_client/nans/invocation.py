@@ -83,7 +83,9 @@ class Invocation:
         return jax.tree.leaves([flax.split(each) for each in self._objects])
 
     def stage(self, is_argument: Callable[[Any], bool]) -> Staged:
-        places = [at for at, leaf in enumerate(self.leaves) if is_argument(leaf)]
+        return self.stage_at([at for at, leaf in enumerate(self.leaves) if is_argument(leaf)])
+
+    def stage_at(self, places: list[int]) -> Staged:
         found: dict[str, Any] = {}
 
         def flat(*values: Any) -> Values:

@@ -10,7 +10,7 @@ import itertools
 import math
 import sys
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
 from typing import Any, NamedTuple, TypeAlias, TypeGuard
@@ -157,6 +157,11 @@ def is_backward(eqns: Sequence[JaxprEqn]) -> bool:
     return "transpose(" in _scope(eqns).rpartition("rematted_computation")[2]
 
 
+def is_transposed(eqn: JaxprEqn) -> bool:
+    """Whether it, and so all inside it, is of the backward pass or computed again for that."""
+    return "transpose(" in _scope([eqn])
+
+
 def is_differentiated(eqns: Sequence[JaxprEqn]) -> bool:
     return "jvp(" in _scope(eqns)
 
@@ -270,6 +275,46 @@ def static_operands(eqn: JaxprEqn) -> Values:
     return [eqn.params["y"]] if eqn.primitive is primitives.integer_pow_p else []
 
 
+def permutation(eqn: JaxprEqn) -> tuple[int, ...]:
+    """That of a ``transpose``."""
+    return tuple(eqn.params["permutation"])
+
+
+def _dot_axes(eqn: JaxprEqn) -> Any:
+    """The contracted axes of both operands, and their batch axes. None for other primitives."""
+    ragged = eqn.params.get("ragged_dot_dimension_numbers")
+    if eqn.primitive is lax.dot_general_p:
+        return eqn.params["dimension_numbers"]
+    return ragged and ragged.dot_dimension_numbers
+
+
+def has_batch_axes(eqn: JaxprEqn) -> bool:
+    return bool((axes := _dot_axes(eqn)) and axes[1][0])
+
+
+def feature_axes(eqn: JaxprEqn, side: int) -> Sequence[int]:
+    """The axes that the operand ``side`` of a product, a convolution or a gather gives the output."""
+    if eqn.primitive is lax.gather_p:
+        return tuple(eqn.params["dimension_numbers"].offset_dims)
+    if eqn.primitive is lax.conv_general_dilated_p:
+        return [eqn.params["dimension_numbers"].out_spec[side]]
+    (contracted, _), (batch, _) = _dot_axes(eqn)
+    left_end = eqn.invars[0].aval.ndim - len(contracted)  # type: ignore[union-attr]
+    return range(left_end, eqn.outvars[0].aval.ndim) if side else range(len(batch), left_end)  # type: ignore[attr-defined]
+
+
+def is_opaque(eqn: JaxprEqn) -> bool:
+    """Whether it runs a kernel or a solver that no jaxpr of ours could show."""
+    return eqn.primitive.name in ("ffi_call", "pure_callback") or any(inner_jaxprs(eqn.params))
+
+
+def cannot_run_twice(eqn: JaxprEqn) -> bool:
+    """Whether a result of it comes from the host or from a mutable reference."""
+    is_plain = all(isinstance(var.aval, jax.core.ShapedArray) for var in eqn.invars)
+    acts = eqn.primitive.name == "io_callback" or not is_plain
+    return bool(eqn.effects and eqn.outvars) and acts
+
+
 def without_sharding(params: Params) -> Params:
     return params | {key: None for key in ("sharding", "out_sharding") if key in params}
 
@@ -298,6 +343,25 @@ def shard_map_with_extras(
     specs: Any = list(eqn.params["out_specs"]), joined
     outputs, extras = jax.shard_map(body, axis_names=axes, out_specs=specs, **kept)(*operands)
     return outputs, extras
+
+
+def devices_of(eqn: JaxprEqn) -> int:
+    """Over how many a ``shard_map`` runs its body. It is 1 for any other equation."""
+    return int(eqn.params["mesh"].size) if is_shard_map(eqn) else 1
+
+
+def varying(x: Any, axes: Iterable[Any] | None = None) -> Any:
+    """``x``, typed as different on each device along ``axes``, or else along all that are manual."""
+    axes = jax.sharding.get_abstract_mesh().manual_axes if axes is None else axes
+    if not (new := tuple(axis for axis in axes if axis not in _varies_over(jax.typeof(x)))):
+        return x
+    if hasattr(lax, "pcast"):
+        return lax.pcast(x, new, to="varying")
+    return lax.pvary(x, new)  # type: ignore[attr-defined]
+
+
+def _varies_over(aval: Any) -> Any:
+    return aval.mat.varying if hasattr(aval, "mat") else aval.vma  # vma before 0.10
 
 
 def _body_key(eqn: JaxprEqn) -> str:
@@ -366,13 +430,7 @@ def while_operands(operands: Sequence[Any], params: Params) -> list[Values]:
 
 def empty_stack(aval: Any, length: int) -> Any:
     """Room for one of a scan's ys, which under ``shard_map`` varies over the same devices."""
-    room = lax.empty((length, *aval.shape), aval.dtype)
-    axes = tuple(aval.mat.varying if hasattr(aval, "mat") else aval.vma)  # vma before 0.10
-    if not axes:
-        return room
-    if hasattr(lax, "pcast"):
-        return lax.pcast(room, axes, to="varying")
-    return lax.pvary(room, axes)  # type: ignore[attr-defined]
+    return varying(lax.empty((length, *aval.shape), aval.dtype), _varies_over(aval))
 
 
 def _split(values: Sequence[Any], *sizes: int) -> list[Values]:

@@ -16,7 +16,7 @@ from jax.extend.core import JaxprEqn
 
 from monitor_client.tracing import jax_internals
 
-_TRACED = ("tracing", "buffering", "nans", "watching", "integrations")
+_TRACED = ("tracing", "buffering", "nans", "probing", "watching", "integrations")
 _CORE = ("jax", "jaxlib", "numpy", *(f"monitor_client.{name}" for name in _TRACED))
 _LIBRARIES = ("flax", "equinox", "optax", "blackjax", "numpyro")
 

@@ -1,0 +1,218 @@
+"""The second program, for one form of a step's arguments."""
+
+import fnmatch
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+
+from monitor_client.nans import dataflow
+from monitor_client.nans.invocation import Invocation, Staged
+from monitor_client.probing import measuring
+from monitor_client.probing.graph import BORDERS, Graph
+from monitor_client.probing.layers import Model
+from monitor_client.probing.measuring import STATISTICS
+from monitor_client.tracing import jax_internals, sites, staging, via_step_output
+from monitor_client.tracing.arguments import is_tracer
+from monitor_client.tracing.jax_internals import Values
+from monitor_client.tracing.packing import path_of
+from monitor_client.tracing.walker import LOOPS, unmarked
+from monitor_core import interrupts
+from monitor_core.protocol.records import Description
+
+_ARRAYS = (jax.Array, np.ndarray, np.generic)
+_SHOWN = 3
+_MOST_PROGRAMS = 32
+
+
+class CannotFollowError(Exception):
+    """Its text is for the user."""
+
+
+class Program:
+    def __init__(self, call: Invocation, staged: Staged, keep: Sequence[str]) -> None:
+        """It holds on to none of the call's arrays."""
+        self.arguments = staged.arguments
+        """Their places among the call's leaves."""
+        self._code, self._patterns = staged.code, keep
+        paths = leaf_names(call)
+        self._model = Model(
+            Graph(staged.code), [paths[at] for at in self.arguments], staged.outputs
+        )
+        ordered = self._model.layers()
+        self._order = np.array([position for position, _ in ordered], np.int32)
+        self.layers = tuple(layer for _, layer in ordered)
+        self._kept = {
+            layer.name for layer in self.layers if any(_matches(layer.name, p) for p in keep)
+        }
+        self._counter = _counter(staged, paths)
+        self._compiled = jax.jit(self.jax_monitor_probe)
+
+    def check(self) -> None:
+        if self._obstacle:
+            raise CannotFollowError(self._obstacle)
+
+    @cached_property
+    def _obstacle(self) -> str | None:
+        for operation in self._model.graph.operations:
+            if operation.name not in BORDERS and jax_internals.cannot_run_twice(operation.eqn):
+                return (
+                    f"it has an effect that must not happen twice, at "
+                    f"{jax_internals.source_line(operation.eqn)}. Move that out of the step."
+                )
+        if not self.layers:
+            return (
+                "none of its arguments is the weight of a product, a convolution or a lookup. "
+                "Pass it the weights, and do not close over them."
+            )
+        return None
+
+    @cached_property
+    def gaps(self) -> list[str]:
+        """What it could not follow, for the user."""
+        found, weights = [], self._model.weights
+        if missed := self._model.missed:
+            found.append(f"it cannot see what uses {_listed(missed)}, so that has no statistics.")
+        if not any(weight.update.gradient for weight in weights):
+            found.append(
+                "no gradient of jax.grad leads to its results, so grad_rms is 0. Wrap the whole "
+                "step, with its gradient and its update."
+            )
+        elif all(weight.update.result is None for weight in weights):
+            found.append("it returns no new weights, so update_ratio is 0. Wrap the update too.")
+        labels = [layer.name for layer in self.layers]
+        for pattern in self._patterns:
+            if not any(_matches(label, pattern) for label in labels):
+                found.append(f"keep has {pattern!r}, which matches none of {_listed(labels)}.")
+        return found
+
+    def gains_by_buffering(self, fn: Callable[..., Any]) -> bool:
+        if not sites.records(self._code):
+            return False
+        recording = (op for op in self._model.graph.operations if sites.records(op.eqn))
+        in_loop = any(unmarked(eqn)[0] in LOOPS for each in recording for eqn in each.eqns)
+        return in_loop or via_step_output.wrap_jitted(fn) is not None
+
+    def description(self, series: str) -> Description:
+        return Description(
+            dims=dict.fromkeys(STATISTICS, ("layer",)),
+            coords={"layer": tuple(layer.name for layer in self.layers)},
+            layers=self.layers,
+        )
+
+    def step_of(self, call: Invocation) -> Any:
+        """By the step's own count, or None if it keeps none."""
+        if self._counter is None or self._counter.source is None:
+            return None
+        count = call.leaves[self._counter.source]
+        return count + self._counter.plus if self._counter.plus else count
+
+    def run(self, call: Invocation) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The statistics, and the outputs that are kept."""
+        given = [call.leaves[at] for at in self.arguments]
+        return self._compiled([lax.stop_gradient(x) if is_tracer(x) else x for x in given])  # type: ignore[no-any-return]
+
+    def jax_monitor_probe(self, arguments: Values) -> tuple[dict[str, Any], dict[str, Any]]:
+        """The name is what users see in a profile."""
+        found = measuring.measure(self._code, self._model.weights, self._kept, arguments)
+        return dict(zip(STATISTICS, found.statistics[:, self._order], strict=True)), found.outputs
+
+
+class Programs:
+    """Those of one step. Each new shape of a batch needs another, as the step itself does."""
+
+    def __init__(self, keep: Sequence[str]) -> None:
+        self._keep = keep
+        self._known: list[tuple[object, Values, Program | CannotFollowError]] = []
+        """Each with the form of its call, and the leaves that are not its arguments."""
+
+    def of(self, call: Invocation) -> Program:
+        if staging.is_staged():  # its jaxpr may close over tracers
+            return self._make(call, [])
+        form = call.tree, [_form(leaf) for leaf in call.leaves]
+        alike = [(static, program) for known, static, program in self._known if known == form]
+        found = next((p for static, p in alike if not _changed(static, call.leaves)), None)
+        if found is None:
+            if len(self._known) >= _MOST_PROGRAMS:
+                raise CannotFollowError(
+                    f"its arguments have had {_MOST_PROGRAMS} shapes or static values, "
+                    "and calls with yet others are left out. Pad the batches to a few shapes."
+                )
+            try:
+                found = self._make(call, _changed(alike[-1][0], call.leaves) if alike else [])
+                given = set(found.arguments)
+            except CannotFollowError as error:
+                found, given = CannotFollowError(*error.args), set(call.kept)
+            static = [_GIVEN if at in given else leaf for at, leaf in enumerate(call.leaves)]
+            self._known.append((form, static, found))
+        if isinstance(found, CannotFollowError):
+            raise CannotFollowError(*found.args)
+        return found
+
+    def _make(self, call: Invocation, changed: list[int]) -> Program:
+        """Nothing says which Python numbers are static. So as many as can be are arguments."""
+        numbers = [at for at, leaf in enumerate(call.leaves) if type(leaf) in (int, float)]
+        arrays = [at for at, leaf in enumerate(call.leaves) if isinstance(leaf, _ARRAYS)]
+        choices = (numbers, [at for at in changed if at in numbers], [])
+        for traced in dict.fromkeys(map(tuple, choices)):
+            try:
+                staged = call.stage_at(sorted([*arrays, *traced]))
+            except Exception as error:
+                if interrupts.raised(error):
+                    raise
+                failure = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+            else:
+                return Program(call, staged, self._keep)
+        raise CannotFollowError(
+            f"it cannot be traced. Wrap only the part that you could pass to jax.jit. {failure}"
+        )
+
+
+_GIVEN: Any = object()
+
+
+def _form(leaf: Any) -> object:
+    return (leaf.shape, leaf.dtype) if isinstance(leaf, _ARRAYS) else type(leaf)
+
+
+def _changed(static: Values, leaves: Values) -> list[int]:
+    pairs = enumerate(zip(static, leaves, strict=True))
+    return [at for at, (old, new) in pairs if old is not _GIVEN and old is not new and old != new]
+
+
+def leaf_names(call: Invocation) -> list[str]:
+    """Without the ``value`` that ends the path of an NNX variable."""
+    keyed = jax.tree.leaves_with_path(call.tree.unflatten(call.leaves))
+    value = jax.tree_util.GetAttrKey("value")
+    return [path_of(keys[:-1] if keys[-1] == value else keys) for keys, _ in keyed]
+
+
+def _counter(staged: Staged, paths: Sequence[str]) -> dataflow.InputPlus | None:
+    """The leaf that the step records under, or else one that it adds 1 to."""
+    inputs = jax_internals.inputs(staged.code)
+    slots: list[int | None] = [*[None] * (len(inputs) - len(staged.arguments)), *staged.arguments]
+
+    def named(positions: Iterator[int] | Sequence[int]) -> dict[int, str]:
+        return {slot: paths[slot] for at in positions if (slot := slots[at]) is not None}
+
+    integers = named(at for at, var in enumerate(inputs) if dataflow.is_index(var.aval))
+    if recorded := dataflow.recorded_step(staged.flow, slots, integers, from_python=False):
+        return recorded if recorded.source in integers else None
+    counting = dataflow.likeliest_step(named(staged.flow.counters()), needs_a_name=False)
+    return None if counting is None else dataflow.InputPlus(counting)
+
+
+def _matches(label: str, pattern: str) -> bool:
+    """A pattern may also be just some of the label's parts, such as ``layer01``."""
+    whole = label.partition("[")[0]
+    return pattern == label or any(
+        fnmatch.fnmatchcase(f"/{each}/", f"*/{pattern}/*") for each in (label, whole)
+    )
+
+
+def _listed(names: Sequence[str]) -> str:
+    more = f" and {len(names) - _SHOWN:,} more" if len(names) > _SHOWN else ""
+    return ", ".join(names[:_SHOWN]) + more

@@ -1,0 +1,211 @@
+"""How ``probe`` is called, and which rows that gives."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+from jax import lax
+from jax.experimental import io_callback
+
+import monitor_client as mc
+
+from harness.stored import assert_same_bits
+
+rng = np.random.default_rng(0)
+X = rng.normal(size=(16, 4)).astype("f4")
+ADAM = optax.adam(0.01)
+
+
+def start(seed=0):
+    first, second = jax.random.split(jax.random.key(seed))
+    params = [jax.random.normal(first, (4, 8)), jax.random.normal(second, (8, 1))]
+    return params, ADAM.init(params)
+
+
+def loss(params, x):
+    return jnp.mean((jax.nn.relu(x @ params[0]) @ params[1] - 1) ** 2)
+
+
+def adam(carry, x):
+    params, state = carry
+    value, grads = jax.value_and_grad(loss)(params, x)
+    updates, state = ADAM.update(grads, state)
+    return (optax.apply_updates(params, updates), state), value
+
+
+def sgd(params, x, rate=0.01):
+    return jax.tree.map(lambda w, g: w - rate * g, params, jax.grad(loss)(params, x))
+
+
+def loop(step, carry, calls=7):
+    for _ in range(calls):
+        carry, _ = step(carry, X)
+    return carry
+
+
+def recorded(work):
+    with mc.run() as run:
+        result = work()
+    return mc.open_run(run.url), result
+
+
+def warned(caplog):
+    return [each.message for each in caplog.records if each.name == "jax_monitor"]
+
+
+pytestmark = pytest.mark.usefixtures("server")
+
+
+@pytest.fixture(scope="module")
+def plain():
+    """The weights after 7 calls, and the first layer's ``weight_rms`` before calls 0, 3 and 6."""
+    step = jax.jit(adam)
+    sizes = [np.sqrt(np.mean(loop(step, start(), n)[0][0] ** 2)) for n in (0, 3, 6)]
+    return loop(step, start()), sizes
+
+
+def test_a_donating_step_keeps_every_bit(plain, caplog):
+    step = mc.probe(jax.jit(adam, donate_argnums=0), every=3, keep=["0/1"])
+    run, result = recorded(lambda: loop(step, start()))
+    jax.tree.map(assert_same_bits, result, plain[0])
+    layers = run["layers"]
+    assert layers["layer"].values.tolist() == ["carry/0/0", "carry/0/1"]
+    assert layers["step"].values.tolist() == [0, 3, 6]
+    np.testing.assert_allclose(layers["weight_rms"].sel(layer="carry/0/0", chain=0), plain[1], rtol=1e-5)
+    assert run["layers.outputs"]["carry.0.1"].shape == (1, 3, 16, 1)
+    assert not warned(caplog)
+    assert (
+        step.lower(start(), X).as_text()
+        == jax.jit(adam, donate_argnums=0).lower(start(), X).as_text()
+    )
+
+
+def test_each_run_counts_from_where_the_optimiser_is():
+    step = mc.probe(jax.jit(adam), every=3)
+    _, carry = recorded(lambda: loop(step, start(), 4))
+    assert recorded(lambda: loop(step, carry))[0]["layers"]["step"].values.tolist() == [4, 7, 10]
+    assert recorded(lambda: loop(step, start()))[0]["layers"]["step"].values.tolist() == [0, 3, 6]
+
+
+def scanned(step, carry):
+    return lax.scan(lambda carry, _: step(carry, X), carry, length=7)[0]
+
+
+@pytest.mark.parametrize("around", [jax.jit, lambda f: jax.jit(mc.buffered(f))])
+def test_inside_a_scan(around, plain, caplog):
+    train = around(lambda carry: scanned(mc.probe(adam, every=3), carry))
+    for _ in range(2):
+        layers = recorded(lambda: train(start()))[0]["layers"]
+        assert layers["step"].values.tolist() == [0, 3, 6]
+        np.testing.assert_allclose(layers["weight_rms"].sel(layer="carry/0/0", chain=0), plain[1], rtol=1e-5)
+    assert not warned(caplog)
+
+
+def test_a_scan_whose_step_keeps_no_count():
+    step = mc.probe(lambda params, x: (sgd(params, x), None), every=3)
+    run, _ = recorded(lambda: scanned(step, start()[0]))
+    assert run["layers"]["step"].values.tolist() == [0, 3, 6]
+
+
+@pytest.mark.parametrize("drive", [scanned, loop])
+def test_seeds_under_vmap_are_chains(drive, plain):
+    step = mc.probe(jax.jit(adam), every=3)
+    carries = jax.vmap(start)(jnp.array([5, 0]))
+    run, _ = recorded(lambda: jax.vmap(lambda carry: drive(step, carry))(carries))
+    sizes = run["layers"]["weight_rms"].sel(layer="carry/0/0")
+    assert dict(sizes.sizes) == {"chain": 2, "step": 3}
+    np.testing.assert_allclose(sizes.sel(chain=1), plain[1], rtol=1e-5)
+
+
+def test_under_vmap_the_other_steps_measure_nothing():
+    code = jax.make_jaxpr(jax.vmap(mc.probe(adam), (0, None)))(jax.vmap(start)(jnp.arange(2)), X)
+    assert "cond" in [eqn.primitive.name for eqn in code.eqns]
+
+
+def test_what_the_step_records_or_prints_happens_once(capsys):
+    @jax.jit
+    def step(params, i):
+        jax.debug.print("step {}", i)
+        mc.snapshot("counted", i)
+        return sgd(mc.snapshot("params", params, i + 10), X)
+
+    def train(params, step=mc.probe(step, every=2)):
+        for i in range(4):
+            params = step(params, i)
+
+    run, _ = recorded(lambda: train(start()[0]))
+    assert run["counted"]["step"].values.tolist() == [0, 1, 2, 3]
+    assert run["layers"]["step"].values.tolist() == [10, 12]
+    assert capsys.readouterr().out.count("step") == 4
+
+
+def test_python_numbers_are_followed_whether_static_or_not():
+    step = jax.jit(lambda p, rate, n: sgd(p, X[:n], rate), static_argnums=2)
+    step, params = mc.probe(step, every=1), start()[0]
+    given = [(0.01, 16), (0.02, 16), (0.04, 16), (0.01, 3)]
+    run, results = recorded(lambda: [step(params, *each) for each in given])
+    wanted = [np.linalg.norm(new[0] - params[0]) / np.linalg.norm(params[0]) for new in results]
+    np.testing.assert_allclose(run["layers"]["update_ratio"][0, :, 0], wanted, rtol=1e-4)
+
+
+def test_an_nnx_step_updates_its_model_once():
+    def train(wrap):
+        model = nnx.Sequential(nnx.Linear(4, 3, rngs=(r := nnx.Rngs(0))), nnx.Dropout(0.5, rngs=r))
+        optimizer = nnx.Optimizer(model, ADAM, wrt=nnx.Param)
+        for _ in range(3):
+            wrap(model, optimizer)
+        return model.layers[0].kernel[...]
+
+    @nnx.jit
+    def step(model, optimizer):
+        optimizer.update(model, nnx.grad(lambda model: model(X).sum())(model))
+
+    run, result = recorded(lambda: train(mc.probe(step, every=2)))
+    assert_same_bits(result, train(step))
+    assert run["layers"]["layer"].values.tolist() == ["model/layers/0/kernel"]
+
+
+def test_two_steps_of_a_run_have_a_series_each():
+    one, other = (mc.probe(jax.jit(sgd), every=1) for _ in range(2))
+    run, _ = recorded(lambda: [step(start()[0], X) for step in (one, other, one)])
+    assert [run[name].sizes["step"] for name in ("layers", "layers_2")] == [2, 1]
+
+
+draws = iter(range(1, 100))
+
+
+def from_the_host(params, x):
+    draw = lambda: np.float32(next(draws))
+    return sgd(params, x * io_callback(draw, jax.ShapeDtypeStruct((), np.float32)))
+
+
+@pytest.mark.parametrize(
+    ("step", "said"),
+    [
+        (lambda params, x: sgd(params, x, float(x[0, 0] + params[0].sum())), "cannot be traced"),
+        (jax.jit(lambda params, x: jax.tree.map(jnp.sin, params)), "none of its arguments"),
+        (jax.jit(from_the_host), "must not happen twice"),
+        (jax.jit(loss), "no gradient"),
+        (jax.jit(jax.grad(loss)), "no new weights"),
+    ],
+)
+def test_what_it_cannot_follow_is_named_once(step, said, caplog):
+    probed = mc.probe(step, every=1)
+    with mc.run():
+        results = [probed(start()[0], X) for _ in range(3)]
+    assert jax.tree.structure(results[0]) == jax.tree.structure(step(start()[0], X))
+    (warning,) = warned(caplog)
+    assert said in warning
+
+
+def test_the_steps_own_error_is_raised():
+    with mc.run(), pytest.raises(TypeError, match="dot_general requires"):
+        mc.probe(jax.jit(sgd))(start()[0], X.T)
+
+
+@pytest.mark.parametrize("options", [{"every": 0}, {"every": 1.5}, {"keep": True}, {"keep": [1]}])
+def test_bad_options_are_refused_at_once(options):
+    with pytest.raises((TypeError, ValueError), match=f"probe.*{next(iter(options))}"):
+        mc.probe(sgd, **options)
