@@ -22,21 +22,23 @@ from weakref import WeakKeyDictionary
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
 from monitor_client import runtime
 from monitor_client.lifecycle import active
-from monitor_client.recording.packed import MonitorTag
+from monitor_client.recording.packed import CallSite, MonitorTag
 from monitor_client.tracing import (
     arguments,
     calls,
     describing,
+    emit,
     jax_internals,
+    packing,
     staging,
     stopping,
     via_loop_buffer,
 )
-from monitor_client.tracing.row_buffer import BufferState
+from monitor_client.tracing.bundles import Bundle, Gate
+from monitor_client.tracing.row_buffer import BufferState, Pace
 from monitor_client.tracing.via_callback import ask
 from monitor_core import names
 from monitor_core.interrupts import suppress
@@ -46,7 +48,6 @@ CarriedBuffer: TypeAlias = BufferState | None
 """What a library's loop carries for ``Monitor.iteration``. With None, it cannot be stopped."""
 
 _Kept = TypeVar("_Kept")
-_State = TypeVar("_State")
 
 _serials = itertools.count()
 _kept: WeakKeyDictionary[object, dict[object, Any]] = WeakKeyDictionary()
@@ -109,6 +110,23 @@ class Monitor:
         name = self.prefix + series
         calls.record(self.tag, name, value, step, every=every, when=when, chain=chain)
 
+    def record_together(
+        self, trees: Mapping[str, Any], step: Any, when: Any, provisional: Any, gate: Gate
+    ) -> None:
+        """A row of each series, for the cost of one. For staged code, and rows of a few MiB.
+
+        Where ``provisional`` holds as well as ``when``, ``gate`` decides on the host.
+        """
+        sites, leaves = [], [jnp.asarray(provisional, np.int32)]
+        for series, tree in trees.items():
+            name = arguments.name("snapshot", self.prefix + series)
+            slots, own = packing.flatten(f"snapshot({name!r})", tree, None)
+            described = active.traced_description(name)
+            sites.append(CallSite("rows", name, slots, tag=self.tag, traced_description=described))
+            leaves += own
+        active.prepare()
+        emit.emit(Bundle.of(sites, gate), jnp.asarray(step), None, when, leaves, stack=False)
+
     def label(
         self, series: str, dims: Mapping[str, Any], coords: Mapping[str, Any], **facts: Any
     ) -> None:
@@ -135,9 +153,8 @@ class Monitor:
     def running(self, inputs: Any, *, has_bar: bool) -> Iterator[Self]:
         """Goes around a library's own loop, and raises ``Stopped`` if a request ends that.
 
-        It gives the monitor for that loop, whose step must go through ``unless_stopped`` and
-        ``iteration``. The block must end with ``wait_for``. ``has_bar`` says whether the library
-        draws a bar of its own.
+        It gives the monitor for that loop, whose step must record through ``iteration``. The block
+        must end with ``wait_for``. ``has_bar`` says whether the library draws a bar of its own.
         """
         active.prepare()
         now = not (calls.is_traced(inputs) or staging.is_staged())
@@ -170,39 +187,27 @@ class Monitor:
         return replace(self, tag=self.tag._replace(complete=complete))
 
     def new_buffer(self, buffered: bool = True) -> CarriedBuffer:
-        """A loop that runs later gets none, since nothing would wait for its last rows."""
+        """One that is not ``buffered`` is smaller, and will do for a compiled loop."""
         return via_loop_buffer.start_carried(buffered) if self.stoppable else None
 
-    def unless_stopped(
-        self,
-        step: Callable[[_State], _State],
-        state: _State,
-        buffer: CarriedBuffer,
-        allowed: Any = None,
-    ) -> _State:
-        """``step(state)``, or just ``state`` once the loop's ``buffer`` holds a request to stop.
-
-        It also skips where ``allowed`` is false. A loop in Python ends in ``between_iterations``.
-        """
-        if buffer is None or (allowed is None and not jax_internals.is_in_loop()):
-            return step(state)
-        going = ~via_loop_buffer.is_stopped(buffer) & (True if allowed is None else allowed)
-        # A loop of one trip or none. XLA would copy the state for a branch, and would not move
-        # constants into it or out of it, which changes the step's speed and its last bit.
-        once = lambda at: (np.False_, step(at[1]))
-        return lax.while_loop(lambda at: at[0], once, (going, state))[1]
-
     def iteration(
-        self, buffer: CarriedBuffer, record: Callable[[], None], last: Any
+        self,
+        buffer: CarriedBuffer,
+        record: Callable[[], None],
+        last: Any,
+        limit: Callable[[int], int] | None = None,
     ) -> CarriedBuffer:
-        """Calls ``record``, and checks for a request to stop. Gives the buffer to carry on.
+        """Calls ``record``, whose rows leave in blocks. Gives the buffer to carry on.
 
-        ``record`` makes the same calls each time. ``last`` holds in the loop's last iteration.
+        ``record`` makes the same calls each time. ``last`` holds in the loop's last iteration. A
+        request to stop ends a compiled loop after a block, and so does ``limit``: see ``Pace``.
+        A loop in Python ends in ``between_iterations``.
         """
-        if buffer is not None:
+        if buffer is not None and buffer.tracks and not jax_internals.is_in_loop():
             return via_loop_buffer.record_carried(buffer, record, last)
         record()
-        return None
+        via_loop_buffer.pace(Pace(self.stoppable, limit))
+        return None if buffer is None else via_loop_buffer.ended(buffer, last)
 
     def note_interrupt(self, interrupted: bool) -> None:
         """Says whether Ctrl-C has ended the library's loop, for a library that may catch it."""

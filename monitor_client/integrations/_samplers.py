@@ -3,9 +3,8 @@
 import math
 import threading
 from bisect import bisect_left
-from collections.abc import Callable
 from operator import itemgetter
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,24 +16,17 @@ from monitor_client.integrations._monitor import Monitor
 from monitor_client.lifecycle import active
 from monitor_client.recording.recorder import Recorder
 from monitor_client.recording.stop_on import ending_on
-from monitor_client.tracing import emit, hosts, row_buffer
-from monitor_client.tracing.via_callback import ask
+from monitor_client.tracing import emit, hosts
 from monitor_core.analysis import divergent
 from monitor_core.analysis.current import DRAWS, PARTICLE_WEIGHT, STATISTICS, WARMUP
 from monitor_core.analysis.statistics import DEPTH_LIMIT, USUAL_DEPTH_LIMIT
 from monitor_core.protocol import limits
-from monitor_core.protocol.records import Array
 
 MASS = "inverse_mass_matrix"
 """The series with its diagonal, now and then during the warm-up."""
 
 _PARTICLES_AT_ONCE = limits.CHAINS // 16
 """Each takes a lane of a call, and so does each of the chains that run side by side."""
-_BLOCKS_AT_ONCE = 5
-"""An allowance lasts as long as this many of a row buffer's blocks.
-
-A stop is seconds late anyway, and each question costs a callback.
-"""
 
 
 def series(*, warmup: bool) -> tuple[str, str]:
@@ -133,26 +125,9 @@ def _lanes(size: int, _: Any, mapped: jax.Array, outer: jax.Array) -> tuple[jax.
 
 # Ending a loop of fixed length early, once its draws have converged
 #
-# An exception would lose the draws. So the loop runs to its end, but skips every iteration beyond
-# those that the host has allowed. The host allows them a block at a time. Once it learns of
-# convergence, it allows every chain the same last iteration, so that all have as many draws.
-
-
-class Allowance(NamedTuple):
-    """What the loop carries: the iterations that it may do, and how the host paces them."""
-
-    iterations: jax.Array
-    block: jax.Array
-    stamp: jax.Array
-
-    @classmethod
-    def first(cls) -> Self:
-        return cls(jnp.int32(1), jnp.int32(1), jnp.int32(row_buffer.UNTIMED))
-
-    def renewed(self, done: jax.Array, answer: Callable[[Array], Array]) -> "Allowance":
-        """Asks the host for more once ``done`` has used it up. The host may add none."""
-        renew = lambda: Allowance(*ask(answer, len(self), jnp.stack(self)))
-        return lax.cond(done == self.iterations, renew, lambda: self)  # type: ignore[no-any-return]
+# An exception would lose the draws. But the host allows the loop its iterations a block at a time.
+# Once it learns of convergence, it allows every chain the same last iteration, so that all have as
+# many draws.
 
 
 class EarlyStop:
@@ -191,16 +166,14 @@ class EarlyStop:
         """How many each chain has, if the loop was cut short."""
         return None if self.end == self._ends[-1] else self._ends.index(self.end) + 1
 
-    def answer(self, question: Array) -> Array:
-        done, block, stamp = question.tolist()
-        seconds = row_buffer.seconds_since(stamp)
-        block = row_buffer.next_block(block, seconds and seconds / _BLOCKS_AT_ONCE)
+    def allow(self, wanted: int) -> int:
+        """How many iterations a chain may do in all, if it would like to do ``wanted``."""
         with self._guard:
             if self.draws is None:
                 self._decide()
-            allowed = min(done + block, self.end)
+            allowed = min(wanted, self.end)
             self._furthest = max(self._furthest, allowed)
-        return np.array([allowed, block, row_buffer.timestamp()], np.int32)
+        return allowed
 
     def _decide(self) -> None:
         found = self._recorder.conditions.convergence

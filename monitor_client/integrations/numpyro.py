@@ -21,11 +21,10 @@ import numpy as np
 from monitor_client import notices
 from monitor_client.integrations import _samplers, _start
 from monitor_client.integrations._monitor import CarriedBuffer, Monitor, aside, checked_names
-from monitor_client.integrations._samplers import Allowance, EarlyStop
+from monitor_client.integrations._samplers import EarlyStop
 from monitor_core import extras, settings
 from monitor_core.analysis.current import DRAWS
 from monitor_core.interrupts import suppress
-from monitor_core.protocol.records import Array
 
 with extras.needed("numpyro"):
     from numpyro.infer import HMC, MCMC, SA, SVI
@@ -233,12 +232,6 @@ class _MonitoredSVI(_Monitored):
             after, loss = update(before)
             self._record(self._monitoring, before, after, loss)
             return after, loss
-        monitor, buffer = before.plan.monitor, before.monitor_counters.buffer
-        step = jax.jit(partial(self._step, update), inline=True)  # so that it is traced once
-        no_loss = jax.tree.map(jnp.zeros_like, jax.eval_shape(step, before)[1])
-        return monitor.unless_stopped(lambda at: step(at[0]), (before, no_loss), buffer)
-
-    def _step(self, update: Callable[[Any], Any], before: _WrappedState) -> tuple[Any, Any]:
         after, loss = update(before.inner)
         (done, buffer), (monitor, total) = before.monitor_counters, before.plan
 
@@ -296,7 +289,6 @@ class _MCMCCounters(NamedTuple):
     lengths: jax.Array
     """Warm-up, sampling, thinning and the first draw's step. Traced, so that fits share code."""
     buffer: CarriedBuffer
-    allowance: Allowance | None
 
 
 class _Kernel:
@@ -327,11 +319,10 @@ class _Kernel:
         monitor.label(DRAWS, dims, coords, iterations=self.iterations, **facts)
 
     def wrap(self, inner: Any, chain: Any) -> _WrappedState:
-        # A buffer cannot be sent from under vmap, where both branches of a cond run.
+        # Mapped chains run in a compiled loop, and each would carry a buffer for nothing.
         buffer = self._plan.monitor.new_buffer(buffered=self._plan.method != "mapped")
-        allowance = Allowance.first() if self._plan.may_end_early else None
         counters = _MCMCCounters(
-            jnp.int32(0), jnp.int32(chain), jnp.array(self._lengths, np.int32), buffer, allowance
+            jnp.int32(0), jnp.int32(chain), jnp.array(self._lengths, np.int32), buffer
         )
         return _WrappedState(inner, counters, self._plan)
 
@@ -363,33 +354,22 @@ class _Kernel:
         return state
 
     def sample(self, state: _WrappedState, model_args: Any, model_kwargs: Any) -> _WrappedState:
-        step = partial(self._step, model_args=model_args, model_kwargs=model_kwargs)
-        counters = state.monitor_counters
-        allowed = counters.allowance and counters.done < counters.allowance.iterations
-        return state.plan.monitor.unless_stopped(step, state, counters.buffer, allowed)  # type: ignore[no-any-return]
-
-    def _step(self, state: _WrappedState, model_args: Any, model_kwargs: Any) -> _WrappedState:
         plan, counters = state.plan, state.monitor_counters
         inner = self._inner.sample(state.inner, model_args, model_kwargs)
         constrain = plan.postprocess or self._inner.postprocess_fn(model_args, model_kwargs)
         draw = _draw(plan, constrain, attrgetter(self._inner.sample_field)(inner))
-        limit = internals.depth_limit(self._inner)
-        statistics = internals.statistics(inner) | _samplers.depth_limit(limit)
-        done, allowance = counters.done + 1, counters.allowance
-        if allowance is None:
-            last = done == counters.lengths[0] + counters.lengths[1]
-        else:
-            allowance = allowance.renewed(done, self._allow)
-            last = done == allowance.iterations
+        depth = internals.depth_limit(self._inner)
+        statistics = internals.statistics(inner) | _samplers.depth_limit(depth)
+        done, limit = counters.done + 1, self._allow if plan.may_end_early else None
+        last = done == counters.lengths[0] + counters.lengths[1]
         record = partial(_record_draw, plan, counters, draw, statistics, (state.inner, inner))
-        buffer = plan.monitor.iteration(counters.buffer, record, last)
-        counters = counters._replace(done=done, buffer=buffer, allowance=allowance)
-        return _WrappedState(inner, counters, plan)
+        buffer = plan.monitor.iteration(counters.buffer, record, last, limit)
+        return _WrappedState(inner, counters._replace(done=done, buffer=buffer), plan)
 
-    def _allow(self, question: Array) -> Array:
+    def _allow(self, wanted: int) -> int:
         """The compiled loop serves later fits too, each with an early stop of its own."""
         assert self._early_stop
-        return self._early_stop.answer(question)
+        return self._early_stop.allow(wanted)
 
     def get_diagnostics_str(self, state: _WrappedState) -> Any:
         return self._inner.get_diagnostics_str(state.inner)
@@ -497,7 +477,7 @@ class MonitoredMCMC(_Monitored):
         arguments = rng_key, args, kwargs, warm
         with self._monitoring.running(arguments, has_bar=bool(own_bar)) as monitor:
             early_stop = self._plan_stop(monitor, *lengths)
-            if early_stop:  # NumPyro's bar would go through every skipped iteration in Python
+            if early_stop:  # under NumPyro's bar the loop is Python's, and has no blocks
                 monitor = monitor.with_our_bar()
             plan = self._plan(monitor, extra_fields, early_stop is not None)
             if monitor.stoppable:

@@ -1,7 +1,6 @@
 """Monitors an Optax optimiser, by wrapping it in another."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -11,9 +10,10 @@ from jax import lax
 
 from monitor_client import notices
 from monitor_client.integrations._monitor import Monitor, aside, checked_names
-from monitor_client.tracing import finiteness
+from monitor_client.tracing import emit, finiteness, staging, summaries
 from monitor_client.tracing.calls import is_traced
 from monitor_core import extras, settings
+from monitor_core.protocol.limits import MIB
 
 with extras.needed("optax"):
     import optax
@@ -21,7 +21,8 @@ with extras.needed("optax"):
 __all__ = ["MonitoredState", "monitor"]
 
 _SERIES = ("params", "grads", "updates")
-_BINS = 64
+_LARGE_BYTES = MIB
+"""A tree of more is summarised by default."""
 _MOST_FAILURES = 8
 
 
@@ -84,7 +85,7 @@ def monitor(
     *,
     every: int = 100,
     record: Iterable[str] = _SERIES,
-    reduce: bool = False,
+    reduce: bool | None = None,
     name: str | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """An optimiser like ``optimizer``, which records every nth update. Wrap it outermost.
@@ -101,11 +102,14 @@ def monitor(
         record: The series: ``params``, from before the update, ``grads`` and ``updates``.
         reduce: Keeps only each leaf's ``norm``, its count of ``nonfinite`` values, the ``min`` and
             ``max`` of the others, and their ``histogram`` in 64 equal bins between those two.
+            By default it does so for a model of over 1 MiB, or one that is spread over devices.
         name: Goes before the names of the series, as in ``name/params``.
     """
     monitoring, wanted = Monitor.of(every, name), checked_names("record", record)
     if unknown := [series for series in wanted if series not in _SERIES]:
         raise ValueError(f"monitor(): record has {unknown[0]!r}. Choose from {_SERIES}.")
+    if not (reduce is None or isinstance(reduce, bool | np.bool_)):
+        raise TypeError(f"monitor(): reduce is {reduce!r}, but must be True, False or None.")
     if not all(callable(getattr(optimizer, part, None)) for part in ("init", "update")):
         raise TypeError(
             f"monitor() takes an optimiser, with init and update, not {type(optimizer).__name__}. "
@@ -114,6 +118,7 @@ def monitor(
     takes_extras = isinstance(optimizer, optax.MultiSteps)  # though its type does not say so
     inner = optimizer if takes_extras else optax.with_extra_args_support(optimizer)
     first_failures, warn = _FirstFailures(), notices.Once()
+    is_wanted = lambda chain, step: first_failures(chain, step) or step % monitoring.every == 0
 
     def init(params: Any) -> MonitoredState:
         return MonitoredState(jnp.zeros((), np.int32), inner.init(params))
@@ -143,15 +148,60 @@ def monitor(
         # XLA must not know that this holds. Nor may the copies depend on the test that reads them.
         always = step >= 0
         trees = dict(zip(_SERIES, (params, *aside(changes, always)), strict=True))
-        due = (step % monitoring.every == 0) & always
-        if monitoring.every > 1:
-            failed = _any_fails([trees["grads"], trees["updates"]], always)
-            due |= finiteness.wanted(first_failures, failed, step)
-        _record(monitoring, {series: trees[series] for series in wanted}, step, due, reduce)
+        kept = [series for series in wanted if trees[series] is not None]
+        large = max(map(_nbytes, trees.values())) > _LARGE_BYTES
+        reduces = large or summaries.is_spread((params, changes)) if reduce is None else reduce
+        on_time, looks = (step % monitoring.every == 0) & always, monitoring.every > 1
+
+        def by_asking() -> _Decision:
+            """In branches, and with a question to the host about a step that fails."""
+            due, found = on_time, None
+            if looks:
+                failed = _any_fails([trees["grads"], trees["updates"]], always)
+                due |= finiteness.wanted(first_failures, failed, step)
+            if reduces and (is_traced(due) or due):
+                found = summaries.in_a_branch({series: trees[series] for series in kept}, due)
+            return _Decision(due, due & False, found)
+
+        def without_waiting() -> _Decision:
+            """An accelerator would be waited for at each of those. Its host decides later."""
+            if reduces:
+                needed = {series: trees[series] for series in {*kept, "grads", "updates"}}
+                found = summaries.in_one_pass(needed, on_time)
+                failed = summaries.any_fails([found["grads"], found["updates"]]) & looks
+                return _Decision(on_time | failed, failed, {each: found[each] for each in kept})
+            failed = finiteness.any_fails([trees["grads"], trees["updates"]]) & looks
+            return _Decision(on_time | failed, failed, None)
+
+        together = staging.is_staged() and bool(kept) and (reduces or not large)
+        due, provisional, found = _either(by_asking, without_waiting) if together else by_asking()
+        if is_traced(due) or due:
+            rows = {each: summaries.as_row(found[each]) if found else trees[each] for each in kept}
+            if together:
+                monitoring.record_together(rows, step, due, provisional, is_wanted)
+            else:
+                for series, row in rows.items():
+                    monitoring.record(series, row, step, when=due)
         return optax.safe_increment(step)
 
     update.optimizer = optimizer  # type: ignore[attr-defined]
     return _Monitored(init, update)
+
+
+class _Decision(NamedTuple):
+    due: Any
+    provisional: Any
+    """Whether the step has failed, and the host has yet to say if it is wanted for that."""
+    summaries: Any
+
+
+def _either(on_cpu: Callable[[], _Decision], elsewhere: Callable[[], _Decision]) -> Any:
+    """Under ``shard_map`` both must vary over the same devices, so each varies over all."""
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return lax.platform_dependent(cpu=on_cpu, default=elsewhere)
+    anywhere = emit.device() >= 0
+    varying = lambda fn: lambda: jax.tree.map(lambda x: jnp.where(anywhere, x, x), fn())
+    return lax.platform_dependent(cpu=varying(on_cpu), default=varying(elsewhere))
 
 
 @jax.jit
@@ -160,12 +210,7 @@ def _any_fails(copies: Any, always: jax.Array) -> Any:
 
     If it runs beside them, XLA on CPU splits a small step between threads, which slows it by half.
     """
-    return _zeros_unless(always, finiteness.any_fails, lax.stop_gradient(copies))
-
-
-def _zeros_unless(due: jax.Array, fn: Callable[[Any], Any], tree: Any) -> Any:
-    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(fn, tree))
-    return lax.cond(due, fn, lambda _: blank, tree)
+    return summaries.zeros_unless(always, finiteness.any_fails, lax.stop_gradient(copies))
 
 
 class _FirstFailures:
@@ -186,42 +231,11 @@ class _FirstFailures:
         return begins and count <= _MOST_FAILURES
 
 
-def _record(monitoring: Monitor, trees: dict[str, Any], step: Any, due: Any, reduce: bool) -> None:
-    if not (is_traced(due) or due):
-        return
-    for series, tree in trees.items():
-        if tree is not None:
-            monitoring.record(series, _summaries(tree, due) if reduce else tree, step, when=due)
+def _nbytes(tree: Any) -> int:
+    return sum(kind.size * kind.dtype.itemsize for kind in map(jax.typeof, jax.tree.leaves(tree)))
 
 
 def _arrays(tree: Any) -> Any:
     """Equinox models have functions among their leaves."""
     numeric = jax.Array | np.ndarray | np.generic | float | complex
     return jax.tree.map(lambda leaf: leaf if isinstance(leaf, numeric) else None, tree)
-
-
-@jax.jit
-def _summaries(tree: Any, due: jax.Array) -> Any:
-    return _zeros_unless(due, partial(jax.tree.map, _summary), tree)
-
-
-def _summary(leaf: jax.Array) -> dict[str, jax.Array] | None:
-    if not jnp.issubdtype(leaf.dtype, jnp.number) or not leaf.size:
-        return None
-    x = jnp.abs(leaf) if jnp.iscomplexobj(leaf) else leaf
-    x = x if x.dtype == np.float64 else x.astype(np.float32)
-    finite = jnp.isfinite(x)
-    low, high = x.min(where=finite, initial=np.inf), x.max(where=finite, initial=-np.inf)
-    # Scaled, so that neither squares nor differences overflow just when training blows up.
-    limits = jnp.finfo(x.dtype)
-    scale = jnp.clip(jnp.maximum(-low, high), limits.tiny, 1 / limits.tiny)
-    x, width = x / scale, high / scale - low / scale
-    bins = jnp.clip((x - low / scale) / jnp.where(width > 0, width, 1) * _BINS, 0, _BINS - 1)
-    bins = jnp.where(finite, bins, _BINS).astype(np.int32)
-    return {
-        "norm": scale * jnp.sqrt(jnp.sum(x * x)),
-        "nonfinite": jnp.sum(~finite, dtype=np.int32),
-        "min": jnp.where(finite.any(), low, np.nan),
-        "max": jnp.where(finite.any(), high, np.nan),
-        "histogram": jnp.zeros(_BINS, np.int32).at[bins].add(1, mode="drop"),
-    }

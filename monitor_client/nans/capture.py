@@ -3,8 +3,12 @@
 What comes from the device is one packed line: the call's inputs, then the traced values that the
 step closes over, its scalar outputs, and last a flag for each output that failed. Only the inputs
 are stored.
+
+A call that is too large for a row sends only its tiny inputs, such as its step. It is not replayed,
+and its flags name the outputs that failed.
 """
 
+import itertools
 import math
 import time
 from collections import Counter
@@ -38,6 +42,8 @@ from monitor_client.tracing.via_callback import Target
 from monitor_core import interrupts
 from monitor_core.protocol import limits
 from monitor_core.protocol.records import MOST_RESULTS, Array, Cause
+
+_TINY = 16  # elements
 
 _warn = notices.Once()
 
@@ -134,6 +140,12 @@ class _Replayable:
     x64: bool
 
 
+class _TooLarge(NamedTuple):
+    nbytes: int
+    outputs: list[str]
+    """The name of each that has a flag, if they are known."""
+
+
 @dataclass(frozen=True, eq=False)
 class Capture:
     """Stores the line of a call that failed, and has the call replayed on another thread."""
@@ -147,7 +159,7 @@ class Capture:
     step_is_a_guess: bool
     results: int
     """How many slots before the last are scalar outputs."""
-    program: _Replayable | None
+    program: _Replayable | _TooLarge | None
 
     def take(self, lines: Array) -> None:
         """Called from inside the user's loop, so no fault of ours may escape it."""
@@ -187,6 +199,9 @@ class Capture:
     def _explain(self, values: Values, cause: Cause, abandoned: Event) -> Cause:
         if (program := self.program) is None:
             return explanation.untraceable(cause)
+        if isinstance(program, _TooLarge):
+            failed = list(itertools.compress(program.outputs, values[-1]))
+            return explanation.too_large(cause, failed, program.nbytes)
         flags = zip(program.tested.items(), values[-1], strict=True)
         suspects = {at: passed for (at, passed), failed in flags if failed}
         output = program.outputs[next(iter(suspects))]
@@ -204,6 +219,17 @@ class Capture:
             return explanation.cut_short(cause, output, error)
 
 
+def excess(leaves: Sequence[Any]) -> int:
+    """The bytes that these would take in a row, if that is more than it may have. Otherwise 0."""
+    arrays = (x for x in leaves if isinstance(getattr(x, "dtype", None), np.dtype))
+    nbytes = sum(packed.Slot("", x.shape, x.dtype, "").stored_bytes for x in arrays)
+    return nbytes if nbytes > limits.ROW_BYTES - limits.MIB else 0  # flags and results need room
+
+
+def is_tiny(leaf: Any) -> bool:
+    return bool(np.size(leaf) <= _TINY)
+
+
 def prepare(
     quota: Quota,
     call: Invocation,
@@ -218,25 +244,31 @@ def prepare(
     None for a traced one.
     """
     label = f"trace_nans({quota.series.rpartition('/')[0]!r})"
-    slots, operands = packing.flatten(label, call.inputs(), None)
-    slot_of = {at: slot for slot, at in enumerate(call.kept)}
+    constants = jax_internals.constants(staged.code) if staged else []
+    closed_over = list(filter(is_tracer, constants))
+    kept = call.kept
+    if nbytes := excess([*(call.leaves[at] for at in kept), *closed_over]):
+        kept, closed_over = [at for at in kept if is_tiny(call.leaves[at])], []
+    slots, operands = packing.flatten(label, call.inputs(kept), None)
+    slot_of = {at: slot for slot, at in enumerate(kept)}
     integers = {
         slot: slots[slot].path
         for at, slot in slot_of.items()
         if type(call.leaves[at]) is int or is_index(call.leaves[at])
     }
-    program, recorded, step = None, None, None
-    closed_over: Values = []
+    program: _Replayable | _TooLarge | None = _TooLarge(nbytes, []) if nbytes else None
+    recorded, step = None, None
     if staged:
-        constants, places = jax_internals.constants(staged.code), []
-        for each in constants:
-            places.append(len(slots) + len(closed_over) if is_tracer(each) else None)
-            closed_over += [each] * is_tracer(each)
-        places += [slot_of[at] for at in staged.arguments]
-        inputs = [*constants, *(call.leaves[at] for at in staged.arguments)]
-        sources = [_source(*pair) for pair in zip(inputs, places, strict=True)]
-        x64 = bool(jax.config.jax_enable_x64)  # type: ignore[attr-defined]
-        program = _Replayable(staged.code, sources, staged.outputs, staged.tested, x64)
+        after = itertools.count(len(slots))
+        places = [next(after) if closed_over and is_tracer(x) else None for x in constants]
+        places += map(slot_of.get, staged.arguments)
+        if nbytes:
+            program = _TooLarge(nbytes, [staged.outputs[at] for at in staged.tested])
+        else:
+            inputs = [*constants, *(call.leaves[at] for at in staged.arguments)]
+            sources = [_source(*pair) for pair in zip(inputs, places, strict=True)]
+            x64 = bool(jax.config.jax_enable_x64)  # type: ignore[attr-defined]
+            program = _Replayable(staged.code, sources, staged.outputs, staged.tested, x64)
         from_python = number is not None
         recorded = dataflow.recorded_step(staged.flow, places, integers, from_python)
         step = recorded or dataflow.step_counter(staged.flow, places, integers, from_python)

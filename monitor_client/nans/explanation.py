@@ -14,9 +14,11 @@ from monitor_client.tracing.jax_internals import Code
 from monitor_client.tracing.walker import unmarked
 from monitor_core import masking
 from monitor_core.analysis.axes import subscript
+from monitor_core.protocol.limits import GIB, ROW_BYTES
 from monitor_core.protocol.records import Cause
 
 _CODE_CHARS = 300
+_NAMED = 8
 _PLAIN_NAMES = {
     "convert_element_type": "a cast",
     "custom_linear_solve": "a linear solve",
@@ -76,6 +78,21 @@ def untraceable(cause: Cause) -> Cause:
     return _with_text(
         cause, text, f"Wrap only the part that you could pass to jax.jit. {_LOAD}", None
     )
+
+
+def too_large(cause: Cause, outputs: Sequence[str], nbytes: int) -> Cause:
+    named, more = outputs[:_NAMED] or ["an output"], len(outputs) - _NAMED
+    listed = ", ".join(named) + f" and {more:,} more" * (more > 0)
+    text = (
+        f"The step turned these NaN or infinite {cause.when}: {listed}. There is no line, since a "
+        f"replay needs the step's inputs. They take {nbytes / GIB:,.1f} GiB, and only "
+        f"{ROW_BYTES // GIB} GiB can be kept."
+    )
+    advice = (
+        "Look at the code that computes those leaves. For a line, wrap a smaller part of it in "
+        "trace_nans, such as the loss of the model's output, or try a smaller model."
+    )
+    return _with_text(cause, text, advice, None)
 
 
 def cut_short(cause: Cause, output: str, error: Exception) -> Cause:

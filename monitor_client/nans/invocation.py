@@ -72,11 +72,10 @@ class Invocation:
         apart = sum(flax.count_variables([each]) for each in self._objects)
         return flax.count_variables(self._objects) < apart
 
-    def inputs(self) -> Any:
-        """The arguments by name, without the other leaves."""
-        return jax.tree.unflatten(
-            self.tree, [x if isinstance(x, _NUMBERS) else None for x in self.leaves]
-        )
+    def inputs(self, places: Sequence[int]) -> Any:
+        """The arguments by name, with only the leaves at ``places``."""
+        chosen = set(places)
+        return self.tree.unflatten(x if at in chosen else None for at, x in enumerate(self.leaves))
 
     def changed_state(self) -> Values:
         """The leaves of its NNX arguments, after the call has run without being staged."""

@@ -101,6 +101,8 @@ class _Step:
             return run()
         originals = list(call.leaves)
         arrays = [at for at, leaf in enumerate(originals) if isinstance(leaf, jax.Array)]
+        if capture.excess(originals):  # the others are not kept, so they need no copy
+            arrays = [at for at in arrays if capture.is_tiny(originals[at])]
         # Nothing says what a function donates, until it has done so once.
         spared = self._donated.get(call.tree, arrays)
         with jax.transfer_guard("allow"):
@@ -122,9 +124,7 @@ class _Step:
         if all(np.isfinite(each).all() for each in on_host):
             known = self._passed.get(call.tree, [])
             known = known if len(known) == len(outputs) else [[]] * len(outputs)
-            if not np.any(
-                _newly_non_finite(outputs, [[call.leaves[at] for at in own] for own in known])
-            ):
+            if not np.any(_newly_non_finite(outputs, _passed_on(call, outputs, known))):
                 return
         staged = _stage_if_possible(call)
         if staged is None or not staged.tested:
@@ -137,7 +137,7 @@ class _Step:
                 [staged.arguments[at - first] for at in own if at >= first]
                 for own in staged.tested.values()
             ]
-            flags = _newly_non_finite(outputs, [[call.leaves[at] for at in own] for own in passed])
+            flags = _newly_non_finite(outputs, _passed_on(call, outputs, passed))
         self._capture(call, staged, flags, outputs, number)
 
     def _capture(
@@ -152,6 +152,15 @@ class _Step:
             outputs = [x for x, old in zip(outputs, staged.tested.values(), strict=True) if not old]
         handler, values = capture.prepare(self._quota, call, staged, flags, outputs, number)
         capture.send_if_failed(handler, jnp.any(flags), values)
+
+
+def _passed_on(call: Invocation, outputs: Values, places: list[list[int]]) -> list[Values]:
+    """The leaves at each output's ``places``. One that was donated and not kept is not blamed."""
+    is_gone = lambda leaf: isinstance(leaf, jax.Array) and leaf.is_deleted()
+    return [
+        [output if is_gone(call.leaves[at]) else call.leaves[at] for at in own]
+        for output, own in zip(outputs, places, strict=True)
+    ]
 
 
 @jax.jit

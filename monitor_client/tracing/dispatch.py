@@ -27,6 +27,7 @@ from monitor_client.tracing.jax_internals import CALLBACK_EFFECTS, DeadCodeRule
 from monitor_client.tracing.walker import LOOPS
 
 _ours: set[Primitive] = set()
+_last_rewrites: list[Callable[[JaxprEqn], JaxprEqn]] = []
 _needs_barrier = False
 _tick = jax.jit(lambda x: x + np.int8(1))
 
@@ -40,6 +41,12 @@ def calls_back(primitive: Primitive, output_types: Callable[..., Any]) -> None:
     jax_internals.wrap_dead_code_rule(primitive, _remove_dead_code)
 
 
+def before_lowering(rewrite: Callable[[JaxprEqn], JaxprEqn]) -> Callable[[JaxprEqn], JaxprEqn]:
+    """In the last pass, ``rewrite`` gets each outermost equation that calls back."""
+    _last_rewrites.append(rewrite)
+    return rewrite
+
+
 def _remove_dead_code(plain: DeadCodeRule, *given: Any) -> tuple[list[bool], JaxprEqn | None]:
     eqn, (needed, kept) = given[-1], plain(*given)
     if not eqn.effects & CALLBACK_EFFECTS:
@@ -47,8 +54,12 @@ def _remove_dead_code(plain: DeadCodeRule, *given: Any) -> tuple[list[bool], Jax
     if kept is None or not kept.effects & CALLBACK_EFFECTS:
         # Its jaxpr was once a whole program, and JAX has cached that without its effect.
         needed, kept = [True] * len(eqn.invars), eqn
+    if not jax_internals.is_last_pass():
+        return needed, kept
+    for rewrite in _last_rewrites:
+        kept = rewrite(kept)
     # JAX's checks would find that the equation's effects are not those of its primitive.
-    if jax_internals.is_last_pass() and _can_shed(kept) and not jax.config.jax_enable_checks:  # type: ignore[attr-defined]
+    if _can_shed(kept) and not jax.config.jax_enable_checks:  # type: ignore[attr-defined]
         expect_steps()
         kept = kept.replace(effects=kept.effects - CALLBACK_EFFECTS)
     return needed, kept

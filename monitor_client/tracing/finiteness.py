@@ -6,7 +6,7 @@ a step that fails sends a few words to the host, whose answer says whether its r
 
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,11 +17,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from monitor_client.tracing import dispatch, emit, lanes, packing
+from monitor_client.tracing.bundles import Gate
 from monitor_client.tracing.via_callback import ask
 from monitor_core.protocol.records import Array
-
-Gate = Callable[[int, int], bool]
-"""Is given the chain and the step of a lane that failed. It runs inside the user's loop."""
 
 _SMALL_LEAF = 4_096  # elements. Larger ones may be sharded, and each in its own way
 _SHORT_ROW = 16
@@ -39,13 +37,24 @@ def can_fail(leaf: Any) -> bool:
 def fails(leaf: Any) -> Any:
     """Whether some element is not finite.
 
-    XLA sums faster than it reduces booleans, and multiplies a matrix by a vector faster still.
+    XLA sums faster than it reduces booleans. On a CPU it multiplies a matrix by a vector faster
+    still, but elsewhere the sum can join the kernel that makes the leaf, and so needs no memory.
     """
     leaf = lax.stop_gradient(leaf)
-    if _is_large_matrix(leaf):
-        weights = lax.full(leaf.shape[-1:], _WEIGHT, leaf.dtype)
-        leaf = jnp.dot(leaf, weights, precision=lax.Precision.HIGHEST)
+    return _matrix_fails(leaf) if _is_large_matrix(leaf) else _sum_fails(leaf)
+
+
+def _sum_fails(leaf: Any) -> Any:
     return jnp.isnan(jnp.sum(leaf * 0))
+
+
+@jax.jit
+def _matrix_fails(leaf: Any) -> Any:
+    def by_rows(leaf: Any) -> Any:
+        weights = lax.full(leaf.shape[-1:], _WEIGHT, leaf.dtype)
+        return _sum_fails(jnp.dot(leaf, weights, precision=lax.Precision.HIGHEST))
+
+    return lax.platform_dependent(leaf, cpu=by_rows, default=_sum_fails)
 
 
 def _is_large_matrix(leaf: Any) -> bool:

@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec
 
 from monitor_client.recording import packed
 from monitor_client.recording.packed import CallSite, Slot, packed_dtype
-from monitor_client.tracing import media
+from monitor_client.tracing import bits, media
 from monitor_core import names
 from monitor_core.protocol import limits
 from monitor_core.protocol.records import Array
@@ -251,10 +251,4 @@ def _words(x: Any, lanes: int) -> jax.Array:
     x = lax.reshape(x, (lanes, x.size // lanes))
     if x.dtype != (dtype := np.dtype(np.uint8) if x.dtype == bool else operand_dtype(x.dtype)):
         x = lax.convert_element_type(x, dtype)
-    if (per_word := packed.WORD_BYTES // dtype.itemsize) > 1:
-        unsigned = np.dtype(f"uint{8 * dtype.itemsize}")
-        padding = [(0, 0, 0), (0, -x.shape[1] % per_word, 0)]
-        x = lax.pad(lax.bitcast_convert_type(x, unsigned), unsigned.type(0), padding)
-        x = lax.reshape(x, (lanes, x.shape[1] // per_word, per_word))
-    words = lax.bitcast_convert_type(x, np.uint32)
-    return lax.reshape(words, (lanes, words.size // lanes))
+    return bits.as_words(x)

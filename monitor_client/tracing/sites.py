@@ -12,10 +12,6 @@ from monitor_client.tracing import jax_internals
 from monitor_client.tracing.emit import emit_p
 from monitor_client.tracing.jax_internals import CALLS, Code, Params, ScanForm
 from monitor_client.tracing.walker import LOOPS, Loop, marked_p, unmarked
-from monitor_core.protocol.limits import KIB
-
-# Copying this much takes as long as a callback, so buffering it would save nothing.
-_LARGEST_BYTES = 256 * KIB
 
 
 class _Use(NamedTuple):
@@ -25,7 +21,7 @@ class _Use(NamedTuple):
 
 
 def call_sites(code: Code | JaxprEqn) -> Iterator[CallSite]:
-    return (eqn.params["site"] for eqn in _effectful(code) if eqn.primitive is emit_p)
+    return (eqn.params["site"] for eqn in effectful(code) if eqn.primitive is emit_p)
 
 
 def records(code: Code | JaxprEqn) -> bool:
@@ -33,20 +29,24 @@ def records(code: Code | JaxprEqn) -> bool:
 
 
 def has_marked_loop(code: Code) -> bool:
-    return any(eqn.primitive is marked_p for eqn in _effectful(code))
+    return any(eqn.primitive is marked_p for eqn in effectful(code))
 
 
 def is_innermost(loop: Loop) -> bool:
     """Whether no other loop inside it has effects."""
-    inside = (eqn for jaxpr in jax_internals.inner_jaxprs(loop.params) for eqn in _effectful(jaxpr))
+    inside = (eqn for jaxpr in jax_internals.inner_jaxprs(loop.params) for eqn in effectful(jaxpr))
     return not any(unmarked(eqn)[0] in LOOPS for eqn in inside)
 
 
-def bursts(loop: Loop) -> dict[CallSite, int]:
-    """The call sites to buffer, each with the most lines it can write between two iterations."""
+def bursts(loop: Loop, largest: int, in_inner_loops: bool) -> dict[CallSite, int]:
+    """The call sites to buffer, each with the most lines it can write between two iterations.
+
+    Those lines take no more than ``largest`` bytes.
+    """
+    entered = (*CALLS, primitives.cond_p, *(LOOPS if in_inner_loops else ()))
     lines: Counter[CallSite] = Counter()
     by_name: dict[tuple[bool, str], list[_Use]] = {}
-    for use in _uses(loop.primitive, loop.params, 1, True):
+    for use in _uses(loop.primitive, loop.params, 1, entered):
         lines[use.site] += use.lines
         by_name.setdefault(use.site.key, []).append(use)
 
@@ -55,7 +55,7 @@ def bursts(loop: Loop) -> dict[CallSite, int]:
         sites = {use.site for use in found}
         series = [each for site in sites for each in _series(site)]
         apart = len(set(series)) == len(series) and all(site.kind == "rows" for site in sites)
-        small = all(lines[s] * s.words * WORD_BYTES <= _LARGEST_BYTES for s in sites)
+        small = all(lines[s] * s.words * WORD_BYTES <= largest for s in sites)
         return small and (apart or len(sites) == 1) and all(use.reachable for use in found)
 
     chosen = {key for key, found in by_name.items() if bufferable(found)}
@@ -66,17 +66,20 @@ def _series(site: CallSite) -> list[object]:
     return [slot.path for slot in site.slots] if site.keys else [site.series]
 
 
-def _uses(primitive: Primitive, params: Params, times: int, reachable: bool) -> Iterator[_Use]:
+def _uses(
+    primitive: Primitive, params: Params, times: int, entered: tuple[Primitive, ...]
+) -> Iterator[_Use]:
+    """``entered`` are the primitives through which a buffer reaches further in, if it gets here."""
     if primitive is primitives.scan_p:
         form = ScanForm.of(params)
         times *= form.unroll + form.left_over
-    reachable = reachable and primitive in (*LOOPS, *CALLS, primitives.cond_p)
     for jaxpr in jax_internals.inner_jaxprs(params):
         for eqn in jaxpr.eqns:
             if eqn.primitive is emit_p:
-                yield _Use(eqn.params["site"], times * eqn.invars[2].aval.size, reachable)  # type: ignore[attr-defined]
+                yield _Use(eqn.params["site"], times * eqn.invars[2].aval.size, bool(entered))  # type: ignore[attr-defined]
             elif eqn.effects:
-                yield from _uses(*unmarked(eqn), times, reachable and is_plain(eqn))
+                reached = unmarked(eqn)[0] in entered and is_plain(eqn)
+                yield from _uses(*unmarked(eqn), times, entered if reached else ())
 
 
 def is_plain(eqn: JaxprEqn) -> bool:
@@ -84,9 +87,12 @@ def is_plain(eqn: JaxprEqn) -> bool:
     return all(isinstance(var.aval, ShapedArray) for var in eqn.invars)
 
 
-def _effectful(code: Code | JaxprEqn) -> Iterator[JaxprEqn]:
+def effectful(code: Code | JaxprEqn, in_loops: bool = True) -> Iterator[JaxprEqn]:
+    """The equations with effects, at any depth."""
     for eqn in [code] if isinstance(code, JaxprEqn) else code.eqns:
         if eqn.effects:
             yield eqn
-            for jaxpr in jax_internals.inner_jaxprs(unmarked(eqn)[1]):
-                yield from _effectful(jaxpr)
+            primitive, params = unmarked(eqn)
+            if in_loops or primitive not in LOOPS:
+                for jaxpr in jax_internals.inner_jaxprs(params):
+                    yield from effectful(jaxpr, in_loops)

@@ -1,8 +1,8 @@
 """How a request to stop ends a loop.
 
-A user's own loop asks ``should_stop``. A library's loop has a fixed length, so it carries the
-host's answer, and skips the iterations that are left. An exception in a callback would end only one
-device of several, and none on TPU. Back in Python, ``stoppable`` raises ``Stopped``.
+A user's own loop asks ``should_stop``. A library's loop gets the answer with each block of rows
+that it sends. An exception in a callback would end only one device of several, and none on TPU.
+Back in Python, ``stoppable`` raises ``Stopped``.
 """
 
 import sys
@@ -26,13 +26,14 @@ from monitor_client.lifecycle import active, notebooks
 from monitor_client.lifecycle.exits import Stopped
 from monitor_client.recording.recorder import Recorder
 from monitor_client.recording.stop_on import call_position, ending_on, stack_of
-from monitor_client.tracing import dispatch, staging
+from monitor_client.tracing import dispatch, jax_internals, staging
 from monitor_client.tracing.via_callback import ask
 from monitor_core import interrupts, settings
 from monitor_core.protocol.messages import STOP
 from monitor_core.protocol.records import STOPPED_ON_REQUEST, Array
 
 _NO_QUESTION = np.zeros(1, np.int32)
+_answers: dict[bool, jax.Array] = {}
 _warn = notices.Once()
 _stoppable_run: ContextVar[Recorder | None] = ContextVar("stoppable_run", default=None)
 
@@ -40,9 +41,9 @@ _stoppable_run: ContextVar[Recorder | None] = ContextVar("stoppable_run", defaul
 def should_stop() -> jax.Array:
     """A JAX boolean: whether someone has asked this run to stop, or its ``stop_on`` holds.
 
-    They ask with the button on the run's page, or with ``jax-monitor stop RUN``. Each call costs a
-    callback. A run whose loop has seen it true ends as ``stopped``, or as ``finished`` if it has
-    converged.
+    They ask with the button on the run's page, or with ``jax-monitor stop RUN``. In compiled code
+    each call costs a callback. A run whose loop has seen it true ends as ``stopped``, or as
+    ``finished`` if it has converged.
 
     >>> import jax, monitor_client as mc
     >>> going = lambda i: (i < 100) & ~mc.should_stop()
@@ -50,14 +51,23 @@ def should_stop() -> jax.Array:
     100
     """
     with jax.transfer_guard("allow"):  # in eager code the answer goes to the device
-        return jnp.asarray(False) if settings.disabled() else _ask_to_stop(sys._getframe(1))
+        return _as_array(False) if settings.disabled() else _ask_to_stop(sys._getframe(1))
+
+
+def _as_array(answer: bool) -> jax.Array:
+    """Each is made once, since work on a device would wait behind every step that is under way."""
+    if jax_internals.is_tracing() or not jax.sharding.get_abstract_mesh().empty:
+        return jnp.asarray(answer)
+    if answer not in _answers or _answers[answer].is_deleted():
+        _answers[answer] = jax.device_put(np.bool_(answer))
+    return _answers[answer]
 
 
 def _ask_to_stop(caller: FrameType) -> jax.Array:
     active.prepare()
     axes, place = jax.sharding.get_abstract_mesh().manual_axes, call_position(caller)
     if not (axes or staging.is_staged()):
-        return ask(_Asker(place, caller), 1, _NO_QUESTION)[0] != 0
+        return _as_array(_is_asked(place, caller))
     place = hash((place, stack_of(caller)))  # the same if the loop is traced again
     if not axes:
         return ask(_Asker(place), 1, _NO_QUESTION)[0] != 0
@@ -96,13 +106,12 @@ def _is_asked(place: Hashable = None, frame: FrameType | None = None) -> bool:
 @dataclass(frozen=True)
 class _Asker:
     place: Hashable
-    frame: FrameType | None = None
 
     def compiled_at(self, scope: str) -> "_Asker":
         return _Asker((self.place, scope))
 
     def __call__(self, _: Array) -> Array:
-        return np.array([_is_asked(self.place, self.frame)], np.int32)
+        return np.array([_is_asked(self.place)], np.int32)
 
 
 class _Agreement:
@@ -141,11 +150,6 @@ class _LoopEndedError(Exception):
 def is_asked() -> bool:
     """For callbacks of code that runs under ``stoppable``. A fit that converges ends by itself."""
     return _is_asked()
-
-
-def poll() -> jax.Array:
-    """Traces a call of ``is_asked``."""
-    return ask(lambda _: np.array([_is_asked()], np.int32), 1, _NO_QUESTION)[0] != 0
 
 
 def end_loop_if_stopped(loop_stopped: Callable[[], bool] | None = None) -> None:

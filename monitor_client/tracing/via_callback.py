@@ -20,10 +20,9 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 from jax.sharding import AbstractMesh, PartitionSpec
 
-from monitor_client.lifecycle import active
 from monitor_client.recording import packed
 from monitor_client.recording.packed import CallSite
-from monitor_client.tracing import dispatch, jax_internals, packing, programs
+from monitor_client.tracing import bundles, dispatch, jax_internals, packing, programs
 from monitor_client.tracing.jax_internals import Placement
 from monitor_core import settings
 from monitor_core.protocol.records import Array
@@ -37,6 +36,8 @@ Reader: TypeAlias = Callable[[list[Array]], Sequence[int]]
 
 Responder = Callable[[Array], Array]
 
+_INTEGER = jax.ShapeDtypeStruct((), np.int32)
+
 _ask_p = Primitive("jax_monitor_ask")
 
 
@@ -44,7 +45,7 @@ _ask_p = Primitive("jax_monitor_ask")
 class Target:
     """Where a program is being compiled for."""
 
-    on_cpu: bool
+    platforms: tuple[str, ...]
     partitioned: bool
     """Whether the compiler spreads this code over devices, as opposed to pmap or shard_map."""
     devices: int
@@ -55,15 +56,18 @@ class Target:
     def of(cls, lowering_context: Any) -> Self:
         """It also makes that program ready for a callback."""
         platforms, devices, mesh, manual_axes = Placement.of(lowering_context)
-        on_cpu = platforms == ("cpu",)
-        if on_cpu:
+        if platforms == ("cpu",):
             jax_internals.protect_result(lowering_context)
         else:
             _check_cpu_backend()
         if mesh is None:
-            return cls(on_cpu, devices > 1, devices)
+            return cls(platforms, devices > 1, devices)
         axes = tuple(axis for axis in mesh.axis_names if axis not in manual_axes)
-        return cls(on_cpu, bool(axes), devices, axes)
+        return cls(platforms, bool(axes), devices, axes)
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.platforms == ("cpu",)
 
     def sharing(self, numbered: bool) -> int:
         """How many devices may record one chain. If it is ``numbered``, each has its own."""
@@ -85,11 +89,13 @@ class Target:
         """Calls ``receive`` once with all of ``words``. It must not keep that view."""
         delivery = self.delivery(words)
 
-        def take(words: Any) -> None:
+        def take(words: Any) -> Any:
             receive(np.asarray(words))
 
         def call(words: jax.Array) -> None:
-            if delivery == "io":
+            if "tpu" in self.platforms:  # a program waits for a callback only if it has a result
+                io_callback(lambda words: take(words) or np.int32(0), _INTEGER, words)
+            elif delivery == "io":
                 io_callback(take, None, words)
             else:
                 buffer_callback(lambda _, __, words: take(words), (), has_side_effect=True)(words)
@@ -127,7 +133,7 @@ def lower_rows(ctx: Any, *operands: Any, site: CallSite, numbered: bool, stack: 
     answer = np.zeros(int(takes_turns), np.int32)
 
     def receive(lines: Array | Callable[[], Array]) -> Any:
-        active.deliver(site, lines)
+        bundles.deliver(site, lines)
         return answer
 
     def program(turn: list[Any], step: Any, chain: Any, keep: Any, *leaves: Any) -> list[Any]:
@@ -173,8 +179,13 @@ def show(answer: Reader, size: int, arrays: Sequence[jax.Array]) -> Any:
         for output, value in zip(outputs, answer(list(map(np.asarray, buffers))), strict=True):
             np.asarray(output)[...] = value
 
-    integers = (jax.ShapeDtypeStruct((), np.int32),) * size
-    return buffer_callback(direct, integers, has_side_effect=True)(*arrays)
+    return buffer_callback(direct, (_INTEGER,) * size, has_side_effect=True)(*arrays)
+
+
+def transfer(answer: Reader, size: int, arrays: Sequence[jax.Array]) -> Any:
+    """As ``show``, from an accelerator."""
+    reply = lambda *arrays: np.array(answer(list(map(np.asarray, arrays))), np.int32)
+    return io_callback(reply, jax.ShapeDtypeStruct((size,), np.int32), *arrays)
 
 
 def _check_cpu_backend() -> None:

@@ -13,6 +13,13 @@ is kept. XLA runs a computation's operations in plain sequence only if all their
 next to the buffer, a tiny step goes through its concurrent scheduler, at 1.4 to 3 times the time.
 A call or a branch would also keep them apart, but XLA moves constants into loops only, and out of
 loops only, so results would change in the last bit.
+
+On an accelerator the host waits for the device at each branch, and at each iteration of a loop
+whose length it does not know. So there the innermost ``scan`` runs in *stretches* of fixed length.
+A second copy of its body takes single steps, where the block or the loop has no room for a stretch.
+
+A library's loop is rewritten too, if its body has called ``pace``. The host can then end it after
+any block.
 """
 
 from collections import Counter
@@ -24,42 +31,63 @@ from weakref import WeakKeyDictionary
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxpr_as_fun
+from jax.extend.core import Jaxpr, JaxprEqn, Primitive, Var, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from monitor_client import notices
 from monitor_client.recording.packed import WORD_BYTES, CallSite
-from monitor_client.tracing import jax_internals, row_buffer, sites, staging, stopping, walker
+from monitor_client.tracing import (
+    dispatch,
+    jax_internals,
+    row_buffer,
+    sites,
+    staging,
+    stopping,
+    walker,
+)
 from monitor_client.tracing.emit import emit_p
 from monitor_client.tracing.jax_internals import Code, ScanForm, Values
-from monitor_client.tracing.row_buffer import BufferState, RowBuffer, same_everywhere
+from monitor_client.tracing.row_buffer import BufferState, Pace, RowBuffer, same_everywhere
 from monitor_client.tracing.via_callback import Target
 from monitor_client.tracing.walker import Loop, Walker, marked_p, unmarked
 from monitor_core import interrupts
-from monitor_core.protocol.limits import KIB
+from monitor_core.protocol.limits import KIB, MIB
 
 _Loop = tuple[Any, BufferState]
 
-# Together under the size at which io_callback can hang (see via_callback.py).
-_CARRIED_SIZES = [16 * KIB // WORD_BYTES] * 6
+_CARRIED_SIZES = [row_buffer.SMALL_TRACK_BYTES // WORD_BYTES] * 6
+
+# Of one site's lines in an iteration. A CPU takes as long to copy more as to call back.
+_LARGEST_BYTES = 256 * KIB
+_LARGEST_ON_ACCELERATORS = 4 * MIB
+_SHORTEST_STRETCH = 8
 
 _COMPILED_LOOPS = 256
 
 # JAX finds compiled code by the identity of a jaxpr, so marking one must always give the same.
 _marked: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
 
+_pace_p = Primitive("jax_monitor_pace")
+_pace_p.multiple_results = True
+
 
 def _run_buffered(target: Target, loop: Loop, *operands: Any) -> Values:
-    # Where the compiler spreads the code over devices, a buffer would gather them at every step.
-    bursts = {} if target.partitioned else sites.bursts(loop)
-    if not bursts:
+    pace = _pace_in(loop.body) or Pace()
+    largest = _LARGEST_BYTES if target.on_cpu else _LARGEST_ON_ACCELERATORS
+    if target.partitioned:  # a buffer gathers the devices at every step, but a stop needs one
+        largest = row_buffer.SMALL_TRACK_BYTES * pace.stoppable
+    # If inner loops counted their iterations too, a stop would end them half done.
+    if not (bursts := sites.bursts(loop, largest, in_inner_loops=not pace.stoppable)):
         return loop.plain(*operands)
 
     def rewritten(*operands: Any) -> Values:
-        sizes = row_buffer.sizes_for(bursts, loop.length if sites.is_innermost(loop) else None)
-        buffer = RowBuffer(bursts, sizes, target)
-        rewriter = _Rewriter(buffer, use_scratch=target.on_cpu and buffer.has_small_lines)
-        outputs, state = rewriter.loop(loop, operands, row_buffer.start(sizes))
+        iterations = loop.length if sites.is_innermost(loop) else None
+        sizes = row_buffer.sizes_for(bursts, iterations, target)
+        buffer = RowBuffer(bursts, sizes, target, pace)
+        use_scratch = target.on_cpu and buffer.has_small_lines and not target.partitioned
+        outputs, state = _Rewriter(buffer, loop, use_scratch).loop(
+            loop, operands, row_buffer.start(sizes)
+        )
         buffer.send(state)
         return outputs
 
@@ -77,8 +105,10 @@ def _run_buffered(target: Target, loop: Loop, *operands: Any) -> Values:
 
 
 class _Rewriter(Walker[BufferState]):
-    def __init__(self, buffer: RowBuffer, use_scratch: bool = False) -> None:
-        self._buffer = buffer
+    def __init__(
+        self, buffer: RowBuffer, root: Loop | None = None, use_scratch: bool = False
+    ) -> None:
+        self._buffer, self._root = buffer, root
         self._use_scratch = use_scratch
         # Read before the loop, since JAX 0.8.0 aborts on an axis_index in one with no callback.
         axes = jax.sharding.get_abstract_mesh().manual_axes
@@ -106,7 +136,7 @@ class _Rewriter(Walker[BufferState]):
         state: BufferState,
     ) -> _Loop:
         anywhere = lambda tested: same_everywhere(unfinished(tested))
-        return self._in_blocks(anywhere, iterate, (tested, state), sites.is_innermost(loop))
+        return self._in_blocks(loop, anywhere, iterate, (tested, state))
 
     def scan(self, loop: Loop, operands: Values, state: BufferState) -> tuple[Values, BufferState]:
         """It becomes a ``while``, since a ``scan`` cannot pause when a block is over."""
@@ -135,26 +165,58 @@ class _Rewriter(Walker[BufferState]):
         if form.trips:
             # Beside xs or ys, the body has large buffers whatever we do.
             lean = not ys and loop.ranges.issuperset(range(first_x, len(operands)))
-            unfinished = lambda at: at[0] < form.trips * form.unroll
-            trip = partial(steps, form.unroll)
-            at, state = self._in_blocks(
-                unfinished, trip, (at, state), lean and sites.is_innermost(loop)
-            )
+            length, trip = form.trips * form.unroll, partial(steps, form.unroll)
+            if (stretch := self._stretch(loop, form.trips)) > 1:
+                left = lambda at: (length - at[0]) // form.unroll
+                at, state = self._in_stretches(loop, stretch, left, trip, (at, state))
+            else:
+                at, state = self._in_blocks(
+                    loop, lambda at: at[0] < length, trip, (at, state), lean
+                )
         (_, carry, ys), state = steps(form.left_over, at, state)
         return [*carry, *ys], state
 
+    def _stretch(self, loop: Loop, trips: int) -> int:
+        """Its length. Eight stretches leave little of a short loop to the single steps."""
+        inside = (eqn for eqn in sites.effectful(loop.body) if Loop.of(eqn))
+        if not self._buffer.on_accelerator or any(map(self.enters, inside)):
+            return 1
+        return min(max(trips // 8 - 1, _SHORTEST_STRETCH), trips, self._buffer.longest_stretch)
+
+    def _in_stretches(
+        self,
+        loop: Loop,
+        stretch: int,
+        left: Callable[[Any], Any],
+        iterate: Callable[[Any, BufferState], _Loop],
+        first: _Loop,
+    ) -> _Loop:
+        buffer, iteration = self._buffer, partial(self._iteration, iterate)
+
+        def stride(at: _Loop) -> Any:
+            return jnp.where((left(at[0]) >= stretch) & (at[1].allowed >= stretch), stretch, 1)
+
+        def going_by(steps: int, at: _Loop) -> Any:
+            return (left(at[0]) > 0) & (stride(at) == steps) & buffer.has_room(at[1], steps)
+
+        def block(at: _Loop) -> _Loop:
+            at = at[0], self._begin_block(loop, at[1], stride(at))
+            whole = partial(lax.fori_loop, 0, stretch, lambda _, at: iteration(at))
+            at = lax.while_loop(partial(going_by, stretch), whole, at)
+            return lax.while_loop(partial(going_by, 1), iteration, at)
+
+        return self._while_allowed(lambda carry: left(carry) > 0, block, first)
+
     def _in_blocks(
         self,
+        loop: Loop,
         unfinished: Callable[[Any], Any],
-        iterate: Callable[[Any, BufferState], tuple[Any, BufferState]],
+        iterate: Callable[[Any, BufferState], _Loop],
         first: _Loop,
-        may_use_scratch: bool,
+        lean: bool = True,
     ) -> _Loop:
-        buffer = self._buffer
-
-        def iteration(loop: _Loop) -> _Loop:
-            carry, state = iterate(*loop)
-            return carry, buffer.count(state)
+        buffer, iteration = self._buffer, partial(self._iteration, iterate)
+        use_scratch = self._use_scratch and lean and sites.is_innermost(loop)
 
         def going(loop: Any) -> Any:
             return unfinished(loop[0]) & buffer.has_room(loop[1])
@@ -168,21 +230,67 @@ class _Rewriter(Walker[BufferState]):
             )
             return carry, buffer.append(state, written), written.tracks
 
-        def block(loop: _Loop) -> _Loop:
-            carry, state = loop
-            state = lax.cond(buffer.has_room(state), lambda state: state, buffer.send, state)
-            if may_use_scratch and self._use_scratch:
+        def block(at: _Loop) -> _Loop:
+            carry, state = at[0], self._begin_block(loop, at[1])
+            if use_scratch:
                 return lax.while_loop(going, until_a_line, (carry, state, buffer.scratch()))[:2]
             return lax.while_loop(going, iteration, (carry, state))
 
-        return lax.while_loop(lambda loop: unfinished(loop[0]), block, first)
+        return self._while_allowed(unfinished, block, first)
+
+    def _iteration(self, iterate: Callable[[Any, BufferState], _Loop], at: _Loop) -> _Loop:
+        carry, state = iterate(*at)
+        return carry, self._buffer.count(state)
+
+    def _begin_block(self, loop: Loop, state: BufferState, iterations: Any = 1) -> BufferState:
+        """An inner loop goes on with the block that it finds, if that has room."""
+        buffer = self._buffer
+        if loop is self._root and buffer.on_accelerator:  # the first is empty, and starts the clock
+            return buffer.send(state)
+        return lax.cond(buffer.has_room(state, iterations), lambda state: state, buffer.send, state)  # type: ignore[no-any-return]
+
+    def _while_allowed(
+        self, unfinished: Callable[[Any], Any], block: Callable[[_Loop], _Loop], first: _Loop
+    ) -> _Loop:
+        return lax.while_loop(lambda at: unfinished(at[0]) & (at[1].allowed > 0), block, first)
+
+
+# A library's loop
+
+
+def pace(how: Pace) -> None:
+    """Has the nearest loop around this call send its rows in blocks, as under ``buffered``."""
+    _pace_p.bind(pace=how)
+
+
+def _pace_in(code: Code) -> Pace | None:
+    """That of the loop whose body is ``code``."""
+    found = (eqn for eqn in sites.effectful(code, in_loops=False) if eqn.primitive is _pace_p)
+    return next((eqn.params["pace"] for eqn in found), None)
+
+
+@dispatch.before_lowering
+def _mark_paced(eqn: JaxprEqn) -> Any:
+    """The library has called ``jit`` itself, so this is our first sight of its loop."""
+    if eqn.primitive is marked_p or all(e.primitive is not _pace_p for e in sites.effectful(eqn)):
+        return eqn
+    if (loop := Loop.of(eqn)) and _pace_in(loop.body) and sites.is_plain(eqn):
+        return walker.marked(eqn, frozenset())
+    inside = lambda code: jax_internals.with_equations(code, _mark_paced)
+    return eqn.replace(params=jax_internals.with_inner_code(eqn.params, inside))
+
+
+def _pace_eagerly(pace: Pace) -> Values:
+    if pace.stoppable:
+        stopping.is_asked()  # the run remembers it
+    return []
 
 
 def start_carried(buffered: bool) -> BufferState:
-    """The buffer for a loop that we cannot rewrite, but whose carry we can add to.
+    """The buffer for a loop that Python runs, and whose carry we can add to.
 
     Its shape is fixed, since the carry is made before anyone knows what will be recorded. If it is
-    not ``buffered`` it has no tracks, and only carries a request to stop.
+    not ``buffered`` it has no tracks, and only tells whether the loop was stopped.
     """
     return row_buffer.start(_CARRIED_SIZES if buffered else [])
 
@@ -191,14 +299,16 @@ def is_stopped(state: BufferState) -> Any:
     return state.allowed == row_buffer.STOP
 
 
+def ended(state: BufferState, last: Any) -> BufferState:
+    """For a compiled loop, which was stopped unless it ends with its ``last`` iteration."""
+    return state._replace(allowed=jnp.where(last, 0, jnp.int32(row_buffer.STOP)))
+
+
 def record_carried(state: BufferState, calls: Callable[[], None], last: Any) -> BufferState:
     """One iteration's ``calls``: the same each time, and each under a name of its own.
 
     Rows that do not fit the buffer take the plain path. The buffer is sent when ``last`` holds.
     """
-    if not state.tracks:
-        calls()
-        return state._replace(allowed=jnp.where(stopping.poll(), row_buffer.STOP, state.allowed))
     code = jax.make_jaxpr(calls)()
     lines: Counter[CallSite] = Counter()
     for eqn in code.eqns:
@@ -207,7 +317,7 @@ def record_carried(state: BufferState, calls: Callable[[], None], last: Any) -> 
     small = [(site, n) for site, n in lines.items() if 0 < n * site.words <= _CARRIED_SIZES[0]]
     bursts = dict(small[: len(_CARRIED_SIZES)])
     used, spare = state.tracks[: len(bursts)], state.tracks[len(bursts) :]
-    buffer = RowBuffer(bursts, _CARRIED_SIZES[: len(bursts)], None)
+    buffer = RowBuffer(bursts, _CARRIED_SIZES[: len(bursts)], None, Pace(stoppable=True))
     _, state = _Rewriter(buffer).run(code, state._replace(tracks=used))
     state = state._replace(done=state.done + 1)
     state = lax.cond(buffer.has_room(state) & ~last, lambda state: state, buffer.send, state)
@@ -272,6 +382,9 @@ def _lower(ctx: Any, *operands: Any, loop: Loop) -> Any:
     return mlir.lower_fun(program, multiple_results=True)(ctx, *operands)
 
 
+_pace_p.def_impl(_pace_eagerly)
+dispatch.calls_back(_pace_p, lambda pace: [])
+mlir.register_lowering(_pace_p, lambda _, pace: [])
 marked_p.def_impl(lambda *operands, loop: _compiled(loop)(*operands))
 marked_p.def_effectful_abstract_eval(
     lambda *avals, loop: loop.primitive.abstract_eval(*avals, **loop.params)

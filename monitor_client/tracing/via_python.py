@@ -15,7 +15,7 @@ from monitor_client.lifecycle import active
 from monitor_client.recording import packed
 from monitor_client.recording.backlog import transposed
 from monitor_client.recording.packed import CallKind, CallSite, TracedDescription
-from monitor_client.tracing import arguments, hosts, packing
+from monitor_client.tracing import arguments, bundles, hosts, packing
 from monitor_client.tracing.jax_internals import is_device_array_type
 from monitor_core import interrupts
 from monitor_core.protocol import limits
@@ -34,16 +34,16 @@ class _Values:
     """Packs calls whose values are their step, their chain, ``when`` and then their leaves."""
 
     def __init__(self, site: CallSite, numbered: bool, lanes: int = 1, every: int = 1) -> None:
-        self.sites: Sequence[CallSite] = (site,)
-        self.keys = frozenset({site.key})
+        self.sites = bundles.parts(site)
+        self.keys = frozenset(each.key for each in self.sites)
         self.kind = site.kind
         self.chain = runtime.process_index() or 0
         """That of a call which names none."""
         self.nbytes = lanes * site.words * packed.WORD_BYTES
-        self._numbered, self._lanes, self._every = numbered, lanes, every
+        self._site, self._numbered, self._lanes, self._every = site, numbered, lanes, every
 
     def lines(self, calls: list[Sequence[Any]]) -> Sequence[Array]:
-        (site,), (steps, chains, *columns) = self.sites, transposed(calls)
+        site, (steps, chains, *columns) = self._site, transposed(calls)
         step = np.array(steps).astype(np.int64)
         chain = np.array(chains, np.int64).reshape(len(calls), -1)
         keep, *stacked = (
@@ -53,7 +53,8 @@ class _Values:
             chain = packed.numbered(chain, self._lanes)
         keep = keep.ravel() & (step.ravel() % self._every == 0)
         stacked = [each.astype(packing.operand_dtype(each.dtype), copy=False) for each in stacked]
-        return [packed.pack(site, step, chain, keep, stacked).reshape(len(calls), -1, site.words)]
+        lines = packed.pack(site, step, chain, keep, stacked)
+        return bundles.split(site, lines.reshape(len(calls), -1, site.words))
 
 
 def run(*operands: Any, site: CallSite, numbered: bool, stack: bool) -> list[Any]:

@@ -2,10 +2,12 @@
 
 The step is jitted again, with the same static arguments, donation and shardings, so Python does no
 work for each array. It packs its small rows at every call, kept or not, and the writer's thread
-sorts that out. Larger rows still take a callback.
+sorts that out. Larger rows still take a callback on a CPU. On an accelerator, where the host would
+wait for the branch around it, they are outputs of their own, which are read only if they are kept.
 """
 
 import functools
+import itertools
 import types
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -18,11 +20,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Var, jaxpr_as_fun, primitives
+from jax.sharding import AbstractMesh
 
 from monitor_client import notices, runtime
 from monitor_client.lifecycle import active
-from monitor_client.recording.packed import WORD_BYTES, CallSite
+from monitor_client.recording.packed import KEEP, WORD_BYTES, CallSite
 from monitor_client.tracing import (
+    bundles,
     equinox_internals,
     flax_internals,
     jax_internals,
@@ -44,6 +48,7 @@ from monitor_core.protocol.records import Array
 # Of one call's rows. Larger ones take a callback, on the steps that keep them.
 _SELDOM_KEPT_BYTES = 16 * KIB
 _ALWAYS_KEPT_BYTES = MIB
+_ACCELERATOR_BYTES = 4 * MIB
 
 _OF_OUTPUTS = frozenset({"out_info", "output_shardings", "output_formats"})
 # So that wrapping the same function again compiles nothing.
@@ -56,49 +61,80 @@ class _Rows:
     lines: Any
     site: CallSite = field(metadata={"static": True})
 
+    @property
+    def is_apart(self) -> bool:
+        """Whether they are too large to read unless they are kept."""
+        return not self.site.always_kept and self.lines.size * WORD_BYTES > _SELDOM_KEPT_BYTES
+
 
 _Gathered: TypeAlias = tuple[_Rows, ...]
 
 
 @jax.tree_util.register_static
 class _RowLayout:
-    """The layout of that output. It is static, so each compiled step returns its own."""
+    """The layout of those outputs. It is static, so each compiled step returns its own.
+
+    The first has the small rows, and the word ``KEEP`` of each line that is in another.
+    """
 
     def __init__(self, made: _Gathered) -> None:
-        self.sites: Sequence[CallSite] = [each.site for each in made]
+        self._made = [(each.site, len(each.lines), each.is_apart) for each in made]
+        self.sites: Sequence[CallSite] = [p for each in made for p in bundles.parts(each.site)]
         self.keys = frozenset(site.key for site in self.sites)
-        self._ends = np.cumsum([each.lines.size for each in made])
-        self.nbytes = int(self._ends[-1]) * WORD_BYTES
+        self._ends = np.cumsum([len(m.lines) if m.is_apart else m.lines.size for m in made])
+        self.nbytes = sum(each.lines.size for each in made) * WORD_BYTES
 
     def lines(self, calls: list[Sequence[Any]]) -> Sequence[Array]:
-        parts = np.split(np.array([words for (words,) in calls]), self._ends[:-1], axis=1)
-        pairs = zip(self.sites, parts, strict=True)
-        return [part.reshape(len(calls), -1, site.words) for site, part in pairs]
+        parts = np.split(np.array([call[0] for call in calls]), self._ends[:-1], axis=1)
+        found, others = [], itertools.count()
+        for (site, lanes, is_apart), part in zip(self._made, parts, strict=True):
+            if is_apart:
+                lines, own = np.zeros((len(calls), lanes, site.words), np.uint32), next(others)
+                for at in np.flatnonzero(part.any(axis=1)):
+                    lines[at] = calls[at][1].item().read(own)
+            else:
+                lines = part.reshape(len(calls), -1, site.words)
+            found += bundles.split(site, lines)
+        return found
 
 
-def _gather_rows(code: Code) -> tuple[Values, _RowLayout | None, Any]:
+class _OnDevice:
+    """Arrays that NumPy takes for one object, so that the backlog leaves them where they are."""
+
+    def __init__(self, arrays: Sequence[Any]) -> None:
+        self._arrays = arrays
+
+    def read(self, index: int) -> Array:
+        with runtime.transfers_allowed():
+            return np.asarray(self._arrays[index])
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
+        (holder := np.empty((), object))[()] = self
+        return holder
+
+
+def _gather_rows(code: Code, on_cpu: bool) -> tuple[Values, _RowLayout | None, Any]:
     """Runs a jaxpr without arguments. Returns its outputs, and the layout and words of its rows."""
-    uses = list(_uses(code, True))
+    uses = list(_uses(code, True, on_cpu))
     # Calls under one name must keep their order, so they all go the same way.
     keys = {site.key for site, _ in uses} - {site.key for site, fits in uses if not fits}
     outputs, made = _Gatherer(keys).run(code, ())
     if not made:
         return outputs, None, None
-    return (
-        outputs,
-        _RowLayout(made),
-        jnp.concatenate([packing.whole(m.lines).ravel() for m in made]),
-    )
+    whole = [(packing.whole(each.lines), each.is_apart) for each in made]
+    first = [lines[:, KEEP] if is_apart else lines.ravel() for lines, is_apart in whole]
+    others = [lines for lines, is_apart in whole if is_apart]
+    return outputs, _RowLayout(made), (jnp.concatenate(first), *others)
 
 
-def _uses(code: Code, reachable: bool) -> Iterator[tuple[CallSite, bool]]:
+def _uses(code: Code, reachable: bool, on_cpu: bool) -> Iterator[tuple[CallSite, bool]]:
     """Each call's site, and whether its rows can leave as an output."""
     for eqn in code.eqns:
         if eqn.primitive is emit_p:
             site = eqn.params["site"]
             size = eqn.invars[2].aval.size * site.words * WORD_BYTES  # type: ignore[union-attr]
             most = _ALWAYS_KEPT_BYTES if site.always_kept else _SELDOM_KEPT_BYTES
-            yield site, reachable and 0 < size <= most
+            yield site, reachable and 0 < size <= (most if on_cpu else _ACCELERATOR_BYTES)
         elif eqn.effects:
             known = eqn.primitive in (
                 *jax_internals.CALLS,
@@ -106,7 +142,7 @@ def _uses(code: Code, reachable: bool) -> Iterator[tuple[CallSite, bool]]:
             ) or jax_internals.is_shard_map(eqn)
             enterable = known and sites.is_plain(eqn) and not jax_internals.is_recomputation(eqn)
             for jaxpr in jax_internals.inner_jaxprs(unmarked(eqn)[1]):
-                yield from _uses(jaxpr, reachable and enterable)
+                yield from _uses(jaxpr, reachable and enterable, on_cpu)
 
 
 class _Gatherer(Walker[_Gathered]):
@@ -218,8 +254,17 @@ def _next_stage(advance: Callable[..., Any], /, *args: Any, **kwargs: Any) -> _S
 def _without_rows(result: Any, layout: _RowLayout | None, words: Any) -> Any:
     """The step's own result. Its rows are put aside for the writer's thread."""
     if layout is not None:
-        active.defer(layout, (words,), (words,))
+        values = (words[0], _OnDevice(words[1:])) if words[1:] else words
+        active.defer(layout, values, words)
     return result
+
+
+def _is_on_cpu(arguments: Any) -> bool:
+    """Whether a call with these will run there. A wrong guess costs only time."""
+    shardings = {getattr(leaf, "sharding", None) for leaf in jax.tree.leaves(arguments)}
+    placed = (each for each in shardings if not isinstance(getattr(each, "mesh", 0), AbstractMesh))
+    devices = [device for each in placed for device in getattr(each, "device_set", ())]
+    return all(each.platform == "cpu" for each in devices or jax.devices())
 
 
 class _JitsWithRows:
@@ -252,7 +297,8 @@ class _JitsWithRows:
         return self._jits.setdefault(call if holds_for_all else key, jitted)
 
     def _jit(self, static: Arguments, args: Any, kwargs: Any) -> tuple[Any, bool]:
-        step = lambda *args, **kwargs: self._run(args, kwargs)
+        on_cpu = _is_on_cpu((args, kwargs))
+        step = lambda *args, **kwargs: self._run(args, kwargs, on_cpu)
         step.__name__ = step.__qualname__ = self._name
         try:
             options = jit_options.read(self._fn(), static, args, kwargs)
@@ -263,7 +309,7 @@ class _JitsWithRows:
             self._give_up(error)
             return None, False
 
-    def _run(self, args: Any, kwargs: Any) -> Any:
+    def _run(self, args: Any, kwargs: Any, on_cpu: bool) -> Any:
         code, rebuild = staging.trace(lambda: self._fn()(*args, **kwargs))
         if not code.effects:
             self._warn("idle", f"buffered() has no effect on {self._name}, which records nothing.")
@@ -271,7 +317,7 @@ class _JitsWithRows:
         # Across hosts, the output would have to be gathered on one of them at every step.
         if sites.records(code) and runtime.process_count() == 1:
             try:
-                gathered, unflatten = staging.trace(lambda: _gather_rows(marked))
+                gathered, unflatten = staging.trace(lambda: _gather_rows(marked, on_cpu))
             except Exception as error:
                 self._give_up(error)
             else:

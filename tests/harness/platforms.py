@@ -1,12 +1,28 @@
 """Lowers a function for a platform that this machine does not have, and checks its callbacks."""
 
 import re
+from contextlib import contextmanager
 from unittest import mock
 
 import jax
 from jax.interpreters import mlir
 
+from monitor_client.tracing import via_callback, via_step_output
+
 PLATFORMS = ["cuda", "tpu"]
+ON_ACCELERATOR = jax.default_backend() != "cpu"
+
+
+@contextmanager
+def as_on_an_accelerator():
+    """New code takes an accelerator's ways, and so the CPU can test what they compute."""
+    otherwise = lambda *operands, default, **_: default(*operands)
+    with (
+        mock.patch.object(via_callback.Target, "on_cpu", False),
+        mock.patch.object(via_step_output, "_is_on_cpu", return_value=False),
+        mock.patch.object(jax.lax, "platform_dependent", otherwise),
+    ):
+        yield
 
 
 def callbacks_on(platform, function, *arguments):
@@ -26,6 +42,9 @@ def callbacks_on(platform, function, *arguments):
         assert (set(custom), channels) == ({"xla_ffi_python_gpu_callback"}, [])
         return len(custom)
     served = [call.args for call in runtime.method_calls]
+    assert all(recvs for *_, recvs, _ in served)  # or the program would not wait for the callback
+    casts = re.findall(r"bitcast_convert.*", text)
+    assert {bits for cast in casts for bits in re.findall(r"[fi](\d+)\w*>", cast)} <= {"32"}
     assert not custom
     assert sorted(channels) == sorted(n for *_, sends, recvs, _ in served for n in sends + recvs)
     assert len(set(channels)) == len(channels)

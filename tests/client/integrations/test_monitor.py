@@ -1,7 +1,5 @@
 """The interface is enough for a new integration: here is one, for a toy library."""
 
-from functools import partial
-
 import jax
 import jax.numpy as jnp
 import pytest
@@ -32,8 +30,7 @@ def monitored_solve(monitoring, x, steps, buffered=True):
 
             return x + 1, monitor.iteration(buffer, record, i + 1 == steps)
 
-        stoppable = lambda i, state: monitor.unless_stopped(partial(step, i), state, state[1])
-        state = solve(stoppable, (x, monitor.new_buffer(buffered)), steps)
+        state = solve(step, (x, monitor.new_buffer(buffered)), steps)
         monitor.wait_for(state)
     return state[0]
 

@@ -135,14 +135,9 @@ def test_other_kernels_record_what_they_have(record, kernel, options, statistics
 
     run = record(lambda: monitor(mcmc).run(KEY, Y))
 
-    # The chain is the same, but XLA may fuse a deterministic site's multiply-add in one copy only.
+    assert_same_samples(mcmc, plain)
+    # XLA may fuse the multiply-add of a deterministic site in only one of our code and NumPyro's.
     rounded = ["shifted"] if isinstance(plain.sampler, AIES) else []
-    for site, values in plain.get_samples().items():
-        same = (
-            partial(np.testing.assert_allclose, atol=5e-7) if site in rounded else assert_same_bits
-        )
-        same(mcmc.get_samples()[site], values)
-    assert type(mcmc.last_state) is type(plain.last_state)
     assert_stored(run, "posterior", plain.get_samples(group_by_chain=True), rounded=rounded)
     assert len(run["sample_stats"].leaves) == statistics
 

@@ -1,5 +1,6 @@
 import collections
 import pickle
+from contextlib import nullcontext
 
 import equinox as eqx
 import jax
@@ -11,8 +12,10 @@ from flax import nnx, serialization
 
 import monitor_client as mc
 from monitor_client.integrations.optax import MonitoredState, monitor
+from monitor_core.protocol import limits
 
-from harness.cases import costly, thorough
+from harness.cases import combinations, costly, thorough
+from harness.platforms import as_on_an_accelerator
 from harness.stored import assert_same_bits
 
 X = jax.random.normal(jax.random.key(0), (16, 4))
@@ -89,9 +92,11 @@ def test_each_training_is_an_attempt_and_an_ensemble_has_chains(record):
     assert rows.chain.tolist() == [0, 1] * 6 + [0] * 6
 
 
-def test_reduce_keeps_norms_and_histograms(record):
+@pytest.mark.parametrize("where", [nullcontext, as_on_an_accelerator])
+def test_reduce_keeps_norms_and_histograms(record, where):
     wild = jnp.array([-3e38, 1.0, 3e38, np.nan, np.inf])
     grads = {"w": PARAMS["w"], "huge": jnp.full(4, 1e30), "wild": wild, "empty": jnp.zeros(0)}
+    grads["tiny"] = jnp.full(4, 1e-30)
     optimizer = monitor(optax.sgd(0.1), every=2, record=["grads"], reduce=True)
 
     def steps():
@@ -99,16 +104,60 @@ def test_reduce_keeps_norms_and_histograms(record):
         for _ in range(3):
             _, state = jax.jit(optimizer.update)(grads, state)
 
-    rows = record(steps)["grads"]
+    with where():
+        rows = record(steps)["grads"]
 
     leaves = {path: values[-1] for path, values in rows.leaves.items()}
     assert rows.step.tolist() == [0, 2]
     assert leaves["w/norm"] == pytest.approx(np.linalg.norm(PARAMS["w"]))
     assert leaves["w/histogram"].tolist() == np.histogram(PARAMS["w"], 64)[0].tolist()
     assert leaves["huge/norm"] == pytest.approx(2e30)
+    assert leaves["tiny/norm"] == pytest.approx(2e-30, abs=0)
     assert (leaves["wild/min"], leaves["wild/max"]) == (wild[0], wild[2])
     assert np.flatnonzero(leaves["wild/histogram"]).tolist() == [0, 32, 63]
     assert (leaves["wild/nonfinite"], np.isnan(leaves["wild/norm"])) == (2, True)
+
+
+def one_update(optimizer, grads):
+    return jax.jit(lambda grads: optimizer.update(grads, optimizer.init(grads), grads)[0])(grads)
+
+
+LARGE = np.random.default_rng(0).normal(size=(600, 512)).astype(np.float32)
+
+
+@pytest.mark.parametrize(
+    ("rows", "reduce", "path"),
+    [(512, None, "w"), (513, None, "w/histogram"), (513, False, "w"), (1, True, "w/histogram")],
+)
+def test_a_model_of_over_a_mebibyte_is_summarised_by_default(record, rows, reduce, path):
+    run = record(one_update, monitor(optax.sgd(0.1), reduce=reduce), {"w": LARGE[:rows]})
+
+    assert [next(iter(run[name].leaves)) for name in ("params", "grads", "updates")] == [path] * 3
+
+
+@pytest.mark.parametrize("where", [nullcontext, as_on_an_accelerator])
+@pytest.mark.parametrize("axes", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_so_is_a_sharded_one(record, axes, where):
+    values, mesh = LARGE[:64].copy(), jax.make_mesh((4,), ("x",), (axes,))
+    values[-1, -1] = np.inf
+    placed = jax.device_put(values, jax.NamedSharding(mesh, jax.P("x")))
+
+    with where():
+        leaves = record(one_update, monitor(optax.sgd(0.1)), placed)["grads"].leaves
+
+    finite, (histogram,) = values.ravel()[:-1], leaves["histogram"]
+    assert (leaves["min"], leaves["max"], leaves["nonfinite"]) == (min(finite), max(finite), 1)
+    assert (histogram.sum(), leaves["norm"]) == (len(finite), np.inf)
+    error = np.abs(np.cumsum(histogram - np.histogram(finite, 64)[0])).max()
+    assert error <= (2 if where is nullcontext else 0.02 * len(finite))  # there it is of a sample
+
+
+def test_a_tree_with_too_many_leaves_for_their_summaries_keeps_their_norms(record, monkeypatch):
+    monkeypatch.setattr(limits, "LEAVES", 9)
+
+    run = record(one_update, monitor(optax.sgd(0.1), reduce=True), PARAMS)
+
+    assert list(run["grads"].leaves) == ["b/norm", "w/norm"]
 
 
 @costly
@@ -241,6 +290,28 @@ def test_the_first_step_that_is_not_finite_is_kept_for_each_chain(record, reduce
             assert steps == [[0, 7, 20], [0, 20], [0, 13, 20]]
 
 
+@pytest.mark.parametrize(("way", "reduce"), combinations(["plain", "step", "loop"], [False, True]))
+def test_an_accelerator_s_host_keeps_the_first_step_of_each_stretch(record, way, reduce):
+    optimizer, params = monitor(optax.sgd(0.1), every=10, reduce=reduce), jnp.ones(2)
+
+    def step(state, failing):
+        return optimizer.update(jnp.where(failing, np.nan, params), state, params)[1], None
+
+    def fit(failing):
+        if way == "loop":
+            return mc.buffered(lambda: jax.lax.scan(step, optimizer.init(params), failing))()
+        state, jitted = optimizer.init(params), jax.jit(step)
+        for each in failing:
+            state, _ = (mc.buffered(jitted) if way == "step" else jitted)(state, each)
+        return state
+
+    with as_on_an_accelerator():
+        run = record(fit, np.isin(np.arange(25), [3, 4, 9, 10, 11, 17]))
+
+    for rows in (run[name] for name in ("params", "grads", "updates")):
+        assert rows.step.tolist() == [0, 3, 9, 10, 17, 20]
+
+
 def descend(optimizer, bad, rate=1.0):
     """The gradient of a large matrix has one NaN at step ``bad``."""
     w = jnp.ones((80, 64)) + 0 * bad
@@ -258,16 +329,31 @@ def shard_mapped(fn):
     return jax.jit(jax.shard_map(lambda x: fn(x[0]), mesh=mesh, in_specs=each, out_specs=each))
 
 
-@pytest.mark.parametrize("mapping", [shard_mapped, pytest.param(jax.pmap, marks=thorough)])
-def test_each_device_keeps_its_own_first_step_that_is_not_finite(record, mapping):
+@pytest.mark.parametrize(
+    ("mapping", "reduce", "where"),
+    combinations([shard_mapped, jax.pmap], [False, True], [nullcontext, as_on_an_accelerator]),
+)
+def test_each_device_keeps_its_own_first_step_that_is_not_finite(record, mapping, reduce, where):
     optimizer, bad = optax.sgd(0.1), np.array([99, 7], np.int32)
-    monitored = monitor(optimizer, every=20)
+    monitored = monitor(optimizer, every=20, reduce=reduce)
 
-    run = record(mapping(lambda bad: descend(monitored, bad)), bad)
+    with where():
+        run = record(mapping(lambda bad: descend(monitored, bad)), bad)
 
     assert_same_bits(run.result, mapping(lambda bad: descend(optimizer, bad))(bad))
     grads = run["grads"]
     assert [grads.step[grads.chain == chain].tolist() for chain in range(2)] == [[0], [0, 7]]
+
+
+@pytest.mark.parametrize("every", [1, 2])
+def test_devices_may_share_their_parameters_and_not_their_gradients(record, every):
+    optimizer, params = monitor(optax.sgd(0.1), every=every, reduce=True), jnp.ones(1)
+    update = lambda x: optimizer.update(x * params, optimizer.init(params), params)[0]
+
+    run = record(shard_mapped(update), np.float32([3, 4]))
+
+    assert run["grads"].sorted().leaves["norm"].tolist() == [3, 4]
+    assert run["params"].leaves["norm"].tolist() == [1, 1]
 
 
 def test_a_training_can_be_differentiated(record):

@@ -42,8 +42,9 @@ def sgd(_):
     optimizer.update(params, optimizer.init(params), params)
 
 
-@pytest.mark.parametrize(("fit", "callbacks"), [(mcmc, 6), (svi, 3), (mala, 3), (sgd, 4)])
-def test_a_fit_has_one_callback_for_each_series_bar_and_question(platform, fit, callbacks):
+@pytest.mark.parametrize(("fit", "callbacks"), [(mcmc, 2), (svi, 2), (mala, 3), (sgd, 1)])
+def test_a_fit_has_few_callbacks(platform, fit, callbacks):
+    """A loop has two, for its blocks and its end. Any other series or question has one."""
     assert callbacks_on(platform, fit, jax.random.key(0)) == callbacks
 
 

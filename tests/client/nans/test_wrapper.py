@@ -328,3 +328,36 @@ def test_muting_its_finding_does_not_bring_the_nan_back_under_another_name(leaf)
 
     assert memory.findings(loss, causes=[cause])["non_finite"].series == "nan/inputs"
     assert memory.findings(loss, causes=[cause], muted=muted) == {}
+
+
+@pytest.mark.parametrize("way", ["inside", "around", "closed over"])
+def test_a_step_too_large_to_keep_names_the_leaves_that_turned(server, monkeypatch, way):
+    monkeypatch.setattr(limits, "ROW_BYTES", 2 * limits.MIB)
+    large = lambda: {"fine": jnp.ones(400_000), "sinking": jnp.full(400_000, 5.0)}
+
+    def step(params, i):
+        return {"fine": params["fine"] * 2, "sinking": jnp.log(params["sinking"])}
+
+    def fit():
+        jit, params = lambda f: jax.jit(f, donate_argnums=0), large()
+        wrapped = {
+            "inside": jit(mc.trace_nans(step)),
+            "around": mc.trace_nans(jit(step)),
+            "closed over": jit(lambda params, i: mc.trace_nans(lambda i: step(params, i))(i)),
+        }[way]
+        for i in range(6):
+            params = wrapped(params, i)
+
+    (finding,), run = traced(fit)
+
+    assert (finding.kind, finding.step, finding.line) == ("non_finite", 3, None)
+    assert "of chain 0: result['sinking']. There is no line" in finding.text
+    assert list(mc.open_run(run.url)["nan.inputs"].data_vars) == ["i"]
+
+
+def test_even_if_none_of_its_inputs_is_small(server, monkeypatch):
+    monkeypatch.setattr(limits, "ROW_BYTES", 2 * limits.MIB)
+
+    (finding,), _ = traced(jax.jit(mc.trace_nans(jnp.log)), -jnp.ones(800_000))
+
+    assert ": result. There is no line" in finding.text

@@ -85,6 +85,15 @@ def test_each_path_lowers_to_the_platform_s_own_callbacks(name, platform, monkey
     assert callbacks_on(platform, function, 0.0) == callbacks
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, mc.buffered], ids=["plain", "buffered"])
+def test_a_tpu_gets_no_bitcast_that_it_may_lack(wrap):
+    dtypes = [bool, "int8", "float8_e5m2", "bfloat16", "float16", "int64", "float64", "complex128"]
+    loop = lambda tree: lax.fori_loop(0, 8, lambda i, tree: mc.snapshot("x", tree, i), tree)
+
+    with jax.enable_x64():
+        assert callbacks_on("tpu", wrap(loop), [jnp.ones(3, dtype) for dtype in dtypes])
+
+
 def test_export_refuses_recorded_code_unless_recording_is_disabled(monkeypatch):
     export = lambda: jax.export.export(jax.jit(lambda x: mc.snapshot("x", x, 0) + 1))(0.0)
     with pytest.raises(NotImplementedError, match="host_callbacks"):

@@ -94,3 +94,14 @@ def test_disabled_it_is_false_and_makes_no_callback(monkeypatch):
 
     assert not jax.make_jaxpr(lambda: mc.should_stop())().effects
     assert not mc.should_stop()
+
+
+def test_from_python_it_gives_the_device_no_work(server, caplog):
+    with mc.run():
+        mc.should_stop().delete()  # as by donation
+        jax.clear_caches()
+        with jax.log_compiles():
+            first, second = mc.should_stop(), mc.should_stop()
+
+    assert (isinstance(first, jax.Array), bool(first), first is second) == (True, False, True)
+    assert "Compiling" not in caplog.text

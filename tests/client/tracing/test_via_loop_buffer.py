@@ -1,4 +1,5 @@
 import threading
+from contextlib import nullcontext
 from functools import partial
 from unittest import mock
 
@@ -16,7 +17,8 @@ from monitor_client import notices
 from monitor_client.lifecycle import active
 from monitor_client.tracing import row_buffer
 
-from harness.cases import costly
+from harness.cases import costly, thorough
+from harness.platforms import as_on_an_accelerator
 from harness.processes import until
 from harness.stored import assert_same_bits
 
@@ -96,10 +98,11 @@ def table(stored, name):
     return sorted(np.column_stack([rows.step, *values]).tolist())
 
 
+@pytest.mark.parametrize("where", [nullcontext, pytest.param(as_on_an_accelerator, marks=thorough)])
 @settings(max_examples=20)
 @given(programs, st.booleans(), st.sampled_from([1, 300, 2**20]))
 @costly
-def test_any_loop_gives_the_same_results_and_rows(record, program, mapped, block_bytes):
+def test_any_loop_gives_the_same_results_and_rows(record, where, program, mapped, block_bytes):
     def outcome(wrap):
         f = wrap(partial(execute, ("fori", program, 3), wrap))
         if mapped:
@@ -107,7 +110,8 @@ def test_any_loop_gives_the_same_results_and_rows(record, program, mapped, block
         return record(f, jnp.float32(1), 0)
 
     plain = outcome(lambda f: f)
-    with mock.patch.object(row_buffer, "BLOCK_BYTES", block_bytes):
+    block_bytes = block_bytes if where is nullcontext else min(block_bytes, 50_000)
+    with mock.patch.object(row_buffer, "BLOCK_BYTES", block_bytes), where():
         buffered = outcome(mc.buffered)
 
     jax.tree.map(assert_same_bits, *jax.tree.map(jnp.asarray, (buffered.result, plain.result)))
@@ -140,6 +144,33 @@ def test_rows_come_in_order_in_few_blocks_of_bounded_size(record, deliveries, mo
     assert len(set(rows.wall_time)) > 2 * len(deliveries)  # spread over each block
 
 
+@pytest.mark.parametrize(
+    ("length", "options", "width"),
+    [(3_001, {}, 1), (1_003, {"reverse": True, "unroll": 3}, 1), (700, {}, 1_100), (5, {}, 1)],
+)
+def test_an_accelerator_s_stretches_and_single_steps_leave_out_no_row(
+    record, deliveries, monkeypatch, length, options, width
+):
+    monkeypatch.setattr(row_buffer, "_ACCELERATOR_SECONDS", 1e6)
+    monkeypatch.setattr(row_buffer, "BLOCK_BYTES", 60_000)  # so wide lines go in several parts
+
+    def loop(watch, x):
+        def step(x, i):
+            watch("x", x, length - 1 - i if options else i, every=2)
+            return jnp.sin(x) / 1.7 + i, x
+
+        return lax.scan(step, x, jnp.arange(length), **options)[1]
+
+    with as_on_an_accelerator():
+        stored = record(jax.jit(mc.buffered(partial(loop, mc.snapshot))), x := jnp.ones(width))
+
+    if not options:  # see "Your results" in docs/recording.md
+        assert_same_bits(stored.result, jax.jit(partial(loop, lambda *_, **__: None))(x))
+    assert stored["x"].step.tolist() == list(range(0, length, 2))
+    assert_same_bits(stored["x"].value, stored.result[:: -2 if options else 2])
+    assert len(deliveries) < 8 + stored["x"].value.nbytes // 40_000
+
+
 def test_an_inner_loop_shares_its_blocks_with_the_outer_one(record, deliveries, monkeypatch):
     monkeypatch.setattr(row_buffer, "_BLOCK_SECONDS", 1e6)
     nested = mc.buffered(lambda: lax.fori_loop(0, 1000, lambda i, x: counting(i % 5, x), 0))
@@ -148,12 +179,13 @@ def test_an_inner_loop_shares_its_blocks_with_the_outer_one(record, deliveries, 
     assert len(deliveries) < 8
 
 
+@pytest.mark.parametrize("where", [nullcontext, as_on_an_accelerator])
 @pytest.mark.parametrize("nested", [False, True])
-def test_a_slow_loop_shows_each_step_before_it_takes_the_next(server, nested):
+def test_a_slow_loop_shows_each_step_before_it_takes_the_next(server, nested, where):
     shown = []
 
     def slow(i):
-        threading.Event().wait(0.1)
+        threading.Event().wait(0.1 if where is nullcontext else 0.2)
         shown.append(until(lambda: server.run(run.id).get("rows", 0) >= i, seconds=20))
 
     def loop(_, x):
@@ -161,7 +193,7 @@ def test_a_slow_loop_shows_each_step_before_it_takes_the_next(server, nested):
             0, 5, lambda i, x: io_callback(slow, None, i) or mc.snapshot("x", x, i), x
         )
 
-    with mc.run() as run:
+    with mc.run() as run, where():
         mc.buffered(lambda: lax.fori_loop(0, 1, loop, 0) if nested else loop(0, 0))()
 
     assert shown == [True] * 5

@@ -17,8 +17,10 @@ from jax.sharding import PartitionSpec as P
 
 import monitor_client as mc
 from monitor_client.lifecycle import active
+from monitor_client.tracing import via_step_output
 
 from harness.cases import costly
+from harness.platforms import as_on_an_accelerator
 from harness.stored import Stored, assert_same_bits
 
 
@@ -65,6 +67,26 @@ def test_it_is_traced_once_and_only_large_rows_that_are_seldom_kept_call_back(
         assert stored["always"].value[:, 0].tolist() == [1, 2, 4, 8, 16]
         assert stored.attrs["bars"]["progress"]["0"]["done"] == 5
     assert (callbacks, len(traces), caplog.text) == ({"large"}, 1, "")
+
+
+def test_on_an_accelerator_those_are_outputs_too_and_are_read_only_if_kept(
+    record, callbacks, monkeypatch
+):
+    @jax.jit
+    def step(x, i):
+        for lanes, every in [(1, 2), (3, 4)]:
+            large = partial(mc.snapshot, str(every), step=i, every=every)
+            jax.vmap(large)(x + jnp.arange(lanes)[:, None] + jnp.zeros(9_000))
+        return double(x, i)
+
+    reads, read = [], via_step_output._OnDevice.read
+    monkeypatch.setattr(via_step_output._OnDevice, "read", lambda *a: reads.append(1) or read(*a))
+    with as_on_an_accelerator():
+        stored = record(repeat, mc.buffered(step), jnp.float32(1))
+
+    assert stored["2"].value[:, -1].tolist() == [1, 4, 16]
+    assert stored["4"].sorted().value[:, -1].tolist() == [1, 16, 2, 17, 3, 18]
+    assert (stored["x"].step.tolist(), callbacks, len(reads)) == ([0, 1, 2, 3, 4], set(), 3 + 2)
 
 
 def test_static_and_donated_arguments_stay_so(record, callbacks):
