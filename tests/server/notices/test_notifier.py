@@ -5,7 +5,7 @@ import time
 import numpy as np
 import pytest
 
-from monitor_core.protocol.records import STOPPED_ON_REQUEST, Ending
+from monitor_core.protocol.records import PRUNED, STOPPED_ON_REQUEST, Ending
 
 from harness import runs, wire
 from harness.hooks import Hook
@@ -74,6 +74,8 @@ def test_what_the_user_has_muted_stopped_or_synced_long_after_is_not_told(tellin
         scope = runs.findings(telling, asked.id)["non_finite"]["scope"]
         telling.http.post(f"/api/runs/{asked.id}/mute", json=scope).raise_for_status()
         asked.commit(2, nan(fit=1), ending=STOPPED_ON_REQUEST)
+    with runs.writer(telling) as pruned:
+        pruned.commit(1, ending=PRUNED, time=time.time())
     with runs.writer(telling, live=False) as old:
         old.commit(1, nan(), ending=wire.FINISHED, time=time.time() - 7200)
     with runs.writer(telling, live=False) as fresh:
@@ -83,6 +85,7 @@ def test_what_the_user_has_muted_stopped_or_synced_long_after_is_not_told(tellin
     await_silence(telling)
 
     assert [hook.kinds(run.id) for run in (asked, old, fresh)] == [["non_finite"], [], ["stopped"]]
+    assert hook.kinds(pruned.id) == []
 
 
 def test_a_run_that_flaps_is_told_of_again_only_when_it_stays_lost(telling, hook):
