@@ -93,14 +93,21 @@ def current_rows(index: RowIndex, cuts: Cuts, repeats: Rows | None = None) -> Ro
     if len(cuts.step):
         index = index.only(~cuts.replace(index.chain, index.attempt, index.step))
     keys, step = track_keys(index.chain, index.attempt), index.step
-    if ((keys[1:] > keys[:-1]) | ((keys[1:] == keys[:-1]) & (step[1:] > step[:-1]))).all():
+    if _rises(keys, step):
         return index
+    order = np.argsort(keys, kind="stable")  # as a rule, the chains are only interleaved
+    if _rises(keys[order], step[order]):
+        return index.only(order)
     index = index.only(np.lexsort((step, keys)))
     ends = np.append(index.step_starts()[1:], len(step))
     if repeats is None:
         return index.only(ends - 1)
     times = repeats.take(WALL_TIME, index.row)
     return index.only(times == np.repeat(times[ends - 1], np.diff(ends, prepend=0)))
+
+
+def _rises(keys: Array, step: Array) -> bool:
+    return bool(((keys[1:] > keys[:-1]) | ((keys[1:] == keys[:-1]) & (step[1:] > step[:-1]))).all())
 
 
 def step_means(index: RowIndex, values: Array) -> tuple[RowIndex, Array]:
