@@ -23,7 +23,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from monitor_client import runtime
+from monitor_client import labels, runtime
 from monitor_client.lifecycle import active
 from monitor_client.recording.packed import CallSite, MonitorTag
 from monitor_client.tracing import (
@@ -131,7 +131,7 @@ class Monitor:
         self, series: str, dims: Mapping[str, Any], coords: Mapping[str, Any], **facts: Any
     ) -> None:
         """Gives ``series`` the labels of this fit's model, and the other fields of ``Model``."""
-        model = Model(**dict(describing.model_labels(dims, coords)), **facts)
+        model = Model(**dict(labels.of_model(dims, coords)), **facts)
         describing.store(self.prefix + series, Description(implied=model))
 
     def progress(

@@ -42,6 +42,8 @@ class Served:
 
 def locate(source: object) -> Place:
     """``source`` is a run's folder, its URL, or the ``Run`` itself."""
+    if isinstance(source, Served | OnDisk | InBucket):
+        return source
     address = getattr(source, "url", source)
     if not isinstance(address, str | os.PathLike) or not address:
         raise TypeError(

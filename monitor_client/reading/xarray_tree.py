@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from monitor_client.reading import sources
+from monitor_client.reading.netcdf import RunTree
 from monitor_core import extras
 from monitor_core.analysis.axes import LabelledAxis, Labelling
 from monitor_core.analysis.current import current_rows
@@ -54,7 +55,7 @@ def open_run(source: object, *, raw: bool = False, system: bool = False) -> xr.D
     if system:
         own = _system(run.record.commit.system or System())
         nodes |= {unused(name, nodes): node for name, node in own.items()}
-    return xr.DataTree.from_dict({"/": xr.Dataset(attrs=run.attributes), **nodes})
+    return RunTree.from_dict({"/": xr.Dataset(attrs=run.attributes), **nodes})
 
 
 def _system(system: System) -> dict[str, xr.Dataset]:

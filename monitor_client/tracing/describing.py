@@ -144,6 +144,3 @@ def _check_known(call: str, argument: str, value: Any) -> None:
 
 def _shown(value: object) -> str:
     return f"the {type(value).__name__} {labels.short(value)}"
-
-
-model_labels = labels.of_model

@@ -124,3 +124,20 @@ def test_a_large_run_stays_under_5_mb_and_keeps_its_spike(
     if width:
         read(page, path, "q=v9")
         expect_all_drawn(page, 1)
+
+
+def test_text_has_its_latest_steps_and_a_model_its_layers(server, page, tmp_path):
+    steps = 10 * np.arange(30)
+    texts = runs.media(steps, np.array([f"<i>said {step}" for step in steps], object), "text", "s")
+    weights = {f"dense{at}/kernel": np.full((30, 2, 2), at + 1.0) for at in range(3)}
+    path = saved(server, runs.store(server, texts, rows(steps, weights, "params")), tmp_path)
+
+    read(page, path)
+    expect(sample := panel(page, "s")).to_contain_text("<i>said 290")
+    sample.get_by_role("slider").fill("255")
+    expect(sample).to_contain_text("<i>said 250")
+    expect(sample.get_by_role("slider")).to_have_attribute("min", "100")
+
+    page.get_by_role("link", name="Layers", exact=True).first.click()
+    name = page.get_by_role("figure").first.get_attribute("aria-label")
+    assert "dense2" in download(page, name, "CSV").read_text()

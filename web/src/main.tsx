@@ -1,5 +1,5 @@
 import { render } from "preact";
-import { adjust, followAddress, useAddress } from "./address";
+import { followAddress, useAddress } from "./address";
 import { useQuery } from "./data/hooks";
 import { openReport } from "./data/report";
 import { server } from "./data/server";
@@ -72,11 +72,9 @@ const Dashboard = () => (
   </SourceContext.Provider>
 );
 
-/** One run's page, from the answers in `data`. A fit opens at its table. */
+/** One run's page, from the answers in `data`. */
 async function showReport(data: HTMLElement): Promise<void> {
   const { source, view } = await openReport(data.textContent);
-  const isFit = view.roles?.series.some(({ role }) => role === "draws");
-  if (isFit && !location.hash) adjust({ view: "sampler" });
   render(
     <SourceContext.Provider value={source}>
       <header class="top">

@@ -110,7 +110,7 @@ class _Contents:
             each.folder for each in roles.series if each.role == "draws" and not each.superseded
         ]
         fits = list(dict.fromkeys(filter(None, [roles.draws, *fits])))
-        evidence = [each.evidence for each in health.findings if each.evidence]
+        evidence = [x for each in health.findings for x in (each.evidence, each.partner) if x]
         named = [(x.folder, x.leaf, x.element or 0) for x in evidence if x.leaf is not None]
         parts: list[tuple[float, list[Job]]] = [
             (4, [partial(self._line, each) for each in scalars]),
@@ -203,7 +203,7 @@ class _Contents:
         found = media.shown(series, asked)
         if not self.answers.add("media", asked, found):
             return
-        for _ in range(_MEDIA_STEPS):
+        for _ in range(_MEDIA_STEPS - 1):
             yield
             if found.step == found.first:
                 return

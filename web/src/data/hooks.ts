@@ -8,6 +8,7 @@ import {
   type Answer,
   type Edits,
   type Feed,
+  LeftOut,
   type Params,
   type QueryName,
   type Source,
@@ -64,6 +65,7 @@ export function useQuery<Name extends QueryName>(
       waiting = false;
       clearInterval(aliveCheck);
       if (!wanted) return;
+      if (data instanceof LeftOut) return setFound({ error: data, key });
       const failed = data instanceof Error;
       setFound((old) => (failed ? { ...old, error: data } : { data, key }));
       const ms = failed ? RETRY_MS : pause.current(data);

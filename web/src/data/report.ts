@@ -1,13 +1,13 @@
 // The Source that a report is: the answers that monitor_server/dashboard/report put in its file.
 
-import type { Estimate, Head, Plots, Points, Table } from "../api";
+import type { Estimate, Head, Media, Plots, Points, Table } from "../api";
 import { naturally } from "../leaves";
 import {
   type Answer,
   type FeedView,
+  LeftOut,
   type Params,
   type QueryName,
-  Refusal,
   type Source,
 } from "./source";
 
@@ -24,7 +24,7 @@ interface Entry {
 
 const LEFT_OUT = "This is not in the report. The run's own page has it.";
 /** A report has one picture of the whole, which the chart then crops. */
-const FREE = ["run", "bins", "cells", "window"];
+const FREE = ["run", "bins", "cells", "window", "start", "end", "large"];
 
 async function entriesOf(base64: string): Promise<Entry[]> {
   const packed = Uint8Array.from(atob(base64), (letter) => letter.charCodeAt(0));
@@ -83,7 +83,7 @@ function pageOf(table: Table, asked: Params<"estimates">): Table {
   const count = table.estimates.length;
   const isPart = count > 0 && count < table.elements;
   if (isPart && (order || words.length || offset >= count)) {
-    throw new Refusal(`The report has only the first ${count} elements, in this order.`);
+    throw new LeftOut(`The report has only the first ${count} elements, in this order.`);
   }
   const estimates = found.slice(offset, offset + table.page);
   return { ...table, estimates, offset, matches: isPart ? table.elements : found.length };
@@ -110,12 +110,20 @@ export async function openReport(base64: string): Promise<{ source: Source; view
     about(name, asked as Fields).find((entry) => fits(entry, asked as Fields));
   function answer<T>(name: string, asked: object): T {
     const found = find(name, asked);
-    if (!found) throw new Refusal(LEFT_OUT);
+    if (!found) throw new LeftOut(LEFT_OUT);
     return found.answer as T;
   }
 
   /** Those that are put together from the answers to other queries. */
   const composed: { [Name in QueryName]?: (asked: Params<Name>) => Answer<Name> } = {
+    media({ step = Number.POSITIVE_INFINITY, ...asked }) {
+      const newest = answer<Media>("media", asked);
+      // Newest first. The slider reaches back only as far as these do.
+      const held = about("media", asked).map(({ answer }) => answer as Media);
+      const first = (held.at(-1) ?? newest).step;
+      const found = held.find((each) => each.step <= Math.max(step, first)) ?? newest;
+      return { ...found, first, previous: Math.max(found.previous, first) };
+    },
     rights: () => ({ write: false }),
     estimates(asked) {
       const { folder, warmup, all_chains } = asked;

@@ -153,6 +153,9 @@ export interface Edits {
 /** The source answered, and said why not. */
 export class Refusal extends Error {}
 
+/** The source will never have it, so nothing may stand in for it meanwhile. */
+export class LeftOut extends Refusal {}
+
 /** The source answered, but does not know this browser's token. */
 export class Unauthorized extends Error {}
 

@@ -3,7 +3,7 @@
 import { useState } from "preact/hooks";
 import { csvOf } from "../plot/csv";
 import { type Caption, pngOf, svgOf } from "../plot/figure";
-import type { Chart } from "../plot/Plot";
+import type { Downloadable } from "../plot/Plot";
 
 const NAME_CHARS = 120;
 
@@ -25,15 +25,15 @@ function keyOf(panel: Element): Caption["key"] {
 }
 
 const FORMATS = {
-  PNG: (chart: Chart, caption: Caption) => pngOf(svgOf(chart, caption)),
-  SVG: async (chart: Chart, caption: Caption) =>
+  PNG: (chart: Downloadable, caption: Caption) => pngOf(svgOf(chart, caption)),
+  SVG: async (chart: Downloadable, caption: Caption) =>
     new Blob([svgOf(chart, caption)], { type: "image/svg+xml" }),
-  CSV: async (chart: Chart) => csvOf(await chart.sheet()),
+  CSV: async (chart: Downloadable) => csvOf(await chart.sheet()),
 };
 
 type Format = keyof typeof FORMATS;
 
-export function Download({ name, chart }: { name: string; chart(): Chart }) {
+export function Download({ name, chart }: { name: string; chart(): Downloadable }) {
   const [state, setState] = useState<"open" | "busy" | Error>();
 
   async function choose(format: Format, button: Element): Promise<void> {

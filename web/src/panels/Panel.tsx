@@ -4,7 +4,7 @@ import type { ComponentChildren } from "preact";
 import { useLayoutEffect, useRef, useState } from "preact/hooks";
 import { adjust, toggle, useAddress } from "../address";
 import { EVIDENCE } from "../evidence";
-import { type Chart, OfferChart } from "../plot/Plot";
+import { type Downloadable, OfferChart } from "../plot/Plot";
 import { cssColour } from "../theme";
 import { Download } from "./Download";
 
@@ -25,7 +25,7 @@ const NEARBY = 300;
 export function Panel({ name, heading, tools, size, marked, children }: PanelProps) {
   const element = useRef<HTMLElement>(null);
   const [visible, setVisible] = useState(false);
-  const [chart, setChart] = useState<{ current: Chart }>();
+  const [chart, setChart] = useState<{ current: Downloadable }>();
 
   useLayoutEffect(() => {
     const figure = element.current as HTMLElement;

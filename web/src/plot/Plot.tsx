@@ -13,15 +13,15 @@ export type { Draw } from "./frame";
 export type Point = [x: number, y: number];
 
 /** What a download is made from. */
-export interface Chart extends Figure {
+export interface Downloadable extends Figure {
   /** Its numbers, for a CSV file. */
   sheet(): Sheet | Promise<Sheet>;
 }
 
 /** Tells the panel around a plot how to get its chart as it then is, and when it has gone. */
-export const OfferChart = createContext<(latest?: { current: Chart }) => void>(() => {});
+export const OfferChart = createContext<(latest?: { current: Downloadable }) => void>(() => {});
 
-interface Props extends Chart {
+interface Props extends Downloadable {
   label: string;
   busy?: boolean;
   cursor?: number;
