@@ -89,7 +89,7 @@ class Backlog:
         unready = bool(on_device) or not self._held.keys.isdisjoint(packer.keys)
         if not queue.admit(packer.nbytes, unready):
             parts = zip(packer.sites, packer.lines([_on_host(values)]), strict=True)
-            queue.refuse(sum(packed.count_rows(site, lines[0]) for site, lines in parts))
+            queue.refuse(sum(packed.discard(site, lines[0]) for site, lines in parts))
             return True
         if not self._keys >= packer.keys:
             self._on_rows()

@@ -30,6 +30,7 @@ class LogCounter(CallCounter):
         super().__init__()
         self.given: Any = None
         """The step of the latest call that had one. A device may still be computing it."""
+        self._least = 0
         self._packers: dict[int, _Callbacks] = {}
 
     def packer(self, site: CallSite, lines: Array) -> _Callbacks | None:
@@ -41,8 +42,10 @@ class LogCounter(CallCounter):
         return self._packers[id(site)]
 
     def next_step(self) -> int:
-        """For a call from Python."""
-        return self._advance(LOG, [0], [1])[0]
+        """For a call from Python, which counts for every chain."""
+        with self._lock:
+            self._least = max([self._after_given(), *self._calls[LOG].values()]) + 1
+            return self._least - 1
 
     def split(self, site: CallSite, lines: Array) -> Iterator[tuple[CallSite, Array]]:
         """Any other call than one of ``log`` stays as it is."""
@@ -58,9 +61,12 @@ class LogCounter(CallCounter):
             yield part, np.take(lines, words, axis=1)
 
     def _advance(self, name: str, chains: list[int], counts: list[int]) -> list[int]:
-        if self.given is not None:
-            least = int(self.given) + 1
-            with self._lock:
-                calls = self._calls[name]
-                calls.update({chain: max(calls[chain], least) for chain in chains})
-        return super()._advance(name, chains, counts)
+        """The lanes of one call share its step."""
+        with self._lock:
+            calls = self._calls[name]
+            first = max([self._after_given(), *(calls[chain] for chain in chains)])
+            calls.update(dict.fromkeys(chains, first))
+            return super()._advance(name, chains, counts)
+
+    def _after_given(self) -> int:
+        return self._least if self.given is None else max(self._least, int(self.given) + 1)

@@ -280,7 +280,8 @@ class Restarts:
     def assign(self, block: Block, items: Sequence[Item], lines: Array) -> Iterator[Block]:
         """``block``, made of the ``lines`` of ``items``, in parts that each have one ``fit``."""
         tag, name = items[0].site.tag, self._names.setdefault(block.series.name, _AttemptsOfName())
-        shapes = tuple((leaf.path, leaf.shape) for leaf in block.series.leaves)
+        # A picture of another size is the next one of the same loop.
+        shapes = tuple((leaf.path, leaf.kind or leaf.shape) for leaf in block.series.leaves)
         chains, floor = name.siblings.setdefault(shapes, {}), name.floor(block.fit)
         if tag and tag.overwrites:
             yield replace(block, fit=floor)

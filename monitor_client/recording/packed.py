@@ -234,7 +234,19 @@ def unfit(lines: Array) -> Array:
 
 
 def count_rows(site: CallSite, lines: Array) -> int:
-    return 0 if site.kind == "progress" else int(np.count_nonzero(lines[:, KEEP]))
+    return (
+        0
+        if site.kind == "progress"
+        else int(np.count_nonzero(lines[:, KEEP])) * (len(site.keys) or 1)
+    )
+
+
+def discard(site: CallSite, lines: Array) -> int:
+    """Lets go of the strings of lines that will not be unpacked. Returns their number of rows."""
+    for slot, place in zip(site.slots, _places(site, lines), strict=True):
+        for ticket in place.view(TICKET).ravel().tolist() if slot.is_string else ():
+            del _held[ticket]
+    return count_rows(site, lines)
 
 
 def numbered(devices: Array, lanes: int) -> Array:

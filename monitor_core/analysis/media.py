@@ -21,7 +21,8 @@ class Gallery:
     steps: Array
     _owners: Array
     _rows: Array
-    _sources: list[tuple[CurrentSeries, int]]
+    _sources: list[tuple[str, int]]
+    """The folder and the leaf of each owner."""
 
     @classmethod
     def of(cls, series: CurrentSeries, leaf: int, chain: int) -> Self:
@@ -43,10 +44,13 @@ class Gallery:
         steps, _, owners, rows = (column[order] for column in columns)
         # Of siblings that share a step, the one that recorded it last counts.
         last = owners == owners[np.searchsorted(steps, steps, "right") - 1]
-        return cls(steps[last], owners[last], rows[last], sources)
+        return cls(
+            steps[last], owners[last], rows[last], [(each.folder, at) for each, at in sources]
+        )
 
-    def read(self, at: int) -> tuple[Leaf, Array]:
+    def read(self, series: CurrentSeries, at: int) -> tuple[Leaf, Array]:
         """The value of one of its rows, and its form. A string comes in an array with no axes."""
-        series, leaf = self._sources[self._owners[at]]
+        folder, leaf = self._sources[self._owners[at]]
+        series = next(each for each in (series, *series.siblings) if each.folder == folder)
         values = series.rows.take(FIRST_LEAF + leaf, self._rows[[at]])
         return series.layout.leaves[leaf], values[0, ...]

@@ -8,7 +8,7 @@ import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import lru_cache, partial
 from typing import Annotated
 from urllib.parse import quote
 from weakref import WeakSet
@@ -20,6 +20,7 @@ from pydantic import BaseModel
 from monitor_core.analysis import Work, finish
 from monitor_core.analysis.current import CurrentSeries
 from monitor_core.analysis.draws import Stretch
+from monitor_core.analysis.media import Gallery
 from monitor_core.analysis.search import QUERY_CHARS, Finder, Listed, QueryError
 from monitor_core.analysis.timeline import Timeline
 from monitor_core.analysis.values import Outcome
@@ -52,6 +53,7 @@ from monitor_server.runs.registry import UnknownRunError
 from monitor_server.service import Service
 
 _FILE_NAME_CHARS = 150
+_GALLERIES = 64
 
 Folder = Annotated[str, Query(description="The series' folder.")]
 AllChains = Annotated[
@@ -190,12 +192,17 @@ def _add_series_routes(app: FastAPI, service: Service) -> None:
             raise HTTPException(404, "The series has no such element.")
         return StreamingResponse(csv_pieces(series, line, run.started), media_type="text/csv")
 
+    @lru_cache(_GALLERIES)
+    def galleries(*_: object) -> dict[object, Gallery]:
+        return {}
+
     @app.get("/api/runs/{run_id}/media")
     async def read_media(run_id: str, asked: Annotated[media.MediaRequest, Query()]) -> media.Media:
         """One step of a text, a table, an image or a video."""
-        _, series = await find(run_id, asked.folder)
+        run, series = await find(run_id, asked.folder)
+        known = galleries(run.id, run.started, series.folder, series.version)
         with _refusals():
-            return await asyncio.to_thread(media.shown, series, asked)
+            return await asyncio.to_thread(media.shown, series, asked, known)
 
     @app.get("/api/runs/{run_id}/leaf.npy", response_class=StreamingResponse)
     async def download_leaf(

@@ -221,16 +221,14 @@ def _scalar_lines(
 
 def _media_lines(terminal: Terminal, run: CurrentRun, everything: bool) -> Iterator[Text]:
     """The newest row of each text, table, image and video."""
-    named = [run[folders[-1]] for folders in run.names.values()]
-    found = [
-        (each, at) for each in named for at, leaf in enumerate(each.layout.leaves) if leaf.kind
-    ]
+    names = {each.name: None for each in run.values() if any(x.kind for x in each.layout.leaves)}
+    latest = filter(None, map(run.latest, names))
+    found = [(each, at) for each in latest for at, x in enumerate(each.layout.leaves) if x.kind]
     for series, at in found if everything else found[:_MEDIA]:
-        if not series.chains or not len(
-            (gallery := Gallery.of(series, at, series.chains[0][0])).steps
-        ):
+        gallery = Gallery.of(series, at, int(series.tracks.chain.min(initial=2**31 - 1)))
+        if not len(gallery.steps):
             continue
-        leaf, value = gallery.read(-1)
+        leaf, value = gallery.read(series, -1)
         text = summary(leaf, value.item()) if leaf.is_string else f"{leaf.kind} {list(leaf.shape)}"
         if len(text) > _SAMPLE_CHARS and not everything:
             text = f"{text[:_SAMPLE_CHARS]}…"

@@ -65,12 +65,15 @@ class Media(BaseModel):
     pixels: Pixels | None = None
 
 
-def shown(series: CurrentSeries, asked: MediaRequest) -> Media:
-    """It blocks."""
+def shown(
+    series: CurrentSeries, asked: MediaRequest, known: dict[object, Gallery] | None = None
+) -> Media:
+    """It blocks. ``known`` saves reading the steps again, for as long as the series is the same."""
     leaves = series.layout.leaves
     if asked.leaf >= len(leaves) or (kind := leaves[asked.leaf].kind) is None:
         raise SubjectError("This series has no such text, table, image or video.")
-    gallery = Gallery.of(series, asked.leaf, asked.chain)
+    known, key = {} if known is None else known, (asked.leaf, asked.chain)
+    gallery = known[key] = known.get(key) or Gallery.of(series, *key)
     steps, starts, counts = np.unique(gallery.steps, return_index=True, return_counts=True)
     if not len(steps):
         raise SubjectError("No rows here. Try another chain.")
@@ -80,7 +83,7 @@ def shown(series: CurrentSeries, asked: MediaRequest) -> Media:
         [0, at - 1, at, at + 1, len(steps)], mode="clip"
     )
     repeat = counts[at] - 1 if asked.repeat is None else min(asked.repeat, counts[at] - 1)
-    leaf, value = gallery.read(starts[at] + repeat)
+    leaf, value = gallery.read(series, starts[at] + repeat)
     if leaf.is_string and kind == "image" and not media.is_data_url(value.item()):
         raise SubjectError("This picture is not a PNG, a JPEG or a GIF.")
     return Media(

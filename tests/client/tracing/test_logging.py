@@ -162,6 +162,16 @@ def test_python_and_compiled_code_share_one_count(record, wrap):
     assert stored["val"].step.tolist() == [2, 5]
 
 
+def test_a_call_from_python_counts_for_every_lane(record):
+    lanes = jax.jit(jax.vmap(lambda x: mc.log({"x": x})))
+
+    stored = record(
+        lambda: [(mc.log({"y": 1.0}), lanes(jnp.ones(2)), jax.effects_barrier()) for _ in range(2)]
+    )
+
+    assert stored["x"].sorted().keys == [(0, 1), (0, 3), (1, 1), (1, 3)]
+
+
 def test_the_count_goes_on_from_a_step_that_was_given(record):
     stored = record(lambda: [mc.log({"x": 1.0}, step) for step in (None, 10, 20, None, None)])
 

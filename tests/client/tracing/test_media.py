@@ -150,6 +150,16 @@ def test_images_and_videos_keep_their_kind_and_their_bits_on_every_way(record):
         assert_same_bits(stored[name].leaves[leaf["path"]][-1], x)
 
 
+def test_videos_of_many_lengths_start_over_together_and_draw_no_warning(record, server, caplog):
+    clips = [(0, 2), (1, 3), (2, 4), (0, 5), (1, 6)]
+    stored = record(lambda: [mc.log({"v": mc.Video(np.zeros((n, 8, 8)))}, i) for i, n in clips])
+
+    newest = server.http.get(f"/api/runs/{stored.id}/media?folder=v_4&leaf=0").json()
+
+    assert (newest["first"], newest["last"], newest["pixels"]["frames"]) == (0, 1, 6)
+    assert "new shape" not in caplog.text
+
+
 def huge(*shape):
     return np.broadcast_to(np.uint8(0), shape)
 

@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack, closing
 
 import numpy as np
 
+from monitor_core.protocol import limits
 from monitor_core.protocol.frame import Frame
 from monitor_core.protocol.layout import FIRST_LEAF, STEP
 from monitor_core.protocol.records import FrameMetadata
@@ -14,7 +15,7 @@ from monitor_server.cluster import replication
 from monitor_server.runs import committer
 from monitor_server.service import Service
 
-from harness import wire
+from harness import runs, wire
 
 
 async def start(stack, bucket, bus):
@@ -44,6 +45,7 @@ def test_a_follower_has_each_row_at_the_leaders_index_also_if_some_are_too_large
     monkeypatch.setattr(replication, "_SERIES_BYTES", 200)
     luck, hello = random.Random(0), wire.hello()
     values = {"small": np.arange(300.0), "large": np.arange(9000.0).reshape(300, 30)}
+    values["text"] = np.array(["é" * n for n in range(300)], object)
     counts = dict.fromkeys(values, 0)
 
     async def shows(run, rows):
@@ -73,7 +75,10 @@ def test_a_follower_has_each_row_at_the_leaders_index_also_if_some_are_too_large
                 if luck.random() < 0.6 or number == 1:
                     await shows(followed, sum(counts.values()))
                     assert followed.ledger.has_tail or name == "large"
-            await shows(followed, sum(counts.values()))
+            monkeypatch.setattr(replication, "_SERIES_BYTES", 4 * limits.MIB)
+            texts = runs.media(range(3), values["text"][:3].tolist(), "text", "text")
+            led.accept(writer, Frame(17, (texts,), FrameMetadata()), 0)
+            await shows(followed, sum(counts.values()) + 3)
             assert (followed.leading, followed.superseded, led.watched) == (False, False, True)
 
     asyncio.run(main())
