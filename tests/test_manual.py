@@ -110,10 +110,18 @@ def test_the_worked_training_has_the_finding_that_the_manual_quotes():
     assert words(" ".join(said)) == words(quoted)
 
 
-def test_the_tutorial_shows_the_code_of_its_scripts():
-    def lines(code):
-        return "\n".join(line.strip() for line in code.splitlines() if line.strip())
+def lines(code):
+    return "\n".join(line.strip() for line in code.splitlines() if line.strip())
 
+
+def test_the_page_on_sweeps_shows_the_code_of_its_examples():
+    for name, block in zip(
+        ["rl_sweep", "optuna_study", "hydra_multirun"], blocks("docs/sweeps.md")[1:], strict=True
+    ):
+        assert lines(block) in lines((ROOT / "examples" / f"{name}.py").read_text())
+
+
+def test_the_tutorial_shows_the_code_of_its_scripts():
     scripts = [lines(path.read_text()) for path in TUTORIAL.glob("*.py")]
     parts = [part for block in blocks("docs/tutorial.md") for part in block.split("...\n")]
 
