@@ -146,7 +146,7 @@ def _judge(own: list[Track], classes: set[int]) -> Judgement:
     for outcome in ("improved", "unclear"):
         better = (each for each in own if _alone(each, classes, None).outcome == outcome)
         if (track := next(better, None)) and (outcome == "improved" or first.outcome != "flat"):
-            return Judgement(outcome, track)  # type: ignore[arg-type]
+            return Judgement(outcome, track)
         if track and track.metric.kind == "return":
             return Judgement("unclear", track)
     return first

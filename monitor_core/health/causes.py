@@ -29,4 +29,4 @@ def nested(findings: list[Finding]) -> list[Finding]:
 
 
 def _chains(finding: Finding) -> set[int | None]:
-    return {*finding.chains, finding.evidence and finding.evidence.chain}
+    return {*finding.chains, finding.evidence.chain if finding.evidence else None}

@@ -85,8 +85,8 @@ def of(run: RunView) -> list[Metric]:
     found = [metric for series in run.series() for metric in among(series)]
     losses = [each for each in found if each.is_loss and not each.is_record]
     if len({each.stem for each in losses}) == 1:
-        is_whole = lambda each: each.kind == "term" or each.name.endswith("loss/value")
-        return [each._replace(kind="loss") if is_whole(each) else each for each in found]
+        whole = [each for each in found if each.kind == "term" or each.name.endswith("loss/value")]
+        return [each._replace(kind="loss") if each in whole else each for each in found]
     return found
 
 

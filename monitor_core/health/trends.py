@@ -107,7 +107,7 @@ def summarise(metric: Metric, curve: Curve) -> Trend:
     steps, values, count = curve.steps, curve.values, len(curve.values)
     length = max(count // _PARTS, 1)
     # A median ignores a loss's spikes, but would also ignore rewards, or errors, that are rare.
-    blocks = _Blocks(values, median=metric.is_loss and np.count_nonzero(values) > 0.75 * count)
+    blocks = _Blocks(values, median=metric.is_loss and bool(np.mean(values != 0) > 0.75))
     level, error = blocks.levels(length)[-1], blocks.error(length)
     noise, usual = noise_of(values[count // 2 :]), np.quantile(values[count // 2 :], 0.95) - level
     worst = int(np.argmax(values))

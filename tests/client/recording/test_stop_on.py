@@ -90,7 +90,7 @@ def test_it_says_once_that_there_is_no_server(server, nowhere, caplog, capsys):
 @pytest.mark.parametrize(
     ("stop_on", "error", "said"),
     [
-        (lambda: ["nan"], ValueError, "'nan', which is not a kind .* non_finite, blow_up, "),
+        (lambda: ["nan"], ValueError, "'nan', which is not a kind .* non_finite, dead_units, "),
         (lambda: [mc.Converged], TypeError, r"not a condition.*mc.Converged\(\)"),
         (lambda: True, TypeError, "must be a list"),
         (lambda: [mc.Converged(), mc.Converged(9)], ValueError, "more than one"),
