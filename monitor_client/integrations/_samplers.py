@@ -72,7 +72,7 @@ def diagonal(matrix: Any, position: Any, chain_axes: int) -> Any:
     if matrix.shape[-1:] != (ends[-1],):
         return None
     parts = zip(jnp.split(matrix, ends[:-1], axis=-1), leaves, strict=True)
-    return tree.unflatten([part.reshape(np.shape(leaf)) for part, leaf in parts])
+    return jax.tree.unflatten(tree, [part.reshape(np.shape(leaf)) for part, leaf in parts])
 
 
 def record_particles(

@@ -68,7 +68,8 @@ def replay(
             found = OrderedDict(densities({**start, **real}))
             return sum(found.values()), found
 
-        return jax.grad(total, has_aux=True)(real)[::-1]
+        gradients, found = jax.grad(total, has_aux=True)(real)
+        return found, gradients
 
     with suppress(Exception), warnings.catch_warnings(action="ignore"):
         code, shapes = jax.make_jaxpr(outputs, return_shape=True)(real)
@@ -101,4 +102,4 @@ def _send(monitor: Monitor, densities: Mapping[str, float], site: str, cause: Ca
     monitor.record(INVALID_START, densities, 0)
     if recorder := active.current():
         told = {"text": text, "advice": advice, "leaf": site, "element": None}
-        recorder.report(Cause(**dict(cause) | told))
+        recorder.report(Cause.model_validate(dict(cause) | told))

@@ -86,6 +86,8 @@ def _leader(sampler: Sampler, energy: Statistic, chain: int) -> Work[str]:
     energies = energy.values[own][look_up(energy.index.step[own], draws.table.step[0])[0]]
     columns = np.column_stack([energies, path, np.abs(path - np.median(path, axis=0))])
     ranks = np.argsort(np.argsort(columns, axis=0), axis=0)
-    alike = np.abs(np.corrcoef(ranks.T)[0, 1:]) * np.tile(np.ptp(path, axis=0) > 0, 2)
+    alike = np.abs(np.atleast_2d(np.corrcoef(ranks.T))[0, 1:]) * np.tile(
+        np.ptp(path, axis=0) > 0, 2
+    )
     name = draws.name(int(np.argmax(alike)) % path.shape[1])
     return f" The energy follows {name}." if alike.max() > _FOLLOWS else ""

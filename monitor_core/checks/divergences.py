@@ -156,7 +156,7 @@ def _ranks(some: Array, every: Array) -> Array:
     """Between 0 and 1, for each element. Equal draws share the mean of their ranks."""
     pairs = zip(np.sort(every.T), some.T, strict=True)
     sums = [np.searchsorted(all_, x) + np.searchsorted(all_, x, "right") for all_, x in pairs]
-    return (np.transpose(sums) + 1) / (2 * len(every) + 2)
+    return np.asarray((np.transpose(sums) + 1) / (2 * len(every) + 2))
 
 
 def _followers(parameters: Parameters, draws: Draws, scale: int) -> Work[list[_Follower]]:

@@ -120,9 +120,12 @@ def _drifting(loss: CurrentSeries, chain: int) -> Work[tuple[str, bool]]:
     (path,) = yield from values(own, np.arange(min(len(draws.elements), ELEMENTS)))
     moves = np.diff(path, axis=0)
     late = moves[-len(moves) // _PARTS[-1] :]
-    is_straight = lambda part: np.abs(part.sum(axis=0)) > _STRAIGHT * np.abs(part).sum(axis=0)
-    pace, straight = np.abs(late.mean(axis=0)), np.flatnonzero(is_straight(late))
-    keeps_pace = is_straight(moves) & (pace > _OF_ITS_PACE * np.abs(moves.mean(axis=0)))
+    pace, straight = np.abs(late.mean(axis=0)), np.flatnonzero(_is_straight(late))
+    keeps_pace = _is_straight(moves) & (pace > _OF_ITS_PACE * np.abs(moves.mean(axis=0)))
     names = [draws.name(at) for at in straight[np.argsort(-pace[straight], kind="stable")][:_NAMED]]
     text = f" Still on the move: {listed(names, len(straight) - _NAMED)}." if names else ""
     return text, bool(keeps_pace[straight].any())
+
+
+def _is_straight(moves: Array) -> Array:
+    return np.asarray(np.abs(moves.sum(axis=0)) > _STRAIGHT * np.abs(moves).sum(axis=0))

@@ -43,8 +43,8 @@ def check(sampler: Sampler, found: Mixing) -> Report:
 def _findings(sampler: Sampler, found: Mixing, growth: float | None) -> list[Finding]:
     name, late = sampler.draws.name, growth == 1 or convergence.is_late(found, growth)
     advice = "The chains disagree. Run them longer, or reparametrise."
-    unmuted = lambda key: sampler.unmuted(KIND, found.by_leaf.get(key, []))
-    failing = unmuted("r_hat")
+    unmuted = {key: sampler.unmuted(KIND, own) for key, own in found.by_leaf.items()}
+    failing = unmuted.get("r_hat")
     if failing and (growth == 1 or convergence.r_hat_is_lost(found, failing[0], growth)):
         worst = failing[0]
         figure, shown = (
@@ -53,13 +53,13 @@ def _findings(sampler: Sampler, found: Mixing, growth: float | None) -> list[Fin
         )
         title = f"R-hat {shown}"
         text = f"{figure} of {sampler.name_of(worst)} is {shown}, above {found.highest_r_hat}"
-    elif late and (failing := unmuted("never_forgetting")):
+    elif late and (failing := unmuted.get("never_forgetting")):
         worst, title = failing[0], "chains apart"
         text = (
             f"The chains of {name} keep to places of their own: in {worst.name}, their first and "
             f"last quarters have a correlation of {worst.value:.2f}"
         )
-    elif growth == 1 and (failing := unmuted("drifting")):
+    elif growth == 1 and (failing := unmuted.get("drifting")):
         worst = failing[0]
         title, advice = "still drifting", "The chains have not settled. Warm them up for longer."
         text = (

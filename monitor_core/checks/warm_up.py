@@ -27,6 +27,7 @@ from monitor_core.health.findings import Evidence, Finding, Report
 from monitor_core.health.parameters import Parameters
 from monitor_core.health.sampler import EARLY_DRAWS, WARMUP_BAR
 from monitor_core.protocol.layout import WALL_TIME
+from monitor_core.protocol.records import Array
 
 RANK = 35
 LANE = "slow"
@@ -204,7 +205,6 @@ def _chains(warmup: _Warmup, beside: CurrentSeries, full: Statistic | None) -> W
     stride = warmup.stride
     rows = np.flatnonzero(index.step < (warmup.until or math.inf))
     times = beside.rows.take(WALL_TIME, index.row)
-    of = lambda statistic, at: statistic.values[at].astype(float) if statistic else [math.nan]
     for own in np.split(rows, np.flatnonzero(np.diff(index.chain[rows])) + 1):
         if not len(steps := index.step[own]):
             continue
@@ -221,16 +221,20 @@ def _chains(warmup: _Warmup, beside: CurrentSeries, full: Statistic | None) -> W
                 number=int(index.chain[own[0]]),
                 lately=lately,
                 before=before,
-                full_trees=float(np.mean(of(full, late))),
-                gradients=float(np.mean(of(gradients, late))),
-                step_size=float(np.median(of(sizes, late))),
-                earlier_step_size=float(np.median(of(sizes, earlier))),
-                first_step_size=min(float(of(sizes, own[:1])[0]), 1.0),
+                full_trees=float(np.mean(_at(full, late))),
+                gradients=float(np.mean(_at(gradients, late))),
+                step_size=float(np.median(_at(sizes, late))),
+                earlier_step_size=float(np.median(_at(sizes, earlier))),
+                first_step_size=min(float(_at(sizes, own[:1])[0]), 1.0),
                 seconds=float(np.ptp(times[late]) / np.ptp(index.step[late]) / stride),
             )
             found.append(chain)
         yield
     return found
+
+
+def _at(statistic: Statistic | None, rows: Array) -> Array:
+    return statistic.values[rows].astype(float) if statistic else np.full(1, math.nan)
 
 
 def _slowness(chain: _Chain, gradients: float, step_size: float) -> str:

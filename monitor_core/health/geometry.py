@@ -55,10 +55,13 @@ def obstacle(parts: Sequence[Draws]) -> Work[Obstacle]:
     if not len(moving := np.flatnonzero(np.isfinite(spreads) & (spreads > 0))):
         return Obstacle()
     paths, spreads, draws = [path[:, moving] for path in paths], spreads[moving], parts[0]
-    name = lambda at: draws.name(moving[at])
-    found = lambda text, advice, *places: Obstacle(
-        text, advice, [draws.elements.locate(moving[at]) for at in places]
-    )
+
+    def name(at: int) -> str:
+        return draws.name(int(moving[at]))
+
+    def found(text: str, advice: str, *places: int) -> Obstacle:
+        return Obstacle(text, advice, [draws.elements.locate(int(moving[at])) for at in places])
+
     jumps = _jumps(paths)
     # Where only a product is known, it is the logarithms that are collinear.
     ridge = _ridge(jumps) or _ridge(_jumps([np.log(np.abs(path)) for path in paths]))

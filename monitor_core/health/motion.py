@@ -46,7 +46,7 @@ def motionless(draws: Draws, leaf: int) -> Work[Motionless]:
     is_discrete = not layout.dtype.startswith("float") or (
         still.sum() < layout.size and not (some % 1).any()
     )
-    are_constant = _same(layout, first, first[0]).all(axis=0)
+    are_constant = np.asarray(_same(layout, first, first[0]).all(axis=0))
     return Motionless(elements[still], first[0], are_constant, bool(is_discrete))
 
 

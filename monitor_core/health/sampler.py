@@ -75,10 +75,8 @@ class Sampler:
     def unmuted(self, kind: str, by_leaf: list[Extreme]) -> list[Extreme]:
         """A finding names the worst leaf. Once that is muted, it names the next."""
         leaves, name = self.draws.layout.leaves, self.draws.name
-        if Scope(kind=kind, series=name) in self.run.muted:
-            return []
-        scope = lambda each: Scope(kind=kind, series=name, leaf=leaves[each.leaf].path)
-        return [each for each in by_leaf if scope(each) not in self.run.muted]
+        muted = {each.leaf for each in self.run.muted if (each.kind, each.series) == (kind, name)}
+        return [each for each in by_leaf if not muted & {None, leaves[each.leaf].path}]
 
     @property
     def chains(self) -> int:

@@ -5,6 +5,7 @@ A finding is told when it arises, with the figures of that moment. This has thos
 
 import math
 from collections.abc import Iterator, Mapping
+from posixpath import dirname
 
 from monitor_core.analysis.current import CurrentRun
 from monitor_core.health.convergence import show_r_hat
@@ -23,7 +24,6 @@ def ended(report: Report, run: CurrentRun) -> dict[str, int]:
 
 def summaries(report: Report, attempts: Mapping[str, int]) -> Iterator[FitSummary]:
     """``attempts`` is what ``ended`` gives."""
-    prefix = lambda name: name.rpartition("/")[0]
     divergences = {table.series: table.divergences for table in report.chain_tables}
     for each in report.diagnostics:
         if (name := each.series) not in attempts:
@@ -36,7 +36,7 @@ def summaries(report: Report, attempts: Mapping[str, int]) -> Iterator[FitSummar
         if known := [one for one in (each.ess_bulk, each.ess_tail) if one]:
             lowest = min(known, key=lambda one: one.value)
             figures.append(f"lowest ESS {math.floor(lowest.value):,} ({lowest.name})")
-        own = [one for one in report.findings if prefix(one.series or name) == prefix(name)]
+        own = [one for one in report.findings if dirname(one.series or name) == dirname(name)]
         remarks = [f"{one.kind}: {one.text} {one.advice}" for one in own[:_FINDINGS]]
         remarks = remarks or [reason for reason in report.unjudged if name in reason]
         line = f"summary of {name}: {', '.join(figures)}.{' No finding.' * (not remarks)}"
