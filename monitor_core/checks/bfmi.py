@@ -25,6 +25,7 @@ _LOWEST = 0.3
 _DOUBT = 10
 """Three standard errors of its logarithm near that threshold, times the root of the draws."""
 _KEPT_MOMENTUM, _LAGS = 0.2, (1, 2, 3)
+_MORE_THAN_THE_WHOLE = 1.5
 _FOLLOWS = 0.5
 
 
@@ -65,9 +66,8 @@ def check(sampler: Sampler) -> Work[Report]:
 def _keeps_momentum(energy: Array, density: Array) -> bool:
     kinetic = energy + density
     # If lp has the other sign, the sum is no kinetic energy, and varies more than the whole.
-    if np.subtract(*np.nanquantile(kinetic, [0.75, 0.25])) > 1.5 * np.subtract(
-        *np.nanquantile(energy, [0.75, 0.25])
-    ):
+    own, whole = np.ptp(np.nanquantile([kinetic, energy], [0.25, 0.75], axis=1), axis=0)
+    if own > _MORE_THAN_THE_WHOLE * whole:
         return False
     ranks = np.argsort(np.argsort(kinetic))
     return any(np.corrcoef(ranks[lag:], ranks[:-lag])[0, 1] > _KEPT_MOMENTUM for lag in _LAGS)

@@ -22,6 +22,7 @@ LANE = "slow"
 _RANKED_DRAWS, _SCREENED_DRAWS = 4000, 64
 _BY_CHANCE = 0.01
 _FIFTH = 0.2
+_ENDS = "below {:.15g}, its lowest fifth", "above {:.15g}, its highest fifth"
 _GATHERED = 0.3
 """The least share of them in that fifth."""
 _ENOUGH_TO_TELL = 10
@@ -116,23 +117,21 @@ def _gathering(
     chance = estimates.special().chdtrc(2 * weights.sum(), score) * tests * (1 + is_likely.any())
     if not (found := (chance < _BY_CHANCE) & (shares >= _GATHERED)).any():
         return None
-    end, at = np.unravel_index(
-        np.argmax(found * (score - 2 * np.log(tests / tests.max()))), score.shape
-    )
-    column, name = distinct[:, at], draws.name(positions[at])
-    low, high = np.quantile(
-        column, [(_FIFTH, 0), (0, 1 - _FIFTH), (_FIFTH / 2, 1 - _FIFTH / 2)][end]
-    )
-    # Enough digits to tell the limit from the draws around it.
-    digits = 2 + int(
-        np.log10(np.clip(np.nan_to_num(np.abs(column).min() / column.std()), 1, 1e12)) + 0.9
-    )
-    where = [
-        f"below {float(f'{low:.{digits}g}'):.15g}, its lowest fifth",
-        f"above {float(f'{high:.{digits}g}'):.15g}, its highest fifth",
-        "in its tails, its outermost fifth",
-    ][end]
-    return int(positions[at]), f"{np.mean(distances[end, :, at] < _FIFTH):.0%} have {name} {where}."
+    strength = found * (score + 2 * np.log(tests.max() / tests))
+    end, at = map(int, np.unravel_index(np.argmax(strength), strength.shape))
+    share, where = np.mean(distances[end, :, at] < _FIFTH), "in its tails, its outermost fifth"
+    if end < len(_ENDS):
+        limit = _rounded(np.quantile(distinct[:, at], abs(end - _FIFTH)), distinct[:, at])
+        share = np.mean(own[:, at] > limit if end else own[:, at] < limit)
+        where = _ENDS[end].format(limit)
+    return int(positions[at]), f"{share:.0%} have {draws.name(positions[at])} {where}."
+
+
+def _rounded(limit: float, draws: Array) -> float:
+    """To the fewest digits, from two, that leave about as many draws on either side."""
+    candidates = (float(f"{limit:.{digits}g}") for digits in range(2, 16))
+    is_near = (x for x in candidates if abs(np.mean(draws < x) - np.mean(draws < limit)) < 0.02)
+    return next(is_near, limit)
 
 
 def _suspects(draws: Draws, diverged: Draws) -> Work[Array]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from monitor_core.analysis import Work
 from monitor_core.analysis.draws import ELEMENTS, Draws
+from monitor_core.analysis.estimates import FEWEST_DRAWS
 from monitor_core.health.findings import Evidence
 from monitor_core.health.parameters import listed, values
 from monitor_core.protocol.records import Array
@@ -47,7 +48,7 @@ def obstacle(parts: Sequence[Draws]) -> Work[Obstacle]:
     """``parts`` are chains of one series, of any lengths."""
     paths: list[Array] = []
     for part in parts:
-        if part.length > 1 and len(part.elements):
+        if part.length >= FEWEST_DRAWS and len(part.elements):
             paths += list((yield from recent(part)))
     if not paths:
         return Obstacle()

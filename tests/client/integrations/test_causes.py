@@ -90,6 +90,21 @@ def test_blackjax_keeps_its_divergent_draws_and_its_mass(record):
     )
 
 
+@thorough
+def test_a_hopeless_fit_is_stopped_in_its_warm_up(server):
+    def ridge():
+        terms = numpyro.sample("terms", dist.Normal(0, 10).expand([5]))
+        numpyro.sample("total", dist.Normal(terms.sum(), 0.003), obs=1.0)
+
+    mcmc = MCMC(NUTS(ridge), num_warmup=10**7, num_samples=1, progress_bar=False)
+    with pytest.raises(mc.Stopped), mc.run(stop_on=["tree_depth"]) as run:
+        monitor(mcmc).run(KEY)
+
+    (finding,) = mc.findings(run.url)
+    assert (finding.leaf, "collinear" in finding.text) == ("terms", True)
+    assert "the whole fit takes about" in finding.text
+
+
 def root_of_a_negative():
     scale = jnp.sqrt(numpyro.sample("a", dist.Normal()) - 5)
     numpyro.sample("y", dist.Normal(0, scale), obs=1.0)

@@ -322,3 +322,47 @@ def test_an_estimate_is_held_to_its_own_r_hat_at_the_end(normal, last, kinds):
     tree["R_hat"] = np.repeat([1.3, last], 100)
 
     assert list(memory.findings(runs.rows(range(200), tree, "Energy"))) == kinds
+
+
+# Odd draws
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_no_check_fails_on_odd_draws(seed):
+    luck = np.random.default_rng(seed)
+    size = luck.choice([1, 2, 3, 64], p=[0.3, 0.3, 0.3, 0.1]), luck.choice([1, 4, 7, 120, 330])
+
+    def odd(*shape, dtype=None):
+        x = luck.normal(size=(*size, *shape))
+        spoilt = np.where(luck.random(x.shape) < 0.05, luck.choice([np.nan, np.inf, 0]), x)
+        kinds = [
+            x,
+            x.cumsum(axis=1),
+            0 * x,
+            x[:1] + 0 * x,
+            x[:, :1] + 0 * x,
+            x + 20 * x[:, :1],
+            spoilt,
+        ]
+        with np.errstate(all="ignore"):
+            return kinds[luck.integers(len(kinds))].astype(
+                dtype or luck.choice(["f2", "f4", "f8", "i4", "?"])
+            )
+
+    shapes = [(), (1,), (3,), (2, 2), (1, 1)]
+    tree = {f"x{n}": odd(*shapes[luck.integers(len(shapes))]) for n in range(luck.integers(1, 4))}
+    statistics = {name: odd(dtype="f4") for name in ("energy", "lp", "step_size")}
+    statistics |= {"diverging": odd(dtype="f4") > 1, "n_steps": 1023 * (odd(dtype="f4") >= 0)}
+    late = runs.rows(
+        range(2), {k: np.resize(x[0], (2, *x.shape[2:])) for k, x in tree.items()}, "posterior", 99
+    )
+    options = {
+        "stage": luck.choice(["", "warmup_"]),
+        "live": bool(luck.integers(2)),
+        "more": [late] * luck.integers(2),
+        "warmup": luck.choice([None, None, 5, 320]),
+        "ignore": ("x0",) * luck.integers(2),
+        "implied": Model(derived=("x1",) * luck.integers(2), parents={"x2": ("x0",)}),
+    }
+
+    assert "unreadable" not in found(tree, statistics, **options)
