@@ -11,6 +11,7 @@ from jax.extend.core import jaxpr_as_fun
 from monitor_client import notices
 from monitor_client.nans.invocation import Invocation
 from monitor_client.tracing import (
+    changes,
     flax_internals,
     jax_internals,
     sites,
@@ -64,6 +65,7 @@ def buffered(fn: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]
             return step(*args, **kwargs)  # type: ignore[no-any-return]
         return _traced(fn, args, kwargs, warn)  # type: ignore[no-any-return]
 
+    changes.explained(call)
     return call if step is None else _Jitted(call, fn, step)
 
 

@@ -4,7 +4,6 @@ A Flax NNX step changes its arguments in place. Their state is therefore taken o
 and what has changed of it counts among the outputs.
 """
 
-import inspect
 import operator
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -135,14 +134,6 @@ class _Argument:
     """Stands for an NNX argument that the step returns."""
 
     place: int
-
-
-def parameter_names(fn: Callable[..., Any]) -> list[str]:
-    try:
-        parameters = inspect.signature(fn).parameters.values()
-    except (TypeError, ValueError):
-        return []
-    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
 def _output_name(keys: Any) -> str:

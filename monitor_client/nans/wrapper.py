@@ -16,10 +16,11 @@ from jax.extend.core import jaxpr_as_fun
 from monitor_client.lifecycle import active
 from monitor_client.nans import capture
 from monitor_client.nans.capture import Quota
-from monitor_client.nans.invocation import Invocation, Staged, parameter_names
-from monitor_client.tracing import arguments, finiteness, jax_internals, staging
+from monitor_client.nans.invocation import Invocation, Staged
+from monitor_client.tracing import arguments, changes, finiteness, jax_internals, staging
 from monitor_client.tracing.arguments import is_tracer
 from monitor_client.tracing.jax_internals import Values
+from monitor_client.tracing.jit_options import parameter_names
 from monitor_core import interrupts, settings
 
 _Arguments = ParamSpec("_Arguments")
@@ -64,6 +65,7 @@ def trace_nans(
         run = step.traced if jax_internals.is_tracing() else step.eager
         return run(Invocation(fn, names, args, kwargs), lambda: fn(*args, **kwargs))  # type: ignore[no-any-return]
 
+    changes.explained(call)
     return call
 
 

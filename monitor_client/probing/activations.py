@@ -29,7 +29,7 @@ from monitor_client.probing.graph import (
 from monitor_client.tracing import jax_internals
 
 FLAT = 0.0099
-"""Of the steepest slope. It is just under that of a leaky ReLU, through which a unit still learns."""
+"""Of the steepest slope. It is just under a leaky ReLU's, through which a unit still learns."""
 
 _BENDS = {"max", "min", "clamp", "select_n", "tanh", "logistic", "erf", "erfc", "log1p", "atan"}
 _BENDS |= {"expm1", "asinh"}  # not exp or square, which softmax and the norms have

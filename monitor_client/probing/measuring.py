@@ -206,7 +206,7 @@ def _by_layer(weight: Weight, reduce: Callable[[Any, Any], Any], x: Any) -> Any:
 
 
 class _Measurer(Walker[Any]):
-    """Leaves out what only has an effect, such as a snapshot or a print: the step itself does that."""
+    """Leaves out what only has an effect, such as a snapshot or a print. The step does that."""
 
     def __init__(self, taps: dict[Place, list[_Tap]]) -> None:
         self._taps = taps

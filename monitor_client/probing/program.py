@@ -1,7 +1,9 @@
 """The second program, for one form of a step's arguments."""
 
 import fnmatch
-from collections.abc import Callable, Iterator, Sequence
+import inspect
+import random
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -11,21 +13,22 @@ from jax import lax
 
 from monitor_client.nans import dataflow
 from monitor_client.nans.invocation import Invocation, Staged
-from monitor_client.probing import measuring
+from monitor_client.probing import keys, measuring
 from monitor_client.probing.graph import BORDERS, Graph
 from monitor_client.probing.layers import Model
 from monitor_client.probing.measuring import STATISTICS
-from monitor_client.tracing import jax_internals, sites, staging, via_step_output
+from monitor_client.tracing import jax_internals, sites, staging
 from monitor_client.tracing.arguments import is_tracer
 from monitor_client.tracing.jax_internals import Values
 from monitor_client.tracing.packing import path_of
 from monitor_client.tracing.walker import LOOPS, unmarked
 from monitor_core import interrupts
+from monitor_core.protocol import limits
 from monitor_core.protocol.records import Description
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic)
+_USED_UP = (Iterator, np.random.Generator, np.random.RandomState, random.Random)
 _SHOWN = 3
-_MOST_PROGRAMS = 32
 
 
 class CannotFollowError(Exception):
@@ -89,14 +92,21 @@ class Program:
                 found.append(f"keep has {pattern!r}, which matches none of {_listed(labels)}.")
         return found
 
-    def gains_by_buffering(self, fn: Callable[..., Any]) -> bool:
-        if not sites.records(self._code):
-            return False
-        recording = (op for op in self._model.graph.operations if sites.records(op.eqn))
-        in_loop = any(unmarked(eqn)[0] in LOOPS for each in recording for eqn in each.eqns)
-        return in_loop or via_step_output.wrap_jitted(fn) is not None
+    @cached_property
+    def records(self) -> bool:
+        return sites.records(self._code)
 
-    def description(self, series: str) -> Description:
+    @cached_property
+    def records_in_a_loop(self) -> bool:
+        recording = (op for op in self._model.graph.operations if sites.records(op.eqn))
+        return any(unmarked(eqn)[0] in LOOPS for each in recording for eqn in each.eqns)
+
+    def key_watch(self, call: Invocation) -> keys.KeyWatch:
+        numbers = (at for at, leaf in enumerate(call.leaves) if type(leaf) in (int, float))
+        draws = keys.draws(self._model.graph, self.arguments, leaf_names(call))
+        return keys.KeyWatch(call.tree, draws, [at for at in numbers if at not in self.arguments])
+
+    def description(self) -> Description:
         return Description(
             dims=dict.fromkeys(STATISTICS, ("layer",)),
             coords={"layer": tuple(layer.name for layer in self.layers)},
@@ -136,9 +146,9 @@ class Programs:
         alike = [(static, program) for known, static, program in self._known if known == form]
         found = next((p for static, p in alike if not _changed(static, call.leaves)), None)
         if found is None:
-            if len(self._known) >= _MOST_PROGRAMS:
+            if len(self._known) >= limits.PROBE_PROGRAMS:
                 raise CannotFollowError(
-                    f"its arguments have had {_MOST_PROGRAMS} shapes or static values, "
+                    f"its arguments have had {limits.PROBE_PROGRAMS} shapes or static values, "
                     "and calls with yet others are left out. Pad the batches to a few shapes."
                 )
             try:
@@ -163,11 +173,27 @@ class Programs:
             except Exception as error:
                 if interrupts.raised(error):
                     raise
-                failure = f"{type(error).__name__}: {str(error).partition(chr(10))[0]}"
+                text = str(error).partition("\n")[0].removeprefix("trace_nans(): ")
+                failure = f"{type(error).__name__}: {text}"
             else:
                 return Program(call, staged, self._keep)
         raise CannotFollowError(
             f"it cannot be traced. Wrap only the part that you could pass to jax.jit. {failure}"
+        )
+
+
+def check_repeatable(fn: Callable[..., Any], call: Invocation) -> None:
+    """For a function that is not jitted. To trace it, its Python code must run once more."""
+    reached, appends = list(call.leaves), False
+    if inspect.isfunction(fn):
+        with interrupts.suppress(ValueError):  # a variable that it closes over is not set yet
+            outer = inspect.getclosurevars(fn)
+            reached += [*outer.nonlocals.values(), *outer.globals.values()]
+        appends = "append" in fn.__code__.co_names and any(type(each) is list for each in reached)
+    if appends or any(isinstance(each, _USED_UP) for each in reached):
+        raise CannotFollowError(
+            "it is not jitted, and fetches from an iterator, draws on the host or appends to a "
+            "list, which must not happen twice. Wrap the jitted step inside it."
         )
 
 
@@ -195,7 +221,7 @@ def _counter(staged: Staged, paths: Sequence[str]) -> dataflow.InputPlus | None:
     inputs = jax_internals.inputs(staged.code)
     slots: list[int | None] = [*[None] * (len(inputs) - len(staged.arguments)), *staged.arguments]
 
-    def named(positions: Iterator[int] | Sequence[int]) -> dict[int, str]:
+    def named(positions: Iterable[int]) -> dict[int, str]:
         return {slot: paths[slot] for at in positions if (slot := slots[at]) is not None}
 
     integers = named(at for at, var in enumerate(inputs) if dataflow.is_index(var.aval))

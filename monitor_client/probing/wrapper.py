@@ -5,8 +5,11 @@ The step itself is called as it stands, so no bit of its result can change.
 
 import functools
 import operator
+import time
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -17,15 +20,30 @@ from jax import lax
 from monitor_client import notices
 from monitor_client.buffering import buffered, with_methods_of
 from monitor_client.lifecycle import active
-from monitor_client.nans.invocation import Invocation, parameter_names
-from monitor_client.probing.program import CannotFollowError, Program, Programs
-from monitor_client.tracing import calls, describing, jax_internals, staging
-from monitor_core import interrupts, settings
+from monitor_client.nans.invocation import Invocation
+from monitor_client.probing.keys import KeyWatch
+from monitor_client.probing.program import CannotFollowError, Program, Programs, check_repeatable
+from monitor_client.probing.stopwatch import Stopwatch
+from monitor_client.recording.recorder import Recorder
+from monitor_client.tracing import (
+    calls,
+    changes,
+    describing,
+    jax_internals,
+    staging,
+    via_step_output,
+)
+from monitor_client.tracing.jit_options import parameter_names
+from monitor_core import interrupts, names, settings
+from monitor_core.protocol.system import ProbedStep
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
 SERIES = "layers"
+_EARLY_CALLS = (1, 2, 8, 16, 24)
+"""Where the keys are compared and the step is timed, so that a short run has those findings too."""
+_EARLY_GAP, _LATER_GAP = 8, 32  # the fewest calls between two timings
 
 
 def probe(
@@ -67,11 +85,10 @@ def probe(
         if settings.disabled():
             return fn(*args, **kwargs)
         if jax_internals.is_tracing() and staging.is_staged():
-            state.compiled_call(args, kwargs)
-        else:
-            state.python_call(args, kwargs)
-        return state.step(*args, **kwargs)  # type: ignore[no-any-return]
+            return state.compiled_call(args, kwargs)  # type: ignore[no-any-return]
+        return state.python_call(args, kwargs)  # type: ignore[no-any-return]
 
+    changes.explained(call)
     return with_methods_of(fn, call)  # type: ignore[no-any-return]
 
 
@@ -93,35 +110,107 @@ def _checked_keep(keep: Any) -> tuple[str, ...]:
     return patterns
 
 
+@dataclass
+class _Shared:
+    """Between the probes of one run."""
+
+    stopwatch: Stopwatch = field(default_factory=Stopwatch)
+    series: dict[str, tuple[object, Callable[[], object]]] = field(default_factory=dict)
+    """By name: the step that has it, and that step's probe while it lives."""
+
+
+_shared: weakref.WeakKeyDictionary[object, _Shared] = weakref.WeakKeyDictionary()
+
+
+@dataclass
+class _InRun:
+    """What a probe knows of its calls from Python in one run."""
+
+    run: Recorder | None
+    stopwatch: Stopwatch
+    calls: int = 0
+    due: int = 0
+    """The next call that needs more than the step itself."""
+    timed: int = 0
+    first_step: int | None = None
+    keys: KeyWatch | None = None
+    described: set[str] = field(default_factory=set)
+
+
 class _Probe:
     def __init__(self, fn: Callable[..., Any], every: int, keep: tuple[str, ...]) -> None:
-        self.step = fn
+        self._fn, self._every = fn, every
+        self._step = fn
         """What to call. It is buffered once the step has turned out to record."""
-        self._fn, self._every, self._keep = fn, every, keep
-        self._name, self._parameters = getattr(fn, "__name__", "the step"), parameter_names(fn)
+        self._name = names.valid(getattr(getattr(fn, "func", fn), "__name__", "the step"))
+        self._parameters = parameter_names(fn)
+        self._is_jitted = via_step_output.wrap_jitted(fn) is not None
         self._programs = Programs(keep)
         self._warn = notices.Once()
-        self._run: object = None
-        self._calls = 0
-        self._first_step: int | None = None
-        self._described: dict[str, Program] = {}
+        self._now = _InRun(None, Stopwatch())
 
-    def python_call(self, args: Any, kwargs: Any) -> None:
-        """It comes before the step, which may donate its arguments."""
-        if (run := active.current()) is not self._run:
-            self._run, self._calls, self._first_step, self._described = run, 0, None, {}
-        number, self._calls = self._calls, self._calls + 1
-        if number % self._every == 0:
-            self._guarded(lambda call: self._record_now(call, number), args, kwargs)
+    def python_call(self, args: Any, kwargs: Any) -> Any:
+        now = self._now
+        if (run := active.current()) is not now.run and run:
+            now = self._now = _InRun(run, _shared.setdefault(run, _Shared()).stopwatch)
+        now.stopwatch.note_call()
+        number, now.calls = now.calls, now.calls + 1
+        if number < now.due:
+            return self._step(*args, **kwargs)
+        return self._examined_call(now, number, args, kwargs)
 
-    def compiled_call(self, args: Any, kwargs: Any) -> None:
-        self._guarded(self._record_when_due, args, kwargs)
+    def _examined_call(self, now: _InRun, number: int, args: Any, kwargs: Any) -> Any:
+        """We come before the step, which may donate its arguments."""
+        every, is_plain = self._every, not jax_internals.is_tracing()
+        now.due = min(n for n in (*_EARLY_CALLS, (number // every + 1) * every) if n > number)
+        is_timed = is_plain and number >= now.timed + (
+            _EARLY_GAP if number < _LATER_GAP else _LATER_GAP
+        )
+        now.timed = number if is_timed else now.timed
+        is_timed = is_timed and now.stopwatch.is_idle((args, kwargs))
+        began, measured = time.perf_counter(), None
+        with self._guard():
+            if number % every == 0:
+                measured = self._record_now(now, self._invocation(args, kwargs), number, is_plain)
+            if is_plain and now.keys and now.keys.suspects:
+                now.keys.compare(self._invocation(args, kwargs), number)
+        now.stopwatch.leave_out(time.perf_counter() - began)
+        step = functools.partial(self._step, *args, **kwargs)
+        result = (
+            now.stopwatch.time(id(self), step, (args, kwargs), measured) if is_timed else step()
+        )
+        self._report(now)
+        return result
 
-    def _guarded(self, record: Callable[[Invocation], None], args: Any, kwargs: Any) -> None:
+    def _report(self, now: _InRun) -> None:
+        draw, (idle, work) = now.keys and now.keys.reused, now.stopwatch.reading
+        site = draw.site if draw else None
+        seen = ProbedStep(
+            function=self._name,
+            step=now.first_step,
+            work_seconds=work,
+            idle_seconds=idle,
+            same_key=draw.key if draw else None,
+            file=site and names.valid(site.file),
+            line=site and site.line,
+        )
+        if now.run:
+            now.run.system.probed[self._name] = seen
+
+    def compiled_call(self, args: Any, kwargs: Any) -> Any:
+        with self._guard():
+            self._record_when_due(self._invocation(args, kwargs))
+        return self._step(*args, **kwargs)
+
+    def _invocation(self, args: Any, kwargs: Any) -> Invocation:
+        return Invocation(self._fn, self._parameters, args, kwargs)
+
+    @contextmanager
+    def _guard(self) -> Iterator[None]:
         """An error of the user's own is raised by the step, which comes next."""
         try:
             with jax.transfer_guard("allow"):
-                record(Invocation(self._fn, self._parameters, args, kwargs))
+                yield
         except Exception as error:
             if interrupts.raised(error):
                 raise
@@ -129,25 +218,31 @@ class _Probe:
             self._warn("lost", f"probe() records no layers of {self._name}: {reason}")
 
     def _program(self, call: Invocation) -> Program:
+        if not self._is_jitted and not staging.is_staged():
+            check_repeatable(self._fn, call)
         program = self._programs.of(call)
-        if program.gains_by_buffering(self._fn) and self.step is self._fn:
-            self.step = buffered(self._fn)
+        if program.records and self._step is self._fn:
+            gains = self._is_jitted or program.records_in_a_loop
+            self._step = buffered(self._fn) if gains else self._fn
         program.check()
         for gap in program.gaps:
             self._warn(gap, f"probe() of {self._name}: {gap}")
         return program
 
-    def _record_now(self, call: Invocation, number: int) -> None:
+    def _record_now(self, now: _InRun, call: Invocation, number: int, is_plain: bool) -> Any:
         program = self._program(call)
-        if self._first_step is None:
+        if now.first_step is None:
             counted = program.step_of(call)
             known = counted is not None and not calls.is_traced(counted)
-            self._first_step = max(int(counted) - number, 0) if known else 0
+            now.first_step = max(int(counted) - number, 0) if known else 0
+            if self._is_jitted and is_plain:  # any other function may close over a fresh key
+                now.keys = program.key_watch(call)
         series = _series_of(self._name, program, self)
-        if series not in self._described:
-            self._described[series] = program
-            describing.store(series, program.description(series))
-        _record(series, program.run(call), self._first_step + number)
+        if series not in now.described:
+            now.described.add(series)
+            describing.store(series, program.description())
+        _record(series, measured := program.run(call), now.first_step + number)
+        return measured
 
     def _record_when_due(self, call: Invocation) -> None:
         program = self._program(call)
@@ -164,7 +259,7 @@ class _Probe:
         else:
             record = lambda: _record(series, program.run(call), step, self._every)
             lax.cond(_in_any_lane(step % self._every == 0), record, lambda: None)
-        describing.store(series, program.description(series))
+        describing.store(series, program.description())
 
 
 def _record(series: str, measured: tuple[Any, Any], step: Any, every: int = 1) -> None:
@@ -185,15 +280,10 @@ def _over_lanes(_: int, __: Any, due: jax.Array) -> tuple[jax.Array, bool]:
     return _in_any_lane(jnp.any(due)), False
 
 
-_taken: weakref.WeakKeyDictionary[object, dict[str, tuple[object, Callable[[], object]]]]
-_taken = weakref.WeakKeyDictionary()
-"""For each run and each name of a series: the step that has it, and that step's probe."""
-
-
 def _series_of(step: str, program: Program, owner: _Probe | None) -> str:
     """A second step in a run, as of a GAN, has a series of its own. A cell run again does not."""
     run = active.current() if active.opened() else active.traced_description(SERIES)
-    taken = _taken.setdefault(run, {})
+    taken = _shared.setdefault(run, _Shared()).series
     model = step, [(layer.name, layer.shape) for layer in program.layers]
     free = (n for n, (its, held) in taken.items() if its == model and held() in (None, owner))
     name = next(free, f"{SERIES}_{len(taken) + 1}" if taken else SERIES)

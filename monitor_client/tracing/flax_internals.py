@@ -32,7 +32,7 @@ class Split:
 
     def values(self) -> dict[Any, Values]:
         """The leaves of each variable, by its path."""
-        return {path: jax.tree.leaves(each) for path, each in _nnx().to_flat_state(self.state)}
+        return {path: jax.tree.leaves(each) for path, each in _variables(self.state)}
 
 
 def object_test() -> Callable[[Any], bool] | None:
@@ -74,12 +74,20 @@ def changes(target: Any, before: dict[Any, Values]) -> Any:
     def same(path: Any, variable: Any) -> bool:
         return list(map(id, before.get(path, ()))) == list(map(id, jax.tree.leaves(variable)))
 
-    now = _nnx().to_flat_state(_nnx().state(target))
-    return _nnx().from_flat_state([(path, each) for path, each in now if not same(path, each)])
+    changed = [(path, x) for path, x in _variables(_nnx().split(target)[1]) if not same(path, x)]
+    if isinstance(target, _nnx().Variable):
+        return changed[0][1] if changed else None
+    return _nnx().from_flat_state(changed)
+
+
+def _variables(state: Any) -> Any:
+    """With their paths. The state of a lone variable is a variable."""
+    return [((), state)] if isinstance(state, _nnx().Variable) else _nnx().to_flat_state(state)
 
 
 def update(target: Any, changed: Any) -> None:
-    _nnx().update(target, changed)
+    if changed is not None:
+        _nnx().update(target, changed)
 
 
 def _nnx() -> Any:

@@ -1,5 +1,7 @@
 """Reads the options of a ``jax.jit`` from JAX's trace of a call, since JAX does not list them."""
 
+import inspect
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -32,6 +34,14 @@ class Arguments(NamedTuple):
 
     def of(self, args: Any, kwargs: Any) -> tuple[Any, ...]:
         return *(args[at] for at in self.places), *(kwargs[name] for name in self.names)
+
+
+def parameter_names(fn: Callable[..., Any]) -> list[str]:
+    try:
+        parameters = inspect.signature(fn).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
 
 
 def static_and_traced(fn: Any, args: Any, kwargs: Any) -> tuple[Arguments, Arguments]:

@@ -73,7 +73,7 @@ class ProbedStep(_Model):
     """How long the device works at each call, and then has nothing to do. 0 unless it was timed."""
     same_key: _Text | None = None
     """The argument that its random numbers come from, if that has never changed. "" for none."""
-    file: Annotated[str, Field(max_length=limits.PROSE_CHARS)] | None = None
+    file: Annotated[str, AfterValidator(lambda text: text[: limits.PROSE_CHARS])] | None = None
     line: _Count | None = None
     """Where it draws those."""
 

@@ -14,8 +14,9 @@ from jax import lax
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
-from monitor_client.nans.invocation import Invocation, parameter_names
+from monitor_client.nans.invocation import Invocation
 from monitor_client.probing.program import Programs
+from monitor_client.tracing.jit_options import parameter_names
 
 rng = np.random.default_rng(0)
 X, Y = rng.normal(size=(16, 4)).astype("f4"), rng.normal(size=(16, 2)).astype("f4")
@@ -79,7 +80,8 @@ def assert_mlp(step, state, params=PARAMS, x=X, y=Y):
     new, grads = step(params, state, x, y)[1], jax.grad(mlp_loss)(PARAMS, X, Y)
     first = X @ PARAMS["z"]["w"] + PARAMS["z"]["b"]
     outputs = {"z": first, "a": np.maximum(first, 0) @ PARAMS["a"]["w"] + PARAMS["a"]["b"]}
-    assert list(found) == ["params/z/w", "params/a/w"] and not program.gaps
+    assert list(found) == ["params/z/w", "params/a/w"]
+    assert not program.gaps
     for name, layer in zip("za", found.values(), strict=True):
         assert_measured(layer, PARAMS[name]["w"], new[name]["w"], grads[name]["w"], outputs[name])
     assert [(x["dead"], x["examples"]) for x in found.values()] == [(0.25, 16), (0, 16)]
@@ -329,7 +331,8 @@ def test_a_linen_transformer():
     new, grads = step(state, TOKENS)
     parts = [*(f"attention/{x}" for x in ("query", "key", "value", "out")), "up", "down"]
     blocks = [f"state/params/blocks/{part}/kernel[{at}]" for at in range(2) for part in parts]
-    assert list(found) == ["state/params/embed/embedding", *blocks] and not program.gaps
+    assert list(found) == ["state/params/embed/embedding", *blocks]
+    assert not program.gaps
     kinds = ["embedding", *(["attention"] * 3 + ["dense"] * 3) * 2]
     assert [layer["kind"] for layer in found.values()] == kinds
     assert [name for name, layer in found.items() if layer["dead"]] == blocks[4::6]
@@ -340,9 +343,8 @@ def test_a_linen_transformer():
     assert_measured(
         found[blocks[6]], *(t["blocks"]["attention"]["query"]["kernel"][1] for t in trees)
     )
-    assert "MultiHead" in own_line(found[blocks[0]]) and "embed(" in own_line(
-        next(iter(found.values()))
-    )
+    assert "MultiHead" in own_line(found[blocks[0]])
+    assert "embed(" in own_line(found["state/params/embed/embedding"])
 
 
 def test_an_nnx_convolution():
@@ -370,7 +372,8 @@ def test_an_nnx_convolution():
     grads, conv = step(model, optimizer, images), found["model/conv/kernel"]
     assert list(found) == ["model/conv/kernel", "model/head/kernel"]
     assert_measured(conv, old, model.conv.kernel[...], grads["conv"]["kernel"][...], output)
-    assert (conv["kind"], conv["dead"]) == ("convolution", 0.25) and "self.conv" in own_line(conv)
+    assert (conv["kind"], conv["dead"]) == ("convolution", 0.25)
+    assert "self.conv" in own_line(conv)
 
 
 def test_an_equinox_model():
@@ -421,3 +424,25 @@ def test_a_recurrent_weight_is_one_layer(cell):
         layer = found[f"params/params/cell/{gate}/kernel"]
         assert_measured(layer, *(tree[gate]["kernel"] for tree in trees))
         assert (layer["examples"], layer["dead"]) == (16, 0)
+
+
+def test_an_nnx_state_under_jax_jit():
+    graph, params = nnx.split(nnx.Linear(4, 2, rngs=nnx.Rngs(0)))
+    loss = lambda params, x, y: jnp.mean((nnx.merge(graph, params)(x) - y) ** 2)
+    step, state = stepper(optax.adam(0.01), jax.grad(loss)), optax.adam(0.01).init(params)
+    found, _ = probed(step, params, state, X, Y)
+    trees = params, step(params, state, X, Y)[1], jax.grad(loss)(params, X, Y)
+    assert_measured(found["params/kernel"], *(tree["kernel"][...] for tree in trees))
+
+
+def test_a_weight_in_a_kernel_is_named():
+    @jax.custom_vjp
+    def product(x, w):
+        return jax.pure_callback(np.matmul, jax.ShapeDtypeStruct((16, 8), np.float32), x, w)
+
+    product.defvjp(lambda x, w: (product(x, w), x), lambda x, g: (None, x.T @ g))
+    loss = lambda p, x, y: jnp.mean(product(x, p["z"]["w"]) @ p["a"]["w"])
+    state = optax.sgd(0.1).init(PARAMS)
+    found, program = probed(stepper(optax.sgd(0.1), jax.grad(loss)), PARAMS, state, X, Y)
+    assert list(found) == ["params/a/w"]
+    assert ["params/z/w" in gap for gap in program.gaps] == [True]

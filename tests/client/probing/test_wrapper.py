@@ -1,5 +1,8 @@
 """How ``probe`` is called, and which rows that gives."""
 
+import linecache
+import time
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -66,14 +69,19 @@ def plain():
     return loop(step, start()), sizes
 
 
+def assert_sizes(layers, plain, chain=0):
+    sizes = layers["weight_rms"].sel(layer="carry/0/0", chain=chain)
+    assert sizes["step"].values.tolist() == [0, 3, 6]
+    np.testing.assert_allclose(sizes, plain[1], rtol=1e-5)
+
+
 def test_a_donating_step_keeps_every_bit(plain, caplog):
     step = mc.probe(jax.jit(adam, donate_argnums=0), every=3, keep=["0/1"])
     run, result = recorded(lambda: loop(step, start()))
     jax.tree.map(assert_same_bits, result, plain[0])
     layers = run["layers"]
     assert layers["layer"].values.tolist() == ["carry/0/0", "carry/0/1"]
-    assert layers["step"].values.tolist() == [0, 3, 6]
-    np.testing.assert_allclose(layers["weight_rms"].sel(layer="carry/0/0", chain=0), plain[1], rtol=1e-5)
+    assert_sizes(layers, plain)
     assert run["layers.outputs"]["carry.0.1"].shape == (1, 3, 16, 1)
     assert not warned(caplog)
     assert (
@@ -98,8 +106,7 @@ def test_inside_a_scan(around, plain, caplog):
     train = around(lambda carry: scanned(mc.probe(adam, every=3), carry))
     for _ in range(2):
         layers = recorded(lambda: train(start()))[0]["layers"]
-        assert layers["step"].values.tolist() == [0, 3, 6]
-        np.testing.assert_allclose(layers["weight_rms"].sel(layer="carry/0/0", chain=0), plain[1], rtol=1e-5)
+        assert_sizes(layers, plain)
     assert not warned(caplog)
 
 
@@ -114,9 +121,7 @@ def test_seeds_under_vmap_are_chains(drive, plain):
     step = mc.probe(jax.jit(adam), every=3)
     carries = jax.vmap(start)(jnp.array([5, 0]))
     run, _ = recorded(lambda: jax.vmap(lambda carry: drive(step, carry))(carries))
-    sizes = run["layers"]["weight_rms"].sel(layer="carry/0/0")
-    assert dict(sizes.sizes) == {"chain": 2, "step": 3}
-    np.testing.assert_allclose(sizes.sel(chain=1), plain[1], rtol=1e-5)
+    assert_sizes(run["layers"], plain, chain=1)
 
 
 def test_under_vmap_the_other_steps_measure_nothing():
@@ -131,9 +136,10 @@ def test_what_the_step_records_or_prints_happens_once(capsys):
         mc.snapshot("counted", i)
         return sgd(mc.snapshot("params", params, i + 10), X)
 
-    def train(params, step=mc.probe(step, every=2)):
+    def train(params):
+        probed = mc.probe(step, every=2)
         for i in range(4):
-            params = step(params, i)
+            params = probed(params, i)
 
     run, _ = recorded(lambda: train(start()[0]))
     assert run["counted"]["step"].values.tolist() == [0, 1, 2, 3]
@@ -187,6 +193,7 @@ def from_the_host(params, x):
         (lambda params, x: sgd(params, x, float(x[0, 0] + params[0].sum())), "cannot be traced"),
         (jax.jit(lambda params, x: jax.tree.map(jnp.sin, params)), "none of its arguments"),
         (jax.jit(from_the_host), "must not happen twice"),
+        (lambda params, x: sgd(params, x * next(draws)), "fetches from an iterator"),
         (jax.jit(loss), "no gradient"),
         (jax.jit(jax.grad(loss)), "no new weights"),
     ],
@@ -209,3 +216,75 @@ def test_the_steps_own_error_is_raised():
 def test_bad_options_are_refused_at_once(options):
     with pytest.raises((TypeError, ValueError), match=f"probe.*{next(iter(options))}"):
         mc.probe(sgd, **options)
+
+
+def test_keras_own_loop_and_a_loop_around_its_step(script, server):
+    process = script("""
+        import os
+        os.environ["KERAS_BACKEND"] = "jax"
+        import keras
+
+        dead = keras.layers.Dense(8, "relu", bias_initializer=keras.initializers.Constant(-30))
+        model = keras.Sequential([keras.Input([4]), dead, keras.layers.Dense(2)])
+        model.compile("adam", "mse")
+        x, step = np.random.default_rng(0).normal(size=(56, 4)).astype("f4"), model.train_step
+        model.train_step = mc.probe(step, every=3)
+        model.fit(x, x[:, :2], batch_size=8, verbose=0)
+        state = model._get_jax_state(True, True, True, True)
+        mc.probe(jax.jit(step))(state, (x, x[:, :2]))
+    """)
+    process.finish()
+    run = mc.open_run(server.store / process.run_id)
+    assert "warning" not in process.stderr
+    layers = run["layers"].sel(chain=0)
+    assert layers["step"].values.tolist() == [0, 3, 6, 7]
+    assert layers["dead"].values.tolist() == [[1, 0]] * 4
+    assert (layers["grad_rms"] == 0).all()
+    assert run.attrs["described"]["layers"]["layers"][0]["trained"]
+
+
+def kinds(step, arguments, calls=26, pause=lambda i: 0):
+    probed, params = mc.probe(step), start()[0]
+    with mc.run() as run:
+        for i in range(calls):
+            time.sleep(pause(i))
+            params = probed(params, *arguments(i))
+    return {each.kind: each for each in mc.findings(run.url)}
+
+
+def noisy(params, key, i):
+    return sgd(params, X + jax.random.normal(jax.random.fold_in(key, i), X.shape))
+
+
+KEY = jax.random.key(0)
+
+
+@pytest.mark.parametrize(
+    ("step", "arguments", "said"),
+    [
+        (noisy, lambda i: (KEY, 0), "noisy gets the same key, key, at each call"),
+        (noisy, lambda i: (jax.random.PRNGKey(0), 0), "noisy gets the same key, key,"),
+        (lambda params: noisy(params, KEY, 0), lambda i: (), "uses one fixed key"),
+        (noisy, lambda i: (KEY, i), None),
+        (noisy, lambda i: (jax.random.key(i), 0), None),
+        (noisy, lambda i: (KEY, i // 16), None),
+        (lambda params, key: sgd(params, X), lambda i: (KEY,), None),
+    ],
+    ids=["same", "raw", "closed over", "folded", "fresh", "accumulating", "unused"],
+)
+def test_the_same_random_numbers_at_each_call(step, arguments, said):
+    finding = kinds(jax.jit(step), arguments).get("key_reuse")
+    assert finding is None if said is None else said in finding.text
+    assert finding is None or "normal(" in linecache.getline(finding.file, finding.line)
+
+
+def test_a_slow_input_is_told_from_a_pause_for_validation():
+    step = jax.jit(sgd)
+    assert "of sgd" in kinds(step, lambda i: (X,), pause=lambda i: 0.05)["input_bound"].text
+    assert "input_bound" not in kinds(step, lambda i: (X,), pause=lambda i: 0.05 * (i % 4 == 0))
+
+
+def test_a_slow_step_is_no_slow_input():
+    slow = lambda x: jax.pure_callback(lambda x: time.sleep(0.02) or x, x, x)
+    step = jax.jit(lambda params, x: sgd(params, slow(x)))
+    assert "input_bound" not in kinds(step, lambda i: (X,), pause=lambda i: 0.005)
