@@ -11,7 +11,7 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 import numpy as np
 
@@ -91,7 +91,7 @@ def _read(name: str, source: str, groups: Groups, otherwise: float) -> FoundRun:
             digest.update(description.model_dump_json().encode())
             for leaf, column in zip(block.series.leaves, block.values, strict=True):
                 digest.update(leaf.path.encode())
-                digest.update(np.ascontiguousarray(column))
+                digest.update(np.ascontiguousarray(column).data)
     run.identity = digest.digest()
     return run
 
@@ -144,7 +144,9 @@ def _block(run: FoundRun, name: str, group: xr.Dataset, clock: Array | None) -> 
         else:
             values = variable.transpose(*leading, ...).values
             own = values.shape[len(leading) :]
-            leaves.append(Leaf(path=str(key), dtype=values.dtype.name, shape=own))
+            leaves.append(
+                Leaf(path=str(key), dtype=cast(StoredDtype, values.dtype.name), shape=own)
+            )
             columns.append(values.reshape(shape[0] * shape[1], *own))
     if not leaves:
         return None
@@ -170,7 +172,7 @@ def _numbers(run: FoundRun, group: xr.Dataset, axis: str) -> Array:
 
 
 def _description(group: xr.Dataset, series: Series) -> Description:
-    dims = {}
+    dims: dict[str, list[str]] = {}
     for leaf in series.leaves:
         every = group[leaf.path].dims
         own = [str(x) for x in every if x not in _OF_EVERY_DRAW or len(every) == len(leaf.shape)]

@@ -114,8 +114,8 @@ class _Log:
 
     def add_file(self, path: Path, advance: Callable[[int], object], final: bool = False) -> None:
         """A ``final`` metric, all at step 0, must not replace the curve that has its name."""
-        for rows in self._rows.values():
-            rows.file_starts.add(len(rows.steps))
+        for each in self._rows.values():
+            each.file_starts.add(len(each.steps))
         if final:
             self._taken, self._scalars = {name for name, _ in self._rows}, {}
         scalars = self._scalars

@@ -10,7 +10,10 @@ with extras.needed("xarray"):
     import xarray as xr
 
 
-class RunTree(xr.DataTree):
+_NESTED = dict, list, tuple, bool, type(None)
+
+
+class RunTree(xr.DataTree):  # type: ignore[no-untyped-call]
     """A DataTree that can be saved as netCDF, although its attributes are nested."""
 
     __slots__ = ()
@@ -42,8 +45,7 @@ def _plain(data: xr.Dataset) -> xr.Dataset:
 
 
 def _flat(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    is_nested = lambda value: isinstance(value, dict | list | tuple | bool | None)
     return {
-        key: json.dumps(value, ensure_ascii=False) if is_nested(value) else value
+        key: json.dumps(value, ensure_ascii=False) if isinstance(value, _NESTED) else value
         for key, value in attributes.items()
     }

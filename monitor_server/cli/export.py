@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from monitor_client import connection
 from monitor_client.reading import export, health
@@ -13,6 +14,9 @@ from monitor_core.analysis import finish
 from monitor_core.health.examination import Memo
 from monitor_core.store.files import Place
 from monitor_core.store.reader import RunReader
+
+if TYPE_CHECKING:
+    from xarray import DataTree
 
 _REPORT_SECONDS = 3600.0
 
@@ -65,7 +69,7 @@ def _netcdf(place: Place, path: Path) -> str:
         from monitor_client.reading.arviz_data import to_arviz
 
         data = to_arviz(place)
-        tree = netcdf.RunTree.from_dict(netcdf.groups_of(data))
+        tree: DataTree = netcdf.RunTree.from_dict(netcdf.groups_of(data))
     else:
         tree = xarray_tree.open_run(place)
     report, findings = health.examined(place)

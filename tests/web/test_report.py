@@ -102,7 +102,7 @@ def test_a_fit_opens_at_the_table_that_the_server_shows(server, page, tmp_path):
     [
         (1_000, 300, 200),
         pytest.param(10_000_000, 1, 0, marks=pytest.mark.thorough),
-        pytest.param(5_000, 2_000, 0, marks=pytest.mark.thorough),
+        pytest.param(20_000, 500, 0, marks=pytest.mark.thorough),
     ],
 )
 def test_a_large_run_stays_under_5_mb_and_keeps_its_spike(
@@ -128,7 +128,7 @@ def test_a_large_run_stays_under_5_mb_and_keeps_its_spike(
 
 def test_text_has_its_latest_steps_and_a_model_its_layers(server, page, tmp_path):
     steps = 10 * np.arange(30)
-    texts = runs.media(steps, np.array([f"<i>said {step}" for step in steps], object), "text", "s")
+    texts = runs.media(steps, [f"<i>said {step}" for step in steps], "text", "s")
     weights = {f"dense{at}/kernel": np.full((30, 2, 2), at + 1.0) for at in range(3)}
     path = saved(server, runs.store(server, texts, rows(steps, weights, "params")), tmp_path)
 

@@ -48,6 +48,7 @@ _SWEEP_VALUES = 256
 _FEWEST = 16
 _TABLE_PAGES = 10
 _PLOTTED = 24
+_AGAINST_TIME = 100
 _MEDIA_STEPS = 20
 _UNREADABLE = SubjectError, OSError, RuntimeError, ValueError  # which the run's health reports
 
@@ -125,7 +126,7 @@ class _Contents:
             share = weight / sum(weight for weight, _ in parts[at:])
             yield from self._share(share * self.answers.room, jobs)
         extras = [partial(self._evidence, *each) for each in dict.fromkeys(named)]
-        extras += [partial(self._other_views, each) for each in scalars]
+        extras += [partial(self._other_views, each) for each in scalars[:_AGAINST_TIME]]
         yield from self._share(self.answers.room, extras)
 
     def _share(self, nbytes: float, jobs: Sequence[Job]) -> Work[None]:
@@ -235,9 +236,10 @@ class _Contents:
         yield from self._share(self.answers.room - end, jobs)
 
     def _table(self, series: CurrentSeries, warmup: int | None) -> Work[sampler.Table]:
-        page = lambda offset: sampler.summarise(
-            series, warmup, False, sampler.TableRequest("", "", offset, None), self._cache
-        )
+        def page(offset: int) -> Work[sampler.Table]:
+            asked = sampler.TableRequest("", "", offset, None)
+            return sampler.summarise(series, warmup, False, asked, self._cache)
+
         table = yield from page(0)
         for offset in range(ELEMENTS, table.elements, ELEMENTS)[: _TABLE_PAGES - 1]:
             table.estimates += (yield from page(offset)).estimates
