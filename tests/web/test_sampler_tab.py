@@ -19,14 +19,14 @@ def cells(page, table, row):
 
 
 def test_a_sampler_opens_on_a_parameter_with_the_digits_that_its_error_leaves(page, show):
-    show(runs.draws({"flag": NOISE[0] > 0.5, "period": 365.2422 + NOISE[1] / 1000}))
+    show(runs.draws({"flag": NOISE[0] > 0.6, "period": 365.2422 + NOISE[1] / 1000}))
 
     expect(panel(page, "Trace of period")).to_be_visible()
     texts = cells(page, "Estimates", "period").all_inner_texts()
     quantiles = np.quantile(365.2422 + NOISE[1] / 1000, [0.05, 0.5, 0.95])
     assert texts[2:5] == [f"{each:.6f}" for each in quantiles]
     page.get_by_role("button", name="flag").click()
-    rate = f"True in {100 * (NOISE[0] > 0.5).mean():.3g}%"
+    rate = f"True in {100 * (NOISE[0] > 0.6).mean():.3g}%"
     expect(panel(page, "Rate of flag")).to_contain_text(rate)
     page.get_by_role("link", name="Charts").click()
     page.reload()

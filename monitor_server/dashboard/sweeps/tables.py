@@ -25,7 +25,10 @@ BOOKKEEPING = re.compile(
     r"[._-]?(dir|folder|path|file|name|id)|timestamp|start_time)$",
     re.I,
 )
-_OF_A_SAMPLER = re.compile(r"(^|/)(warmup_)?(posterior|sample_stats)(/|$)")
+_OF_A_SAMPLER = re.compile(
+    r"(^|/)(warmup_)?(posterior|sample_stats|inverse_mass_matrix|divergent_draws|invalid_start)(/|$)"
+    r"|(^|/)(log_likelihood|log_prior|prior|\w+_predictive|observed_data|constant_data)/"
+)
 _OF_A_MODEL = re.compile(r"(^|/)(params|grads?|updates)/.|/inputs(/|$)")
 
 Members = tuple[Listed, ...]
