@@ -47,7 +47,7 @@ def train(rate, seed, lane):
     return weights
 
 
-rates, seeds = jnp.meshgrid(jnp.array([0.001, 0.1, 0.3, 3.0]), jnp.arange(8), indexing="ij")
+rates, seeds = jnp.meshgrid(jnp.array([0.1, 3.0, 10.0, 10_000.0]), jnp.arange(8), indexing="ij")
 lanes = jnp.arange(rates.size).reshape(rates.shape)
 
 with mc.run("pole", chains={"lr": rates, "seed": seeds}) as run:

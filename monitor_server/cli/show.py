@@ -43,6 +43,7 @@ _BLOCKS, _PLAIN_BLOCKS = "▁▂▃▄▅▆▇█", "_.,-=+*#"
 _NOT_FINITE = "!"
 _LOGARITHMIC_RATIO = 100
 _VALUE_COLUMNS = 11
+_CHAIN_COLUMNS = 18
 _FIGURES_COLUMNS = _VALUE_COLUMNS + len("     step 9,999,999 log")
 _FEWEST_CELLS, _MOST_CELLS = 10, 20
 _ALL = "; --all shows them"
@@ -263,10 +264,10 @@ def _chain_lines(terminal: Terminal, table: ChainTable, most: int) -> Iterator[T
     rows = table.rows[:most]
     columns = {title: cells for title, show in shown.items() if any(cells := list(map(show, rows)))}
     names = [row.name + " (warm-up)" * row.warming_up for row in rows]
-    width = max(map(len, names))
-    yield from terminal.row("", width, "".join(f"  {title:>9}" for title in columns))
+    width = min(max(map(len, names)), _CHAIN_COLUMNS)
+    yield from terminal.row("", width, "".join(f"  {title:>7}" for title in columns))
     for at, name in enumerate(names):
-        cells = (f"  {own[at] or '-':>{max(len(title), 9)}}" for title, own in columns.items())
+        cells = (f"  {own[at] or '-':>{max(len(title), 7)}}" for title, own in columns.items())
         yield from terminal.row(name, width, "".join(cells))
     if table.chains > len(rows):
         yield from terminal.paragraph(f"and {_plural(table.chains - len(rows), 'more chain')}")

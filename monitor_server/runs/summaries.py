@@ -7,6 +7,7 @@ from typing import Self
 from pydantic import BaseModel, Field, JsonValue, SkipValidation
 
 from monitor_core.analysis import axes
+from monitor_core.analysis.lanes import Lanes
 from monitor_core.analysis.search import Listed
 from monitor_core.analysis.values import Results, StrictNumber, named, settings_of, text_of
 from monitor_core.health.outcome import HealthInputs
@@ -26,6 +27,7 @@ from monitor_server.runs.live import LiveRun
 from monitor_server.runs.writers import ProcessState
 
 _CHAINS_SHOWN = 64
+_VALUES_SHOWN = 32
 
 
 class Progress(BaseModel):
@@ -264,6 +266,12 @@ def info(run: LiveRun) -> RunInfo:
 def stored_info(record: RunRecord) -> RunInfo:
     attempts = len({writer.attempt for writer in record.commit.writers.values()})
     settings = [(name, text_of(value)) for name, value in settings_of(record.config).items()]
+    lanes = Lanes.of(record.described)
+    for name, own in lanes.settings.items() if lanes else ():
+        kinds = list(map(text_of, dict.fromkeys(own)))
+        settings.append(
+            (name, ", ".join(kinds[:_VALUES_SHOWN] + ["…"] * (len(kinds) > _VALUES_SHOWN)))
+        )
     worked_out = dict(Annotations.of(vars(record)), attempts=attempts, settings=settings)
     return RunInfo.model_validate(dict(record) | worked_out)
 

@@ -88,7 +88,10 @@ export function LayersView({ run }: { run: Run }) {
       {error && <Notice bad>{error.message}</Notice>}
       {layers.rows.length ? (
         <>
-          <section class="cards" style={{ "--height": `${heightFor(layers.rows.length)}px` }}>
+          <section
+            class="cards crowded"
+            style={{ "--height": `${heightFor(layers.rows.length)}px` }}
+          >
             {layers.statistics.map((statistic) => (
               <Panel
                 key={statistic.name}
@@ -181,6 +184,7 @@ function LayerMap({ statistic, rows, busy, choose }: MapProps) {
         range: [rows.length, 0],
         kind: "index",
         labelAt: (at) => names[at] ?? "",
+        labelEnd: 12,
         title: "layer",
       }}
       ends={[0, rows.length]}

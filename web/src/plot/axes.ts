@@ -17,6 +17,8 @@ export interface Axis {
   names?: string[];
   /** For an `index` axis that may be long: the label of a cell that gets a tick. */
   labelAt?(at: number): string;
+  /** How many letters such a label keeps at each of its ends. */
+  labelEnd?: number;
 }
 
 export interface Tick {
@@ -59,10 +61,13 @@ export function padded(range: Range | undefined, log = false, share = 0.05): Ran
   return [low - room, high + room];
 }
 
-export function ticksOf({ range, kind, names, labelAt }: Axis, count: number): Tick[] {
+export function ticksOf(
+  { range, kind, names, labelAt, labelEnd = LABEL_END }: Axis,
+  count: number,
+): Tick[] {
   if (names) return names.map((label, at) => ({ at: at + 0.5, label }));
   const [low, high] = range.toSorted((a, b) => a - b) as Range;
-  if (labelAt) return labelledTicks(low, high, count, labelAt);
+  if (labelAt) return labelledTicks(low, high, count, labelAt, labelEnd);
   if (kind === "log" && high / low >= 10) {
     const scale = scaleLog().domain(range);
     const label = scale.tickFormat(count, ((at: number) => format.number(at, 3)) as never);
@@ -85,13 +90,18 @@ export function ticksOf({ range, kind, names, labelAt }: Axis, count: number): T
 }
 
 /** Labels cannot be interpolated, so there are as many as there is room for. */
-function labelledTicks(low: number, high: number, count: number, labelAt: (at: number) => string) {
+function labelledTicks(
+  low: number,
+  high: number,
+  count: number,
+  labelAt: (at: number) => string,
+  end: number,
+) {
   const stride = Math.ceil((high - low) / (LABELS_FOR_A_TICK * count));
   return Array.from({ length: Math.ceil((high - low) / stride) }, (_, i) => {
     const letters = [...labelAt(low + i * stride)];
     // Labels often begin alike, so a long one keeps both its ends.
-    if (letters.length > 2 * LABEL_END + 1)
-      letters.splice(LABEL_END, letters.length - 2 * LABEL_END, "…");
+    if (letters.length > 2 * end + 1) letters.splice(end, letters.length - 2 * end, "…");
     return { at: low + i * stride + 0.5, label: letters.join("") };
   });
 }

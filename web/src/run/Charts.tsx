@@ -7,6 +7,7 @@ import * as format from "../format";
 import { type Entry, matching, sizeOf } from "../leaves";
 import { useSwitch } from "../panels/Panel";
 import { type Magnitudes, SharedRange } from "../panels/tensors";
+import { useTimeline } from "../panels/timeline";
 import { ShowMore } from "../parts/controls";
 import { Store } from "../store";
 import { LeafCard } from "./leafPanels";
@@ -94,9 +95,9 @@ export function Charts({ run }: { run: Run }) {
   );
 }
 
-const chainsText = ({ count, chains }: SeriesView) =>
+const chainsText = ({ count, chains }: SeriesView, banded = false) =>
   format.plural(count, "chain") +
-  (count > CHAINS_AT_ONCE ? `, showing ${chains[0]} to ${chains.at(-1)}` : "");
+  (count > CHAINS_AT_ONCE && !banded ? `, showing ${chains[0]} to ${chains.at(-1)}` : "");
 
 function Scalars({ run, charts, marked }: { run: Run; charts: Chart[]; marked?: string }) {
   const short = useMemo(() => shortener(charts.map(({ name }) => name)), [charts]);
@@ -109,13 +110,14 @@ function Scalars({ run, charts, marked }: { run: Run; charts: Chart[]; marked?: 
     return (chart: Chart) => (uses.get(brief(chart)) === 1 ? brief(chart) : chart.name);
   }, [charts]);
   const markedAt = charts.findIndex((chart) => has(chart, ({ folder }) => folder === marked));
+  const { banded } = useTimeline();
   const folders = new Set(charts.flatMap(({ members }) => members.map(([, e]) => e.folder)));
   const most = [...folders].map(run.series).reduce((a, b) => (b.count > a.count ? b : a));
   return (
     <section class="scalars" aria-label="Scalars">
       <header>
         <h2>Scalars</h2>
-        {most.count > 1 && <span class="quiet">{chainsText(most)}</span>}
+        {most.count > 1 && <span class="quiet">{chainsText(most, banded)}</span>}
       </header>
       <div class="packed">
         <ShowMore items={charts} first={LEAVES_AT_FIRST} least={markedAt + 1} noun="scalars">
