@@ -41,7 +41,7 @@ def encoded(place: str, value: Any) -> String | Image | None:
     if is_instance(value, "pandas", "DataFrame"):
         return _data_frame(place, value)
     if is_pil_image(value):
-        _check_pixels(place, *value.size, "Shrink it with .thumbnail().")
+        _check_pixels(place, value.width, value.height, "Shrink it with .thumbnail().")
         if value.mode in ("I", "F"):  # PNG cannot hold these
             return Image(np.asarray(value))
         return String("image", 4 * value.width * value.height, partial(_png, value.copy()))

@@ -61,8 +61,8 @@ export function Frames({ pixels, label, onEnlarge }: Props) {
     canvas.current?.getContext("2d")?.putImageData(image, 0, 0);
   }, [film, frame]);
 
-  // By the clock, so that a slow browser skips frames and keeps the speed.
-  useEffect(() => {
+  // By the clock, so that a slow browser skips frames and keeps the speed. Pausing ends it at once.
+  useLayoutEffect(() => {
     if (!playing || !fps || frames < 2) return;
     const began = performance.now();
     const advance = () =>
