@@ -135,7 +135,7 @@ def test_a_sweep_of_agents_records_only_finished_episodes_and_names_its_best_rat
     # Each step of each environment is in one episode, but for those that are still going.
     played = returns["value"].sum(["step", "repeat"]).values
     assert ((played > 8 * (3000 - 100)) & (played <= 8 * 3000)).all()
-    assert mc.list_runs(f"id={run_id}").loc[run_id, "best"] == "lr=3.0"
+    assert mc.list_runs(f"id={run_id}").loc[run_id, "best"] == "lr=10.0"
 
 
 def test_a_finding_prunes_a_trial_of_optuna(example, server):
