@@ -98,8 +98,8 @@ class RowBuffer:
     @property
     def longest_stretch(self) -> int:
         """The most iterations to run without a look at the room, which must hold their lines."""
-        lines = min(size // burst for size, burst in zip(self._sizes, self._bursts, strict=True))
-        return min(lines // 2, _LONGEST_STRETCH)
+        pairs = zip(self._sizes, self._bursts, strict=True)
+        return min([_LONGEST_STRETCH, *(size // burst // 2 for size, burst in pairs)])
 
     def count(self, state: BufferState) -> BufferState:
         """Adds an iteration, by a detour that makes the addition wait for the iteration's lines.
@@ -107,7 +107,8 @@ class RowBuffer:
         When over eight operations are ready at once, XLA on CPU hands some to another thread,
         which takes longer than a tiny step. So none of ours may be ready when the step begins.
         """
-        return state._replace(done=state.done + (state.tracks[0].end >= 0).astype(np.int32))
+        one = (state.tracks[0].end >= 0).astype(np.int32) if state.tracks else 1
+        return state._replace(done=state.done + one)
 
     def write(
         self, state: BufferState, site: CallSite, operands: list[Any], numbered: bool
@@ -142,7 +143,7 @@ class RowBuffer:
 
     @property
     def has_small_lines(self) -> bool:
-        return max(self._bursts) * WORD_BYTES <= _ALWAYS_PACKED_BYTES
+        return 0 < max(self._bursts, default=0) * WORD_BYTES <= _ALWAYS_PACKED_BYTES
 
     def scratch(self) -> tuple[Track, ...]:
         """Room for the lines of one iteration."""
@@ -200,7 +201,7 @@ class RowBuffer:
         return Track(jnp.zeros(1, np.uint32), track.end - sent)
 
     def _receive_joined(self, joined: Array) -> Array:
-        header, *words = np.split(joined, np.cumsum([3 + len(self._sites), *self._sizes[:-1]]))
+        header, *words, _ = np.split(joined, np.cumsum([3 + len(self._sites), *self._sizes]))
         return np.array(self._receive([header.view(np.int32), *words]), np.int32)
 
     def _receive_apart(self, arrays: list[Array]) -> tuple[int, int]:
@@ -225,7 +226,8 @@ class RowBuffer:
 
 def sizes_for(bursts: dict[CallSite, int], iterations: int | None, target: Target) -> list[int]:
     """``iterations`` bounds the loop, if anything does, so a short one gets a short buffer."""
-    words = [lines * site.words for site, lines in bursts.items()]
+    if not (words := [lines * site.words for site, lines in bursts.items()]):
+        return []
     block = 6 * SMALL_TRACK_BYTES if target.partitioned else BLOCK_BYTES
     share = block // WORD_BYTES // len(bursts)
     least = 1

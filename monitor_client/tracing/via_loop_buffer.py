@@ -75,9 +75,10 @@ def _run_buffered(target: Target, loop: Loop, *operands: Any) -> Values:
     pace = _pace_in(loop.body) or Pace()
     largest = _LARGEST_BYTES if target.on_cpu else _LARGEST_ON_ACCELERATORS
     if target.partitioned:  # a buffer gathers the devices at every step, but a stop needs one
-        largest = row_buffer.SMALL_TRACK_BYTES * pace.stoppable
+        largest = row_buffer.SMALL_TRACK_BYTES // 2 * pace.stoppable
     # If inner loops counted their iterations too, a stop would end them half done.
-    if not (bursts := sites.bursts(loop, largest, in_inner_loops=not pace.stoppable)):
+    bursts = sites.bursts(loop, largest, in_inner_loops=not pace.stoppable)
+    if not (bursts or pace.stoppable):
         return loop.plain(*operands)
 
     def rewritten(*operands: Any) -> Values:

@@ -1,5 +1,7 @@
 """The interface is enough for a new integration: here is one, for a toy library."""
 
+from contextlib import nullcontext
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -8,8 +10,10 @@ from jax import lax
 import monitor_client as mc
 from monitor_client.integrations._monitor import Monitor
 from monitor_client.lifecycle import active
+from monitor_client.tracing import sites
 from monitor_core.protocol.messages import STOP
 
+from harness.platforms import ON_ACCELERATOR, as_on_an_accelerator
 from harness.processes import until
 
 
@@ -58,16 +62,22 @@ def test_starting_a_fit_has_the_host_count_from_zero_again(record, transform):
     assert run["mine/x"].step.tolist() == [0, 1, 2] * 2
 
 
+@pytest.mark.parametrize("where", [nullcontext, as_on_an_accelerator])
 @pytest.mark.parametrize("buffered", [True, False])
-def test_a_request_to_stop_ends_the_library_s_loop(server, buffered):
+def test_a_request_to_stop_ends_the_library_s_loop(server, monkeypatch, buffered, where):
+    if not buffered:  # no row fits a buffer
+        monkeypatch.setattr(sites, "bursts", lambda *_, **__: {})
     run = mc.run()
     active.current().listen_for(STOP)
     server.await_run(run.id, stoppable=True)
     server.http.post(f"/api/runs/{run.id}/stop")
     until(lambda: active.current().listen_for(STOP).stop)
 
-    with pytest.raises(mc.Stopped), run:
+    with pytest.raises(mc.Stopped), run, where():
         monitored_solve(Monitor.of(1, None), jnp.int32(0), 1000, buffered)
 
     assert server.run(run.id)["status"] == "stopped"
-    assert mc.open_run(run.url)["x"].step.values.tolist() == [0]
+    if where is nullcontext and not ON_ACCELERATOR:
+        assert mc.open_run(run.url)["x"].step.values.tolist() == [0]
+    else:  # there it asks before its first step
+        assert not server.run(run.id)["rows"]

@@ -40,8 +40,8 @@ LOOPS = {
     "vmap": jax.vmap(spin),
     "buffered": mc.buffered(spin),
     "pmap": jax.pmap(in_step, "i"),
-    "shard_map": on_mesh(mesh("i")),
-    "partly manual": on_mesh(mesh("i", "j")),
+    "shard_map": lambda x: on_mesh(mesh("i"))(x),
+    "partly manual": lambda x: on_mesh(mesh("i", "j"))(x),
     "sharded": lambda x: jax.jit(spin)(jax.device_put(x, NamedSharding(mesh("i"), P("i")))),
     "python": lambda _: next(i for i in range(10**9) if mc.should_stop()),
 }

@@ -18,7 +18,7 @@ from monitor_client.lifecycle import active
 from monitor_client.tracing import row_buffer
 
 from harness.cases import costly, thorough
-from harness.platforms import as_on_an_accelerator
+from harness.platforms import ON_ACCELERATOR, as_on_an_accelerator
 from harness.processes import until
 from harness.stored import assert_same_bits
 
@@ -185,7 +185,7 @@ def test_a_slow_loop_shows_each_step_before_it_takes_the_next(server, nested, wh
     shown = []
 
     def slow(i):
-        threading.Event().wait(0.1 if where is nullcontext else 0.2)
+        threading.Event().wait(0.2)
         shown.append(until(lambda: server.run(run.id).get("rows", 0) >= i, seconds=20))
 
     def loop(_, x):
@@ -210,7 +210,7 @@ def test_the_next_block_follows_the_clock(iterations, seconds, following):
 def test_what_cannot_be_buffered_takes_the_plain_path(record, deliveries):
     def both():
         jax.grad(mc.buffered(partial(counting, 3)))(0.0)
-        mc.buffered(counting)(3, jnp.zeros(100_000))
+        mc.buffered(counting)(3, jnp.zeros(1_100_000 if ON_ACCELERATOR else 100_000))
 
     assert [each.step.tolist() for each in record(both).siblings("x")] == [[0, 1, 2]] * 2
     assert len(deliveries) == 6  # a callback for each row

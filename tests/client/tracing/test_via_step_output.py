@@ -42,7 +42,7 @@ def repeat(step, x, steps=5):
     return x
 
 
-def test_it_is_traced_once_and_only_large_rows_that_are_seldom_kept_call_back(
+def test_it_is_traced_once_and_on_a_cpu_only_large_rows_that_are_seldom_kept_call_back(
     record, callbacks, caplog
 ):
     traces = []
