@@ -1,5 +1,6 @@
 import gc
 import itertools
+import multiprocessing.forkserver
 import os
 import socket
 import textwrap
@@ -12,7 +13,7 @@ from hypothesis import HealthCheck, settings
 
 import monitor_client as mc
 
-from harness.processes import Process, Server
+from harness.processes import Process, Server, environment
 from harness.stored import Stored
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -80,6 +81,17 @@ def server(tmp_path_factory):
     yield server
     server.kill()
     assert "Traceback" not in server.process.stderr
+
+
+@pytest.fixture(scope="session")
+def forks():
+    """Forked from a process that has done the imports, a start takes a tenth as long."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["harness.warm"])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
+        multiprocessing.forkserver.ensure_running()
+    return context
 
 
 @pytest.fixture

@@ -4,7 +4,6 @@ Some clients also have a small cap on their spool, or a stderr that nobody reads
 seeded by its number. FAULT_ROUNDS=100 runs the first hundred, and FAULT_ROUNDS=100:200 the next.
 """
 
-import multiprocessing.forkserver
 import os
 import random
 import signal
@@ -17,7 +16,7 @@ from monitor_client.recording import spool_files, sync
 from monitor_core import settings
 
 from harness import casualties
-from harness.processes import environment, free_port, until
+from harness.processes import free_port, until
 from harness.proxy import Proxy
 from harness.stored import Stored
 
@@ -27,17 +26,6 @@ SIGNALS = {"kill client": signal.SIGKILL, "term": signal.SIGTERM}
 KINDS = ["kill server", "cut", "pause server", "sync", "raise", *ENDINGS]
 FAULTS = [*KINDS, "kill server", "kill server", "cut", "kill client"]
 SEEDS = range(*map(int, os.environ.get("FAULT_ROUNDS", str(len(KINDS))).split(":")))
-
-
-@pytest.fixture(scope="module")
-def forks():
-    """Forked from a process that has done the imports, a start takes a tenth as long."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["harness.warm"])
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("PYTHONPATH", environment()["PYTHONPATH"])
-        multiprocessing.forkserver.ensure_running()
-    return context
 
 
 class Round:
@@ -161,24 +149,4 @@ def test_every_row_is_stored_exactly_once(forks, tmp_path, seed):
         writer = writers.get(owner, {"ending": None, "produced": 0, "rows": 0})
         assert writer["ending"] == ending
         refused = set(round_.log(owner, "refused").astype(int).tolist())
-        check_steps(list(steps), round_.log(owner), refused, writer)
-
-
-def check_steps(steps, times, refused, writer):
-    """Each call that returned owes a row, or a count if the spool's files were at their cap.
-
-    One that was cut short may have made a row. A killed client does not owe its last second.
-    """
-    assert steps == sorted(set(steps))
-    refused = refused.difference(steps)  # the others reached the server from memory
-    made = refused.union(steps)
-    assert made <= set(range(len(times) + 1))
-    returned = np.flatnonzero(~np.isnan(times))
-    # Nothing may be missing before a row that was stored, however late that is.
-    settled = max([*steps, *np.flatnonzero(times < np.nanmax(times) - 1)], default=-1)
-    assert made >= {step for step in returned if writer["ending"] or step <= settled}
-    dropped = writer["produced"] - writer["rows"]
-    if writer["ending"]:
-        assert dropped == len(refused)
-    else:
-        assert sum(step <= settled for step in refused) <= dropped <= len(refused)
+        casualties.check_steps(list(steps), round_.log(owner), refused, writer)

@@ -29,6 +29,7 @@ _log = logging.getLogger(__name__)
 
 _HANG_UP_SECONDS = 4 * limits.SILENT_SECONDS
 _ALERTS_AT_ONCE = 32
+_STEM_CHARS = 55  # of an id, which leaves room for a suffix
 
 _QUICK_BYTES = 32 * limits.KIB
 _IN_MEMORY_BYTES = 16 * limits.MIB
@@ -71,8 +72,27 @@ class Ingest:
         except DeletedRunError:  # no fault, and a live writer asks again and again: not logged
             refusal = Receipt(run=hello.run, refusal=f"run {hello.run} was deleted", deleted=True)
             await socket.send(refusal.model_dump_json())
+            return
+        if aside := self._run_aside(run, hello):
+            run.touch()
+            await self._connect(socket, hello.model_copy(update={"run": aside, "by_id": False}))
         else:
             await _serve_writer(socket, self._registry, run, hello)
+
+    def _run_aside(self, run: LiveRun, hello: Hello) -> str | None:
+        """The id of a run of its own, for the spool of a job that never reached the store.
+
+        If a later job has come first, the spool would else count as the newest attempt, and hide
+        that one's rows.
+        """
+        if hello.live or not hello.by_id or run.ledger.knows_job_of(hello):
+            return None
+        job = hello.origin.process.job if hello.origin.process else hello.writer
+        aside = f"{hello.run[:_STEM_CHARS]}-{job[:8]}"
+        others = run.ledger.record.commit.newest.values()
+        is_late = any(each.origin.started > hello.origin.started for each in others)
+        was_late = self._registry.store.has(aside)
+        return aside if is_late or was_late or run.live_writers else None
 
 
 async def _serve_writer(socket: Duplex, registry: Registry, run: LiveRun, hello: Hello) -> None:

@@ -107,6 +107,9 @@ class Ledger:
         known = number <= self.record.commit.writers[writer].frame
         return known or self.charges.get(writer, 0) < limits.WINDOW_BYTES
 
+    def knows_job_of(self, hello: Hello) -> bool:
+        return hello.writer in self.record.commit.writers or bool(self._job(hello.origin.process))
+
     def shuts_out(self, hello: Hello) -> bool:
         """Whether a later job has taken over the run of one that is still alive."""
         entry = self.record.commit.writers[hello.writer]

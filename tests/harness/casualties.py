@@ -41,6 +41,26 @@ def noise(step, width):
     return _NOISE[:width] + np.float32(step)
 
 
+def check_steps(steps, times, refused, writer):
+    """Each call that returned owes a row, or a count if the spool's files were at their cap.
+
+    One that was cut short may have made a row. A killed client does not owe its last second.
+    """
+    assert steps == sorted(set(steps))
+    refused = refused.difference(steps)  # the others reached the server from memory
+    made = refused.union(steps)
+    assert made <= set(range(len(times) + 1))
+    returned = np.flatnonzero(~np.isnan(times))
+    # Nothing may be missing before a row that was stored, however late that is.
+    settled = max([*steps, *np.flatnonzero(times < np.nanmax(times) - 1)], default=-1)
+    assert made >= {step for step in returned if writer["ending"] or step <= settled}
+    dropped = writer["produced"] - writer["rows"]
+    if writer["ending"]:
+        assert dropped == len(refused)
+    else:
+        assert sum(step <= settled for step in refused) <= dropped <= len(refused)
+
+
 def serve(folder, port):
     main(["serve", "--store", str(folder / "runs"), "--port", str(port)])
 

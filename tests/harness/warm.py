@@ -10,7 +10,7 @@ from monitor_client.lifecycle import metadata
 from monitor_server.api.access import Policy
 from monitor_server.api.app import create_app
 
-for name in ("monitor_client.tracing.calls", "monitor_server.cli.launch", "harness.casualties"):
+for name in ("monitor_client.tracing.calls", "monitor_server.cli.launch", "harness.jobs"):
     import_module(name)
 for name in ("monitor_client.lifecycle.runs", "encodings.idna", "uvicorn.loops.auto"):
     import_module(name)

@@ -12,7 +12,7 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 from monitor_client.recording import spool as spool_module
 from monitor_client.recording.spool import Spool, SpoolHeader, lease_of
-from monitor_core.lease import HeldError
+from monitor_core import lease
 
 from harness import wire
 
@@ -137,7 +137,7 @@ def filled(tmp_path):
 
 
 def test_a_live_spool_cannot_be_adopted(filled):
-    with pytest.raises(HeldError):
+    with pytest.raises(lease.HeldError):
         Spool.adopt(filled.folder)
 
 
@@ -164,3 +164,58 @@ def test_damage_costs_one_frame_and_its_file_is_kept(filled):
     adopted.release(3)
     adopted.close()
     assert [kept.read_bytes() for kept in filled.folder.iterdir()] == [data]
+
+
+@pytest.mark.parametrize("moment", ["before a write", "during a write"])
+def test_a_live_spool_that_is_taken_for_dead_and_deleted_loses_nothing(filled, monkeypatch, moment):
+    write = spool_module._write_at
+
+    def send_and_delete():
+        monkeypatch.setattr(spool_module, "_write_at", write)
+        lease.look(lease_of(filled.folder)).evict()
+        adopted = Spool.adopt(filled.folder)
+        adopted.release(3)
+        return adopted
+
+    def write_between_scan_and_deletion(*arguments):
+        adopted = send_and_delete()
+        write(*arguments)
+        assert adopted.close()
+
+    if moment == "before a write":
+        assert send_and_delete().close()
+    else:
+        monkeypatch.setattr(spool_module, "_write_at", write_between_scan_and_deletion)
+    assert filled.append(4, [memoryview(frame(4))]) == "disk"
+    filled.close()
+
+    assert frames(adopted := Spool.adopt(filled.folder)) == {4: frame(4)}
+    adopted.close()
+
+
+def test_a_sync_that_has_lost_a_spool_to_its_owner_deletes_nothing(filled):
+    lease.look(lease_of(filled.folder)).evict()
+    adopted = Spool.adopt(filled.folder)
+    filled.append(4, [memoryview(frame(4))])
+
+    adopted.release(3)
+    adopted.close()
+
+    assert list(frames(filled)) == [1, 2, 3, 4]
+
+
+def test_a_spool_on_a_full_disk_can_be_sent(filled, monkeypatch):
+    mkdir = Path.mkdir
+
+    def mkdir_if_room(path):
+        if list(filled.folder.glob("*.frames")):
+            raise OSError(errno.ENOSPC, "Full")
+        mkdir(path)
+
+    filled.close()
+    monkeypatch.setattr(Path, "mkdir", mkdir_if_room)
+    adopted = Spool.adopt(filled.folder)
+    adopted.release(3)
+
+    assert adopted.close()
+    assert not filled.folder.exists()
