@@ -15,7 +15,6 @@ So it does no harm to take a live holder for dead.
 """
 
 import hashlib
-import itertools
 import os
 import platform
 import secrets
@@ -103,6 +102,13 @@ class Holder:
         return self.folder.name.partition(".")[0]
 
     @property
+    def clock(self) -> float | None:
+        """The time of its last beat, by its own clock."""
+        with suppress(ValueError):
+            return float(self.beat.partition(b"\n")[0])
+        return None
+
+    @property
     def news(self) -> bytes:
         """It may be torn, if it was read just as it was written."""
         return self.beat.partition(b"\n")[2]
@@ -175,7 +181,6 @@ class Lease:
         self.news = b""
         """What others see, from the next beat on."""
         self.lost = False
-        self._beats = itertools.count()
         self._ended = threading.Event()
         self._beating = threading.Lock()
         self._take(outranks)
@@ -186,7 +191,7 @@ class Lease:
         """Whether it is still held. Opening a file asks the file server, where a stat may not."""
         try:
             with self._beating:
-                data = b"%d\n%s" % (next(self._beats), self.news)
+                data = b"%f\n%s" % (time.time(), self.news)
                 with open(
                     os.open(self.folder / _BEAT, os.O_RDWR | os.O_CREAT, 0o666), "wb"
                 ) as file:

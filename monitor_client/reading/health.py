@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 
 from monitor_client import connection, notices
 from monitor_client.reading import sources
@@ -121,7 +122,8 @@ def stored_report(run: RunReader, status: Status, memo: Memo) -> Report:
     if damage := run.find_damage():
         return of_damage(damage)
     frozen = replace(run.frozen, status=status)
-    view = RunView.of(frozen, run.current, quiet_seconds=time.time() - frozen.updated)
+    now = _clock_of_writer(run.place) if status == "running" else time.time()
+    view = RunView.of(frozen, run.current, quiet_seconds=now - frozen.updated)
     (report,) = deque(examine(view, memo), maxlen=1)
     return report if status == run.record.status else _with_reason(report, _UNATTENDED)
 
@@ -132,10 +134,20 @@ def stored_status(place: Place, record: RunRecord) -> Status:
         return record.status
     if not isinstance(place, OnDisk):
         return "running" if abs(time.time() - record.updated) < _UNCOMMITTED_SECONDS else "lost"
-    if lease.held([place.path.resolve().parent / LEASES / place.run_id]):
+    if lease.held([_lease_of(place)]):
         return "running"
     # It may have ended, and been let go, since that record was read.
     return "lost" if decode_group(place.fetch(METADATA))["status"] == "running" else "running"
+
+
+def _clock_of_writer(place: Place) -> float:
+    """This machine's may differ."""
+    holder = lease.look(_lease_of(place)) if isinstance(place, OnDisk) else None
+    return (holder and holder.clock) or time.time()
+
+
+def _lease_of(place: OnDisk) -> Path:
+    return place.path.resolve().parent / LEASES / place.run_id
 
 
 def _with_reason(report: Report, reason: str) -> Report:

@@ -45,6 +45,8 @@ class FolderCatalog(SharedCatalog):
         super().__init__(store)
         self.news: dict[str, _News | None] = {}
         """Of the runs whose leases other servers hold."""
+        self.seen_live: set[str] = set()
+        """Those that a process has recorded to, until they are known to have ended."""
         self.asked_at = time.monotonic()
         self._root = root
 
@@ -85,6 +87,8 @@ class FolderCatalog(SharedCatalog):
             async with self._scanning:
                 if not await self._update(due, relist=False):
                     self._stale |= due
+        self.seen_live &= self._running()
+        self.seen_live |= {id_ for id_, news in self.news.items() if news and news.live}
         return moved
 
     def _read_leases(self) -> dict[str, _News | None]:
@@ -115,6 +119,9 @@ class FolderRegistry(SharedRegistry):
     def report_of_leader(self, run_id: str) -> Report | None:
         news = self.catalog.news.get(run_id)
         return news.report if news and not self._followed(run_id) else None
+
+    def was_live(self, run_id: str) -> bool:
+        return run_id in self.catalog.seen_live
 
     def publish(self) -> None:
         """Puts the news in the leases, and cedes the runs whose leases were taken away."""

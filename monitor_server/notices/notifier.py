@@ -97,7 +97,8 @@ class Notifier:
         state, listed, was_running = _PostedEvents(), entry_id, False
         while True:
             seen, was_running = run.committed.count, was_running or run.status == "running"
-            if entry_id is None and (run.live_writers or (was_running and _is_recent(run))):
+            is_recent = was_running and (self._registry.was_live(run.id) or _is_recent(run))
+            if entry_id is None and (run.live_writers or is_recent):
                 entry_id = secrets.token_hex(4)
             done = False
             if entry_id:

@@ -81,6 +81,10 @@ class Registry:
         """What another server has found in a run, if that is known without opening it."""
         return None
 
+    def was_live(self, run_id: str) -> bool:
+        """Whether a process was lately seen to record to the run through another server."""
+        return False
+
     async def read_file(self, run_id: str, key: str) -> bytes | None:
         await self.check_known(run_id)
         return await asyncio.to_thread(self.store.read_file, run_id, key)

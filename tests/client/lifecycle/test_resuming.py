@@ -100,9 +100,10 @@ def test_a_later_job_shuts_out_a_live_one_whose_rows_are_kept_apart(
 
 
 def test_the_late_spool_of_a_job_that_never_reached_the_store_hides_nothing(
-    server, nowhere, spool, tmp_path
+    server, nowhere, spool, tmp_path, capsys
 ):
     record("late", 1.0, server=nowhere)
+    assert "is saved" in capsys.readouterr().err
     shutil.move(spool, tmp_path / "node")
     record("late", 2.0)
 

@@ -189,7 +189,8 @@ def test_a_live_spool_that_is_taken_for_dead_and_deleted_loses_nothing(filled, m
     assert filled.append(4, [memoryview(frame(4))]) == "disk"
     filled.close()
 
-    assert frames(adopted := Spool.adopt(filled.folder)) == {4: frame(4)}
+    adopted = Spool.adopt(filled.folder)
+    assert frames(adopted) == {4: frame(4)}
     adopted.close()
 
 

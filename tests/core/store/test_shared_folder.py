@@ -23,7 +23,7 @@ def commit(ledger, hello, steps):
     ledger.add_writer(hello)
     number = ledger.acked(hello.writer) + 1
     metadata = FrameMetadata(time=0, produced=0)
-    ledger.accept(hello.writer, Frame(number, metadata, (wire.block(steps),)), 0)
+    ledger.accept(hello.writer, Frame(number, (wire.block(steps),), metadata), 0)
     pending = ledger.pending()
     ledger.stored.commit(pending.attributes, pending.rows, trim=True)
     ledger.settle(pending)

@@ -45,8 +45,10 @@ def test_a_job_needs_only_the_folder_and_its_notices_wait_for_a_viewer(
     job, store, spool, tmp_path, new_server
 ):
     process = job(LOOP, "7", "non_finite")
-    until(lambda: (store / "7" / "loss").exists() and mc.list_runs(store)["loss"].notna().all())
-    assert "\nrunning" in cli("show", "7", store=store).stdout
+    until(lambda: (store / "7" / "loss").exists() and mc.list_runs(source=store).get("loss") is not None)
+    shown = cli("show", "7", store=store).stdout
+    assert "\nrunning" in shown
+    assert "stalled" not in shown  # by this clock, its last row is hours old
     assert "in use" in cli("sync", spool=spool).stderr
 
     (tmp_path / "spoil").touch()
