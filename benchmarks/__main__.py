@@ -20,6 +20,7 @@ PARTS = [
     "live",
     "scaling",
     "cluster",
+    "folder",
     "judging",
     "unattended",
     "dashboard",

@@ -29,6 +29,7 @@ from monitor_server.runs.registry import Registry
 from monitor_server.runs.summaries import RunSummary
 
 _BEATS_PER_ROUND = 1.5
+_JOB_COMMIT_SECONDS = 4.0
 _TIDY_SECONDS = 3600.0
 
 
@@ -46,7 +47,7 @@ class FolderCatalog(SharedCatalog):
         self.news: dict[str, _News | None] = {}
         """Of the runs whose leases other servers hold."""
         self.seen_live: set[str] = set()
-        """Those that a process has recorded to, until they are known to have ended."""
+        """Those that another server was seen to lead, until they are known to have ended."""
         self.asked_at = time.monotonic()
         self._root = root
 
@@ -88,7 +89,7 @@ class FolderCatalog(SharedCatalog):
                 if not await self._update(due, relist=False):
                     self._stale |= due
         self.seen_live &= self._running()
-        self.seen_live |= {id_ for id_, news in self.news.items() if news and news.live}
+        self.seen_live |= self.news.keys()
         return moved
 
     def _read_leases(self) -> dict[str, _News | None]:
@@ -166,6 +167,7 @@ class FolderRegistry(SharedRegistry):
         with suppress(OSError):
             holder = await self._bus.holder(run_id)
         if holder not in (None, self._bus.address):
+            self.catalog.seen_live.add(run_id)
             return await super()._view(run_id)
         return await Registry._view(self, run_id)
 
@@ -181,5 +183,7 @@ class FolderRegistry(SharedRegistry):
     def _take_up(self, run: LiveRun) -> None:
         if term := self._root.leases.get(run.id):
             self._terms[run.id] = term
+        if self._root.role == "job":
+            run.committer.longest_frugal_seconds = _JOB_COMMIT_SECONDS
         self.catalog.news.pop(run.id, None)
         super()._take_up(run)

@@ -44,8 +44,8 @@ class Committer:
     def __init__(self, executor: Executor) -> None:
         self.trouble: str | None = None
         """Why the last commit failed, if it did."""
-        self.frugal = True
-        """False if the store must have each row within seconds."""
+        self.longest_frugal_seconds = _LONGEST_FRUGAL_SECONDS
+        """Less if readers have only the store, and cannot ask for a commit."""
         self._executor = executor
         self._dirty_since: float | None = None
         self._next_commit = self._frugal_commit = 0.0
@@ -62,7 +62,7 @@ class Committer:
     def is_holding_back(self) -> bool:
         """Whether rows wait only so that less is written."""
         resting = self._next_commit < time.monotonic() < self._frugal_commit
-        return self.frugal and resting and bool(self.waited)
+        return resting and bool(self.waited)
 
     def on_change(self, ledger: Ledger) -> None:
         """Call after any change to the ledger."""
@@ -78,7 +78,7 @@ class Committer:
         if self.trouble:
             await asyncio.sleep(RETRY_SECONDS)
         elif not _is_pressing(ledger):
-            due = max(self._next_commit, self._frugal_commit if self.frugal else 0)
+            due = max(self._next_commit, self._frugal_commit)
             await self._hurry.wait(due - time.monotonic())
 
     async def commit(self, ledger: Ledger) -> bool:
@@ -112,7 +112,7 @@ class Committer:
         new = sum(each.nbytes for parts in pending.rows.values() for part in parts for each in part)
         seconds, self._last_started = max(started - self._last_started, _COMMIT_SECONDS), started
         budget = max(_FREE_BYTES_PER_SECOND, _BYTES_PER_NEW_BYTE * new / seconds)
-        self._frugal_commit = started + min(cost / budget, _LONGEST_FRUGAL_SECONDS)
+        self._frugal_commit = started + min(cost / budget, self.longest_frugal_seconds)
 
     def _write(self, stored: StoredRun, pending: Pending, frozen: FrozenRun) -> None:
         before, attributes = stored.attributes, pending.attributes

@@ -82,7 +82,7 @@ class Registry:
         return None
 
     def was_live(self, run_id: str) -> bool:
-        """Whether a process was lately seen to record to the run through another server."""
+        """Whether another server was seen to lead a run that has not ended since."""
         return False
 
     async def read_file(self, run_id: str, key: str) -> bytes | None:

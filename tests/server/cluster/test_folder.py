@@ -12,10 +12,15 @@ from harness.hooks import Hook
 from harness.processes import cli, free_port, until
 from harness.stored import Stored
 
-NODE = """
-import itertools, os, sys, time
-from harness.nodes import Node
-Node("compute", skew=-7200, locks="ENOLCK").enter(os.environ["JAX_MONITOR_STORE"])
+ENTER = (
+    "import os; from harness.nodes import Node; "
+    "Node('compute', skew=-7200, locks='ENOLCK').enter(os.environ['JAX_MONITOR_STORE'])"
+)
+NODE = f"""
+import itertools, sys, time
+from monitor_client import job_server
+job_server._IGNORE_SIGNALS += "; " + {ENTER!r}
+{ENTER}
 """
 LOOP = """
 with mc.run("train", id=sys.argv[1], stop_on=sys.argv[2:]):
@@ -45,7 +50,11 @@ def test_a_job_needs_only_the_folder_and_its_notices_wait_for_a_viewer(
     job, store, spool, tmp_path, new_server
 ):
     process = job(LOOP, "7", "non_finite")
-    until(lambda: (store / "7" / "loss").exists() and mc.list_runs(source=store).get("loss") is not None)
+    until(
+        lambda: (
+            (store / "7" / "loss").exists() and mc.list_runs(source=store).get("loss") is not None
+        )
+    )
     shown = cli("show", "7", store=store).stdout
     assert "\nrunning" in shown
     assert "stalled" not in shown  # by this clock, its last row is hours old
@@ -99,10 +108,10 @@ def test_a_killed_job_is_lost_and_told_of_and_its_requeue_shows_on_the_open_page
         viewer = new_server("--notify", hook.url, store=store, prelude=quick).start()
         process = job(LOOP, "9")
         until(lambda: viewer.run("9").get("rows"))
-        process.kill()
+        process.kill()  # its server goes with it
         hook.expect("9", "lost")
         with wire.open_socket(viewer, "api/runs/9/live") as page:
-            assert '"lost"' in str(page.recv(60))
+            until(lambda: '"lost"' in str(page.recv(60)))
             process = job(LOOP, "9")
             until(lambda: '"stoppable":true' in str(page.recv(60)))
 
