@@ -9,10 +9,10 @@ from html import escape
 import numpy as np
 from pydantic import JsonValue
 
-from monitor_client.reading import health, sources
+from monitor_client.reading import health, listing, sources
 from monitor_client.reading.scalars import Scalar, Scalars
 from monitor_core.analysis import tally
-from monitor_core.analysis.values import settings_of, text_of
+from monitor_core.analysis.values import number_of, settings_of, text_of
 from monitor_core.health.convergence import show_r_hat
 from monitor_core.health.findings import Report
 from monitor_core.settings import Server
@@ -45,13 +45,17 @@ def as_html(server: Server, store: str | None, run_id: str, config: JsonValue) -
 def _of_stored(place: Place, address: str) -> str:
     run = RunReader(place)
     record, leaves = run.record, list(tally.scalars(run.current))
+    results = listing.compute_results(place) if record.results is None else record.results
+    draws = {name for name, series, _ in leaves if series.role == "draws"}
+    means = {name: number_of(results[name][0]) for name in draws & results.keys()}
+    rows = (_scalar_cells(x, means.get(x.name)) for x in Scalars().read(leaves[:_SCALARS]))
     seconds = round(min(max(record.updated - record.started, 0), 1e9))
     facts = f"{record.status} · {timedelta(seconds=seconds)} · {run.frozen.row_count:,} rows"
     return _framed(
         _heading(record.name, facts, address),
         f"<pre>{escape(record.error)}</pre>" if record.error else "",
         *_health(health.examined(place)[0]),
-        _table(map(_scalar_cells, Scalars().read(leaves[:_SCALARS])), len(leaves) - _SCALARS),
+        _table(rows, len(leaves) - _SCALARS),
         _settings(record.config),
     )
 
@@ -98,7 +102,10 @@ def _short(text: str) -> str:
     return escape(text if len(text) <= _CHARS else f"{text[:_CHARS]}…")
 
 
-def _scalar_cells(scalar: Scalar) -> list[str]:
+def _scalar_cells(scalar: Scalar, mean: float | None) -> list[str]:
+    """A sampler's last draw says little, so it shows the ``mean`` of them all."""
+    if mean is not None:
+        return [_short(scalar.name), _curve(scalar), f"mean {mean:.4g}"]
     last = f"{scalar.last:,}" if isinstance(scalar.last, int) else f"{scalar.last:.4g}"
     of_chains = f", the mean of {scalar.chains:,} chains" * (scalar.chains > 1)
     return [_short(scalar.name), _curve(scalar), f"{last} at step {scalar.step:,}{of_chains}"]

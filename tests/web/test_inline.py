@@ -78,15 +78,16 @@ def test_a_closed_run_shows_a_summary_that_needs_no_server_and_no_script(page, t
     with mc.serve(tmp_path / "store"), mc.run(name, config={"rate": 0.125}) as run:
         for step, loss in enumerate([3.0, 2.0, 1.0, float("nan")]):
             mc.log({"loss": loss, "accuracy": step / 4}, step)
+            mc.snapshot("posterior", {"mu": float(step)}, step)
 
     page.context.set_offline(True)
     page.set_content(run._repr_html_())
 
-    for text in (name, "finished", "Problems.", "NaN", "0.75 at step 3", "0.125"):
+    for text in (name, "finished", "Problems.", "NaN", "0.75 at step 3", "0.125", "mean 1.5"):
         expect(page.locator("body")).to_contain_text(text)
     assert page.locator("script, iframe, svg").count() == 0
     assert (
-        page.locator("img").evaluate_all("all => all.map(each => each.naturalWidth)") == [240] * 2
+        page.locator("img").evaluate_all("all => all.map(each => each.naturalWidth)") == [240] * 3
     )
 
 

@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from playwright.sync_api import expect
 
+import monitor_client as mc
+
 from harness import runs
 from harness.charts import Chart, download, panel
 from harness.processes import cli
@@ -141,3 +143,13 @@ def test_text_has_its_latest_steps_and_a_model_its_layers(server, page, tmp_path
     page.get_by_role("link", name="Layers", exact=True).first.click()
     name = page.get_by_role("figure").first.get_attribute("aria-label")
     assert "dense2" in download(page, name, "CSV").read_text()
+
+
+def test_a_sweep_opens_on_its_groups(server, page, tmp_path):
+    with mc.run(chains={"lr": [0.1, 0.1, 0.2, 0.2], "seed": [0, 1, 0, 1]}) as run:
+        for step in range(5):
+            mc.snapshot("loss", np.array([1.0, 3, 5, 7]) / (1 + step), step, chain=np.arange(4))
+
+    read(page, saved(server, run.id, tmp_path))
+
+    expect(Chart(page, "loss").legend).to_contain_text(["0.4", "1.2"])

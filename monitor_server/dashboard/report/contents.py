@@ -114,7 +114,7 @@ class _Contents:
         evidence = [x for each in health.findings for x in (each.evidence, each.partner) if x]
         named = [(x.folder, x.leaf, x.element or 0) for x in evidence if x.leaf is not None]
         parts: list[tuple[float, list[Job]]] = [
-            (4, [partial(self._line, each) for each in scalars]),
+            (4, [partial(self._scalar, each) for each in scalars]),
             (2, [partial(self._band, each) for each in scalars if each.series.lanes]),
             (4, [partial(self._fit, self.current[folder], named) for folder in fits]),
             (2, [partial(self._layers, self.current[folder]) for folder in roles.models]),
@@ -153,15 +153,23 @@ class _Contents:
         trace = Trace.model_validate(_of(place) | {"chains": chains, "bins": bins} | fields)
         return self._picture(trace, Lines(trace, self._cache))
 
+    def _band(self, place: _Place, nbytes: float) -> Work[None]:
+        lanes = place.series.lanes
+        groups = len(set(lanes.group.tolist())) if lanes else 1
+        bins = _within(nbytes / _BYTES_OF_A_BIN / groups, 256)
+        band = Band.model_validate(_of(place) | {"kind": "band", "bins": bins})
+        return self._picture(band, ChainBand(band, self._cache.started))
+
+    def _scalar(self, place: _Place, nbytes: float) -> Work[None]:
+        """A sweep's page opens on the bands of its groups."""
+        if is_of_a_sweep := bool(place.series.lanes):
+            yield from self._band(place, nbytes / 2)
+        yield from self._line(place, nbytes / (1 + is_of_a_sweep))
+
     def _other_views(self, place: _Place, nbytes: float) -> Work[None]:
         yield from self._line(place, nbytes / 2, axis="time")
         if len(_first_chains(place.series)) > 1 and not place.series.lanes:
             yield from self._band(place, nbytes / 2)
-
-    def _band(self, place: _Place, nbytes: float) -> Work[None]:
-        bins = _within(nbytes / _BYTES_OF_A_BIN, 256)
-        band = Band.model_validate(_of(place) | {"kind": "band", "bins": bins})
-        return self._picture(band, ChainBand(band, self._cache.started))
 
     def _evidence(self, folder: str, leaf: int, element: int, nbytes: float) -> Work[None]:
         series = self.current[folder]

@@ -66,6 +66,8 @@ def test_a_fit_keeps_its_labels_and_is_judged_like_any_other(server, tmp_path, c
     found = runs.findings(server, run_id)
     assert "r_hat" in found
     assert "non_finite" not in found
+    (chains,) = runs.health(server, run_id)["chain_tables"]
+    assert [row["seconds"] for row in chains["rows"]] == [None] * 4
     estimates = table(server, run_id)
     assert [each["name"] for each in estimates] == ["mu", *(f"theta[{x}]" for x in SCHOOLS)]
     assert all(each["ess_bulk"] and each["ess_per_second"] is None for each in estimates)
