@@ -11,7 +11,8 @@ from monitor_core.protocol.records import Description, Goal
 
 _WORD = re.compile(r"[Ff]1|[Rr]2|[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _PHRASES = re.compile(
-    r"\b(cross entropy|log (lik|likelihood|prob|p|density|evidence)|win rate|success rate"
+    r"\b(cross entropy|bits per (char|dim|byte)|neg(ative)? log lik(elihood)?"
+    r"|log (lik|likelihood|prob|p|density|evidence)|win rate|success rate"
     r"|error rate|free energy|m ap|io u|top k)\b"
 )
 
@@ -22,7 +23,8 @@ def word_set(words: str) -> frozenset[str]:
 
 LOSSES = word_set(
     "loss losses nll mse rmse mae xent xe ce bce crossentropy perplexity ppl bpc bpb bpd nelbo "
-    "cost logloss"
+    "cost logloss bitsperchar bitsperdim bitsperbyte negloglik negloglikelihood "
+    "negativeloglik negativeloglikelihood"
 )
 DISTANCES = word_set("fid kid mmd swd")
 """Between what a generator makes and the data."""

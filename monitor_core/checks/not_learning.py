@@ -43,6 +43,8 @@ def _course(judgement: Judgement) -> str:
     if trend.was_better and trend.has_peaked and trend.end > (trend.start + trend.best) / 2:
         start, best, end = track.figures(trend.start, trend.best, trend.end)
         return f"{name} {better} from {start} to {best}, and {worse} back to {end}."
+    if trend.leap:
+        return f"{name} began at {start}, and is at {end}."
     if trend.share > 0 and trend.end < trend.start:
         return f"{name} {better} only from {start} to {end}."
     if trend.level - trend.start > max(4 * trend.error, abs(trend.start) / 10):

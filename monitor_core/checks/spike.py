@@ -27,6 +27,8 @@ _CONTEXT = 400
 """The rows on each side that show what is usual."""
 _LARGE, _LARGE_IF_LONE = 0.75, 1.5
 """Of the gain so far. A warm restart gives back less."""
+_LARGE_IF_UNIQUE, _MANYFOLD = 0.25, 10
+"""Restarts come again and again, so less will do for a rise like no other, and many times the loss."""
 _LARGE_IF_SUDDEN, _SUDDEN = 0.05, 50
 """No update undoes so much at once: it takes a bad batch to be 50 times the rows before."""
 _LARGER_THAN_AN_EXAMPLE = 8
@@ -44,7 +46,7 @@ class _Spike(BaseModel):
     peak: float
     is_sudden: bool
     is_mild: bool
-    """Whether it is a lone row that the rest of the run may yet show to be in character."""
+    """Whether it is so mild that the rest of the run may yet show to be in character."""
 
 
 class _Spikes(BaseModel):
@@ -133,6 +135,7 @@ def _spikes(
     excess, gain = values - usual, np.maximum(start - usual, 0 if has_improved else np.abs(usual))
     large = excess > _LARGE * gain
     large |= (excess > _LARGE_IF_SUDDEN * gain) & (usual > 0) & (values > _SUDDEN * usual)
+    large |= (excess > _LARGE_IF_UNIQUE * gain) & (usual > 0) & (values > _MANYFOLD * usual)
     high, resume = np.flatnonzero(large & (excess > 0)), 2 * width
     for _ in range(_MOST_TRIED):
         if not len(high := high[high >= resume]):
@@ -151,7 +154,11 @@ def _spikes(
         is_lone, peak = pair <= max(4 * rare, height / 10), at + int(np.argmax(rises))
         is_mild = bool(is_lone and height < _LARGER_THAN_AN_EXAMPLE * gain[at])
         if height < (_LARGE_IF_LONE if is_lone else _LARGE) * gain[at] and not is_abrupt:
-            continue
+            rows = np.arange(1, len(medians)) * width
+            bumps = np.diff(medians)[(rows < at - 2 * width) | (rows > back + 2 * width)]
+            is_mild = height > _LARGE_IF_UNIQUE * gain[at] and height / 8 > bumps.max(initial=0)
+            if is_lone or not is_mild:
+                continue
         if is_lone and (
             height <= rare * np.clip(np.nan_to_num(rare / common), 2.5, 10) ** 2
             or (is_mild and _recurs(steps, values, usual, peak))

@@ -19,6 +19,8 @@ _FEWEST_ROWS, _FEWEST_STEPS = 8, 100
 """A run with fewer may have been only a trial."""
 _LIVE_ROWS, _LIVE_STEPS = 20, 2000
 """Many a loss rests on a plateau at first. A return may do so for most of the run."""
+_RELAPSE, _COLLAPSE = 0.5, 0.85
+"""Of its best gain. Having lost the first, it is not green; the second, no better than it began."""
 _HIGH_SCORE = 0.8
 _OF_SAMPLERS_TOO = goals.LIKELIHOODS - {"elbo"} | {"acc"}
 _GIVEN_BACK, _RISEN = 0.15, 1.0
@@ -60,7 +62,7 @@ class Judgement(NamedTuple):
 
     @property
     def has_relapsed(self) -> bool:
-        return _has_relapsed(self.by)
+        return _relapse(self.by) > _RELAPSE
 
 
 def aimed_at(run: RunView, every: list[Metric]) -> list[Metric]:
@@ -116,10 +118,12 @@ def judge(run: RunView, memo: Memo) -> Work[dict[int, Judgement]]:
     }
     found = {}
     for chain, own in (yield from tracks(chosen, memo)).items():
-        if (judgement := _judge(own, classes)).outcome == "flat":
-            judgement = judgement._replace(doubt=_doubt(run, chain, judgement, own))
-        elif relapsed := next(filter(_has_relapsed, own), None):
-            judgement = Judgement("unclear", relapsed)
+        judgement = _judge(own, classes)
+        relapsed = max((e for e in own if e.metric.is_minimised or e is judgement.by), key=_relapse)
+        if judgement.outcome != "flat" and _relapse(relapsed) > _RELAPSE:
+            judgement = Judgement("flat" if _relapse(relapsed) > _COLLAPSE else "unclear", relapsed)
+        if judgement.outcome == "flat":
+            judgement = judgement._replace(doubt=_doubt(run, chain, judgement, own, classes))
         found[chain] = judgement
     return found
 
@@ -202,12 +206,12 @@ def has_overfitted(track: Track, training: Track | None, lenient: bool = False) 
     return lost > (1 + lenient) * _GIVEN_BACK * max(start - trend.best, abs(trend.best) / 4)
 
 
-def _has_relapsed(track: Track) -> bool:
-    """Whether a training loss has lost half of what it had gained, or a return nearly all."""
+def _relapse(track: Track) -> float:
+    """The share of its best gain that it has lost. A held-out loss does so by overfitting."""
     metric, trend = track
-    share = 0.5 if metric.is_minimised else 0.75 if metric.kind == "return" else math.inf
-    lost, gained = trend.level - trend.best, trend.start - trend.best
-    return trend.was_better and trend.has_peaked and lost > share * gained
+    if not (trend.was_better and trend.has_peaked) or (metric.is_loss and metric.is_held_out):
+        return 0.0
+    return (trend.level - trend.best) / (trend.start - trend.best)
 
 
 def _is_high(track: Track) -> bool:
@@ -242,13 +246,18 @@ def _guessing(track: Track, classes: set[int]) -> int | None:
     return min(near, key=lambda count: (count != 10, abs(excesses[count])), default=None)
 
 
-def _doubt(run: RunView, chain: int, judgement: Judgement, own: list[Track]) -> str:
+def _doubt(
+    run: RunView, chain: int, judgement: Judgement, own: list[Track], classes: set[int]
+) -> str:
     metric, trend = judgement.by
     steps = trend.last_step - trend.first_step
     begun = min(int(each.trend.first_step) for each in own)
     if begun > max(steps / 4, 2 * steps / trend.rows, 1) and not judgement.classes:
         return f"It began at step {begun:,}, so it may have been trained before."
-    if any(map(_is_high, own)):
+    is_cross_entropy = metric.measure in _CROSS_ENTROPIES - {"loss", "losses", "cost", "nll"}
+    guess = math.log(2 if is_cross_entropy else min(classes - {0}, default=1))
+    is_low = metric.measure in _CROSS_ENTROPIES and 0 < trend.level < guess / 4
+    if (is_low or any(map(_is_high, own))) and not trend.was_better:
         return "It may have been trained before."
     if _has_a_sampler(run) and not metric.is_goal:
         return "It may be a sampler's."

@@ -16,6 +16,7 @@ measure of quality, such as an accuracy."""
 
 _WHOLE = HELD_OUT | TRAINING | goals.SUMMARIES | RECORDS | goals.NEGATED
 _WHOLE |= word_set("batch epoch step running smooth smoothed ema top topk token categorical sparse")
+_WHOLE |= word_set("binary squared absolute relative")
 _MINIMISED = {"Energy", "Infidelity"}
 """What NetKet's drivers call their loss. It is a Monte Carlo estimate, with an error."""
 _SCORES = (goals.SCORES | goals.ERRORS | goals.LIKELIHOODS) - word_set("precision recall regret")

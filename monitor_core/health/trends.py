@@ -114,7 +114,9 @@ def summarise(metric: Metric, curve: Curve) -> Trend:
     leapt = values[worst] - max(values[0], level) > max(10 * noise, 10 * usual, abs(values[0]) / 2)
     # No later explosion can make the start worse than its first value allows.
     trusts_first = metric.is_loss and (leapt or noise < abs(level) / 4)
-    start, certainty = blocks.opening(length, values[0] + 3 * noise if trusts_first else math.inf)
+    highest = values[0] + 3 * noise if trusts_first else math.inf
+    start, certainty = blocks.opening(length, highest)
+    start = values[0] if start == highest else start
     if (np.diff(values) < 0).all():  # a few rows show no noise but their own bend
         start, certainty = values[0], math.inf
     end = blocks.centre(values[-_rows_to_show(noise, level, length) :])
@@ -174,6 +176,9 @@ def _worth(metric: Metric, trend: Trend, values: Array) -> Outcome:
     if metric.kind == "return":
         if at_once and values[0] == 0 and noise:  # a mean over episodes, before any had ended
             return "unclear"
+        # A running mean begins with one episode, which may be as poor as that by chance.
+        if at_once and gain < 1.5 * min(abs(trend.start), abs(trend.level)):
+            return "flat" if values[1:4].min() < trend.level + gain / 2 else "unclear"
         if share < _LITTLE and gain < 10 * noise:
             return "flat"
         return "improved" if share > 0.25 else "unclear"

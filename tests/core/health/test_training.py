@@ -171,6 +171,22 @@ def test_a_spike_is_found_by_its_first_step_however_long_the_run(rows, read_rows
     assert (found.kind, found.severity, found.evidence.step) == ("spike", "warning", 600)
 
 
+def test_a_modest_rise_is_a_spike_only_if_it_is_the_only_one():
+    low = LOSS - 0.15
+    bump = lambda at: np.interp(STEPS, [at, at + 5, at + 40], [0, 1, 0])
+
+    assert kinds(curve("loss", low + bump(700))) == ["spike"]
+    assert kinds(curve("loss", low + bump(700) + bump(350) / 2)) == []
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_a_running_mean_of_returns_has_not_learnt_by_leaving_its_first_episode(seed):
+    episodes = np.random.default_rng(seed).gamma(4, 5.5, 600)
+    means = [episodes[max(n - 99, 0) : n + 1].mean() for n in range(600)]
+
+    assert report(curve("mean_return", means)).verdict != "ok"
+
+
 def test_neither_a_smaller_last_batch_nor_a_warm_restart_is_a_spike():
     last_batches = spoilt(spoilt(LOSS, slice(49, None, 50), 0.001), 599, 9)
     restarts = LOSS + 0.8 * np.exp(-(STEPS % 250) / 30) * (STEPS >= 250)
