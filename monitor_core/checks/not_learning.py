@@ -44,6 +44,7 @@ def _course(judgement: Judgement) -> str:
         start, best, end = track.figures(trend.start, trend.best, trend.end)
         return f"{name} {better} from {start} to {best}, and {worse} back to {end}."
     if trend.leap:
+        start, end = track.figures(trend.first, trend.end)
         return f"{name} began at {start}, and is at {end}."
     if trend.share > 0 and trend.end < trend.start:
         return f"{name} {better} only from {start} to {end}."

@@ -28,7 +28,7 @@ _CONTEXT = 400
 _LARGE, _LARGE_IF_LONE = 0.75, 1.5
 """Of the gain so far. A warm restart gives back less."""
 _LARGE_IF_UNIQUE, _MANYFOLD = 0.25, 10
-"""Restarts come again and again, so less will do for a rise like no other, and many times the loss."""
+"""Restarts come again and again, so less will do for a rise like no other, if it is manyfold."""
 _LARGE_IF_SUDDEN, _SUDDEN = 0.05, 50
 """No update undoes so much at once: it takes a bad batch to be 50 times the rows before."""
 _LARGER_THAN_AN_EXAMPLE = 8
@@ -143,7 +143,9 @@ def _spikes(
         at, foot = int(high[0]), usual[high[0]]
         before = slice(max(at - _CONTEXT, 0), at - width // 4)
         common, rare = _tails(values[before], excess[before])
-        is_down = np.append(values[at + 1 :] < foot + max(gain[at] / 2, rare), True)
+        is_down = np.append(
+            values[at + 1 :] < foot + max(min(gain[at], excess[at]) / 2, rare), True
+        )
         back = resume = at + 1 + int(np.argmax(is_down))
         rises = values[at:back] - foot
         height, pair = rises.max(), np.minimum(rises[1:], rises[:-1]).max(initial=0)

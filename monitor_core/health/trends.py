@@ -45,7 +45,9 @@ class Trend(BaseModel):
     rows: int
     first_step: int
     last_step: int
+    first: float
     start: float
+    """Over as many of its first rows as it takes to tell it from its end."""
     level: float
     """Over its last stretch."""
     error: float
@@ -116,7 +118,7 @@ def summarise(metric: Metric, curve: Curve) -> Trend:
     trusts_first = metric.is_loss and (leapt or noise < abs(level) / 4)
     highest = values[0] + 3 * noise if trusts_first else math.inf
     start, certainty = blocks.opening(length, highest)
-    start = values[0] if start == highest else start
+    start = values[0] if start == highest and noise < abs(level) / 4 else start
     if (np.diff(values) < 0).all():  # a few rows show no noise but their own bend
         start, certainty = values[0], math.inf
     end = blocks.centre(values[-_rows_to_show(noise, level, length) :])
@@ -132,6 +134,7 @@ def summarise(metric: Metric, curve: Curve) -> Trend:
         rows=curve.rows,
         first_step=steps[0],
         last_step=steps[-1],
+        first=values[0],
         start=start,
         level=level,
         error=error,
@@ -177,8 +180,9 @@ def _worth(metric: Metric, trend: Trend, values: Array) -> Outcome:
         if at_once and values[0] == 0 and noise:  # a mean over episodes, before any had ended
             return "unclear"
         # A running mean begins with one episode, which may be as poor as that by chance.
-        if at_once and gain < 1.5 * min(abs(trend.start), abs(trend.level)):
-            return "flat" if values[1:4].min() < trend.level + gain / 2 else "unclear"
+        halfway = np.argmax(values < trend.level + gain / 2)
+        if halfway < len(values) / 16 and gain < 1.5 * min(abs(trend.start), abs(trend.level)):
+            return "flat" if at_once and halfway < 4 and noise < gain / 4 else "unclear"
         if share < _LITTLE and gain < 10 * noise:
             return "flat"
         return "improved" if share > 0.25 else "unclear"
