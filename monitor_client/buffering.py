@@ -69,9 +69,9 @@ def buffered(fn: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]
     return call if step is None else _Jitted(call, fn, step)
 
 
-def with_methods_of(fn: Any, call: Callable[..., Any]) -> Any:
-    """``call``, which wraps ``fn``, with the methods that ``fn`` has if it is jitted."""
-    return call if via_step_output.wrap_jitted(fn) is None else _Jitted(call, fn, fn)
+def with_methods_of(fn: Any, call: Callable[..., Any], ahead: Any) -> Any:
+    """``call``, with the methods of ``fn`` if that is jitted. ``ahead`` traces and lowers."""
+    return call if via_step_output.wrap_jitted(fn) is None else _Jitted(call, fn, ahead)
 
 
 class _Jitted:

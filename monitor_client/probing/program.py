@@ -3,6 +3,7 @@
 import fnmatch
 import inspect
 import random
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -28,6 +29,7 @@ from monitor_core.protocol.records import Description
 
 _ARRAYS = (jax.Array, np.ndarray, np.generic)
 _USED_UP = (Iterator, np.random.Generator, np.random.RandomState, random.Random)
+_STEP_NAME = re.compile(r"(^|/)(i|step|iteration|global_step)$")
 _SHOWN = 3
 
 
@@ -217,7 +219,7 @@ def leaf_names(call: Invocation) -> list[str]:
 
 
 def _counter(staged: Staged, paths: Sequence[str]) -> dataflow.InputPlus | None:
-    """The leaf that the step records under, or else one that it adds 1 to."""
+    """The leaf that the step records under, or adds 1 to, or that is named as a step."""
     inputs = jax_internals.inputs(staged.code)
     slots: list[int | None] = [*[None] * (len(inputs) - len(staged.arguments)), *staged.arguments]
 
@@ -228,6 +230,8 @@ def _counter(staged: Staged, paths: Sequence[str]) -> dataflow.InputPlus | None:
     if recorded := dataflow.recorded_step(staged.flow, slots, integers, from_python=False):
         return recorded if recorded.source in integers else None
     counting = dataflow.likeliest_step(named(staged.flow.counters()), needs_a_name=False)
+    if counting is None:
+        counting = next((at for at, path in integers.items() if _STEP_NAME.search(path)), None)
     return None if counting is None else dataflow.InputPlus(counting)
 
 

@@ -30,6 +30,7 @@ from monitor_client.tracing import (
     changes,
     describing,
     jax_internals,
+    sites,
     staging,
     via_step_output,
 )
@@ -89,7 +90,7 @@ def probe(
         return state.python_call(args, kwargs)  # type: ignore[no-any-return]
 
     changes.explained(call)
-    return with_methods_of(fn, call)  # type: ignore[no-any-return]
+    return with_methods_of(fn, call, _Ahead(fn, state))  # type: ignore[no-any-return]
 
 
 def _checked_every(every: Any) -> int:
@@ -149,17 +150,20 @@ class _Probe:
         self._warn = notices.Once()
         self._now = _InRun(None, Stopwatch())
 
-    def python_call(self, args: Any, kwargs: Any) -> Any:
+    def python_call(self, args: Any, kwargs: Any, compiled: Any = None) -> Any:
+        """``compiled`` is the step, if it was compiled ahead of time."""
         now = self._now
         if (run := active.current()) is not now.run and run:
             now = self._now = _InRun(run, _shared.setdefault(run, _Shared()).stopwatch)
         now.stopwatch.note_call()
         number, now.calls = now.calls, now.calls + 1
         if number < now.due:
-            return self._step(*args, **kwargs)
-        return self._examined_call(now, number, args, kwargs)
+            return (compiled or self._step)(*args, **kwargs)
+        return self._examined_call(now, number, args, kwargs, compiled)
 
-    def _examined_call(self, now: _InRun, number: int, args: Any, kwargs: Any) -> Any:
+    def _examined_call(
+        self, now: _InRun, number: int, args: Any, kwargs: Any, compiled: Any
+    ) -> Any:
         """We come before the step, which may donate its arguments."""
         every, is_plain = self._every, not jax_internals.is_tracing()
         now.due = min(n for n in (*_EARLY_CALLS, (number // every + 1) * every) if n > number)
@@ -175,7 +179,7 @@ class _Probe:
             if is_plain and now.keys and now.keys.suspects:
                 now.keys.compare(self._invocation(args, kwargs), number)
         now.stopwatch.leave_out(time.perf_counter() - began)
-        step = functools.partial(self._step, *args, **kwargs)
+        step = functools.partial(compiled or self._step, *args, **kwargs)
         result = (
             now.stopwatch.time(id(self), step, (args, kwargs), measured) if is_timed else step()
         )
@@ -252,14 +256,38 @@ class _Probe:
             self._warn(
                 "uncounted",
                 f"probe() of {self._name} finds no count of the steps among its arguments, so in "
-                "compiled code it measures every call, which is slow. Carry an integer through "
-                "the step and add 1 to it, or put probe around the function that Python calls.",
+                "compiled code it measures every call, which is slow. Pass it the iteration's "
+                "number as an argument named step, or carry an integer and add 1 to it.",
             )
             _record(series, program.run(call), None, self._every)
         else:
             record = lambda: _record(series, program.run(call), step, self._every)
             lax.cond(_in_any_lane(step % self._every == 0), record, lambda: None)
         describing.store(series, program.description())
+
+
+class _Ahead:
+    """Stands for a jitted step or a later stage of it, so that it is still probed once compiled."""
+
+    def __init__(self, stage: Any, owner: _Probe) -> None:
+        self._stage, self._owner = stage, owner
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._owner.python_call(args, kwargs, self._stage)
+
+    def __getattr__(self, name: str) -> Any:
+        found = getattr(object.__getattribute__(self, "_stage"), name)
+        return (
+            functools.partial(self._next, name) if name in ("trace", "lower", "compile") else found
+        )
+
+    def _next(self, name: str, /, *args: Any, **kwargs: Any) -> "_Ahead":
+        stage = self._stage
+        if isinstance(stage, jax_internals.JITTED) and sites.records(
+            stage.trace(*args, **kwargs).jaxpr
+        ):
+            stage = buffered(stage)
+        return _Ahead(getattr(stage, name)(*args, **kwargs), self._owner)
 
 
 def _record(series: str, measured: tuple[Any, Any], step: Any, every: int = 1) -> None:

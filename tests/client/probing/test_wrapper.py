@@ -110,10 +110,25 @@ def test_inside_a_scan(around, plain, caplog):
     assert not warned(caplog)
 
 
-def test_a_scan_whose_step_keeps_no_count():
-    step = mc.probe(lambda params, x: (sgd(params, x), None), every=3)
-    run, _ = recorded(lambda: scanned(step, start()[0]))
-    assert run["layers"]["step"].values.tolist() == [0, 3, 6]
+@pytest.mark.parametrize(
+    ("step", "steps", "warnings"),
+    [
+        (lambda params, i: (sgd(params, X), None), [12, 15], 0),
+        (lambda params, label: (sgd(params, X), None), [0, 3, 6], 1),
+    ],
+)
+def test_a_scan_whose_step_keeps_no_count(step, steps, warnings, caplog):
+    run, _ = recorded(lambda: lax.scan(mc.probe(step, every=3), start()[0], jnp.arange(10, 17)))
+    assert (run["layers"]["step"].values.tolist(), len(warned(caplog))) == (steps, warnings)
+
+
+def test_a_step_that_is_compiled_ahead_of_time_is_probed_and_buffered(plain):
+    step = mc.probe(jax.jit(lambda carry, x: adam(carry, mc.snapshot("x", x))), every=3)
+    lowered = step.lower(start(), X)
+    assert "callback" not in lowered.as_text()
+    run, _ = recorded(lambda: loop(lowered.compile(), start()))
+    assert_sizes(run["layers"], plain)
+    assert run["x"].sizes["step"] == 7
 
 
 @pytest.mark.parametrize("drive", [scanned, loop])
