@@ -27,8 +27,13 @@ from monitor_server.service import Service
 FEED_TO_PAGE: list[type[BaseModel]] = [FeedMessage, *Head.__subclasses__()]
 FEED_FROM_PAGE: list[type[BaseModel]] = [Subscription]
 
-# The page has components with these names.
-_RENAMED = {"Health": "ServerHealth", "Panel": "PanelRequest", "RunPage": "PageOfRuns"}
+# The page has components or types with these names.
+_RENAMED = {
+    "Health": "ServerHealth",
+    "Leaf": "StoredLeaf",
+    "Panel": "PanelRequest",
+    "RunPage": "PageOfRuns",
+}
 
 WEB = Path(__file__).resolve().parent
 TYPES = WEB / "src" / "api" / "types.ts"

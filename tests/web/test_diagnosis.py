@@ -76,10 +76,12 @@ def test_the_centred_eight_schools_are_found_wanting_and_the_evidence_agrees_wit
     for name, own in summary.iterrows():
         shown = [float(text.replace(",", "")) for text in cells(page, name).all_inner_texts()]
         expected = own[["mean", "sd", "r_hat", "ess_bulk", "ess_tail"]]
-        np.testing.assert_allclose(np.take(shown, [0, 1, 6]), expected[:3], rtol=1e-3)
+        assert shown[0] == pytest.approx(own["mean"], abs=own["mcse_mean"] / 20)
+        np.testing.assert_allclose(np.take(shown, [1, 6]), expected[1:3], rtol=1e-3)
         np.testing.assert_allclose(shown[7:9], expected[3:] - 0.5, atol=0.51)  # rounded down
     page.get_by_role("button", name="Bulk ESS").click()
-    expect(page.get_by_role("rowheader")).to_have_text(list(summary.ess_bulk.sort_values().index))
+    names = page.get_by_role("table", name="Estimates").get_by_role("rowheader")
+    expect(names).to_have_text(list(summary.ess_bulk.sort_values().index))
 
     page.get_by_role("button", name="tau", exact=True).click()
     page.get_by_label("against", exact=True).select_option(label="mu")

@@ -129,8 +129,8 @@ class SearchIndex:
 
     def on_commit(self, run: LiveRun) -> None:
         """A sweep that has ended is about to be opened into its lanes."""
-        if run.status != "running" and Lanes.of(run.ledger.record.described):
-            self._counted(summaries.summary(run))
+        if run.status != "running" and Lanes.of((summary := summaries.summary(run)).described):
+            self._counted(summary)
 
     async def close(self) -> None:
         await self._counting.close()

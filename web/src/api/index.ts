@@ -4,13 +4,13 @@
 import type {
   BandHead,
   HistogramHead,
-  Leaf as LeafOnServer,
   LinesHead,
   PanelRequest,
   Plane,
   PlaneHead,
   RunSummary,
   SeriesState,
+  StoredLeaf,
   Sweep,
   SweepHead,
   Trace,
@@ -20,8 +20,8 @@ export type * from "./types";
 
 type OfMedia = "kind" | "channel_axis" | "fps";
 /** What every leaf has. The rest is left out unless it is text, a table, an image or a video. */
-export type Leaf = Omit<LeafOnServer, OfMedia>;
-export type MediaKind = NonNullable<LeafOnServer["kind"]>;
+export type Leaf = Omit<StoredLeaf, OfMedia>;
+export type MediaKind = NonNullable<StoredLeaf["kind"]>;
 export type Status = RunSummary["status"];
 export type ChainRanges = SeriesState["chains"];
 export type Subject = PanelRequest["subject"];

@@ -437,13 +437,13 @@ export interface FeedMessage {
 export interface SeriesLayout {
   folder: string;
   name: string;
-  leaves: Leaf[];
+  leaves: StoredLeaf[];
   /**
    * If its paths are shown otherwise.
    */
   titles: string[] | null;
 }
-export interface Leaf {
+export interface StoredLeaf {
   path: string;
   dtype:
     | (
