@@ -38,11 +38,17 @@ class JobServer:
         # Linux makes up a name, which needs no file.
         self._listener.bind("" if sys.platform == "linux" else f"{tempfile.mkdtemp()}/socket")
         self._listener.listen(socket.SOMAXCONN)
-        self.address: str | bytes = self._listener.getsockname()
+        self._address: str | bytes = self._listener.getsockname()
         self._ending = False
         self._starting = threading.RLock()
         self._process = self._start()
         threading.Thread(target=self._keep, name="jax-monitor server", daemon=True).start()
+
+    @property
+    def address(self) -> str | bytes:
+        if self.failure:  # another user could listen there by now
+            raise ConnectionError(self.failure)
+        return self._address
 
     def close(self) -> None:
         with self._starting:
@@ -80,10 +86,10 @@ _servers: dict[str, JobServer] = {}
 _lock = threading.RLock()
 
 
-def of(store: str) -> JobServer:
-    """It is started if need be."""
+def of(store: str, afresh: bool = False) -> JobServer:
+    """It is started if need be or, with ``afresh``, if it has given up."""
     with _lock:
-        if store not in _servers:
+        if store not in _servers or (afresh and _servers[store].failure):
             _servers[store] = JobServer(store)
         return _servers[store]
 

@@ -79,6 +79,8 @@ def open_recorder(
         criterion=stop_on.criterion,
     )
     exits.register(_close_all)
+    if server.store:
+        job_server.of(server.store, afresh=True)
     with _state.lock:
         recorder = Recorder(hello, server, lambda: _find_devices(hello), stop_on)
         _state.open = (*_state.open, recorder)

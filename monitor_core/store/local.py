@@ -46,6 +46,7 @@ DRAFT_PREFIX = ".draft-"
 _SERVERS = ".servers"
 _MAIN = ".main"
 _RETRY_SECONDS = 0.01
+_KEPT_FILES, _KEPT_FILE_BYTES = 128, 256 * 1024
 _ABANDONED_SECONDS = 7 * 86_400
 
 _DRAFTS_AT_ONCE = 1024  # a folder keeps the size that it once had
@@ -204,6 +205,34 @@ class LocalFiles:
         self._disk.abandon()
 
 
+class _JobFiles(LocalFiles):
+    """Keeps small files until the next commit, since the checks read the same ones over and over,
+    and each read is a call to a file server."""
+
+    def __init__(self, folder: Path, lease: Lease) -> None:
+        super().__init__(folder, lease)
+        self._lease = lease
+        self._kept: dict[str, bytes] = {}
+        """It is replaced and never emptied, so that a read under way cannot put old bytes in."""
+
+    def read(self, key: str) -> bytes | None:
+        kept = {} if self._lease.lost or key == METADATA else self._kept
+        data = kept.get(key) or super().read(key)
+        if data and len(data) <= _KEPT_FILE_BYTES and len(kept) < _KEPT_FILES:
+            kept[key] = data
+        return data
+
+    def discard(self, key: str) -> None:
+        super().discard(key)
+        self._kept = {}
+
+    def barrier(self) -> None:
+        try:
+            super().barrier()
+        finally:
+            self._kept = {}
+
+
 Role = Literal["main", "guest", "job"]
 """``jax-monitor serve``, which a folder has one of; ``mc.serve()``; and ``run(store=)``."""
 
@@ -299,7 +328,8 @@ class LocalRoot:
                     shutil.rmtree(path)
 
     def files(self, run_id: str) -> LocalFiles:
-        return LocalFiles(self.folder / run_id, self.leases.get(run_id))
+        folder, own = self.folder / run_id, self.leases.get(run_id)
+        return _JobFiles(folder, own) if own and self.role == "job" else LocalFiles(folder, own)
 
     def names(self) -> list[str]:
         return [name for name in os.listdir(self.folder) if not name.startswith(".")]
