@@ -9,7 +9,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from monitor_client import compilations, notices, runtime
+from monitor_client import compilations, job_server, notices, runtime
 from monitor_client.lifecycle import exits, metadata, multihost
 from monitor_client.recording.backlog import Packer
 from monitor_client.recording.packed import CallSite, TracedDescription
