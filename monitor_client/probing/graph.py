@@ -91,6 +91,14 @@ class Operation:
         return self.outputs[0]
 
     @property
+    def takes_one(self) -> bool:
+        """Whether it takes one matrix from a stack, as ``weights[i]`` does."""
+        if self.name not in ("slice", "dynamic_slice"):
+            return self.name == ITERATE
+        stack = self.inputs[0].shape
+        return len(stack) > 2 and stack[0] > 1 and self.output.shape == (1, *stack[1:])
+
+    @property
     def full_inputs(self) -> list[Value]:
         """Without those that it spreads over a larger output, such as a bias or a rate."""
         if self.name in BORDERS or self.name == "all_gather":

@@ -12,7 +12,6 @@ from monitor_client.probing.graph import (
     ARITHMETIC,
     BORDERS,
     CARRY,
-    ITERATE,
     LEAVE,
     PRODUCTS,
     VIEWS,
@@ -42,8 +41,8 @@ class Source(NamedTuple):
     """An argument that a product's operand is made of."""
 
     argument: Value
-    scans: tuple[Place, ...] = ()
-    """Those that take a layer of it at each iteration, from the outermost in."""
+    picks: tuple[Operation, ...] = ()
+    """Those that take one layer from a stack of them, from the outermost in."""
     axis: int = 0
     """Along which they do."""
 
@@ -56,8 +55,13 @@ class Use:
     units: Units
     output: Value
     activation: Activation | None
-    scans: tuple[Place, ...]
+    picks: tuple[Operation, ...]
     """As of its ``Source``."""
+
+    @property
+    def count(self) -> int:
+        """Of the layers in its weight."""
+        return math.prod(pick.inputs[0].shape[0] for pick in self.picks)
 
 
 @dataclass
@@ -70,12 +74,14 @@ class Weight:
     source: Source
     update: Update
     uses: list[Use] = field(default_factory=list)
-    count: int = 1
-    """Of its layers."""
+
+    @property
+    def count(self) -> int:
+        return self.uses[0].count
 
     @property
     def labels(self) -> list[str]:
-        ends = [f"[{at}]" for at in range(self.count)] if self.source.scans else [""]
+        ends = [f"[{at}]" for at in range(self.count)] if self.source.picks else [""]
         return [(self.name + end)[-limits.NAME_CHARS :] for end in ends]
 
 
@@ -153,48 +159,55 @@ class Model:
                 axes = jax_internals.feature_axes(product.eqn, side)
                 units = Units.along(product.output.shape, axes) or Units(product.output.size, 1)
                 activation = activations.after(product, units, output, self._hidden)
-                use, value = Use(product, units, output, activation, source.scans), source.argument
+                if activation is None and len(axes) > 1:  # the first may be an ensemble's
+                    last = Units.along(product.output.shape, axes[-1:]) or units
+                    activation = activations.after(product, last, output, self._hidden)
+                use, value = Use(product, units, output, activation, source.picks), source.argument
                 if (known := weights.get(value)) is None:
                     name, update = self._names[value], self._updates[value]
-                    count = self._count(use)
-                    weights[value] = Weight(name, positions[value], source, update, [use], count)
+                    weights[value] = Weight(name, positions[value], source, update, [use])
                 elif self._form(known.uses[0]) == self._form(use):
                     known.uses.append(use)
         return list(weights.values())
 
-    def _count(self, use: Use) -> int:
-        return math.prod(self.graph.lengths[scan] for scan in use.scans)
-
     def _form(self, use: Use) -> object:
         activated = use.activation and use.activation.units.number
-        return use.product.name, use.units.number, activated, self._count(use)
+        return use.product.name, use.units.number, activated, use.count
 
     def layers(self) -> list[tuple[int, Layer]]:
         """In the order in which data flows, each with its position among those of ``weights``."""
         depths, found = self._depths(), []
         starts: dict[Place, int] = {}
         for weight in self.weights:
-            product, scans = weight.uses[0].product, weight.source.scans
-            start = starts.setdefault(scans[0], product.order) if scans else product.order
-            common = self._describe(weight)
-            turns = self._turns(weight)
-            for label, turn in zip(weight.labels, turns, strict=True):
-                depth = depths[product] + turn * self._span(scans, depths)
-                last = common.last or (turn == weight.count - 1 and self._ends_with(weight))
+            common, scan = self._describe(weight), self._scan_over(weight)
+            for label, (product, turn) in zip(weight.labels, self._turns(weight), strict=True):
+                start = starts.setdefault(scan, product.order) if scan else product.order
+                depth = depths[product] + turn * self._span(scan, depths)
+                last = product.output not in self._hidden if weight.source.picks else common.last
+                last = last or (turn == weight.count - 1 > 0 and self._ends_with(weight))
                 layer = common.model_copy(update={"name": label, "depth": depth, "last": last})
                 found.append(((start, turn / weight.count, product.order), len(found), layer))
         return [(position, layer) for _, position, layer in sorted(found, key=lambda x: x[:2])]
 
-    def _turns(self, weight: Weight) -> range:
-        scans = weight.source.scans
-        eqns = weight.uses[0].product.eqns
-        is_reversed = scans and ScanForm.of(unmarked(eqns[len(scans[0]) - 1])[1]).reverse
-        return range(weight.count)[:: -1 if is_reversed else 1]
+    def _scan_over(self, weight: Weight) -> Place:
+        """The scan that goes through its layers. It is empty if there is none."""
+        if not (picks := weight.source.picks) or picks[0].name == "slice":
+            return ()
+        around = (picks[0].place[:end] for end in range(len(picks[0].place), 0, -1))
+        return next((each for each in around if each in self.graph.lengths), ())
+
+    def _turns(self, weight: Weight) -> list[tuple[Operation, int]]:
+        """For each of its layers, its product and the iteration of that scan."""
+        first, positions = weight.uses[0], range(weight.count)
+        if scan := self._scan_over(weight):
+            form = ScanForm.of(unmarked(first.picks[0].eqns[len(scan) - 1])[1])
+            return [(first.product, at) for at in positions[:: -1 if form.reverse else 1]]
+        fixed = (use for use in weight.uses[::-1] if use.picks and use.picks[0].name == "slice")
+        products = {jax_internals.first_taken(use.picks[0].eqn, ()): use.product for use in fixed}
+        return [(products.get(at, first.product), 0) for at in positions]
 
     def _ends_with(self, weight: Weight) -> bool:
         """Whether only another iteration of a scan over layers reads its output."""
-        if not weight.source.scans:
-            return False
 
         def onward(value: Value) -> list[Value]:
             return [user.output for user in forward_users(value) if user.name != CARRY]
@@ -203,9 +216,9 @@ class Model:
         return not any(user in self._products for value in later for user in value.users)
 
     def _describe(self, weight: Weight) -> Layer:
-        use, (value, scans, axis) = weight.uses[0], weight.source
+        use, (value, picks, axis) = weight.uses[0], weight.source
         shape = list(value.shape)
-        if scans and shape[axis] == weight.count:
+        if picks and shape[axis] == weight.count:
             del shape[axis]
         site = sources.site_of(use.product.eqns)
         return Layer(
@@ -218,13 +231,13 @@ class Model:
             trained=weight.update.gradient is not None,
             activation=use.activation is not None,
             last=not any(each.output in self._hidden for each in weight.uses),
-            examples=sum(self._examples(each) for each in weight.uses),
+            examples=sum(map(self._examples, weight.uses)) // weight.count,
         )
 
     def _examples(self, use: Use) -> int:
         eqns = use.product.eqns
         around = (place_of(eqns[:end]) for end in range(1, len(eqns)))
-        repeats = (self.graph.lengths.get(each, 1) for each in around if each not in use.scans)
+        repeats = (self.graph.lengths.get(each, 1) for each in around)
         devices = (jax_internals.devices_of(eqn) for eqn in eqns)
         return use.product.output.size // use.units.number * math.prod([*repeats, *devices])
 
@@ -251,33 +264,33 @@ class Model:
         """Of each product. Under a scan over layers, it is that of the first iteration."""
         found: dict[Operation, int] = {}
         before: dict[Value, int] = {}
-        stacks = {weight.source.scans[0]: weight for weight in self.weights if weight.source.scans}
+        counts = {self._scan_over(weight): weight.count for weight in self.weights}
         for operation in self.graph.operations:
             depth = max((before.get(each, 0) for each in operation.inputs), default=0)
             if operation in self._products:
                 found[operation], depth = depth, depth + 1
-            elif operation.name == LEAVE and (stack := stacks.get(operation.place)):
-                depth += (stack.count - 1) * self._span(stack.source.scans, found)
+            elif operation.name == LEAVE and operation.place in counts:
+                depth += (counts[operation.place] - 1) * self._span(operation.place, found)
             before |= dict.fromkeys(operation.outputs, 0 if operation.is_backward else depth)
         return found
 
-    def _span(self, scans: Sequence[Place], depths: dict[Operation, int]) -> int:
+    def _span(self, scan: Place, depths: dict[Operation, int]) -> int:
         """How much deeper each iteration of a scan over layers is."""
-        stacked = (w for w in self.weights if scans and w.source.scans[:1] == scans[:1])
-        inside = [depths[weight.uses[0].product] for weight in stacked]
+        stacked = (w for w in self.weights if scan and self._scan_over(w) == scan)
+        inside = [depths[w.uses[0].product] for w in stacked if w.uses[0].product in depths]
         return max(inside) - min(inside) + 1 if inside else 0
 
 
 def _sources(operand: Value, arguments: Container[Value]) -> Iterator[Source]:
     """Through casts and views, and also masks and scales, which keep a weight's size."""
-    crossed: dict[Value, tuple[tuple[Place, ...], int]] = {operand: ((), 0)}
+    crossed: dict[Value, tuple[tuple[Operation, ...], int]] = {operand: ((), 0)}
 
     def inputs(value: Value) -> Iterator[Value]:
-        maker, (scans, axis) = value.maker, crossed[value]
+        maker, (picks, axis) = value.maker, crossed[value]
         if maker is None or value.after_backward or maker.name == LEAVE:
             return
-        if maker.name == ITERATE:
-            scans, axis = (maker.place, *scans), 0
+        if maker.takes_one:
+            picks, axis = (maker, *picks), 0
         elif maker.name == "transpose":
             axis = jax_internals.permutation(maker.eqn)[axis]
         if maker.name == "concatenate":  # as of an LSTM's gates
@@ -287,7 +300,7 @@ def _sources(operand: Value, arguments: Container[Value]) -> Iterator[Source]:
         else:
             followed = maker.full_inputs[:1] if maker.name in VIEWS | BORDERS | _PARTS else []
         for each in followed:
-            crossed.setdefault(each, (scans, axis))
+            crossed.setdefault(each, (picks, axis))
             yield each
 
     for value in reach([operand], inputs):

@@ -18,7 +18,7 @@ from jax import lax
 from jax.extend.core import JaxprEqn, Var
 
 from monitor_client.probing.activations import Activation
-from monitor_client.probing.graph import Place, Value
+from monitor_client.probing.graph import Operation, Place, Value
 from monitor_client.probing.layers import Weight
 from monitor_client.tracing import jax_internals, packing
 from monitor_client.tracing.jax_internals import Code, ScanForm, Values
@@ -55,8 +55,8 @@ class _Tap:
     weight: int
     read: Callable[[Values, Values], _Totals]
     """It is given an equation's operands and outputs."""
-    scans: tuple[Place, ...] | None = None
-    """Those whose iteration says which layer it reads. None if it reads all of the weight's."""
+    picks: tuple[Operation, ...] | None
+    """Those that say which layer it reads. None if it reads all of the weight's."""
 
 
 class Measured(NamedTuple):
@@ -70,8 +70,8 @@ def measure(code: Code, weights: Sequence[Weight], keep: set[str], arguments: Va
     """``keep`` has the labels of the layers whose outputs are wanted."""
     taps: defaultdict[Place, list[_Tap]] = defaultdict(list)
     for at, weight in enumerate(weights):
-        for place, read, scans in _taps(weight, not keep.isdisjoint(weight.labels)):
-            taps[place].append(_Tap(at, read, scans))
+        for place, read, picks in _taps(weight, not keep.isdisjoint(weight.labels)):
+            taps[place].append(_Tap(at, read, picks))
     empty = [_empty(weight, not keep.isdisjoint(weight.labels)) for weight in weights]
     results, state = _Measurer(taps).run(code, empty, *arguments)
     columns, outputs = [], {}
@@ -93,20 +93,20 @@ def _empty(weight: Weight, keep: bool) -> _Totals:
     return totals
 
 
-def _taps(weight: Weight, keep: bool) -> list[tuple[Place, Any, tuple[Place, ...] | None]]:
+def _taps(weight: Weight, keep: bool) -> list[tuple[Place, Any, tuple[Operation, ...] | None]]:
     def on(value: Value, read: Callable[[Any], _Totals]) -> tuple[Place, Any]:
         assert value.found_at
         place, at = value.found_at
         return place, lambda _, outputs: read(outputs[at])
 
-    taps: list[tuple[Place, Any, tuple[Place, ...] | None]] = []
+    taps: list[tuple[Place, Any, tuple[Operation, ...] | None]] = []
     first = weight.uses[0]
     for use in weight.uses:
-        taps.append((*on(use.output, _of_output), use.scans))
+        taps.append((*on(use.output, _of_output), use.picks))
         if use.activation:
-            taps.append((*on(use.activation.input, _of_units(use.activation)), use.scans))
+            taps.append((*on(use.activation.input, _of_units(use.activation)), use.picks))
     if keep:
-        taps.append((*on(first.output, lambda x: {"output": x}), first.scans))
+        taps.append((*on(first.output, lambda x: {"output": x}), first.picks))
     if gradient := weight.update.gradient:
         taps.append((*on(gradient, functools.partial(_of_gradient, weight)), None))
     if weight.update.addition:
@@ -197,7 +197,7 @@ def _norm(x: Any, axes: tuple[int, ...] | None) -> tuple[Any, Any]:
 def _by_layer(weight: Weight, reduce: Callable[[Any, Any], Any], x: Any) -> Any:
     """Reduces an array that is laid out as the weight, to a number for each of its layers."""
     axis = weight.source.axis
-    if not weight.source.scans:
+    if not weight.source.picks:
         return reduce(x, None).astype(np.float32)[None]
     if x.shape[axis] != weight.count:
         x, axis = jnp.moveaxis(x, axis, 0).reshape(weight.count, -1), 0
@@ -210,10 +210,12 @@ class _Measurer(Walker[Any]):
 
     def __init__(self, taps: dict[Place, list[_Tap]]) -> None:
         self._taps = taps
-        self._around = {place[:end] for place in taps for end in range(1, len(place))}
+        self._picks = {x.place for own in taps.values() for tap in own for x in tap.picks or ()}
+        places = (*taps, *self._picks)
+        self._around = {place[:end] for place in places for end in range(1, len(place))}
         self._place: Place = ()
-        self._iterations: dict[Place, tuple[Any, int]] = {}
-        """Of each scan that is being traced: the position of its xs, and its length."""
+        self._positions: dict[Place, Any] = {}
+        """Which of a stack each scan or slice has taken, in the code that is being traced."""
 
     def enters(self, eqn: JaxprEqn) -> bool:
         """The backward pass of a ``checkpoint`` stays whole, and so saves its memory."""
@@ -225,6 +227,8 @@ class _Measurer(Walker[Any]):
         if not eqn.outvars:
             return [], state
         outer, self._place = self._place, (*self._place, id(eqn))
+        if self._place in self._picks and not Loop.of(eqn):
+            self._positions[self._place] = jax_internals.first_taken(eqn, operands)
         if jax_internals.is_shard_map(eqn) and self.enters(eqn):
             outputs, state = self._on_each_device(eqn, operands, state)
         else:
@@ -236,12 +240,12 @@ class _Measurer(Walker[Any]):
         return outputs, state
 
     def _joined(self, totals: _Totals, tap: _Tap, read: _Totals) -> _Totals:
-        if not tap.scans:
-            whole = (lambda x: x) if tap.scans is None else (lambda x: x[None])
+        if not tap.picks:
+            whole = (lambda x: x) if tap.picks is None else (lambda x: x[None])
             return totals | {k: _JOINS[k](totals[k], whole(x)) for k, x in read.items()}
         at = 0
-        for position, length in map(self._iterations.__getitem__, tap.scans):
-            at = at * length + position
+        for pick in tap.picks:
+            at = at * pick.inputs[0].shape[0] + self._positions[pick.place]
         old = {key: jnp.asarray(totals[key]) for key in read}
         return totals | {k: old[k].at[at].set(_JOINS[k](old[k][at], x)) for k, x in read.items()}
 
@@ -253,8 +257,7 @@ class _Measurer(Walker[Any]):
         self, form: ScanForm, consts: Values, carry: Values, x: Values, state: Any
     ) -> tuple[Values, Values, Any]:
         totals, done = state
-        position = form.length - 1 - done if form.reverse else done
-        self._iterations[self._place] = position, form.length
+        self._positions[self._place] = form.length - 1 - done if form.reverse else done
         carry, y, totals = super().scan_step(form, consts, carry, x, totals)
         return carry, y, (totals, done + 1)
 

@@ -143,13 +143,17 @@ def _made_by(maker: Operation, known: dict[Value, _Origin]) -> _Origin:
     if maker.name in _SCALINGS:
         if sum(each.after_backward for each in maker.inputs) > 1:  # a square, or a clipping
             return None
-        return origins.pop() if maker.name == "div" and _averages(maker) else "scaled"
+        return origins.pop() if _averages(maker) else "scaled"
     return "gradient" if maker.name in _SUMS or "scaled" not in origins else "scaled"
 
 
-def _averages(division: Operation) -> bool:
-    """By a count or a loss scale, and not by Adam's correction of its bias, which is a power."""
-    made_of = reach([division.inputs[1]], lambda x: x.maker.inputs if x.maker else [])
+def _averages(scaling: Operation) -> bool:
+    """Whether it takes out a count or a loss scale, before the optimiser's work begins."""
+    if scaling.name != "div":  # Adam's moments both use it, and a rate would be negative
+        is_positive = any(x.number is not None and x.number > 0 for x in scaling.inputs)
+        return is_positive and len(scaling.output.users) > 1
+    # Adam corrects its bias with a power.
+    made_of = reach([scaling.inputs[1]], lambda x: x.maker.inputs if x.maker else [])
     return not any(each.maker and "pow" in each.maker.name for each in itertools.islice(made_of, 8))
 
 

@@ -280,6 +280,11 @@ def permutation(eqn: JaxprEqn) -> tuple[int, ...]:
     return tuple(eqn.params["permutation"])
 
 
+def first_taken(eqn: JaxprEqn, operands: Sequence[Any]) -> Any:
+    """Where a ``slice`` or a ``dynamic_slice`` begins along the first axis."""
+    return eqn.params["start_indices"][0] if eqn.primitive is lax.slice_p else operands[1]
+
+
 def _dot_axes(eqn: JaxprEqn) -> Any:
     """The contracted axes of both operands, and their batch axes. None for other primitives."""
     ragged = eqn.params.get("ragged_dot_dimension_numbers")

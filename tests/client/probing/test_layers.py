@@ -131,6 +131,11 @@ def accumulated_in_python(params, x, y):
     return jax.tree.map(lambda a, b: (a + b) / 2, *halves)
 
 
+def with_a_loss_scale(params, x, y):
+    scaled = jax.grad(lambda params: 1024 * mlp_loss(params, x, y))(params)
+    return jax.tree.map(lambda g: g * (1 / 1024), scaled)
+
+
 def by_example(params, x, y):
     each = jax.vmap(jax.grad(mlp_loss), (None, 0, 0))(params, x, y)
     return jax.tree.map(lambda g: g.mean(0), each)
@@ -155,6 +160,7 @@ def through_shard_map(params, x, y):
     [
         accumulated_in_a_scan,
         accumulated_in_python,
+        with_a_loss_scale,
         by_example,
         on_each_device,
         through_shard_map,
@@ -446,3 +452,24 @@ def test_a_weight_in_a_kernel_is_named():
     found, program = probed(stepper(optax.sgd(0.1), jax.grad(loss)), PARAMS, state, X, Y)
     assert list(found) == ["params/a/w"]
     assert ["params/z/w" in gap for gap in program.gaps] == [True]
+
+
+def in_python(start, stop, body, x):
+    for at in range(start, stop):
+        x = body(at, x)
+    return x
+
+
+@pytest.mark.parametrize("loop", [lax.fori_loop, in_python])
+def test_so_has_each_layer_that_is_taken_from_a_stack_by_its_index(loop):
+    params = {"up": normal(3, 4, 8), "down": normal(3, 8, 4)}
+    block = lambda p, at, x: jnp.tanh(x @ p["up"][at]) @ p["down"][at]
+    gradient = jax.grad(lambda p: jnp.mean(loop(0, 3, lambda at, x: block(p, at, x), X) ** 2))
+    step = jax.jit(lambda p: jax.tree.map(lambda w, g: w - 0.1 * g, p, gradient(p)))
+    found, _ = probed(step, params)
+    assert list(found) == [f"p/{name}[{at}]" for at in range(3) for name in params]
+    assert [(x["depth"], x["last"], x["examples"]) for x in found.values()] == [
+        (depth, depth == 5, 16) for depth in range(6)
+    ]
+    trees, output = (params, step(params), gradient(params)), block(params, 0, X) @ params["up"][1]
+    assert_measured(found["p/up[1]"], *(tree["up"][1] for tree in trees), output)
