@@ -11,6 +11,7 @@ PARTS = [
     "logged",
     "loop",
     "training",
+    "probing",
     "nans",
     "sampling",
     "accelerator",

@@ -26,6 +26,7 @@ from monitor_core.protocol.records import (
     Series,
     since_pass,
 )
+from monitor_core.protocol.system import System
 from monitor_core.store.record import (
     BarEntry,
     FrozenRun,
@@ -283,6 +284,9 @@ class Ledger:
             self._take_bars(entry, metadata.bars, shares)
         for name, description in metadata.described.items():
             self._take_description(writer, name, description)
+        if new := metadata.system:
+            known = record.commit.system or System()
+            record.commit.system = known | new if self._is_newest(writer) else new | known
         for cause in metadata.causes:
             self._take_cause(entry, cause)
         for update in metadata.revisions:
