@@ -21,7 +21,7 @@ def check(run: RunView, memo: Memo) -> Reports:
         yield Report(findings=[_finding(run, failed, len(judged))])
     elif doubtful := [(c, each) for c, each in judged.items() if each.outcome != "improved"]:
         chain, each = doubtful[0]
-        reason = each.doubt or "That is too little to tell whether it learns."
+        reason = each.doubt or "That is too little, or too noisy, to tell whether it learns."
         yield Report(unjudged=[f"{each.by.metric.named(chain, _course(each))} {reason}"])
     else:
         least = min(judged.values(), key=lambda each: each.by.trend.share)
@@ -43,7 +43,7 @@ def _course(judgement: Judgement) -> str:
     if trend.was_better and trend.has_peaked and trend.end > (trend.start + trend.best) / 2:
         start, best, end = track.figures(trend.start, trend.best, trend.end)
         return f"{name} {better} from {start} to {best}, and {worse} back to {end}."
-    if trend.leap:
+    if trend.leap or (judgement.outcome == "unclear" and not trend.share):
         start, end = track.figures(trend.first, trend.end)
         return f"{name} began at {start}, and is at {end}."
     if trend.share > 0 and trend.end < trend.start:

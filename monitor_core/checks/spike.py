@@ -133,6 +133,7 @@ def _spikes(
     feet = np.concatenate([medians[:2], np.minimum(medians[:-1], medians[1:])])
     usual = np.repeat(feet, width)[: len(values)]
     excess, gain = values - usual, np.maximum(start - usual, 0 if has_improved else np.abs(usual))
+    excess[: 2 * width] = 0  # there it is the fall, and no noise
     large = excess > _LARGE * gain
     large |= (excess > _LARGE_IF_SUDDEN * gain) & (usual > 0) & (values > _SUDDEN * usual)
     large |= (excess > _LARGE_IF_UNIQUE * gain) & (usual > 0) & (values > _MANYFOLD * usual)

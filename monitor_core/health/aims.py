@@ -201,7 +201,8 @@ def has_overfitted(track: Track, training: Track | None, lenient: bool = False) 
     if not metric.is_loss:
         return trend.was_better and lost > max(_GIVEN_BACK * (start - trend.best), 0.05 * -start)
     has_a_gap = training is None or trend.level > 2 * training.trend.level
-    if has_a_gap and 0 < (1 + lenient) * _RISEN * trend.best < lost and lost > start / 1000:
+    risen = (1 + lenient) * _RISEN * (1 if lost > start / 30 else 2)
+    if has_a_gap and 0 < risen * trend.best < lost and lost > start / 1000:
         return True
     return lost > (1 + lenient) * _GIVEN_BACK * max(start - trend.best, abs(trend.best) / 4)
 

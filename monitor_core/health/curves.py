@@ -19,6 +19,9 @@ from monitor_core.health.metrics import Metric
 from monitor_core.protocol.layout import FIRST_LEAF
 from monitor_core.protocol.records import Array
 
+_LARGEST = 1e300
+"""Sums and differences of such values do not overflow."""
+
 
 class Curve(NamedTuple):
     steps: Array
@@ -40,7 +43,8 @@ def values_at(metric: Metric, index: RowIndex) -> tuple[RowIndex, Array]:
     """A row and a value for each step, where that is finite."""
     values = metric.series.rows.take(FIRST_LEAF + metric.leaf, index.row).ravel().astype(float)
     index, values = step_means(index, metric.sign * values)
-    return index.only(finite := np.isfinite(values)), values[finite]
+    finite = np.isfinite(values)
+    return index.only(finite), values[finite].clip(-_LARGEST, _LARGEST)
 
 
 def without_placeholder(metric: Metric, values: Array) -> int:

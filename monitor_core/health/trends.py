@@ -169,7 +169,8 @@ def _may_hide_a_gain(metric: Metric, blocks: "_Blocks", values: Array, room: flo
     error = blocks.error(length) * math.sqrt(2 * length / third)
     if gain > max(_LIKELY * error, _LITTLE * room):
         return True
-    return metric.is_loss and gain + _LIKELY * error > room / 2
+    is_halved = values[0] - blocks.centre(values[-third:]) > abs(values[0]) / 2
+    return metric.is_loss and (gain + _LIKELY * error > room / 2 or (is_halved and third < 100))
 
 
 def _worth(metric: Metric, trend: Trend, values: Array) -> Outcome:
@@ -255,13 +256,17 @@ class _Blocks:
         A quick fall shows only in the first rows, and a slow one only in many, so it tries each.
         """
         level, error = self.levels(longest)[-1], self.error(longest)
+        lately = np.quantile(self._values[-max(longest // 2, _PARTS) :], 0.95) - level
+        noise = noise_of(self._values[len(self._values) // 2 :])
         length = 1
         while length < longest:
             start = min(self.centre(self._values[:length]), highest)
             later = self.levels(length)[len(self.levels(length)) // 2 :]
             usual = np.quantile(later, 0.99) - level
             doubt = math.hypot(max(self.error(length), noise_of(later)), error)
-            if start - level > max(1.5 * usual, _SURE * doubt, 0):
+            # A setback in its second half says nothing against a large gain that it has won back.
+            is_back = start - level > max(abs(start) / 2, 3 * lately, 2 * _SURE * noise)
+            if is_back or start - level > max(1.5 * usual, _SURE * doubt, 0):
                 return start, math.inf
             length *= 4 if length < longest // 16 else 2
         start = min(self.centre(self._values[:longest]), highest)

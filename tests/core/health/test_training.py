@@ -52,6 +52,7 @@ def test_green_says_what_improved_in_the_users_name_and_numbers():
     ("name", "values", "words"),
     [
         ("loss", FLAT, "loss stayed near 1.7"),
+        ("loss", np.full(50, 1e308), "loss stayed near"),
         ("loss", EXPLODED, "It leapt to 700 at step 1. Lower the learning rate"),
         ("loss", EXPLODED[1:], "guessing among 10"),
         ("xent", np.log(7) + 0.3 * np.exp(-STEPS / 10) + noise() / 100, "guessing among 7"),
@@ -169,6 +170,14 @@ def test_a_spike_is_found_by_its_first_step_however_long_the_run(rows, read_rows
         (found,) = report(curve("loss", spoilt(LOSS, rows, 9))).findings
 
     assert (found.kind, found.severity, found.evidence.step) == ("spike", "warning", 600)
+
+
+@pytest.mark.parametrize("at", [200, 500, 700])
+def test_a_slow_recovery_from_a_spike_takes_nothing_from_the_gain(at):
+    quick = (0.05 + 2.3 * np.exp(-STEPS / 20)) * np.exp(noise() / 3)
+    setback = np.interp(STEPS, [at - 1, at, at + 3, at + 80, at + 200], [0, 400, 2.5, 2, 0])
+
+    assert kinds(curve("loss", quick + setback)) == ["spike"]
 
 
 def test_a_modest_rise_is_a_spike_only_if_it_is_the_only_one():
