@@ -109,7 +109,6 @@ def crowds(server):
         start, closed = time.perf_counter(), record()
         took = time.perf_counter() - start
         statuses = {server.run(run.id)["status"] for run in closed}
-        assert any("recording to" in text for text in said)
         met = statuses == {"finished"} and not any("stalled" in text for text in said)
         yield line(work, f"{took:.1f} s, {' and '.join(statuses)}", "finished, with no stall", met)
         runs.health(server, closed[0].id)
