@@ -1,8 +1,9 @@
 """Two ways to wait that cannot hang: an event, and a timer that runs out when nothing advances."""
 
+import threading
 import time
-from queue import Empty, SimpleQueue
 
+from monitor_core import interrupts
 from monitor_core.protocol import limits
 
 POLL_SECONDS = 0.05
@@ -18,17 +19,17 @@ class SignalSafeEvent:
     """
 
     def __init__(self) -> None:
-        self._wakeups: SimpleQueue[None] = SimpleQueue()  # written in C, and re-entrant
+        # Free while it is set. A SimpleQueue would wait for ever if its timeout ran out too soon.
+        self._unset = threading.Lock()
+        self._unset.acquire()
 
     def set(self) -> None:
-        if self._wakeups.empty():
-            self._wakeups.put(None)
+        if self._unset.locked():
+            with interrupts.suppress(RuntimeError):  # another has set it meanwhile
+                self._unset.release()
 
     def wait(self, seconds: float) -> None:
-        try:
-            self._wakeups.get(timeout=max(seconds, 0.0))
-        except Empty:
-            return
+        self._unset.acquire(timeout=max(seconds, 0.0))
 
 
 class StallTimer:

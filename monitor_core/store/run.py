@@ -16,6 +16,8 @@ from monitor_core.store.series import StoredSeries
 
 __all__ = ["DamagedRunError", "StoredRun", "explain", "read_record"]
 
+_FEW_SERIES = 16
+
 
 def explain(error: Exception) -> str:
     """Why the store failed, for a user, without a full stop."""
@@ -160,7 +162,8 @@ class StoredRun:
 
         def write(name: str) -> None:
             start = committed[name]["rows"] if name in committed else 0
-            self.series[name].write(start, rows.get(name, ()), exact=trim or ended)
+            quick = len(rows) <= _FEW_SERIES and self.series[name].is_quick
+            self.series[name].write(start, rows.get(name, ()), exact=trim or ended or quick)
 
         try:
             for_each(self.files.place, write, names if trim or ended else list(rows))

@@ -93,10 +93,9 @@ class StoredSeries:
     def write(self, start: int, parts: Sequence[Columns], exact: bool) -> None:
         """Puts rows at ``start``, over whatever an unfinished commit left there.
 
-        Unless ``exact``, the arrays grow by doubling where writes are many or slow.
+        Unless ``exact``, the arrays grow by doubling.
         """
         stop = start + sum(len(part[STEP]) for part in parts)
-        exact = exact or self._is_quick
         if stop == start and (not exact or self._exact_at == stop):
             return
         self._exact_at = None
@@ -147,7 +146,8 @@ class StoredSeries:
         self._arrays, self._shaped = {}, set()
 
     @property
-    def _is_quick(self) -> bool:
+    def is_quick(self) -> bool:
+        """Whether its metadata costs little to write."""
         return len(self.columns) <= _NARROW_COLUMNS and not self._files.owner
 
     def _create_group(self) -> None:

@@ -36,3 +36,14 @@ def test_a_series_that_begins_slowly_gets_small_chunks(server):
 
     chunks = [group[f"{name}/value"].chunks for name in ("slow", "fast", "wide")]
     assert chunks == [(4096,), (65_536,), (32, 1024)]
+
+
+def test_the_arrays_of_many_series_are_cut_to_their_length_only_by_a_flush(server):
+    with wire.Wire(server) as writer:
+        length = lambda: len(Stored(server.store / writer.id)["name 7"].step)
+        writer.send(1, *(wire.block([0], name=f"name {n}") for n in range(20)))
+        writer.receipt(lambda receipt: receipt.acked)
+        assert length() == 2
+
+        writer.commit(2)
+        assert length() == 1
