@@ -59,6 +59,10 @@ class _Tap:
     """Those that say which layer it reads. None if it reads all of the weight's."""
 
 
+class CannotFollowError(Exception):
+    """Its text is for the user."""
+
+
 class Measured(NamedTuple):
     statistics: Any
     """A row for each of ``STATISTICS``, and a column for each layer of each weight."""
@@ -214,6 +218,7 @@ class _Measurer(Walker[Any]):
         places = (*taps, *self._picks)
         self._around = {place[:end] for place in places for end in range(1, len(place))}
         self._place: Place = ()
+        self._whiles = 0
         self._positions: dict[Place, Any] = {}
         """Which of a stack each scan or slice has taken, in the code that is being traced."""
 
@@ -238,6 +243,20 @@ class _Measurer(Walker[Any]):
             state[tap.weight] = self._joined(state[tap.weight], tap, tap.read(operands, outputs))
         self._place = outer
         return outputs, state
+
+    def operation(self, eqn: JaxprEqn, operands: Values, state: _State) -> tuple[Values, _State]:
+        """Our own questions to the host are answered with no. Each must be asked only once."""
+        if not (eqn.effects and eqn.primitive.name.startswith("jax_monitor")):
+            return super().operation(eqn, operands, state)
+        if self._whiles and eqn.primitive.name == "jax_monitor_ask":
+            raise CannotFollowError("it holds a loop that only should_stop may end. Wrap its body.")
+        return [jax_internals.zeros_of(var) for var in eqn.outvars], state
+
+    def while_loop(self, loop: Loop, operands: Values, state: _State) -> tuple[Values, _State]:
+        self._whiles += 1
+        found = super().while_loop(loop, operands, state)
+        self._whiles -= 1
+        return found
 
     def _joined(self, totals: _Totals, tap: _Tap, read: _Totals) -> _Totals:
         if not tap.picks:

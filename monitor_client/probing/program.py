@@ -17,7 +17,7 @@ from monitor_client.nans.invocation import Invocation, Staged
 from monitor_client.probing import keys, measuring
 from monitor_client.probing.graph import BORDERS, Graph
 from monitor_client.probing.layers import Model
-from monitor_client.probing.measuring import STATISTICS
+from monitor_client.probing.measuring import STATISTICS, CannotFollowError
 from monitor_client.tracing import jax_internals, sites, staging
 from monitor_client.tracing.arguments import is_tracer
 from monitor_client.tracing.jax_internals import Values
@@ -31,10 +31,6 @@ _ARRAYS = (jax.Array, np.ndarray, np.generic)
 _USED_UP = (Iterator, np.random.Generator, np.random.RandomState, random.Random)
 _STEP_NAME = re.compile(r"(^|/)(i|step|iteration|global_step)$")
 _SHOWN = 3
-
-
-class CannotFollowError(Exception):
-    """Its text is for the user."""
 
 
 class Program:

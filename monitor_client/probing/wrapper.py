@@ -22,7 +22,8 @@ from monitor_client.buffering import buffered, with_methods_of
 from monitor_client.lifecycle import active
 from monitor_client.nans.invocation import Invocation
 from monitor_client.probing.keys import KeyWatch
-from monitor_client.probing.program import CannotFollowError, Program, Programs, check_repeatable
+from monitor_client.probing.measuring import CannotFollowError
+from monitor_client.probing.program import Program, Programs, check_repeatable
 from monitor_client.probing.stopwatch import Stopwatch
 from monitor_client.recording.recorder import Recorder
 from monitor_client.tracing import (

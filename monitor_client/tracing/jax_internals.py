@@ -365,6 +365,10 @@ def varying(x: Any, axes: Iterable[Any] | None = None) -> Any:
     return lax.pvary(x, new)  # type: ignore[attr-defined]
 
 
+def zeros_of(var: Any) -> Any:
+    return varying(lax.full(var.aval.shape, 0, var.aval.dtype), _varies_over(var.aval))
+
+
 def _varies_over(aval: Any) -> Any:
     return aval.mat.varying if hasattr(aval, "mat") else aval.vma  # vma before 0.10
 

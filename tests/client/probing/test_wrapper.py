@@ -162,6 +162,24 @@ def test_what_the_step_records_or_prints_happens_once(capsys):
     assert capsys.readouterr().out.count("step") == 4
 
 
+def test_a_step_with_optaxs_monitor_keeps_the_row_of_its_first_nan():
+    optimizer = mc.integrations.optax.monitor(ADAM, every=100)
+
+    @jax.jit
+    def step(params, state, x):
+        updates, state = optimizer.update(jax.grad(loss)(params, x), state, params)
+        return optax.apply_updates(params, updates), state, mc.should_stop()
+
+    def train(params, probed):
+        state = optimizer.init(params)
+        for x in (X, X, X * np.nan, X):
+            params, state, _ = probed(params, state, x)
+
+    run, _ = recorded(lambda: train(start()[0], mc.probe(step, every=1)))
+    assert run["grads"]["step"].values.tolist() == [0, 2]
+    assert np.isnan(run["layers"]["grad_rms"][0, :, 1]).values.tolist() == [0, 0, 1, 1]
+
+
 def test_python_numbers_are_followed_whether_static_or_not():
     step = jax.jit(lambda p, rate, n: sgd(p, X[:n], rate), static_argnums=2)
     step, params = mc.probe(step, every=1), start()[0]
@@ -197,6 +215,11 @@ def test_two_steps_of_a_run_have_a_series_each():
 draws = iter(range(1, 100))
 
 
+def until_stopped(params, x):
+    going = lambda at: (at[0] < 2) & ~mc.should_stop()
+    return lax.while_loop(going, lambda at: (at[0] + 1, sgd(at[1], x)), (0, params))[1]
+
+
 def from_the_host(params, x):
     draw = lambda: np.float32(next(draws))
     return sgd(params, x * io_callback(draw, jax.ShapeDtypeStruct((), np.float32)))
@@ -209,6 +232,7 @@ def from_the_host(params, x):
         (jax.jit(lambda params, x: jax.tree.map(jnp.sin, params)), "none of its arguments"),
         (jax.jit(from_the_host), "must not happen twice"),
         (lambda params, x: sgd(params, x * next(draws)), "fetches from an iterator"),
+        (jax.jit(until_stopped), "should_stop"),
         (jax.jit(loss), "no gradient"),
         (jax.jit(jax.grad(loss)), "no new weights"),
     ],
