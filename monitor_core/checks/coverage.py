@@ -3,25 +3,16 @@
 Finite values alone prove little, so a green verdict needs an aim or a sampler's draws.
 """
 
-from functools import partial
-
-from pydantic import BaseModel
-
-from monitor_core.analysis import Work, estimates, tally
+from monitor_core.analysis import Work, tally
 from monitor_core.analysis.current import CurrentSeries, count_chains
-from monitor_core.analysis.draws import Draws
-from monitor_core.health import aims, metrics, mixing
+from monitor_core.health import aims, metrics
 from monitor_core.health.examination import Memo, Reports, RunView
 from monitor_core.health.findings import Report
 from monitor_core.health.nan_scan import is_a_gradient
-from monitor_core.health.sampler import samplers
+from monitor_core.health.sampler import Sampler, samplers
 
 RANK = 0
 LANE = "slow"
-
-
-class _Path(BaseModel):
-    descends: bool
 
 
 def check(run: RunView, memo: Memo) -> Reports:
@@ -54,18 +45,10 @@ def _what_to_say(run: RunView, memo: Memo, unknown: list[CurrentSeries]) -> Work
     scalars = [name for name, *_ in tally.scalars(run.current)]
     goal = f'call mc.describe({scalars[0]!r}, goal="min"), or "max".' if scalars else ""
     likeliest = max(unknown, key=lambda each: count_chains(each.chains))
-    path, key = _Path(descends=False), f"descent of {likeliest.folder}"
-    if not run.live:  # it reads the whole series
-        path = yield from memo.recall(key, _Path, likeliest.version, partial(_path, likeliest))
-    if path.descends or any(is_a_gradient(each) or each.description.layers for each in unknown):
+    # It reads the whole series, so it waits for the end.
+    descends = not run.live and (yield from Sampler(likeliest, run, memo).descends())
+    if descends or any(is_a_gradient(each) or each.description.layers for each in unknown):
         return f"Nothing says which scalar it aims at. To say so, {goal}" if goal else record
     draws = f"For draws, call mc.describe({likeliest.name!r}, draws=True)."
     aim = f"For a scalar that it aims at, {goal} " if goal else ""
     return f"No series is known to be a loss or a sampler's draws. {aim}{draws}"
-
-
-def _path(series: CurrentSeries) -> Work[_Path]:
-    draws = yield from Draws.of(series, None)
-    if draws.length < estimates.FEWEST_DRAWS or not len(draws.elements):
-        return _Path(descends=False)
-    return _Path(descends=(yield from mixing.descends(draws)))

@@ -109,8 +109,9 @@ def judge(run: RunView, memo: Memo) -> Work[dict[int, Judgement]]:
     chosen = aimed_at(run, every)
     if any(each.is_goal and each.is_held_out for each in chosen):  # it may have overfitted
         chosen += [each for each in every if each.is_minimised and each not in chosen][:1]
+    # Either side of a last layer may be its output, and one logit serves two classes.
     classes = {
-        size
+        max(size, 2)
         for series in run.series()
         for layer in series.description.layers or ()
         for size in layer.shape
@@ -119,11 +120,12 @@ def judge(run: RunView, memo: Memo) -> Work[dict[int, Judgement]]:
     found = {}
     for chain, own in (yield from tracks(chosen, memo)).items():
         judgement = _judge(own, classes)
-        relapsed = max((e for e in own if e.metric.is_minimised or e is judgement.by), key=_relapse)
+        losses = [e for e in own if e.metric.is_minimised and not judgement.by.metric.is_goal]
+        relapsed = max([judgement.by, *losses], key=_relapse)
         if judgement.outcome != "flat" and _relapse(relapsed) > _RELAPSE:
             judgement = Judgement("flat" if _relapse(relapsed) > _COLLAPSE else "unclear", relapsed)
         if judgement.outcome == "flat":
-            judgement = judgement._replace(doubt=_doubt(run, chain, judgement, own, classes))
+            judgement = judgement._replace(doubt=_doubt(run, chain, judgement, own))
         found[chain] = judgement
     return found
 
@@ -135,9 +137,10 @@ def _judge(own: list[Track], classes: set[int]) -> Judgement:
         judged = [_alone(each, classes, learnt) for each in named]
         return min(judged, key=lambda each: ["flat", "unclear", "improved"].index(each.outcome))
     first = _alone(training or own[0], classes, None)
-    if first.outcome == "flat" and first.by.metric.kind == "loss":
+    leap = first.by.trend.leap
+    if first.by.metric.kind == "loss" and (first.outcome == "flat" or (leap and not learnt)):
         # The best guess without the input also moves a score, or a loss with less noise, a little.
-        is_plain = not (first.classes or first.by.trend.leap)
+        is_plain = not (first.classes or leap)
         proofs = [each for each in own if each.metric.kind == "loss" and is_plain]
         proofs += [each for each in own if each.metric.kind == "score" and each.trend.share > 0.5]
         own = proofs
@@ -147,6 +150,8 @@ def _judge(own: list[Track], classes: set[int]) -> Judgement:
             others = [e for e in own if e.metric.kind == kind and not e.metric.is_minimised]
             if others and all(_was_left_behind(each, training) for each in others):
                 return first if first.classes else Judgement("flat", others[0], beside=training)
+        if leap:  # the others may have been measured first when it was high
+            return first
     for outcome in ("improved", "unclear"):
         better = (each for each in own if _alone(each, classes, None).outcome == outcome)
         if (track := next(better, None)) and (outcome == "improved" or first.outcome != "flat"):
@@ -233,31 +238,28 @@ def _guessing(track: Track, classes: set[int]) -> int | None:
     if not (trend.is_settled and metric.sign > 0 and 0.5 < level < 15 and error < 0.03 * level):
         return None
     # The more that is known of its start and its classes, the less a match is down to luck.
-    counts, below, above = classes - {0, 1} or {10}, 0.002, 0.005
+    counts, below, above = classes or {10}, 0.002, 0.005
     if start - level < _EXCESS_AT_FIRST * min(level, 1):
         if trend.noise > _EVEN * trend.level:
             return None
         may_be_any = trend.at_once and start - level < start / 5
-        counts = classes - {0, 1} or (_USUAL_CLASSES if may_be_any else {2, 10})
+        counts = classes or (_USUAL_CLASSES if may_be_any else {2, 10})
         below, above = 0.005, 0.015
     elif start > 3 * level and trend.at_once:  # it may have exploded before its first row
-        counts, above = classes - {0, 1} or {2, 10}, 0.1
+        counts, above = classes or {2, 10}, 0.1
     excesses = {count: level / math.log(count) - 1 for count in counts}
     near = [n for n in counts if -below - error / level <= excesses[n] <= above + error / level]
     return min(near, key=lambda count: (count != 10, abs(excesses[count])), default=None)
 
 
-def _doubt(
-    run: RunView, chain: int, judgement: Judgement, own: list[Track], classes: set[int]
-) -> str:
+def _doubt(run: RunView, chain: int, judgement: Judgement, own: list[Track]) -> str:
     metric, trend = judgement.by
     steps = trend.last_step - trend.first_step
     begun = min(int(each.trend.first_step) for each in own)
     if begun > max(steps / 4, 2 * steps / trend.rows, 1) and not judgement.classes:
         return f"It began at step {begun:,}, so it may have been trained before."
     is_cross_entropy = metric.measure in _CROSS_ENTROPIES - {"loss", "losses", "cost", "nll"}
-    guess = math.log(2 if is_cross_entropy else min(classes - {0}, default=1))
-    is_low = metric.measure in _CROSS_ENTROPIES and 0 < trend.level < guess / 4
+    is_low = is_cross_entropy and 0 < trend.level < math.log(2) / 2
     if (is_low or any(map(_is_high, own))) and not trend.was_better:
         return "It may have been trained before."
     if _has_a_sampler(run) and not metric.is_goal:

@@ -163,10 +163,12 @@ class Sampler:
             return False
         if any(map(losses.among, self.run.series())):
             return True
-        path = yield from self.memo.recall(
-            f"path of {draws.folder}", _Path, self.version, self._path
-        )
-        return path.descends
+        return (yield from self.descends())
+
+    def descends(self) -> Work[bool]:
+        """Whether its rows move as an optimiser's do."""
+        key = f"path of {self.draws.folder}"
+        return (yield from self.memo.recall(key, _Path, self.version, self._path)).descends
 
     def _path(self) -> Work[_Path]:
         draws = yield from Draws.of(self.draws, None)

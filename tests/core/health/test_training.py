@@ -124,6 +124,20 @@ def test_a_goal_decides_whatever_the_loss_does():
     assert kinds(*blocks, described={"gap": Description(goal="max")}) == ["not_learning"]
 
 
+def test_a_loss_may_come_back_up_while_a_held_out_goal_improves():
+    blocks = curve("loss", FALL + STEPS / 400), curve("eval/length", 20 + STEPS / 5, 10)
+
+    assert report(*blocks, described={"eval/length": Description(goal="max")}).verdict == "ok"
+
+
+def test_green_does_not_count_from_an_early_explosion():
+    values = spoilt(FALL, slice(1, 5), 700)
+
+    (said,) = report(curve("loss", values), curve("val_loss", values[1:], 20)).well
+
+    assert said == "loss fell from 2.3 to 0.2."
+
+
 def test_a_score_that_the_loss_leaves_behind_is_not_learning():
     (found,) = report(curve("loss", LOSS), curve("val/acc", 0.1 + noise() / 100, 20)).findings
 
