@@ -121,7 +121,12 @@ class Program:
     def run(self, call: Invocation) -> tuple[dict[str, Any], dict[str, Any]]:
         """The statistics, and the outputs that are kept."""
         given = [call.leaves[at] for at in self.arguments]
-        return self._compiled([lax.stop_gradient(x) if is_tracer(x) else x for x in given])  # type: ignore[no-any-return]
+        try:
+            return self._compiled([lax.stop_gradient(x) if is_tracer(x) else x for x in given])  # type: ignore[no-any-return]
+        except Exception as error:  # or each recorded call would trace and compile it again
+            if not interrupts.raised(error):
+                self._obstacle = str(error)
+            raise
 
     def jax_monitor_probe(self, arguments: Values) -> tuple[dict[str, Any], dict[str, Any]]:
         """The name is what users see in a profile."""

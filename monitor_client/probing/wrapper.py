@@ -242,11 +242,11 @@ class _Probe:
             now.first_step = max(int(counted) - number, 0) if known else 0
             if self._is_jitted and is_plain:  # any other function may close over a fresh key
                 now.keys = program.key_watch(call)
-        series = _series_of(self._name, program, self)
+        measured, series = program.run(call), _series_of(self._name, program, self)
         if series not in now.described:
             now.described.add(series)
             describing.store(series, program.description())
-        _record(series, measured := program.run(call), now.first_step + number)
+        _record(series, measured, now.first_step + number)
         return measured
 
     def _record_when_due(self, call: Invocation) -> None:

@@ -241,7 +241,7 @@ def test_what_it_cannot_follow_is_named_once(step, said, caplog):
     probed = mc.probe(step, every=1)
     with mc.run():
         results = [probed(start()[0], X) for _ in range(3)]
-    assert jax.tree.structure(results[0]) == jax.tree.structure(step(start()[0], X))
+        assert jax.tree.structure(results[0]) == jax.tree.structure(step(start()[0], X))
     (warning,) = warned(caplog)
     assert said in warning
 
