@@ -49,8 +49,18 @@ def _is_spread(leaf: Any) -> bool:
 @jax.jit
 def in_a_branch(trees: Any, due: jax.Array) -> Any:
     """``trees`` with a ``Summary`` for each leaf, which means nothing unless ``due`` holds."""
-    real = jax.tree.map(_as_real, lax.stop_gradient(trees))
-    return zeros_unless(due, partial(jax.tree.map, _exact), real)
+    real, due = jax.tree.map(_as_real, lax.stop_gradient(trees)), _in_any_lane(due)
+    # In branches of their own, the leaves share their scratch memory, which each step allocates.
+    return zeros_unless(due, partial(jax.tree.map, partial(_exact_if, due)), real)
+
+
+@jax.custom_batching.custom_vmap
+def _in_any_lane(due: jax.Array) -> jax.Array:
+    """If the lanes of ``vmap`` each chose for themselves, every step would run both branches."""
+    return due
+
+
+_in_any_lane.def_vmap(lambda _, __, due: (_in_any_lane(due.any()), False))
 
 
 def zeros_unless(due: jax.Array, fn: Callable[[Any], Any], tree: Any) -> Any:
@@ -123,6 +133,10 @@ def _widened(x: jax.Array) -> jax.Array:
 
 
 @jax.jit
+def _exact_if(due: jax.Array, leaf: jax.Array) -> Any:
+    return zeros_unless(due, _exact, leaf)
+
+
 def _exact(leaf: jax.Array) -> Summary:
     found = _moments(leaf)
     return found._replace(histogram=_on_any_sharding(_histogram, leaf, found.min, found.max))

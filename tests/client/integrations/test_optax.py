@@ -1,6 +1,8 @@
 import collections
 import pickle
+import re
 from contextlib import nullcontext
+from functools import partial
 
 import equinox as eqx
 import jax
@@ -150,6 +152,15 @@ def test_so_is_a_sharded_one(record, axes, where):
     assert (histogram.sum(), leaves["norm"]) == (len(finite), np.inf)
     error = np.abs(np.cumsum(histogram - np.histogram(finite, 64)[0])).max()
     assert error <= (2 if where is nullcontext else 0.02 * len(finite))  # there it is of a sample
+
+
+def test_on_a_cpu_an_ensemble_is_summarised_only_in_a_branch():
+    update = partial(one_update, monitor(optax.sgd(0.1), reduce=True))
+
+    program = jax.jit(jax.vmap(update)).lower(jnp.ones((2, 9))).compile().as_text()
+
+    scopes = re.findall(r'in_a_branch([^"]*)/scatter-add', program)
+    assert {"/cond/" in scope for scope in scopes} == {True}
 
 
 def test_a_tree_with_too_many_leaves_for_their_summaries_keeps_their_norms(record, monkeypatch):
