@@ -1,7 +1,9 @@
 """The models of a run that the HTTP routes and the live feed send."""
 
 import heapq
-from collections.abc import Mapping
+import statistics
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from typing import Self
 
 from pydantic import BaseModel, Field, JsonValue, SkipValidation
@@ -11,6 +13,7 @@ from monitor_core.analysis.lanes import Lanes
 from monitor_core.analysis.search import Listed
 from monitor_core.analysis.values import Results, StrictNumber, named, settings_of, text_of
 from monitor_core.health.outcome import HealthInputs
+from monitor_core.protocol.limits import MIB
 from monitor_core.protocol.messages import STOP
 from monitor_core.protocol.records import (
     Annotations,
@@ -22,10 +25,12 @@ from monitor_core.protocol.records import (
     Series,
     overall_bar,
 )
+from monitor_core.protocol.system import System
 from monitor_core.store.record import BarEntry, RunRecord, Status
 from monitor_server.runs.live import LiveRun
 from monitor_server.runs.writers import ProcessState
 
+_FUNCTIONS_SHOWN = 4
 _CHAINS_SHOWN = 64
 _VALUES_SHOWN = 32
 
@@ -152,6 +157,9 @@ class RunState(RunSummary):
     )
     bars: list[BarDetail] = Field(default_factory=list)
     series: list[SeriesState] = Field(default_factory=list)
+    system: list[tuple[str, str]] = Field(
+        default_factory=list, description="Step time, memory and compilations, as names and text."
+    )
 
 
 class RunInfo(BaseModel):
@@ -250,7 +258,27 @@ def stored_state(run: RunSummary, record: RunRecord) -> RunState:
     series = [
         SeriesState(folder=name, **dict(entry)) for name, entry in record.commit.series.items()
     ]
-    return RunState(**dict(run), bars=bars, series=series)
+    system = list(_system_facts(record.commit.system or System()))
+    return RunState(**dict(run), bars=bars, series=series, system=system)
+
+
+def _system_facts(system: System) -> Iterator[tuple[str, str]]:
+    if paces := [each.step_seconds for each in system.samples if each.step_seconds]:
+        usual = statistics.median(paces)
+        yield "step time", f"{usual * 1e3:.3g} ms" if usual < 1 else f"{usual:,.1f} s"
+    for place in ("host", "device"):
+        if sizes := [size for each in system.samples if (size := getattr(each, f"{place}_bytes"))]:
+            yield f"{place} memory", f"{sizes[-1] / MIB:,.0f} MiB, at most {max(sizes) / MIB:,.0f}"
+    times: defaultdict[str, list[float]] = defaultdict(list)
+    for each in system.compilations:
+        times[each.function].append(each.seconds)
+    counts = {each.function: (each.count, each.seconds) for each in system.loop.recompiled}
+    totals = {
+        name: max((len(own), sum(own)), counts.get(name, (0, 0))) for name, own in times.items()
+    }
+    for name in heapq.nlargest(_FUNCTIONS_SHOWN, totals, key=lambda name: totals[name][1]):
+        count, seconds = totals[name]
+        yield f"compiling {name}", f"{seconds:,.2f} s" + f", {count:,} times" * (count > 1)
 
 
 def _in_turn(chains: dict[int, BarEntry]) -> TurnsBar | None:

@@ -22,7 +22,7 @@ def found(run):
     return {each.kind: each for each in mc.findings(run.url)}
 
 
-def test_it_is_kept_out_of_sight():
+def test_it_is_kept_out_of_sight(server):
     @jax.jit
     def halve(x):
         return x / 2
@@ -36,6 +36,11 @@ def test_it_is_kept_out_of_sight():
     assert tree["system.compilations"]["function"].values.tolist() == ["halve"]
     assert tree["system.compilations"]["seconds"].item() > 0
     assert tree["system.memory"]["host_bytes"][-1] > 10**7
+    assert list(dict(server.run(run.id)["system"])) == [
+        "step time",
+        "host memory",
+        "compiling halve",
+    ]
     times, pace = tree["x"]["wall_time"].values[0], tree["system.step_time"]
     assert pace["step"][-1] == 4
     if pace["seconds"].size == 1:

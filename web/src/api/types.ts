@@ -512,6 +512,10 @@ export interface RunState {
   processes: ProcessState[];
   bars: BarDetail[];
   series: SeriesState[];
+  /**
+   * Step time, memory and compilations, as names and text.
+   */
+  system: [string, string][];
 }
 /**
  * A bar's chain that is furthest behind, or the sum of chains that run in turn.
@@ -1372,6 +1376,10 @@ export interface RunDetail {
   processes: ProcessState[];
   bars: BarDetail[];
   series: SeriesState[];
+  /**
+   * Step time, memory and compilations, as names and text.
+   */
+  system: [string, string][];
   layouts: SeriesLayout[];
 }
 export interface RunSummary {

@@ -54,7 +54,7 @@ export function RunPage({ id }: { id: string }) {
           </span>
         </p>
       )}
-      <Details info={info} />
+      <Details state={state} info={info} />
     </>
   );
 }

@@ -140,7 +140,7 @@ function FactSection({ title, facts }: { title: string; facts: Fact[] }) {
   );
 }
 
-export function Details({ info }: { info: RunInfo }) {
+export function Details({ state, info }: { state: RunState; info: RunInfo }) {
   const environment: Fact[] = [
     ["command", info.command.join(" ")],
     ["commit", info.git ? info.git.commit + STATES[String(info.git.dirty)] : ""],
@@ -152,6 +152,7 @@ export function Details({ info }: { info: RunInfo }) {
     <div class="details">
       <FactSection title="Config" facts={info.settings} />
       <FactSection title="Environment" facts={environment.filter(([, value]) => value)} />
+      {state.system.length > 0 && <FactSection title="System" facts={state.system} />}
     </div>
   );
 }
