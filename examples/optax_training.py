@@ -20,7 +20,7 @@ def loss(params):
     return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean()
 
 
-# For a model too big to copy, add reduce=True.
+# A model of over 1 MiB is summarised, leaf by leaf.
 optimizer = monitor(optax.chain(optax.clip_by_global_norm(1.0), optax.adam(0.01)), every=20)
 
 
