@@ -78,7 +78,7 @@ class Round:
 
     def pids(self, job):
         """Of its scripts, and of their servers."""
-        servers = (self.folder / f"server{owner_of(job, each)}" for each in self.processes)
+        servers = (self.folder / f"pid{owner_of(job, each)}" for each in self.processes)
         return [each.pid for each in self.jobs[job]], [int(each.read_text()) for each in servers]
 
     def await_stored(self):

@@ -42,7 +42,8 @@ def prepare(run_id: str, server: Server, must_exist: bool) -> None:
         raise ValueError(f"run(): the run {run_id!r} is open in this process. Close it first.")
     spooled = sync.spools(settings.spool_root(), run_id)
     # The same id in another store is another run.
-    spooled = [each for each in spooled if sync.store_of(each) in (None, server.store)]
+    stores = {server.store, None} if must_exist else {server.store}
+    spooled = [each for each in spooled if sync.store_of(each) in stores]
     if server.store:
         place = Path(server.store, LEASES, run_id)
         holder = lease.held([place, *map(lease_of, spooled)]).get(place)

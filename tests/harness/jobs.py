@@ -57,15 +57,28 @@ def record(folder, shared, node, job, process, width):
     job_server._close_all()
 
 
+def record_in_an_array(folder, shared, node, number):
+    _enter(folder, shared, node, number, lease_seconds=2 * limits.LEASE_SECONDS)
+    job_server.of(str(shared / "runs"))
+    with mc.run(id=f"array_{number}"):
+        for step in itertools.count():
+            mc.snapshot("x", number, step)
+            if (folder / "finish").exists():
+                break
+            time.sleep(5)
+    (folder / f"steps{number}").write_text(str(step + 1))
+    job_server._close_all()
+
+
 def owner_of(job, process):
     return 10 * job + (process or 0)
 
 
-def _enter(folder, shared, node, owner=None, isolated=True):
+def _enter(folder, shared, node, owner=None, isolated=True, lease_seconds=LEASE_SECONDS):
     os.environ.update(
         JAX_MONITOR_STORE=str(shared / "runs"), JAX_MONITOR_SPOOL=str(shared / "spool")
     )
-    limits.LEASE_SECONDS, limits.DISCONNECTED_SECONDS = LEASE_SECONDS / 2, LEASE_SECONDS
+    limits.LEASE_SECONDS, limits.DISCONNECTED_SECONDS = lease_seconds / 2, lease_seconds
     job_server._RESTART_SECONDS = 0.1
     spawn = job_server.spawn
 
@@ -85,7 +98,7 @@ def _enter(folder, shared, node, owner=None, isolated=True):
 
         process: subprocess.Popen = spawn(function, arguments, pass_fds=pass_fds, preexec_fn=serve)
         (draft := folder / f"draft{os.getpid()}").write_text(str(process.pid))
-        draft.rename(folder / f"server{owner}")
+        draft.rename(folder / f"pid{owner}")
         return process
 
     job_server.spawn = fork

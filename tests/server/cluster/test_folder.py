@@ -1,15 +1,17 @@
 """Jobs that record into a folder, and a viewer that has only that folder in common with them."""
 
 import json
+import signal
 import textwrap
 
 import pytest
 
 import monitor_client as mc
 
-from harness import wire
+from harness import jobs, wire
 from harness.hooks import Hook
-from harness.processes import cli, free_port, until
+from harness.nodes import Node
+from harness.processes import ROOT, cli, free_port, until
 from harness.stored import Stored
 
 ENTER = (
@@ -120,6 +122,50 @@ def test_a_killed_job_is_lost_and_told_of_and_its_requeue_shows_on_the_open_page
     viewer.await_run("9", status="stopped", attempts=2)
 
 
+@pytest.mark.thorough
+def test_a_hundred_jobs_share_a_folder(forks, tmp_path, new_server):
+    viewer = new_server(store=tmp_path / "runs").start()
+    array = [
+        forks.Process(target=jobs.record_in_an_array, args=(tmp_path, tmp_path, Node(f"n{n}"), n))
+        for n in range(100)
+    ]
+    try:
+        for process in array:
+            process.start()
+        count = lambda status: sum(r["status"] == status and r["rows"] > 0 for r in viewer.runs())
+        until(lambda: count("running") == len(array), 150, pause=1)
+        (tmp_path / "finish").touch()
+        until(lambda: not any(process.is_alive() for process in array), 100, pause=1)
+    finally:
+        for process in array:
+            process.kill()
+
+    until(lambda: count("finished") == len(array))
+    for n in range(len(array)):
+        stored, steps = (
+            Stored(viewer.store / f"array_{n}")["x"],
+            (tmp_path / f"steps{n}").read_text(),
+        )
+        assert (stored.step.tolist(), set(stored.value)) == (list(range(int(steps))), {n})
+
+
+def test_a_server_that_cannot_start_says_why_and_the_next_run_tries_again(script, store):
+    code = """
+        import os
+        store = os.environ["JAX_MONITOR_STORE"]
+        os.mkdir(store), open(obstacle := f"{store}/.leases", "w")
+        for attempt in range(2):
+            with mc.run() as run:
+                mc.snapshot("x", 1.5, 0)
+            attempt or os.remove(obstacle)
+        print(run.id)
+    """
+    process = script(code, store=store).finish()
+
+    assert f"does not answer: the store {store} cannot be written" in process.stderr
+    assert Stored(store / process.stdout.strip())["x"].value.tolist() == [1.5]
+
+
 def test_the_processes_of_a_multi_host_job_share_a_run(script, store):
     code = """
         import sys
@@ -142,3 +188,17 @@ def test_the_processes_of_a_multi_host_job_share_a_run(script, store):
         assert sorted(stored["x"].keys) == [(me, step) for me in range(2) for step in range(100)]
         assert (stored.attrs["status"], set(stored["x"].attempt)) == ("finished", {0})
     assert json.loads(cli("runs", "--json", store=store).stdout)[1]["id"] == ids[0]
+
+
+def test_the_manual_s_job_goes_on_from_its_checkpoint_after_a_requeue(script, store, tmp_path):
+    page = (ROOT / "docs" / "clusters.md").read_text()
+    code = page.partition("```python\n")[2].partition("```")[0]
+    ending = "step == 1_500 and (saved.wait_until_finished(), os.kill(os.getpid(), 15), input())"
+    start = lambda code: script(code, tmp_path / "checkpoints", store=store, SLURM_JOB_ID=4711)
+
+    start(code.replace("mc.should_stop()", ending)).finish(-signal.SIGTERM)
+    start(code).finish()
+
+    stored = Stored(store / "4711")["loss"]
+    assert stored.step[stored.attempt == 1].tolist() == list(range(1_000, 3_000))
+    assert mc.open_run(store / "4711")["loss"]["step"].values.tolist() == list(range(3_000))
