@@ -200,7 +200,10 @@ def _either(on_cpu: Callable[[], _Decision], elsewhere: Callable[[], _Decision])
     if not jax.sharding.get_abstract_mesh().manual_axes:
         return lax.platform_dependent(cpu=on_cpu, default=elsewhere)
     anywhere = emit.device() >= 0
-    varying = lambda fn: lambda: jax.tree.map(lambda x: jnp.where(anywhere, x, x), fn())
+
+    def varying(decide: Callable[[], _Decision]) -> Callable[[], Any]:
+        return lambda: jax.tree.map(lambda x: jnp.where(anywhere, x, x), decide())
+
     return lax.platform_dependent(cpu=varying(on_cpu), default=varying(elsewhere))
 
 

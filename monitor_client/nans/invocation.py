@@ -74,7 +74,8 @@ class Invocation:
     def inputs(self, places: Sequence[int]) -> Any:
         """The arguments by name, with only the leaves at ``places``."""
         chosen = set(places)
-        return self.tree.unflatten(x if at in chosen else None for at, x in enumerate(self.leaves))
+        leaves = (leaf if at in chosen else None for at, leaf in enumerate(self.leaves))
+        return jax.tree.unflatten(self.tree, leaves)
 
     def changed_state(self) -> Values:
         """The leaves of its NNX arguments, after the call has run without being staged."""

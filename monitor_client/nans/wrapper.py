@@ -158,9 +158,9 @@ class _Step:
 
 def _passed_on(call: Invocation, outputs: Values, places: list[list[int]]) -> list[Values]:
     """The leaves at each output's ``places``. One that was donated and not kept is not blamed."""
-    is_gone = lambda leaf: isinstance(leaf, jax.Array) and leaf.is_deleted()
+    gone = {at for at, x in enumerate(call.leaves) if isinstance(x, jax.Array) and x.is_deleted()}
     return [
-        [output if is_gone(call.leaves[at]) else call.leaves[at] for at in own]
+        [output if at in gone else call.leaves[at] for at in own]
         for output, own in zip(outputs, places, strict=True)
     ]
 

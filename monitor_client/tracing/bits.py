@@ -57,7 +57,10 @@ def by_arithmetic(x: jax.Array) -> jax.Array:
 def _of_narrow_float(x: jax.Array) -> jax.Array:
     """Every such value is a float32 too, with more bits of mantissa and another bias."""
     kind, wide = jnp.finfo(x.dtype), x.astype(np.float32)
-    code_of = lambda value: int(np.array(value).astype(x.dtype).view(f"uint{kind.bits}"))
+
+    def code_of(value: float) -> int:
+        return int(np.array(value).astype(x.dtype).view(f"uint{kind.bits}"))
+
     bits, size = lax.bitcast_convert_type(wide, np.int32), jnp.abs(wide)
     above_one = (bits & (2**31 - 1)) - int(np.float32(1).view(np.int32))
     code = (above_one >> int(_SINGLE.nmant - kind.nmant)) + code_of(1.0)
@@ -78,7 +81,7 @@ def _of_double(x: jax.Array) -> tuple[Any, Any]:
         large, small = rest >= 2.0**power, rest < 2.0 ** (1 - power)
         rest = rest * jnp.where(large, 2.0**-power, jnp.where(small, 2.0**power, 1.0))
         exponent = jnp.where(large, exponent + power, jnp.where(small, exponent - power, exponent))
-    rest, digits = rest - 1, []
+    rest, digits = rest - 1, list[jax.Array]()
     for width in (20, 16, 16):  # of the mantissa's 52 bits
         whole = jnp.floor(rest := rest * 2.0**width)
         rest, digits = rest - whole, [*digits, whole.astype(np.uint32)]

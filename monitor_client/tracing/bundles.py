@@ -24,33 +24,33 @@ _PROVISIONAL = Slot("", (), np.dtype(np.int32), "int32")
 
 @dataclass(frozen=True, kw_only=True)
 class Bundle(CallSite):
-    """Its first leaf says whether the line is provisional, and those of its parts follow."""
+    """Its first leaf says whether the line is provisional, and those of its members follow."""
 
-    parts: tuple[CallSite, ...]
+    members: tuple[CallSite, ...]
     gate: Gate = field(compare=False)
 
     @classmethod
     def of(cls, parts: Sequence[CallSite], gate: Gate) -> Self:
         slots = (_PROVISIONAL, *(slot for part in parts for slot in part.slots))
-        return cls("rows", parts[0].name, slots, tag=parts[0].tag, parts=tuple(parts), gate=gate)
+        return cls("rows", parts[0].name, slots, tag=parts[0].tag, members=tuple(parts), gate=gate)
 
     @cached_property
     def series(self) -> Series:
-        return self.parts[0].series
+        return self.members[0].series
 
     def __hash__(self) -> int:
         return self._hash
 
 
-def parts(site: CallSite) -> Sequence[CallSite]:
+def members(site: CallSite) -> Sequence[CallSite]:
     """The sites whose rows are in the lines of ``site``."""
     if not isinstance(site, Bundle):
         return [site]
-    return [replace(part, compiled=site.compiled) for part in site.parts]
+    return [replace(part, compiled=site.compiled) for part in site.members]
 
 
 def split(site: CallSite, lines: Array) -> list[Array]:
-    """The lines of each of its ``parts``. It must see each line once, and in their order."""
+    """The lines of each of its ``members``. It must see each line once, and in their order."""
     if not isinstance(site, Bundle):
         return [lines]
     flat = lines.reshape(-1, site.words)
@@ -59,7 +59,7 @@ def split(site: CallSite, lines: Array) -> list[Array]:
         if not site.gate(int(packed.chains(header)[at]), int(packed.steps(header)[at])):
             header[at, KEEP] = 0
     kept = np.flatnonzero(header[:, KEEP])
-    for part in site.parts:
+    for part in site.members:
         own, end = np.zeros((len(flat), part.words), np.uint32), start + part.words - HEADER_WORDS
         own[kept, :HEADER_WORDS], own[kept, HEADER_WORDS:] = header[kept], flat[kept, start:end]
         found.append(own.reshape(*lines.shape[:-1], part.words))
@@ -73,5 +73,5 @@ def deliver(site: CallSite, lines: Array | Callable[[], Array], span: float = 0.
         active.deliver(site, lines, span)
         return
     found = split(site, lines() if callable(lines) else lines)
-    for part, own in zip(parts(site), found, strict=True):
+    for part, own in zip(members(site), found, strict=True):
         active.deliver(part, own, span)

@@ -175,6 +175,12 @@ def axis_read_by(eqn: JaxprEqn) -> Any:
     return eqn.params["axis_name"] if eqn.primitive is lax.axis_index_p else None
 
 
+def is_collective(eqn: JaxprEqn) -> bool:
+    """Whether the devices of a ``shard_map`` meet in it."""
+    named = "axis_name" in eqn.params or any(type(a) is str for a in eqn.params.get("axes") or ())
+    return named and eqn.primitive.name not in ("axis_index", "pvary")
+
+
 def bodies(eqn: JaxprEqn) -> Sequence[Code]:
     """The jaxprs that ``eqn`` just runs, with its last operands as their arguments."""
     if eqn.primitive is primitives.cond_p:

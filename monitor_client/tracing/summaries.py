@@ -73,7 +73,7 @@ def in_one_pass(trees: Mapping[str, Any], due: jax.Array) -> Any:
     """The same without a branch. It also fills the histograms if some value is not finite."""
     trees = jax.tree.map(_as_real, lax.stop_gradient(dict(trees)))
     leaves, structure = jax.tree.flatten(trees)
-    measured, ready = {}, jnp.bool_(True)
+    measured, ready = dict[int, Summary](), jnp.bool_(True)
     for turn in _in_turns(trees):
         # Left to itself, XLA does each kind of sum for all leaves, and stores them all meanwhile.
         own = {at: _measure(leaves[at], ready) for at in turn}
@@ -90,7 +90,7 @@ def in_one_pass(trees: Mapping[str, Any], due: jax.Array) -> Any:
         histograms = jax.vmap(_estimate, (0, 0, None))(stacked, sizes, due)
         for at, histogram in zip(places, histograms, strict=True):
             found[at] = found[at]._replace(histogram=histogram)
-    return structure.unflatten(found)
+    return jax.tree.unflatten(structure, found)
 
 
 def any_fails(summaries: Any) -> jax.Array:
@@ -185,7 +185,7 @@ def _histogram(values: jax.Array, low: jax.Array, high: jax.Array) -> jax.Array:
     return jnp.zeros(_BINS, np.int32).at[bins].add(1, mode="drop")
 
 
-def _estimate(measured: Summary, size: jax.Array, due: jax.Array) -> jax.Array:
+def _estimate(measured: Summary, size: Any, due: jax.Array) -> jax.Array:
     """The histogram of its sample, scaled so that it adds up to the count of finite values."""
     counts = _histogram(jnp.where(due, measured.histogram, np.nan), measured.min, measured.max)
     so_far, sampled = jnp.cumsum(counts), jnp.maximum(counts.sum(), 1)

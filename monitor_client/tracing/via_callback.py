@@ -16,7 +16,7 @@ from jax import lax
 from jax.core import ShapedArray
 from jax.experimental import io_callback
 from jax.experimental.buffer_callback import buffer_callback
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import batching, mlir
 from jax.sharding import AbstractMesh, PartitionSpec
 
@@ -220,6 +220,10 @@ def ask(answer: Responder, size: int, question: Any) -> jax.Array:
     that must tell those apart has a method ``compiled_at(scope)``, which gives the one for each.
     """
     return _ask_p.bind(question, answer=answer, size=size)  # type: ignore[no-any-return]
+
+
+def is_question(eqn: JaxprEqn) -> bool:
+    return eqn.primitive is _ask_p
 
 
 def _ask_eagerly(question: Any, answer: Responder, size: int) -> jax.Array:

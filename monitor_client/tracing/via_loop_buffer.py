@@ -48,7 +48,7 @@ from monitor_client.tracing import (
 from monitor_client.tracing.emit import emit_p
 from monitor_client.tracing.jax_internals import Code, ScanForm, Values
 from monitor_client.tracing.row_buffer import BufferState, Pace, RowBuffer, same_everywhere
-from monitor_client.tracing.via_callback import Target
+from monitor_client.tracing.via_callback import Target, is_question
 from monitor_client.tracing.walker import Loop, Walker, marked_p, unmarked
 from monitor_core import interrupts
 from monitor_core.protocol.limits import KIB, MIB
@@ -182,6 +182,8 @@ class _Rewriter(Walker[BufferState]):
         inside = (eqn for eqn in sites.effectful(loop.body) if Loop.of(eqn))
         if not self._buffer.on_accelerator or any(map(self.enters, inside)):
             return 1
+        if self._indices and _joins_devices(loop.body):
+            return 1  # each device has blocks of its own, so they might be in different copies
         return min(max(trips // 8 - 1, _SHORTEST_STRETCH), trips, self._buffer.longest_stretch)
 
     def _in_stretches(
@@ -254,6 +256,16 @@ class _Rewriter(Walker[BufferState]):
         self, unfinished: Callable[[Any], Any], block: Callable[[_Loop], _Loop], first: _Loop
     ) -> _Loop:
         return lax.while_loop(lambda at: unfinished(at[0]) & (at[1].allowed > 0), block, first)
+
+
+def _joins_devices(code: Code) -> bool:
+    """Whether they meet in a collective, or must agree on the answer to a question."""
+    return any(
+        jax_internals.is_collective(eqn)
+        or is_question(eqn)
+        or any(map(_joins_devices, jax_internals.inner_jaxprs(unmarked(eqn)[1])))
+        for eqn in code.eqns
+    )
 
 
 # A library's loop

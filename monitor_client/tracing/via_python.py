@@ -34,7 +34,7 @@ class _Values:
     """Packs calls whose values are their step, their chain, ``when`` and then their leaves."""
 
     def __init__(self, site: CallSite, numbered: bool, lanes: int = 1, every: int = 1) -> None:
-        self.sites = bundles.parts(site)
+        self.sites = bundles.members(site)
         self.keys = frozenset(each.key for each in self.sites)
         self.kind = site.kind
         self.chain = runtime.process_index() or 0

@@ -79,7 +79,7 @@ class _RowLayout:
 
     def __init__(self, made: _Gathered) -> None:
         self._made = [(each.site, len(each.lines), each.is_apart) for each in made]
-        self.sites: Sequence[CallSite] = [p for each in made for p in bundles.parts(each.site)]
+        self.sites: Sequence[CallSite] = [p for each in made for p in bundles.members(each.site)]
         self.keys = frozenset(site.key for site in self.sites)
         self._ends = np.cumsum([len(m.lines) if m.is_apart else m.lines.size for m in made])
         self.nbytes = sum(each.lines.size for each in made) * WORD_BYTES

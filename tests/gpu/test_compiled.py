@@ -59,6 +59,24 @@ def test_so_does_the_inner_one_of_two():
     assert compiled(jax.jit(mc.buffered(epochs)), floats(100)).loops == {128: 0}
 
 
+@pytest.mark.parametrize(
+    ("join", "loops"),
+    [
+        (lambda x: x + lax.axis_index("device"), {128: 0}),
+        (lambda x: x + lax.psum(x, "device"), {}),
+        (lambda x: x + mc.should_stop(), {}),
+    ],
+    ids=["apart", "psum", "should_stop"],
+)
+def test_devices_that_must_keep_in_step_share_one_copy_of_the_body(join, loops):
+    def mapped(x):
+        loop = mc.buffered(partial(scan, step=lambda x, i: join(step(x, i))))
+        each = {"in_specs": jax.P("device"), "out_specs": jax.P("device")}
+        return jax.shard_map(loop, mesh=jax.typeof(x).sharding.mesh, **each)(x)
+
+    assert compiled(jax.jit(mapped), floats(100), sharded=True).loops == loops
+
+
 @pytest.mark.parametrize("size", [8192, 500_000])
 def test_a_buffered_step_never_waits(size):
     assert compiled(mc.buffered(jax.jit(step)), floats(size), 0).waits == 0
