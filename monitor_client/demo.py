@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.example_libraries import optimizers
 from jax.experimental import io_callback
@@ -141,7 +142,7 @@ def fit(steps: int, pause: float, rate: float, seed: int = 0) -> jax.Array:
 
 def classification_loss(params: dict[str, Any], key: jax.Array) -> jax.Array:
     """On a fresh batch of noisy points, each near the centre of its class."""
-    centres = jax.random.uniform(jax.random.key(0), (_WIDTHS[-1], _WIDTHS[0]))
+    centres = jnp.array(np.random.default_rng(0).random((_WIDTHS[-1], _WIDTHS[0])))
     for_labels, for_noise = jax.random.split(key)
     labels = jax.random.randint(for_labels, (64,), 0, _WIDTHS[-1])
     x = centres[labels] + 0.3 * jax.random.normal(for_noise, (len(labels), _WIDTHS[0]))
@@ -152,7 +153,7 @@ def classification_loss(params: dict[str, Any], key: jax.Array) -> jax.Array:
     return -jnp.take_along_axis(scores, labels[:, None], axis=1).mean()
 
 
-def train(steps: int, pause: float, rate: float) -> None:
+def train(steps: int, rate: float) -> None:
     """A small classifier, by sign descent with momentum."""
 
     @jax.jit
@@ -172,7 +173,6 @@ def train(steps: int, pause: float, rate: float) -> None:
         params, momentum, loss = probed(params, momentum, key)
         mc.snapshot("loss", loss, i)
         mc.progress(i, steps, name="training")
-        time.sleep(pause)
 
 
 def _slow_down(seconds: float) -> None:
@@ -203,7 +203,7 @@ def main(pause: float = _PAUSE_SECONDS) -> None:
     notices.info("demo 5 of 5: a network at two rates. One dies; its Layers tab shows where.")
     for rate in TRAINING_RATES:
         with mc.run(f"network, rate {rate}", config={"rate": rate}):
-            train(_TRAINING_STEPS, pause / 10, rate)
+            train(_TRAINING_STEPS, rate)
     notices.info("the demo has ended. The server goes on until Ctrl-C.")
 
 

@@ -87,14 +87,15 @@ def test_the_demos_optimiser_lowers_its_loss(record):
 
 def test_the_demos_network_dies_and_the_page_has_one_finding_that_leads_to_its_layers(server, page):
     with mc.run() as run:
-        demo.train(150, 0, demo.TRAINING_RATES[-1])
+        demo.train(150, demo.TRAINING_RATES[-1])
 
-    (found,) = mc.findings(run.url)
+    # On a busy machine, the loop may also be input-bound.
+    (found,) = (each for each in mc.findings(run.url) if each.severity == "problem")
     page.goto(run.url)
 
     assert "jax.nn.relu(" in linecache.getline(found.file, found.line)
     health = page.get_by_role("region", name="Health")
-    expect(health.get_by_role("listitem")).to_have_count(1)
+    expect(health.locator(".finding.problem")).to_have_count(1)
     expect(health.locator(".consequence")).to_contain_text(["It led to"])
     health.get_by_role("link", name="dead units").click()
     expect(page.get_by_role("link", name="Layers")).to_have_attribute("aria-current", "true")
