@@ -51,7 +51,7 @@ def _judge(run: RunView, draws: CurrentSeries) -> Work[Report]:
             kind=KIND,
             title=f"particle ESS {lowest}",
             text=f"The ESS of the {count:,} particles of {draws.name} fell to {lowest} at step "
-            f"{step:,} of chain {chain}.",
+            f"{step:,} of {draws.chain_name(chain)}.",
             advice="A few particles carried all the weight, so the posterior and the evidence are "
             "noisy. Take smaller steps, as adaptive_tempered_smc does, or use more particles.",
             series=smc.name,

@@ -52,7 +52,7 @@ class Seen:
     at: Sighting
 
     def __str__(self) -> str:
-        return f"{self._state} at step {self.at.step:,} of chain {self.at.chain}"
+        return f"{self._state} at step {self.at.step:,} of {self.series.chain_name(self.at.chain)}"
 
     @property
     def series(self) -> CurrentSeries:

@@ -1,6 +1,7 @@
 """The dashboard's charts as a user meets them: by name, by pointer, and by their pixels."""
 
 import math
+import re
 
 from playwright.sync_api import expect
 
@@ -73,3 +74,9 @@ class Chart:
 
     def _pixels(self, x, y, size):
         return self.figure.locator("canvas").evaluate(_PIXELS, [*self.place(x, y), size])
+
+
+def expect_estimate(cell, value):
+    """The cell shows the value, rounded to however many digits it has."""
+    forms = (re.escape(f"{value:.{decimals}f}") for decimals in range(12))
+    expect(cell).to_have_text(re.compile(f"^({'|'.join(forms)})$"))

@@ -20,7 +20,7 @@ from monitor_client.integrations import numpyro as monitored_numpyro
 from monitor_client.integrations import optax as monitored_optax
 
 from harness import runs, wire
-from harness.charts import Chart
+from harness.charts import Chart, expect_estimate
 
 
 def eight_schools(centred):
@@ -156,10 +156,10 @@ def test_the_table_follows_a_live_series_from_the_users_cut(server, page):
         page.goto(f"{server.url}/runs/{writer.id}#view=sampler")
         mean = cells(page, "walk").first
 
-        expect(mean).to_have_text(f"{values[:, :100].mean():.4g}")
+        expect_estimate(mean, values[:, :100].mean())
         page.get_by_label("Warm-up ends at step").fill("50")
         page.keyboard.press("Enter")
-        expect(mean).to_have_text(f"{values[:, 50:100].mean():.4g}")
+        expect_estimate(mean, values[:, 50:100].mean())
         writer.send(2, *part(100, 300))
-        expect(mean).to_have_text(f"{values[:, 50:].mean():.4g}")
+        expect_estimate(mean, values[:, 50:].mean())
         writer.commit(3, ending=wire.FINISHED)

@@ -85,7 +85,7 @@ def test_users_text_stays_text(server, page):
     expect(panel(page, text)).to_be_visible()
     for place in ("h1", ".bar", ".tree", ".details", ".notice"):
         expect(page.locator(place)).to_contain_text(text)
-    page.get_by_role("link", name="Sampler").click()
+    page.goto(f"{run.url}#view=sampler")
     expect(page.get_by_role("rowheader")).to_have_text(text)
     page.goto(server.url)
     expect(page.get_by_role("link", name=text)).to_be_visible()

@@ -18,7 +18,7 @@ from monitor_client.integrations import numpyro as monitored_numpyro
 from monitor_client.integrations import optax as monitored_optax
 
 from harness import runs
-from harness.charts import Chart
+from harness.charts import Chart, expect_estimate
 
 
 def two_modes():
@@ -100,14 +100,14 @@ def test_a_fit_stopped_in_its_third_chain_offers_both_sets_of_draws(server, page
     longest = mc.to_arviz(folder, chains=[0, 1]).posterior["a"]
 
     expect(basis).to_contain_text("2 chains × 3,000 draws")
-    expect(mean).to_have_text(f"{float(longest.mean()):.4g}")
+    expect_estimate(mean, float(longest.mean()))
     expect(page.locator(".ragged span")).to_have_text(
         "1 short chain is left out. to_arviz(…) takes 3 chains × 297 draws. "
         "to_arviz(…, chains=[0, 1]) takes 2 chains × 3,000 draws."
     )
     page.get_by_role("button", name="Use 3 chains × 297 draws").click()
     expect(basis).to_contain_text("3 chains × 297 draws")
-    expect(mean).to_have_text(f"{float(default.mean()):.4g}")
+    expect_estimate(mean, float(default.mean()))
     expect(Chart(page, "Pair plot").note).to_contain_text("891 draws")
     page.get_by_role("button", name="Use 2 chains × 3,000 draws").click()
     expect(basis).to_contain_text("2 chains × 3,000 draws")

@@ -144,7 +144,7 @@ def test_a_read_only_token_sees_everything_and_is_offered_no_change(new_server, 
         expect(page.locator(".finding")).to_be_visible()
         expect(page.get_by_role("button", name="Mute")).to_have_count(int(bool(offered)))
 
-    page.get_by_role("link", name="Sampler").click()
+    page.goto(f"{server.url}/runs/{writer.id}#view=sampler")
     page.get_by_label("Warm-up ends at step").fill("4")
     page.keyboard.press("Enter")
     expect(page.locator(".sampler")).to_contain_text("No draws here")
@@ -227,7 +227,7 @@ def test_a_chart_is_read_and_zoomed_by_keyboard(show, page):
 
     chart.figure.get_by_role("button", name="pin").focus()
     chart.range("x")
-    for key in ("Tab", "ArrowRight", "ArrowRight"):
+    for key in ("Tab", "Tab", "ArrowRight", "ArrowRight"):
         page.keyboard.press(key)
     expect(chart.legend).to_have_text("24")
     page.keyboard.press("+")
@@ -246,10 +246,10 @@ def test_no_view_has_a_serious_axe_finding_or_overflows(server, page, sweep, sch
     page.set_viewport_size({"width": width, "height": 1400})
 
     for path, sign in [
-        (run, ".finding"),
+        (f"{run}#view=charts", ".finding"),
         (f"{run}#view=sampler", ".legend"),
         (f"{run}#view=leaf&leaf=posterior:1", ".player"),
-        (f"#q={sweep[0]}", ".reason"),
+        (f"#q={sweep[0]}", ".findings :is(.finding, .reason)"),
         (f"#q={sweep[0]}&group=*&tick={sweep[1][0]}", ".groups"),
         (f"#{comparison}", ".legend"),
     ]:
