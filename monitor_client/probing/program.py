@@ -15,7 +15,7 @@ from jax import lax
 from monitor_client.nans import dataflow
 from monitor_client.nans.invocation import Invocation, Staged
 from monitor_client.probing import keys, measuring
-from monitor_client.probing.graph import BORDERS, Graph
+from monitor_client.probing.graph import BORDERS, Graph, reach
 from monitor_client.probing.layers import Model
 from monitor_client.probing.measuring import STATISTICS, CannotFollowError
 from monitor_client.tracing import jax_internals, sites, staging
@@ -98,6 +98,15 @@ class Program:
     def records_in_a_loop(self) -> bool:
         recording = (op for op in self._model.graph.operations if sites.records(op.eqn))
         return any(unmarked(eqn)[0] in LOOPS for each in recording for eqn in each.eqns)
+
+    @cached_property
+    def forward_inputs(self) -> list[int]:
+        """The places of the arrays of floats that some layer's output is made of, smallest first."""
+        outputs = (weight.uses[0].output for weight in self._model.weights)
+        made_of = set(reach(outputs, lambda value: value.maker.inputs if value.maker else []))
+        given = zip(self._model.graph.arguments, self.arguments, strict=True)
+        found = [(x.size, at) for x, at in given if x in made_of and x.is_float and x.shape]
+        return [at for _, at in sorted(found)]
 
     def key_watch(self, call: Invocation) -> keys.KeyWatch:
         numbers = (at for at, leaf in enumerate(call.leaves) if type(leaf) in (int, float))

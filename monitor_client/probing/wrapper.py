@@ -30,11 +30,13 @@ from monitor_client.tracing import (
     calls,
     changes,
     describing,
+    flax_internals,
     jax_internals,
     sites,
     staging,
     via_step_output,
 )
+from monitor_client.tracing.arguments import is_tracer
 from monitor_client.tracing.jit_options import parameter_names
 from monitor_core import interrupts, names, settings
 from monitor_core.protocol.system import ProbedStep
@@ -204,7 +206,7 @@ class _Probe:
 
     def compiled_call(self, args: Any, kwargs: Any) -> Any:
         with self._guard():
-            self._record_when_due(self._invocation(args, kwargs))
+            args = self._record_when_due(self._invocation(args, kwargs), args)
         return self._step(*args, **kwargs)
 
     def _invocation(self, args: Any, kwargs: Any) -> Invocation:
@@ -238,7 +240,7 @@ class _Probe:
         program = self._program(call)
         if now.first_step is None:
             counted = program.step_of(call)
-            known = counted is not None and not calls.is_traced(counted)
+            known = counted is not None and not is_tracer(counted)
             now.first_step = max(int(counted) - number, 0) if known else 0
             if self._is_jitted and is_plain:  # any other function may close over a fresh key
                 now.keys = program.key_watch(call)
@@ -249,7 +251,8 @@ class _Probe:
         _record(series, measured, now.first_step + number)
         return measured
 
-    def _record_when_due(self, call: Invocation) -> None:
+    def _record_when_due(self, call: Invocation, args: Any) -> Any:
+        """Returns the arguments to go on with, which have the same values."""
         program = self._program(call)
         series = _series_of(self._name, program, None)
         step = program.step_of(call)
@@ -262,9 +265,15 @@ class _Probe:
             )
             _record(series, program.run(call), None, self._every)
         else:
-            record = lambda: _record(series, program.run(call), step, self._every)
-            lax.cond(_in_any_lane(step % self._every == 0), record, lambda: None)
+
+            def record() -> Any:
+                _record(series, program.run(call), step, self._every)
+                return np.int32(1)
+
+            branch = lax.cond(_in_any_lane(step % self._every == 0), record, lambda: np.int32(2))
+            args = _after(branch > 0, args, [call.leaves[at] for at in program.forward_inputs])
         describing.store(series, program.description())
+        return args
 
 
 class _Ahead:
@@ -296,6 +305,23 @@ def _record(series: str, measured: tuple[Any, Any], step: Any, every: int = 1) -
     calls.snapshot(series, statistics, step, every=every)
     if outputs:
         calls.snapshot(f"{series}/outputs", outputs, step, every=every)
+
+
+def _after(always: jax.Array, args: tuple[Any, ...], inputs: list[Any]) -> tuple[Any, ...]:
+    """``args``, with the first of ``inputs`` that can be replaced made to depend on ``always``.
+
+    XLA orders operations only by their data. Unless it knows that the branch has read the weights
+    before the step overwrites them, it copies them all at every step.
+    """
+    if jax.sharding.get_abstract_mesh().manual_axes:  # it might then vary over more devices
+        return args
+    plain = {at: each for at, each in enumerate(args) if not flax_internals.objects(each)}
+    owners = {id(leaf): at for at, each in plain.items() for leaf in jax.tree.leaves(each)}
+    chosen = next((x for x in inputs if is_tracer(x) and id(x) in owners), None)
+    if chosen is None:
+        return args
+    at, copy = owners[id(chosen)], jnp.where(always, chosen, jnp.zeros_like(chosen))
+    return *args[:at], jax.tree.map(lambda x: copy if x is chosen else x, args[at]), *args[at + 1 :]
 
 
 @jax.custom_batching.custom_vmap

@@ -1,6 +1,7 @@
 """How ``probe`` is called, and which rows that gives."""
 
 import linecache
+import re
 import time
 
 import jax
@@ -105,8 +106,9 @@ def scanned(step, carry):
 def test_inside_a_scan(around, plain, caplog):
     train = around(lambda carry: scanned(mc.probe(adam, every=3), carry))
     for _ in range(2):
-        layers = recorded(lambda: train(start()))[0]["layers"]
-        assert_sizes(layers, plain)
+        run, result = recorded(lambda: train(start()))
+        assert_sizes(run["layers"], plain)
+    jax.tree.map(assert_same_bits, result, jax.jit(lambda carry: scanned(adam, carry))(start()))
     assert not warned(caplog)
 
 
@@ -137,6 +139,16 @@ def test_seeds_under_vmap_are_chains(drive, plain):
     carries = jax.vmap(start)(jnp.array([5, 0]))
     run, _ = recorded(lambda: jax.vmap(lambda carry: drive(step, carry))(carries))
     assert_sizes(run["layers"], plain, chain=1)
+
+
+def test_in_a_scan_the_other_steps_copy_no_more_weights():
+    def copies(step):
+        text = jax.jit(lambda carry: scanned(step, carry)).lower(start()).compile().as_text()
+        (body,) = re.findall(r" while\(.*body=%([\w.-]+)", text)
+        code = re.search(rf"^%{re.escape(body)} .*?^}}", text, re.MULTILINE | re.DOTALL)[0]
+        return len(re.findall(r"f32\[4,8\]\S* copy\(", code))
+
+    assert copies(mc.probe(adam)) <= copies(adam)
 
 
 def test_under_vmap_the_other_steps_measure_nothing():
