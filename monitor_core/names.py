@@ -23,6 +23,8 @@ def valid(text: str) -> str:
 
 def printable(text: str) -> str:
     """Control characters become escapes, and not spaces, so that two names never look alike."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 

@@ -150,7 +150,7 @@ def _dataset(run: RunReader, folder: str, ticks: dict[str, Array], rows: "_Table
         *ticks,
         *series.index,
         "mask",
-        *(d for x in leaves.values() for d in x.dims),
+        *(str(d) for x in leaves.values() for d in x.dims),
     }
     for name, own in current.lanes.settings.items() if current.lanes else ():
         labels[unused(name.replace("/", "."), taken)] = "chain", np.asarray(own)[ticks["chain"]]

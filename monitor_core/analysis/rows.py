@@ -97,22 +97,13 @@ class Rows:
             rising, places = np.unique(rows, return_inverse=True)
             return self.take(column, rising, region)[places]
         split, within = int(np.searchsorted(rows, self.committed)), (slice(None), *region)
-        parts = [self._stored(column, rows[:split], region)] if split else []
+        parts = [self.stored.read(column, rows[:split], region)] if split else []
         if split < len(rows):
             parts.append(self._fresh(column, rows[split:])[within])
         if not parts:
             leaf = self.stored.columns[column]
             return np.empty((0, *leaf.shape), leaf.numpy_dtype)[within]
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
-
-    def _stored(self, column: int, rows: Array, region: Region) -> Array:
-        start, stop = int(rows[0]), int(rows[-1]) + 1
-        if stop - start == len(rows):
-            return self.stored.read(column, slice(start, stop), region)
-        if (stop - start) * self.stored.columns[column].nbytes <= BATCH_BYTES:
-            # Zarr is slow to pick rows.
-            return self.stored.read(column, slice(start, stop), region).take(rows - start, axis=0)
-        return self.stored.read(column, rows, region)
 
     def _fresh(self, column: int, rows: Array) -> Array:
         if len(rows) > _FEW_ROWS:

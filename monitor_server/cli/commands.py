@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from monitor_client import connection, notices
-from monitor_client.recording import sync
 from monitor_core import settings
 from monitor_core.names import printable
 from monitor_core.protocol.layout import METADATA
@@ -212,6 +211,8 @@ def _demo(arguments: argparse.Namespace) -> int:
 
 
 def _sync(arguments: argparse.Namespace) -> int:
+    from monitor_client.recording import sync
+
     root = arguments.folder or settings.spool_root()
     if arguments.folder and not root.is_dir():
         return _fail(f"{root} is not a folder. Pass the spool that you copied, or nothing.")
@@ -369,6 +370,8 @@ def _runs_in(where: Server | Path, query: str, with_results: bool) -> list[dict[
                 else OnDisk(where / run["id"])
             )
             run["results"] = named(listing.compute_results(place))
+    if not query:
+        return runs
     listed = list(map(listing.from_server_item, runs))
     found = {run.id for run in listing.find(where, listed, query)}
     return [run for run in runs if run["id"] in found]

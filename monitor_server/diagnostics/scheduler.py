@@ -68,7 +68,7 @@ class _Job:
                     next(self.work)
         except StopIteration as end:
             self.ended, self.result = True, end.value
-        # Time spent waiting for a core or a bucket is no work. Zarr reads on threads of its own.
+        # Time spent waiting for a core or a bucket is no work. A bucket is read on other threads.
         seconds = min(time.monotonic() - started, time.process_time() - used)
         if len(sys.modules) != modules:  # an import happens once
             seconds = 0.0

@@ -99,12 +99,11 @@ def survey(runs: tuple[Listed, ...]) -> Survey:
     for run in runs:
         for key, text in run.texts.items():
             seen[key].append(text)
-    kinds = lambda key: map(values.canonical, set(seen[key]))
-    varied = {key for key in seen if _has_several(kinds(key))}
+    varied = {key for key in seen if _has_several(_kinds(seen[key]))}
     differing = [key for key in seen if key in varied or len(seen[key]) < len(runs)]
     seeds = {key for key in differing if is_seed(key.removeprefix(CONFIG))}
     suspects = filter(BOOKKEEPING.search, differing if seeds else ())
-    bookkeeping = {key for key in suspects if len(set(kinds(key))) == len(seen[key])}
+    bookkeeping = {key for key in suspects if len(set(_kinds(seen[key]))) == len(seen[key])}
     swept = varied - bookkeeping
     differing.sort(key=lambda k: (k not in swept, -len(seen[k]), len(seen[k][0]) > _CELL_CHARS))
     counts = Counter(chain.from_iterable(run.scalars for run in runs))
@@ -116,6 +115,10 @@ def survey(runs: tuple[Listed, ...]) -> Survey:
     having = set(chain.from_iterable(run.figures for run in runs)) - counts.keys()
     figures = [name for name in FIGURES if name in having]
     return Survey(list(seen), differing, len(swept), results, figures, aims, seeds, bookkeeping)
+
+
+def _kinds(texts: Iterable[str]) -> Iterable[str]:
+    return map(values.canonical, set(texts))
 
 
 def _has_several(items: Iterable[object]) -> bool:
