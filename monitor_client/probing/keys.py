@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from monitor_client.nans.invocation import Invocation
-from monitor_client.probing.graph import Graph, Value, reach
+from monitor_client.probing.graph import PRODUCTS, Graph, Operation, Value, reach
 from monitor_client.tracing import sources
 from monitor_client.tracing.sources import Site
 
@@ -42,29 +43,42 @@ def draws(graph: Graph, places: Sequence[int], names: Sequence[str]) -> list[Dra
         if draw.name in _DRAWS and not used.isdisjoint(draw.outputs):
             given = [each for each in reach(draw.inputs[:1], inputs) if each in place_of]
             own = tuple(sorted(place_of[each] for each in given))
-            if own not in found and not any(each.is_float for each in given):
+            is_meant = not own and _makes_a_weight(draw, graph)
+            if not (own in found or is_meant or any(each.is_float for each in given)):
                 keys = [place_of[each] for each in given if _is_key(each.aval) or each.shape]
                 key = names[min(keys or own)] if own else ""
                 found[own] = Draw(own, key, sources.site_of(draw.eqns))
     return list(found.values())
 
 
+def _makes_a_weight(draw: Operation, graph: Graph) -> bool:
+    """Whether it gives a constant matrix, as of a teacher or of random features."""
+    onward = lambda value: [each for user in value.users for each in user.outputs]
+    varying = set(reach(graph.arguments, onward))
+    constant = reach(draw.outputs, lambda value: (x for x in onward(value) if x not in varying))
+    return any(user.name in PRODUCTS for value in constant for user in value.users)
+
+
 class KeyWatch:
     def __init__(self, tree: object, found: list[Draw], static: list[int]) -> None:
         """``tree`` is of the call. ``static`` are the places of numbers that are compiled in."""
         self._tree = tree
-        self.suspects = found
+        self.suspects, self._draws = found, len(found)
         self._static = static
         self._first: dict[int, bytes] = {}
         self._calls = 0
 
     @property
     def reused(self) -> Draw | None:
-        return self.suspects[0] if self.suspects and self._calls >= _ENOUGH_CALLS else None
+        """A key that is written into the step is meant to be fixed, if another one changes."""
+        found = (each for each in self.suspects if each.key or len(self.suspects) == self._draws)
+        return next(found, None) if self._calls >= _ENOUGH_CALLS else None
 
     def compare(self, call: Invocation, number: int) -> None:
         def is_same(at: int) -> bool:
             leaf = call.leaves[at]
+            if not getattr(leaf, "is_fully_addressable", True):
+                return False
             now = np.asarray(jax.random.key_data(leaf) if _is_key(leaf) else leaf).tobytes()
             return self._first.setdefault(at, now) == now
 
@@ -75,4 +89,4 @@ class KeyWatch:
 
 
 def _is_key(array: Any) -> bool:
-    return hasattr(array, "dtype") and jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
+    return hasattr(array, "dtype") and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)

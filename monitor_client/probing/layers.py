@@ -176,7 +176,8 @@ class Model:
 
     def layers(self) -> list[tuple[int, Layer]]:
         """In the order in which data flows, each with its position among those of ``weights``."""
-        depths, found = self._depths(), []
+        depths = self._depths()
+        found: list[tuple[tuple[int, float, int], int, Layer]] = []
         starts: dict[Place, int] = {}
         for weight in self.weights:
             common, scan = self._describe(weight), self._scan_over(weight)

@@ -78,7 +78,8 @@ def measure(code: Code, weights: Sequence[Weight], keep: set[str], arguments: Va
             taps[place].append(_Tap(at, read, picks))
     empty = [_empty(weight, not keep.isdisjoint(weight.labels)) for weight in weights]
     results, state = _Measurer(taps).run(code, empty, *arguments)
-    columns, outputs = [], {}
+    columns = []
+    outputs: dict[str, Any] = {}
     for weight, totals in zip(weights, state, strict=True):
         new = None if weight.update.result is None else results[weight.update.result]
         columns.append(_statistics(weight, totals, arguments[weight.position], new))
@@ -89,7 +90,9 @@ def measure(code: Code, weights: Sequence[Weight], keep: set[str], arguments: Va
 
 def _empty(weight: Weight, keep: bool) -> _Totals:
     use, count = weight.uses[0], weight.count
-    totals = dict.fromkeys(_JOINS.keys() - {"alive", "output"}, np.zeros(count, np.float32))
+    totals: _Totals = dict.fromkeys(
+        _JOINS.keys() - {"alive", "output"}, np.zeros(count, np.float32)
+    )
     if use.activation:
         totals["alive"] = np.zeros((count, use.activation.units.number), bool)
     if keep:
@@ -260,8 +263,8 @@ class _Measurer(Walker[Any]):
 
     def _joined(self, totals: _Totals, tap: _Tap, read: _Totals) -> _Totals:
         if not tap.picks:
-            whole = (lambda x: x) if tap.picks is None else (lambda x: x[None])
-            return totals | {k: _JOINS[k](totals[k], whole(x)) for k, x in read.items()}
+            read = read if tap.picks is None else {key: x[None] for key, x in read.items()}
+            return totals | {key: _JOINS[key](totals[key], x) for key, x in read.items()}
         at = 0
         for pick in tap.picks:
             at = at * pick.inputs[0].shape[0] + self._positions[pick.place]
@@ -289,7 +292,9 @@ class _Measurer(Walker[Any]):
 
         def body(*operands: Any) -> tuple[Values, _State]:
             blank = lambda x: jax_internals.varying(jnp.zeros(x.shape, x.dtype))
-            own = [jax.tree.map(blank, x) if at in touched else {} for at, x in enumerate(state)]
+            own: _State = [
+                jax.tree.map(blank, x) if at in touched else {} for at, x in enumerate(state)
+            ]
             outputs, own = self.run(jax_internals.bodies(eqn)[0], own, *operands)
             return outputs, jax.tree.map(lambda x: jax_internals.varying(x)[None], own)
 

@@ -101,7 +101,7 @@ class Program:
 
     @cached_property
     def forward_inputs(self) -> list[int]:
-        """The places of the arrays of floats that some layer's output is made of, smallest first."""
+        """The places of the float arrays that some layer's output is made of, smallest first."""
         outputs = (weight.uses[0].output for weight in self._model.weights)
         made_of = set(reach(outputs, lambda value: value.maker.inputs if value.maker else []))
         given = zip(self._model.graph.arguments, self.arguments, strict=True)
@@ -178,7 +178,7 @@ class Programs:
         """Nothing says which Python numbers are static. So as many as can be are arguments."""
         numbers = [at for at, leaf in enumerate(call.leaves) if type(leaf) in (int, float)]
         arrays = [at for at, leaf in enumerate(call.leaves) if isinstance(leaf, _ARRAYS)]
-        choices = (numbers, [at for at in changed if at in numbers], [])
+        choices: tuple[list[int], ...] = (numbers, [at for at in changed if at in numbers], [])
         for traced in dict.fromkeys(map(tuple, choices)):
             try:
                 staged = call.stage_at(sorted([*arrays, *traced]))
@@ -223,7 +223,7 @@ def _changed(static: Values, leaves: Values) -> list[int]:
 
 def leaf_names(call: Invocation) -> list[str]:
     """Without the ``value`` that ends the path of an NNX variable."""
-    keyed = jax.tree.leaves_with_path(call.tree.unflatten(call.leaves))
+    keyed = jax.tree.leaves_with_path(jax.tree.unflatten(call.tree, call.leaves))
     value = jax.tree_util.GetAttrKey("value")
     return [path_of(keys[:-1] if keys[-1] == value else keys) for keys, _ in keyed]
 

@@ -83,7 +83,7 @@ def _on_other_threads() -> float:
     return time.process_time() - time.thread_time()
 
 
-def _arrays(tree: Any) -> list[jax.Array]:
+def _arrays(tree: Any) -> list[Any]:
     return [x for x in jax.tree.leaves(tree) if isinstance(x, jax.Array) and not x.is_deleted()]
 
 

@@ -41,7 +41,7 @@ class SystemLog:
         self.probed: dict[object, ProbedStep] = {}
         """Any thread may add to either."""
         self._is_kept = is_kept
-        self._began = self._sampled_at = time.time()
+        self._opened = self._began = self._sampled_at = time.time()
         self._pace = _Pace()
         self._steps: _Steps = {}
         self._new: list[Compilation] = []
@@ -91,7 +91,8 @@ class SystemLog:
         time_and_step, seconds = (round(event.wall_time, 4), step), round(event.seconds, 4)
         self._new.append(Compilation(*time_and_step, event.function, seconds, event.changed))
         # Before the loop, setting up compiles many a function for each shape of the model.
-        if (step is not None or event.is_wrapped) and not event.is_operation:
+        in_loop = step is not None or (event.is_wrapped and event.wall_time > self._opened)
+        if in_loop and not event.is_operation:
             function = self._functions.setdefault(event.function, _Function())
             function.steps.append(done)
             function.seconds += event.seconds
@@ -134,8 +135,8 @@ class _Pace:
         before, (steps, times) = (self.step, self.steps), self._of_leader(new)
         if not len(steps):
             return lambda _: before
-        is_first = self.step is None or not self._time
-        rises = np.maximum(np.diff(steps, prepend=steps[0] if is_first else self.step), 0)
+        is_first = not self._time
+        rises = np.maximum(np.diff(steps, prepend=steps[0] if is_first else self.step or 0), 0)
         gaps = np.diff(times, prepend=times[0] if is_first else self._time)
         done = np.minimum(self.steps + np.cumsum(rises, dtype=float), 2**62)
         self._since_taken[0] += max(float(gaps[rises > 0].sum()), 0)

@@ -115,4 +115,4 @@ def longest(compilations: list[Compilation]) -> tuple[Compilation, ...]:
 
 def _by_time(known: tuple[_Timed, ...], new: tuple[_Timed, ...]) -> list[_Timed]:
     """A frame that did not reach the spool's disk is followed by one that says the same."""
-    return sorted(dict.fromkeys((*known, *new)), key=lambda each: each.wall_time)
+    return sorted(dict.fromkeys(known + new), key=lambda each: each.wall_time)

@@ -320,8 +320,20 @@ KEY = jax.random.key(0)
         (noisy, lambda i: (jax.random.key(i), 0), None),
         (noisy, lambda i: (KEY, i // 16), None),
         (lambda params, key: sgd(params, X), lambda i: (KEY,), None),
+        (lambda p: sgd(p, X @ jax.random.normal(KEY, (4, 4))), lambda i: (), None),
+        (lambda p, i: noisy(noisy(p, KEY, 0), KEY, i), lambda i: (i,), None),
     ],
-    ids=["same", "raw", "closed over", "folded", "fresh", "accumulating", "unused"],
+    ids=[
+        "same",
+        "raw",
+        "closed over",
+        "folded",
+        "fresh",
+        "accumulating",
+        "unused",
+        "teacher",
+        "one fresh",
+    ],
 )
 def test_the_same_random_numbers_at_each_call(step, arguments, said):
     finding = kinds(jax.jit(step), arguments).get("key_reuse")
