@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from monitor_client.nans.invocation import Invocation
-from monitor_client.probing.graph import PRODUCTS, Graph, Operation, Value, reach
+from monitor_client.probing.graph import PRODUCTS, Operation, Value, forward_users, reach
+from monitor_client.probing.layers import Model
 from monitor_client.tracing import sources
 from monitor_client.tracing.sources import Site
 
@@ -28,8 +29,9 @@ class Draw(NamedTuple):
     site: Site | None
 
 
-def draws(graph: Graph, places: Sequence[int], names: Sequence[str]) -> list[Draw]:
+def draws(model: Model, places: Sequence[int], names: Sequence[str]) -> list[Draw]:
     """``places`` are those of the graph's arguments, and ``names`` are of all leaves."""
+    graph = model.graph
 
     def inputs(value: Value) -> list[Value]:
         return value.maker.inputs if value.maker else []
@@ -43,7 +45,7 @@ def draws(graph: Graph, places: Sequence[int], names: Sequence[str]) -> list[Dra
         if draw.name in _DRAWS and not used.isdisjoint(draw.outputs):
             given = [each for each in reach(draw.inputs[:1], inputs) if each in place_of]
             own = tuple(sorted(place_of[each] for each in given))
-            is_meant = not own and _makes_a_weight(draw, graph)
+            is_meant = not own and _makes_a_weight(draw, model)
             if not (own in found or is_meant or any(each.is_float for each in given)):
                 keys = [place_of[each] for each in given if _is_key(each.aval) or each.shape]
                 key = names[min(keys or own)] if own else ""
@@ -51,12 +53,14 @@ def draws(graph: Graph, places: Sequence[int], names: Sequence[str]) -> list[Dra
     return list(found.values())
 
 
-def _makes_a_weight(draw: Operation, graph: Graph) -> bool:
+def _makes_a_weight(draw: Operation, model: Model) -> bool:
     """Whether it gives a constant matrix, as of a teacher or of random features."""
     onward = lambda value: [each for user in value.users for each in user.outputs]
-    varying = set(reach(graph.arguments, onward))
+    varying = set(reach(model.graph.arguments, onward))
     constant = reach(draw.outputs, lambda value: (x for x in onward(value) if x not in varying))
-    return any(user.name in PRODUCTS for value in constant for user in value.users)
+    layers = {use.product for weight in model.weights for use in weight.uses}
+    users = (user for value in constant for user in forward_users(value))
+    return any(user.name in PRODUCTS and user not in layers for user in users)
 
 
 class KeyWatch:

@@ -110,7 +110,7 @@ class Program:
 
     def key_watch(self, call: Invocation) -> keys.KeyWatch:
         numbers = (at for at, leaf in enumerate(call.leaves) if type(leaf) in (int, float))
-        draws = keys.draws(self._model.graph, self.arguments, leaf_names(call))
+        draws = keys.draws(self._model, self.arguments, leaf_names(call))
         return keys.KeyWatch(call.tree, draws, [at for at in numbers if at not in self.arguments])
 
     def description(self) -> Description:

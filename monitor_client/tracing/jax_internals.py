@@ -304,7 +304,7 @@ def has_batch_axes(eqn: JaxprEqn) -> bool:
 
 
 def feature_axes(eqn: JaxprEqn, side: int) -> Sequence[int]:
-    """The axes that the operand ``side`` of a product, a convolution or a gather gives the output."""
+    """The output's axes that come from the operand ``side`` of a product or a gather."""
     if eqn.primitive is lax.gather_p:
         return tuple(eqn.params["dimension_numbers"].offset_dims)
     if eqn.primitive is lax.conv_general_dilated_p:
@@ -362,7 +362,7 @@ def devices_of(eqn: JaxprEqn) -> int:
 
 
 def varying(x: Any, axes: Iterable[Any] | None = None) -> Any:
-    """``x``, typed as different on each device along ``axes``, or else along all that are manual."""
+    """``x``, typed as different on each device along ``axes``, by default all manual ones."""
     axes = jax.sharding.get_abstract_mesh().manual_axes if axes is None else axes
     if not (new := tuple(axis for axis in axes if axis not in _varies_over(jax.typeof(x)))):
         return x

@@ -180,7 +180,7 @@ def test_sharded_weights_and_batches(kind):
     params = jax.tree.map(put, PARAMS)
     params["z"] = {"w": put(PARAMS["z"]["w"], None, "model"), "b": put(PARAMS["z"]["b"], "model")}
     gather = lambda x: (
-        jax.nn.relu(x) if kind is AxisType.Auto else jax.reshard(jax.nn.relu(x), P("data"))
+        jax.nn.relu(x) if kind is AxisType.Auto else jax.sharding.reshard(jax.nn.relu(x), P("data"))
     )
     gradient = jax.grad(lambda *given: mlp_loss(*given, gather))
     with jax.set_mesh(mesh):
