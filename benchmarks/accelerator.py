@@ -124,7 +124,7 @@ def sampling(server):
 
 
 def stopping(_):
-    slow = jax.jit(lambda x: lax.fori_loop(0, 20, lambda _, x: jnp.sin(x), x))
+    slow = jax.jit(lambda x: jnp.tanh(x @ x @ x))
     x, asked, left = slow(jnp.ones((LARGE_WIDTH, LARGE_WIDTH))), [], []
     with mc.run("benchmark"):
         for _ in range(REPEATS + 1):
