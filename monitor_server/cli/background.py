@@ -30,7 +30,6 @@ def serve_job() -> None:
         launch.serve_job(folder, listener, token, lambda: os.read(pipe, 1))
     except StoreError as error:
         sys.exit(f"error: {str(error).replace('with --store', 'as the store')}")
-    os._exit(0)  # the job waits for this, and nothing is left to tidy
 
 
 def _take_stdin() -> int:

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import multiprocessing
 import os
 import signal
 import struct
@@ -87,6 +88,8 @@ def _enter(folder, shared, node, owner=None, isolated=True, lease_seconds=LEASE_
 
         def serve():
             gc.enable()
+            # Or Blosc's lock would go to a tracker, through a descriptor that is now another's.
+            multiprocessing.set_start_method("fork", force=True)
             os.closerange(3, pass_fds[0])  # also the pipe on which Popen awaits the exec
             os.closerange(pass_fds[0] + 1, 1024)
             sys.argv[1:], sys.stdin, sys.stderr = arguments, open(0), open(2, "w", 1)  # noqa: SIM115
@@ -94,6 +97,7 @@ def _enter(folder, shared, node, owner=None, isolated=True, lease_seconds=LEASE_
             exec(prelude)
             with suppress(BaseException):
                 background.serve_job()
+                os._exit(0)
             os._exit(1)
 
         process: subprocess.Popen = spawn(function, arguments, pass_fds=pass_fds, preexec_fn=serve)

@@ -124,9 +124,10 @@ def test_a_killed_job_is_lost_and_told_of_and_its_requeue_shows_on_the_open_page
 
 @pytest.mark.thorough
 def test_a_hundred_jobs_share_a_folder(forks, tmp_path, new_server):
-    viewer = new_server(store=tmp_path / "runs").start()
+    shared = tmp_path / "shared"
+    viewer = new_server(store=shared / "runs").start()
     array = [
-        forks.Process(target=jobs.record_in_an_array, args=(tmp_path, tmp_path, Node(f"n{n}"), n))
+        forks.Process(target=jobs.record_in_an_array, args=(tmp_path, shared, Node(f"n{n}"), n))
         for n in range(100)
     ]
     try:
