@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from pathlib import Path
 
 from websockets.asyncio.client import ClientConnection
 from websockets.exceptions import ConnectionClosedOK
@@ -42,6 +43,7 @@ class Sender:
         self.stopped = False
         self._spool = spool
         self.server = server
+        self._skipped: dict[Path, int] = {}
         self._listening_lock = threading.RLock()
         self._loop = _new_loop()
         self._wake = asyncio.Event()
@@ -127,6 +129,7 @@ class Sender:
             receipt = messages.parse_receipt(await socket.recv())
         if receipt.refusal:
             raise _RefusedError(receipt)
+        self._warn_of_skipped(receipt.acked)
         self._spool.release(receipt.acked)
         self.state.receive(receipt, self._spool.last, time.monotonic())
         self._wake.set()
@@ -153,8 +156,16 @@ class Sender:
             await _wait(self._wake, messages.BEAT_SECONDS)
 
     def _skip_unreadable(self) -> None:
-        for path in self._spool.skip_unreadable():
-            notices.warn(f"{path} was deleted or damaged. The rows lost with it count as dropped.")
+        self._skipped |= self._spool.skip_unreadable()
+
+    def _warn_of_skipped(self, acked: int) -> None:
+        """Unless ``sync`` has sent them, while this process seemed dead."""
+        while self._skipped:
+            path, last = self._skipped.popitem()
+            if last > acked:
+                notices.warn(
+                    f"{path} was deleted or damaged. The rows lost with it count as dropped."
+                )
 
 
 def _new_loop() -> asyncio.AbstractEventLoop:

@@ -213,11 +213,15 @@ class Spool:
                     break
                 self._remove_first()
 
-    def skip_unreadable(self) -> list[Path]:
-        """Gives up on files that were deleted or spoilt from outside, keeping what is sound."""
+    def skip_unreadable(self) -> dict[Path, int]:
+        """Gives up on files that were deleted or spoilt from outside, keeping what is sound.
+
+        Returns each, with the number of the last frame that it had.
+        """
         with self._lock:
             held = [(segment, segment.end) for segment in self._segments]
-        spoilt, unsent = [], 0
+        spoilt: dict[Path, int] = {}
+        unsent = 0
         for segment, end in held:
             # Nothing beyond the window can have been read yet.
             if not isinstance(segment.home, Path) or unsent > 2 * limits.WINDOW_BYTES:
@@ -229,7 +233,7 @@ class Spool:
                 unsent += end - segment.start
             elif segment.home not in spoilt:
                 self._replace(segment.home, found)
-                spoilt.append(segment.home)
+                spoilt[segment.home] = segment.last
         return spoilt
 
     def close(self) -> bool:

@@ -226,7 +226,10 @@ class Files(Protocol):
         """Returns once all that was written would survive a power cut."""
 
     def abandon(self) -> None:
-        """After a failure: drops the writes that still wait for a barrier."""
+        """After a failure: drops the writes that still wait for a barrier.
+
+        It may raise SupersededError, if that is what caused the failure.
+        """
 
 
 def fetch(files: Files, key: str) -> bytes:

@@ -98,8 +98,6 @@ class Disk:
             yield
         except OSError:
             self.abandon()
-            if self._lease and not self._lease.renew():
-                raise SupersededError from None
             raise
 
     def changed(self, path: str | Path) -> None:
@@ -120,6 +118,8 @@ class Disk:
             with suppress(OSError):
                 os.unlink(draft)
         self._drafts.clear()
+        if self._lease and not self._lease.renew():
+            raise SupersededError from None
 
     def _place_drafts(self) -> None:
         self._sync(list(self._drafts))

@@ -113,7 +113,11 @@ class StoredRun:
         If it fails or is cut off at any point, the old record still holds, and it can be repeated.
         """
         if not self.files.owner:
-            attributes = self._with_outside_changes(attributes)
+            try:
+                attributes = self._with_outside_changes(attributes)
+            except DamagedRunError:
+                self.files.abandon()  # another server may have made them
+                raise
         if rows and self.attributes["status"] != "running":
             # Only a running run may have arrays that are longer than its record says.
             running = {key: self.attributes[key] for key in RunRecord.model_fields}

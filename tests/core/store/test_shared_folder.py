@@ -19,9 +19,8 @@ from harness import wire
 from harness.stored import Stored
 
 
-def commit(ledger, hello, steps):
+def commit(ledger, hello, number, steps):
     ledger.add_writer(hello)
-    number = ledger.acked(hello.writer) + 1
     metadata = FrameMetadata(time=0, produced=0)
     ledger.accept(hello.writer, Frame(number, (wire.block(steps),), metadata), 0)
     pending = ledger.pending()
@@ -36,21 +35,23 @@ def test_a_writer_that_is_paused_before_any_of_its_renames_does_no_harm(tmp_path
         with closing(Store(folder)) as first, closing(Store(folder, "job")) as second:
             first.folder.take("run")
             old = Ledger(StoredRun.create(first.files("run"), first_record(hello)))
-            commit(old, hello, [0])
+            commit(old, hello, 1, [0])
 
             def pause(*paths, late=late, count=count, second=second):
                 if next(count) == late:
                     monkeypatch.setattr(os, "replace", replace)
                     assert second.folder.take("run", for_job=True) == second.folder.address
-                    commit(Ledger(StoredRun.open(second.files("run"))), hello, [1, 2, 3])
+                    commit(Ledger(StoredRun.open(second.files("run"))), hello, 9, [1, 2, 3])
                 replace(*paths)
 
             monkeypatch.setattr(os, "replace", pause)
             try:
-                commit(old, hello, [7])
+                commit(old, hello, 2, [7])
                 break
             except SupersededError:
                 assert Stored(folder / "run")["x"].step.tolist() == [0, 1, 2, 3]
+                with pytest.raises(SupersededError):
+                    commit(old, hello, 3, [8])
             finally:
                 monkeypatch.setattr(os, "replace", replace)
     assert late > 5
