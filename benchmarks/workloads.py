@@ -21,7 +21,7 @@ from benchmarks.method import counted_run, interleaved, line
 from benchmarks.storing import rate_of_peer, stored_in
 
 from harness import runs
-from harness.processes import Server, cli
+from harness.processes import Server, cli, until
 
 NAMES, STEPS = 500, 20
 RUNS, RUN_STEPS = 20, 100
@@ -200,10 +200,12 @@ def numbers(server):
 
 
 def many_stored(folder):
-    """Each run has a record of its own, and a link to the same rows."""
+    """Each run has a record of its own, and links to the same rows and verdict."""
     server, seeds, noise = Server(folder).start(), count(), np.random.default_rng(0)
     original = server.store / runs.store(server, runs.rows(range(100), noise.random(100), "loss"))
     record = json.loads((original / "zarr.json").read_text())
+    notes = server.store / ".notes/runs" / original.name
+    until((notes / "health").exists)
 
     def add(copies):
         for loss, seed in zip(noise.random(copies).tolist(), seeds, strict=False):
@@ -214,6 +216,7 @@ def many_stored(folder):
             (copy := server.store / f"copy-{seed}").mkdir()
             (copy / "zarr.json").write_text(json.dumps(record))
             os.symlink(original / "loss", copy / "loss")
+            os.symlink(notes, notes.with_name(copy.name))
 
     def listed(*where):
         assert len(cli("runs", *where).stdout.splitlines()) == 1 + LISTED
