@@ -3,7 +3,7 @@
 import math
 from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -22,6 +22,9 @@ with extras.needed("xarray"):
     from xarray.backends import BackendArray
     from xarray.core import indexing
 
+_Order = Literal["F", "C"]
+"""As in NumPy: the chains take turns at each step, or one chain follows another."""
+_ORDERS: tuple[_Order, ...] = get_args(_Order)
 _MISSING = -1
 _BLANKS = {"f": np.nan, "c": np.nan, "O": ""}
 _CELLS_FOR_A_ROW = 4  # an emptier table is not built
@@ -83,37 +86,39 @@ def _system(system: System) -> dict[str, xr.Dataset]:
 
 def _current(run: RunReader, folder: str) -> xr.Dataset:
     series = run.current[folder]
-    if not series.is_cut and (rounds := _in_rounds(run.series[folder])):
-        chains, steps = rounds
-        table = _Rounds((len(chains), len(steps)))
-        return _dataset(run, folder, {"chain": chains, "step": steps}, table)
+    if not series.is_cut:  # then rows that fill a table are all current, and need no sorting
+        chain, step = (run.series[folder].index[name].read() for name in ("chain", "step"))
+        for order in _ORDERS:
+            if ticks := _full_table(chain, step, order):
+                grid = _Grid((len(ticks["chain"]), len(ticks["step"])), order)
+                return _dataset(run, folder, ticks, grid)
     every = series.rows.index(0, series.rows.count)
     return arranged(run, folder, current_rows(every, series.cuts, series.repeats))
 
 
-def _in_rounds(series: SeriesReader) -> tuple[Array, Array] | None:
-    """The chains and steps, if the rows go through the same chains at each of rising steps.
-
-    Most series do. No row then replaces another, and none needs sorting.
-    """
-    chain, step = series.index["chain"].read(), series.index["step"].read()
-    count = int(np.searchsorted(step, step[0], side="right"))
-    if not count or len(step) % count:
+def _full_table(chain: Array, step: Array, order: _Order) -> dict[str, Array] | None:
+    """The rising chains and steps, if the rows have one for each pair, in this order."""
+    slow, fast = (chain, step) if order == "C" else (step, chain)
+    width = int(np.searchsorted(slow, slow[0], side="right")) if len(slow) else 0
+    if not width or len(slow) % width:
         return None
-    chains, steps = chain[:count].copy(), np.ascontiguousarray(step[::count])
-    regular = (
-        (chains[1:] > chains[:-1]).all()
-        and (steps[1:] > steps[:-1]).all()
-        and (chain.reshape(-1, count) == chains).all()
-        and (step.reshape(-1, count)[:, 1:] == steps[:, np.newaxis]).all()
+    outer, inner = np.ascontiguousarray(slow[::width]), fast[:width].copy()
+    is_full = (
+        (outer[1:] > outer[:-1]).all()
+        and (inner[1:] > inner[:-1]).all()
+        and (fast.reshape(-1, width)[1:] == inner).all()
+        and (slow.reshape(-1, width)[:, 1:] == outer[:, np.newaxis]).all()
     )
-    return (chains, steps) if regular else None
+    chains, steps = (outer, inner) if order == "C" else (inner, outer)
+    return {"chain": chains, "step": steps} if is_full else None
 
 
 def arranged(run: RunReader, folder: str, index: RowIndex | None = None) -> xr.Dataset:
     """Current rows of a series as a table of chains and steps. By default, each step's last."""
     series = run.series[folder]
     index = run.current[folder].index if index is None else index
+    if full := _full_table(index.chain, index.step, "C"):
+        return _dataset(run, folder, full, index.row.reshape(len(full["chain"]), -1))
     chains, chain_at = _ranks(index.chain)
     steps, step_at = _ranks(index.step)
     names = {column.name for column in series.leaves}
@@ -142,7 +147,7 @@ def _dataset(run: RunReader, folder: str, ticks: dict[str, Array], rows: "_Table
     if isinstance(rows, _SparseTable):
         mask: Any = indexing.LazilyIndexedArray(_Mask(rows))
     else:
-        mask = np.ones(rows.shape, bool) if isinstance(rows, _Rounds) else rows != _MISSING
+        mask = np.ones(rows.shape, bool) if isinstance(rows, _Grid) else rows != _MISSING
     leaves, labels = _leaves(series, current.labels, axes, rows)
     taken = {
         *leaves,
@@ -243,19 +248,18 @@ class _Values(BackendArray):
         column, table = self._column, self._rows
         if table is None and isinstance(key[0], slice):
             return column.read(key[0], key[1:])
-        if isinstance(table, _Rounds) and (span := table.span(key)):
-            found = column.read(span, key[2:])
-            chains, rest = table.shape[0], found.shape[1:]
-            return found.reshape(len(found) // chains, chains, *rest).swapaxes(0, 1)
-        picks = _picks(key, self.shape)
-        shape = tuple(size for pick in picks for size in pick.shape)
-        if table is None:
-            rows, region = picks[0].ravel(), key[1:]
+        if isinstance(table, _Grid) and (found := table.read(column, key)) is not None:
+            return found
+        rank = len(self.shape) - len(column.leaf.shape)
+        if isinstance(table, np.ndarray) and all(type(each) is slice for each in key[:rank]):
+            rows = table[key[:rank]]
         else:
-            rank = len(table.shape)
-            whole = isinstance(table, np.ndarray) and all(type(x) is slice for x in key[:rank])
-            rows = table[key[:rank] if whole else np.ix_(*map(np.ravel, picks[:rank]))].ravel()
-            region = key[rank:]
+            picks = _picks(key[:rank], self.shape[:rank])
+            rows = picks[0] if table is None else table[np.ix_(*map(np.ravel, picks))]
+            rows = rows.reshape([size for pick in picks for size in pick.shape])
+        region = key[rank:]
+        within = (size for pick in _picks(region, column.leaf.shape) for size in pick.shape)
+        shape, rows = (*rows.shape, *within), rows.ravel()
         if (present := rows != _MISSING).all():
             return column.read(rows, region).reshape(shape)
         values = np.full(shape, _BLANKS.get(self.dtype.kind, 0), self.dtype)
@@ -266,23 +270,26 @@ class _Values(BackendArray):
 
 
 @dataclass(frozen=True)
-class _Rounds:
-    """The row at each chain and step, for rows that go through all chains at each step."""
+class _Grid:
+    """The row at each chain and step, for rows that fill the table in this order."""
 
     shape: tuple[int, int]
+    order: _Order
 
     def __getitem__(self, where: tuple[Any, ...]) -> Any:
-        chain, step = where
-        return step * self.shape[0] + chain
+        return np.ravel_multi_index(where, self.shape, order=self.order)
 
-    def span(self, key: tuple[Any, ...]) -> slice | None:
-        """The rows, if ``key`` picks every chain at steps that lie side by side."""
+    def read(self, column: Column, key: tuple[Any, ...]) -> Array | None:
+        """None unless the rows that ``key`` picks lie side by side."""
         if not (isinstance(key[0], slice) and isinstance(key[1], slice)):
             return None
-        chains, steps = range(self.shape[0])[key[0]], range(self.shape[1])[key[1]]
-        if chains != range(self.shape[0]) or steps.step != 1:
+        slow, fast = (0, 1) if self.order == "C" else (1, 0)
+        width = self.shape[fast]
+        lines = range(self.shape[slow])[key[slow]]
+        if lines.step != 1 or range(width)[key[fast]] != range(width):
             return None
-        return slice(steps.start * len(chains), steps.stop * len(chains))
+        found = column.read(slice(lines.start * width, lines.stop * width), key[2:])
+        return found.reshape(len(lines), width, *found.shape[1:]).swapaxes(0, slow)
 
 
 class _SparseTable:
@@ -299,7 +306,7 @@ class _SparseTable:
         return np.where(present, self._rows[places], _MISSING)
 
 
-_Table = Array | _Rounds | _SparseTable
+_Table = Array | _Grid | _SparseTable
 
 
 class _Mask(BackendArray):

@@ -176,6 +176,8 @@ def test_chains_with_steps_of_their_own_cost_memory_only_for_what_is_read(server
         ([0, 2, 0, 2], [4, 4, 1, 1]),
         ([0, 2, 0, 2, 0, 2], [1, 1, 4, 4, 4, 4]),
         ([0, 0, 0, 1, 1, 1], [1, 2, 3, 1, 2, 3]),
+        ([0, 0, 0, 1, 1, 1], [1, 2, 3, 1, 2, 4]),
+        ([0, 0, 1, 1, 0, 0], [1, 2, 1, 2, 1, 2]),
     ],
 )
 def test_rows_in_rounds_and_rows_that_are_nearly_so_land_in_their_cells(server, chains, steps):
@@ -185,7 +187,7 @@ def test_rows_in_rounds_and_rows_that_are_nearly_so_land_in_their_cells(server, 
     for chain, step, value in zip(chains, steps, values, strict=True):
         whole[sorted(set(chains)).index(chain), sorted(set(steps)).index(step)] = value
 
-    for key in np.s_[:, (slice(None), slice(1, 3), 1), -1, (0, ..., 0), (slice(None), 1), :0]:
+    for key in np.s_[:, (slice(None), slice(1, 3), 1), -1, (0, ..., 0), (slice(None), 1), :0, 1:]:
         lazy = mc.open_run(folder)["x"]["value"]
         assert_same_bits(lazy[key].values, whole[key])
     assert (lazy["mask"].values == ~np.isnan(whole[..., 0])).all()
