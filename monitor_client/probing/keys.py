@@ -55,7 +55,10 @@ def draws(model: Model, places: Sequence[int], names: Sequence[str]) -> list[Dra
 
 def _makes_a_weight(draw: Operation, model: Model) -> bool:
     """Whether it gives a constant matrix, as of a teacher or of random features."""
-    onward = lambda value: [each for user in value.users for each in user.outputs]
+
+    def onward(value: Value) -> list[Value]:
+        return [each for user in value.users for each in user.outputs]
+
     varying = set(reach(model.graph.arguments, onward))
     constant = reach(draw.outputs, lambda value: (x for x in onward(value) if x not in varying))
     layers = {use.product for weight in model.weights for use in weight.uses}

@@ -63,7 +63,9 @@ def open_run(source: object, *, raw: bool = False, system: bool = False) -> xr.D
 
 def _system(system: System) -> dict[str, xr.Dataset]:
     def table(rows: Sequence[Any], **fields: tuple[str, type]) -> xr.Dataset:
-        column = lambda field, dtype: ("row", np.array([getattr(x, field) for x in rows], dtype))
+        def column(field: str, dtype: type) -> tuple[str, Array]:
+            return "row", np.array([getattr(each, field) for each in rows], dtype)
+
         coords = {name: column(name, float) for name in ("step", "wall_time")}
         return xr.Dataset({name: column(*field) for name, field in fields.items()}, coords)
 

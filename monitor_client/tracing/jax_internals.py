@@ -310,7 +310,7 @@ def feature_axes(eqn: JaxprEqn, side: int) -> Sequence[int]:
     if eqn.primitive is lax.conv_general_dilated_p:
         return [eqn.params["dimension_numbers"].out_spec[side]]
     (contracted, _), (batch, _) = _dot_axes(eqn)
-    left_end = eqn.invars[0].aval.ndim - len(contracted)  # type: ignore[union-attr]
+    left_end = eqn.invars[0].aval.ndim - len(contracted)  # type: ignore[attr-defined]
     return range(left_end, eqn.outvars[0].aval.ndim) if side else range(len(batch), left_end)  # type: ignore[attr-defined]
 
 

@@ -267,8 +267,8 @@ def _chain_lines(terminal: Terminal, table: ChainTable, most: int) -> Iterator[T
     width = min(max(map(len, names)), _CHAIN_COLUMNS)
     yield from terminal.row("", width, "".join(f"  {title:>7}" for title in columns))
     for at, name in enumerate(names):
-        cells = (f"  {own[at] or '-':>{max(len(title), 7)}}" for title, own in columns.items())
-        yield from terminal.row(name, width, "".join(cells))
+        texts = (f"  {own[at] or '-':>{max(len(title), 7)}}" for title, own in columns.items())
+        yield from terminal.row(name, width, "".join(texts))
     if table.chains > len(rows):
         yield from terminal.paragraph(f"and {_plural(table.chains - len(rows), 'more chain')}")
 
