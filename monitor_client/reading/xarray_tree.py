@@ -88,12 +88,16 @@ def _system(system: System) -> dict[str, xr.Dataset]:
 
 def _current(run: RunReader, folder: str) -> xr.Dataset:
     series = run.current[folder]
-    if not series.is_cut:  # then rows that fill a table are all current, and need no sorting
-        chain, step = (run.series[folder].index[name].read() for name in ("chain", "step"))
-        for order in _ORDERS:
-            if ticks := _full_table(chain, step, order):
-                grid = _Grid((len(ticks["chain"]), len(ticks["step"])), order)
-                return _dataset(run, folder, ticks, grid)
+    index, uncut = run.series[folder].index, None
+    chain, step = index["chain"].read(), index["step"].read()
+    if series.is_cut:
+        uncut = np.flatnonzero(~series.cuts.replace(chain, index["attempt"].read(), step))
+        chain, step = chain[uncut], step[uncut]
+    for order in _ORDERS:  # uncut rows that fill a table are all current, and need no sorting
+        if ticks := _full_table(chain, step, order):
+            shape = len(ticks["chain"]), len(ticks["step"])
+            rows = _Grid(shape, order) if uncut is None else uncut.reshape(shape, order=order)
+            return _dataset(run, folder, ticks, rows)
     every = series.rows.index(0, series.rows.count)
     return arranged(run, folder, current_rows(every, series.cuts, series.repeats))
 

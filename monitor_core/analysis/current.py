@@ -64,8 +64,12 @@ class Cuts:
         """Whether they replace each of these rows."""
         if not len(self.step):
             return np.zeros(len(step), bool)
-        places, cut = look_up(track_keys(self.chain, self.attempt), track_keys(chain, attempt))
-        return cut & (step >= self.step[places])
+        replaced: Array = (step >= self.step.min()) & (attempt <= self.attempt.max())
+        at = np.flatnonzero(replaced)  # most rows are before every cut, or of the last attempt
+        tracks = track_keys(chain[at], attempt[at])
+        places, cut = look_up(track_keys(self.chain, self.attempt), tracks)
+        replaced[at] = cut & (step[at] >= self.step[places])
+        return replaced
 
     def only(self, chosen: Array) -> "Cuts":
         return Cuts(self.chain[chosen], self.attempt[chosen], self.step[chosen])
