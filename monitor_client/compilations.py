@@ -81,15 +81,12 @@ def _on_end(event: str, duration_secs: float, fun_name: str = "", **_: object) -
         if event == _LAST_STAGE:
             _thread.seconds = 0.0
     if event == _LAST_STAGE and _sink:
+        name, changed = _name(fun_name), None
+        is_operation = name.strip("_") in _operations() or name.startswith("jax_monitor")
         with interrupts.suppress(Exception):  # it would be raised by the user's call
-            name = _name(fun_name)
-            is_operation = name.strip("_") in _operations() or name.startswith("jax_monitor")
             changed = None if is_operation else explain(name)
-            _sink(
-                Compiled(
-                    time.time(), name, seconds, is_operation, changed is not None, changed or ""
-                )
-            )
+        is_wrapped = changed is not None
+        _sink(Compiled(time.time(), name, seconds, is_operation, is_wrapped, changed or ""))
 
 
 def _name(fun_name: str) -> str:

@@ -49,7 +49,7 @@ def draws(model: Model, places: Sequence[int], names: Sequence[str]) -> list[Dra
             if not (own in found or is_meant or any(each.is_float for each in given)):
                 keys = [place_of[each] for each in given if _is_key(each.aval) or each.shape]
                 key = names[min(keys or own)] if own else ""
-                found[own] = Draw(own, key, sources.site_of(draw.eqns))
+                found[own] = Draw(own, key, sources.own_site_of(draw.eqns))
     return list(found.values())
 
 

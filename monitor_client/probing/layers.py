@@ -221,7 +221,7 @@ class Model:
         shape = list(value.shape)
         if picks and shape[axis] == weight.count:
             del shape[axis]
-        site = sources.site_of(use.product.eqns)
+        site = sources.own_site_of(use.product.eqns)
         return Layer(
             name=weight.labels[0],
             kind=self._kind(use),

@@ -53,7 +53,8 @@ def _signature(fn: Any, args: Any, kwargs: Any) -> dict[str, tuple[str, object]]
         static = {*(keys[at] for at in places), *keywords}
     found = {}
     for name, argument in [*zip(keys, args, strict=True), *kwargs.items()]:
-        keyed, tree = jax.tree.flatten_with_path(flax_internals.split(argument))
+        plain = flax_internals.split(argument) if flax_internals.objects(argument) else argument
+        keyed, tree = jax.tree.flatten_with_path(plain)
         for path, leaf in keyed:
             found["/".join(filter(None, [name, path_of(path)]))] = _form(leaf, name in static)
         found[f"the tree of {name}"] = "", tree

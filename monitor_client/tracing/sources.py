@@ -9,6 +9,7 @@ import os
 import site
 import sys
 import sysconfig
+import traceback
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -18,7 +19,7 @@ from monitor_client.tracing import jax_internals
 
 _TRACED = ("tracing", "buffering", "nans", "probing", "watching", "integrations")
 _CORE = ("jax", "jaxlib", "numpy", *(f"monitor_client.{name}" for name in _TRACED))
-_LIBRARIES = ("flax", "equinox", "optax", "blackjax", "numpyro")
+_LIBRARIES = ("flax", "equinox", "optax", "blackjax", "numpyro", "keras")
 
 
 class Site(NamedTuple):
@@ -36,6 +37,16 @@ def site_of(eqns: Sequence[JaxprEqn]) -> Site | None:
         if found := [each for each in sites if not each.file.startswith(folders)]:
             return found[0]
     return None
+
+
+def own_site_of(eqns: Sequence[JaxprEqn]) -> Site | None:
+    """The same, but in place of a library's, the user's call that has led here."""
+    found = site_of(eqns)
+    if found and not found.file.startswith(_folders(_CORE + _LIBRARIES)):
+        return found
+    stack = traceback.walk_stack(sys._getframe())
+    callers = (Site(frame.f_code.co_filename, line, frame.f_lasti) for frame, line in stack)
+    return next((each for each in callers if not each.file.startswith(installed())), found)
 
 
 @functools.cache

@@ -54,6 +54,16 @@ def test_a_run_that_opens_itself_has_the_compilation_of_its_loop(script, server)
     assert "<lambda>" in mc.open_run(folder, system=True)["system.compilations"]["function"]
 
 
+def test_a_program_without_flax_is_told_which_argument_changed(script, server):
+    process = script("""
+        step = mc.buffered(jax.jit(lambda x: mc.snapshot("x", x.sum())))
+        step(np.ones(2, "f4")), step(np.ones(2, "i4"))
+    """)
+    process.finish()
+    kept = mc.open_run(server.store / process.run_id, system=True)["system.compilations"]
+    assert kept["changed"].values.tolist() == ["", "x went from float32[2] to int32[2]"]
+
+
 def update(x, i, epoch):
     return mc.snapshot("x", x.sum() * epoch, i)
 

@@ -291,7 +291,9 @@ def test_keras_own_loop_and_a_loop_around_its_step(script, server):
     assert layers["step"].values.tolist() == [0, 3, 6, 7]
     assert layers["dead"].values.tolist() == [[1, 0]] * 4
     assert (layers["grad_rms"] == 0).all()
-    assert run.attrs["described"]["layers"]["layers"][0]["trained"]
+    first = run.attrs["described"]["layers"]["layers"][0]
+    assert first["trained"]
+    assert "mc.probe(jax.jit" in linecache.getline(first["file"], first["line"])
 
 
 def kinds(step, arguments, calls=26, pause=lambda i: 0):
