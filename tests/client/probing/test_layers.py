@@ -104,8 +104,8 @@ thorough = lambda *values: pytest.param(*values, marks=pytest.mark.thorough)
     [
         optax.chain(optax.clip_by_global_norm(0.01), optax.adamw(0.01)),
         optax.chain(optax.add_decayed_weights(0.1), optax.sgd(0.1, momentum=0.9)),
-        optax.MultiSteps(optax.adam(0.01), 1),
-        optax.apply_if_finite(optax.sgd(0.1), 3),
+        thorough(optax.MultiSteps(optax.adam(0.01), 1)),
+        thorough(optax.apply_if_finite(optax.sgd(0.1), 3)),
         thorough(optax.MultiSteps(optax.adam(0.01), 4)),
         thorough(optax.adafactor(0.01)),
         thorough(optax.lamb(0.01)),
@@ -159,13 +159,13 @@ def through_shard_map(params, x, y):
     "gradient",
     [
         accumulated_in_a_scan,
-        accumulated_in_python,
+        thorough(accumulated_in_python),
         with_a_loss_scale,
-        by_example,
-        on_each_device,
+        thorough(by_example),
+        thorough(on_each_device),
         through_shard_map,
         jax.grad(jax.checkpoint(mlp_loss)),
-        jax.grad(jax.jit(mlp_loss)),
+        thorough(jax.grad(jax.jit(mlp_loss))),
     ],
 )
 def test_it_does_not_matter_how_the_gradient_is_taken(gradient):
@@ -173,7 +173,7 @@ def test_it_does_not_matter_how_the_gradient_is_taken(gradient):
     assert_mlp(stepper(optimizer, gradient), optimizer.init(PARAMS))
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("kind", [thorough(AxisType.Auto), AxisType.Explicit])
 def test_sharded_weights_and_batches(kind):
     mesh = jax.make_mesh((2, 2), ("data", "model"), (kind, kind))
     put = lambda x, *spec: jax.device_put(x, NamedSharding(mesh, P(*spec)))
@@ -192,11 +192,11 @@ def test_sharded_weights_and_batches(kind):
     ("activation", "dead"),
     [
         (jax.nn.gelu, 0.25),
-        (jax.nn.sigmoid, 0.25),
+        thorough(jax.nn.sigmoid, 0.25),
         (jax.nn.leaky_relu, 0),
         (lambda x: jnp.tanh(-x) / 1000, 0.25),
         (lambda x: jax.nn.softmax(x), 0),
-        (lambda x: jnp.where(x > 0, x, 0).T.T, 0.25),
+        thorough(lambda x: jnp.where(x > 0, x, 0).T.T, 0.25),
         thorough(lambda x: jax.nn.gelu(x, approximate=False), 0.25),
         thorough(jax.nn.silu, 0.25),
         thorough(jax.nn.elu, 0.25),
@@ -254,7 +254,9 @@ def test_a_target_network_has_no_gradient_and_data_is_no_layer():
     assert trained == {"online/0": True, "online/1": True, "target/0": False, "target/1": False}
 
 
-@pytest.mark.parametrize(("wrap", "reverse"), [(lambda f: f, False), (jax.checkpoint, True)])
+@pytest.mark.parametrize(
+    ("wrap", "reverse"), [thorough(lambda f: f, False), (jax.checkpoint, True)]
+)
 def test_each_layer_under_a_scan_has_an_entry(wrap, reverse):
     params = {"up": normal(3, 4, 8), "bias": np.zeros((3, 8), "f4"), "down": normal(3, 8, 4)}
     params["bias"][1, :4], params["head"] = -30, normal(4, 2)
@@ -460,7 +462,7 @@ def in_python(start, stop, body, x):
     return x
 
 
-@pytest.mark.parametrize("loop", [lax.fori_loop, in_python])
+@pytest.mark.parametrize("loop", [lax.fori_loop, thorough(in_python)])
 def test_so_has_each_layer_that_is_taken_from_a_stack_by_its_index(loop):
     params = {"up": normal(3, 4, 8), "down": normal(3, 8, 4)}
     block = lambda p, at, x: jnp.tanh(x @ p["up"][at]) @ p["down"][at]

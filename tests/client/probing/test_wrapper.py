@@ -60,6 +60,7 @@ def warned(caplog):
 
 
 pytestmark = pytest.mark.usefixtures("server")
+thorough = lambda *values: pytest.param(*values, marks=pytest.mark.thorough)
 
 
 @pytest.fixture(scope="module")
@@ -102,7 +103,7 @@ def scanned(step, carry):
     return lax.scan(lambda carry, _: step(carry, X), carry, length=7)[0]
 
 
-@pytest.mark.parametrize("around", [jax.jit, lambda f: jax.jit(mc.buffered(f))])
+@pytest.mark.parametrize("around", [jax.jit, thorough(lambda f: jax.jit(mc.buffered(f)))])
 def test_inside_a_scan(around, plain, caplog):
     train = around(lambda carry: scanned(mc.probe(adam, every=3), carry))
     for _ in range(2):
@@ -133,7 +134,7 @@ def test_a_step_that_is_compiled_ahead_of_time_is_probed_and_buffered(plain):
     assert run["x"].sizes["step"] == 7
 
 
-@pytest.mark.parametrize("drive", [scanned, loop])
+@pytest.mark.parametrize("drive", [scanned, thorough(loop)])
 def test_seeds_under_vmap_are_chains(drive, plain):
     step = mc.probe(jax.jit(adam), every=3)
     carries = jax.vmap(start)(jnp.array([5, 0]))
@@ -244,8 +245,8 @@ def from_the_host(params, x):
         (jax.jit(lambda params, x: jax.tree.map(jnp.sin, params)), "none of its arguments"),
         (jax.jit(from_the_host), "must not happen twice"),
         (lambda params, x: sgd(params, x * next(draws)), "fetches from an iterator"),
-        (jax.jit(until_stopped), "should_stop"),
-        (jax.jit(loss), "no gradient"),
+        thorough(jax.jit(until_stopped), "should_stop"),
+        thorough(jax.jit(loss), "no gradient"),
         (jax.jit(jax.grad(loss)), "no new weights"),
     ],
 )
@@ -316,14 +317,14 @@ KEY = jax.random.key(0)
     ("step", "arguments", "said"),
     [
         (noisy, lambda i: (KEY, 0), "noisy gets the same key, key, at each call"),
-        (noisy, lambda i: (jax.random.PRNGKey(0), 0), "noisy gets the same key, key,"),
+        thorough(noisy, lambda i: (jax.random.PRNGKey(0), 0), "noisy gets the same key, key,"),
         (lambda params: noisy(params, KEY, 0), lambda i: (), "uses one fixed key"),
         (noisy, lambda i: (KEY, i), None),
-        (noisy, lambda i: (jax.random.key(i), 0), None),
-        (noisy, lambda i: (KEY, i // 16), None),
-        (lambda params, key: sgd(params, X), lambda i: (KEY,), None),
+        thorough(noisy, lambda i: (jax.random.key(i), 0), None),
+        thorough(noisy, lambda i: (KEY, i // 16), None),
+        thorough(lambda params, key: sgd(params, X), lambda i: (KEY,), None),
         (lambda p: sgd(p, X @ jax.random.normal(KEY, (4, 4))), lambda i: (), None),
-        (lambda p, i: noisy(noisy(p, KEY, 0), KEY, i), lambda i: (i,), None),
+        thorough(lambda p, i: noisy(noisy(p, KEY, 0), KEY, i), lambda i: (i,), None),
     ],
     ids=[
         "same",
