@@ -68,7 +68,7 @@ def probe(
     >>> with mc.run() as run:
     ...     for _ in range(300):
     ...         params = step(params, jnp.full((8, 1), 2.0))
-    >>> mc.open_run(run.url)["layers"]["dead"].sel(layer="params/hidden").values.tolist()
+    >>> mc.open_run(run.url)["layers"]["dead"].sel(chain=0, layer="params/hidden").values.tolist()
     [0.5, 0.5, 0.5]
 
     Args:
