@@ -143,6 +143,7 @@ def calls(server, folder):
 
     with ExitStack() as stack:
         job = Process(folder / "job.py", JOB, store=store, spool=folder / "spool", **counted)
+        stack.callback(until, lambda: not list(store.glob(".servers/job-*")))  # it ends after it
         stack.callback(job.kill)
         until((store / "job" / "train" / "zarr.json").exists)
         (of_job,) = (int(path.suffix[1:]) for path in folder.glob("counts.*"))

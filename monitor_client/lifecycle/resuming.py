@@ -17,8 +17,9 @@ from monitor_core.protocol.messages import ID_PATTERN
 from monitor_core.settings import Server
 
 _WHERE = "It is Run.id, the last part of the run's address, and its folder in the store."
-_BEATS_OF_A_LIVE_JOB = 2
-"""The server of a job that has just ended may give one more."""
+_SIGNS_OF_LIFE = 3
+"""A server may outlive its job for a while, and take in some last messages."""
+_MOST_BEATS = 10
 
 
 def check_ids(run_id: object, resume: object) -> None:
@@ -73,15 +74,15 @@ def _is_id(given: object) -> bool:
 
 def _refuse_if_recording(place: Path, first: lease.Holder) -> None:
     """If this cannot tell, the server shuts the earlier job out."""
+    signs: set[int | None] = set()
 
-    def is_recording(holder: lease.Holder) -> bool:
-        with suppress(ValueError, LookupError):
-            return bool(json.loads(holder.news)["live"])
-        return False
+    def is_decided(holder: lease.Holder) -> bool:
+        with suppress(ValueError, LookupError):  # it has no news yet, or they are torn
+            signs.add(json.loads(holder.news)["heard"])
+        is_late = holder.beats >= first.beats + _MOST_BEATS
+        return None in signs or len(signs) >= _SIGNS_OF_LIFE or is_late
 
-    enough = first.beats + _BEATS_OF_A_LIVE_JOB
-    found = lease.watch([place], lambda holder: holder.beats >= enough or not is_recording(holder))
-    if found and is_recording(found[place]):
+    if lease.watch([place], is_decided) and len(signs - {None}) >= _SIGNS_OF_LIFE:
         raise ValueError(
             f"run(): another process is recording to the run {place.name!r}. Give each job an id "
             "of its own. The processes of one job share a run if they call "

@@ -37,8 +37,8 @@ class _News(BaseModel):
     summary: RunSummary
     report: Report | None
     commits: int
-    live: bool
-    """Whether a process is recording to it. ``run(id=)`` reads this too."""
+    heard: int | None
+    """Rises while a process records to it, and is None without one. ``run(id=)`` reads this."""
 
 
 class FolderCatalog(SharedCatalog):
@@ -136,7 +136,7 @@ class FolderRegistry(SharedRegistry):
                 summary=summaries.summary(run),
                 report=run.diagnosis.report if run.diagnosis else None,
                 commits=run.ledger.settled_version,
-                live=bool(run.live_writers),
+                heard=run.messages if run.live_writers else None,
             )
             term.news = news.model_dump_json().encode()
 

@@ -92,6 +92,8 @@ class LiveRun:
         self.damage: str | None = None
         """What its last audit found. Its sound arrays can be read, but nothing is written."""
         self.viewers = 0
+        self.messages = 0
+        """How many its writers have sent."""
         self.diagnosis: Diagnosis | None = None
         """The latest that this server has made."""
         self._writers = Writers()
@@ -181,6 +183,7 @@ class LiveRun:
 
     def on_message(self, writer: ConnectedWriter, heartbeat: Heartbeat | None = None) -> None:
         """Call for each message, since a large frame can take longer than a silence may."""
+        self.messages += 1
         if self._lost_timer.on_message(self.ledger, writer.hello, time.monotonic()):
             self.touch()
         if heartbeat and heartbeat.heeds != writer.supported_controls:
