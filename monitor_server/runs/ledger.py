@@ -135,7 +135,7 @@ class Ledger:
             attempt, controls = latest + 1 if resumes else 0, Controls()
         # A thousand processes must not put a thousand configs in the record.
         kept = origin.model_copy(update={"config": None}) if peers else origin
-        logged = peers[0].logged_before if peers else record.commit.logged * hello.resumed
+        logged = peers[0].logged_before if peers else record.commit.logged * resumes
         writers[hello.writer] = WriterEntry(
             attempt=attempt, origin=kept, controls=controls, logged_before=logged
         )

@@ -178,7 +178,8 @@ def test_the_count_goes_on_from_a_step_that_was_given(record):
     assert stored["x"].step.tolist() == [0, 10, 20, 21, 22]
 
 
-def test_the_count_goes_on_when_a_run_is_resumed_and_starts_anew_in_another(server):
+@pytest.mark.parametrize("option", ["resume", "id"])
+def test_the_count_goes_on_when_a_run_is_resumed_and_starts_anew_in_another(server, option):
     def session(**options):
         with mc.run(**options) as run:
             mc.log({"x": 1.0, "text": "a"})
@@ -186,8 +187,8 @@ def test_the_count_goes_on_when_a_run_is_resumed_and_starts_anew_in_another(serv
         return run.id
 
     first = session()
-    session(resume=first)
-    session(resume=first)
+    session(**{option: first})
+    session(**{option: first})
 
     tree = mc.open_run(server.store / first)
     assert tree["x"].step.values.tolist() == list(range(6))
