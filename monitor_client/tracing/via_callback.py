@@ -7,7 +7,7 @@ This is the default way out. A loop can also ``ask`` the host a question, and wa
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
 import jax
 import jax.numpy as jnp
@@ -73,9 +73,10 @@ class Target:
         """How many devices may record one chain. If it is ``numbered``, each has its own."""
         return 1 if numbered or (self.partitioned and not self.automatic_axes) else self.devices
 
-    def delivery(self, words: jax.Array) -> Literal["io", "buffer"]:
+    def uses_io_callback(self, words: jax.Array) -> bool:
+        """Otherwise ``buffer_callback``."""
         large = words.nbytes >= _POOLED_COPY_BYTES
-        return "buffer" if self.on_cpu and (large or settings.callback() == "buffer") else "io"
+        return not (self.on_cpu and (large or settings.callback() == "buffer"))
 
     def shares_memory(self, arrays: Sequence[jax.Array]) -> bool:
         """Whether the host should read these where they lie, and not joined in one operand.
@@ -87,7 +88,7 @@ class Target:
 
     def send(self, receive: Callable[[Array], object], words: jax.Array) -> None:
         """Calls ``receive`` once with all of ``words``. It must not keep that view."""
-        delivery = self.delivery(words)
+        by_io_callback = self.uses_io_callback(words)
 
         def take(words: Any) -> Any:
             receive(np.asarray(words))
@@ -95,14 +96,14 @@ class Target:
         def call(words: jax.Array) -> None:
             if "tpu" in self.platforms:  # a program waits for a callback only if it has a result
                 io_callback(lambda words: take(words) or np.int32(0), _INTEGER, words)
-            elif delivery == "io":
+            elif by_io_callback:
                 io_callback(take, None, words)
             else:
                 buffer_callback(lambda _, __, words: take(words), (), has_side_effect=True)(words)
 
         if self.automatic_axes:
             _on_first_device(call, words, None, self.automatic_axes)
-        elif self.partitioned and delivery == "buffer":  # io_callback sees to this itself
+        elif self.partitioned and not by_io_callback:  # which sees to this itself
             mesh = jax.sharding.get_abstract_mesh()
             mesh = jax.typeof(words).sharding.mesh if mesh.empty else mesh
             mesh = AbstractMesh((self.devices,), ("device",)) if mesh.empty else mesh
@@ -113,7 +114,7 @@ class Target:
     def exchange(self, answer: Callable[[Array], Array], size: int, words: jax.Array) -> Any:
         """As ``send``, returning ``size`` int32 values. Not for partitioned code."""
         result = jax.ShapeDtypeStruct((size,), np.int32)
-        if self.delivery(words) == "io":
+        if self.uses_io_callback(words):
             return io_callback(lambda words: answer(np.asarray(words)), result, words)
 
         def direct(_: Any, output: Any, words: Any) -> None:
