@@ -22,6 +22,7 @@ from monitor_client.probing.graph import Operation, Place, Value
 from monitor_client.probing.layers import Weight
 from monitor_client.tracing import jax_internals, packing
 from monitor_client.tracing.jax_internals import Code, ScanForm, Values
+from monitor_client.tracing.via_callback import is_question
 from monitor_client.tracing.walker import Loop, Walker
 
 STATISTICS = (
@@ -251,7 +252,7 @@ class _Measurer(Walker[Any]):
         """Our own questions to the host are answered with no. Each must be asked only once."""
         if not (eqn.effects and eqn.primitive.name.startswith("jax_monitor")):
             return super().operation(eqn, operands, state)
-        if self._whiles and eqn.primitive.name == "jax_monitor_ask":
+        if self._whiles and is_question(eqn):
             raise CannotFollowError("it holds a loop that only should_stop may end. Wrap its body.")
         return [jax_internals.zeros_of(var) for var in eqn.outvars], state
 

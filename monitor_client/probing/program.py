@@ -49,7 +49,7 @@ class Program:
         self._kept = {
             layer.name for layer in self.layers if any(_matches(layer.name, p) for p in keep)
         }
-        self._counter = _counter(staged, paths)
+        self._counter, self.counts_steps = _counter(staged, paths)
         self._compiled = jax.jit(self.jax_monitor_probe)
 
     def check(self) -> None:
@@ -228,8 +228,11 @@ def leaf_names(call: Invocation) -> list[str]:
     return [path_of(keys[:-1] if keys[-1] == value else keys) for keys, _ in keyed]
 
 
-def _counter(staged: Staged, paths: Sequence[str]) -> dataflow.InputPlus | None:
-    """The leaf that the step records under, or adds 1 to, or that is named as a step."""
+def _counter(staged: Staged, paths: Sequence[str]) -> tuple[dataflow.InputPlus | None, bool]:
+    """The leaf that the step records under, or adds 1 to, or that is named as a step.
+
+    And whether it surely counts the steps. By its name alone, it may begin again in each epoch.
+    """
     inputs = jax_internals.inputs(staged.code)
     slots: list[int | None] = [*[None] * (len(inputs) - len(staged.arguments)), *staged.arguments]
 
@@ -238,11 +241,12 @@ def _counter(staged: Staged, paths: Sequence[str]) -> dataflow.InputPlus | None:
 
     integers = named(at for at, var in enumerate(inputs) if dataflow.is_index(var.aval))
     if recorded := dataflow.recorded_step(staged.flow, slots, integers, from_python=False):
-        return recorded if recorded.source in integers else None
+        return (recorded, True) if recorded.source in integers else (None, False)
     counting = dataflow.likeliest_step(named(staged.flow.counters()), needs_a_name=False)
-    if counting is None:
-        counting = next((at for at, path in integers.items() if _STEP_NAME.search(path)), None)
-    return None if counting is None else dataflow.InputPlus(counting)
+    if counting is not None:
+        return dataflow.InputPlus(counting), True
+    by_name = (at for at, path in integers.items() if _STEP_NAME.search(path))
+    return next(map(dataflow.InputPlus, by_name), None), False
 
 
 def _matches(label: str, pattern: str) -> bool:

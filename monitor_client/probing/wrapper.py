@@ -34,6 +34,7 @@ from monitor_client.tracing import (
     jax_internals,
     sites,
     staging,
+    summaries,
     via_step_output,
 )
 from monitor_client.tracing.arguments import is_tracer
@@ -238,23 +239,23 @@ class _Probe:
 
     def _record_now(self, now: _InRun, call: Invocation, number: int, is_plain: bool) -> Any:
         program = self._program(call)
+        counted = program.step_of(call)
         if now.first_step is None:
-            counted = program.step_of(call)
             known = counted is not None and not is_tracer(counted)
             now.first_step = max(int(counted) - number, 0) if known else 0
             if self._is_jitted and is_plain:  # any other function may close over a fresh key
                 now.keys = program.key_watch(call)
-        measured, series = program.run(call), _series_of(self._name, program, self)
+        measured, series = program.run(call), self._series(program, holds=True)
         if series not in now.described:
             now.described.add(series)
             describing.store(series, program.description())
-        _record(series, measured, now.first_step + number)
+        _record(series, measured, counted if program.counts_steps else now.first_step + number)
         return measured
 
     def _record_when_due(self, call: Invocation, args: Any) -> Any:
         """Returns the arguments to go on with, which have the same values."""
         program = self._program(call)
-        series = _series_of(self._name, program, None)
+        series = self._series(program, holds=False)
         step = program.step_of(call)
         if step is None:
             self._warn(
@@ -270,10 +271,25 @@ class _Probe:
                 _record(series, program.run(call), step, self._every)
                 return np.int32(1)
 
-            branch = lax.cond(_in_any_lane(step % self._every == 0), record, lambda: np.int32(2))
+            due = summaries.in_any_lane(step % self._every == 0)
+            branch = lax.cond(due, record, lambda: np.int32(2))
             args = _after(branch > 0, args, [call.leaves[at] for at in program.forward_inputs])
         describing.store(series, program.description())
         return args
+
+    def _series(self, program: Program, holds: bool) -> str:
+        """A second step in a run, as of a GAN, has a series of its own. A cell run again does not.
+
+        A traced call ``holds`` none, since each trace may make its probe anew.
+        """
+        run = active.current() if active.opened() else active.traced_description(SERIES)
+        taken = _shared.setdefault(run, _Shared()).series
+        model = self._name, [(layer.name, layer.shape) for layer in program.layers]
+        free = (n for n, (its, held) in taken.items() if its == model and held() in (None, self))
+        name = next(free, f"{SERIES}_{len(taken) + 1}" if taken else SERIES)
+        if holds or name not in taken:
+            taken[name] = model, (weakref.ref(self) if holds else lambda: None)
+        return name
 
 
 class _Ahead:
@@ -322,25 +338,3 @@ def _after(always: jax.Array, args: tuple[Any, ...], inputs: list[Any]) -> tuple
         return args
     at, copy = owners[id(chosen)], jnp.where(always, chosen, jnp.zeros_like(chosen))
     return *args[:at], jax.tree.map(lambda x: copy if x is chosen else x, args[at]), *args[at + 1 :]
-
-
-@jax.custom_batching.custom_vmap
-def _in_any_lane(due: jax.Array) -> jax.Array:
-    """Under ``vmap``, a ``cond`` whose lanes could differ would run its branch at every step."""
-    return due
-
-
-@_in_any_lane.def_vmap
-def _over_lanes(_: int, __: Any, due: jax.Array) -> tuple[jax.Array, bool]:
-    return _in_any_lane(jnp.any(due)), False
-
-
-def _series_of(step: str, program: Program, owner: _Probe | None) -> str:
-    """A second step in a run, as of a GAN, has a series of its own. A cell run again does not."""
-    run = active.current() if active.opened() else active.traced_description(SERIES)
-    taken = _shared.setdefault(run, _Shared()).series
-    model = step, [(layer.name, layer.shape) for layer in program.layers]
-    free = (n for n, (its, held) in taken.items() if its == model and held() in (None, owner))
-    name = next(free, f"{SERIES}_{len(taken) + 1}" if taken else SERIES)
-    taken[name] = model, (weakref.ref(owner) if owner else lambda: None)
-    return name

@@ -49,18 +49,18 @@ def _is_spread(leaf: Any) -> bool:
 @jax.jit
 def in_a_branch(trees: Any, due: jax.Array) -> Any:
     """``trees`` with a ``Summary`` for each leaf, which means nothing unless ``due`` holds."""
-    real, due = jax.tree.map(_as_real, lax.stop_gradient(trees)), _in_any_lane(due)
+    real, due = jax.tree.map(_as_real, lax.stop_gradient(trees)), in_any_lane(due)
     # In branches of their own, the leaves share their scratch memory, which each step allocates.
     return zeros_unless(due, partial(jax.tree.map, partial(_exact_if, due)), real)
 
 
 @jax.custom_batching.custom_vmap
-def _in_any_lane(due: jax.Array) -> jax.Array:
+def in_any_lane(due: jax.Array) -> jax.Array:
     """If the lanes of ``vmap`` each chose for themselves, every step would run both branches."""
     return due
 
 
-_in_any_lane.def_vmap(lambda _, __, due: (_in_any_lane(due.any()), False))
+in_any_lane.def_vmap(lambda _, __, due: (in_any_lane(due.any()), False))
 
 
 def zeros_unless(due: jax.Array, fn: Callable[[Any], Any], tree: Any) -> Any:

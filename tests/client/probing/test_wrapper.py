@@ -99,6 +99,18 @@ def test_each_run_counts_from_where_the_optimiser_is():
     assert recorded(lambda: loop(step, start()))[0]["layers"]["step"].values.tolist() == [0, 3, 6]
 
 
+def test_a_loop_that_is_run_again_replaces_its_rows(plain):
+    step = mc.probe(jax.jit(adam), every=3)
+    run, _ = recorded(lambda: [loop(step, start(1), 9), loop(step, start())])
+    assert_sizes(run["layers"], plain)
+
+
+def test_an_argument_that_counts_within_an_epoch_replaces_none():
+    step = mc.probe(jax.jit(lambda params, i: sgd(params, X)), every=2)
+    run, _ = recorded(lambda: [step(start()[0], i) for i in (0, 1, 2, 0, 1, 2)])
+    assert run["layers"]["step"].values.tolist() == [0, 2, 4]
+
+
 def scanned(step, carry):
     return lax.scan(lambda carry, _: step(carry, X), carry, length=7)[0]
 
@@ -223,6 +235,14 @@ def test_two_steps_of_a_run_have_a_series_each():
     one, other = (mc.probe(jax.jit(sgd), every=1) for _ in range(2))
     run, _ = recorded(lambda: [step(start()[0], X) for step in (one, other, one)])
     assert [run[name].sizes["step"] for name in ("layers", "layers_2")] == [2, 1]
+
+
+def test_a_step_keeps_its_series_when_it_is_traced_too(caplog):
+    step = mc.probe(jax.jit(adam), every=3)
+    run, _ = recorded(lambda: scanned(step, loop(step, start(), 3)))
+    assert list(run) == ["layers"]
+    assert run["layers"]["step"].values.tolist() == [0, 3, 6, 9]
+    assert not warned(caplog)
 
 
 draws = iter(range(1, 100))
