@@ -77,28 +77,24 @@ class Disk:
         drafts = self._lease.folder if self._lease else self._root
         draft = f"{drafts}{os.sep}{DRAFT_PREFIX}{secrets.token_hex(8)}"
         self._drafts[draft] = os.fspath(path)
-        with self.fenced():
+        with self._abandoning_on_error():
             with open(draft, "wb") as file:
                 self.written += file.write(data)
             if len(self._drafts) >= _DRAFTS_AT_ONCE:
                 self._place_drafts()
 
     def remove(self, path: Path) -> None:
+        """If it fails, the drafts stay, since the caller may go on without the removal."""
         if self._lease:
-            with self.fenced():
+            try:
                 self._lease.discard(path)
+            except OSError:
+                self._check_lease()
+                raise
         else:
             shutil.rmtree(path) if path.is_dir() else path.unlink()
         self._reachable = {self._root}
         self.changed(path)
-
-    @contextmanager
-    def fenced(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError:
-            self.abandon()
-            raise
 
     def changed(self, path: str | Path) -> None:
         """Notes that ``path`` has appeared or gone. Any folder above it may be new as well."""
@@ -108,7 +104,7 @@ class Disk:
             self._unsynced.add(folder := os.path.dirname(folder))
 
     def barrier(self) -> None:
-        with self.fenced():
+        with self._abandoning_on_error():
             self._place_drafts()
         self._sync(list(filter(os.path.isdir, self._unsynced)))
         self._unsynced.clear()
@@ -118,6 +114,17 @@ class Disk:
             with suppress(OSError):
                 os.unlink(draft)
         self._drafts.clear()
+        self._check_lease()
+
+    @contextmanager
+    def _abandoning_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError:
+            self.abandon()
+            raise
+
+    def _check_lease(self) -> None:
         if self._lease and not self._lease.renew():
             raise SupersededError from None
 
@@ -245,6 +252,8 @@ class LocalRoot:
         self.leases: dict[str, Lease] = {}
         """By run. One that is lost stays, so that the run's files stay fenced."""
         self._taking = threading.Lock()
+        self._leased: set[str] = set()
+        """The runs that had leases at the last look."""
         try:
             new = [each for each in (folder, *folder.parents) if not each.exists()]
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)  # one that exists keeps its mode
@@ -310,8 +319,9 @@ class LocalRoot:
 
     def others_leases(self) -> dict[str, Holder]:
         """By run. It removes those that have expired."""
-        found = {}
-        for run_id in filter(_can_be_leased, self.children(LEASES)):
+        found, before = {}, self._leased
+        self._leased = set(filter(_can_be_leased, self.children(LEASES)))
+        for run_id in self._leased | before:  # only a look forgets a holder that has gone
             with suppress(OSError):
                 if not self.has_lease(run_id) and (holder := lease.look(self._place(run_id))):
                     holder.evict() if holder.expired else found.update({run_id: holder})

@@ -53,8 +53,9 @@ class StoredSeries:
         self._exact_at: int | None = None
         self._shaped: set[int] = set()
         """The columns whose metadata this owner has written, which no earlier one can undo."""
+        self._is_widened = False
         self._described = True
-        """False while its group still gives the dtypes from before it was widened."""
+        """False while its group may still give the dtypes from before it was widened."""
 
     @classmethod
     def plan(cls, files: Files, folder: str, series: Series) -> Self:
@@ -80,7 +81,7 @@ class StoredSeries:
     def widened(self, series: Series) -> Self:
         """The same with some leaves as float64. A commit under way, and readers, keep this one."""
         wider = type(self)(self._files, self.folder, series, self._names[FIRST_LEAF:])
-        wider._described = False
+        wider._is_widened, wider._described = True, False
         return wider
 
     def discard(self) -> None:
@@ -142,8 +143,9 @@ class StoredSeries:
             return np.asarray(array.read((rows, *region)), dtype)
 
     def forget(self) -> None:
-        """After a failed commit, what is remembered of the arrays may not be what is stored."""
+        """After a failed commit, what it has written may never have reached the store."""
         self._arrays, self._shaped = {}, set()
+        self._exact_at, self._described = None, not self._is_widened
 
     @property
     def is_quick(self) -> bool:

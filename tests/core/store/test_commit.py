@@ -3,25 +3,32 @@
 import itertools
 import shutil
 import tempfile
+from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
 import xarray
+import zarr
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
+from monitor_core.lease import Lease
 from monitor_core.protocol.frame import Frame
-from monitor_core.protocol.layout import ATTEMPT
-from monitor_core.protocol.records import FrameMetadata
+from monitor_core.protocol.layout import ATTEMPT, FIRST_LEAF
+from monitor_core.protocol.records import Ending, FrameMetadata, Series
 from monitor_core.store import series as series_module
 from monitor_core.store.local import Disk, LocalFiles
+from monitor_core.store.record import SeriesGroup
+from monitor_core.store.root import Store
 from monitor_core.store.run import StoredRun
 from monitor_server.runs.ledger import Ledger, first_record
 
 from harness import strategies, wire
+from harness.runs import rows
 from harness.stored import assert_same_bits
 
 
@@ -112,3 +119,72 @@ class StoreMachine(RuleBasedStateMachine):
 
 TestStore = pytest.mark.timeout(600)(StoreMachine.TestCase)
 TestStore.settings = settings(max_examples=25, stateful_step_count=15)
+
+
+class Writer:
+    def __init__(self, store):
+        store.folder.take("run")
+        self.folder, self.hello = store.folder.folder / "run", wire.hello("run")
+        self.ledger = Ledger(StoredRun.create(store.files("run"), first_record(self.hello)))
+        self.ledger.add_writer(self.hello)
+        self.numbers = itertools.count(1)
+
+    def send(self, *blocks, ends=False):
+        metadata = FrameMetadata(ending=Ending(status="finished") if ends else None)
+        self.ledger.accept(self.hello.writer, Frame(next(self.numbers), blocks, metadata), 0)
+
+    def commit(self):
+        pending = self.ledger.pending()
+        self.ledger.stored.commit(pending.attributes, pending.rows, pending.trim)
+        self.ledger.settle(pending)
+
+    def fail_to_commit(self):
+        with mock.patch("os.replace", side_effect=OSError("full")), pytest.raises(OSError):
+            self.commit()
+
+
+@pytest.fixture
+def writer(tmp_path):
+    with closing(Store(tmp_path)) as store:
+        yield Writer(store)
+
+
+def test_arrays_are_cut_to_their_rows_although_the_first_try_to_end_failed(writer, monkeypatch):
+    monkeypatch.setattr(series_module, "_NARROW_COLUMNS", 0)
+    writer.send(wire.block([0, 1, 2]))
+    writer.commit()
+    writer.send(ends=True)
+
+    writer.fail_to_commit()
+    writer.commit()
+
+    assert zarr.open_array(writer.folder / "x" / "step")[:].tolist() == [0, 1, 2]
+
+
+def test_a_series_is_widened_although_the_first_try_failed(writer):
+    def numbers(step, value):
+        return replace(rows([step], np.array([value])), numbers=frozenset([0]))
+
+    writer.send(numbers(0, 1))
+    writer.commit()
+    writer.send(numbers(1, 0.5))
+
+    writer.fail_to_commit()
+    writer.commit()
+
+    (series,) = StoredRun.open(LocalFiles(writer.folder)).series.values()
+    assert series.read(FIRST_LEAF, slice(0, 2)).tolist() == [1, 0.5]
+
+
+def test_a_leftover_that_cannot_be_removed_costs_no_rows(writer):
+    writer.send(wire.block([0]))
+    writer.commit()
+    (writer.folder / "y").mkdir()
+    left = SeriesGroup(Series(name="y", leaves=()), ())
+    (writer.folder / "y" / "zarr.json").write_bytes(left.encode())
+    writer.send(wire.block([1, 2]), ends=True)
+
+    with mock.patch.object(Lease, "discard", side_effect=PermissionError):
+        writer.commit()
+
+    assert zarr.open_array(writer.folder / "x" / "step")[:].tolist() == [0, 1, 2]

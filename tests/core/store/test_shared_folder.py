@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 
+from monitor_core import lease
 from monitor_core.protocol.frame import Frame
 from monitor_core.protocol.records import FrameMetadata
 from monitor_core.store.files import SupersededError
@@ -92,3 +93,13 @@ def test_a_full_store_can_be_looked_at(tmp_path, monkeypatch):
 
     with closing(Store(tmp_path, "main")) as store:
         assert store.run_ids() == {"run"}
+
+
+def test_a_server_keeps_nothing_of_the_leases_that_it_has_seen_come_and_go(tmp_path):
+    with closing(Store(tmp_path)) as viewer, closing(Store(tmp_path, "job")) as job:
+        job.folder.take("run")
+        assert list(viewer.folder.others_leases()) == ["run"]
+        job.folder.release("run")
+
+        assert viewer.folder.others_leases() == {}
+        assert not any(place.is_relative_to(viewer.location) for place in lease._seen)
