@@ -7,7 +7,7 @@ import numpy as np
 
 from monitor_client.recording import packed
 from monitor_client.recording.numbering import CallCounter
-from monitor_client.recording.packed import LOG, CallSite
+from monitor_client.recording.packed import HEADER_WORDS, LOG, CallSite
 from monitor_core.protocol.records import Array
 
 
@@ -16,7 +16,7 @@ class _Callbacks:
 
     def __init__(self, site: CallSite, nbytes: int) -> None:
         self.sites: Sequence[CallSite] = (site,)
-        self.keys = frozenset({site.key, *(part.key for part, _ in site.parts(False))})
+        self.keys = frozenset({site.key, *(part.key for part in site.parts)})
         self.nbytes = nbytes
 
     def lines(self, calls: list[Sequence[Any]]) -> Sequence[Array]:
@@ -57,8 +57,8 @@ class LogCounter(CallCounter):
         elif not site.counted and len(steps := packed.steps(lines)[lines[:, packed.KEEP] != 0]):
             self.given = int(steps.max()) + site.step_offset
         counted = site.counted or (site.kind == "counted" and self.given is None)
-        for part, words in site.parts(counted):
-            yield part, np.take(lines, words, axis=1)
+        parts = site.counted_parts if counted else site.parts
+        yield from zip(parts, packed.split(parts, *np.hsplit(lines, [HEADER_WORDS])), strict=True)
 
     def _advance(self, name: str, chains: list[int], counts: list[int]) -> list[int]:
         """The lanes of one call share its step."""

@@ -7,7 +7,7 @@ JAX from narrowing 64-bit values on a callback thread where x64 is off.
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeAlias, cast, get_args
@@ -150,22 +150,15 @@ class CallSite:
     keys: tuple[TracedDescription, ...] = field(default=(), compare=False, repr=False)
     """For a whole call of ``log``, whose slots are series of their own: one for each."""
 
-    def parts(self, counted: bool) -> list[tuple["CallSite", Array]]:
-        """The site of each of its ``keys``, and which words of a line are that site's."""
-        if counted not in self._parts:
-            start, parts = HEADER_WORDS, []
-            for slot, description in zip(self.slots, self.keys, strict=True):
-                own = site_of_key(slot, description)
-                own = replace(
-                    own, step_offset=self.step_offset, compiled=self.compiled, counted=counted
-                )
-                parts.append((own, np.r_[:HEADER_WORDS, start : (start := start + slot.words)]))
-            self._parts[counted] = parts
-        return self._parts[counted]
+    @cached_property
+    def parts(self) -> list["CallSite"]:
+        """The site of each of its ``keys``."""
+        sites = map(site_of_key, self.slots, self.keys)
+        return [replace(x, step_offset=self.step_offset, compiled=self.compiled) for x in sites]
 
     @cached_property
-    def _parts(self) -> dict[bool, list[tuple["CallSite", Array]]]:
-        return {}
+    def counted_parts(self) -> list["CallSite"]:
+        return [replace(part, counted=True) for part in self.parts]
 
     @cached_property
     def key(self) -> tuple[bool, str]:
@@ -263,6 +256,17 @@ def pack(site: CallSite, step: Array, chain: Array, keep: Array, leaves: Sequenc
     for slot, place, leaf in zip(site.slots, _places(site, lines), leaves, strict=True):
         place[:] = np.ravel(leaf).view(np.uint8).reshape(keep.size, slot.nbytes)
     return lines
+
+
+def split(sites: Sequence[CallSite], header: Array, leaves: Array) -> Iterator[Array]:
+    """The lines of each site, from lines in which the leaves of all of them follow one header."""
+    kept = np.flatnonzero(header[:, KEEP])  # the others may be large, and are not copied
+    kept_header, start = header[kept], 0
+    for site in sites:
+        own, end = np.zeros((len(header), site.words), np.uint32), start + site.words - HEADER_WORDS
+        own[kept, :HEADER_WORDS], own[kept, HEADER_WORDS:] = kept_header, leaves[kept, start:end]
+        yield own
+        start = end
 
 
 def unpack(site: CallSite, lines: Array, wall_time: Array, fit: int) -> Block:

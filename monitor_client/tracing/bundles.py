@@ -54,17 +54,12 @@ def split(site: CallSite, lines: Array) -> list[Array]:
     if not isinstance(site, Bundle):
         return [lines]
     flat = lines.reshape(-1, site.words)
-    header, start, found = flat[:, :HEADER_WORDS].copy(), HEADER_WORDS + _PROVISIONAL.words, []
+    header, leaves = flat[:, :HEADER_WORDS].copy(), flat[:, HEADER_WORDS + _PROVISIONAL.words :]
     for at in np.flatnonzero((header[:, KEEP] != 0) & (flat[:, HEADER_WORDS] != 0)):
         if not site.gate(int(packed.chains(header)[at]), int(packed.steps(header)[at])):
             header[at, KEEP] = 0
-    kept = np.flatnonzero(header[:, KEEP])
-    for part in site.members:
-        own, end = np.zeros((len(flat), part.words), np.uint32), start + part.words - HEADER_WORDS
-        own[kept, :HEADER_WORDS], own[kept, HEADER_WORDS:] = header[kept], flat[kept, start:end]
-        found.append(own.reshape(*lines.shape[:-1], part.words))
-        start = end
-    return found
+    found = packed.split(site.members, header, leaves)
+    return [own.reshape(*lines.shape[:-1], own.shape[-1]) for own in found]
 
 
 def deliver(site: CallSite, lines: Array | Callable[[], Array], span: float = 0.0) -> None:
