@@ -4,8 +4,6 @@ A wrapper keeps nothing for this. When JAX compiles, the call is still on the st
 arguments are read from there.
 """
 
-import sys
-import traceback
 from collections.abc import Callable
 from types import CodeType
 from typing import Any
@@ -32,8 +30,7 @@ def explained(call: Callable[..., Any]) -> None:
 
 
 def _explain(function: str) -> str | None:
-    stack = traceback.walk_stack(sys._getframe())
-    found = next((frame.f_locals for frame, _ in stack if frame.f_code in _wrappers), None)
+    found = next((x.f_locals for x in jax_internals.stack() if x.f_code in _wrappers), None)
     if found is None or jax_internals.is_tracing():
         return None
     if len(_latest) > _REMEMBERED:

@@ -13,6 +13,7 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache, partial
+from types import FrameType
 from typing import Any, NamedTuple, TypeAlias, TypeGuard
 
 import jax
@@ -145,11 +146,11 @@ _TRACING = "trace_to_jaxpr"
 
 def frames(eqn: JaxprEqn) -> Iterator[tuple[str, int, int]]:
     """The file, line and instruction of each call that made it, out to the nearest ``jit``."""
-    if stack := eqn.source_info.traceback:
-        for code, at in zip(*stack.raw_frames(), strict=True):
+    if calls := eqn.source_info.traceback:
+        for code, at in zip(*calls.raw_frames(), strict=True):
             if code.co_name.startswith(_TRACING):
                 return
-            yield code.co_filename, stack.code_addr2line(code, at), at
+            yield code.co_filename, calls.code_addr2line(code, at), at
 
 
 def is_backward(eqns: Sequence[JaxprEqn]) -> bool:
@@ -500,7 +501,7 @@ def is_last_pass() -> bool:
 
 
 def _callers() -> Iterator[str]:
-    return (frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe(1)))
+    return (frame.f_code.co_name for frame in stack(skip=1))
 
 
 _HOISTING = ("_scan_known_hoisting", "_scan_partial_eval_custom")
@@ -569,7 +570,7 @@ def lower_in_turn(
 def program_being_lowered() -> Jaxpr | None:
     """A lowering rule is told only of its own equation."""
     code = inspect.unwrap(mlir.lower_jaxpr_to_module).__code__
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+    for frame in stack():
         if frame.f_code is code:
             return opened(frame.f_locals["jaxpr"])  # type: ignore[no-any-return]
     return None
@@ -660,10 +661,14 @@ def is_export(lower_keywords: Params) -> bool:
 _LOOP_FUNCTIONS = {inspect.unwrap(each).__code__ for each in (lax.scan, lax.while_loop)}
 
 
+def stack(skip: int = 0) -> Iterator[FrameType]:
+    """The frames from the caller's outwards."""
+    return (frame for frame, _ in traceback.walk_stack(sys._getframe(1 + skip)))
+
+
 def is_in_loop() -> bool:
     """Whether the caller is being traced for the body of a ``scan`` or a ``while_loop``."""
-    stack = traceback.walk_stack(inspect.currentframe())
-    return any(frame.f_code in _LOOP_FUNCTIONS for frame, _ in stack)
+    return any(frame.f_code in _LOOP_FUNCTIONS for frame in stack())
 
 
 _trace_state = getattr(jax.extend.core, "get_opaque_trace_state", None) or getattr(

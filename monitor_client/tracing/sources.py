@@ -9,7 +9,6 @@ import os
 import site
 import sys
 import sysconfig
-import traceback
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -44,8 +43,7 @@ def own_site_of(eqns: Sequence[JaxprEqn]) -> Site | None:
     found = site_of(eqns)
     if found and not found.file.startswith(_folders(_CORE + _LIBRARIES)):
         return found
-    stack = traceback.walk_stack(sys._getframe())
-    callers = (Site(frame.f_code.co_filename, line, frame.f_lasti) for frame, line in stack)
+    callers = (Site(x.f_code.co_filename, x.f_lineno, x.f_lasti) for x in jax_internals.stack())
     return next((each for each in callers if not each.file.startswith(installed())), found)
 
 
