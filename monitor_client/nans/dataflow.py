@@ -22,8 +22,10 @@ _PASSING |= {"copy", "copy_p", "stop_gradient", "sharding_constraint", "pvary"}
 
 _STEP_NAMES = ("monitored_steps", r"step|iter|(^|/)(i|t|it|k|idx|index)$", "count")
 """What an integer that counts the steps may be called, the likeliest first."""
-_OTHER_COUNTS = re.compile("rng|seed|epoch|mini_step|gradient_step|inner_opt_state", re.IGNORECASE)
-"""NNX counts its random draws, and Optax's MultiSteps updates once in several steps."""
+OTHER_COUNTS = re.compile(
+    "rng|seed|epoch|mini_step|gradient_step|inner_opt_state|notfinite", re.IGNORECASE
+)
+"""NNX counts its random draws. Optax counts failures, and the rarer updates of MultiSteps."""
 
 
 class InputPlus(NamedTuple):
@@ -105,7 +107,7 @@ def recorded_step(
     def doubts(recorded: tuple[CallSite, InputPlus]) -> tuple[bool, ...]:
         site, (source, _) = recorded
         slot = None if source is None else slots[source]
-        is_other = slot is not None and bool(_OTHER_COUNTS.search(integers.get(slot, "")))
+        is_other = slot is not None and bool(OTHER_COUNTS.search(integers.get(slot, "")))
         return is_other, site.kind == "progress", site.tag is not None
 
     for _, (source, plus) in sorted(flow.recorded_steps, key=doubts):
@@ -135,7 +137,7 @@ def step_counter(
 
 
 def likeliest_step(integers: dict[int, str], needs_a_name: bool) -> int | None:
-    paths = {slot: path for slot, path in integers.items() if not _OTHER_COUNTS.search(path)}
+    paths = {slot: path for slot, path in integers.items() if not OTHER_COUNTS.search(path)}
     for pattern in _STEP_NAMES:
         if named := [slot for slot, path in paths.items() if re.search(pattern, path)]:
             return named[0]

@@ -49,7 +49,7 @@ class Program:
         self._kept = {
             layer.name for layer in self.layers if any(_matches(layer.name, p) for p in keep)
         }
-        self._counter, self.counts_steps = _counter(staged, paths)
+        self._counter, self.records_its_step = _counter(staged, paths)
         self._compiled = jax.jit(self.jax_monitor_probe)
 
     def check(self) -> None:
@@ -231,7 +231,7 @@ def leaf_names(call: Invocation) -> list[str]:
 def _counter(staged: Staged, paths: Sequence[str]) -> tuple[dataflow.InputPlus | None, bool]:
     """The leaf that the step records under, or adds 1 to, or that is named as a step.
 
-    And whether it surely counts the steps. By its name alone, it may begin again in each epoch.
+    And whether it is the first, and no epoch. The others may stand still, or begin again.
     """
     inputs = jax_internals.inputs(staged.code)
     slots: list[int | None] = [*[None] * (len(inputs) - len(staged.arguments)), *staged.arguments]
@@ -241,12 +241,13 @@ def _counter(staged: Staged, paths: Sequence[str]) -> tuple[dataflow.InputPlus |
 
     integers = named(at for at, var in enumerate(inputs) if dataflow.is_index(var.aval))
     if recorded := dataflow.recorded_step(staged.flow, slots, integers, from_python=False):
-        return (recorded, True) if recorded.source in integers else (None, False)
+        if recorded.source not in integers:
+            return None, False
+        return recorded, not dataflow.OTHER_COUNTS.search(integers[recorded.source])
     counting = dataflow.likeliest_step(named(staged.flow.counters()), needs_a_name=False)
-    if counting is not None:
-        return dataflow.InputPlus(counting), True
-    by_name = (at for at, path in integers.items() if _STEP_NAME.search(path))
-    return next(map(dataflow.InputPlus, by_name), None), False
+    if counting is None:
+        counting = next((at for at, path in integers.items() if _STEP_NAME.search(path)), None)
+    return None if counting is None else dataflow.InputPlus(counting), False
 
 
 def _matches(label: str, pattern: str) -> bool:

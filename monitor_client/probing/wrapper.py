@@ -249,7 +249,7 @@ class _Probe:
         if series not in now.described:
             now.described.add(series)
             describing.store(series, program.description())
-        _record(series, measured, counted if program.counts_steps else now.first_step + number)
+        _record(series, measured, counted if program.records_its_step else now.first_step + number)
         return measured
 
     def _record_when_due(self, call: Invocation, args: Any) -> Any:

@@ -100,7 +100,11 @@ def test_each_run_counts_from_where_the_optimiser_is():
 
 
 def test_a_loop_that_is_run_again_replaces_its_rows(plain):
-    step = mc.probe(jax.jit(adam), every=3)
+    def logged(carry, x):
+        mc.log({"mean": x.mean()}, carry[1][0].count)
+        return adam(carry, x)
+
+    step = mc.probe(jax.jit(logged), every=3)
     run, _ = recorded(lambda: [loop(step, start(1), 9), loop(step, start())])
     assert_sizes(run["layers"], plain)
 
@@ -111,8 +115,31 @@ def test_an_argument_that_counts_within_an_epoch_replaces_none():
     assert run["layers"]["step"].values.tolist() == [0, 2, 4]
 
 
+def test_nor_does_an_epoch_that_the_step_records_under():
+    def logged(params, epoch):
+        mc.log({"size": params[0].sum()}, epoch)
+        return sgd(params, X)
+
+    step = mc.probe(jax.jit(logged), every=2)
+    run, _ = recorded(lambda: [step(start()[0], epoch) for epoch in (0, 0, 0, 1, 1, 1)])
+    assert run["layers"]["step"].values.tolist() == [0, 2, 4]
+
+
 def scanned(step, carry):
     return lax.scan(lambda carry, _: step(carry, X), carry, length=7)[0]
+
+
+@pytest.mark.parametrize("drive", [loop, scanned])
+def test_a_count_of_failed_steps_is_not_taken_for_the_step(drive):
+    optimizer, params = optax.apply_if_finite(ADAM, 3), start()[0]
+
+    def guarded(carry, x):
+        updates, state = optimizer.update(jax.grad(loss)(carry[0], x), carry[1])
+        return (optax.apply_updates(carry[0], updates), state), None
+
+    step = mc.probe(jax.jit(guarded), every=3)
+    run, _ = recorded(lambda: drive(step, (params, optimizer.init(params))))
+    assert run["layers"]["step"].values.tolist() == [0, 3, 6]
 
 
 @pytest.mark.parametrize("around", [jax.jit, thorough(lambda f: jax.jit(mc.buffered(f)))])
