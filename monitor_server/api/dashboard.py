@@ -289,7 +289,8 @@ def _add_sweep_routes(app: FastAPI, service: Service) -> None:
     @app.get("/api/outcomes")
     async def read_outcomes(id: Annotated[list[str], Query()]) -> dict[str, Outcome | None]:
         """What a list shows of the health of these runs. Ask again for those that are null."""
-        runs = [run for run in await registry.summaries() if run.id in id]
+        asked = set(id)
+        runs = [run for run in await registry.summaries() if run.id in asked]
         return dict.fromkeys(run.id for run in runs) | await search_index.outcomes(runs)
 
     @app.get("/api/comparison")

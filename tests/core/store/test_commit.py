@@ -139,7 +139,7 @@ class Writer:
         self.ledger.settle(pending)
 
     def fail_to_commit(self):
-        with mock.patch("os.replace", side_effect=OSError("full")), pytest.raises(OSError):
+        with mock.patch("os.replace", side_effect=PermissionError), pytest.raises(PermissionError):
             self.commit()
 
 
