@@ -40,7 +40,7 @@ class Lanes:
     def of(cls, described: Mapping[str, Description]) -> "Lanes | None":
         """From a run's descriptions."""
         found = described.get(EVERY_SERIES)
-        return _lanes(found) if found and found.chains else None
+        return _lanes(id(found.chains), found) if found and found.chains else None
 
     @property
     def count(self) -> int:
@@ -78,5 +78,6 @@ class Lanes:
 
 
 @lru_cache(maxsize=_RUNS_KEPT)
-def _lanes(description: Description) -> Lanes:
+def _lanes(_identity: int, description: Description) -> Lanes:
+    """Equal settings may read differently, as 1 and True do, so only the same object is shared."""
     return Lanes(description.chains or {})

@@ -72,7 +72,8 @@ class Listed:
     def best_chain(self) -> int | None:
         """Of a whole sweep, the first lane of the group whose results it shows."""
         found = self.lanes and self.results and self.results.get(BEST_CHAIN)
-        return int(found[0]) if found else None
+        # Until its next commit, a sweep that was resumed with fewer lanes has its old results.
+        return int(found[0]) if found and self.lanes and int(found[0]) < self.lanes.count else None
 
     @property
     def lane_name(self) -> str | None:
@@ -110,7 +111,7 @@ class Listed:
     @cached_property
     def scalars(self) -> Results:
         """The results that have rows behind them."""
-        if self.results and self.best_chain is not None:
+        if self.results and self.lanes:
             return {name: each for name, each in self.results.items() if name != BEST_CHAIN}
         return self.results or {}
 

@@ -89,7 +89,10 @@ class Tally:
         return found | {BEST_CHAIN: (best, best, best)}
 
     def by_chain(self, run: CurrentRun) -> Work[dict[int, Results]]:
-        """A scalar that has only chain 0, as one from outside the ``vmap``, counts for all."""
+        """A scalar that has only chain 0, as one from outside the ``vmap``, counts for all.
+
+        A sampler's does not, since its other chains may still be warming up.
+        """
         figures = yield from self._figures(run)
         ranges = (each for own in run.values() if not own.superseded for each in own.chains)
         chains = {chain for first, last in set(ranges) for chain in range(first, last + 1)}
@@ -97,12 +100,13 @@ class Tally:
             chain: {} for chain in (range(run.lanes.count) if run.lanes else sorted(chains) or [0])
         }
         astray = {name for name, own, _ in scalars(run) if run.lanes and not own.lanes}
+        sampled = {name for name, own, _ in scalars(run) if own.role}
         for name, each in figures.items():
             columns = (map(strict, column.tolist()) for column in (each.last, each.low, each.high))
             own = dict(zip(each.chain.tolist(), zip(*columns, strict=True), strict=True))
-            if list(own) == [0]:
+            if list(own) == [0] and name not in sampled:
                 own = dict.fromkeys(found, own[0])
-            elif name in astray:
+            elif name in astray and list(own) != [0]:
                 continue
             for chain, result in own.items():
                 found[chain][name] = result

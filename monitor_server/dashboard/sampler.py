@@ -121,11 +121,8 @@ def summarise(
     series: CurrentSeries, warmup: int | None, all_chains: bool, request: TableRequest, cache: Cache
 ) -> Work[Table]:
     draws = yield from Draws.of(series, warmup, all_chains=all_chains)
-    positions, offset = (
-        (yield from _matching(draws, request.query)),
-        request.offset,
-    )
-    found = []
+    positions = yield from _matching(draws, request.query)
+    found, offset = [], request.offset
     if draws.length:
         version = repr((series.version, warmup, all_chains, request.query, series.labels.digest))
         positions = yield from _sort(draws, positions, request.order, cache, series.folder, version)
@@ -159,8 +156,8 @@ def summarise(
 
 
 def _gradients(draws: Draws, steps: Statistic | None) -> float:
-    """Those that its chains took to make the draws, with the transitions that were not kept."""
-    if not steps or steps.thinned:
+    """Those that its chains took to make the draws. NaN unless every transition was recorded."""
+    if not steps or ((np.diff(steps.index.step) > 1) & (np.diff(steps.index.chain) == 0)).any():
         return math.nan
     used = np.isin(steps.index.chain, draws.chains) & (steps.index.step <= draws.table.step.max())
     return float(steps.values[used].sum(dtype=float)) or math.nan

@@ -117,7 +117,9 @@ class Committer:
     def _write(self, stored: StoredRun, pending: Pending, frozen: FrozenRun) -> None:
         before, attributes = stored.attributes, pending.attributes
         results = before["commit"].get("results")
-        if results is None or pending.rows or before["described"] != attributes["described"]:
+        # A resumed run may have results by the rules of an earlier release.
+        changed = any(before[key] != attributes[key] for key in ("described", "versions"))
+        if results is None or pending.rows or changed:
             results = self._keeper.results(frozen)
         attributes["commit"]["results"] = results
         stored.commit(attributes, pending.rows, pending.trim)

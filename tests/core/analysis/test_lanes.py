@@ -1,6 +1,7 @@
 import pytest
 
 from monitor_core.analysis.lanes import Lanes, is_seed
+from monitor_core.protocol.records import Description
 
 
 @pytest.mark.parametrize(
@@ -48,3 +49,9 @@ def test_a_lane_is_named_by_the_settings_that_differ_with_as_few_digits_as_tell_
     assert [lanes.name(1), lanes.name(2, seeds=False)] == ["lr=0.003162 seed=1", "lr=0.1"]
     assert lanes.group.tolist() == [0, 0, 2, 2]
     assert Lanes({"seed": (3, 4)}).group.tolist() == [0, 0]
+
+
+def test_a_sweep_keeps_its_own_settings_beside_one_whose_settings_compare_equal():
+    sweeps = [{"*": Description(chains={"bias": own})} for own in [(0, 1), (False, True)]]
+
+    assert [Lanes.of(each).name(1) for each in sweeps] == ["bias=1", "bias=true"]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from monitor_core.analysis.search import Finder, Listed, QueryError, ordered
-from monitor_core.protocol.records import Checkout
+from monitor_core.protocol.records import Checkout, Description
 
 MARCH = datetime(2026, 3, 1, 14, 30, 10, tzinfo=UTC).timestamp()
 NOW = time.time()
@@ -148,3 +148,12 @@ def test_the_terms_that_no_run_meets_are_named():
 def test_runs_with_nan_or_nothing_come_last_in_either_order(key, rising, falling):
     for descending, ids in enumerate([rising, falling]):
         assert "".join(run.id for run in ordered(FINDER.runs, [key], descending)) == ids
+
+
+def test_a_sweep_that_was_just_resumed_with_fewer_lanes_is_found():
+    results = {"loss": (1, 1, 1), "best_chain": (5, 5, 5)}
+    described = {"*": Description(chains={"lr": (0.1, 0.2)})}
+    run = Listed("1", "sweep", "running", 0, 0, results=results, described=described)
+
+    assert Finder([run]).find("sweep") == (run,)
+    assert (run.lane_name, list(run.scalars)) == (None, ["loss"])

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from monitor_core.analysis import finish
 from monitor_core.analysis import tally as tallying
 from monitor_core.analysis.tally import Tally
+from monitor_core.protocol.records import Description
 
 from harness import histories, memory
 from harness.runs import rows
@@ -106,3 +107,11 @@ def test_rows_whose_steps_rise_are_read_once():
         finish(tally.results(memory.current({"x": table.rows(count)})))
 
     assert table.values_read == 100
+
+
+def test_a_chain_that_has_no_draws_yet_does_not_get_those_of_chain_0():
+    first = rows(range(4), np.arange(4.0), "posterior")
+    second = rows(range(2), np.ones(2), "posterior", chain=1)
+    run = memory.run(first, second, described={"posterior": Description(warmup=2)})
+
+    assert finish(Tally().by_chain(run)) == {0: {"posterior": (2.5, 2, 3)}, 1: {}}

@@ -168,3 +168,14 @@ def test_a_bad_question_gets_a_clear_answer(server, query, status, words):
     response = server.http.get(f"/api/runs/{run_id}/draws/plots", params=query)
 
     assert (response.status_code, words in response.text) == (status, True)
+
+
+@pytest.mark.parametrize("every", [1, 10])
+def test_there_is_an_ess_per_gradient_only_if_every_transition_was_counted(server, every):
+    steps = every * np.arange(100)
+    draws = runs.rows(steps, wandering(0, 1, 100)[0], "posterior")
+    counts = runs.rows(steps, {"n_steps": np.full(100, 7)}, "sample_stats")
+
+    (found,) = ask(server, runs.store(server, draws, counts), "table")["estimates"]
+
+    assert found["ess_per_gradient"] == (None if every > 1 else found["ess_bulk"] / 700)
