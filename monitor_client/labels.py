@@ -14,7 +14,7 @@ from monitor_core import names
 from monitor_core.protocol import limits
 from monitor_core.protocol.records import Coordinate, Labels
 
-_OF_EVERY_DRAW = ("chain", "draw")
+OF_EVERY_DRAW = ("chain", "draw")
 _MIDNIGHT = re.compile(r" 00:00:00([+-]\d\d:\d\d)?$")
 _SHORTEST_DATE = len("2020-01-01")
 _SHOWN_ITEMS = 100
@@ -42,7 +42,7 @@ def read_dims(call: str, value: Any) -> dict[str, tuple[str | None, ...]]:
                 f"{call}: dims gives {leaf!r} {short(given, 60)}. Pass a list with a name for "
                 f"each of its axes, or None for one that has no name: {example}."
             )
-        own = own[2:] if own[:2] == _OF_EVERY_DRAW else own
+        own = own[2:] if own[:2] == OF_EVERY_DRAW else own
         found[leaf] = tuple(each and names.valid(each) for each in own)
     return found
 

@@ -17,6 +17,7 @@ import numpy as np
 
 from monitor_client import labels
 from monitor_client.importing.found import Candidate, FoundRun
+from monitor_client.labels import OF_EVERY_DRAW
 from monitor_core import extras
 from monitor_core.analysis.current import DRAWS, STATISTICS, WARMUP
 from monitor_core.protocol import limits
@@ -27,7 +28,6 @@ with extras.needed("arviz"):
 
 from monitor_client.reading.netcdf import groups_of
 
-_OF_EVERY_DRAW = ("chain", "draw")
 _CLOCK, _DURATION = "perf_counter_start", "perf_counter_diff"  # as PyMC's own samplers record them
 _OF_THE_FILE = {"created_at", "creation_library", "creation_library_language", "sample_dims"}
 _OF_AN_EXPORT = {"config", "findings", "verdict", "run", "name"}
@@ -120,10 +120,10 @@ def _clocks(groups: Groups, ended: float) -> dict[str, Array]:
     for stage in ("", WARMUP):
         statistics = groups.get(stage + STATISTICS, xr.Dataset())
         if all(
-            set(statistics.get(name, xr.DataArray()).dims) == {*_OF_EVERY_DRAW}
+            set(statistics.get(name, xr.DataArray()).dims) == {*OF_EVERY_DRAW}
             for name in (_CLOCK, _DURATION)
         ):
-            times = (statistics[_CLOCK] + statistics[_DURATION]).transpose(*_OF_EVERY_DRAW).values
+            times = (statistics[_CLOCK] + statistics[_DURATION]).transpose(*OF_EVERY_DRAW).values
             if times.size and np.isfinite(times).all():
                 found[stage] = times.astype(float)
     last = max((times.max() for times in found.values()), default=0)
@@ -134,7 +134,7 @@ def _block(run: FoundRun, name: str, group: xr.Dataset, clock: Array | None) -> 
     """A group without draws, such as the observed data, is one row."""
     has_draws = "draw" in group.dims
     shape = (group.sizes.get("chain", 1), group.sizes["draw"]) if has_draws else (1, 1)
-    leading = [axis for axis in _OF_EVERY_DRAW if axis in group.dims and has_draws]
+    leading = [axis for axis in OF_EVERY_DRAW if axis in group.dims and has_draws]
     leaves, columns = [], []
     for key, variable in group.data_vars.items():
         if variable.dtype.name not in get_args(StoredDtype):
@@ -152,7 +152,7 @@ def _block(run: FoundRun, name: str, group: xr.Dataset, clock: Array | None) -> 
         return None
     chains, steps = (
         _numbers(run, group, axis) if axis in leading else np.zeros(1, np.int64)
-        for axis in _OF_EVERY_DRAW
+        for axis in OF_EVERY_DRAW
     )
     # Where all are equal, nothing speaks of an ESS for each second.
     times = clock if clock is not None and clock.shape == shape else np.full(shape, run.ended)
@@ -175,7 +175,7 @@ def _description(group: xr.Dataset, series: Series) -> Description:
     dims: dict[str, list[str]] = {}
     for leaf in series.leaves:
         every = group[leaf.path].dims
-        own = [str(x) for x in every if x not in _OF_EVERY_DRAW or len(every) == len(leaf.shape)]
+        own = [str(x) for x in every if x not in OF_EVERY_DRAW or len(every) == len(leaf.shape)]
         dims |= {leaf.path: own} if own else {}
     found = labels.of_model(dims, {str(name): index for name, index in group.indexes.items()})
     return Description(dims=found.dims or None, coords=found.coords or None)

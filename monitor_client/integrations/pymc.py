@@ -17,6 +17,7 @@ from monitor_client import notices
 from monitor_client.integrations import _samplers, _start
 from monitor_client.integrations._monitor import Monitor
 from monitor_core import extras, settings
+from monitor_core.analysis.current import GROUPS_OF_DATA
 
 with extras.needed("pymc"):
     import pymc as pm
@@ -29,7 +30,6 @@ with extras.needed("pymc"):
 __all__ = ["sample"]
 
 _LOG_LIKELIHOOD = "log_likelihood"
-_STORED_AFTERWARDS = (_LOG_LIKELIHOOD, "observed_data", "constant_data")
 _TUNE = 1000
 _MOST_CORES, _FEWEST_CHAINS = 4, 2  # by default
 _STATISTICS = {  # with PyMC's names and signs, which for lp are not ArviZ's
@@ -162,7 +162,7 @@ def sample(
         groups[_LOG_LIKELIHOOD] = jaxified.log_likelihood(points, *how)
     groups |= jaxified.data()
     if not settings.disabled():
-        for group in _STORED_AFTERWARDS:
+        for group in (_LOG_LIKELIHOOD, *GROUPS_OF_DATA):
             _store(monitoring, group, groups.get(group), dims, coords)
     trace = internals.to_arviz(groups, attrs, coords=coords, dims=dims, **rest)
     if compute_convergence_checks and not quiet:

@@ -11,6 +11,9 @@ from monitor_core import extras
 from monitor_core.analysis.axes import LabelledAxis, Labelling
 from monitor_core.analysis.current import (
     DRAWS,
+    GROUPS_OF_DATA,
+    GROUPS_OF_EACH_DRAW,
+    GROUPS_OF_THE_PRIOR,
     PARTICLE_WEIGHT,
     STATISTICS,
     WARMUP,
@@ -32,16 +35,6 @@ from monitor_client.reading import xarray_tree
 class _Default(int):
     """Tells the default from a 0 that was passed."""
 
-
-_OF_EACH_DRAW = (
-    "log_likelihood",
-    "log_prior",
-    "posterior_predictive",
-    "predictions",
-    "unconstrained_posterior",
-)
-_OF_THE_PRIOR = ("prior", "prior_predictive", "sample_stats_prior", "unconstrained_prior")
-_CONSTANT = ("observed_data", "constant_data", "predictions_constant_data")
 
 _STORED_CUT = _Default(0)
 _Groups = dict[str, tuple[xr.Dataset, Labelling]]
@@ -107,7 +100,7 @@ def to_arviz(
     if draws.is_particles and STATISTICS in groups:
         groups |= _resampled(groups)
 
-    for name in (*_OF_THE_PRIOR, *_CONSTANT):
+    for name in (*GROUPS_OF_THE_PRIOR, *GROUPS_OF_DATA):
         if series := draws.beside(name):
             groups[name] = _whole(run, series)
 
@@ -115,7 +108,7 @@ def to_arviz(
     if unknown := sorted(set(dims or {}) - known):
         raise ValueError(f"to_arviz(): dims has {unknown[0]!r}. The variables are {sorted(known)}.")
     datasets = {name: _labelled(*each, coords or {}, dims or {}) for name, each in groups.items()}
-    for name in datasets.keys() & _CONSTANT:
+    for name in datasets.keys() & GROUPS_OF_DATA:
         datasets[name] = datasets[name].isel(chain=0, draw=-1, drop=True)
     if arviz.__version__.startswith("0."):
         return arviz.InferenceData(**datasets)
@@ -209,7 +202,7 @@ def _aligned(
                 stacklevel=3,
             )
     found = {name: _part(run, series, chains, steps) for name, series in groups.items()}
-    for name in _OF_EACH_DRAW:
+    for name in GROUPS_OF_EACH_DRAW:
         if series := draws.of_its_fit(name):
             # They are often worked out for only some of the draws.
             if len(own := np.intersect1d(steps, shared_steps(series.index, chains))):

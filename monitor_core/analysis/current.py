@@ -42,6 +42,16 @@ ChainRanges = Sequence[tuple[int, int]]
 DRAWS = "posterior"
 STATISTICS = "sample_stats"
 WARMUP = axes.WARMUP
+GROUPS_OF_EACH_DRAW = (
+    "log_likelihood",
+    "log_prior",
+    "posterior_predictive",
+    "predictions",
+    "unconstrained_posterior",
+)
+GROUPS_OF_THE_PRIOR = ("prior", "prior_predictive", "sample_stats_prior", "unconstrained_prior")
+GROUPS_OF_DATA = ("observed_data", "constant_data", "predictions_constant_data")
+"""These are ArviZ's other groups, which a series beside the draws may be named as."""
 PARTICLE_WEIGHT = "particle_weight"
 """Among their statistics, it says that draws are particles, with their index as their step."""
 AMBIGUOUS = "position"

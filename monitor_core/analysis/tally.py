@@ -18,6 +18,8 @@ import numpy as np
 from monitor_core.analysis import Work, goals
 from monitor_core.analysis.current import (
     AMBIGUOUS,
+    GROUPS_OF_EACH_DRAW,
+    GROUPS_OF_THE_PRIOR,
     NO_CUTS,
     CurrentRun,
     CurrentSeries,
@@ -149,7 +151,10 @@ def _warmups(
         if is_an_optimisers(run, draws):
             found.pop(draws.folder, None)
         else:
-            found |= {each.folder: draws.warmup_end() for each in (draws, draws.statistics) if each}
+            alike = draws, draws.statistics, *map(draws.of_its_fit, GROUPS_OF_EACH_DRAW)
+            found |= {each.folder: draws.warmup_end() for each in alike if each}
+            priors = filter(None, map(draws.beside, GROUPS_OF_THE_PRIOR))
+            found |= {each.folder: None for each in priors if not each.role}
     return found
 
 

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple, Self
 from pydantic import BaseModel, Field
 
 from monitor_core.analysis import goals, values
+from monitor_core.analysis.current import GROUPS_OF_DATA, GROUPS_OF_EACH_DRAW, GROUPS_OF_THE_PRIOR
 from monitor_core.analysis.lanes import is_seed
 from monitor_core.analysis.search import CONFIG, FIELDS, Listed
 from monitor_core.analysis.values import ASPECTS, FIGURES
@@ -25,9 +26,11 @@ BOOKKEEPING = re.compile(
     r"[._-]?(dir|folder|path|file|name|id)|timestamp|start_time)$",
     re.I,
 )
+# A training may have a series "predictions" too.
+_GROUPS = {*GROUPS_OF_EACH_DRAW, *GROUPS_OF_THE_PRIOR, *GROUPS_OF_DATA} - {"predictions"}
 _OF_A_SAMPLER = re.compile(
     r"(^|/)(warmup_)?(posterior|sample_stats|inverse_mass_matrix|divergent_draws|invalid_start)(/|$)"
-    r"|(^|/)(log_likelihood|log_prior|prior|\w+_predictive|observed_data|constant_data)/"
+    rf"|(^|/)(warmup_)?({'|'.join(sorted(_GROUPS))})/"
 )
 _OF_A_MODEL = re.compile(r"(^|/)(params|grads?|updates)/.|/inputs(/|$)")
 

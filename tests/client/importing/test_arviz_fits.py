@@ -86,6 +86,17 @@ def test_the_times_that_pymc_records_give_an_ess_for_each_second(server):
     assert mu["ess_bulk"] / mu["ess_per_second"] == pytest.approx(19.9)
 
 
+def test_the_result_of_a_scalar_in_any_group_of_draws_is_its_mean(server):
+    values = np.random.default_rng(1).normal(size=(2, 50))
+    groups = ("posterior", "posterior_predictive", "log_likelihood", "prior")
+    draws = xr.Dataset({"y": (("chain", "draw"), values)})
+
+    (run_id,) = mc.import_runs(xr.DataTree.from_dict(dict.fromkeys(groups, draws)))
+
+    results = mc.list_runs().loc[run_id, [f"{group}/y" for group in groups]]
+    assert results.tolist() == pytest.approx([values.mean()] * len(groups))
+
+
 def test_axes_in_any_order_and_thinned_draws_keep_their_meaning(server):
     values = np.random.default_rng(3).normal(size=(2, 5, 3))
     coords = {"draw": 10 * np.arange(5), "chain": [7, 2, 4]}
