@@ -61,8 +61,8 @@ class Listed:
 
     @property
     def key(self) -> str:
-        """Tells it from all other runs and chains."""
-        return self.id if self.chain is None else f"{self.id}:{self.chain}"
+        """Tells it from all other runs and chains. An id is a folder's name, so it has no slash."""
+        return self.id if self.chain is None else f"{self.id}/{self.chain}"
 
     @cached_property
     def lanes(self) -> Lanes | None:

@@ -1,7 +1,9 @@
 """Finding the best run of a sweep, comparing runs, and deleting only what was meant."""
 
 import itertools
+import json
 import re
+import shutil
 
 import numpy as np
 import pytest
@@ -315,7 +317,7 @@ def test_the_best_rate_of_a_sweep_under_vmap_is_found_live_through_the_page(new_
     expect(labels.first).to_have_text("lr=0.01: 4 [3 to 5]")
 
     page.mouse.move(0, 0)
-    page.goto(f"{server.url}/#compare={run.id}&compare={run.id}:8")
+    page.goto(f"{server.url}/#compare={run.id}&compare={run.id}/8")
     expect(Chart(page, "return").legend).to_have_text(["9", "3"])
     chart.hover(4)
     expect(chart.legend).to_have_text(["4", "-2"])
@@ -368,3 +370,56 @@ def test_a_long_list_keeps_its_headers_its_last_page_and_a_bin_that_tells_runs_a
     button(page, "Restore").first.dblclick(delay=200)
     expect(page.locator(".bin li")).to_have_count(2)
     assert len(server.http.get("/api/bin").json()) == 2
+
+
+@pytest.mark.parametrize("view", ["mean=chains", "view=charts"])
+def test_lanes_get_their_names_even_if_those_come_after_the_chart(server, page, view):
+    with mc.run(server=server.url, chains={"lr": [1, 2]}) as run:
+        mc.snapshot("loss", np.array([1.0, 2.0]), 0, chain=np.arange(2))
+    held = []
+
+    def hold_roles(socket):
+        def forward(message):
+            if isinstance(message, str) and (parts := json.loads(message)).get("roles"):
+                held.append((socket, {"roles": parts.pop("roles")}))
+                message = json.dumps(parts)
+            socket.send(message)
+
+        socket.connect_to_server().on_message(forward)
+
+    page.route_web_socket(re.compile("/live"), hold_roles)
+    page.goto(f"{run.url}#{view}")
+    chart = Chart(page, "loss")
+    expect(chart.legend.first).to_contain_text(re.compile(r"\d"))
+    until(lambda: page.title() and held and held[-1][1]["roles"]["series"])
+    for socket, parts in held:
+        socket.send(json.dumps(parts))
+
+    expect(chart.figure.locator(".legend button")).to_have_text(["lr=1: 1", "lr=2: 2"])
+
+
+def test_a_run_whose_folder_has_a_colon_is_no_lane(new_server, page):
+    server = new_server().start()
+    made = store(server, rows(STEPS, 9.0 - STEPS, "loss"), name="noon")
+    shutil.copytree(server.store / made, server.store / "at 12:30")
+
+    page.goto(f"{server.url}/#q=12:30")
+    page.get_by_role("link", name="noon").click()
+
+    expect(page.locator(".heading .id")).to_have_text("at 12:30")
+
+
+def test_groups_part_names_and_join_what_differs_only_with_the_seed(new_server, page):
+    server = new_server().start()
+    for name, rate, seed, many, loss in [
+        ("adam", 1, 0, 2, 1.0),
+        ("adam", 1.0, 1, 2, 3.0),
+        ("adam", 1, 0, 16, 4.0),
+        ("sgd", 1, 0, 2, 5.0),
+    ]:
+        config = {"lr": rate, "seed": seed, "n_seeds": many, "log_dir": f"/o/seed{seed}"}
+        store(server, rows([0], np.array([loss]), "loss"), name=name, config=config)
+
+    page.goto(f"{server.url}/#group=*&order=loss.last")
+
+    expect(page.locator(".groups .who")).to_have_text(["2 runs adam", "1 run adam", "1 run sgd"])

@@ -200,12 +200,17 @@ function mentions({ name, labels }: Dimension, word: string): boolean {
   return name.toLowerCase().includes(word) || !!(labels && searched.get(labels)?.includes(word));
 }
 
+export const wordsOf = (query: string) => query.toLowerCase().split(/\s+/).filter(Boolean);
+
+export const hasWords = (name: string, words: string[]) =>
+  words.every((word) => name.toLowerCase().includes(word));
+
 /** Every word must be somewhere in the leaf's full name, or in the names or labels of its axes. */
 export function matching<T extends Pick<Entry, "fullName" | "dims">>(
   entries: T[],
   query: string,
 ): T[] {
-  const words = query.toLowerCase().split(/\s+/).filter(Boolean);
+  const words = wordsOf(query);
   if (!words.length) return entries;
   return entries.filter(({ fullName, dims = [] }) =>
     words.every(

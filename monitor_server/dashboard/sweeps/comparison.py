@@ -45,12 +45,12 @@ _WHOLE_RUN = -1
 
 class ComparedRuns(RunChoice):
     id: list[str] = Field(
-        default_factory=list, description="In place of a query. A lane's is id:chain."
+        default_factory=list, description="In place of a query. A lane's is id/chain."
     )
 
     @property
     def has_lanes(self) -> bool:
-        return self.by_chain or any(":" in key for key in self.id)
+        return self.by_chain or any("/" in key for key in self.id)
 
     def chosen(self, finder: Finder, whole: Finder) -> Groups:
         """Oldest first, so that a new run changes no other's colour. Raises QueryError.

@@ -40,7 +40,7 @@ class ResultSpread(BaseModel):
 class RunGroup(BaseModel):
     key: str = Field(description="It stays the same while runs come and go.")
     label: str = Field(description="What tells it from the others.")
-    ids: list[str] = Field(description="Of its runs. A lane's is id:chain.")
+    ids: list[str] = Field(description="Of its runs. A lane's is id/chain.")
     found: list[str] = Field(description="Those of them that the search found.")
     names: list[str] = Field(description="Its runs' different names; at most three.")
     statuses: dict[str, int]

@@ -76,7 +76,7 @@ class ListRequest(RunChoice):
 
 
 class FoundRun(RunSummary):
-    key: str = Field(description="Its id or, for a lane, id:chain.")
+    key: str = Field(description="Its id or, for a lane, id/chain.")
     chain: int | None = Field(description="If it is one lane of a sweep.")
     lanes: int | None = Field(description="How many the sweep has.")
     lane_name: str | None = Field(description="Of a whole sweep, that of its best group.")

@@ -231,7 +231,7 @@ export interface RunGroup {
    */
   label: string;
   /**
-   * Of its runs. A lane's is id:chain.
+   * Of its runs. A lane's is id/chain.
    */
   ids: string[];
   /**
@@ -756,7 +756,7 @@ export interface FoundRun {
    */
   note: string;
   /**
-   * Its id or, for a lane, id:chain.
+   * Its id or, for a lane, id/chain.
    */
   key: string;
   /**

@@ -1,7 +1,8 @@
 // The Source that a report is: the answers that monitor_server/dashboard/report put in its file.
 
 import type { Estimate, Head, Media, Plots, Points, Table } from "../api";
-import { naturally } from "../leaves";
+import { hasWords, naturally, wordsOf } from "../leaves";
+import { inflate } from "./inflate";
 import {
   type Answer,
   type FeedView,
@@ -27,9 +28,7 @@ const LEFT_OUT = "This is not in the report. The run's own page has it.";
 const FREE = ["run", "bins", "cells", "window", "start", "end", "large"];
 
 async function entriesOf(base64: string): Promise<Entry[]> {
-  const packed = Uint8Array.from(atob(base64), (letter) => letter.charCodeAt(0));
-  const stream = new Blob([packed]).stream().pipeThrough(new DecompressionStream("deflate"));
-  const data = await new Response(stream).arrayBuffer();
+  const data = await inflate(base64);
   const entries: Entry[] = [];
   for (let at = 0; at < data.byteLength; ) {
     const header = new DataView(data, at, 8);
@@ -67,10 +66,8 @@ function fits({ given = {}, required = [] }: Entry, asked: Fields): boolean {
 
 function pageOf(table: Table, asked: Params<"estimates">): Table {
   const { order = "", query = "", leaf, element = 0 } = asked;
-  const words = query.toLowerCase().split(/\s+/).filter(Boolean);
-  const found = table.estimates.filter(({ name }) =>
-    words.every((word) => name.toLowerCase().includes(word)),
-  );
+  const words = wordsOf(query);
+  const found = table.estimates.filter(({ name }) => hasWords(name, words));
   const [key, sign] = [order.replace(/^-/, "") as keyof Estimate, order.startsWith("-") ? -1 : 1];
   if (order) {
     found.sort(({ [key]: a }, { [key]: b }) => {

@@ -7,7 +7,7 @@ import { useQuery } from "../data/hooks";
 import type { Run } from "../data/run";
 import { EVIDENCE } from "../evidence";
 import * as format from "../format";
-import { leafId } from "../leaves";
+import { hasWords, leafId, wordsOf } from "../leaves";
 import { Heatmap, sideBySide } from "../panels/heatmaps";
 import { Blank, Panel } from "../panels/Panel";
 import { useTimeline } from "../panels/timeline";
@@ -120,8 +120,8 @@ const heightFor = (layers: number) =>
   Math.min(Math.max(PIXELS.around + PIXELS.layer * layers, PIXELS.least), PIXELS.most);
 
 function narrowed(layers: Layers, query: string): Layers {
-  const words = query.toLowerCase().split(/\s+/);
-  const kept = layers.rows.map(({ name }) => words.every((w) => name.toLowerCase().includes(w)));
+  const words = wordsOf(query);
+  const kept = layers.rows.map(({ name }) => hasWords(name, words));
   const only = <T,>(items: T[]) => items.filter((_, at) => kept[at]);
   const statistics = layers.statistics
     .map((each) => ({ ...each, values: each.values.map(only) }))
@@ -130,7 +130,7 @@ function narrowed(layers: Layers, query: string): Layers {
 }
 
 /** Without the folders that all begin with, and the last part that all share. */
-export function briefNames(names: string[]): string[] {
+function briefNames(names: string[]): string[] {
   let parts = names.map((name) => name.split("/"));
   for (const end of [0, -1]) {
     while (parts.every((own) => own.length > 1 && own.at(end) === parts[0]?.at(end)))

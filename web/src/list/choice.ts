@@ -10,13 +10,13 @@ const SETTING = "config.";
 export const titleOf = (key: string) =>
   key.startsWith(SETTING) ? key.slice(SETTING.length) : key.replace(/\.last$/, "");
 
-/** The page of a run, or of a lane, whose key is `id:chain`. */
+/** The page of a run, or of a lane, whose key is `id/chain`. */
 export function pageOf(key: string): string {
-  const [id = "", chain] = key.split(":");
+  const [id = "", chain] = key.split("/");
   return runPage(id) + (chain ? `#chain=${chain}` : "");
 }
 
-export const nounOf = (keys: string[]) => (keys.every((key) => key.includes(":")) ? "lane" : "run");
+export const nounOf = (keys: string[]) => (keys.every((key) => key.includes("/")) ? "lane" : "run");
 
 /** The search is the field `search` of the address. */
 export const choiceOf = (address: Address, search: string): RunChoice => ({

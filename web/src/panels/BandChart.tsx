@@ -5,7 +5,6 @@ import { useKeyedField } from "../address";
 import type { BandHead } from "../api";
 import { chainColour, colourAt } from "../chains";
 import { usePictures } from "../data/hooks";
-import { lanesIn } from "../data/run";
 import * as format from "../format";
 import { padded } from "../plot/axes";
 import { type Draw, Plot } from "../plot/Plot";
@@ -16,7 +15,7 @@ import { rangeOf, useOutliers } from "./outliers";
 import { Blank, EMPTY_ZOOM, Legend } from "./Panel";
 import { nearest, placesOf } from "./readings";
 import { axisRangeOf, BINS, pointAt, useCursor, useTimeline, zoomTo } from "./timeline";
-import type { LineTopic } from "./traces";
+import { type LineTopic, lanesOf, naming } from "./traces";
 
 interface BandLine {
   key: string;
@@ -196,12 +195,9 @@ interface ChainsProps extends Pick<Props, "id" | "label" | "log" | "compared"> {
 const GROUP_FIELD = 8;
 
 /** One band or, in a sweep, one for each group of lanes. */
-function bandsOf(
-  { feed, subject, name, colour }: LineTopic,
-  at: number,
-  cells: Float64Array[],
-): BandLine[] {
-  const groups = Object.entries(lanesIn(feed.view, subject.folder)?.groups ?? {});
+function bandsOf(topic: LineTopic, at: number, cells: Float64Array[]): BandLine[] {
+  const { name, colour } = topic;
+  const groups = Object.entries(lanesOf(topic)?.groups ?? {});
   if (groups.length < 2) {
     return [{ key: `${at}`, name: name ?? "the mean", colour: colour ?? chainColour(0), cells }];
   }
@@ -227,15 +223,13 @@ export function ChainBands({ topics, wide, ...chart }: ChainsProps) {
   );
   const bands = useMemo(
     () => topics.flatMap((topic, i) => bandsOf(topic, i, pictures[i]?.cells ?? NO_CELLS)),
-    [pictures, topics.map(({ name, colour }) => [name, colour]).join()],
+    [pictures, ...naming(topics)],
   );
   const thinned = pictures.some((picture) => picture?.head.thinned);
   return (
     <BandChart
       {...{ ...chart, ...status, bands }}
-      member={
-        topics.some(({ feed, subject }) => lanesIn(feed.view, subject.folder)) ? "lane" : "chain"
-      }
+      member={topics.some(lanesOf) ? "lane" : "chain"}
       note={thinned && " · evenly spaced steps only"}
     />
   );

@@ -3,19 +3,13 @@
 import type { ComponentChildren } from "preact";
 import { useEffect, useLayoutEffect, useRef, useState } from "preact/hooks";
 import type { Pixels } from "../api";
+import { inflate } from "../data/inflate";
 import * as format from "../format";
 import { stretchText } from "../plot/colours";
 
 /** Up to this size, each pixel is a square. A larger picture is shrunk, which needs smoothing. */
 const SMALL = 400;
 const FASTEST_MS = 16;
-
-async function inflated(base64: string): Promise<ArrayBuffer> {
-  const text = atob(base64);
-  const bytes = new Uint8Array(text.length).map((_, at) => text.charCodeAt(at));
-  const stream = new Blob([bytes]).stream().pipeThrough(new DecompressionStream("deflate"));
-  return new Response(stream).arrayBuffer();
-}
 
 interface Props {
   pixels: Pixels;
@@ -48,7 +42,7 @@ export function Frames({ pixels, label, onEnlarge }: Props) {
 
   useEffect(() => {
     let wanted = true;
-    inflated(pixels.data).then((bytes) => wanted && setFilm({ ...pixels, bytes }));
+    inflate(pixels.data).then((bytes) => wanted && setFilm({ ...pixels, bytes }));
     return () => {
       wanted = false;
     };

@@ -26,6 +26,7 @@ import {
   heights,
   type Line,
   type LineTopic,
+  naming,
   type Placed,
   pathOf,
   type Span,
@@ -86,11 +87,7 @@ function useFamilies(topics: LineTopic[], bins: number) {
           against,
         ),
       ),
-    [
-      ...all.map(({ pictures }) => pictures),
-      against,
-      topics.map(({ name, colour }) => [name, colour]).join(),
-    ],
+    [...all.map(({ pictures }) => pictures), against, ...naming(topics)],
   );
   const scalar = scalars.find(Boolean);
   return {

@@ -8,7 +8,7 @@ import { useQuery } from "../data/hooks";
 import type { Feed, Params } from "../data/source";
 import * as format from "../format";
 import type { Entry } from "../leaves";
-import { Dialog } from "../parts/controls";
+import { Dialog, RowSlider } from "../parts/controls";
 import { cssColour } from "../theme";
 import { Frames, PictureBox, pixelNotes } from "./Frames";
 import { Blank, Panel } from "./Panel";
@@ -115,33 +115,6 @@ function StepSlider({ all, step, onStep }: SliderProps) {
         ›
       </button>
     </div>
-  );
-}
-
-interface RowSliderProps extends Pick<Media, "first" | "previous" | "next" | "last"> {
-  value: number;
-  go(step: number): void;
-}
-
-/** Its arrow keys lead to the next row, which may be many steps away. */
-export function RowSlider({ first, previous, next, last, value, go }: RowSliderProps) {
-  return (
-    <input
-      type="range"
-      aria-label="Step slider"
-      min={first}
-      max={last}
-      value={value}
-      onInput={({ currentTarget }) => go(currentTarget.valueAsNumber)}
-      onKeyDown={(event) => {
-        const to = { ArrowLeft: previous, ArrowDown: previous, ArrowRight: next, ArrowUp: next }[
-          event.key
-        ];
-        if (to === undefined) return;
-        event.preventDefault();
-        go(to);
-      }}
-    />
   );
 }
 

@@ -131,6 +131,14 @@ export interface LineTopic extends Topic<Trace> {
   error?: Pick<Trace, "folder" | "leaf">;
 }
 
+export const lanesOf = ({ feed, subject }: LineTopic) => lanesIn(feed.view, subject.folder);
+
+/** What the names and colours of the lines depend on. A sweep's may come after its picture. */
+export const naming = (topics: LineTopic[]) => [
+  topics.map(({ name, colour }) => [name, colour]).join(),
+  ...topics.map(lanesOf),
+];
+
 /** One chain of one topic. Each list has its attempts, oldest first. */
 export interface Family {
   key: string;
@@ -172,7 +180,7 @@ export function familiesOf(
   return chains.map((chain) => {
     const own = (lines: Line[]) =>
       lines.filter((line) => line.chain === chain && !(across && line.replaced));
-    const label = lanesIn(topic.feed.view, topic.subject.folder)?.names[chain] ?? String(chain);
+    const label = lanesOf(topic)?.names[chain] ?? String(chain);
     const { split } = topic;
     const name = topic.name && chains.length > 1 ? `${topic.name} ${label}` : topic.name;
     const scalar = across && (shared ? across : own(across));

@@ -214,6 +214,32 @@ export function ShowMore<T>({
   );
 }
 
+interface RowSliderProps extends Record<"first" | "previous" | "value" | "next" | "last", number> {
+  go(step: number): void;
+}
+
+/** Its arrow keys lead to the next row, which may be many steps away. */
+export function RowSlider({ first, previous, next, last, value, go }: RowSliderProps) {
+  return (
+    <input
+      type="range"
+      aria-label="Step slider"
+      min={first}
+      max={last}
+      value={value}
+      onInput={({ currentTarget }) => go(currentTarget.valueAsNumber)}
+      onKeyDown={(event) => {
+        const to = { ArrowLeft: previous, ArrowDown: previous, ArrowRight: next, ArrowUp: next }[
+          event.key
+        ];
+        if (to === undefined) return;
+        event.preventDefault();
+        go(to);
+      }}
+    />
+  );
+}
+
 interface DialogProps {
   title: string;
   children: ComponentChildren;

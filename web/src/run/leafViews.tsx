@@ -9,13 +9,13 @@ import type { Run } from "../data/run";
 import * as format from "../format";
 import { batchAxis, type Entry, isComplex, partsOf, ravel, sizeOf, unravel } from "../leaves";
 import { HistogramChart, SweepChart } from "../panels/heatmaps";
-import { MediaPanel, RowSlider } from "../panels/MediaPanel";
+import { MediaPanel } from "../panels/MediaPanel";
 import { Blank, Panel, useSwitch } from "../panels/Panel";
 import { ImageGrid, PlaneChart } from "../panels/planes";
 import { TracePanel } from "../panels/TracePanel";
 import { useRepeat } from "../panels/tensors";
 import type { LineTopic } from "../panels/traces";
-import { NumberField } from "../parts/controls";
+import { NumberField, RowSlider } from "../parts/controls";
 import { alone, type Chart, overviewOf } from "./overview";
 import { elementOf, GRID_CELLS, PositionField, Slicer, slicingOf } from "./slicing";
 
@@ -111,7 +111,7 @@ export const overviewIn = ({ sections, series, aim }: Run) =>
 
 function Heading({ run, entry, step }: LeafProps & { step?: number }) {
   const [, pinButton] = useSwitch("pin", entry.id, "Keep at the top of the charts");
-  const { chain, count } = run.series(entry.folder);
+  const { chain, chainName, count } = run.series(entry.folder);
   const source = useSource();
   const file = (step?: number) =>
     source.leafFile({ run: run.state.id, folder: entry.folder, leaf: entry.index, chain, step });
@@ -124,7 +124,7 @@ function Heading({ run, entry, step }: LeafProps & { step?: number }) {
       {pinButton}
       {!entry.media && (
         <span class="downloads">
-          <span class="quiet">Download {count > 1 && `chain ${chain} `}as .npy:</span>
+          <span class="quiet">Download {count > 1 && `${chainName} `}as .npy:</span>
           {step !== undefined && (
             <a href={file(step)} download>
               this step
