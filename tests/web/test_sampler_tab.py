@@ -5,6 +5,7 @@ import pytest
 from playwright.sync_api import expect
 from scipy import signal
 
+import monitor_client as mc
 from monitor_server.cli import main
 
 from harness import runs
@@ -96,3 +97,15 @@ def test_the_chains_are_tabled_during_the_warm_up_whose_start_sets_no_scale(
     assert chart.range("y")[1] > 500
     assert main(["show", str(server.store / run_id)]) == 0
     assert "chain 1 (warm-up) 100 0.125 31.0 20.000 3" in " ".join(capsys.readouterr().out.split())
+
+
+def test_the_plots_of_a_sweep_name_its_lanes(server, page):
+    noise = np.random.default_rng(0).normal(size=(50, 2))
+    with mc.run(server=server.url, chains={"prior": ["wide", "narrow"]}) as run:
+        for step, mu in enumerate(noise):
+            mc.snapshot("posterior", {"mu": mu}, step, chain=np.arange(2))
+
+    page.goto(run.url)
+
+    legend = panel(page, "Density of mu").locator(".legend .quiet")
+    expect(legend).to_have_text(["prior=wide", "prior=narrow"])

@@ -1,9 +1,9 @@
 import type { ComponentChildren } from "preact";
-import { useEffect, useState } from "preact/hooks";
+import { useEffect, useMemo, useState } from "preact/hooks";
 import { adjust, useAddress } from "../address";
 import type { Describing, Estimate, Evidence, Plots, Report, Table } from "../api";
 import { type QueryResult, useEdits, useQuery } from "../data/hooks";
-import { type Run, type Section, sectionsKey } from "../data/run";
+import { lanesIn, type Run, type Section, sectionsKey } from "../data/run";
 import type { Params } from "../data/source";
 import * as format from "../format";
 import { type Entry, elementName, isComplex, leafId, sizeOf } from "../leaves";
@@ -256,7 +256,12 @@ function ElementPlots(props: PlotsProps) {
       {error?.message ?? (plots ? "It needs 4 finite draws that differ." : "Computing…")}
     </p>
   );
-  const curves = plots?.chains.length ? { chains: plots.chains, busy } : undefined;
+  const names = lanesIn(run.feed.view, folder)?.names;
+  const named = useMemo(
+    () => plots?.chains.map((each) => ({ ...each, name: names?.[each.chain] })),
+    [plots, names],
+  );
+  const curves = named?.length ? { chains: named, busy } : undefined;
   const isBoolean = run.entries.find(({ id }) => id === leafId(folder, leaf))?.dtype === "bool";
   const Distribution = isBoolean ? Rates : plots?.discrete ? Frequencies : Density;
   const other = (

@@ -10,7 +10,8 @@ import { dot, pen, stroke } from "../plot/strokes";
 import { ink } from "../theme";
 
 interface CurvesProps {
-  chains: ChainPlots[];
+  /** A lane of a sweep has a name. */
+  chains: (ChainPlots & { name?: string })[];
   busy: boolean;
 }
 
@@ -46,7 +47,7 @@ function Chart({ chains, curve, read, note, ...plot }: ChartProps) {
           return (
             <span key={chain.chain}>
               <i style={{ background: `var(${chainColour(chain.chain)})` }} />
-              <span class="quiet">{chain.chain}</span>
+              <span class="quiet">{chain.name ?? chain.chain}</span>
               <span class="value">{value != null && format.number(value, 3)}</span>
             </span>
           );
