@@ -202,8 +202,8 @@ class _Probe:
             file=site and names.valid(site.file),
             line=site and site.line,
         )
-        if now.run:
-            now.run.system.probed[self._name] = seen
+        if now.run:  # two steps may have one name
+            now.run.system.probed[self._name, min(now.described, default="")] = seen
 
     def compiled_call(self, args: Any, kwargs: Any) -> Any:
         with self._guard():

@@ -391,6 +391,15 @@ def test_the_same_random_numbers_at_each_call(step, arguments, said):
     assert finding is None or "normal(" in linecache.getline(finding.file, finding.line)
 
 
+def test_a_sound_step_does_not_hide_that_another_of_its_name_reuses_a_key():
+    first, second = (mc.probe(jax.jit(noisy)) for _ in range(2))
+    params = start()[0]
+    with mc.run() as run:
+        for i in range(10):
+            params = second(first(params, KEY, 0), KEY, i)
+    assert "key_reuse" in [each.kind for each in mc.findings(run.url)]
+
+
 def test_a_slow_input_is_told_from_a_pause_for_validation():
     step = jax.jit(sgd)
     assert "of sgd" in kinds(step, lambda i: (X,), pause=lambda i: 0.05)["input_bound"].text
