@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any
 from monitor_client import connection, notices
 from monitor_core import settings
 from monitor_core.names import printable
-from monitor_core.protocol.layout import METADATA
+from monitor_core.protocol.layout import LEASES, METADATA
 from monitor_core.settings import Server
 
 if TYPE_CHECKING:
@@ -379,14 +379,18 @@ def _runs_in(where: Server | Path, query: str, with_results: bool) -> list[dict[
 
 def _stored_runs(store: Path) -> Iterator[dict[str, Any]]:
     """Takes no lock, so it works beside a server."""
+    from monitor_client.reading import health
+    from monitor_core import lease
     from monitor_core.store import aside
     from monitor_core.store.files import OnDisk
     from monitor_core.store.record import RunRecord
     from monitor_server.runs import summaries
 
+    lease.held((store / LEASES).glob("[!.]*"))  # so that no run's status need wait by itself
     for file in store.glob(f"*/{METADATA}"):
         try:
-            record = RunRecord.model_validate(aside.read_attributes(OnDisk(file.parent).fetch))
+            record = RunRecord.of(aside.read_attributes((place := OnDisk(file.parent)).fetch))
+            record.status = health.stored_status(place, record)
             run = summaries.of_record(file.parent.name, record)
         except (OSError, ValueError, KeyError, TypeError):
             run = summaries.of_damaged(file.parent.name, f"{file} cannot be read")

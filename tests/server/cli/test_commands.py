@@ -39,6 +39,15 @@ def test_runs_lists_through_the_server_or_from_the_store(command, server, stored
         assert stored in [run["id"] for run in json.loads(command("runs", "--json", *flags))]
 
 
+def test_runs_lists_a_run_as_lost_if_no_server_writes_it(command, server, tmp_path):
+    status = lambda store: command("runs", f"id={writer.id}", "--store", store).split()[6]
+    with wire.Wire(server) as writer:
+        writer.commit(1, wire.block([0]))
+        shutil.copytree(server.store / writer.id, tmp_path / writer.id)
+
+        assert (status(server.store), status(tmp_path)) == ("running", "lost")
+
+
 def test_npz_holds_every_column_bit_for_bit(command, stored, tmp_path):
     command("export", stored, tmp_path / "out.npz")
 
