@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from monitor_core.protocol.layout import INDEX, METADATA
+from monitor_core.protocol.layout import METADATA
 from monitor_core.store.arrays import Chunking
 from monitor_core.store.files import Entry, Files, Listable, OutageError, sentence
 from monitor_core.store.record import SeriesGroup
@@ -39,8 +39,7 @@ def find(
 
     def arrays_of(folder: str) -> list[str]:
         with _looking_at(files, f"{folder}/{METADATA}"):
-            arrays = SeriesGroup.read(folder, files.fetch).arrays
-            return [f"{folder}/{name}" for name in (*(leaf.path for leaf in INDEX), *arrays)]
+            return [f"{folder}/{name}" for name in SeriesGroup.read(folder, files.fetch).columns]
 
     def check(array: str) -> None:
         count = rows[array.partition("/")[0]]

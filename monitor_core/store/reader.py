@@ -121,9 +121,7 @@ def small_files(place: Place, read: Callable[[str], bytes | None]) -> dict[str, 
 
     def take_series(folder: str) -> None:
         with suppress(FileNotFoundError, *_MALFORMED):
-            series, arrays = SeriesGroup.read(folder, take)
-            names = (*(leaf.path for leaf in INDEX), *arrays)
-            for name, leaf in zip(names, (*INDEX, *series.leaves), strict=True):
+            for name, leaf in SeriesGroup.read(folder, take).columns.items():
                 chunking = Chunking(json.loads(take(f"{folder}/{name}/{METADATA}")))
                 if rows[folder] * leaf.nbytes <= _SMALL_ARRAY_BYTES:
                     for key in chunking.keys(rows[folder]):

@@ -18,9 +18,18 @@ from pydantic_core import to_jsonable_python
 from monitor_core.analysis.current import CurrentRun
 from monitor_core.analysis.rows import Outline, Rows
 from monitor_core.analysis.values import Results
-from monitor_core.protocol.layout import FORMAT, METADATA, STRING_FORMAT
+from monitor_core.protocol.layout import FORMAT, INDEX, METADATA, STRING_FORMAT
 from monitor_core.protocol.messages import Controls, Origin
-from monitor_core.protocol.records import Cause, Count, Description, Name, RunUpdate, Scope, Series
+from monitor_core.protocol.records import (
+    Cause,
+    Count,
+    Description,
+    Leaf,
+    Name,
+    RunUpdate,
+    Scope,
+    Series,
+)
 from monitor_core.protocol.system import Loop, System
 from monitor_core.store.folders import inside
 
@@ -52,6 +61,12 @@ class SeriesGroup(NamedTuple):
     series: Series
     arrays: tuple[str, ...]
     """The name of each leaf's array."""
+
+    @property
+    def columns(self) -> dict[str, Leaf]:
+        """By the name of their array, the index first."""
+        leaves = zip(self.arrays, self.series.leaves, strict=True)
+        return {leaf.path: leaf for leaf in INDEX} | dict(leaves)
 
     @classmethod
     def read(cls, folder: str, fetch: Callable[[str], bytes]) -> Self:

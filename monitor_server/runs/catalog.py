@@ -164,5 +164,4 @@ class Catalog:
         summary = summaries.of_record(run_id, record)
         if not (audit or (known and known.damaged)):
             return summary
-        rows = {folder: entry.rows for folder, entry in record.commit.series.items()}
-        return summaries.with_damage(summary, self._store.audits.damage(files, rows))
+        return summaries.with_damage(summary, self._store.audits.damage(files, record.commit.rows))

@@ -202,7 +202,7 @@ def of_record(run_id: str, record: RunRecord) -> RunSummary:
         status=record.status,
         started=record.started,
         updated=record.updated,
-        rows=sum(series.rows for series in record.commit.series.values()),
+        rows=sum(record.commit.rows.values()),
         dropped=record.dropped,
         config=record.config,
         progress={name: Progress(done=bar.done, total=bar.total) for name, bar in bars.items()},

@@ -115,7 +115,6 @@ class _Contents:
         named = [(x.folder, x.leaf, x.element or 0) for x in evidence if x.leaf is not None]
         parts: list[tuple[float, list[Job]]] = [
             (4, [partial(self._scalar, each) for each in scalars]),
-            (2, [partial(self._band, each) for each in scalars if each.series.lanes]),
             (4, [partial(self._fit, self.current[folder], named) for folder in fits]),
             (2, [partial(self._layers, self.current[folder]) for folder in roles.models]),
             (2, [partial(self._tensor, each) for each in tensors]),
