@@ -33,14 +33,16 @@ _CELLS_FOR_A_ROW = 4  # an emptier table is not built
 def open_run(source: object, *, raw: bool = False, system: bool = False) -> xr.DataTree:
     """Opens a run as an xarray tree, with a node for each series. Values are read on use.
 
-    Dimensions are ``(chain, step, ...)``. The coordinate ``mask`` is false where a chain has no
-    row for a step; values there are NaN, empty strings, or zero. A loop that is resumed
-    or starts over replaces the earlier rows from its first step on. If one compiled call recorded
-    several rows at a step, as in a ``scan`` over layers, a dimension ``repeat`` follows ``step``.
-    The node of an earlier fit with other shapes has the attribute ``superseded``.
-    A leaf's own dimensions have the names and labels given to ``describe``, or by the model.
-    Each setting given to ``run(chains=)`` is a coordinate along ``chain``.
-    A live run shows the rows that were in Zarr when it was opened.
+    It has the current rows: a loop that is resumed or starts over replaces the earlier rows from
+    its first step on. The node of an earlier fit with other shapes has the attribute
+    ``superseded``. A live run shows the rows that were in Zarr when it was opened.
+
+    Dimensions are ``(chain, step, ...)``. If one compiled call recorded several rows at a step, as
+    in a ``scan`` over layers, a dimension ``repeat`` follows ``step``. A leaf's own dimensions have
+    the names and labels given to ``describe``, or by the model.
+
+    The coordinate ``mask`` is false where a chain has no row for a step. Values there are NaN,
+    empty strings, or zero. Each setting given to ``run(chains=)`` is a coordinate along ``chain``.
 
     >>> import monitor_client as mc
     >>> with mc.run() as run:
@@ -49,7 +51,7 @@ def open_run(source: object, *, raw: bool = False, system: bool = False) -> xr.D
     [1.0, 0.5, 0.25]
 
     Args:
-        source: The run's folder, its URL, or ``s3://bucket/prefix/<id>``.
+        source: A ``Run``, its folder, its URL, or ``s3://bucket/prefix/<id>``.
         raw: Gives every row as it is stored, along the dimension ``row``.
         system: Also gives [step time, memory and compilations](layers.md#what-every-run-keeps).
     """
