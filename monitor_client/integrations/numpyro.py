@@ -24,6 +24,7 @@ from monitor_client.integrations._monitor import CarriedBuffer, Monitor, aside, 
 from monitor_client.integrations._samplers import EarlyStop
 from monitor_core import extras, settings
 from monitor_core.analysis.current import DRAWS
+from monitor_core.analysis.statistics import THINNING
 from monitor_core.interrupts import suppress
 
 with extras.needed("numpyro"):
@@ -399,6 +400,8 @@ def _record_draw(
     if chain is not None:
         chain = _samplers.across_hosts(chain, plan.chains)
     warmup_length, sampling_length, thinning, first_step = counters.lengths
+    if plan.thinned and statistics:
+        statistics = {**statistics, THINNING: thinning}
     _record_mass(plan, *states, counters.done, counters.done < warmup_length, chain)
     for warmup, index, length, first in (
         (True, counters.done, warmup_length, 0),

@@ -89,11 +89,9 @@ class Listed:
         """One for each of those."""
         found = []
         for number, own in results.items():
-            if outcome := self.outcome:
-                figures = {k: x for k, x in outcome.figures.items() if k != "divergences"}
-                if number in outcome.divergences:
-                    figures["divergences"] = outcome.divergences[number]
-                outcome = outcome._replace(figures=figures)
+            if (outcome := self.outcome) and "divergences" in outcome.figures:
+                divergences = {"divergences": outcome.divergences.get(number, 0)}
+                outcome = outcome._replace(figures=outcome.figures | divergences)
             found.append(replace(self, results=own, chain=number, outcome=outcome))
             vars(found[-1])["lanes"] = self.lanes  # which is slow to look up
         return found

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from monitor_core.analysis import Work
 from monitor_core.analysis.current import CurrentSeries
 from monitor_core.analysis.draws import is_real
@@ -14,6 +16,8 @@ DIVERGING = ("diverging", "is_divergent")
 ENERGY = ("energy",)
 LOG_DENSITY = ("lp", "logdensity", "log_density", "logp", "log_prob")
 LEAPFROG_STEPS = ("n_steps", "num_steps", "num_integration_steps")
+THINNING = "thinning"
+"""How many transitions a row stands for, where the library keeps only the last of them."""
 STEP_SIZE = ("step_size",)
 TREE_DEPTH = ("tree_depth", "num_trajectory_expansions")
 DEPTH_LIMIT = "max_tree_depth"
@@ -59,6 +63,23 @@ def of(
     yield from timeline.scan_all(series.rows, series.cuts)
     values = series.rows.take(FIRST_LEAF + at, timeline.index.row).ravel()
     return Statistic(series.folder, at, timeline.index, values, timeline.thinned)
+
+
+def gradients(series: CurrentSeries, index: RowIndex) -> Array:
+    """For each of these rows, those that it took. NaN if they are not recorded."""
+    return column(series, LEAPFROG_STEPS, index.row) * column(series, (THINNING,), index.row, 1)
+
+
+def has_every_step(index: RowIndex) -> bool:
+    return not ((np.diff(index.step) > 1) & (np.diff(index.chain) == 0)).any()
+
+
+def column(
+    series: CurrentSeries, paths: tuple[str, ...], rows: Array, missing: float = np.nan
+) -> Array:
+    if (at := place(series, paths)) is None:
+        return np.full(len(rows), missing, float)
+    return series.rows.take(FIRST_LEAF + at, rows).ravel().astype(float)
 
 
 def place(series: CurrentSeries, paths: tuple[str, ...]) -> int | None:

@@ -91,8 +91,8 @@ class ChainTable(BaseModel):
     series: str
     rows: list[ChainRow] = Field(description="Of the first few chains.")
     chains: int
-    divergences: int | None = Field(description="In all chains, after the warm-up.")
-    gradients: int | None = Field(description="Likewise.")
+    divergences: dict[int, int] | None = Field(description="After the warm-up, by chain, if any.")
+    gradients: int | None = Field(description="Of all chains after the warm-up, if all are known.")
 
 
 class Report(BaseModel):

@@ -1,6 +1,7 @@
 """What a list of runs shows of a run's health, and when a saved report still stands for the run."""
 
 import hashlib
+from collections import Counter
 from functools import cache
 from importlib import metadata
 from typing import Self
@@ -26,14 +27,11 @@ def of(report: Report) -> Outcome:
             found["ess"].append(min(sizes))
             if (table := tables.get(fit.series)) and table.gradients:
                 found["ess_per_gradient"].append(min(sizes) / table.gradients)
-    counts = [table.divergences for table in tables.values() if table.divergences is not None]
-    figures: dict[str, int | float] = {"divergences": sum(counts)} if counts else {}
+    counts = [Counter(x.divergences) for x in tables.values() if x.divergences is not None]
+    by_chain = sum(counts, Counter[int]())
+    figures: dict[str, int | float] = {"divergences": by_chain.total()} if counts else {}
     figures |= {name: (max if name == "r_hat" else min)(x) for name, x in found.items() if x}
-    by_chain: dict[int, int] = {}
-    for row in (row for table in tables.values() for row in table.rows if not row.warming_up):
-        if row.divergences is not None:
-            by_chain[row.chain] = by_chain.get(row.chain, 0) + row.divergences
-    return Outcome(report.verdict, figures, by_chain)
+    return Outcome(report.verdict, figures, dict(by_chain))
 
 
 class HealthInputs(BaseModel):

@@ -29,7 +29,8 @@ def summaries(report: Report, attempts: Mapping[str, int]) -> Iterator[FitSummar
         if (name := each.series) not in attempts:
             continue
         figures = [f"{each.chains:,} chain{'s' * (each.chains != 1)} of {each.draws:,} draws"]
-        if (count := divergences.get(name)) is not None:
+        if (by_chain := divergences.get(name)) is not None:
+            count = sum(by_chain.values())
             figures.append(f"{count:,} divergence{'s' * (count != 1)}")
         if each.r_hat:
             figures.append(f"highest R-hat {show_r_hat(each.r_hat.value)} ({each.r_hat.name})")

@@ -131,7 +131,7 @@ def summarise(
             offset = int(places[0]) // ELEMENTS * ELEMENTS
         steps = yield from statistics.read(series, statistics.LEAPFROG_STEPS, warmup)
         page = positions[offset : offset + ELEMENTS]
-        found = yield from _estimates(draws, page, _gradients(draws, steps))
+        found = yield from _estimates(draws, page, _gradients(series, draws, steps))
         if series.is_particles:
             found = [each.model_copy(update=_OF_NO_CHAIN) for each in found]
     diverging = yield from statistics.read(series, statistics.DIVERGING, warmup)
@@ -155,12 +155,12 @@ def summarise(
     )
 
 
-def _gradients(draws: Draws, steps: Statistic | None) -> float:
+def _gradients(series: CurrentSeries, draws: Draws, steps: Statistic | None) -> float:
     """Those that its chains took to make the draws. NaN unless every transition was recorded."""
-    if not steps or ((np.diff(steps.index.step) > 1) & (np.diff(steps.index.chain) == 0)).any():
+    if not (steps and series.statistics and statistics.has_every_step(steps.index)):
         return math.nan
     used = np.isin(steps.index.chain, draws.chains) & (steps.index.step <= draws.table.step.max())
-    return float(steps.values[used].sum(dtype=float)) or math.nan
+    return float(statistics.gradients(series.statistics, steps.index.only(used)).sum()) or math.nan
 
 
 def _energy(energy: Statistic | None) -> Energy | None:

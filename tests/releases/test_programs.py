@@ -45,7 +45,12 @@ def test_every_function_class_argument_and_flag_is_still_there(released, tmp_pat
     samples = {"mc.Run.flush", "mc.serve().close", "mc.integrations.optax.monitor"}
     assert old.keys() >= {*samples, "jax-monitor export", "jax-monitor serve --log-format json"}
     # Its default is now that of pm.sample, as was always promised. CHANGELOG.md has the upgrade.
-    mended = "mc.integrations.pymc.sample had Argument(name='chains', position=None, required=False"
+    chains = "mc.integrations.pymc.sample had Argument(name='chains', position=None, required=False"
+    # Whole leaves of a large model took gigabytes at every step. CHANGELOG.md has this upgrade too.
+    reduce = (
+        "mc.integrations.optax.monitor had Argument(name='reduce', position=None, required=False"
+    )
+    mended = chains, reduce
     assert [each for each in surface.breaks(old, new) if not each.startswith(mended)] == []
 
 

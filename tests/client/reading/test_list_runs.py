@@ -166,6 +166,7 @@ def test_a_sampler_is_listed_by_its_means_its_divergences_and_its_worst_figures(
     mu = np.where(np.arange(300) < 100, 50, 3 + noise)
     diverging = np.isin(np.arange(1200).reshape(4, 300), [5, 150, 151, 1199])
     statistics = {"diverging": diverging, "n_steps": np.full((4, 300), 7)}
+    statistics["thinning"] = np.full((4, 300), 2)
     with mc.run(tags=word) as fit:
         for step in range(300):
             for name, tree in (("posterior", {"mu": mu}), ("sample_stats", statistics)):
@@ -186,7 +187,7 @@ def test_a_sampler_is_listed_by_its_means_its_divergences_and_its_worst_figures(
     assert row["posterior/mu"] == pytest.approx(mu[:, 100:].mean())
     assert row["sample_stats/diverging"] == pytest.approx(3 / 800)
     assert (row["r_hat"], row["ess"]) == (worst["r_hat"]["value"], ess)
-    assert row["ess_per_gradient"] == pytest.approx(ess / (7 * 800))
+    assert row["ess_per_gradient"] == pytest.approx(ess / (2 * 7 * 800))
     assert np.isnan(frame.loc[training.id, "r_hat"])
     pd.testing.assert_frame_equal(mc.list_runs(f"tag={word}", source=server.store), frame)
     assert mc.list_runs(f"id={fit.id}", by_chain=True)["divergences"].tolist() == [2, 0, 0, 1]

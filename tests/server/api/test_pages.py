@@ -11,7 +11,7 @@ def test_scripts_are_served_as_such_whatever_the_system_calls_them(monkeypatch):
     mimetypes.init()
     monkeypatch.setitem(mimetypes.types_map, ".js", "text/plain")
     assert mimetypes.guess_type("a.js")[0] == "text/plain"
-    script = next((module._STATIC / "assets").glob("*.js"))
+    script = next((module.STATIC / "assets").glob("*.js"))
     module._add_pages(app := FastAPI())
     client = httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
 

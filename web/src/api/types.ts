@@ -167,11 +167,13 @@ export interface ChainTable {
   rows: ChainRow[];
   chains: number;
   /**
-   * In all chains, after the warm-up.
+   * After the warm-up, by chain, if any.
    */
-  divergences: number | null;
+  divergences: {
+    [k: string]: number;
+  } | null;
   /**
-   * Likewise.
+   * Of all chains after the warm-up, if all are known.
    */
   gradients: number | null;
 }
