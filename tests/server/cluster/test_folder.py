@@ -8,7 +8,7 @@ import pytest
 
 import monitor_client as mc
 
-from harness import jobs, wire
+from harness import feeds, jobs, wire
 from harness.hooks import Hook
 from harness.nodes import Node
 from harness.processes import ROOT, cli, free_port, until
@@ -85,7 +85,9 @@ def test_a_viewer_follows_changes_and_stops_a_job_that_does_not_notice_its_death
     rows = until(lambda: sum(run["rows"] for run in viewer.runs()))
     viewer.await_run("8", status="running", stoppable=True)
     with wire.open_socket(viewer, "api/runs/8/live") as page:
-        page.recv(60)
+        subject = {"kind": "lines", "folder": "loss", "leaf": 0, "chains": [0]}
+        page.send(json.dumps({"panels": [{"id": 0, "subject": subject}]}))
+        assert list(feeds.updates(page, rows + 40))
         viewer.kill()
     viewer.start()
     until(lambda: viewer.runs()[0]["rows"] > rows)
