@@ -47,6 +47,11 @@ def seconds() -> float:
     return 2 * limits.LEASE_SECONDS
 
 
+def handover_seconds() -> float:
+    """How long to wait for a holder to answer or expire, on a file system that may be slow."""
+    return 6 * seconds()
+
+
 def beat_seconds() -> float:
     return seconds() / _BEATS_PER_LEASE
 

@@ -62,6 +62,7 @@ def open_recorder(
     stop_on: StopOn,
     by_hand: bool = True,
     by_id: bool = False,
+    follows: int | None = None,
 ) -> Recorder:
     """With ``by_id``, the run to ``resume`` is made if it does not exist."""
     writer, index = secrets.token_hex(8), runtime.process_index()
@@ -73,6 +74,7 @@ def open_recorder(
         first_name=metadata.script_name() if by_id else None,
         resumed=resume is not None and not by_id,
         by_id=by_id,
+        follows=follows,
         restore=by_id,  # the id of a deleted run may be used again
         origin=metadata.origin(config, process),
         ticket=multihost.ticket(server, resume, by_hand, by_id) if process else None,

@@ -10,7 +10,7 @@ from monitor_client import connection, runtime
 from monitor_client.lifecycle import active
 from monitor_client.recording import sync
 from monitor_client.recording.spool import lease_of
-from monitor_core import lease, settings
+from monitor_core import interrupts, lease, settings
 from monitor_core.filesystem import when_free
 from monitor_core.protocol.layout import LEASES, METADATA
 from monitor_core.protocol.messages import ID_PATTERN
@@ -66,6 +66,18 @@ def prepare(run_id: str, server: Server, must_exist: bool) -> None:
             f"run(): {where} has no run with the id {run_id!r} to resume. {_WHERE} Check {option} "
             "too."
         )
+
+
+def count_writers(run_id: str, server: Server) -> int | None:
+    """Those that the run has had so far. A server is not asked, since it may be slow to answer."""
+    if server.store:
+        with interrupts.suppress(OSError, ValueError, LookupError, TypeError):
+            try:
+                record = when_free(Path(server.store, run_id, METADATA).read_bytes)
+            except FileNotFoundError:
+                return 0
+            return len(json.loads(record)["attributes"]["commit"]["writers"])
+    return None
 
 
 def _is_id(given: object) -> bool:

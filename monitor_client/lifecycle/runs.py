@@ -180,7 +180,10 @@ def run(
     _close_abandoned()
     if given := id or resume:
         resuming.prepare(given, target, must_exist=id is None)
-    recorder = active.open_recorder(name, config, target, given, conditions, by_id=id is not None)
+    follows = resuming.count_writers(id, target) if id else None
+    recorder = active.open_recorder(
+        name, config, target, given, conditions, by_id=id is not None, follows=follows
+    )
     if lanes:
         recorder.describe(EVERY_SERIES, lanes)
     if update.tags:

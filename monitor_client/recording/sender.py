@@ -19,7 +19,7 @@ from monitor_client.recording.sender_state import SenderState
 from monitor_client.recording.spool import Spool
 from monitor_client.recording.spool_files import Entry
 from monitor_client.waiting import SignalSafeEvent
-from monitor_core import interrupts
+from monitor_core import interrupts, lease
 from monitor_core.protocol import limits, messages
 from monitor_core.protocol.frame import ProtocolError
 from monitor_core.protocol.messages import Hello, Receipt
@@ -105,7 +105,8 @@ class Sender:
         tasks: list[asyncio.Task[None]] = []
         try:
             await socket.send(hello.model_dump_json())
-            await self._receive(socket)
+            # In a folder, the answer may have to wait until a dead holder's lease has expired.
+            await self._receive(socket, lease.handover_seconds() if self.server.store else 0.0)
             tasks = [asyncio.create_task(job(socket)) for job in (self._listen, self._send)]
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
             if not tasks[0].done():  # the reason for a failed send may still be on its way
@@ -124,8 +125,8 @@ class Sender:
         while True:
             await self._receive(socket)
 
-    async def _receive(self, socket: ClientConnection) -> None:
-        async with asyncio.timeout(limits.RECEIPT_SECONDS):
+    async def _receive(self, socket: ClientConnection, patience: float = 0.0) -> None:
+        async with asyncio.timeout(limits.RECEIPT_SECONDS + patience):
             receipt = messages.parse_receipt(await socket.recv())
         if receipt.refusal:
             raise _RefusedError(receipt)

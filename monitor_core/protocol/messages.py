@@ -177,6 +177,8 @@ class Hello(Record):
     resumed: bool = False
     by_id: bool = False
     """Whether it resumes the run if that exists, and is shut out once another has resumed it."""
+    follows: Count | None = None
+    """With ``by_id``, how many writers the run had when this one began, if it could tell."""
     first_name: Name | None = None
     """For a run that this makes, if ``name`` is None."""
     live: bool = True

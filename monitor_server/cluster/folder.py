@@ -112,6 +112,10 @@ class FolderRegistry(SharedRegistry):
         self._root = root
         self._terms: dict[str, lease.Lease] = {}
 
+    @property
+    def handover_seconds(self) -> float:
+        return lease.handover_seconds()
+
     async def acquire(self, run_id: str, hello: Hello | None = None) -> LiveRun:
         if hello and hello.live and self._root.role == "job" and not self.draining:
             await asyncio.to_thread(self._root.take, run_id, for_job=True)

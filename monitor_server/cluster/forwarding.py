@@ -12,7 +12,6 @@ from typing import TypeVar
 
 from pydantic import BaseModel
 
-from monitor_core.protocol import limits
 from monitor_core.protocol.messages import Controls, Hello
 from monitor_core.store.files import SupersededError
 from monitor_core.store.record import RunPatch
@@ -30,7 +29,6 @@ from monitor_server.runs.registry import Registry, UnknownRunError
 from monitor_server.runs.summaries import RunSummary
 
 _RETRY_SECONDS = 0.05
-_LEASES_AWAITED = 3
 _Result = TypeVar("_Result")
 
 
@@ -42,8 +40,9 @@ class _Reply(BaseModel):
 
 
 class ForwardingIngest(Ingest):
-    def __init__(self, registry: Registry, multiplexer: Multiplexer) -> None:
+    def __init__(self, registry: SharedRegistry, multiplexer: Multiplexer) -> None:
         super().__init__(registry)
+        self._patience = registry.handover_seconds
         self._multiplexer = multiplexer
 
     async def _connect(self, socket: Duplex, hello: Hello) -> None:
@@ -56,12 +55,13 @@ class ForwardingIngest(Ingest):
                     await socket.send(welcome)
                     await until_one_ends(_pipe(socket, tunnel), _pipe(tunnel, socket))
 
-        await _at_leader(partial(super()._connect, socket, hello), relay)
+        await _at_leader(partial(super()._connect, socket, hello), relay, self._patience)
 
 
 class ForwardingActions(Actions):
-    def __init__(self, registry: Registry, multiplexer: Multiplexer) -> None:
+    def __init__(self, registry: SharedRegistry, multiplexer: Multiplexer) -> None:
         super().__init__(registry)
+        self._patience = registry.handover_seconds
         self._multiplexer = multiplexer
 
     async def rename(self, run_id: str, name: str) -> RunSummary:
@@ -92,7 +92,7 @@ class ForwardingActions(Actions):
                 await tunnel.send(call.model_dump_json())
                 return _Reply.model_validate_json(await tunnel.receive())
 
-        reply = await _at_leader(partial(_carry_out, self._registry, call), ask)
+        reply = await _at_leader(partial(_carry_out, self._registry, call), ask, self._patience)
         if reply.refusal:
             raise BusyRunError(reply.refusal)
         return reply.summary
@@ -131,10 +131,12 @@ async def _carry_out(registry: Registry, call: Call) -> _Reply:
 
 
 async def _at_leader(
-    here: Callable[[], Awaitable[_Result]], there: Callable[[str], Awaitable[_Result]]
+    here: Callable[[], Awaitable[_Result]],
+    there: Callable[[str], Awaitable[_Result]],
+    seconds: float,
 ) -> _Result:
     """Does a thing here, or through the lease's holder. Outwaits a holder that has died."""
-    deadline = time.monotonic() + _LEASES_AWAITED * limits.LEASE_SECONDS
+    deadline = time.monotonic() + seconds
     while time.monotonic() < deadline:
         try:
             return await here()

@@ -26,6 +26,7 @@ from monitor_server.runs.registry import Registry, UnknownRunError
 from monitor_server.runs.summaries import RunSummary
 
 _RELIST_SECONDS = 10.0  # other servers announce their runs sooner
+_LEASES_AWAITED = 3
 _READS_AT_ONCE = 16
 _PATIENCE_SECONDS = 2.0
 
@@ -149,6 +150,11 @@ class SharedRegistry(Registry):
         self._bus = bus
         self._multiplexer = multiplexer
         self._followers: dict[str, Follower] = {}
+
+    @property
+    def handover_seconds(self) -> float:
+        """How long a writer or a request waits for a run's leader to answer, or to be replaced."""
+        return _LEASES_AWAITED * limits.LEASE_SECONDS
 
     @property
     def led(self) -> Mapping[str, SharedRun]:

@@ -89,8 +89,11 @@ class Ingest:
             return None
         job = hello.origin.process.job if hello.origin.process else hello.writer
         aside = f"{hello.run[:_STEM_CHARS]}-{job[:8]}"
-        others = run.ledger.record.commit.newest.values()
-        is_late = any(each.origin.started > hello.origin.started for each in others)
+        commit = run.ledger.record.commit
+        if hello.follows is None:
+            is_late = any(w.origin.started > hello.origin.started for w in commit.newest.values())
+        else:
+            is_late = len(commit.writers) > hello.follows
         was_late = self._registry.store.has(aside)
         return aside if is_late or was_late or run.live_writers else None
 

@@ -112,3 +112,23 @@ def test_the_late_spool_of_a_job_that_never_reached_the_store_hides_nothing(
     (aside,) = server.store.glob("late-*")
     assert aside.name in said
     assert [Stored(run)["x"].value.tolist() for run in (aside, server.store / "late")] == [[1], [2]]
+
+
+@pytest.mark.parametrize("store", ["store"], indirect=True)
+def test_in_a_folder_no_clock_decides_whether_a_spool_is_late(store, script, spool):
+    code = """
+        import os, time
+        from monitor_client.recording.sender import Sender
+        real, Sender.start = time.time, lambda _: None
+        time.time = lambda: real() + 3600
+        mc.run(id="late"), mc.snapshot("x", 1.0, 0), input()
+    """
+    ahead = script(code, store=store, spool=spool / "node")
+    until(lambda: any(path.stat().st_size for path in spool.glob("node/*/*.frames")))
+    ahead.kill()
+    record("late", 2.0, store=store)
+
+    assert cli("sync", spool / "node").returncode == 0
+
+    (aside,) = store.glob("late-*")
+    assert [Stored(run)["x"].value.tolist() for run in (aside, store / "late")] == [[1], [2]]
