@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 import monitor_client as mc
 
 from harness import runs, wire
-from harness.charts import Chart, panel
+from harness.charts import Chart, expect_estimate, panel
 from harness.processes import Server, until
 from harness.runs import rows
 
@@ -168,11 +168,13 @@ def test_fits_stand_side_by_side_and_siblings_are_both_drawn(server, page):
         path = f"/api/runs/{run_id}/draws/table?folder=posterior"
         (told,) = server.http.get(path).json()["estimates"]
         expect(line.locator(".figure").nth(3)).to_have_text(f"{told['r_hat']:.3f}")
-        shown = [float(text) for text in line.locator(".figure").all_inner_texts()]
-        assert shown[1:3] == pytest.approx([told["q5"], told["q95"]], 1e-3)
-        assert shown[5] == pytest.approx(told["ess_per_second"], 1e-2)
+        figures = line.locator(".figure")
+        expect_estimate(figures.nth(1), told["q5"])
+        expect_estimate(figures.nth(2), told["q95"])
+        assert float(figures.nth(5).inner_text()) == pytest.approx(told["ess_per_second"], 1e-2)
     expect(lines.locator("th")).to_have_text(["centred=true", "centred=false"])
     assert [line.locator(".fails").count() for line in (lines.first, lines.last)] == [2, 0]
+    expect(page.locator(".differences th.result")).to_contain_text(["r_hat", "ess"])
     expect(Chart(page, "norm").legend).to_have_text(["1", "2"])
 
 
