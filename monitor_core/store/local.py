@@ -40,7 +40,7 @@ from monitor_core.store.files import (
     SupersededError,
 )
 from monitor_core.store.folders import is_child
-from monitor_core.store.record import BinnedRun
+from monitor_core.store.record import BinnedRun, decode_group
 
 DRAFT_PREFIX = ".draft-"
 _SERVERS = ".servers"
@@ -305,8 +305,16 @@ class LocalRoot:
         return self.address
 
     def take_if_unused(self, run_id: str) -> bool:
-        """Waits until it can tell whether a holder is alive."""
-        return not lease.held([self._place(run_id)]) and self.take(run_id) == self.address
+        """Waits to tell whether a holder is alive, and for one whose run has ended to let go."""
+        deadline = time.monotonic() + lease.seconds()
+        while lease.held([self._place(run_id)]) or self.take(run_id) != self.address:
+            with suppress(ValueError, KeyError):
+                if decode_group(self.files(run_id).read(METADATA) or b"")["status"] == "running":
+                    return False
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(lease.beat_seconds() / 10)
+        return True
 
     def release(self, run_id: str) -> None:
         with self._taking:

@@ -141,6 +141,7 @@ class Registry:
         self.draining = True
 
         async def send_away(run: LiveRun) -> None:
+            run.check_silence()  # so that a run that sync has just left is not left running
             await run.drain()
             run.supersede()
 

@@ -121,14 +121,15 @@ def test_in_a_folder_no_clock_decides_whether_a_spool_is_late(store, script, spo
         from monitor_client.recording.sender import Sender
         real, Sender.start = time.time, lambda _: None
         time.time = lambda: real() + 3600
-        mc.run(id="late"), mc.snapshot("x", 1.0, 0), input()
+        mc.run(id="late"), mc.snapshot("x", np.ones(10_000), 0), input()
     """
     ahead = script(code, store=store, spool=spool / "node")
-    until(lambda: any(path.stat().st_size for path in spool.glob("node/*/*.frames")))
+    until(lambda: any(path.stat().st_size > 40_000 for path in spool.glob("node/*/*.frames")))
     ahead.kill()
     record("late", 2.0, store=store)
 
     assert cli("sync", spool / "node").returncode == 0
 
     (aside,) = store.glob("late-*")
-    assert [Stored(run)["x"].value.tolist() for run in (aside, store / "late")] == [[1], [2]]
+    assert (Stored(aside)["x"].value.shape, Stored(aside).attrs["status"]) == ((1, 10_000), "lost")
+    assert Stored(store / "late")["x"].value.tolist() == [2]
