@@ -204,8 +204,8 @@ def test_at_the_cap_the_loop_waits_for_a_server_that_is_up(record, server, monke
 @pytest.fixture
 def starved(monkeypatch):
     """The writer, which gets no turn until this event is set."""
-    turn, split = threading.Event(), writer._split
-    monkeypatch.setattr(writer, "_split", lambda blocks: turn.wait() and split(blocks))
+    turn, split = threading.Event(), writer.split_into_frames
+    monkeypatch.setattr(writer, "split_into_frames", lambda blocks: turn.wait() and split(blocks))
     monkeypatch.setattr(limits, "QUEUE_SECONDS", 0)
     yield turn
     turn.set()
@@ -304,7 +304,7 @@ def test_a_bar_at_the_last_step_there_is_costs_no_row(record, server, caplog):
     assert server.run(stored.id)["progress"]["progress"]["done"] == 2**63 - 1
 
 
-@pytest.mark.parametrize("part", ["_groups", "_split", "FrameMetadata"])
+@pytest.mark.parametrize("part", ["_groups", "split_into_frames", "FrameMetadata"])
 def test_a_fault_of_the_writer_costs_only_its_batch_and_blames_no_disk(server, caplog, part):
     sound, faults = getattr(writer, part), [ZeroDivisionError()]
 

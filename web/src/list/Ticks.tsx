@@ -59,7 +59,8 @@ export function TickBar({ page, stale, ticks, onChanged }: Props) {
   const others = page.groups.flatMap(({ ids, found }) =>
     found.every((key) => ticks.has(key)) ? ids : [],
   );
-  const keys = [...new Set([...found.map(({ key }) => key), ...others])];
+  const matches = new Set(found.map(({ key }) => key));
+  const keys = [...new Set([...[...ticks].filter((key) => matches.has(key)), ...others])];
   const [group, lanes] = [address.list("group"), address.text("lanes")];
   const comparison = comparisonOf(
     address,
