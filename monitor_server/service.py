@@ -86,6 +86,7 @@ class Service:
         if self._notifier and self._is_of_a_job:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._notifier.finish(), _LAST_MAIL_SECONDS)
+        await self.scheduler.refuse_waiting()
 
     async def close(self) -> None:
         await cancel_all(self._tasks)

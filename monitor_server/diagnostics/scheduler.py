@@ -170,10 +170,17 @@ class Scheduler:
             if len(self._answers) > _KEPT_ANSWERS:
                 del self._answers[next(iter(self._answers))]
         try:
-            return await asyncio.shield(answer.text)
+            await asyncio.wait([answer.text])
+            if answer.text.cancelled():
+                raise OverloadedError
+            return answer.text.result()
         except Exception:
             self._answers.pop(key, None)
             raise
+
+    async def refuse_waiting(self) -> None:
+        """For a server that stops: whoever waits for an answer is told to ask again."""
+        await cancel_all([answer.text for answer in self._answers.values()])
 
     async def close(self) -> None:
         tasks: list[asyncio.Task[Any]] = [answer.text for answer in self._answers.values()]

@@ -31,7 +31,7 @@ SAMPLER = f"""
 
 def test_the_demos_sampler_is_live_in_the_browser_and_exact_on_disk(script, server, page, tmp_path):
     sampler = script(SAMPLER)
-    page.goto(f"{server.url}/runs/{sampler.run_id}")
+    page.goto(f"{server.url}/runs/{sampler.run_id}#view=charts")
     bars = page.locator(".bar")
     mu, theta = (page.get_by_role("figure", name=name, exact=True) for name in ("mu", "theta"))
 

@@ -31,6 +31,7 @@ def test_the_main_pages_work_in_firefox(server, tmp_path):
 
         browser.get(f"{server.url}/#q=vixen")
         find(f'a[href="runs/{first}"]').click()
+        find('.tabs a[href*="charts"]').click()
         loss = 'figure[aria-label="loss"]'
         shows(f"{loss} .legend", "47.5")
         assert browser.execute_script(_COLOURED, find(f"{loss} canvas")) > 100

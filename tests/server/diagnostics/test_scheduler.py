@@ -144,3 +144,20 @@ def test_work_waits_for_a_burst_of_frames_to_pass():
         return seen
 
     assert asyncio.run(main()) == [False, False]
+
+
+def test_a_server_that_stops_tells_whoever_waits_to_ask_again():
+    def endless():
+        while True:
+            yield
+
+    async def main():
+        scheduler = Scheduler(Traffic())
+        waiting = asyncio.create_task(scheduler.answer("table", 0, False, endless))
+        await asyncio.sleep(0)
+        await scheduler.refuse_waiting()
+        with pytest.raises(OverloadedError):
+            await waiting
+        await scheduler.close()
+
+    asyncio.run(main())
