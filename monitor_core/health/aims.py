@@ -23,7 +23,7 @@ _RELAPSE, _COLLAPSE = 0.5, 0.85
 """Of its best gain. Having lost the first, it is not green; the second, no better than it began."""
 _HIGH_SCORE = 0.8
 _OF_SAMPLERS_TOO = goals.LIKELIHOODS - {"elbo"} | {"acc"}
-_GIVEN_BACK, _RISEN = 0.15, 1.0
+_GIVEN_BACK, _RISEN = 0.15, 0.5
 """Overfitting costs so much of what was gained, or so much of the best loss."""
 _CROSS_ENTROPIES = goals.word_set("loss losses cost nll xent xe ce bce crossentropy logloss")
 _PERPLEXITIES = goals.word_set("perplexity ppl")
@@ -206,7 +206,7 @@ def has_overfitted(track: Track, training: Track | None, lenient: bool = False) 
     if not metric.is_loss:
         return trend.was_better and lost > max(_GIVEN_BACK * (start - trend.best), 0.05 * -start)
     has_a_gap = training is None or trend.level > 2 * training.trend.level
-    risen = (1 + lenient) * _RISEN * (1 if lost > start / 30 else 2)
+    risen = (1 + lenient) * _RISEN * (1 if lost > start / 30 else 4)
     if has_a_gap and 0 < risen * trend.best < lost and lost > start / 1000:
         return True
     return lost > (1 + lenient) * _GIVEN_BACK * max(start - trend.best, abs(trend.best) / 4)
@@ -270,7 +270,10 @@ def _doubt(run: RunView, chain: int, judgement: Judgement, own: list[Track]) -> 
     has_stopped = trend.leap or (trend.share and trend.at_once)
     may_be_falling = trend.start - trend.level + 2 * trend.error > abs(trend.start) / 50
     is_brief = trend.rows < _FEWEST_ROWS or (metric.is_loss and may_be_falling and not has_stopped)
-    if is_brief and steps < _FEWEST_STEPS:
+    # Its steps may be epochs, where those of a probe count the updates.
+    probed = (each.tracks for each in run.series() if each.description.layers)
+    updates = (int((each.last_step - each.first_step).max()) for each in probed)
+    if is_brief and max([steps, *updates]) < _FEWEST_STEPS:
         return "It is too short to tell."
     bars = [bar for own in run.bars.values() for bar in own.values() if bar.total]
     done = min((bar.done / (bar.total or 1) for bar in bars), default=None)
