@@ -1,7 +1,6 @@
-"""Tiny real trainings, written without sight of the rules that judge them.
+"""A second set of tiny real trainings, model-labelled.
 
-The cases are model-labelled. Each label was checked against the case's own curves and weights, with
-recording turned off, before any verdict was seen. Do not change a case to suit a rule.
+They were written without sight of the rules, but two rules have since been changed to suit them.
 """
 
 import os
