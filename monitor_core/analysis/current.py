@@ -52,6 +52,7 @@ GROUPS_OF_EACH_DRAW = (
 GROUPS_OF_THE_PRIOR = ("prior", "prior_predictive", "sample_stats_prior", "unconstrained_prior")
 GROUPS_OF_DATA = ("observed_data", "constant_data", "predictions_constant_data")
 """These are ArviZ's other groups, which a series beside the draws may be named as."""
+_OTHER_GROUPS = (*GROUPS_OF_EACH_DRAW, *GROUPS_OF_THE_PRIOR, *GROUPS_OF_DATA)
 PARTICLE_WEIGHT = "particle_weight"
 """Among their statistics, it says that draws are particles, with their index as their step."""
 AMBIGUOUS = "position"
@@ -276,8 +277,10 @@ class CurrentRun(Mapping[str, "CurrentSeries"]):
 class CurrentSeries:
     """One series of a CurrentRun."""
 
-    def __init__(self, run: CurrentRun, folder: str) -> None:
+    def __init__(self, run: CurrentRun, folder: str, group: int | None = None) -> None:
         self.folder = folder
+        self.group = group
+        """The first lane of the group to which its draws and their statistics are confined."""
         self.rows = run._rows[folder]
         self.layout: Series = self.rows.stored.series
         self.name = self.layout.name
@@ -308,6 +311,35 @@ class CurrentSeries:
     def chain_name(self, chain: int) -> str:
         """Such as ``chain 2``, or ``lr=0.01 seed=0`` in a sweep."""
         return self.lanes.name(chain) if self.lanes else f"chain {chain}"
+
+    @_lazy
+    def groups(self) -> list[int]:
+        """The first lane of each group that has rows, if the sweep has several groups."""
+        if not self.lanes or not self.lanes.group.any():
+            return []
+        return sorted(set(self.lanes.group[self.tracks.chain].tolist()))
+
+    def group_of(self, chain: int) -> "CurrentSeries":
+        """As one fit. In a sweep, that is the group of this lane, or else the first."""
+        if not (self.lanes and self.groups):
+            return self
+        first = self.lanes.group[chain] if 0 <= chain < self.lanes.count else self.groups[0]
+        return CurrentSeries(self._run, self.folder, int(first))
+
+    @property
+    def group_name(self) -> str:
+        """Such as ``prior=5``. It is empty unless the series is confined to a group."""
+        return self.lanes.name(self.group, False) if self.lanes and self.group is not None else ""
+
+    @property
+    def group_lanes(self) -> Array | None:
+        if not self.lanes or self.group is None:
+            return None
+        return np.flatnonzero(self.lanes.group == self.group)
+
+    def of_its_group(self, index: RowIndex) -> RowIndex:
+        own = self.group_lanes
+        return index if own is None else index.only(np.isin(index.chain, own))
 
     def shared(self, make: Callable[..., _Value], *arguments: Hashable) -> _Value:
         """What ``make`` gives, made once for all who read this series at this moment."""
@@ -411,6 +443,22 @@ class CurrentSeries:
         if name.stage:
             return "warmup" if holds_draws or name.prefix + name.stem in self._run.names else None
         return "draws" if holds_draws else None
+
+    @_lazy
+    def is_of_another_group(self) -> bool:
+        """Whether it is one of ArviZ's other groups, such as ``predictions``, beside draws."""
+        name = _Name.of(self.name)
+        if name.stem not in _OTHER_GROUPS:
+            return False
+        fits = (*self._run.with_role("draws"), *self._run.with_role("warmup"))
+        beside = (each for each in fits if _Name.of(each.name).prefix == name.prefix)
+        return not all(each.may_be_an_optimisers for each in beside)
+
+    @property
+    def may_be_an_optimisers(self) -> bool:
+        """Whether nothing but the name ``position`` makes it draws."""
+        is_known = self.description.draws or self.description.warmup is not None or self.statistics
+        return not is_known and self.name.rpartition("/")[2] == AMBIGUOUS
 
     @property
     def statistics(self) -> "CurrentSeries | None":

@@ -23,9 +23,10 @@ def draws(series: CurrentSeries, warmup: int | None) -> Work[Draws | None]:
     apart = series.beside(SERIES)
     if apart and apart.layout.leaves == series.layout.leaves and warmup is None:
         # A later fit replaces only the rows of the chains and steps at which it diverges too.
-        is_new = apart.rows.take(WALL_TIME, apart.index.row) >= series.tracks.start_time.min()
+        own = series.of_its_group(apart.index)
+        is_new = apart.rows.take(WALL_TIME, own.row) >= series.tracks.start_time.min()
         if is_new.any():
-            return _as_one_chain(series, apart, apart.index.only(is_new))
+            return _as_one_chain(series, apart, own.only(is_new))
     marked, index = diverging.index.only(diverging.values != 0), series.index
     _, ranks = np.unique(np.concatenate([marked.step, index.step]), return_inverse=True)
     keys = track_keys(np.concatenate([marked.chain, index.chain]), ranks)

@@ -169,7 +169,7 @@ class Draws:
             elements, fewest = sum(stop - start for _, start, stop in wanted), _FEWEST_TO_PLOT
             nbytes = sum(series.layout.leaves[stretch.leaf].nbytes for stretch in wanted)
         most = min(_MOST_DRAWS, _MOST_VALUES // max(elements, 1), _MOST_BYTES // max(nbytes, 1))
-        timeline = Timeline(since=warmup, most=max(most, fewest))
+        timeline = Timeline(since=warmup, most=max(most, fewest), among=series.group_lanes)
         yield from timeline.scan_all(series.rows, series.cuts)
         index = timeline.index
         chains = np.unique(index.chain).tolist() if all_chains else longest_chains(index)

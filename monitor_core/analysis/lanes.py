@@ -1,6 +1,7 @@
 """The lanes of a sweep: the chains of a run that was given settings for each, with ``chains=``.
 
-Lanes whose settings differ by a seed at most form a *group*. Only a group's lanes are averaged.
+Lanes whose settings differ by a seed at most form a *group*. Only a group's lanes are averaged,
+or taken for the chains of one fit.
 """
 
 import re
@@ -12,6 +13,9 @@ import numpy as np
 
 from monitor_core.analysis import values
 from monitor_core.protocol.records import EVERY_SERIES, Array, Coordinate, Description
+
+MOST_FITS = 64
+"""How many groups of a sampler's sweep are judged and compared. Each takes a pass over the rows."""
 
 _WORD = re.compile(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
 _SEED = re.compile(r"\b((?!n(um)?seeds)\w*seeds?|p?rng(key)?s?|random (state|key))\b|^keys?$")

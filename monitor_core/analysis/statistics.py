@@ -49,20 +49,24 @@ class Statistic:
 def read(
     draws: CurrentSeries, paths: tuple[str, ...], warmup: int | None
 ) -> Work[Statistic | None]:
-    """The statistic with one of these paths, of every chain in full, however ragged they are."""
-    return of(draws.statistics, paths, warmup)
+    """The statistic with one of these paths, of every chain of the fit, however ragged they are."""
+    return of(draws.statistics, paths, warmup, draws)
 
 
 def of(
-    series: CurrentSeries | None, paths: tuple[str, ...], warmup: int | None
+    series: CurrentSeries | None,
+    paths: tuple[str, ...],
+    warmup: int | None,
+    fit: CurrentSeries | None = None,
 ) -> Work[Statistic | None]:
-    """The same, from any series."""
+    """The same, from any series. ``fit`` may confine it to a group of lanes."""
     if series is None or (at := place(series, paths)) is None:
         return None
     timeline = series.shared(Timeline, None, warmup, MOST_ROWS)  # of all chains
     yield from timeline.scan_all(series.rows, series.cuts)
-    values = series.rows.take(FIRST_LEAF + at, timeline.index.row).ravel()
-    return Statistic(series.folder, at, timeline.index, values, timeline.thinned)
+    index = fit.of_its_group(timeline.index) if fit else timeline.index
+    values = series.rows.take(FIRST_LEAF + at, index.row).ravel()
+    return Statistic(series.folder, at, index, values, timeline.thinned)
 
 
 def gradients(series: CurrentSeries, index: RowIndex) -> Array:

@@ -17,7 +17,6 @@ import numpy as np
 
 from monitor_core.analysis import Work, goals
 from monitor_core.analysis.current import (
-    AMBIGUOUS,
     GROUPS_OF_EACH_DRAW,
     GROUPS_OF_THE_PRIOR,
     NO_CUTS,
@@ -56,13 +55,13 @@ def scalars(run: CurrentRun) -> Iterator[tuple[str, CurrentSeries, int]]:
 
 def aim(run: CurrentRun) -> str | None:
     """The scalar that it aims at, if any. A sampler's parameter is none, whatever its name."""
-    return goals.aim((name for name, own, _ in scalars(run) if not own.role), run.described)
+    names = (name for name, own, _ in scalars(run) if not (own.role or own.is_of_another_group))
+    return goals.aim(names, run.described)
 
 
 def is_an_optimisers(run: CurrentRun, draws: CurrentSeries) -> bool:
     """Whether a series passes for draws only by the name ``position``, in a run that has an aim."""
-    is_known = draws.description.draws or draws.description.warmup is not None or draws.statistics
-    return not is_known and draws.name.rpartition("/")[2] == AMBIGUOUS and bool(aim(run))
+    return draws.may_be_an_optimisers and bool(aim(run))
 
 
 def real_values(values: Array) -> Array:
@@ -160,7 +159,8 @@ def _warmups(
 
 def _best_group(run: CurrentRun, group: Array, swept: Mapping[str, "_Figures"]) -> int:
     """By the scalar that the run aims at. If none has a direction, the first group."""
-    if (name := goals.aim(swept, run.described)) is None:
+    apart = {name for name, own, _ in scalars(run) if own.is_of_another_group}
+    if (name := goals.aim((each for each in swept if each not in apart), run.described)) is None:
         return int(group[next(iter(swept.values())).chain].min())
     sign = 1 if goals.direction(name, run.described) == "min" else -1
     groups, places, counts = np.unique(group[swept[name].chain], False, True, True)

@@ -1,24 +1,32 @@
 """Gathers a series' current rows a part at a time, and keeps them up to date as more arrive."""
 
+import numpy as np
+
 from monitor_core.analysis import Work
 from monitor_core.analysis.current import NO_CUTS, Cuts, current_rows
 from monitor_core.analysis.rows import BATCH_ROWS, NO_ROWS, Rows
+from monitor_core.protocol.records import Array
 
 
 class Timeline:
-    """Of one chain or of all, from the step ``since`` on.
+    """Of one chain, of those ``among`` some, or of all, from the step ``since`` on.
 
     With ``most``, it keeps evenly spaced steps once it has more rows than that.
     """
 
     def __init__(
-        self, chain: int | None = None, since: int | None = None, most: int | None = None
+        self,
+        chain: int | None = None,
+        since: int | None = None,
+        most: int | None = None,
+        among: Array | None = None,
     ) -> None:
         self.cursor = 0
         self.thinned = False
         self.index = NO_ROWS
         """By chain, and then by step."""
         self._chain = chain
+        self._among = among
         self._since = since
         self._most = most
         self._cuts = NO_CUTS
@@ -38,6 +46,8 @@ class Timeline:
         wanted = (new.step - self._origin) % self.stride == 0
         if self._chain is not None:
             wanted &= new.chain == self._chain
+        if self._among is not None:
+            wanted &= np.isin(new.chain, self._among)
         if self._since is not None:
             wanted &= new.step >= self._since
         old, new = self.index, current_rows(new.only(wanted), self._cuts, repeats)

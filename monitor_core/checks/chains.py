@@ -50,12 +50,13 @@ def _table(name: str, stages: list[CurrentSeries], cut: int | None) -> Work[Chai
     drawn = [row for row in rows.values() if not row.warming_up]
     counts = {row.chain: row.divergences for row in drawn if row.divergences is not None}
     gradients = [row.gradients * row.iterations for row in drawn if row.gradients is not None]
+    is_one_fit = not stages[-1].groups  # or no ESS would be of all those gradients
     return ChainTable(
         series=name,
         rows=[rows[chain] for chain in sorted(rows)[:_ROWS]],
         chains=len(rows),
         divergences={chain: n for chain, n in counts.items() if n} if counts else None,
-        gradients=round(sum(gradients)) if gradients and has_each_step else None,
+        gradients=round(sum(gradients)) if gradients and has_each_step and is_one_fit else None,
     )
 
 

@@ -55,7 +55,9 @@ def check(sampler: Sampler) -> Work[Report]:
 def _chains(sampler: Sampler, mode: Mode) -> str:
     if len(mode.chains) == 1:
         return sampler.draws.chain_name(mode.chains[0])
-    return f"chains {listed(list(map(str, mode.chains[:_NAMED])), len(mode.chains) - _NAMED)}"
+    lanes = sampler.draws.lanes
+    names = [lanes.name(each) if lanes else str(each) for each in mode.chains[:_NAMED]]
+    return f"{'lanes' if lanes else 'chains'} {listed(names, len(mode.chains) - _NAMED)}"
 
 
 def _gap(sampler: Sampler, first: Mode, second: Mode) -> Work[float | None]:

@@ -24,10 +24,12 @@ def check(sampler: Sampler, found: Mixing) -> Report:
         return Report()
     worst = found.worst.get("ess")
     shown = {"leaf": worst.leaf, "element": worst.element} if worst else {}
+    lanes = sampler.draws.lanes
+    who = f"Lane {lanes.name(still.chain)}" if lanes else f"Chain {still.chain}"
     finding = sampler.finding(
         kind=KIND,
         title="stuck chain",
-        text=f"Chain {still.chain} of {sampler.draws.name} did not move from step {still.step:,} "
+        text=f"{who} of {sampler.draws.name} did not move from step {still.step:,} "
         f"to {still.until:,}.",
         advice="Every proposal was rejected. Lower the step size, or reparametrise.",
         evidence=shown | {"chain": still.chain, "step": still.step, "until": still.until},

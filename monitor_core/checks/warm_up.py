@@ -141,13 +141,13 @@ def _judge(warmup: _Warmup, beside: CurrentSeries) -> Work[Report]:
     full, limit = (yield from trees.cut_off(warmup.series, None)) or (None, None)
     chains = yield from _chains(warmup, beside, full)
     gradients, sizes = np.reshape([(c.gradients, c.step_size) for c in chains], (-1, 2)).T
+    groups = np.array([beside.lanes.group[c.number] if beside.lanes else 0 for c in chains])
     suspects: dict[str, list[tuple[_Chain, str]]] = {"tree_depth": [], "stuck": []}
     for at, chain in enumerate(chains):
         if chain.number not in waiting or sum(map(len, suspects.values())) >= _CHAINS:
             continue
-        usual = (
-            np.median(np.delete(x, at)) if len(x) > 1 else math.nan for x in (gradients, sizes)
-        )
+        peers = (groups == groups[at]) & (np.arange(len(chains)) != at)
+        usual = (np.median(x[peers]) if peers.any() else math.nan for x in (gradients, sizes))
         slow, is_full = _slowness(chain, *usual), chain.full_trees >= _FULL_TREES
         if (is_full or slow or _has_shrunk(chain)) and not (yield from _is_adapting(warmup, chain)):
             if is_full:

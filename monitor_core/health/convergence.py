@@ -101,9 +101,15 @@ def reached(view: RunView, memo: Memo, ess: float, r_hat: float) -> Work[Reached
     """None unless every element that varies meets it, in every series of draws and all chains."""
     found = []
     for sampler in (yield from samplers(view, memo)):
-        if not (each := (yield from _of_sampler(sampler, ess, r_hat))):
+        if len(fits := sampler.fits()) < len(sampler.groups):
             return None
-        found.append(each)
+        own = []
+        for fit in fits:
+            if not (each := (yield from _of_sampler(fit, ess, r_hat))):
+                return None
+            own.append(each)
+        chains, draws = sum(f.chains for f in own), min(f.draws for f in own)
+        found += [each._replace(chains=chains, draws=draws) for each in own]
     if not found:
         return None
     return found[0]._replace(ess=min(f.ess for f in found), r_hat=max(f.r_hat for f in found))

@@ -92,7 +92,9 @@ class ChainTable(BaseModel):
     rows: list[ChainRow] = Field(description="Of the first few chains.")
     chains: int
     divergences: dict[int, int] | None = Field(description="After the warm-up, by chain, if any.")
-    gradients: int | None = Field(description="Of all chains after the warm-up, if all are known.")
+    gradients: int | None = Field(
+        description="Of all chains after the warm-up, if all are known and of one fit."
+    )
 
 
 class Report(BaseModel):

@@ -113,6 +113,8 @@ def _metric(series: CurrentSeries, leaf: int) -> Metric | None:
     kind = _kind(measure, set(words), every - {"value"} if name.endswith("_value") else every)
     if is_goal and (kind != "loss" or direction != goals.direction(name)):
         kind = "loss" if measure in LOSSES else kind or "score"
+    if series.is_of_another_group and not is_goal:
+        return None
     # A sampler's parameter may have any name.
     if kind is None or (series.role and not is_goal and measure not in ("loss", "losses", "nll")):
         return None

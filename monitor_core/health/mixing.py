@@ -264,7 +264,7 @@ def _modes(draws: Draws, paths: Array) -> list[Mode]:
     chains = np.array(draws.chains)
     modes = [
         Mode(
-            centre=round(float(np.median(middle[own])), decimals),
+            centre=round(float(np.median(middle[own])), decimals) + 0.0,  # never -0
             chains=sorted(chains[own].tolist()),
         )
         for own in groups

@@ -2,16 +2,17 @@
 
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
 from pydantic import BaseModel
 
 from monitor_core.analysis import Work, estimates
-from monitor_core.analysis.current import AMBIGUOUS, CurrentSeries, count_chains
+from monitor_core.analysis.current import CurrentSeries, count_chains
 from monitor_core.analysis.draws import Draws
-from monitor_core.health import losses, mixing
+from monitor_core.analysis.lanes import MOST_FITS
+from monitor_core.health import groups, losses, mixing
 from monitor_core.health.examination import Bars, Check, Memo, Reports, RunView
 from monitor_core.health.findings import Evidence, Finding, Report
 from monitor_core.health.mixing import Extreme, Mixing
@@ -33,7 +34,7 @@ class _Path(BaseModel):
 
 @dataclass(frozen=True)
 class Sampler:
-    """A series of draws, as a check of a sampler is given it."""
+    """A series of draws, or one group of its lanes, as a check of a sampler is given it."""
 
     draws: CurrentSeries
     run: RunView
@@ -46,7 +47,24 @@ class Sampler:
     @property
     def version(self) -> object:
         said = self.draws.labels.digest, self.parameters.digest
-        return self.draws.version, self.warmup, self.draws.warmup_apart, said
+        lanes = None if (own := self.draws.group_lanes) is None else hash(tuple(own.tolist()))
+        return self.draws.version, self.warmup, self.draws.warmup_apart, said, lanes
+
+    @property
+    def key(self) -> str:
+        return f"{self.draws.folder} {self.draws.group_name}".rstrip()
+
+    @property
+    def groups(self) -> list[int]:
+        """While the run goes on, also those that wait for their turn."""
+        if self.run.live and self.draws.lanes and self.draws.groups:
+            return sorted(set(self.draws.lanes.group.tolist()))
+        return self.draws.groups
+
+    def fits(self) -> list["Sampler"]:
+        """Each group of a sweep has a posterior of its own, and is judged by itself."""
+        judged = map(self.draws.group_of, self.groups[:MOST_FITS])
+        return [replace(self, draws=each) for each in judged] or [self]
 
     @cached_property
     def parameters(self) -> Parameters:
@@ -67,7 +85,7 @@ class Sampler:
         def judge() -> Work[Mixing]:
             return (yield from mixing.judge((yield from self.table()), self.parameters))
 
-        return self.memo.recall(f"mixing of {self.draws.folder}", Mixing, self.version, judge)
+        return self.memo.recall(f"mixing of {self.key}", Mixing, self.version, judge)
 
     def has_ended(self) -> Work[bool]:
         return not self.run.live or self.growth((yield from self.mixing())) == 1
@@ -81,6 +99,8 @@ class Sampler:
     @property
     def chains(self) -> int:
         """How many the fit will end with. Some may be warming up, or waiting for their turn."""
+        if (lanes := self.draws.group_lanes) is not None:
+            return len(lanes if self.run.live else set(lanes) & set(self.draws.tracks.chain))
         begun = count_chains(self.draws.chains)
         if not self.run.live:
             return begun
@@ -97,6 +117,8 @@ class Sampler:
         """Of the draws of all its chains."""
         if not self.run.live:
             return 1.0
+        if self.draws.group is not None and any(map(_takes_turns, self._bars)):
+            return None  # the share of the whole sweep says nothing of one group
         bars = [own for own in self._bars if all(bar.total for bar in own.values())]
         steps = max(int(self.draws.tracks.last_step.max()) + 1, 1)
         for own in bars:
@@ -157,9 +179,7 @@ class Sampler:
 
     def is_an_optimiser(self) -> Work[bool]:
         """Both kinds of loop have a ``position``, so that name alone does not make it draws."""
-        draws = self.draws
-        described = draws.description.draws or draws.description.warmup is not None
-        if described or draws.name.rpartition("/")[2] != AMBIGUOUS or draws.statistics:
+        if not self.draws.may_be_an_optimisers:
             return False
         if any(map(losses.among, self.run.series())):
             return True
@@ -209,9 +229,14 @@ def _check(
     for sampler in (yield from samplers(run, memo)):
         draws = sampler.draws
         beside = draws.statistics and (draws.statistics.folder, draws.statistics.version)
-        version = sampler.version, beside, progress, sampler.chains, sorted(map(repr, run.muted))
-        key = f"{name} of {draws.folder}"
-        found += yield from memo.recall(key, Report, version, partial(judge, sampler))
+        reports = []
+        for fit in sampler.fits():
+            version = fit.version, beside, progress, fit.chains, sorted(map(repr, run.muted))
+            own = yield from memo.recall(
+                f"{name} of {fit.key}", Report, version, partial(judge, fit)
+            )
+            reports.append((fit.draws, own))
+        found += groups.together(reports, len(sampler.groups)) if sampler.groups else own
         yield found
 
 

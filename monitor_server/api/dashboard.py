@@ -60,6 +60,8 @@ AllChains = Annotated[
     bool, Query(description="Keeps chains that have barely begun, and cuts the others to them.")
 ]
 
+Lane = Annotated[Whole, Query(description="In a sweep, only the group of this lane is taken.")]
+
 _OPENED_AT_ONCE = 8
 
 
@@ -124,14 +126,16 @@ def _add_series_routes(app: FastAPI, service: Service) -> None:
         compute: Callable[..., Work[BaseModel]],
         warmup: int | None,
         *arguments: object,
+        lane: int | None = None,
     ) -> Response:
         run, series = await find(run_id, folder)
         description = series.description, series.labels.digest
-        key = run.id, run.started, folder, compute, warmup, description, arguments
+        key = run.id, run.started, folder, compute, warmup, description, arguments, lane
         live = run.status == "running"
 
         def as_json() -> Work[str]:
-            found = yield from compute(series, series.warmup_end(warmup), *arguments)
+            own = series if lane is None else series.group_of(lane)
+            found = yield from compute(own, series.warmup_end(warmup), *arguments)
             return found.model_dump_json()
 
         with _refusals():
@@ -149,6 +153,7 @@ def _add_series_routes(app: FastAPI, service: Service) -> None:
         query: Annotated[str, Query(max_length=QUERY_CHARS)] = "",
         leaf: Index | None = None,
         element: Index = 0,
+        lane: Lane = 0,
     ) -> Response:
         """Estimates and diagnostics of a series of draws. By default, warmup is the stored cut.
 
@@ -159,7 +164,9 @@ def _add_series_routes(app: FastAPI, service: Service) -> None:
             order, query, offset, None if leaf is None else (leaf, element)
         )
         cache = Cache.of(service.registry.store, (await find(run_id, folder))[0])
-        return await diagnose(run_id, folder, sampler.summarise, warmup, all_chains, request, cache)
+        return await diagnose(
+            run_id, folder, sampler.summarise, warmup, all_chains, request, cache, lane=lane
+        )
 
     @app.get("/api/runs/{run_id}/draws/plots", response_model=sampler.Plots)
     async def read_plots(
@@ -172,11 +179,14 @@ def _add_series_routes(app: FastAPI, service: Service) -> None:
         warmup: Whole | None = None,
         first_chain: Whole | None = None,
         all_chains: AllChains = False,
+        lane: Lane = 0,
     ) -> Response:
         """The plots of one element of a series of draws, and its pair plot with another."""
         x = Stretch(leaf, element, element + 1)
         y = Stretch(other_leaf, other_element, other_element + 1)
-        return await diagnose(run_id, folder, sampler.plot, warmup, all_chains, x, y, first_chain)
+        return await diagnose(
+            run_id, folder, sampler.plot, warmup, all_chains, x, y, first_chain, lane=lane
+        )
 
     @app.get("/api/runs/{run_id}/layers", response_model=layers.Layers)
     async def read_layers(run_id: str, asked: Annotated[layers.LayersRequest, Query()]) -> Response:
@@ -324,17 +334,17 @@ def _add_sweep_routes(app: FastAPI, service: Service) -> None:
 
         bare: set[str] = set()
 
-        def folders() -> dict[str, str]:
-            found: dict[str, str] = {}
+        def of_each() -> dict[str, list[Fit]]:
+            found: dict[str, list[Fit]] = {}
             for run in frozen:
                 with suppress(OSError, RuntimeError, ValueError):  # its health says so
                     current = Outlines(Cache.of(registry.store, run)).current(run)
                     if draws := current.with_role("draws"):
-                        found[run.id] = draws[0].folder
+                        found[run.id] = comparison.fits_of(run.id, draws[0])
                     else:
                         bare.add(run.id)
             return found
 
-        found = await asyncio.to_thread(folders)
+        found = await asyncio.to_thread(of_each)
         without_draws.update(run for run in runs if run.id in bare)
         return comparison.fits(runs, found)

@@ -83,6 +83,7 @@ def _as_text(labels: Labelling) -> SeriesLabels:
 
 class LaneNames(BaseModel):
     names: list[str] = Field(description="By chain.")
+    group: list[int] = Field(description="By chain, the first lane of its group.")
     groups: dict[int, str] = Field(description="By the first lane of each.")
 
 
@@ -90,6 +91,7 @@ class LaneNames(BaseModel):
 def _lane_names(lanes: Lanes) -> LaneNames:
     return LaneNames(
         names=list(map(lanes.name, range(lanes.count))),
+        group=lanes.group.tolist(),
         groups={first: lanes.name(first, seeds=False) for first in set(lanes.group.tolist())},
     )
 

@@ -124,7 +124,8 @@ def summarise(
     positions = yield from _matching(draws, request.query)
     found, offset = [], request.offset
     if draws.length:
-        version = repr((series.version, warmup, all_chains, request.query, series.labels.digest))
+        said = series.labels.digest, series.group_name
+        version = repr((series.version, warmup, all_chains, request.query, said))
         positions = yield from _sort(draws, positions, request.order, cache, series.folder, version)
         held = draws.elements.position(*request.holding) if request.holding else None
         if len(places := np.flatnonzero(positions == held)):

@@ -1,5 +1,7 @@
 """What the Sampler tab shows first, and how it draws what is not a smooth parameter."""
 
+import re
+
 import numpy as np
 import pytest
 from playwright.sync_api import expect
@@ -99,13 +101,33 @@ def test_the_chains_are_tabled_during_the_warm_up_whose_start_sets_no_scale(
     assert "chain 1 (warm-up) 100 0.125 31.0 20.000 3" in " ".join(capsys.readouterr().out.split())
 
 
-def test_the_plots_of_a_sweep_name_its_lanes(server, page):
-    noise = np.random.default_rng(0).normal(size=(50, 2))
-    with mc.run(server=server.url, chains={"prior": ["wide", "narrow"]}) as run:
+def test_a_sweep_is_shown_group_by_group_with_the_names_of_its_lanes(server, page, tmp_path):
+    noise = np.random.default_rng(0).normal(size=(50, 4)) + np.array([10, 50, 10, 50])
+    lanes = {"prior": ["wide", "narrow"] * 2, "seed": [0, 0, 1, 1]}
+    with mc.run(server=server.url, chains=lanes) as run:
         for step, mu in enumerate(noise):
-            mc.snapshot("posterior", {"mu": mu}, step, chain=np.arange(2))
+            mc.snapshot("posterior", {"mu": mu}, step, chain=np.arange(4))
+    saved = tmp_path / "report.html"
+    saved.write_bytes(server.http.get(f"/api/runs/{run.id}/report.html").content)
+
+    def expect_group(prior, own):
+        expect(page.locator(".sampler .controls")).to_contain_text(f"Group prior={prior}")
+        legend = panel(page, "Density of mu").locator(".legend .quiet")
+        expect(legend).to_have_text([f"prior={prior} seed=0", f"prior={prior} seed=1"])
+        expect(Chart(page, "Trace of mu").legend).to_have_count(2)
+        mean = float(cells(page, "Estimates", "mu").first.inner_text())
+        assert mean == pytest.approx(own.mean(), abs=0.1)
 
     page.goto(run.url)
+    expect_group("wide", noise[:, ::2])
+    page.get_by_role("slider", name="Chain").fill("3")
+    expect(page.locator(".sampler .basis")).to_contain_text("2 chains")
+    expect(cells(page, "Estimates", "mu").first).to_have_text(re.compile(r"^(49|50)\."))
+    expect_group("narrow", noise[:, 1::2])
 
-    legend = panel(page, "Density of mu").locator(".legend .quiet")
-    expect(legend).to_have_text(["prior=wide", "prior=narrow"])
+    page.goto(f"{server.url}/#compare={run.id}")
+    lines = page.get_by_role("table", name="Estimates of mu").locator("tbody tr")
+    expect(lines).to_have_text([re.compile(r"wide(9|10)\."), re.compile(r"narrow(49|50)\.")])
+
+    page.goto(saved.as_uri())
+    expect_group("wide", noise[:, ::2])

@@ -224,6 +224,7 @@ class _Contents:
         self, series: CurrentSeries, named: list[tuple[str, int, int]], nbytes: float
     ) -> Work[None]:
         """The table, and the plots of the elements that one looks at first."""
+        series = series.group_of(0)
         end, warmup = self.answers.room - nbytes, series.warmup_end()
         table = yield from self._table(series, warmup)
         if not self.answers.add("estimates", _Draws(folder=series.folder, warmup=warmup), table):
@@ -261,7 +262,11 @@ class _Contents:
         plots.pair.y, plots.divergent.y = [], []
         asked = _OfElement(folder=series.folder, warmup=warmup, leaf=leaf, element=element)
         self.answers.add("plots", asked, plots)
-        yield from self._evidence(series.folder, leaf, element, nbytes / 2)
+        if series.group is None:
+            yield from self._evidence(series.folder, leaf, element, nbytes / 2)
+        else:
+            place = _Place(series, leaf, series.layout.leaves[leaf])
+            yield from self._line(place, nbytes / 2, element=element)
 
 
 def _within(wanted: float, most: int) -> int:
@@ -270,7 +275,9 @@ def _within(wanted: float, most: int) -> int:
 
 def _first_chains(series: CurrentSeries) -> list[int]:
     every = chain.from_iterable(range(first, last + 1) for first, last in series.chains)
-    return list(islice(every, CHAINS_AT_ONCE))
+    lanes = series.group_lanes
+    own = every if lanes is None else filter(set(lanes.tolist()).__contains__, every)
+    return list(islice(own, CHAINS_AT_ONCE))
 
 
 def _of(place: _Place) -> dict[str, object]:

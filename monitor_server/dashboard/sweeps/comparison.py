@@ -14,7 +14,8 @@ import numpy as np
 from pydantic import BaseModel, Field
 
 from monitor_core.analysis import Work, tally
-from monitor_core.analysis.lanes import Lanes
+from monitor_core.analysis.current import CurrentSeries
+from monitor_core.analysis.lanes import MOST_FITS, Lanes
 from monitor_core.analysis.search import CONFIG, Finder, Listed, QueryError
 from monitor_core.analysis.timeline import Timeline
 from monitor_core.protocol.layout import FIRST_LEAF, WALL_TIME
@@ -106,7 +107,9 @@ class Fit(BaseModel):
     id: str
     label: str
     folder: str = Field(description="Of its draws.")
-    rows: int
+    rows: int = 0
+    lane: int | None = Field(description="In a sweep, the first lane of its group.")
+    groups_left_out: int = Field(description="Of its run.")
 
 
 def contrast(finder: Finder, whole: Finder, asked: ComparisonRequest) -> Contrast:
@@ -135,13 +138,25 @@ def contrast(finder: Finder, whole: Finder, asked: ComparisonRequest) -> Contras
     )
 
 
-def fits(runs: Members, folders: dict[str, str]) -> list[Fit]:
-    """``folders`` are those of the runs that have draws."""
-    own = tuple(run for run in runs if run.id in folders)
+def fits_of(run_id: str, draws: CurrentSeries) -> list[Fit]:
+    """A sweep has one for each group, labelled with its settings."""
+    folder, left_out = draws.folder, max(len(draws.groups) - MOST_FITS, 0)
+    return [
+        Fit(id=run_id, label=x.group_name, folder=folder, lane=x.group, groups_left_out=left_out)
+        for x in list(map(draws.group_of, draws.groups[:MOST_FITS])) or [draws]
+    ]
+
+
+def fits(runs: Members, found: dict[str, list[Fit]]) -> list[Fit]:
+    """``found`` has what ``fits_of`` gives, for the runs that have draws."""
+    own = tuple(run for run in runs if run.id in found)
     named = Groups.singly(own, _differing(own)).described([])
     return [
-        Fit(id=run.id, label=each.label, folder=folders[run.id], rows=run.rows)
+        fit.model_copy(
+            update={"label": " · ".join(filter(None, [each.label, fit.label])), "rows": run.rows}
+        )
         for run, each in zip(own, named, strict=True)
+        for fit in found[run.id]
     ]
 
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from scipy import signal
 
-from monitor_core.analysis import finish
-from monitor_core.health import convergence
+from monitor_core.analysis import finish, tally
+from monitor_core.health import convergence, outcome, summary
 from monitor_core.health.examination import Memo, RunView
-from monitor_core.protocol.records import Bar, Description, Model, Scope
+from monitor_core.protocol.records import EVERY_SERIES, Bar, Description, Model, Scope
 
 from harness import memory, runs
 
@@ -366,3 +366,85 @@ def test_no_check_fails_on_odd_draws(seed):
     }
 
     assert "unreadable" not in found(tree, statistics, **options)
+
+
+# Sweeps, and ArviZ's other groups
+
+PRIORS = {"prior": (0,) * 4 + (5,) * 4, "seed": (0, 1, 2, 3) * 2}
+CENTRES = np.array(PRIORS["prior"])[:, np.newaxis]
+
+
+def sweep(mu, statistics=None, chains=PRIORS):
+    blocks = [runs.draws({"mu": mu})]
+    blocks += [runs.draws(statistics, "sample_stats")] if statistics else []
+    return memory.run(*blocks, described={EVERY_SERIES: Description(chains=chains)})
+
+
+def converged(run):
+    return finish(convergence.reached(RunView(run), Memo(), 400, 1.01))
+
+
+def test_groups_with_posteriors_of_their_own_are_well_and_may_share_seeds(normal):
+    run = sweep(np.tile(normal(), (2, 1)) + CENTRES)
+
+    report = memory.report(run)
+
+    assert report.verdict == "ok"
+    figures = outcome.of(report).figures
+    assert figures["r_hat"] < 1.01
+    assert 3000 < figures["ess"] < 5000
+    assert converged(run)[:2] == (8, 1000)
+    (closing,) = summary.summaries(report, summary.ended(report, run))
+    assert "(mu with prior=0). No finding." in closing.lines[0]
+
+
+def test_a_fault_of_one_group_names_it_and_its_lanes(normal):
+    mu, diverging = normal(size=(8, 1000)) + CENTRES, np.zeros((8, 1000), bool)
+    mu[7] += 9
+    mu[1] = mu[0]
+    diverging[[2, 5, 6], 40] = True
+    run = sweep(mu, {"diverging": diverging})
+
+    by_kind = {each.kind: each for each in memory.report(run).findings}
+
+    assert by_kind["modes"].text.startswith("prior=5: ")
+    assert "prior=5 seed=2 near 5; prior=5 seed=3 near 14." in by_kind["modes"].text
+    assert by_kind["r_hat"].evidence.chain == 4
+    assert "prior=0 seed=1 has the same draws as prior=0 seed=0" in by_kind["identical_chains"].text
+    assert by_kind["divergences"].text.startswith("prior=0: 1 of 4,000 transitions")
+    assert by_kind["divergences"].text.endswith("also found with prior=5 (2 divergences).")
+    assert converged(run) is None
+
+
+def test_a_running_sweep_waits_for_the_groups_that_have_not_begun(normal):
+    run = sweep(normal())
+
+    assert memory.report(run, live=True).verdict == "not_judged"
+    assert finish(convergence.reached(RunView(run, "running"), Memo(), 400, 1.01)) is None
+    assert memory.report(run).verdict == "ok"
+
+
+def test_of_hundreds_of_groups_only_the_first_are_judged_and_it_says_so(normal):
+    run = sweep(normal(size=(300, 600)), chains={"prior": tuple(range(300))})
+
+    report = memory.report(run)
+
+    assert report.diagnostics[0].chains == 64
+    assert any("first 64 of the 300 groups" in reason for reason in report.unjudged)
+    assert converged(run) is None
+
+
+@pytest.mark.parametrize("name", ["predictions", "log_likelihood", "prior", "observed_data"])
+def test_another_group_of_a_fit_holds_no_metric_and_no_aim(normal, name):
+    other = runs.draws({"loss": 5 + normal()}, name)
+    run = run_of({"mu": normal()}, more=[other])
+
+    assert (memory.report(run).verdict, tally.aim(run)) == ("ok", None)
+    assert tally.aim(memory.run(other)) == f"{name}/loss"
+
+
+def test_a_mode_is_never_near_minus_zero(normal):
+    mu = normal() + np.array([[0], [0], [0], [9]])
+    mu[:3] -= np.median(mu[:3], axis=1, keepdims=True) + 0.001
+
+    assert "near 0;" in found({"mu": mu})["modes"].text

@@ -173,7 +173,7 @@ export interface ChainTable {
     [k: string]: number;
   } | null;
   /**
-   * Of all chains after the warm-up, if all are known.
+   * Of all chains after the warm-up, if all are known and of one fit.
    */
   gradients: number | null;
 }
@@ -656,6 +656,10 @@ export interface LaneNames {
    */
   names: string[];
   /**
+   * By chain, the first lane of its group.
+   */
+  group: number[];
+  /**
    * By the first lane of each.
    */
   groups: {
@@ -726,6 +730,14 @@ export interface Fit {
    */
   folder: string;
   rows: number;
+  /**
+   * In a sweep, the first lane of its group.
+   */
+  lane: number | null;
+  /**
+   * Of its run.
+   */
+  groups_left_out: number;
 }
 export interface FoundRun {
   id: string;

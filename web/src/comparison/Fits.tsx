@@ -24,35 +24,39 @@ interface FitTable {
   problem?: string;
 }
 
+const keyOf = ({ id, lane }: Fit) => `${id} ${lane}`;
+
 /** One after another, since each is slow work for the server. */
 function useTables(fits: Fit[] | undefined, query: string): Map<string, FitTable> {
   const source = useSource();
   const [answers, setAnswers] = useState(new Map<string, FitTable>());
-  const wanted = useRef<{ params: Params<"estimates">; key: string; asked: string }[]>([]);
+  const wanted = useRef<{ fit: string; params: Params<"estimates">; key: string; asked: string }[]>(
+    [],
+  );
   const work = useRef({ busy: false, known: answers });
-  wanted.current = (fits ?? []).map(({ id, folder, rows }) => {
-    const params = { run: id, folder, query };
+  wanted.current = (fits ?? []).map((fit) => {
+    const params = { run: fit.id, folder: fit.folder, lane: fit.lane ?? undefined, query };
     const key = JSON.stringify(params);
-    return { params, key, asked: `${key} ${rows}` };
+    return { fit: keyOf(fit), params, key, asked: `${key} ${fit.rows}` };
   });
 
   async function catchUp(): Promise<void> {
     const state = work.current;
     const due = () =>
-      wanted.current.filter(({ params, asked }) => state.known.get(params.run)?.asked !== asked);
+      wanted.current.filter(({ fit, asked }) => state.known.get(fit)?.asked !== asked);
     if (state.busy) return;
     state.busy = true;
     for (let round = due(); round.length; round = due()) {
-      for (const { params, key, asked } of round) {
+      for (const { fit, params, key, asked } of round) {
         if (!wanted.current.some((still) => still.key === key)) continue;
         const answer = await source.query("estimates", params).then(
           (table): FitTable => ({ asked, table }),
-          (error: Error) => ({ table: state.known.get(params.run)?.table, problem: error.message }),
+          (error: Error) => ({ table: state.known.get(fit)?.table, problem: error.message }),
         );
-        state.known = new Map(state.known).set(params.run, answer);
+        state.known = new Map(state.known).set(fit, answer);
         setAnswers(state.known);
       }
-      if (round.some(({ params }) => state.known.get(params.run)?.problem))
+      if (round.some(({ fit }) => state.known.get(fit)?.problem))
         await new Promise((resume) => setTimeout(resume, LIVE_MS));
     }
     state.busy = false;
@@ -83,21 +87,24 @@ export function Fits({ contrast, choice }: { contrast: Contrast; choice: RunChoi
 
   const places = new Map(groups.flatMap(({ ids }, at) => ids.map((id) => [id, at] as const)));
   const lines = fits
-    .map((fit) => ({ fit, place: places.get(fit.id) ?? 0, ...answers.get(fit.id) }))
+    .map((fit) => ({ fit, place: places.get(fit.id) ?? 0, ...answers.get(keyOf(fit)) }))
     .sort((a, b) => a.place - b.place);
   const counts = new Map<string, number>();
   for (const { name } of lines.flatMap(({ table }) => table?.estimates ?? []))
     counts.set(name, (counts.get(name) ?? 0) + 1);
   const names = [...counts].sort(([, a], [, b]) => b - a).map(([name]) => name);
   const most = Math.max(...lines.map(({ table }) => table?.matches ?? 0));
+  const leftOut = new Map(fits.map(({ id, groups_left_out }) => [id, groups_left_out]));
+  const unseen = [...leftOut.values()].reduce((a, b) => a + b);
   const waiting = lines.filter(({ asked, table }) => !asked && !table).length;
   return (
     <section aria-label="Fits">
       <h2>Posteriors</h2>
       <p class="note">
         Each bar is the 90% interval, and its dot the median.
-        {fits.length < places.size &&
-          ` ${format.plural(places.size - fits.length, "run")} without draws left out.`}
+        {leftOut.size < places.size &&
+          ` ${format.plural(places.size - leftOut.size, "run")} without draws left out.`}
+        {unseen > 0 && ` ${format.plural(unseen, "more group")} of lanes left out.`}
         {most > names.length &&
           ` These are ${format.count(names.length)} of ${format.count(most)} elements; search for others.`}
         {waiting > 0 && ` Computing ${format.plural(waiting, "fit")}…`}
@@ -106,7 +113,7 @@ export function Fits({ contrast, choice }: { contrast: Contrast; choice: RunChoi
       {lines.map(
         ({ fit, problem }) =>
           problem && (
-            <Notice key={fit.id} bad>
+            <Notice key={keyOf(fit)} bad>
               <bdi>{fit.label}</bdi>: {problem}
             </Notice>
           ),
@@ -184,9 +191,11 @@ function Parameter({ name, lines }: { name: string; lines: Line[] }) {
           {lines.map(({ fit, place, table }, i) => {
             const estimate = estimates[i];
             return (
-              <tr key={fit.id}>
+              <tr key={keyOf(fit)}>
                 <th scope="row">
-                  <a href={`${runPage(fit.id)}#view=sampler`}>
+                  <a
+                    href={`${runPage(fit.id)}#view=sampler${fit.lane ? `&chain=${fit.lane}` : ""}`}
+                  >
                     <bdi>{fit.label}</bdi>
                   </a>
                 </th>

@@ -123,8 +123,8 @@ export async function openReport(base64: string): Promise<{ source: Source; view
     },
     rights: () => ({ write: false }),
     estimates(asked) {
-      const { folder, warmup, all_chains } = asked;
-      return pageOf(answer("estimates", { folder, warmup, all_chains }), asked);
+      const { folder, warmup, all_chains, lane } = asked;
+      return pageOf(answer("estimates", { folder, warmup, all_chains, lane }), asked);
     },
     plots({ other_leaf, other_element, first_chain, ...asked }) {
       const x = answer<Plots>("plots", asked);

@@ -91,6 +91,8 @@ interface DrawsChoice {
   folder: string;
   warmup?: number;
   all_chains?: boolean;
+  /** In a sweep, a lane of the group that is meant. */
+  lane?: number;
 }
 
 interface Element {

@@ -2,6 +2,7 @@ import type { ComponentChildren } from "preact";
 import { useEffect, useMemo, useState } from "preact/hooks";
 import { adjust, useAddress } from "../address";
 import type { Describing, Estimate, Evidence, Plots, Report, Table } from "../api";
+import { CHAINS_AT_ONCE } from "../chains";
 import { type QueryResult, useEdits, useQuery } from "../data/hooks";
 import { lanesIn, type Run, type Section, sectionsKey } from "../data/run";
 import type { Params } from "../data/source";
@@ -80,6 +81,19 @@ function useSettled(text: string): string {
   return text && settled;
 }
 
+/** The chains that are plotted. In a sweep, they are of the group of the chosen one. */
+function fitOf(run: Run, folder: string): { chains: number[]; lane?: number; name?: string } {
+  const { chain, chains, ranges } = run.series(folder);
+  const { group = [], groups = {} } = lanesIn(run.feed.view, folder) ?? {};
+  if (!group.some(Boolean)) return { chains };
+  const first = group[chain] ?? 0;
+  const hasRows = (lane: number) => ranges.some(([from, to]) => from <= lane && lane <= to);
+  const own = [...group.keys()].filter((lane) => group[lane] === first && hasRows(lane));
+  const start = own.indexOf(chain) - (own.indexOf(chain) % CHAINS_AT_ONCE);
+  const shown = own.slice(start, start + CHAINS_AT_ONCE);
+  return { chains: shown, lane: first || undefined, name: groups[first] };
+}
+
 function Draws({
   run,
   section,
@@ -96,7 +110,8 @@ function Draws({
   const asked = entry && elementIn(entry, elementOf(address, entry));
   const all = address.text("chains") === "all";
   const warmup = useWarmup(run, folder);
-  const choice = { run: run.state.id, folder, warmup, all_chains: all || undefined };
+  const { lane, ...fit } = fitOf(run, folder);
+  const choice = { run: run.state.id, folder, warmup, lane, all_chains: all || undefined };
   const [order, query] = [orderOf(address), useSettled(address.text("q")?.trim() ?? "")];
   const place =
     asked && address.text("offset") === AT_ELEMENT
@@ -141,7 +156,7 @@ function Draws({
         ...{
           other_leaf: y.leaf,
           other_element: y.element,
-          first_chain: run.series(folder).chains[0],
+          first_chain: fit.chains[0],
         },
       },
   );
@@ -153,6 +168,11 @@ function Draws({
       <div class="controls">
         {chooser}
         <DrawsSettings {...{ run, folder }} />
+        {fit.name && (
+          <span title="Each group is a fit of its own. For another, choose one of its lanes above.">
+            Group <bdi>{fit.name}</bdi>
+          </span>
+        )}
         {table && <span class="quiet basis">{basisOf({ ...table, divergences })}</span>}
       </div>
       {chains && <Chains table={chains} />}
@@ -244,7 +264,7 @@ interface PlotsProps {
 
 function ElementPlots(props: PlotsProps) {
   const { run, folder, warmup, x, y, estimates, answer, ordered, energy } = props;
-  const { chains } = run.series(folder);
+  const { chains } = fitOf(run, folder);
   const { leaf, element } = x;
   const { data: plots, error, stale: busy } = answer;
   const mark = useAddress().text("mark");
