@@ -14,6 +14,7 @@ from PIL import Image
 from playwright.sync_api import expect
 
 import monitor_client as mc
+from monitor_client import demo
 from tests.harness.browser import chromium
 
 FOLDER = Path(__file__).with_name("pictures")
@@ -27,13 +28,15 @@ def record(folder):
     shutil.copytree(_SCRIPTS, folder, dirs_exist_ok=True)
     for script in ("sampler.py", "training.py", "sweep.py"):
         subprocess.run([sys.executable, script], cwd=folder, check=True)
+    with mc.run("rate too high"):
+        demo.train(steps=400, rate=1.0)
 
 
 def take(url):
     expect.set_options(timeout=60_000)
     with chromium() as browser:
         page = browser.new_page(viewport=_WINDOW)
-        for scene in (sampler, training, nan, results, comparison):
+        for scene in (sampler, training, layers, nan, results, comparison):
             page.goto(url)
             _save(page, scene(page), FOLDER / f"{scene.__name__}.png")
 
@@ -43,10 +46,6 @@ def take(url):
 
 def sampler(page):
     page.get_by_role("link", name="eight schools, centred").first.click()
-    page.get_by_role("link", name="Sampler", exact=True).click()
-    page.get_by_placeholder("Search leaves").fill("tau")
-    expect(page.get_by_role("row")).to_have_count(2)
-    page.get_by_role("table").get_by_text("tau").click()
     page.get_by_role("button", name="log x").click()
     expect(page.get_by_text("divergent, ringed")).to_be_visible()
     return page.get_by_role("figure").last
@@ -55,6 +54,12 @@ def sampler(page):
 def training(page):
     page.get_by_role("link", name="digits", exact=True).last.click()
     return page.get_by_role("figure").nth(1)
+
+
+def layers(page):
+    page.get_by_role("link", name="rate too high").click()
+    page.get_by_role("link", name="Layers", exact=True).first.click()
+    return page.get_by_role("table")
 
 
 def nan(page):
