@@ -48,7 +48,7 @@ def sampler(page):
     page.get_by_role("link", name="eight schools, centred").first.click()
     page.get_by_role("button", name="log x").click()
     expect(page.get_by_text("divergent, ringed")).to_be_visible()
-    return page.get_by_role("figure").last
+    return page.get_by_role("figure").filter(has_text="divergent, ringed")
 
 
 def training(page):
@@ -59,7 +59,7 @@ def training(page):
 def layers(page):
     page.get_by_role("link", name="rate too high").click()
     page.get_by_role("link", name="Layers", exact=True).first.click()
-    return page.get_by_role("table")
+    return page.get_by_role("figure").nth(3)
 
 
 def nan(page):

@@ -85,7 +85,8 @@ def _advice(run: RunView, chain: int, judgement: Judgement) -> str:
     if judgement.beside:
         return (
             "What the loss learns does not carry over. Check that the labels belong to their "
-            f"inputs, and that {metric.name} is computed with the latest weights."
+            f"inputs, and that {metric.name} is computed with the latest weights. If so, lower the "
+            "learning rate."
         )
     if trend.leap:
         return "Lower the learning rate."

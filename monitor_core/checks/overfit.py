@@ -33,7 +33,8 @@ def _report(chain: int, track: Track, training: Track | None) -> Report:
         text += f", while {training.metric.name} reached {training.figures(training.trend.end)[0]}"
     advice = f"Keep the weights of step {trend.best_step:,}, or add data or weight decay."
     if training and not trend.was_better and trend.first_step < training.trend.half_step:
-        advice = "It never improved. Check that the labels belong to their inputs, or add data."
+        advice = "It never improved. Check that the labels belong to their inputs. If so, lower "
+        advice += "the learning rate, or add data."
     finding = metric.finding(
         chain,
         trend.best_step,
