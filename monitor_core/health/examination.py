@@ -11,6 +11,7 @@ import pkgutil
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
+from hashlib import sha256
 from types import ModuleType
 from typing import Any, Literal, NamedTuple, Self, TypeAlias, TypeVar, get_args
 
@@ -56,6 +57,7 @@ class Memo:
         self, key: str, kind: type[_Model], version: object, work: Callable[[], Work[_Model]]
     ) -> Work[_Model]:
         """The value, worked out if need be. Checks that ask at the same time share the work."""
+        version = sha256(repr(version).encode()).hexdigest()  # once: that of a sweep is long
         while (value := self.get(key, kind, version)) is None:
             job = self._under_way.pop(key, None) or work()
             try:
