@@ -1,7 +1,7 @@
 """Finds a function that is compiled again and again.
 
 A smaller last batch, or a few buckets of lengths, need a compilation each and then no more. So
-there must be many, or they must go on for as long as the loop does.
+there must be many, for the loop's length, or they must go on for as long as it does.
 """
 
 from monitor_core.health.examination import Memo, Reports, RunView
@@ -43,7 +43,8 @@ def _is_again_and_again(function: Recompiled, loop: Loop, run: RunView) -> bool:
         return False
     goes_on = function.late >= function.count / 4
     if function.count < _MANY:  # a live run may still be meeting its buckets
-        return function.count >= _SOME and goes_on and not run.live
+        is_often = 0 < loop.steps <= 5 * function.count
+        return function.count >= _SOME and (goes_on or is_often) and not run.live
     return goes_on or function.count >= min(_TOO_MANY, loop.steps / 10)
 
 

@@ -17,6 +17,8 @@ ROWS = runs.rows(range(5), np.ones(5), seconds=np.arange(5.0))
         pytest.param(60, 30, 60, 30, True, True, id="each step"),
         pytest.param(12, 6, 600, 30, False, True, id="each epoch"),
         pytest.param(70, 2, 5_000, 30, False, True, id="each length"),
+        pytest.param(17, 3, 60, 90, False, True, id="each size of a short run"),
+        pytest.param(12, 0, 300, 90, False, False, id="buckets of a short run"),
         pytest.param(24, 0, 1_000, 30, False, False, id="buckets"),
         pytest.param(12, 5, 20, 30, True, False, id="meeting its buckets"),
         pytest.param(60, 30, 60_000, 1, False, False, id="cheap"),

@@ -1,4 +1,4 @@
-"""Thirty healthy and thirty broken trainings, written without sight of the rules that judge them.
+"""A third set of trainings, written without sight of the rules. One has since been changed for it.
 
 The cases are model-labelled. Each label was checked against the training's own curves and weights,
 with recording turned off. All data is synthetic and seeded.
