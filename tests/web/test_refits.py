@@ -52,7 +52,7 @@ def test_after_models_a_b_and_a_everything_is_of_the_last_fit(server, page):
     expect(page.get_by_role("region", name="Health")).to_contain_text(
         f"R-hat of a in posterior is {arviz.rhat(draws):.3f}"
     )
-    expect(page.get_by_role("rowheader")).to_have_text(["a"])
+    expect(page.get_by_role("rowheader")).to_have_text(["chain 0", "chain 1", "a"])
     expect(page.locator(".basis")).to_contain_text("2 chains × 200 draws · warm-up left out")
     expect(Chart(page, "Trace of a").legend).to_have_text([f"{x:.4g}" for x in draws[:, -1]])
     expect(page.locator(".bar").filter(has_text="sampling")).to_have_count(2)
@@ -62,7 +62,9 @@ def test_after_models_a_b_and_a_everything_is_of_the_last_fit(server, page):
     )
 
     menu.select_option(label="posterior (earlier fit)")
-    expect(page.get_by_role("rowheader")).to_have_text(["b[0]", "b[1]"])
+    expect(page.get_by_role("rowheader")).to_have_text(
+        ["b[0]", "b[1]"]
+    )  # not the last fit's chains
     expect(page.locator(".basis")).to_have_text("4 chains × 200 draws · warm-up left out")
 
 

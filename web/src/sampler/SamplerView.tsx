@@ -175,7 +175,7 @@ function Draws({
         )}
         {table && <span class="quiet basis">{basisOf({ ...table, divergences })}</span>}
       </div>
-      {chains && <Chains table={chains} />}
+      {chains && !section.superseded && <Chains table={chains} />}
       {table?.ragged && !stale && (
         <RaggedChains {...{ all, warmup }} ragged={table.ragged} thinned={table.thinned} />
       )}
