@@ -77,7 +77,7 @@ class ForwardingActions(Actions):
 
     async def delete(self, run_id: str, to_bin: bool = False) -> None:
         await self._call(Call(kind="bin" if to_bin else "delete", run=run_id))
-        self._registry.forget(run_id)
+        await self._registry.forget_after_reads(run_id)
 
     async def restore(self, run_id: str) -> None:
         await self._call(Call(kind="restore", run=run_id))

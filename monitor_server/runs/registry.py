@@ -136,6 +136,11 @@ class Registry:
             run.supersede()
         self.catalog.forget(run_id)
 
+    async def forget_after_reads(self, run_id: str) -> None:
+        """For a run that another server has removed. A read under way would list it again."""
+        async with self._lock(run_id):
+            self.forget(run_id)
+
     async def drain(self) -> None:
         """Takes no more writers, commits what is in memory, and sends the writers away."""
         self.draining = True
