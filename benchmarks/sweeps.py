@@ -43,7 +43,7 @@ def copy_runs(server, count):
 
 def sort(browser, url):
     """From a click on the header to the frame that shows another run first."""
-    first, times = "document.querySelector('.runs .name')?.textContent", []
+    first, times = "document.querySelector('.runs tbody tr')?.textContent", []
     with visit(browser, url, SETTLED) as page:
         for _ in range(SORTS):
             moved = f"{first} !== {page.evaluate(first)!r} && {SETTLED}"
